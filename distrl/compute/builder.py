@@ -1,4 +1,4 @@
-"""`python -m distrl.compute.builder PROGRAM.json PACKAGE.pt2 THREADS`: compiles with AOTInductor."""
+"""`python -m distrl.compute.builder PROGRAM.json PACKAGE.pt2 THREADS NICENESS`: compiles with AOTInductor."""
 
 import os
 import sys
@@ -13,6 +13,7 @@ def build(source: Path, package: Path, threads: int) -> None:
     import torch
     import torch._inductor
 
+    from distrl.compute.product import build_options
     from distrl.compute.program import Program
     from distrl.compute.rewrites import REWRITES
 
@@ -27,7 +28,10 @@ def build(source: Path, package: Path, threads: int) -> None:
         "cpp.threads": threads,
         "aot_inductor.precompile_headers": False,  # they would be used once
         "cpp.enable_floating_point_contract_flag": "fast",
+        # Every compiler has AVX2, and the trial build that would find that out takes seconds.
+        "cpp.vec_isa_ok": True if torch.backends.cpu.get_cpu_capability() == "AVX2" else None,
         "fallback_random": True,  # draw from torch's generator, as the other forms do
+        **build_options(threads),
     }
     exported = torch.export.export(Step(), program.example_inputs(), strict=False)
     unfinished = source.with_suffix(".pt2")
@@ -38,5 +42,5 @@ def build(source: Path, package: Path, threads: int) -> None:
 if __name__ == "__main__":
     exit_with_parent()
     if sys.platform != "win32":
-        os.nice(19)
+        os.nice(int(sys.argv[4]))
     build(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

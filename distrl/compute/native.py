@@ -21,7 +21,10 @@ from distrl.core.processor import cpuinfo_line
 log = logging.getLogger(__name__)
 
 _ABANDONED_SECONDS = 24 * 3600
-_RECIPE_FILES = [Path(__file__).with_name(name) for name in ("builder.py", "rewrites.py")]
+_LOWEST_PRIORITY = 19
+_RECIPE_FILES = [
+    Path(__file__).with_name(name) for name in ("builder.py", "rewrites.py", "product.py", "product.hpp")
+]
 
 
 def cache_directory() -> Path:
@@ -31,7 +34,7 @@ def cache_directory() -> Path:
 
 
 class NativeBuild:
-    """A program's native form. The compiler runs in another process, at the lowest priority."""
+    """A program's native form. The compiler runs in another process."""
 
     def __init__(self, program: Program) -> None:
         self.failed = False
@@ -43,7 +46,7 @@ class NativeBuild:
         self._child: Child | None = None
         self._workspace: Path | None = None
 
-    def start(self) -> None:
+    def start(self, niceness: int = _LOWEST_PRIORITY) -> None:
         if self._child or self.failed:
             return
         compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
@@ -57,7 +60,7 @@ class NativeBuild:
             source = self._workspace / "program.json"
             source.write_text(self._source)
             with self._package.with_suffix(".log").open("w") as output:
-                arguments = [str(source), str(self._package), str(self._threads)]
+                arguments = [str(source), str(self._package), str(self._threads), str(niceness)]
                 self._child = Child("distrl.compute.builder", arguments, output)
         except OSError as error:
             self._give_up(f"{self._package.parent} cannot be written ({error.strerror}; set DISTRL_CACHE)")
@@ -65,7 +68,7 @@ class NativeBuild:
     def finish(self) -> None:
         """Build now, unless the cache has it."""
         if not os.path.exists(self._package):
-            self.start()
+            self.start(niceness=0)  # the run waits for it, so it must not yield to the whole machine
         if self._child:
             log.info("Compiling the update to native code. This is done once, and takes about half a minute.")
             self._child.wait()

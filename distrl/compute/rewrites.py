@@ -9,6 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from distrl.compute.product import product as own_product
+from distrl.core.processor import is_amd
+
 _NARROW = 8
 
 # tanh(x) = x P(x^2) / Q(x^2) to 4e-7: a least-squares fit on [0, 9], beyond which float32 has tanh = 1.
@@ -42,6 +45,10 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
         product = sum((a[:, k, None] * b[k] for k in range(1, terms)), a[:, 0, None] * b[0])
     elif columns <= 2 and a.is_contiguous():
         product = (a[:, None, :] * b.t().contiguous()).sum(-1)
+    elif rows == 1 and b.is_contiguous():
+        product = (a.t() * b).sum(0, keepdim=True)
+    elif is_amd():
+        product = own_product(a, b)
     elif columns <= _NARROW < rows:
         product = torch.mm(b.t(), a.t()).t()  # BLAS is several times quicker with few rows than few columns
     else:
@@ -54,6 +61,11 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1)
     return beta * bias + alpha * mm(a, b)
 
 
+def expm1(x: Tensor) -> Tensor:
+    """Adam's corrections. The view has them stored, where they would be computed again for each parameter."""
+    return x.expm1().as_strided([1], [1]).view(()) if x.dim() == 0 else x.expm1()
+
+
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
     value = coefficients[-1] * x + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
@@ -64,6 +76,7 @@ def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
 REWRITES: dict[str, Callable[..., Tensor]] = {
     "aten.tanh.default": tanh,
     "aten.sigmoid_.default": sigmoid_in_place,
+    "aten.expm1.default": expm1,
     "aten.mm.default": mm,
     "aten.addmm.default": addmm,
 }

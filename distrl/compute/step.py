@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from distrl.compute.cuda import CudaGraph
@@ -11,6 +12,7 @@ from distrl.compute.native import NativeBuild
 from distrl.compute.program import Recorder, Unrecordable
 from distrl.compute.traced import traced
 from distrl.core.interfaces import CompileMode
+from distrl.core.processes import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class CompiledStep:
         self._mode = mode
         self._build: NativeBuild | None = None
         self._seconds = 0.0
+        self._lent_threads = 0
         self._run: Callable[..., Tensor] = self._run_eagerly
         if mode != "eager":
             self._run = {"cpu": self._record, "cuda": self._capture}.get(state[0].device.type, self._run)
@@ -51,6 +54,7 @@ class CompiledStep:
         self._seconds += time.perf_counter() - started
         if self._seconds > BUILD_AFTER_SECONDS:
             self._build.start()
+            self._leave_a_core()
             self._adopt_native(self._build)
         return result
 
@@ -58,6 +62,15 @@ class CompiledStep:
         if self._build is not None:
             self._build.cancel()
             self._build = None
+        if self._lent_threads:
+            torch.set_num_threads(torch.get_num_threads() + self._lent_threads)
+            self._lent_threads = 0
+
+    def _leave_a_core(self) -> None:
+        """The build uses only idle time, and threads that wait for each other leave none."""
+        if (threads := torch.get_num_threads()) >= max(usable_cores(), 2) and not self._lent_threads:
+            torch.set_num_threads(threads - 1)
+            self._lent_threads = 1
 
     def _run_eagerly(self, *inputs: Tensor) -> Tensor:
         return self._function(*self._state, *inputs)

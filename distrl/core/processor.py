@@ -8,3 +8,7 @@ def cpuinfo_line(*names: str) -> str:
             return next((line for line in lines if line.startswith(names)), "")
     except OSError:
         return ""
+
+
+def is_amd() -> bool:
+    return cpuinfo_line("vendor_id").endswith("AMD\n")

@@ -21,7 +21,9 @@ def test_the_sigmoid_in_place_is_torchs():
 @pytest.mark.parametrize(
     ("rows", "terms", "columns"), list(itertools.product([1, 20], [1, 6, 20], [1, 6, 20]))
 )
-def test_products_equal_torchs_in_either_layout(rows, terms, columns):
+@pytest.mark.parametrize("is_amd", [False, True])
+def test_products_equal_torchs_in_either_layout(rows, terms, columns, is_amd, monkeypatch):
+    monkeypatch.setattr(rewrites, "is_amd", lambda: is_amd)
     torch.manual_seed(0)
     bias = torch.randn(columns)
     for a in (torch.randn(rows, terms), torch.randn(terms, rows).t()):

@@ -6,8 +6,10 @@ from commands import wait_until
 from torch import nn
 
 from distrl.compute import step
+from distrl.compute.device import computing_on
 from distrl.compute.native import cache_directory
 from distrl.compute.trainer import Trainer
+from distrl.core.processes import usable_cores
 
 
 def regression(mode, device="cpu", width=12):
@@ -84,6 +86,17 @@ def test_steps_go_on_while_the_native_form_builds_and_the_next_run_finds_it(monk
     trainer, plain = regression("auto")
     assert_follows_torch(trainer, plain)
     assert trainer.step.form == "native"
+
+
+def test_a_build_gets_a_core_from_a_learner_that_has_them_all(monkeypatch, needs_compiler):
+    monkeypatch.setattr(step, "BUILD_AFTER_SECONDS", 0.0)
+    threads = max(usable_cores(), 2)
+    with computing_on("cpu", threads):
+        trainer, plain = regression("auto", width=6)
+        assert_follows_torch(trainer, plain)
+        assert torch.get_num_threads() == threads - 1
+        trainer.step.close()
+        assert torch.get_num_threads() == threads
 
 
 def test_without_a_compiler_there_is_one_line_of_notice(monkeypatch, caplog):

@@ -53,3 +53,13 @@ class Broken(nn.Module):
         if self.fault == "squeeze":
             return inputs["obs"].squeeze()
         return inputs["obs"].sum() if self.fault == "scalar" else inputs["camera"]
+
+
+class Shapeless(nn.Module):
+    """As a known model, it forgets that a step has several outcomes."""
+
+    def __init__(self, **env_args):
+        super().__init__()
+
+    def forward(self, observation, action):
+        return action.sum(1), action.sum(1), observation

@@ -1,0 +1,151 @@
+// A float32 matrix product for matrices that fit a core's cache. It includes nothing, because it is pasted
+// into the middle of generated code.
+
+#pragma GCC push_options
+#pragma GCC optimize("O2", "fp-contract=fast")  // the code around it is built with O1, which has no FMA
+
+namespace distrl {
+
+#if !defined(DISTRL_LANES) && defined(__AVX512F__)
+#define DISTRL_LANES 16
+#elif !defined(DISTRL_LANES)
+#define DISTRL_LANES 8
+#endif
+
+constexpr long kLanes = DISTRL_LANES, kLine = 16;  // floats in a register, and in a line of the cache
+// A tile of the result stays in registers, of which AVX-512 has more, and a panel of the right side in the
+// first cache.
+constexpr long kRows = kLanes == 16 ? 8 : 6, kColumns = 2 * kLanes, kTerms = 256;
+constexpr long kLinesPerTile = 16 * kColumns / kLine;
+constexpr long kMostThreads = 64;
+constexpr long kLeastSharedWork = 1 << 18;  // in multiplications; less is done before a second thread wakes
+
+typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+typedef float Panel[kTerms][kColumns];
+
+struct Matrix {
+  const float* data;
+  long down, across;  // strides
+  Matrix from(long row, long column) const { return {data + row * down + column * across, down, across}; }
+};
+
+inline long least(long a, long b) { return a < b ? a : b; }
+
+// Copies four by four values of a matrix whose columns are contiguous.
+inline void pack_square(Matrix b, float* out) {
+  Four columns[4];
+#pragma GCC unroll 4
+  for (long j = 0; j < 4; j++) columns[j] = *(const Four*)(b.data + j * b.across);
+  const auto low = [](Four x, Four y) { return Four{x[0], y[0], x[1], y[1]}; };
+  const auto high = [](Four x, Four y) { return Four{x[2], y[2], x[3], y[3]}; };
+  const Four even[] = {low(columns[0], columns[2]), high(columns[0], columns[2])};
+  const Four odd[] = {low(columns[1], columns[3]), high(columns[1], columns[3])};
+#pragma GCC unroll 2
+  for (long half = 0; half < 2; half++, out += 2 * kColumns) {
+    *(Four*)out = low(even[half], odd[half]);
+    *(Four*)(out + kColumns) = high(even[half], odd[half]);
+  }
+}
+
+// Copies [terms, columns] of `b`, and fills the other columns with zeros.
+inline void pack(Matrix b, long terms, long columns, Panel panel) {
+  if (columns < kColumns) __builtin_memset(panel, 0, terms * sizeof panel[0]);
+  if (columns == kColumns && b.across == 1) {
+    for (long k = 0; k < terms; k++) {
+      const Vector *in = (const Vector*)(b.data + k * b.down), left = in[0], right = in[1];
+      *(Vector*)panel[k] = left, *(Vector*)(panel[k] + kLanes) = right;
+    }
+    return;
+  }
+  long j = 0;
+  for (; b.down == 1 && terms % 4 == 0 && j + 4 <= columns; j += 4)
+    for (long k = 0; k < terms; k += 4) pack_square(b.from(k, j), &panel[k][j]);
+  for (; j < columns; j++)
+    for (long k = 0; k < terms; k++) panel[k][j] = b.data[k * b.down + j * b.across];
+}
+
+// Asks for lines `first` to `last` of the [terms, kColumns] that are packed next. They are often in another
+// core's cache, and too far apart for the processor to guess. GCC drops a call that does nothing else.
+[[gnu::always_inline]] inline void prefetch(Matrix b, long first, long last) {
+  constexpr long kInRow = kColumns / kLine;
+  for (long line = first; line < last; line++) {
+    const Matrix place = b.across == 1 ? b.from(line / kInRow, line % kInRow * kLine)
+                                       : b.from(line / kColumns * kLine, line % kColumns);
+    __builtin_prefetch(place.data, 0, 2);
+  }
+}
+
+// Writes or adds a[rows, terms] @ panel[terms, columns] to `c`.
+template <long rows>
+inline void tile(const Matrix& a, const Panel panel, long terms, long columns, bool adds, float* c,
+                 long c_down) {
+  Vector sums[rows][2] = {};
+#pragma GCC unroll 8
+  for (long i = 0; i < rows; i++)
+    for (long j = 0; j < kColumns; j += kLine) __builtin_prefetch(c + i * c_down + j, 1);
+#pragma GCC unroll 4
+  for (long k = 0; k < terms; k++) {
+    const Vector left = *(const Vector*)panel[k], right = *(const Vector*)(panel[k] + kLanes);
+#pragma GCC unroll 8
+    for (long i = 0; i < rows; i++) {
+      const float factor = a.data[i * a.down + k * a.across];
+      sums[i][0] += factor * left;
+      sums[i][1] += factor * right;
+    }
+  }
+#pragma GCC unroll 8
+  for (long i = 0; i < rows; i++, c += c_down) {
+    if (columns == kColumns) {
+      Vector* out = (Vector*)c;
+      out[0] = adds ? out[0] + sums[i][0] : sums[i][0];
+      out[1] = adds ? out[1] + sums[i][1] : sums[i][1];
+    } else {
+      const Vector row[2] = {sums[i][0], sums[i][1]};
+      for (long j = 0; j < columns; j++) c[j] = (adds ? c[j] : 0) + ((const float*)row)[j];
+    }
+  }
+}
+
+// Computes the columns from `first` to `last`.
+inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long first, long last) {
+  alignas(64) Panel panel;
+  for (long k = 0; k < terms; k += kTerms)
+    for (long j = first; j < last; j += kColumns) {
+      const long depth = least(kTerms, terms - k), width = least(kColumns, columns - j);
+      pack(b.from(k, j), depth, width, panel);
+      const long lines = j + 2 * kColumns <= columns ? depth * kColumns / kLine : 0;
+      for (long i = 0, line = 0; i < rows; line += kLinesPerTile) {
+        if (line < lines) prefetch(b.from(k, j + kColumns), line, least(line + kLinesPerTile, lines));
+        const long left = rows - i;  // single rows are slow, so a last 8 are not split as 6 + 1 + 1
+        const long height = left >= kRows && left != kRows + 2 ? kRows : left >= 4 ? 4 : 1;
+        const auto run = height == kRows ? tile<kRows> : height == 4 ? tile<4> : tile<1>;
+        run(a.from(i, k), panel, depth, width, k > 0, c + i * columns + j, columns);
+        i += height;
+      }
+    }
+}
+
+// c = a[rows, terms] @ b[terms, columns], with `c` contiguous and at least one term. Threads share out the
+// rows as the loops around a product do, so each finds its part of an activation in its own cache. Cores are
+// seldom equally fast, so one that is done takes strips from the others' parts, which changes no sum.
+inline void product(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long threads) {
+  if (threads == 1 || rows * terms * columns < kLeastSharedWork)
+    return strip(a, b, c, rows, terms, columns, 0, columns);
+  threads = least(threads, kMostThreads);
+  const long width = terms <= kTerms ? kColumns : columns;  // a long `a` is not read again for each strip
+  struct alignas(64) { long column; } next[kMostThreads];
+  for (long part = 0; part < threads; part++) next[part].column = 0;
+#pragma omp parallel for num_threads(threads)
+  for (long own = 0; own < threads; own++)
+    for (long turn = 0; turn < threads; turn++) {
+      const long part = (own + turn) % threads;
+      const long top = rows * part / threads, height = rows * (part + 1) / threads - top;
+      for (long j; (j = __atomic_fetch_add(&next[part].column, width, __ATOMIC_RELAXED)) < columns;)
+        strip(a.from(top, 0), b, c + top * columns, height, terms, columns, j, least(j + width, columns));
+    }
+}
+
+}  // namespace distrl
+
+#pragma GCC pop_options

@@ -1,0 +1,54 @@
+"""`product.hpp` as an operator that a native build can call.
+
+torch leaves products to Intel's MKL, which on AMD keeps to AVX2 and shares small ones badly among threads.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+KERNEL = Path(__file__).with_suffix(".hpp")
+_LARGEST_SIDE = 1024  # of the weights. The kernel has no blocking for the outer caches
+
+_SHIM = """
+AOTITorchError aoti_torch_cpu_product(AtenTensorHandle a, AtenTensorHandle b, AtenTensorHandle* c) {
+  int64_t *a_sizes, *b_sizes;
+  const auto read = [](AtenTensorHandle tensor, int64_t** sizes) {
+    void* data;
+    int64_t* strides;
+    aoti_torch_get_data_ptr(tensor, &data);
+    aoti_torch_get_sizes(tensor, sizes);
+    aoti_torch_get_strides(tensor, &strides);
+    return distrl::Matrix{(const float*)data, strides[0], strides[1]};
+  };
+  const auto left = read(a, &a_sizes), right = read(b, &b_sizes);
+  const int64_t sizes[] = {a_sizes[0], b_sizes[1]}, strides[] = {b_sizes[1], 1};
+  const auto error = aoti_torch_empty_strided(
+      2, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, c);
+  if (error) return error;
+  void* result;
+  aoti_torch_get_data_ptr(*c, &result);
+  distrl::product(left, right, (float*)result, sizes[0], a_sizes[1], sizes[1], %d);
+  return 0;
+}"""
+
+_library = torch.library.Library("distrl", "DEF")
+_library.define("product(Tensor a, Tensor b) -> Tensor", tags=[torch.Tag.flexible_layout])
+_library.impl("product", torch.mm, "CPU")
+_library.impl("product", lambda a, b: a.new_empty(a.shape[0], b.shape[1]), "Meta")
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """[row, term] @ [term, column]"""
+    smallest, middle, _ = sorted([*a.shape, b.shape[1]])
+    suits = a.dtype == torch.float32 and smallest > 0 and middle <= _LARGEST_SIDE
+    result: Tensor = torch.ops.distrl.product(a, b) if suits else torch.mm(a, b)
+    return result
+
+
+def build_options(threads: int) -> dict[str, Any]:
+    """Inductor pastes each text after the word `extern`, so whole definitions can stand for declarations."""
+    texts = [f'"C++" {{\n{KERNEL.read_text()}}}', _SHIM % threads]
+    return {"aot_inductor.custom_ops_to_c_shims": {torch.ops.distrl.product.default: texts}}
