@@ -1,0 +1,46 @@
+"""Noise that is added to a deterministic policy's action."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from distrl.core.schedule import Schedule
+from distrl.core.settings import NonNegative, Number, Positive, Settings
+from distrl.core.specs import Array
+
+
+class NoiseSettings(Settings):
+    """In units of half an action's range."""
+
+    kind: Literal["ou", "gaussian"] = "ou"
+    sigma: Schedule = Schedule(start=0.1, end=0.1)
+    mean: Number = 0.0
+    theta: NonNegative = 0.15
+    dt: Positive = 1.0
+    start: Number | None = None  # the mean, if not set
+    ladder: Annotated[Positive, Field(le=100)] = 1.0
+
+    @property
+    def first_value(self) -> float:
+        return self.mean if self.start is None else self.start
+
+    def rung(self, place: float) -> float:
+        """The factor on sigma for the actor at `place`, from 0 for the first to 1 for the last."""
+        return math.pow(self.ladder, place)
+
+
+def ornstein_uhlenbeck(
+    value: Array, settings: NoiseSettings, sigma: float, rng: np.random.Generator
+) -> Array:
+    """The value `dt` later of dx = theta (mean - x) dt + sigma dW.
+
+    The step is exact, so at any dt the variance settles at sigma^2 / (2 theta), and the correlation over
+    k steps is exp(-theta k dt).
+    """
+    theta, dt, mean = settings.theta, settings.dt, settings.mean
+    variance = -math.expm1(-2 * theta * dt) / (2 * theta) if theta else dt
+    kick = sigma * math.sqrt(variance) * rng.standard_normal(value.shape, np.float32)
+    later: Array = mean + (value - mean) * math.exp(-theta * dt) + kick
+    return later
