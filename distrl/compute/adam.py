@@ -6,7 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-5
+_BETA_1, _BETA_2 = 0.9, 0.999
+EPSILON = 1e-5
+# The moments of a dead ReLU's weights would decay into subnormal numbers, which are very slow on a CPU.
+_NEVER_ZERO = 1e-15
 
 
 class AdamState(NamedTuple):
@@ -19,20 +22,25 @@ class AdamState(NamedTuple):
         return AdamState(torch.zeros_like(parameters), torch.zeros_like(parameters), parameters.new_zeros(()))
 
 
-def clip_norm(gradient: Tensor, max_norm: float) -> tuple[Tensor, Tensor]:
+def clip_norm(gradient: Tensor, max_norm: float | None) -> tuple[Tensor, Tensor]:
     """The gradient scaled down to at most `max_norm`, and its norm before that."""
     norm = torch.linalg.vector_norm(gradient)
+    if max_norm is None:
+        return gradient, norm
     return gradient * (max_norm / (norm + 1e-6)).clamp(max=1.0), norm
 
 
-def adam_step(parameters: Tensor, gradient: Tensor, state: AdamState, learning_rate: Tensor) -> None:
+def adam_step(
+    parameters: Tensor, gradient: Tensor, state: AdamState, learning_rate: Tensor, epsilon: float = EPSILON
+) -> None:
     """Kingma and Ba (2015), algorithm 1, in place."""
     state.steps.add_(1)
+    gradient = gradient + _NEVER_ZERO
     state.mean.lerp_(gradient, 1 - _BETA_1)
     state.square.lerp_(gradient * gradient, 1 - _BETA_2)
     # -expm1(t log b) is 1 - b^t without the cancellation that float32 suffers in the first steps.
     mean_share = -torch.expm1(state.steps * math.log(_BETA_1))
     square_share = -torch.expm1(state.steps * math.log(_BETA_2))
     # torch leaves sqrt to Intel's MKL, which on AMD takes several times as long as these two of its own.
-    spread = (state.square / square_share).rsqrt().reciprocal() + _EPSILON
+    spread = (state.square / square_share).rsqrt().reciprocal() + epsilon
     parameters.sub_(state.mean / spread * (learning_rate / mean_share))

@@ -54,6 +54,16 @@ def computing_on(device: str, threads: int) -> Iterator[None]:
         torch.set_num_threads(threads_before)
 
 
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Leaves torch's generators as they were, for the program that the learner runs in."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        yield
+
+
 def _keep_freed_memory() -> None:
     """Left alone, glibc returns each step's activations to the kernel and faults them in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

@@ -1,13 +1,20 @@
 """A module's parameters as one vector."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from distrl.core.parameters import Weights
 from distrl.core.specs import Arrays
+
+Result = TypeVar("Result")
+
+
+def packed(tensors: dict[str, Tensor]) -> Weights:
+    flat = torch.cat([tensor.detach().reshape(-1).float() for tensor in tensors.values()]).cpu().numpy()
+    return Weights(flat, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
 
 
 class _Caller(nn.Module):
@@ -52,12 +59,18 @@ class FlatParameters:
             gradients = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
         return torch.cat([gradient.reshape(-1) for gradient in gradients]), figures.detach()
 
+    def call(self, vector: Tensor, function: Callable[[], Result]) -> Result:
+        """`function()`, while the module has the parameters `vector`, which get no gradient."""
+        views = {f"module.{name}": view for name, view in self._views(vector).items()}
+        result: Result = torch.func.functional_call(self._caller, views, (function,))
+        return result
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._views(self.vector) | self.constants
+
     def weights(self, prefixes: tuple[str, ...]) -> Weights:
         """A copy on the host of the parameters whose names start with one of `prefixes`."""
-        tensors = self._views(self.vector) | self.constants
-        chosen = {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
-        flat = torch.cat([tensor.reshape(-1).float() for tensor in chosen.values()]).cpu().numpy()
-        return Weights(flat, {name: tuple(tensor.shape) for name, tensor in chosen.items()})
+        return packed({name: tensor for name, tensor in self.tensors().items() if name.startswith(prefixes)})
 
     def export(self, vector: Tensor) -> Arrays:
         """Any vector of this layout by parameter name, so that stored state does not depend on the order."""

@@ -9,11 +9,15 @@ import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.core.errors import InputError
-from distrl.core.spaces import ActionLayout, Actions, BoxActions, DiscreteActions, NestedActions
+from distrl.core.spaces import (
+    LARGEST_REAL_BOUND,
+    ActionLayout,
+    Actions,
+    BoxActions,
+    DiscreteActions,
+    NestedActions,
+)
 from distrl.core.specs import Array, Arrays, Columns
-
-# Spaces often write "no bound" as the largest float; stretching over that would be meaningless.
-_LARGEST_REAL_BOUND = 1e30
 
 
 class Clip(Connector):
@@ -40,7 +44,7 @@ class Unsquash(Clip):
     def setup(self, columns: Columns) -> Columns:
         super().setup(columns)
         if self.actions is not None:
-            stretched = (self._low > -_LARGEST_REAL_BOUND) & (self._high < _LARGEST_REAL_BOUND)
+            stretched = (self._low > -LARGEST_REAL_BOUND) & (self._high < LARGEST_REAL_BOUND)
             bottom, top = np.where(stretched, self._low, -1.0), np.where(stretched, self._high, 1.0)
             self._centre, self._radius = (top + bottom) / 2, (top - bottom) / 2
         return columns

@@ -4,6 +4,7 @@ import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.connectors.vectors import chosen_columns
+from distrl.core.interfaces import Scaling
 from distrl.core.moments import Moments
 from distrl.core.settings import Positive
 from distrl.core.specs import Array, Arrays, Columns
@@ -30,6 +31,10 @@ class Normalize(Connector):
         np.minimum(scaled, self._clip, out=scaled)
         np.maximum(scaled, -self._clip, out=scaled)
         return obs | {self.column: scaled}
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling(self.column, self._mean, self._scale, self._clip)
 
     def learn(self, obs: Arrays) -> None:
         self._moments.add(obs[self.column])

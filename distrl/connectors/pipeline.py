@@ -43,6 +43,11 @@ class Pipeline:
     def names(self) -> list[str]:
         return [stage.name for stage in self._stages]
 
+    @property
+    def replayed(self) -> list[Connector]:
+        """Those that change an observation after it is stored."""
+        return [stage.connector for stage in self._replaying if stage.does("observation")]
+
     def __iter__(self) -> Iterator[Connector]:
         return (stage.connector for stage in self._stages)
 

@@ -1,12 +1,37 @@
 """Rebuilds from a fragment what the policy saw, and the views that are for training."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
+from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
-from distrl.connectors.views import BoundView, Views
+from distrl.connectors.views import Views
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Seen
-from distrl.core.specs import MASK, Array, rows_of
+from distrl.core.interfaces import Scaling, Seen
+from distrl.core.specs import MASK, Array, Arrays, rows_of
+from distrl.core.views import BoundView
+
+
+class Rereader:
+    """The learner's `Sight`."""
+
+    def __init__(self, views: Views, pipeline: Pipeline) -> None:
+        self.stored = pipeline.stored
+        self.plain: Sequence[str] = views.plain
+        self.views: Mapping[str, BoundView] = views.bound
+        self._views, self._pipeline = views, pipeline
+
+    def __call__(self, fragment: Fragment) -> Seen:
+        return reread(self._views, self._pipeline, fragment)
+
+    def show(self, stored: Arrays) -> Arrays:
+        return self._pipeline.replay(stored)
+
+    def scalings(self) -> list[Scaling] | None:
+        connectors = self._pipeline.replayed
+        scalings = [one.scaling for one in connectors if type(one) is Normalize]
+        return scalings if len(scalings) == len(connectors) else None
 
 
 def reread(views: Views, pipeline: Pipeline, fragment: Fragment) -> Seen:

@@ -7,15 +7,7 @@ import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.core.errors import InputError, suggest
-from distrl.core.specs import Array, Arrays, Column, Columns
-
-
-def one_hot(indices: Array, choices: Sequence[int]) -> Array:
-    """indices [..., element], each from zero -> float32 [..., sum of choices]"""
-    element = np.repeat(np.arange(len(choices)), choices)
-    choice = np.arange(len(element)) - np.repeat(np.cumsum(choices) - choices, choices)
-    encoded: Array = (indices if len(choices) == 1 else indices[..., element]) == choice
-    return encoded.astype(np.float32)
+from distrl.core.specs import Array, Arrays, Column, Columns, one_hot
 
 
 def chosen_columns(connector: str, keys: Sequence[str], among: Mapping[str, Column]) -> list[str]:

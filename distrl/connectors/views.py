@@ -1,57 +1,13 @@
 """A run's views, checked against its columns. `window` serves them to acting, `rereading` to training."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distrl.connectors.vectors import one_hot
 from distrl.core.errors import InputError, suggest
 from distrl.core.spaces import ActionLayout
-from distrl.core.specs import MASK, Array, Column, Columns, is_observation
-from distrl.core.views import Inputs, View
-
-
-@dataclass(frozen=True)
-class BoundView:
-    column: str
-    source: Column
-    shifts: Array
-    is_stack: bool  # a list or range has an axis for its shifts; an image gets more channels instead
-    acting: bool
-    training: bool
-    actions: ActionLayout
-
-    @property
-    def of_observation(self) -> bool:
-        return is_observation(self.column)
-
-    @property
-    def output(self) -> Column:
-        source = Column((self.actions.size,)) if self.column == "action" else self.source
-        if not self.of_observation:
-            source = Column(source.shape)
-        if not self.is_stack:
-            return source
-        if source.kind == "image":
-            return replace(source, shape=(*source.shape[:2], source.shape[2] * len(self.shifts)))
-        return replace(source, shape=(len(self.shifts), *source.shape))
-
-    def present(self, values: Array, in_episode: Array | None = None) -> Array:
-        """values [row, shift, ...] as the model gets them: zero where `in_episode` [row, shift] is false."""
-        if self.column == "action" and self.actions.branches:
-            flat, split = values.reshape(*values.shape[:2], -1), len(self.actions.branches)
-            values = np.concatenate(
-                [one_hot(flat[..., :split], self.actions.branches), flat[..., split:]], -1
-            )
-        if in_episode is not None:
-            values = values.astype(np.float32)
-            values[~in_episode] = 0
-        if not self.is_stack:
-            return values[:, 0]
-        if self.source.kind == "image":  # frame by frame is several times quicker than one transposition
-            return np.concatenate(list(values.swapaxes(0, 1)), axis=-1)
-        return values
+from distrl.core.specs import MASK, Columns, is_observation
+from distrl.core.views import BoundView, Inputs, View
 
 
 class Views:

@@ -1,7 +1,7 @@
 """The one unit of data: a stretch of consecutive steps from a batch of environments."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Fragment:
 
     version: int
     arrays: Arrays
+    source: int = 0  # the learner's number for its actor, whose fragments follow on from each other
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]
@@ -54,7 +55,7 @@ class Fragment:
     def with_rewards(self, rewards: Arrays) -> "Fragment":
         """With these reward columns to train on. `as_acted` still gives the ones that the actor saw."""
         raw = {f"raw/{name}": self[name] for name in rewards if name in self.arrays}
-        return Fragment(self.version, self.arrays | raw | rewards)
+        return replace(self, arrays=self.arrays | raw | rewards)
 
     def as_acted(self, name: str) -> Array:
         return self.arrays.get(f"raw/{name}", self[name])

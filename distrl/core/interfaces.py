@@ -11,8 +11,8 @@
 Neither half knows about sockets, files or metrics servers.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -22,11 +22,13 @@ from distrl.core.parameters import Weights
 from distrl.core.rewards import Signal
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout
-from distrl.core.specs import Arrays, Columns
-from distrl.core.views import Inputs, View
+from distrl.core.specs import Array, Arrays, Columns
+from distrl.core.views import BoundView, Inputs, View
 
 CompileMode = Literal["auto", "native", "traced", "eager"]
 Precision = Literal["float32", "bfloat16", "auto"]
+
+UPDATES = "updates"  # among an update's metrics, how many updates the batch counts as, if not one
 
 
 class Stateful(Protocol):
@@ -54,10 +56,48 @@ class Seen(NamedTuple):
     bootstraps: Arrays  # [env + episode, ...] at the fragment's last row, then at each episode's end
 
 
-See = Callable[[Fragment], Seen]
+class Scaling(NamedTuple):
+    """A column becomes (value - mean) * scale, within plus and minus `clip`."""
+
+    column: str
+    mean: Array
+    scale: Array
+    clip: float
+
+
+class Sight(Protocol):
+    """From what fragments store to a model's inputs: the `plain` observation columns, and the `views`."""
+
+    stored: Columns
+    plain: Sequence[str]
+    views: Mapping[str, BoundView]
+
+    def __call__(self, fragment: Fragment) -> Seen: ...
+
+    def show(self, stored: Arrays) -> Arrays:
+        """Stored observations [row, ...] through the remaining connectors."""
+
+    def scalings(self) -> list[Scaling] | None:
+        """All that `show` does now, if it only scales; then any device can do it."""
+
+
+class Archive(Protocol):
+    """State too large to write whole with each checkpoint, in numbered blocks."""
+
+    unsaved: set[int]
+
+    def numbers(self) -> range: ...
+
+    def block(self, number: int) -> Arrays: ...
+
+    def restore(self, blocks: Iterable[Arrays]) -> None:
+        """After `load`. Some blocks may be missing."""
 
 
 class Learning(Stateful, Protocol):
+    @property
+    def archive(self) -> Archive | None: ...
+
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         """Learn from a batch when the share `progress` of the run is done, and return metrics."""
 
@@ -69,11 +109,11 @@ class Learning(Stateful, Protocol):
 
 @dataclass(frozen=True)
 class Demand:
-    """The data that one update needs."""
+    """The data that makes one batch."""
 
     fragment_length: int
     fragments: int
-    max_lag: int
+    max_lag: int | None  # None: no fragment is ever too old
 
 
 @dataclass(frozen=True)
@@ -86,6 +126,9 @@ class Task:
     signals: Mapping[str, Signal]  # `env` first; no field is left unset
     envs_per_actor: int  # counting each agent
     guesses_mask: bool = False  # the mask does not come with the observation, so a caller may leave it out
+    rescales_actions: bool = True
+    is_plain: bool = False  # the one input is the environment's own observation, as a vector
+    env_args: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -93,10 +136,13 @@ class Hardware:
     device: str
     compile: CompileMode
     precision: Precision = "float32"
+    is_recalled: Callable[[], bool] = lambda: False  # once true, an update leaves what can wait for later
 
 
 class Algorithm(Protocol):
+    section: ClassVar[str]  # of a config
     settings_type: ClassVar[type[Settings]]
+    is_learner_bound: ClassVar[bool]  # actors mostly wait, so the learner may use their cores
     metrics: ClassVar[Mapping[str, str]]  # `name`, or `name/label` for one with a label: meaning
 
     def __init__(self, settings: Any, task: Task) -> None: ...
@@ -106,11 +152,11 @@ class Algorithm(Protocol):
         """Config values that suit the environment, for the keys that the user leaves out."""
 
     @staticmethod
-    def columns(actions: ActionLayout, network: Any) -> Columns:
+    def columns(settings: Any, actions: ActionLayout, network: Any) -> Columns:
         """What the acting half returns for one environment."""
 
     @staticmethod
-    def views(network: Any) -> dict[str, View]:
+    def views(settings: Any, network: Any) -> dict[str, View]:
         """What it needs to see beside the observation. Their names start with `state/`."""
 
     @staticmethod
@@ -123,6 +169,7 @@ class Algorithm(Protocol):
 
     def demand(self) -> Demand: ...
 
-    def acting(self, rng: np.random.Generator) -> Acting: ...
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> Acting:
+        """`place` runs from 0 for the first actor to 1 for the last."""
 
-    def learning(self, seed: int, see: See, hardware: Hardware) -> Learning: ...
+    def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning: ...

@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from distrl.core.specs import MASK, Column, Columns
 
+# Spaces often write "no bound" as the largest float; stretching over that would be meaningless.
+LARGEST_REAL_BOUND = 1e30
+
 
 class _Description(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)

@@ -1,7 +1,7 @@
 """Plain descriptions of arrays, and the names of the columns that all parts know."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -86,3 +86,11 @@ def take(arrays: Mapping[str, Array], rows: Index) -> Arrays:
 def rows_of(array: Array) -> Array:
     """[time, env, ...] to [row, ...]."""
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+def one_hot(indices: Array, choices: Sequence[int]) -> Array:
+    """indices [..., element], each from zero -> float32 [..., sum of choices]"""
+    element = np.repeat(np.arange(len(choices)), choices)
+    choice = np.arange(len(element)) - np.repeat(np.cumsum(choices) - choices, choices)
+    encoded: Array = (indices if len(choices) == 1 else indices[..., element]) == choice
+    return encoded.astype(np.float32)

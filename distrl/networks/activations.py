@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distrl.core.processor import cpuinfo_line
+from distrl.core.processor import is_amd
 
 
 class TanhBySigmoid(torch.autograd.Function):
@@ -31,7 +31,7 @@ def _tanh_on_amd(x: Tensor) -> Tensor:
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "tanh": _tanh_on_amd if cpuinfo_line("vendor_id").endswith("AMD\n") else torch.tanh,
+    "tanh": _tanh_on_amd if is_amd() else torch.tanh,
     "relu": torch.relu,
     "swish": torch.nn.functional.silu,
     "elu": torch.nn.functional.elu,

@@ -7,18 +7,21 @@ from torch import Tensor, nn
 
 from distrl.networks.activations import ACTIVATIONS
 from distrl.networks.initializers import HIDDEN_GAIN, initialized
-from distrl.networks.settings import NetworkSettings
+from distrl.networks.settings import NORM_EPSILON, NetworkSettings
 
 
 class MLP(nn.Module):
     """[batch, sizes[0]] -> [batch, sizes[-1]]. The last layer has no activation."""
 
-    def __init__(self, sizes: Sequence[int], settings: NetworkSettings, output_gain: float) -> None:
+    def __init__(
+        self, sizes: Sequence[int], settings: NetworkSettings, output_gain: float, layer_norm: bool = False
+    ) -> None:
         super().__init__()
         layers = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
         for layer in layers:
             initialized(layer, settings.initializer, output_gain if layer is layers[-1] else HIDDEN_GAIN)
         self.layers = nn.ModuleList(layers)
+        self.norms = nn.ModuleList(nn.LayerNorm(size, NORM_EPSILON) for size in sizes[1:-1] if layer_norm)
         self.hidden_size = sizes[-2]
         self._activation = ACTIVATIONS[settings.activation]
 
@@ -26,8 +29,8 @@ class MLP(nn.Module):
         return self.output(self.hidden(features))
 
     def hidden(self, features: Tensor) -> Tensor:
-        for layer in list(self.layers)[:-1]:
-            features = self._activation(layer(features))
+        for index, layer in enumerate(list(self.layers)[:-1]):
+            features = self._activation(self.norms[index](layer(features)) if self.norms else layer(features))
         return features
 
     def output(self, hidden: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 
 from distrl.core.specs import Array, Arrays
 from distrl.core.views import Inputs
-from distrl.networks.settings import NetworkSettings
+from distrl.networks.settings import NORM_EPSILON, NetworkSettings
 from distrl.networks.shapes import LAST_ACTION, encoded_columns
 
 
@@ -23,17 +23,25 @@ class Forward(Protocol):
         """One step: the outputs [env, output], and the memory's next state if there is one."""
 
 
-def acting_stream(inputs: Inputs, outputs: int, settings: NetworkSettings) -> Forward:
+def acting_stream(
+    inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
+) -> Forward:
     if settings.encoder == "none":
-        return NumpyStream(inputs, settings)
+        return NumpyStream(inputs, settings, layer_norm)
     from distrl.networks.stream import ActingStream
 
-    return ActingStream(inputs, outputs, settings)
+    return ActingStream(inputs, outputs, settings, layer_norm)
 
 
 def _sigmoid(x: Array) -> Array:
     squashed: Array = 0.5 * np.tanh(0.5 * x) + 0.5  # cannot overflow
     return squashed
+
+
+def _layer_norm(x: Array, scale: Array, shift: Array) -> Array:
+    x = x - x.mean(1, keepdims=True)
+    normalized: Array = x / np.sqrt(np.square(x).mean(1, keepdims=True) + NORM_EPSILON) * scale + shift
+    return normalized
 
 
 _ACTIVATIONS_IN_PLACE: dict[str, Callable[[Array], object]] = {
@@ -45,12 +53,13 @@ _ACTIVATIONS_IN_PLACE: dict[str, Callable[[Array], object]] = {
 
 
 class NumpyStream:
-    def __init__(self, inputs: Inputs, settings: NetworkSettings) -> None:
+    def __init__(self, inputs: Inputs, settings: NetworkSettings, layer_norm: bool = False) -> None:
         columns = encoded_columns(inputs.acting)
         self._scales = {name: np.float32(column.scale) for name, column in columns.items()}
         (self._first, first), *others = columns.items()
         self._is_one_vector = not others and len(first.shape) == 1 and first.dtype == "float32"
         self._depth = len(settings.hidden) + 1
+        self._norm_count = len(settings.hidden) * layer_norm
         self._has_memory = settings.memory > 0
         self._activate = _ACTIVATIONS_IN_PLACE[settings.activation]
         self._layers: list[tuple[Array, Array]] = []
@@ -58,6 +67,8 @@ class NumpyStream:
     def load(self, weights: Arrays, name: str) -> None:
         layers = (f"{name}.layers.{index}" for index in range(self._depth))
         self._layers = [(weights[f"{at}.weight"].T.copy(), weights[f"{at}.bias"].copy()) for at in layers]
+        norms = (f"{name}.norms.{index}" for index in range(self._norm_count))
+        self._norms = [(weights[f"{at}.weight"].copy(), weights[f"{at}.bias"].copy()) for at in norms]
         if self._has_memory:
             both = [weights[f"{name}.memory.{part}.weight"].T for part in ("input", "recurrent")]
             self._gates = np.concatenate(both), weights[f"{name}.memory.input.bias"].copy()
@@ -72,6 +83,8 @@ class NumpyStream:
                 self._activate(features)
             features = features @ weight
             features += bias
+            if index < self._norm_count:
+                features = _layer_norm(features, *self._norms[index])
         return features, state
 
     def _flat(self, inputs: Arrays) -> Array:

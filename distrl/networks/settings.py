@@ -11,6 +11,7 @@ Initializer = Literal["orthogonal", "variance_scaling"]
 Width = Annotated[Count, Field(le=16384)]
 
 IMAGE_ENCODERS = ("simple", "nature_cnn", "resnet")
+NORM_EPSILON = 1e-5
 
 
 class NetworkSettings(Settings):

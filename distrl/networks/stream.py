@@ -23,9 +23,12 @@ class Stream(MLP):
         settings: NetworkSettings,
         output_gain: float,
         dtype: torch.dtype = torch.float32,
+        layer_norm: bool = False,
     ) -> None:
         encoder = build_encoder(inputs, settings, dtype)
-        super().__init__((encoder.size + settings.memory, *settings.hidden, outputs), settings, output_gain)
+        super().__init__(
+            (encoder.size + settings.memory, *settings.hidden, outputs), settings, output_gain, layer_norm
+        )
         self.encoder = encoder
         self.memory = (
             LSTM(encoder.size + inputs.acting[LAST_ACTION].size, settings) if settings.memory else None
@@ -44,10 +47,12 @@ class Stream(MLP):
 class ActingStream:
     """A `Stream` on NumPy arrays, one step at a time."""
 
-    def __init__(self, inputs: Inputs, outputs: int, settings: NetworkSettings) -> None:
+    def __init__(
+        self, inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
+    ) -> None:
         with torch.random.fork_rng(devices=[]):  # an orthogonal start takes long, and `load` replaces it
             quick = settings.model_copy(update={"initializer": "variance_scaling"})
-            self._stream = Stream(inputs, outputs, quick, 1.0).requires_grad_(False)
+            self._stream = Stream(inputs, outputs, quick, 1.0, layer_norm=layer_norm).requires_grad_(False)
 
     def load(self, weights: Arrays, name: str) -> None:
         for key, tensor in itertools.chain(self._stream.named_parameters(), self._stream.named_buffers()):

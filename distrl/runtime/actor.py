@@ -17,6 +17,7 @@ from distrl.core.spaces import Spaces
 from distrl.runtime.collector import Collector
 from distrl.runtime.config.sources import Given
 from distrl.runtime.config.validation import validate
+from distrl.runtime.evaluation import evaluate_in_training
 from distrl.runtime.progress import RECENT_EPISODES
 from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
 from distrl.telemetry.prometheus import Exporter
@@ -86,7 +87,8 @@ class Actor:
         random.seed(welcome.first_seed)
         np.random.seed(welcome.first_seed)
         spaces = Spaces.model_validate(welcome.spaces)
-        with closing(Collector(config, spaces, welcome.first_seed, self._stopwatch)) as collector:
+        place = welcome.seat % config.actors / max(config.actors - 1, 1)
+        with closing(Collector(config, spaces, welcome.first_seed, self._stopwatch, place)) as collector:
             link.send(Message("ready"))
             log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
             while True:
@@ -96,8 +98,18 @@ class Actor:
                 assert link.parameters, "the learner sends parameters before the first credit"
                 collector.load(link.parameters)
                 fragment = collector.collect()
-                self._deliver(link, credit, fragment, collector)
+                self._deliver(link, credit.number, fragment, collector)
                 self._stopwatch.lap("send")
+                if credit.wants_evaluation:
+                    played = evaluate_in_training(config, spaces, link.parameters)
+                    cut_at = played.max_steps if played.capped_episodes else 0
+                    fields = {
+                        "version": fragment.version,
+                        "mean_return": played.mean_return,
+                        "cut_at": cut_at,
+                    }
+                    link.send(Message("evaluation", fields))
+                    self._stopwatch.lap("evaluate")
 
     def _deliver(self, link: Link, credit: int, fragment: Fragment, collector: Collector) -> None:
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)

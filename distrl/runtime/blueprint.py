@@ -40,19 +40,29 @@ class Blueprint:
         )
         self.signals, self.signal_keys = _signals(config, self.connectors)
         self.reader = Reader(spaces, config.action_mask, self.signal_keys)
-        kind, layout = ALGORITHMS[config.algorithm], spaces.layout
+        kind, settings, layout = ALGORITHMS[config.algorithm], config.algorithm_settings, spaces.layout
         self._step_columns: Columns = {
-            **kind.columns(layout, config.network),
+            **kind.columns(settings, layout, config.network),
             **dict.fromkeys(("reward", *self.signal_keys), Column(())),
             **dict.fromkeys(("terminated", "truncated", "valid"), _FLAG),
             **({MASK: Column((sum(layout.branches),), "bool")} if self.reader.masks else {}),
         }
-        self._wanted_views = {**_encoders_views(config), **config.views, **kind.views(config.network)}
+        self._wanted_views = {
+            **_encoders_views(config),
+            **config.views,
+            **kind.views(settings, config.network),
+        }
         self.views = self.current_views()
         require_fit(config.network, self.views.inputs)
-        guesses_mask = config.action_mask in ("info", "method")
-        task = Task(self.views.inputs, layout, config.network, self.signals, actor_slots, guesses_mask)
-        self.algorithm = kind(config.algorithm_settings, task)
+        task = Task(
+            *(self.views.inputs, layout, config.network, self.signals, actor_slots),
+            guesses_mask=config.action_mask in ("info", "method"),
+            rescales_actions=config.rescale_actions,
+            is_plain=self.connectors.names == ["preprocess"]
+            and not (config.views or config.action_connectors),
+            env_args=config.env_args,
+        )
+        self.algorithm = kind(settings, task)
 
     def current_views(self) -> Views:
         """Over the connectors as they are now, which a user may have edited."""

@@ -22,14 +22,16 @@ from distrl.telemetry.stopwatch import Stopwatch
 class Collector:
     """Episodes run on from one fragment into the next. Charges the phases `policy` and `env`."""
 
-    def __init__(self, config: Config, spaces: Spaces, first_seed: int, stopwatch: Stopwatch) -> None:
+    def __init__(
+        self, config: Config, spaces: Spaces, first_seed: int, stopwatch: Stopwatch, place: float = 0.0
+    ) -> None:
         self._name = config.env
         self._parts = parts = Blueprint(config, spaces)
         self._tape = Tape(parts.fragment_spec)
         self._window = Window(parts.views, parts.connectors, parts.slots)
         self._remembers = parts.remembers(self._window)
         # The second number keeps this stream apart from that of the environment with the same seed.
-        self._acting = parts.algorithm.acting(np.random.default_rng([first_seed, 1]))
+        self._acting = parts.algorithm.acting(np.random.default_rng([first_seed, 1]), place)
         self._stopwatch = stopwatch
         self._version = -1
         self._returns = np.zeros(parts.slots)

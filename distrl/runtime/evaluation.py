@@ -11,15 +11,20 @@ import numpy as np
 
 from distrl.core.errors import InputError, RunError
 from distrl.core.faults import blame_environment
+from distrl.core.parameters import Parameters
+from distrl.core.spaces import Spaces
 from distrl.envs.agents import Team
 from distrl.envs.masks import find_mask
 from distrl.envs.returns import StepError, checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
+from distrl.runtime.config.schema import Config
 from distrl.runtime.policy import Policy
+from distrl.runtime.progress import Progress
 from distrl.runtime.storage.checkpoint import Checkpoint
 
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
+_LEAST_STEPS_IN_TRAINING = 1000
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,12 @@ class Evaluation:
 
 
 def evaluate(
-    checkpoint: Checkpoint, episodes: int, seed: int, stochastic: bool, max_steps: int | None
+    checkpoint: Checkpoint,
+    episodes: int,
+    seed: int,
+    stochastic: bool,
+    max_steps: int | None,
+    default_max_steps: int = DEFAULT_MAX_STEPS,
 ) -> Evaluation:
     """Episode i is reset with `seed + i`."""
     config = checkpoint.config
@@ -47,7 +57,7 @@ def evaluate(
                 f"{spaces}. Evaluate on the version that the policy was trained on."
             )
         declared = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-        limit = max_steps or declared or DEFAULT_MAX_STEPS
+        limit = max_steps or declared or default_max_steps
         play = (
             _play_together if spaces.agents else partial(_play, asks_for_masks=config.action_mask == "method")
         )
@@ -58,6 +68,23 @@ def evaluate(
     returns, lengths, capped = np.array(played).T
     mean, std = float(returns.mean()), float(returns.std())
     return Evaluation(mean, std, episodes, float(lengths.mean()), int(capped.sum()), limit)
+
+
+def evaluate_in_training(config: Config, spaces: Spaces, parameters: Parameters) -> Evaluation:
+    """As `distrl eval` would, but an endless episode is cut sooner. Training's draws go on undisturbed."""
+    share = max((config.eval_every or 0) // config.eval_episodes, _LEAST_STEPS_IN_TRAINING)
+    checkpoint = Checkpoint(config, spaces, Progress(), parameters.weights.named(), parameters.statistics, {})
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        return evaluate(checkpoint, config.eval_episodes, 0, False, None, min(share, DEFAULT_MAX_STEPS))
+    except RunError as error:
+        raise RunError(
+            "The evaluation failed. It opens one more copy of the environment; if there cannot be one, set "
+            f"eval_every=null. {error}"
+        ) from None
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _play(

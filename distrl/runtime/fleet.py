@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from distrl.runtime.intake import Intake
 from distrl.telemetry.catalog import Figures
 from distrl.transport.credit import Ledger, LockstepLedger
 from distrl.transport.hub import Hub
-from distrl.transport.messages import Delivery, Welcome, parameters_message
+from distrl.transport.messages import Credit, Delivery, Welcome, parameters_message
 from distrl.transport.wire import Message, VersionError, decode, encode
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ def turn_away(hub: Hub) -> None:
 class _Member:
     number: int
     name: str
+    seat: int
     version: int = -1  # of the parameters last sent to it
 
     def __str__(self) -> str:
@@ -63,15 +64,19 @@ class Fleet:
         self._version = -1
         self._parameter_frames: list[object] = []
         self._heartbeat_at = 0.0
+        self._next_evaluation = 0  # in steps
+        self._wants_evaluation = False
 
     @property
     def size(self) -> int:
         return len(self._members)
 
-    def publish(self, parameters: Parameters) -> None:
+    def publish(self, parameters: Parameters, env_steps: int = 0) -> None:
         """Parameters travel with the next credit, so versions that an actor would skip are never sent."""
         self._version = parameters.version
         self._parameter_frames = encode(parameters_message(parameters))
+        if (every := self._config.eval_every) and env_steps >= self._next_evaluation:
+            self._next_evaluation, self._wants_evaluation = (env_steps // every + 1) * every, True
         self.serve(0.0)
 
     def next_batch(self, timeout: float) -> list[Fragment] | None:
@@ -87,7 +92,8 @@ class Fleet:
                 self._handle(peer, decode(frames))
             except ProtocolError as error:
                 self._refuse(peer, error)
-        self.intake.discard("stale", self._ledger.remove_older_than(self._version - self._demand.max_lag))
+        if (max_lag := self._demand.max_lag) is not None:
+            self.intake.discard("stale", self._ledger.remove_older_than(self._version - max_lag))
         now = time.monotonic()
         if now - self._heartbeat_at > _HEARTBEAT_SECONDS:
             self._heartbeat_at = now
@@ -124,6 +130,10 @@ class Fleet:
             self._ledger.join(member.number)
         elif message.kind == "fragment":
             self._accept(member, Delivery.from_message(message))
+        elif message.kind == "evaluation":
+            self.intake.note_evaluation(
+                message.get("version", int), message.get("mean_return", float), message.get("cut_at", int)
+            )
         elif message.kind == "failure":
             self.intake.note_failure(str(member), message.get("text", bytes).decode(errors="replace"))
             self._remove(peer)
@@ -132,13 +142,14 @@ class Fleet:
 
     def _admit(self, peer: bytes, name: str) -> None:
         config = self._config
-        member = _Member(self._joined, "".join(filter(str.isprintable, name[:100])))
+        seat = min(set(range(self.size + 1)) - {member.seat for member in self._members.values()})
+        member = _Member(self._joined, "".join(filter(str.isprintable, name[:100])), seat)
         self._members[peer], self._peers[member.number] = member, peer
         self._joined += 1
         first_seed = (self._first_seed + member.number * config.envs_per_actor) % _SEED_RANGE
-        welcome = Welcome(config.plain(), self._spaces.model_dump(), member.number, first_seed)
+        welcome = Welcome(config.plain(), self._spaces.model_dump(), member.number, first_seed, seat)
         log.info("%s joined.", member)
-        if self.size == self._ledger.window + 1:
+        if self._demand.max_lag is not None and self.size == self._ledger.window + 1:
             log.warning(
                 "%d actors are connected, but the batch and lag leave work for only %d at a time. To share "
                 "the batch among all, give the learner actors=%d and leave envs_per_actor unset.",
@@ -151,9 +162,8 @@ class Fleet:
         if delivery.fragment.version > member.version:
             raise ProtocolError("a fragment claims a policy version that its actor was never sent")
         work = delivery.seconds.get("policy", 0.0) + delivery.seconds.get("env", 0.0)
-        self._ledger.redeem(
-            member.number, delivery.credit, delivery.fragment, max(work, 1e-6), time.monotonic()
-        )
+        fragment = replace(delivery.fragment, source=member.number)
+        self._ledger.redeem(member.number, delivery.credit, fragment, max(work, 1e-6), time.monotonic())
         self.intake.note_delivery(delivery)
 
     def _refuse(self, peer: bytes, error: ProtocolError) -> None:
@@ -170,7 +180,8 @@ class Fleet:
         if member.version != self._version:
             member.version = self._version
             self._send(peer, self._parameter_frames)
-        self._send(peer, encode(Message("credit", {"number": credit})))
+        self._send(peer, encode(Credit(credit, self._wants_evaluation).to_message()))
+        self._wants_evaluation = False
 
     def _tell_all(self, message: Message) -> None:
         frames = encode(message)

@@ -23,6 +23,8 @@ class Intake:
         self._discarded_steps: dict[str, float] = {"stale": 0, "run_ended": 0}
         self._seconds = dict.fromkeys(ACTOR_PHASES, 0.0)
         self._info = InfoTally()
+        self._evaluation: Figures = {}
+        self._has_cut_episodes = False
         self._info_overflow_logged = False
         self._refusal_logged_at = -math.inf
         self._shown_failures: list[tuple[str, ...]] = []
@@ -40,6 +42,19 @@ class Intake:
                 "become metrics.",
                 *(MAX_INFO_NAMES, MAX_NAME_LENGTH),
             )
+
+    def note_evaluation(self, version: int, mean_return: float, cut_at: int) -> None:
+        if not math.isfinite(mean_return):
+            raise ProtocolError("an evaluation's return is not finite")
+        if cut_at and not self._has_cut_episodes:
+            self._has_cut_episodes = True
+            log.warning(
+                "The environment declares no time limit, so evaluation cuts its episodes at %d steps. For "
+                "longer ones, raise eval_every.",
+                cut_at,
+            )
+        if version >= (self._evaluation.get("eval_version") or 0):
+            self._evaluation = {"eval_return": mean_return, "eval_version": version}
 
     def discard(self, reason: str, fragments: list[Fragment]) -> None:
         self._discarded_steps[reason] += sum(fragment.steps for fragment in fragments)
@@ -72,6 +87,7 @@ class Intake:
             "received_steps": self._received_steps,
             "refused_messages": self._refusals,
             "actor_failures": self._failures,
+            **self._evaluation,
             **labelled("discarded_steps", self._discarded_steps),
             **labelled("fleet_phase_seconds", self._seconds),
         }

@@ -34,15 +34,15 @@ def learn(
     progress, lap = model.progress, reporter.stopwatch.lap
     clock_zero = time.monotonic() - progress.run_seconds
     remind_at = time.monotonic() + _REMINDER_SECONDS
-    fleet.publish(model.parameters)
+    fleet.publish(model.parameters, progress.env_steps)
     while not is_finished(config, progress) and not must_stop():
         fragments = fleet.next_batch(_TICK_SECONDS)
         lap("wait")
         if fragments:
-            lag = fmean(progress.updates - fragment.version for fragment in fragments)
+            lag = fmean(progress.version - fragment.version for fragment in fragments)
             figures = model.update(merge(fragments))
             lap("update")
-            fleet.publish(model.parameters)
+            fleet.publish(model.parameters, progress.env_steps)
             lap("publish")
             progress.run_seconds = time.monotonic() - clock_zero
             reporter.note_update({**figures, "policy_lag": lag})

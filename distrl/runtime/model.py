@@ -2,18 +2,18 @@
 
 import logging
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from distrl.connectors.rereading import reread
+from distrl.connectors.rereading import Rereader
 from distrl.core.errors import RunError
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Hardware
+from distrl.core.interfaces import UPDATES, Hardware
 from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.spaces import Spaces
-from distrl.core.specs import signal_column
+from distrl.core.specs import Arrays, signal_column
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.schema import Config
 from distrl.runtime.progress import Progress
@@ -27,18 +27,29 @@ class Diverged(RunError):
 
 
 class Model:
-    def __init__(self, config: Config, spaces: Spaces, hardware: Hardware, stored: Checkpoint | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        spaces: Spaces,
+        hardware: Hardware,
+        stored: Checkpoint | None,
+        blocks: Callable[[range], Iterable[Arrays]] = lambda numbers: (),
+    ) -> None:
+        """`blocks` reads the part of the archive that goes with `stored`."""
         self.progress = stored.progress if stored else Progress()
         self._config = config
         self._spaces = spaces
         self.parts = parts = Blueprint(config, spaces, 1)
         self._learning = parts.algorithm.learning(
-            config.seed, partial(reread, parts.views, parts.connectors), hardware
+            config.seed, Rereader(parts.views, parts.connectors), hardware
         )
+        self.archive = self._learning.archive
         if stored:
             parts.connectors.load(section("connectors", stored.learning))
             parts.load_statistics(stored.statistics)
             self._learning.load(stored.learning)
+            if self.archive:
+                self.archive.restore(blocks(self.archive.numbers()))
         self._publish(self._learning.weights())
 
     def update(self, batch: Fragment) -> dict[str, float]:
@@ -46,7 +57,7 @@ class Model:
 
         The first batch is the exception: before it there are none, and raw values may have any scale.
         """
-        connectors, is_first = self.parts.connectors, self.progress.updates == 0
+        connectors, is_first = self.parts.connectors, self.progress.version == 0
         if is_first:
             connectors.learn(batch)
             self.warn_of_silent_signals(batch)
@@ -58,7 +69,7 @@ class Model:
         self._require_finite(figures, weights)
         if not is_first:
             connectors.learn(batch)
-        self.progress.add(batch, self._config.steps)
+        self.progress.add(batch, self._config.steps, int(figures.pop(UPDATES, 1)))
         self._publish(weights)
         return figures
 
@@ -77,7 +88,7 @@ class Model:
         self._learning.close()
 
     def _publish(self, weights: Weights) -> None:
-        self.parameters = Parameters(self.progress.updates, weights, self.parts.statistics())
+        self.parameters = Parameters(self.progress.version, weights, self.parts.statistics())
 
     def _signal_means(self, batch: Fragment) -> dict[str, float]:
         if len(self.parts.signals) == 1 or not batch.steps:

@@ -1,8 +1,9 @@
 """How far a run has come."""
 
 from statistics import fmean
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from distrl.core.fragment import Fragment
 from distrl.core.schedule import advance
@@ -15,12 +16,19 @@ class Progress(BaseModel):
 
     env_steps: int = 0
     updates: int = 0
+    version: int = 0  # of the policy; each batch makes a new one
     episodes: int = 0
     starts: int = 0  # of a learner on this run; each start has its own seeds
     run_seconds: float = 0.0
     schedule_progress: float = 0.0
     recent_returns: tuple[float, ...] = ()
     recent_lengths: tuple[int, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_one_update_a_batch(cls, fields: Any) -> Any:
+        """Checkpoint formats 1 and 2 had no other kind."""
+        return {"version": fields.get("updates", 0), **fields} if isinstance(fields, dict) else fields
 
     @property
     def mean_return(self) -> float | None:
@@ -35,10 +43,11 @@ class Progress(BaseModel):
             return False
         return fmean(self.recent_returns) >= stop_return
 
-    def add(self, batch: Fragment, total_steps: int) -> None:
+    def add(self, batch: Fragment, total_steps: int, updates: int = 1) -> None:
         self.schedule_progress = advance(self.schedule_progress, batch.steps, total_steps - self.env_steps)
         self.env_steps += batch.steps
-        self.updates += 1
+        self.updates += updates
+        self.version += 1
         self.episodes += len(batch["episode_return"])
         self.recent_returns = (*self.recent_returns, *batch["episode_return"].tolist())[-RECENT_EPISODES:]
         self.recent_lengths = (*self.recent_lengths, *batch["episode_length"].tolist())[-RECENT_EPISODES:]

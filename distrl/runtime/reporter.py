@@ -67,6 +67,7 @@ class Reporter:
         names = ("env_steps", "updates", "episodes", "run_seconds", "mean_return", "mean_episode_length")
         return {
             **{name: getattr(self._progress, name) for name in names},
+            "policy_version": self._progress.version,
             **self._latest,
             **self._fleet.figures(),
             **labelled("phase_seconds", self.stopwatch.seconds),

@@ -124,11 +124,13 @@ class _Start:
 
     def run(self, spaces: Spaces, stored: Checkpoint | None, started: float, display: Display | None) -> Run:
         config = self._config
-        hardware = self._resources.enter_context(taking_hardware(config, self._local_actors))
-        model = self._hold(Model(config, spaces, hardware, stored))
+        hardware = self._resources.enter_context(
+            taking_hardware(config, self._local_actors, lambda: self._stop.signal is not None)
+        )
+        model = self._hold(Model(config, spaces, hardware, stored, self._directory.replay.read))
         progress = model.progress
         progress.starts += 1
-        saver = Saver(self._directory, config.checkpoint_seconds, model.snapshot)
+        saver = Saver(self._directory, config.checkpoint_seconds, model.snapshot, model.archive)
         saver.save()  # before any actor has its seeds, so that no later start deals the same ones
         self._directory.begin(config)
         self._announce(progress, hardware)
@@ -153,7 +155,10 @@ class _Start:
         else:
             saver.save()
         self._launcher.close(_ACTOR_GRACE_SECONDS)
-        self._directory.end(_summary(status, progress, started, rate))
+        evaluated = {name: value for name, value in fleet.figures().items() if name == "eval_return"}
+        self._directory.end(_summary(status, progress, started, rate) | evaluated)
+        if status == "finished" and not progress.updates:
+            log.warning("The run ended before its first update, so its policy is untrained. Raise steps.")
         run = Run(self._directory.path, self._directory.summary())
         if failure:
             raise failure

@@ -14,11 +14,14 @@ class Metric(NamedTuple):
 
 LEARNER_METRICS = {
     "env_steps": Metric("Environment steps trained on, over all actors.", True),
-    "updates": Metric("Updates made, which is also the policy version.", True),
+    "updates": Metric("Updates made: batches for PPO, gradient steps for DDPG, TD3 and SAC.", True),
+    "policy_version": Metric("Batches taken in; each makes a version of the policy."),
     "episodes": Metric("Episodes finished.", True),
     "run_seconds": Metric("Time spent on this run, over all of its starts.", True),
     "mean_return": Metric("Mean return of the last 100 episodes."),
     "mean_episode_length": Metric("Mean length of the last 100 episodes."),
+    "eval_return": Metric("The noise-free policy's mean return in the last evaluation."),
+    "eval_version": Metric("The policy version of the last evaluation."),
     "steps_per_second": Metric("Environment steps per second since the last row of metrics."),
     "policy_lag": Metric("Mean age of the last batch's fragments, in policy versions."),
     "queue_depth": Metric("Fragments that wait for an update."),
@@ -37,7 +40,7 @@ LEARNER_METRICS = {
     "env_info": Metric("Mean of a number in the environment's info since the last row.", label="name"),
 }
 
-ACTOR_PHASES = ("policy", "env", "send", "wait")
+ACTOR_PHASES = ("policy", "env", "send", "wait", "evaluate")
 
 ACTOR_METRICS = {
     "actor_env_steps": Metric("Environment steps taken by this actor.", True),

@@ -1,7 +1,8 @@
 """Flow control: who may send a fragment, and which fragments make the next batch.
 
 Credits are numbered, and batches take them in order. At most `max_lag + 1` batches' worth are out or
-waiting, so a fragment is at most `max_lag` versions old when its turn comes. No sockets or clocks here.
+waiting, so a fragment is at most `max_lag` versions old when its turn comes. With no limit on lag, there
+is one for each actor and one more, and a batch takes what has arrived. No sockets or clocks here.
 """
 
 import statistics
@@ -29,12 +30,16 @@ class Ledger:
     """Gives each credit to the actor that would deliver it first, and stops waiting for one that stalls."""
 
     def __init__(self, demand: Demand) -> None:
-        self.window = demand.fragments * (demand.max_lag + 1)
         self._demand = demand
         self._accounts: dict[int, _Account] = {}
         self._arrived: dict[int, Fragment] = {}
         self._next_credit = 0
         self._waits: deque[float] = deque(maxlen=32)
+
+    @property
+    def window(self) -> int:
+        fragments, max_lag = self._demand.fragments, self._demand.max_lag
+        return fragments + self._seated() if max_lag is None else fragments * (max_lag + 1)
 
     @property
     def queue_depth(self) -> int:
@@ -78,10 +83,16 @@ class Ledger:
         return [self._arrived.pop(credit) for credit in stale]
 
     def take_batch(self, now: float) -> list[Fragment] | None:
-        due = sorted(self._expected(self._trusted(now)))[: self._demand.fragments]
+        due = sorted(self._in_line(now))[: self._demand.fragments]
         if len(due) < self._demand.fragments or not all(credit in self._arrived for credit in due):
             return None
         return [self._arrived.pop(credit) for credit in due]
+
+    def _seated(self) -> int:
+        return len(self._accounts)
+
+    def _in_line(self, now: float) -> list[int]:
+        return list(self._arrived) if self._demand.max_lag is None else self._expected(self._trusted(now))
 
     def _expected(self, trusted: dict[int, _Account]) -> list[int]:
         return [*self._arrived, *(credit for account in trusted.values() for credit in account.credits)]
@@ -127,7 +138,7 @@ class Ledger:
 
         actor = min(trusted, key=finish_time)
         # Holding some credit back leaves work for an actor that is about to join.
-        return actor if len(trusted[actor].credits) < max(2, self._demand.max_lag + 1) else None
+        return actor if len(trusted[actor].credits) < max(2, (self._demand.max_lag or 0) + 1) else None
 
 
 class LockstepLedger(Ledger):
@@ -136,6 +147,12 @@ class LockstepLedger(Ledger):
     def __init__(self, demand: Demand, actors: int) -> None:
         super().__init__(demand)
         self._seats = actors
+
+    def _seated(self) -> int:
+        return self._seats
+
+    def _in_line(self, now: float) -> list[int]:
+        return self._expected(self._accounts)
 
     def _trusted(self, now: float) -> dict[int, _Account]:
         return self._accounts

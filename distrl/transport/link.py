@@ -10,7 +10,7 @@ import zmq
 from distrl.core.errors import ProtocolError, RunError
 from distrl.core.parameters import Parameters
 from distrl.transport.address import Address
-from distrl.transport.messages import Welcome, read_parameters
+from distrl.transport.messages import Credit, Welcome, read_parameters
 from distrl.transport.sockets import open_socket, receive_waiting
 from distrl.transport.wire import Message, decode, encode
 
@@ -34,7 +34,7 @@ class Link:
         self.parameters: Parameters | None = None
         self._address = address
         self._welcome: Welcome | None = None
-        self._credits: deque[int] = deque()
+        self._credits: deque[Credit] = deque()
         self._context: zmq.Context[Any] = zmq.Context()
         self._socket = open_socket(self._context, zmq.DEALER, address)
         self._socket.rcvhwm = _RECEIVE_QUEUE
@@ -56,7 +56,7 @@ class Link:
                 reminded = time.monotonic()
         return self._welcome
 
-    def next_credit(self, newest: bool) -> int:
+    def next_credit(self, newest: bool) -> Credit:
         """Waits for the right to send. `parameters` are then the newest, or those sent with the credit."""
         while not self._credits:
             self._read_one(wait=True)
@@ -103,7 +103,7 @@ class Link:
             case "parameters":
                 self.parameters = read_parameters(message)
             case "credit":
-                self._credits.append(message.get("number", int))
+                self._credits.append(Credit.from_message(message))
             case "finish":
                 raise RunOver
             case "refusal":

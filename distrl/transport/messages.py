@@ -7,6 +7,7 @@ ready       ------------>              its environments are built
             <------------ parameters   before a credit, if the actor's are not the newest
             <------------ credit       the right to send one fragment
 fragment    ------------>
+evaluation  ------------>              the noise-free policy's return, if the credit asked for it
 failure     ------------>              its environment raised; the actor ends
             <------------ heartbeat    fails to send once the actor is gone
             <------------ finish       the run is over
@@ -15,7 +16,7 @@ failure     ------------>              its environment raised; the actor ends
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
@@ -29,6 +30,7 @@ class Welcome:
     spaces: dict[str, Any]
     number: int
     first_seed: int  # the actor's environments take this seed and the following ones
+    seat: int  # the lowest number that no other actor holds
 
     def to_message(self) -> Message:
         return Message("welcome", asdict(self))
@@ -36,7 +38,20 @@ class Welcome:
     @staticmethod
     def from_message(message: Message) -> "Welcome":
         get = message.get
-        return Welcome(get("config", dict), get("spaces", dict), get("number", int), get("first_seed", int))
+        numbers = (get(name, int) for name in ("number", "first_seed", "seat"))
+        return Welcome(get("config", dict), get("spaces", dict), *numbers)
+
+
+class Credit(NamedTuple):
+    number: int
+    wants_evaluation: bool
+
+    def to_message(self) -> Message:
+        return Message("credit", self._asdict())
+
+    @staticmethod
+    def from_message(message: Message) -> "Credit":
+        return Credit(message.get("number", int), message.get("wants_evaluation", bool))
 
 
 @dataclass(frozen=True)

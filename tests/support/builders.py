@@ -21,9 +21,9 @@ def resolve(*arguments):
     return request.new_run, request.spaces
 
 
-def model_and_collector(*arguments):
+def model_and_collector(*arguments, mode="traced", device="cpu"):
     config, spaces = resolve("actors=1", *arguments)
-    model = Model(config, spaces, Hardware("cpu", "traced"), None)
+    model = Model(config, spaces, Hardware(device, mode), None)
     collector = Collector(config, spaces, 7, Stopwatch(*ACTOR_PHASES))
     collector.load(model.parameters)
     return model, collector

@@ -177,3 +177,53 @@ def taking_turns():
     env = Shifts()
     env.metadata, env.render_mode = {}, None
     return parallel_to_aec(env)
+
+
+class Reach(Mirror):
+    """`Mirror` with a continuous action, which pays less the further it is from 0 or 4. Guessing earns -2."""
+
+    action_space = spaces.Dict(arm=spaces.Box(-1, 5, (1,)))
+
+    def step(self, action):
+        return self.seen, -abs(float(action["arm"][0]) - 4 * self.answer), True, False, {}
+
+
+class Echo(gym.Env):
+    """Shows a number, then nothing. The second step costs the distance from it, and guessing earns -0.5."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.number, self.steps = self.np_random.uniform(-1, 1), 0
+        return np.float32([self.number, 0]), {}
+
+    def step(self, action):
+        self.steps += 1
+        is_last = self.steps == 2
+        return np.float32([0, 1]), -abs(float(action[0]) - self.number) * is_last, is_last, False, {}
+
+
+class Steady(gym.Env):
+    """Pays 1 at every step, whatever is done. Every third step ends an episode, or only cuts it."""
+
+    observation_space = spaces.Discrete(4)
+
+    def __init__(self, terminates=False, bound=1.0):
+        self.terminates, self.action_space = terminates, spaces.Box(-float(bound), float(bound), (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        is_last = self.steps == 3
+        return (
+            self.steps * self.terminates,
+            1.0,
+            is_last and self.terminates,
+            is_last and not self.terminates,
+            {},
+        )

@@ -51,16 +51,17 @@ class Life:
     actions: list = field(default_factory=list)
     rewards: list = field(default_factory=list)
     is_over: bool = False
+    is_terminated: bool = False
 
 
 class Wanderer(gym.Env):
     """Observes {"rest": a random space, "camera": an image if asked for}. Its info has a mask and a bonus."""
 
-    def __init__(self, layout=0, longest=7, camera=None):
+    def __init__(self, layout=0, longest=7, camera=None, continuous=False):
         rng = np.random.default_rng(layout)
         image = {"camera": spaces.Box(0, 255, tuple(camera), np.uint8)} if camera else {}
         self.observation_space = spaces.Dict({"rest": random_space(rng, box_axes=1), **image})
-        self.action_space = random_space(rng, depth=1)
+        self.action_space = spaces.Box(-1, 1, (2,)) if continuous else random_space(rng, depth=1)
         self.longest = longest
 
     def reset(self, *, seed=None, options=None, agent=None):
@@ -89,8 +90,9 @@ class Wanderer(gym.Env):
         life.actions.append(action)
         life.rewards.append(self.np_random.normal())
         life.is_over, is_cut = self.left == 0, self.np_random.random() < 0.5
+        life.is_terminated = life.is_over and not is_cut
         observation, info = self.observe()
-        return observation, life.rewards[-1], life.is_over and not is_cut, life.is_over and is_cut, info
+        return observation, life.rewards[-1], life.is_terminated, life.is_over and is_cut, info
 
 
 def _wanderers(num_envs, mode, **arguments):

@@ -88,3 +88,23 @@ def test_a_credit_is_spent_once_and_a_leavers_share_goes_to_the_rest():
 
 def test_an_actor_that_hangs_in_the_very_first_fragment_is_not_waited_for():
     assert len(simulate(Ledger(Demand(1, 2, 0)), 0, [1e9, 0.05])[0]) == 100
+
+
+@pytest.mark.parametrize("actors", [1, 4])
+def test_with_no_limit_on_lag_actors_stop_when_the_learner_falls_behind(actors):
+    ledger = Ledger(Demand(1, 1, None))
+    for actor in range(actors):
+        ledger.join(actor)
+    for actor, credit in ledger.grant(0.0):
+        ledger.redeem(actor, credit, Fragment(0, {}), 0.1, 0.1)
+    assert (ledger.queue_depth, ledger.grant(100.0)) == (actors + 1, [])
+    assert len(ledger.take_batch(100.0)) == len(ledger.grant(100.0)) == 1
+
+
+def test_with_no_limit_on_lag_a_late_fragment_holds_up_no_other():
+    ledger = Ledger(Demand(1, 1, None))
+    ledger.join(0)
+    ledger.join(1)
+    actor, credit = ledger.grant(0.0)[1]
+    ledger.redeem(actor, credit, Fragment(7, {}), 0.1, 0.1)
+    assert [fragment.version for fragment in ledger.take_batch(0.1)] == [7]

@@ -8,7 +8,7 @@ import numpy as np
 
 from distrl.algorithms.ppo.acting import PPOActing, remembering_streams
 from distrl.algorithms.ppo.settings import PPOSettings
-from distrl.core.interfaces import Acting, Demand, Hardware, Learning, See, Task
+from distrl.core.interfaces import Acting, Demand, Hardware, Learning, Sight, Task
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Column, Columns
@@ -23,7 +23,9 @@ _IMAGE_DEFAULTS = {"epochs": 4, "learning_rate": {"start": 5e-4, "end": 5e-5}, "
 
 
 class PPO:
+    section: ClassVar[str] = "ppo"
     settings_type: ClassVar[type[Settings]] = PPOSettings
+    is_learner_bound: ClassVar[bool] = False
     metrics: ClassVar[Mapping[str, str]] = {
         "policy_loss": "Clipped surrogate loss.",
         "value_loss": "Half the critic's squared error, in normalised returns, summed over the signals.",
@@ -49,17 +51,17 @@ class PPO:
     @staticmethod
     def defaults(actions: ActionLayout, has_images: bool) -> dict[str, Any]:
         discrete = {"gae_lambda": 0.97, "entropy_weight": 0.01} if actions.branches else {}
-        return discrete | (_IMAGE_DEFAULTS if has_images else {})
+        return {"ppo": discrete | (_IMAGE_DEFAULTS if has_images else {})}
 
     @staticmethod
-    def columns(actions: ActionLayout, network: NetworkSettings) -> Columns:
+    def columns(settings: PPOSettings, actions: ActionLayout, network: NetworkSettings) -> Columns:
         state = 2 * network.memory * remembering_streams(network)
         return {"action": actions.column, "log_prob": Column(())} | (
             {"memory": Column((state,))} if state else {}
         )
 
     @staticmethod
-    def views(network: NetworkSettings) -> dict[str, View]:
+    def views(settings: PPOSettings, network: NetworkSettings) -> dict[str, View]:
         """The state buffer: zeros at an episode's first step, then the last recurrent state and action."""
         if not network.memory:
             return {}
@@ -84,10 +86,10 @@ class PPO:
         fragments = round((self._settings.batch_size or 0) / (length * self._task.envs_per_actor))
         return Demand(length, max(1, fragments), self._settings.max_lag)
 
-    def acting(self, rng: np.random.Generator) -> Acting:
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> Acting:
         return PPOActing(self._task, rng)
 
-    def learning(self, seed: int, see: See, hardware: Hardware) -> Learning:
+    def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning:
         from distrl.algorithms.ppo.learning import PPOLearning  # actors do without torch
 
         envs = self.demand().fragments * self._task.envs_per_actor
@@ -97,4 +99,4 @@ class PPO:
                 "keep that size, make it a multiple of envs_per_actor times ppo.rollout_length.",
                 *(rows, self._settings.batch_size),
             )
-        return PPOLearning(self._settings, self._task, envs, seed, see, hardware)
+        return PPOLearning(self._settings, self._task, envs, seed, sight, hardware)

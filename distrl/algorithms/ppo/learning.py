@@ -18,10 +18,10 @@ from distrl.algorithms.ppo.loss import guess_error, kl_estimate, policy_loss, sq
 from distrl.algorithms.ppo.network import ActorCritic
 from distrl.algorithms.ppo.settings import PPOSettings
 from distrl.compute.cuda import uploader
-from distrl.compute.device import convolution_dtype
+from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.trainer import Trainer
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Hardware, See, Task
+from distrl.core.interfaces import Hardware, Sight, Task
 from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.specs import MASK, Array, Arrays, rows_of, signal_column, take
@@ -35,8 +35,10 @@ _STEP_FIGURES = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", 
 
 
 class PPOLearning:
+    archive = None
+
     def __init__(
-        self, settings: PPOSettings, task: Task, envs: int, seed: int, see: See, hardware: Hardware
+        self, settings: PPOSettings, task: Task, envs: int, seed: int, see: Sight, hardware: Hardware
     ) -> None:
         """A batch has `envs` environments. A row is one step of one of them, and rows go time first."""
         self._settings = settings
@@ -46,8 +48,7 @@ class PPOLearning:
         self._returns = Moments((len(task.signals),))
         device = torch.device(hardware.device)
         self._upload = uploader(device)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = ActorCritic(task, settings.initial_std, dtype).to(device)
         self._rows = rows = envs * settings.rollout_length

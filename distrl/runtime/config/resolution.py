@@ -18,7 +18,7 @@ from distrl.envs.probe import probe
 from distrl.envs.source import EnvSource
 from distrl.networks.shapes import dense_weights
 from distrl.runtime.blueprint import Blueprint
-from distrl.runtime.config.schema import MOVABLE_KEYS, Config
+from distrl.runtime.config.schema import Config, experiment_keys
 from distrl.runtime.config.sources import Given, Tree, flattened, merged
 from distrl.runtime.config.suiting import suited_defaults
 from distrl.runtime.config.validation import validate
@@ -43,7 +43,7 @@ class Request:
             os.path.expanduser(asked.run_dir) if "run_dir" in given.keys else _default_run_dir(asked)
         )
         self._algorithm = ALGORITHMS[asked.algorithm]
-        self._name = asked.algorithm
+        self._name = self._algorithm.section
         self._vectorize = asked.vectorize and self._probe.has_vector_form
         self._deterministic = asked.deterministic
         self.new_run = self._resolve({}, None)
@@ -52,11 +52,11 @@ class Request:
     def resumed(self, stored: Config, stored_spaces: Spaces) -> Config:
         """Refuses a config that is another experiment than the `stored` one."""
         inherited = {}
-        if stored.algorithm == self._name:
+        if stored.algorithm == self._asked.algorithm:
             names = self._algorithm.derived(stored.algorithm_settings, 1)
             inherited = {name: getattr(stored.algorithm_settings, name) for name in names}
         config = self._resolve(inherited, stored if stored.env == self._asked.env else None)
-        before, now = flattened(_experiment(stored.plain())), flattened(_experiment(config.plain()))
+        before, now = (experiment_keys(flattened(one.plain())) for one in (stored, config))
         changes = [
             f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
             for key in before | now
@@ -82,7 +82,7 @@ class Request:
         slots = self.spaces.slots_per_env
         total_envs = math.ceil(self._algorithm.total_envs(config.algorithm_settings) / slots)
         actors = config.actors if "actors" in keys else self._default_actors()
-        if slots > 1 and "actors" not in keys:
+        if "actors" not in keys and (slots > 1 or self._algorithm.is_learner_bound):
             actors = math.gcd(actors, total_envs)
         envs = config.envs_per_actor if "envs_per_actor" in keys else math.ceil(total_envs / actors)
         derived = self._algorithm.derived(config.algorithm_settings, actors * envs * slots)
@@ -106,13 +106,9 @@ class Request:
         return min(8, 1 << (usable_cores().bit_length() - 1))
 
 
-def _experiment(keys: Tree) -> Tree:
-    return {key: value for key, value in keys.items() if key not in MOVABLE_KEYS}
-
-
 def _default_run_dir(asked: Config) -> str:
     """The same command finds its run again, and another experiment gets a directory of its own."""
-    chosen = flattened(_experiment(asked.model_dump(mode="json", exclude_unset=True)))
+    chosen = experiment_keys(flattened(asked.model_dump(mode="json", exclude_unset=True)))
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
     env = re.sub(r"[^A-Za-z0-9_-]+", "_", asked.env)[:60]
     return os.path.join("runs", f"{env}-{asked.algorithm}-{digest}")
@@ -142,7 +138,7 @@ def _require_within_limits(config: Config, spaces: Spaces) -> None:
         if size > limit:
             raise InputError(
                 f"A {what} would take {size / 2**30:,.1f} GiB; the limit is {limit >> 30} GiB. Lower "
-                f"envs_per_actor, or the rollout length or batch size in the {config.algorithm} section."
+                f"envs_per_actor, or the rollout length or batch size under {parts.algorithm.section}."
             )
     if (
         weights := dense_weights(config.network, parts.views.inputs.acting, spaces.layout.size)

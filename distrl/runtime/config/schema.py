@@ -65,9 +65,14 @@ MOVABLE_KEYS = frozenset(
     {
         *("version", "steps", "stop_return", "actors", "envs_per_actor", "vectorize", "deterministic"),
         *("device", "learner_threads", "compile", "precision", "run_dir", "checkpoint_seconds", "listen"),
-        *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard"),
+        *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
+        "ddpg.replay_size",
     }
 )
+
+
+def experiment_keys(flattened: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flattened.items() if key not in MOVABLE_KEYS}
 
 
 class Config(Settings):
@@ -110,6 +115,8 @@ class Config(Settings):
     metrics_port: Port | None = 0
     actor_metrics_port: Port | None = None
     tensorboard: bool = False
+    eval_every: Count | None = None
+    eval_episodes: Annotated[Count, Field(le=10_000)] = 3
 
     @field_validator("device")
     @classmethod
@@ -125,7 +132,7 @@ class Config(Settings):
 
     @property
     def algorithm_settings(self) -> Any:
-        return getattr(self, self.algorithm)
+        return getattr(self, ALGORITHMS[self.algorithm].section)
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -133,6 +140,6 @@ class Config(Settings):
 
 @functools.cache
 def config_type(algorithm: str) -> type[Config]:
-    settings = ALGORITHMS[algorithm].settings_type
-    section: dict[str, Any] = {algorithm: (settings, Field(default_factory=settings))}
+    name, settings = ALGORITHMS[algorithm].section, ALGORITHMS[algorithm].settings_type
+    section: dict[str, Any] = {name: (settings, Field(default_factory=settings))}
     return create_model("Config", __base__=Config, **section)

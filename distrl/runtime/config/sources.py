@@ -1,8 +1,6 @@
 """The keys that a user gave: a file or preset, with overrides on top."""
 
-import codecs
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,7 +12,6 @@ import numpy as np
 from distrl.core.errors import InputError, suggest
 from distrl.runtime.config import yaml_text
 
-MAX_FILE_BYTES = 1 << 20
 _PRESETS = Path(__file__).with_name("presets")
 _TEXT_KEYS = ("env", "run_dir", "metrics_host")  # run_dir=007 names a directory, not a number
 
@@ -108,36 +105,15 @@ def _read(name: str) -> Tree:
     path = Path(os.path.expanduser(name))
     if name in presets() and not os.path.isfile(path):
         path = presets()[name]
-    # Text pasted from a web page brings no-break spaces where YAML needs plain ones.
-    text = re.sub(r"(?m)^[ \xa0]+|:\xa0+", lambda run: run[0].replace("\xa0", " "), _read_text(path, name))
-    keys = yaml_text.parse(text, name)
+    if not os.path.exists(path):
+        hint = suggest(name, presets()) or f" To name an environment, write env={name}."
+        raise InputError(f"'{name}' is not a file or a preset (see `distrl presets`).{hint}")
+    if os.path.isdir(path):
+        raise InputError(f"'{name}' is a directory. To resume a run, give its {path / 'config.yaml'}.")
+    keys = yaml_text.read(path, name)
     if not isinstance(keys, dict | None):
         raise InputError(f"{name} should hold lines of `key: value`, such as `env: CartPole-v1`.")
     places = Counter(place for key, value in (keys or {}).items() for place in flattened({key: value}))
     if repeated := [place for place, count in places.items() if count > 1]:
         raise InputError(f"{name}: the key '{repeated[0]}' is given twice; keep one.")
     return _nest(keys or {})
-
-
-def _read_text(path: Path, name: str) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except FileNotFoundError:
-        hint = suggest(name, presets()) or f" To name an environment, write env={name}."
-        raise InputError(f"'{name}' is not a file or a preset (see `distrl presets`).{hint}") from None
-    except IsADirectoryError:
-        raise InputError(
-            f"'{name}' is a directory. To resume a run, give its {path / 'config.yaml'}."
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a config.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{name} is not text. Save it as UTF-8.")

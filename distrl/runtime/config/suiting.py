@@ -9,7 +9,7 @@ from distrl.envs.probe import Probe
 from distrl.networks.shapes import require_images, smallest_side
 from distrl.runtime.blueprint import build_connectors
 from distrl.runtime.config.schema import Config
-from distrl.runtime.config.sources import Tree
+from distrl.runtime.config.sources import Tree, merged
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,12 @@ def suited_defaults(asked: Config, probe: Probe, stored: Config | None) -> Tree:
     encoder = encoder or _fitting_encoder(columns)
     has_images = encoder != "none" and any(column.kind == "image" for column in columns.values())
     parts = spaces.named_parts(without_mask=mask == "observation").values()
-    return {
+    usual = {
         MASK: mask,
         "normalize_observations": not all(part.choices for part in parts),
         "network": {"encoder": encoder, **(_IMAGE_NETWORK if has_images else {})},
-        asked.algorithm: ALGORITHMS[asked.algorithm].defaults(spaces.layout, has_images),
     }
+    return merged(usual, ALGORITHMS[asked.algorithm].defaults(spaces.layout, has_images))
 
 
 def _fitting_encoder(columns: Columns) -> str:

@@ -63,6 +63,8 @@ def _explain(problem: Mapping[str, Any], model: type[Config], given: Given) -> s
         while isinstance(value, Mapping) and len(value) == 1:
             ((inner, value),) = value.items()
             key += f".{inner}"
+        if readers := [name for name, one in ALGORITHMS.items() if [one.section] == location]:
+            return f"{origin}{key} is for algorithm={' or '.join(readers)}. Set that, or remove the key."
         if entry := _ENTRIES.get(location[0] if len(location) == 3 else ""):
             return f"{origin}unknown key '{key}'. The keys there are: {', '.join(entry.model_fields)}."
         return f"{origin}unknown key '{key}'.{_nearest_key(key, model)}"

@@ -1,12 +1,15 @@
 """YAML as people write configs: `3e-4` is a number, a key may not repeat, and a date is only text."""
 
+import codecs
 import re
+from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
 from distrl.core.errors import InputError
 
+MAX_FILE_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # after aliases are expanded
 _MAX_DEPTH = 32
 _TAG = "tag:yaml.org,2002:"
@@ -14,6 +17,8 @@ _NUMBER = re.compile(
     r"[-+]?(([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))\Z"
 )
 _NUMBER_STARTS = list("-+.0123456789")
+# Text pasted from a web page brings no-break spaces where YAML needs plain ones.
+_PASTED_SPACES = re.compile(r"(?m)^[- \xa0]+|:\xa0+|,\xa0+(?=[\[\d])")
 
 
 class _Loader(yaml.SafeLoader):
@@ -51,6 +56,11 @@ _Dumper.add_implicit_resolver(f"{_TAG}float", _NUMBER, _NUMBER_STARTS)  # so tha
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 
+def read(path: Path, name: str) -> Any:
+    """`name` is the path as the user wrote it."""
+    return parse(_PASTED_SPACES.sub(lambda run: run[0].replace("\xa0", " "), _text(path, name)), name)
+
+
 def parse(text: str, origin: str) -> Any:
     """`origin` names the file or argument in errors."""
     try:
@@ -69,6 +79,23 @@ def parse(text: str, origin: str) -> Any:
 
 def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _text(path: Path, name: str) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a YAML file.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{name} is not text. Save it as UTF-8.")
 
 
 def _require_bounded(level: list[Any], origin: str) -> None:

@@ -12,6 +12,7 @@ from distrl.core.errors import InputError
 from distrl.runtime.config import yaml_text
 from distrl.runtime.config.schema import Config
 from distrl.runtime.storage.atomic import write_atomically
+from distrl.runtime.storage.blocks import BlockFiles
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class RunDirectory:
         self.path = Path(os.path.expanduser(path))
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
+        self.replay = BlockFiles(self.path / "replay")
         self._config = self.path / "config.yaml"
         self._summary = self.path / "summary.json"
         self._checkpoints = self.path / "checkpoints"
@@ -51,10 +53,10 @@ class RunDirectory:
             lock.release()
 
     def resume_point(self) -> Checkpoint | None:
-        """None if a new run would lose nothing: there is none here, or one that failed before any update."""
+        """None if a new run would lose nothing: there is none here, or one that failed before any batch."""
         if self._numbered():
             stored = self.latest()
-            return None if stored.progress.updates == 0 and self._failed_at_once() else stored
+            return None if stored.progress.version == 0 and self._failed_at_once() else stored
         for path in (self._config, self.metrics, self._summary, self._best):
             if os.path.exists(path):
                 raise InputError(
@@ -107,7 +109,7 @@ class RunDirectory:
 
     def _failed_at_once(self) -> bool:
         summary = self.summary()
-        return (summary.get("status"), summary.get("updates")) == ("failed", 0)
+        return (summary.get("status"), summary.get("env_steps")) == ("failed", 0)
 
     def _numbered(self) -> list[Path]:
         return (

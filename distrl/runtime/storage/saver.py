@@ -1,10 +1,12 @@
 """When checkpoints are written, and which policy is the best so far."""
 
+import errno
 import logging
 import math
 import time
 from collections.abc import Callable
 
+from distrl.core.interfaces import Archive
 from distrl.runtime.progress import RECENT_EPISODES, Progress
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
 from distrl.runtime.storage.directory import RunDirectory
@@ -13,8 +15,15 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, directory: RunDirectory, interval: float, snapshot: Callable[[], Checkpoint]) -> None:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        interval: float,
+        snapshot: Callable[[], Checkpoint],
+        archive: Archive | None,
+    ) -> None:
         self._directory = directory
+        self._archive = archive
         self._interval = interval
         self._snapshot = snapshot
         self._saved_at = time.monotonic()
@@ -42,7 +51,10 @@ class Saver:
 
     def save(self) -> None:
         self._saved_at = time.monotonic()
-        self._directory.save(self._snapshot())
+        if self._archive:
+            self._save_with(self._archive)
+        else:
+            self._directory.save(self._snapshot())
         self._changed = False
         self.save_best()
 
@@ -50,6 +62,20 @@ class Saver:
         if self._unsaved_best:
             self._directory.save_best(self._unsaved_best)
             self._unsaved_best = None
+
+    def _save_with(self, archive: Archive) -> None:
+        """A run can go on without its replay, so the checkpoint has the first claim on the disk."""
+        replay, checkpoint = self._directory.replay, self._snapshot()
+        replay.write(archive)
+        try:
+            self._directory.save(checkpoint)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            log.warning("The disk is full, so the stored replay is deleted to make room for the checkpoint.")
+            replay.keep(range(0))
+            self._directory.save(checkpoint)
+        replay.keep(archive.numbers())
 
 
 def _rank(progress: Progress) -> tuple[int, float]:

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -7,7 +5,7 @@ from builders import model_and_collector, random_fragment, resolve
 from torch import distributions
 
 from distrl.algorithms.ppo.advantages import advantages
-from distrl.connectors.rereading import reread
+from distrl.connectors.rereading import Rereader
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import section
@@ -19,7 +17,7 @@ SMALL = ("envs_per_actor=4", "ppo.rollout_length=16", "ppo.minibatch_size=32", "
 def learning_for(*arguments, mode="traced", device="cpu"):
     config, spaces = resolve("actors=1", *arguments)
     parts = Blueprint(config.model_copy(update={"normalize_observations": False}), spaces)
-    return parts.algorithm.learning(0, partial(reread, parts.views, parts.connectors), Hardware(device, mode))
+    return parts.algorithm.learning(0, Rereader(parts.views, parts.connectors), Hardware(device, mode))
 
 
 def weights_of(learning):

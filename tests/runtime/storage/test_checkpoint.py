@@ -52,6 +52,35 @@ def test_a_stored_run_resumes(name, tmp_path):
     assert rows(stored_run)[:-1] == old_rows
 
 
+def test_a_run_stored_in_format_3_acts_as_it_did_and_resumes_with_its_replay(tmp_path, caplog):
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
+    recorded, policy = np.load(stored_run / "played.npz"), distrl.load_policy(stored_run)
+    np.testing.assert_allclose([policy.act(obs) for obs in recorded["obs"]], recorded["action"], atol=1e-5)
+    before, held = summary(stored_run), rows(stored_run)[-1]["replay_size"]
+    after = distrl.train(
+        stored_run / "config.yaml", run_dir=stored_run, steps=before["env_steps"] + 1
+    ).summary
+    assert after["updates"] - before["updates"] == after["env_steps"] - before["env_steps"] > 0
+    assert rows(stored_run)[-1]["replay_size"] > held > 128
+    assert "replay" not in caplog.text
+
+
+def test_a_run_that_failed_in_its_warm_up_is_not_replaced(tmp_path):
+    directory = RunDirectory(shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run"))
+    stored = directory.latest()
+    stored.progress.updates = 0
+    directory.save(stored)
+    directory.end({"status": "failed", "updates": 0, "env_steps": stored.progress.env_steps})
+    assert directory.resume_point().progress == stored.progress
+
+
+def test_a_newer_replay_format_asks_for_an_upgrade(tmp_path):
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
+    safetensors.numpy.save_file({}, next(stored_run.glob("replay/block-*")), {"format": "99"})
+    with pytest.raises(distrl.InputError, match=r"replay format 99.*Upgrade distrl"):
+        distrl.train(stored_run / "config.yaml", run_dir=stored_run, steps=1000)
+
+
 def test_any_damage_is_found(stored_run):
     path, rng = newest(stored_run), np.random.default_rng(0)
     whole = path.read_bytes()

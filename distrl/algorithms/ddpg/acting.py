@@ -1,0 +1,49 @@
+"""The acting half of DDPG, TD3 and SAC. Actions lie in [-1, 1]."""
+
+import numpy as np
+
+from distrl.algorithms.ddpg.settings import DDPGSettings
+from distrl.core.interfaces import Task
+from distrl.core.specs import Array, Arrays
+from distrl.exploration.noise import ornstein_uhlenbeck
+from distrl.networks.numpy_stream import acting_stream
+
+NOISE = "state/noise"  # less its first value, since a view is zero when an episode starts
+LEAST_LOG_STD, MOST_LOG_STD = -5.0, 2.0
+
+
+class DDPGActing:
+    def __init__(
+        self, settings: DDPGSettings, task: Task, is_stochastic: bool, rng: np.random.Generator, place: float
+    ) -> None:
+        self._size, self._is_stochastic, self._rng = task.actions.size, is_stochastic, rng
+        self._noise, self._rung = settings.noise, settings.noise.rung(place)
+        outputs = self._size * (1 + is_stochastic)
+        self._stream = acting_stream(task.inputs, outputs, task.network, settings.normalization == "layer")
+
+    def load(self, weights: Arrays) -> None:
+        """The learner says how to explore, so an actor that joins late explores as the others do."""
+        self._stream.load(weights, "policy")
+        self._sigma = self._rung * float(weights["noise_scale"])
+        self._is_warming_up = bool(weights["warming_up"])
+
+    def exploit(self, inputs: Arrays) -> Arrays:
+        return {"action": np.tanh(self._stream(inputs, None)[0][:, : self._size])}
+
+    def explore(self, inputs: Arrays) -> Arrays:
+        output, _ = self._stream(inputs, None)
+        mean, log_std = output[:, : self._size], output[:, self._size :]
+        chosen, settings = {}, self._noise
+        if self._is_stochastic:
+            action = np.tanh(mean + np.exp(log_std.clip(LEAST_LOG_STD, MOST_LOG_STD)) * self._normal(mean))
+        elif settings.kind == "ou":
+            noise = ornstein_uhlenbeck(inputs[NOISE] + settings.first_value, settings, self._sigma, self._rng)
+            action, chosen["noise"] = np.tanh(mean) + noise, noise - settings.first_value
+        else:
+            action = np.tanh(mean) + settings.mean + self._sigma * self._normal(mean)
+        if self._is_warming_up:
+            action = 2 * self._rng.random(mean.shape, np.float32) - 1
+        return chosen | {"action": action.clip(-1, 1)}
+
+    def _normal(self, like: Array) -> Array:
+        return np.asarray(self._rng.standard_normal(like.shape, np.float32))

@@ -1,0 +1,174 @@
+"""One update of the critics, the policy and their targets, written so that it can be one graph."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from distrl.algorithms.ddpg.known_model import KnownModel
+from distrl.algorithms.ddpg.loss import most_pessimistic, saturation, smoothed, squashed_sample
+from distrl.algorithms.ddpg.network import Critics, Policy, Temperature
+from distrl.algorithms.ddpg.settings import DDPGSettings
+from distrl.compute.descent import Descent
+from distrl.core.interfaces import Task
+from distrl.core.parameters import prefixed, section
+from distrl.core.specs import Arrays
+from distrl.networks.dense import remember_moments
+from distrl.networks.encoders import Tensors
+from distrl.networks.own_encoder import OwnEncoder
+from distrl.replay.sampler import Transitions
+
+CRITIC_FIGURES = ("critic_loss", "mean_q", "mean_target_q", "auxiliary_loss", "critic_gradient_norm")
+POLICY_FIGURES = ("policy_loss", "entropy", "policy_gradient_norm")
+_EPSILON = 1e-8
+
+
+class Update:
+    """The figures of each half add up in `critic_totals` and `policy_totals`."""
+
+    def __init__(
+        self,
+        settings: DDPGSettings,
+        task: Task,
+        is_stochastic: bool,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self._settings, self._is_stochastic, self._actions = settings, is_stochastic, task.actions.size
+        self.critics = Critics(settings, task, dtype).to(device)
+        outputs = self._actions * (1 + is_stochastic)
+        self.policy = Policy(settings, task, self.critics.encoder.size, outputs, dtype).to(device)
+        self._model = KnownModel(settings.model, task, device) if settings.model else None
+        self.descents = {
+            name: Descent(module, settings.max_grad_norm, settings.optimizer, _EPSILON)
+            for name, module in (("critics", self.critics), ("policy", self.policy))
+        }
+        # SAC draws its next action from the policy itself.
+        self._targets = {
+            name: self.descents[name].vector.clone() for name in ("critics", "policy")[: 2 - is_stochastic]
+        }
+        if is_stochastic:
+            self._temperature = Temperature(settings.initial_temperature).to(device)
+            self.descents["temperature"] = Descent(self._temperature, None, epsilon=_EPSILON)
+        self._weights = torch.tensor([signal.weight for signal in task.signals.values()], device=device)
+        self.critic_totals = torch.zeros(len(CRITIC_FIGURES), device=device)
+        self.policy_totals = torch.zeros(len(POLICY_FIGURES), device=device)
+
+    @property
+    def temperature(self) -> Tensor:
+        return self.descents["temperature"].vector.exp()
+
+    @torch.no_grad()
+    def __call__(self, batch: Transitions, importance: Tensor | None, with_policy: bool) -> Tensor:
+        """Returns the size of each row's error."""
+        target, kept = self._target(batch), dict[str, Tensor]()
+        self.critic_totals += self._descend(
+            "critics", partial(self._critic_loss, batch, target, importance, kept)
+        )
+        if with_policy:
+            figures = self._descend("policy", partial(self._policy_loss, batch.inputs, kept["features"]))
+            self.policy_totals += figures
+            if self._is_stochastic:
+                self.descents["temperature"].descend(partial(self._temperature_loss, figures[1]))
+            for name, vector in self._targets.items():
+                vector.lerp_(self.descents[name].vector, self._settings.tau)
+        return kept["error"]
+
+    def state(self) -> Arrays:
+        state: Arrays = {}
+        for name, descent in self.descents.items():
+            target = descent.parameters.export(self._targets[name]) if name in self._targets else {}
+            state |= prefixed(name, descent.state() | prefixed("target", target))
+        return state
+
+    def load(self, state: Arrays) -> None:
+        for name, descent in self.descents.items():
+            descent.load(section(name, state))
+        for name, vector in self._targets.items():
+            self.descents[name].parameters.restore(vector, section(f"{name}/target", state))
+
+    def _descend(self, name: str, loss: partial[tuple[Tensor, Tensor]]) -> Tensor:
+        descent, module = self.descents[name], getattr(self, name)
+        figures = descent.descend(loss)
+        if self._settings.normalization == "batch":
+            descent.parameters.call(descent.vector, lambda: remember_moments(module))
+        return figures
+
+    def _target(self, batch: Transitions) -> Tensor:
+        """[batch, signal]"""
+        settings, inputs = self._settings, batch.inputs if self._model else batch.next_inputs
+        critics, policy = (
+            partial(self.descents[name].parameters.call, self._targets.get(name, self.descents[name].vector))
+            for name in ("critics", "policy")
+        )
+        features = critics(lambda: self.critics.encoder(inputs))
+        action, log_prob, _ = policy(lambda: self._act(self._policy_features(inputs, features), False))
+        if settings.target_noise:
+            action = smoothed(
+                action, torch.randn_like(action), settings.target_noise, settings.target_noise_clip
+            )
+        value = most_pessimistic(critics(lambda: self._values(features, action)), self._weights)
+        if log_prob is not None:  # the heads share the bonus so that their weighted sum holds it once
+            share = self._weights / self._weights.square().sum().clamp(min=_EPSILON)
+            value = value - (self.temperature * log_prob)[:, None] * share
+        target = value if self._model else batch.reward + batch.discount * value
+        # Relative value iteration: with the mean taken off, values stay finite even at gamma = 1.
+        return target - target.mean(0) if settings.average_reward else target
+
+    def _critic_loss(
+        self, batch: Transitions, target: Tensor, importance: Tensor | None, kept: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        features = self.critics.encoder(batch.inputs)
+        values = torch.stack(self.critics([features] if self._model else [features, batch.action], True))
+        errors = values - target  # [critic, batch, signal]
+        squares = errors.square().sum(2)
+        loss = (squares if importance is None else squares * importance).mean()
+        auxiliary = _auxiliary_loss(self.critics.encoder, features, batch.inputs)
+        kept |= {"features": features.detach(), "error": errors.detach().abs().sum(2).mean(0)}
+        means = [(one * self._weights).sum(-1).mean() for one in (values, target)]
+        return loss + auxiliary, torch.stack([loss, *means, auxiliary])
+
+    def _policy_loss(self, inputs: Tensors, critics_features: Tensor) -> tuple[Tensor, Tensor]:
+        features, critics = self._policy_features(inputs, critics_features), self.descents["critics"]
+        action, log_prob, output = self._act(features, True)
+        asked = None if self._is_stochastic else 1  # TD3's policy follows its first critic alone
+        values = critics.parameters.call(
+            critics.vector, lambda: self._values(critics_features, action, asked)
+        )
+        loss = -(most_pessimistic(values, self._weights) * self._weights).sum(1).mean()
+        entropy = loss.new_zeros(())
+        if log_prob is not None:
+            entropy = -log_prob.mean()
+            loss = loss - self.temperature[0] * entropy
+        total = loss + _auxiliary_loss(self.policy.encoder, features, inputs)
+        if self._settings.saturation_weight:
+            total = total + self._settings.saturation_weight * saturation(output[:, : self._actions])
+        return total, torch.stack([loss, entropy])
+
+    def _temperature_loss(self, entropy: Tensor) -> tuple[Tensor, Tensor]:
+        wanted = self._settings.target_entropy
+        loss = self._temperature.log * (entropy - (-self._actions if wanted is None else wanted))
+        return loss[0], loss
+
+    def _policy_features(self, inputs: Tensors, critics_features: Tensor) -> Tensor:
+        return self.policy.encoder(inputs) if self.policy.encoder else critics_features
+
+    def _act(self, features: Tensor, is_training: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The action, its log-density if it was drawn, and the network's output."""
+        output = self.policy.dense(features, is_training)
+        if not self._is_stochastic:
+            return output.tanh(), None, output
+        return *squashed_sample(output, torch.randn_like(output[:, : self._actions])), output
+
+    def _values(self, features: Tensor, action: Tensor, count: int | None = None) -> list[Tensor]:
+        """Outside training mode: a batch's own moments would take out what its actions have in common."""
+        if self._model:
+            return self._model(features, action, lambda following: self.critics([following], False, count))
+        values: list[Tensor] = self.critics([features, action], False, count)
+        return values
+
+
+def _auxiliary_loss(encoder: object, features: Tensor, inputs: Tensors) -> Tensor:
+    if isinstance(encoder, OwnEncoder) and encoder.has_auxiliary_loss:
+        return encoder.auxiliary_loss(features, inputs).mean()
+    return features.new_zeros(())

@@ -1,0 +1,65 @@
+"""An archive's blocks, each a safetensors file that is replaced whole."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from distrl.core.errors import InputError
+from distrl.core.interfaces import Archive
+from distrl.core.specs import Arrays
+from distrl.runtime.storage.array_file import DAMAGE, read_arrays, write_arrays
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class BlockFiles:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._has_warned = False
+
+    def write(self, archive: Archive) -> None:
+        """The blocks that have changed, as far as they can be written."""
+        for number in sorted(archive.unsaved):
+            try:
+                if number in archive.numbers():
+                    self._path.mkdir(exist_ok=True)
+                    write_arrays(self._file(number), FORMAT_VERSION, archive.block(number))
+            except OSError as error:
+                self._warn_once(self._file(number), error)
+                return
+            archive.unsaved.remove(number)
+
+    def keep(self, numbers: range) -> None:
+        for path in set(self._path.glob("block-*.safetensors")).difference(map(self._file, numbers)):
+            path.unlink()
+
+    def read(self, numbers: range) -> Iterator[Arrays]:
+        """A run can go on without some of its replay, so a block that is missing or damaged is left out."""
+        lost = []
+        for number in numbers:
+            try:
+                yield read_arrays(self._file(number), "replay", FORMAT_VERSION)[0]
+            except (FileNotFoundError, *DAMAGE):
+                lost.append(self._file(number))
+            except OSError as error:
+                raise InputError(f"Cannot read {self._file(number)}: {error}.") from None
+        if lost:
+            log.warning(
+                "%d of the replay's %d files are missing or damaged, the first being %s. The run goes on "
+                "without their steps.",
+                *(len(lost), len(numbers), lost[0]),
+            )
+
+    def _warn_once(self, path: Path, error: OSError) -> None:
+        if not self._has_warned:
+            log.warning(
+                "Could not write %s (%s). Checkpoints go on, but a resumed run would lack part of its "
+                "replay. Free some space, or lower ddpg.replay_size.",
+                *(path, error.strerror),
+            )
+        self._has_warned = True
+
+    def _file(self, number: int) -> Path:
+        return self._path / f"block-{number:010d}.safetensors"

@@ -1,0 +1,162 @@
+"""What the replay gives, from real fragments, against a naive reading of each episode."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from builders import model_and_collector
+from naive_reading import ENVS, assert_sees, naive_columns, random_views
+from random_envs import LIVES, Wanderer
+
+from distrl.core.interfaces import Hardware
+from distrl.runtime.collector import Collector
+from distrl.runtime.model import Model
+from distrl.telemetry.catalog import ACTOR_PHASES
+from distrl.telemetry.stopwatch import Stopwatch
+
+NEVER_LEARNS = ("algorithm=ddpg", "ddpg.warmup_steps=1e9", "network.hidden=[4]")
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("env", ENVS)
+def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overwriting(env, seed):
+    rng = np.random.default_rng([seed, ENVS.index(env), 4])
+    views, length, n_step = random_views(rng), rng.choice([1, 2, 5]), rng.choice([1, 2, 5])
+    arguments = {
+        "layout": seed,
+        "longest": int(rng.choice([1, 4, 12])),
+        "camera": [2, 3, 4],
+        "continuous": True,
+    }
+    LIVES.clear()
+    model, first = model_and_collector(
+        *(f"env=random_envs:{env}", f"env_args={json.dumps(arguments)}", f"views={json.dumps(views)}"),
+        *(*NEVER_LEARNS, f"ddpg={{rollout_length: {length}, n_step: {n_step}, replay_size: 150}}"),
+        *("connectors=[preprocess, random_envs:RunningSum]", "network.encoder=toy_networks:Listener"),
+        *(
+            "envs_per_actor=2",
+            "normalize_observations=true",
+            "gamma=0.9",
+            f"ddpg.prioritized={seed % 2 == 0}",
+        ),
+        "rewards.bonus={gamma: 0.5}",
+    )
+    second = Collector(model._config, model._spaces, 100, Stopwatch(*ACTOR_PHASES))
+    second.load(model.parameters)
+    arrived = set()
+    for source in rng.integers(2, size=rng.choice([40, 200]) // length).tolist():
+        fragment = (first, second)[source].collect()
+        arrived.update(fragment["reward"][fragment["valid"]].tolist())
+        model.update(replace(fragment, source=source))
+
+    # Rewards are random numbers, and so are actions, so either names its step.
+    lives = [life for own in LIVES.values() for life in own]
+    steps = {
+        np.float32(action).round(4).tobytes(): (life, t)
+        for life in lives
+        for t, action in enumerate(life.actions)
+    }
+    sampler, sample = model._learning._sampler, Wanderer(**arguments)
+    drawn = sampler.transitions(sampler.draw(rng, 60))
+    inputs, next_inputs = (
+        {n: x.numpy() for n, x in side.items()} for side in (drawn.inputs, drawn.next_inputs)
+    )
+    assert inputs.keys() >= views.keys()
+    for row, action in enumerate(drawn.action.numpy()):
+        life, t = steps[action.round(4).tobytes()]
+        columns = naive_columns(life, sample, model.parameters.statistics)
+        taken = sum(float(np.float32(reward)) in arrived for reward in life.rewards[t : t + n_step])
+        assert_sees(inputs, row, views, columns, t)
+        assert_sees(next_inputs, row, views, columns, t + taken)
+        for signal, (name, gamma) in enumerate([("reward", 0.9), ("reward/bonus", 0.5)]):
+            paid = sum(gamma**k * columns[name][t + k] for k in range(taken))
+            is_end = life.is_terminated and t + taken == len(life.actions)
+            assert drawn.reward[row, signal].item() == pytest.approx(paid, abs=1e-5)
+            assert drawn.discount[row, signal].item() == pytest.approx(0 if is_end else gamma**taken)
+
+
+def filled(*keys, fragments=5):
+    model, collector = model_and_collector("env=Pendulum-v1", *NEVER_LEARNS, "envs_per_actor=2", *keys)
+    for _ in range(fragments):
+        model.update(collector.collect())
+    return model
+
+
+def test_an_observation_is_stored_once_however_many_views_show_it():
+    ring = filled("views.obs=-3:0", "env_args.max_episode_steps=30")._learning._ring
+    assert [tuple(one.shape[1:]) for one in ring.observations.values()] == [(3,)]
+    assert ring.head == 2 * (80 + 3)  # each of three episodes has one more observation than steps
+    assert len(np.unique(ring.observations["obs"][: ring.head], axis=0)) == ring.head
+
+
+def test_every_step_is_drawn_equally_often():
+    counts = Counter(filled()._learning._sampler.draw(np.random.default_rng(0), 160_000).tolist())
+    assert len(counts) == 160
+    np.testing.assert_allclose(list(counts.values()), 1000, rtol=0.15)
+
+
+def test_importance_weights_undo_the_priorities():
+    keys = ("ddpg.prioritized=true", "ddpg.priority_exponent=0.5", "ddpg.importance_exponent=1")
+    learning, rng = filled(*keys)._learning, np.random.default_rng(0)
+    steps = np.unique(learning._sampler.draw(rng, 10_000))
+    learning._sampler.note_errors(steps, np.where(steps % 2, 9.0, 1.0))
+    rows = learning._sampler.draw(rng, 100_000)
+    assert (rows % 2).mean() == pytest.approx(0.75, abs=0.01)
+    assert np.average(rows % 2, weights=learning._importance(rows[None])[0]) == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("later_fragments", [0, 2])
+def test_a_restored_replay_gives_the_same_steps_even_if_its_blocks_are_newer(later_fragments, monkeypatch):
+    monkeypatch.setattr("distrl.replay.blocks.BLOCK_BYTES", 1000)
+    keys = ("env=Pendulum-v1", *NEVER_LEARNS, "envs_per_actor=2", "ddpg={prioritized: true, n_step: 3}")
+    model, collector = model_and_collector(*keys, "views.obs=-2:0", "env_args.max_episode_steps=20")
+    blocks = {}
+
+    def advance(fragments):
+        for _ in range(fragments):
+            model.update(collector.collect())
+            blocks.update({number: model.archive.block(number) for number in model.archive.unsaved})
+            model.archive.unsaved.clear()
+
+    def draw(learning):
+        learning._restore_priorities()
+        drawn = learning._sampler.transitions(learning._sampler.draw(np.random.default_rng(0), 500))
+        return [one.numpy() for one in (drawn.inputs["obs"], *drawn[1:4], drawn.next_inputs["obs"])]
+
+    advance(4)
+    checkpoint, expected = model.snapshot(), draw(model._learning)
+    advance(later_fragments)
+    restored = Model(
+        model._config, model._spaces, Hardware("cpu", "eager"), checkpoint, lambda some: map(blocks.get, some)
+    )
+    assert len(blocks) > 3
+    np.testing.assert_equal(draw(restored._learning), expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "lost", "held"),
+    [
+        (140, [], range(22, 162)),
+        (5000, [], range(12, 162)),
+        (150, [0, 1], range(40, 162)),
+        (150, [3], [*range(12, 60), *range(80, 162)]),
+    ],
+)
+def test_a_replay_comes_back_at_another_size_or_with_blocks_missing(size, lost, held, monkeypatch):
+    """Of 162 rows the last 150 were held, in blocks of 20. A row's step leads two rows on."""
+    monkeypatch.setattr(
+        "distrl.replay.blocks.BLOCK_BYTES", 20 * filled(fragments=0)._learning._ring.row_bytes
+    )
+    model = filled("ddpg.prioritized=true", "ddpg.replay_size=150")
+    model._learning._sampler.set_priorities(np.arange(12, 162), np.arange(12.0, 162))
+    restored = Model(
+        filled("ddpg.prioritized=true", f"ddpg.replay_size={size}", fragments=0)._config,
+        *(model._spaces, Hardware("cpu", "eager"), model.snapshot()),
+        lambda numbers: [model.archive.block(number) for number in numbers if number not in lost],
+    )._learning
+    restored._restore_priorities()
+    drawn = np.unique(restored._sampler.draw(np.random.default_rng(0), 20_000))
+    assert (restored._ring.size, drawn.tolist()) == (len(held), [row for row in held if row + 2 in held])
+    np.testing.assert_array_equal(restored._sampler.priorities(drawn), drawn)
