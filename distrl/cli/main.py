@@ -7,7 +7,8 @@ import json
 import logging
 import os
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +16,10 @@ import distrl
 from distrl.cli.terminal import log_to_stderr, results_only_on_stdout
 from distrl.core.errors import DistrlError, InputError
 from distrl.core.processes import THREAD_VARIABLES
+
+if TYPE_CHECKING:
+    from distrl.runtime.config.sources import Given
+    from distrl.runtime.training import Run
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +120,44 @@ def evaluate(
 
 
 @app.command()
+def capacity(
+    channel: Annotated[str, typer.Argument(metavar="CHANNEL", help="trapdoor, ising, or a YAML file.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[key=value ...]", help="alphabet=N for a built-in channel, and config keys."),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the beliefs and the policy: .png, .svg or .pdf.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Train on a channel with feedback, and print the rate that the policy achieves."""
+    _leave_cores_to_torch()
+    from distrl.capacity.plot import plot_policy, require_plottable
+    from distrl.capacity.rate import measure_rate
+    from distrl.capacity.request import channel_config
+    from distrl.runtime.policy import load_checkpoint
+
+    given = channel_config(channel, overrides or [])
+    if plot:
+        require_plottable(plot)
+    with results_only_on_stdout():
+        run = _run_learner(given, local_actors=True)
+        log.info("Measuring the rate of the noise-free policy.")
+        stored = load_checkpoint(run.dir, "latest")
+        rate = measure_rate(stored)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(rate) | {"run_dir": str(run.dir)}))
+    else:
+        print(
+            f"Rate {rate.rate_bits:.6f} bits per use (standard error {rate.std_error:.6f}), a lower bound on "
+            f"the feedback capacity. The run is in {run.dir}"
+        )
+    if plot:
+        plot_policy(stored, rate, plot)
+
+
+@app.command()
 def check(arguments: ConfigArguments = None) -> None:
     """Validate a config, try its environment, and print the resolved config."""
     from distrl.runtime.config import yaml_text
@@ -148,28 +191,38 @@ def _default_to_one_thread() -> None:
         os.environ.setdefault(variable, "1")
 
 
-def _learn(arguments: list[str], local_actors: bool) -> None:
+def _leave_cores_to_torch() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool would only compete with torch's
+
+
+def _run_learner(given: "Given", local_actors: bool) -> "Run":
     from distrl.cli.display import live_display
-    from distrl.runtime.config.sources import from_command_line
     from distrl.runtime.training import Interrupted, run_learner
 
-    given = from_command_line(arguments)
     try:
         with live_display() as display:
-            run = run_learner(given, local_actors=local_actors, started=distrl._IMPORTED_AT, display=display)
+            return run_learner(given, local_actors=local_actors, started=distrl._IMPORTED_AT, display=display)
     except Interrupted as stopped:
         steps = stopped.run.summary["env_steps"]
         log.info(
             "Stopped and saved at step %s in %s. The same command resumes.", f"{steps:,}", stopped.run.dir
         )
         raise typer.Exit(128 + stopped.signal) from None
+
+
+def _learn(arguments: list[str], local_actors: bool) -> None:
+    _leave_cores_to_torch()
+    from distrl.runtime.config.sources import from_command_line
+
+    run = _run_learner(from_command_line(arguments), local_actors)
     summary = run.summary
     score = (
         "no finished episode"
         if summary["mean_return"] is None
         else f"mean return {summary['mean_return']:.2f}"
     )
+    if "eval_return" in summary:
+        score += f" while exploring and {summary['eval_return']:.2f} at the last evaluation"
     print(
         f"Finished {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
         f"({summary['steps_per_second']:,.0f} per second), {score}. The run is in {run.dir}"

@@ -40,6 +40,7 @@ def test_check_steps_the_environment(commands):
 
 def test_presets_are_listed(commands):
     assert [line.split()[0] for line in commands.run("presets").out.splitlines()] == [
+        "ddpg-capacity",
         "ddpg-mujoco",
         "ddpg-pendulum",
         "ppo-atari",
