@@ -6,12 +6,14 @@ import time
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from benchmarks.works import RATE_WORKS, SOLVED_RETURN, RateWork
+from benchmarks.works import RATE_WORKS, SOLVED_RETURN, RateWork, ReplayWork
 
 _TUNED_STEPS = 100_000
 _TUNED_FOR_ATARI = {"learning_rate": 2.5e-4, "clip_range": 0.1, "ent_coef": 0.01}
@@ -35,7 +37,7 @@ def task(work: RateWork, seed: int) -> dict[str, Any]:
     }
 
 
-def rate(ppo: Any, work: RateWork, seed: int) -> dict[str, float]:
+def ppo_rate(ppo: Any, work: RateWork, seed: int) -> dict[str, float]:
     model = ppo(
         **task(work, seed),
         n_steps=work.rollout_length,
@@ -44,14 +46,35 @@ def rate(ppo: Any, work: RateWork, seed: int) -> dict[str, float]:
         seed=seed,
         device="cpu",
     )
+    return rate(model, work, work.batch_size)
 
+
+def ddpg_rate(ddpg: Any, work: ReplayWork, seed: int) -> dict[str, float]:
+    """Like distrl it takes 64 steps and then makes 64 updates, which SBX runs as one compiled loop."""
+    model = ddpg(
+        "MlpPolicy",
+        make_vec_env(work.env, 4, seed=seed),
+        policy_kwargs={"net_arch": list(work.hidden)},
+        batch_size=work.batch_size,
+        train_freq=16,
+        gradient_steps=64,
+        learning_starts=1000,
+        action_noise=OrnsteinUhlenbeckActionNoise(np.zeros(1), np.full(1, 0.1), dt=1),
+        seed=seed,
+        device="cpu",
+    )
+    model.learn(1024)
+    return rate(model, work, 256)
+
+
+def rate(model: Any, work: RateWork | ReplayWork, steps_at_once: int) -> dict[str, float]:
     def run_for(seconds: float) -> float:
         started, first_step = time.perf_counter(), model.num_timesteps
         while time.perf_counter() - started < seconds:
-            model.learn(work.batch_size, reset_num_timesteps=False)
+            model.learn(steps_at_once, reset_num_timesteps=False)
         return (model.num_timesteps - first_step) / (time.perf_counter() - started)
 
-    model.learn(work.batch_size)  # SBX compiles here
+    model.learn(steps_at_once, reset_num_timesteps=False)  # SBX compiles here
     run_for(work.warm_up_seconds)
     return {"value": run_for(work.measured_seconds), "mean_return": mean_return(model)}
 
@@ -91,10 +114,17 @@ def solve(ppo: Any, seed: int) -> dict[str, float]:
 def main(library: str, work: str, threads: str, seed: str) -> None:
     torch.set_num_threads(int(threads))
     if library == "sb3":
-        from stable_baselines3 import PPO
+        from stable_baselines3 import DDPG, PPO
     else:
-        from sbx import PPO
-    print(json.dumps(rate(PPO, RATE_WORKS[work], int(seed)) if work in RATE_WORKS else solve(PPO, int(seed))))
+        from sbx import DDPG, PPO
+    match RATE_WORKS.get(work):
+        case ReplayWork() as chosen:
+            report = ddpg_rate(DDPG, chosen, int(seed))
+        case RateWork() as chosen:
+            report = ppo_rate(PPO, chosen, int(seed))
+        case _:
+            report = solve(PPO, int(seed))
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.process import DISTRL, run
-from benchmarks.works import RATE_WORKS, SOLVE_SEEDS, SOLVED_RETURN, RateWork
+from benchmarks.works import RATE_WORKS, SOLVE_SEEDS, SOLVED_RETURN, RateWork, ReplayWork
 
 _REPEATS = 3
 
@@ -26,9 +26,12 @@ class Result(NamedTuple):
 Side = Callable[[int], Result]  # from a seed
 
 
-def distrl_rate(work: RateWork, seed: int, **overrides: Any) -> Result:
-    preset = ["ppo-atari"] if work.is_atari else []
-    keys = {
+def distrl_config(work: RateWork | ReplayWork) -> tuple[list[str], dict[str, Any]]:
+    """A preset, if there is one, and the keys on top of it."""
+    if isinstance(work, ReplayWork):
+        sizes = {"network.hidden": list(work.hidden), "ddpg.batch_size": work.batch_size}
+        return [], {"env": work.env, "algorithm": "ddpg", "actors": 1, "ddpg.updates_per_step": 1, **sizes}
+    return ["ppo-atari"] if work.is_atari else [], {
         "env": f"atari:{work.env}" if work.is_atari else work.env,
         "actors": work.actors,
         "envs_per_actor": work.envs // work.actors,
@@ -36,10 +39,12 @@ def distrl_rate(work: RateWork, seed: int, **overrides: Any) -> Result:
         "ppo.rollout_length": work.rollout_length,
         "ppo.epochs": work.epochs,
         "ppo.minibatch_size": work.minibatch_size,
-        "steps": 10**9,
-        "seed": seed,
-        **overrides,
     }
+
+
+def distrl_rate(work: RateWork | ReplayWork, seed: int, **overrides: Any) -> Result:
+    preset, keys = distrl_config(work)
+    keys |= {"steps": 10**9, "seed": seed, **overrides}
     with tempfile.TemporaryDirectory() as run_dir:
 
         def steady_rows() -> list[dict[str, Any]]:
@@ -73,15 +78,15 @@ def peer(python: str, library: str, work: str, threads: int, seed: int) -> Resul
     return Result(report.get("value", outcome.seconds), outcome.peak_mib, report["mean_return"])
 
 
-def bare_simulator(work: str, seed: int) -> Result:
-    outcome = run([sys.executable, "-m", "benchmarks.simulator", work, str(seed)])
+def bound(module: str, work: str, seed: int) -> Result:
+    outcome = run([sys.executable, "-m", f"benchmarks.{module}", work, str(seed)])
     return Result(float(outcome.stdout), outcome.peak_mib, mean_return=math.nan)
 
 
 def measure(name: str, python: str) -> None:
     work = RATE_WORKS.get(name)
     sides: dict[str, Side] = {"distrl": distrl_solve}
-    if work and work.is_atari:  # the peers compute in float32, so that row comes first
+    if isinstance(work, RateWork) and work.is_atari:  # the peers compute in float32, so that row comes first
         sides = {
             "distrl": partial(distrl_rate, work, precision="float32"),
             "distrl, precision=auto": partial(distrl_rate, work),
@@ -97,8 +102,10 @@ def measure(name: str, python: str) -> None:
         "SB3, 2 threads": partial(peer, python, "sb3", name, 2),
         "SBX": partial(peer, python, "sbx", name, 1),  # JAX chooses its own threads
     }
-    if work and work.simulator_bound:
-        sides["Bare simulator, 1 core"] = partial(bare_simulator, name)
+    if isinstance(work, ReplayWork):
+        sides["Arithmetic floor"] = partial(bound, "products", name)
+    elif work and work.simulator_bound:
+        sides["Bare simulator, 1 core"] = partial(bound, "simulator", name)
     results: dict[str, list[Result]] = {side: [] for side in sides}
     for seed in range(_REPEATS if work else SOLVE_SEEDS):
         for side, run_side in sides.items():

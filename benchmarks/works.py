@@ -24,8 +24,20 @@ class RateWork:
         return self.envs * self.rollout_length
 
 
-RATE_WORKS = {
+@dataclass(frozen=True)
+class ReplayWork:
+    """DDPG with one update for each step, measured in steps per second. The networks are ReLU."""
+
+    env: str
+    hidden: tuple[int, ...]
+    batch_size: int
+    warm_up_seconds: float = 5.0
+    measured_seconds: float = 15.0
+
+
+RATE_WORKS: dict[str, RateWork | ReplayWork] = {
     "W1": RateWork("CartPole-v1", 64, 128, 4, 2048, normalize=False, actors=1),
+    "W2": ReplayWork("Pendulum-v1", (256, 256), 256),
     "W3": RateWork("HalfCheetah-v5", 16, 128, 10, 256, normalize=True, actors=2, simulator_bound=True),
     "W6": RateWork(
         "Pong",
