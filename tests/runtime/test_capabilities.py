@@ -42,7 +42,8 @@ def test_an_image_whose_space_does_not_tell_its_scale_is_learned(pixels):
 
 @pytest.mark.parametrize("encoder", ["simple", "nature_cnn", "resnet"])
 def test_each_encoder_tells_which_way_stripes_run(encoder):
-    assert score("lessons:Stripes", 4000, stop_return=0.99, network={"encoder": encoder}, **SHORT) > 0.9
+    # It stops while there are still mistakes: once all rewards are equal, an update follows noise.
+    assert score("lessons:Stripes", 4000, stop_return=0.9, network={"encoder": encoder}, **SHORT) > 0.9
 
 
 def test_a_network_without_convolutions_does_not():
