@@ -1,8 +1,11 @@
 """Signals: a request to the learner to stop at the next safe point, and an actor's cue to unwind."""
 
+import _thread
+import os
 import signal
 import sys
 import threading
+import time
 from types import FrameType
 from typing import Any
 
@@ -18,6 +21,30 @@ def raise_on_sigterm() -> None:
         raise Terminated
 
     signal.signal(signal.SIGTERM, unwind)
+    _resend_swallowed_signals()
+
+
+def _resend_swallowed_signals() -> None:
+    """A handler can run inside a destructor, where Python only prints what it raises, and goes on."""
+    numbers: dict[type, int] = {Terminated: signal.SIGTERM, KeyboardInterrupt: signal.SIGINT}
+    print_unraisable, print_uncaught = sys.unraisablehook, sys.excepthook
+
+    def on_unraisable(lost: Any) -> None:
+        if lost.exc_type in numbers:  # the low-level call adds no frame, which `resend` relies on
+            _thread.start_new_thread(resend, (numbers[lost.exc_type], sys._getframe()))
+        else:
+            print_unraisable(lost)
+
+    def resend(number: int, hook: FrameType) -> None:
+        while hook in sys._current_frames().values():  # a signal handled in the hook would be lost as well
+            time.sleep(0.001)
+        os.kill(os.getpid(), number)
+
+    def on_uncaught(kind: type[BaseException], *details: Any) -> None:
+        if kind not in numbers:  # pyzmq's destructors print through this hook too
+            print_uncaught(kind, *details)
+
+    sys.unraisablehook, sys.excepthook = on_unraisable, on_uncaught
 
 
 def _stop_signals() -> list[int]:
