@@ -1,0 +1,1 @@
+"""Logged episodes from files: recordings, tables and Minari datasets."""
