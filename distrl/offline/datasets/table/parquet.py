@@ -1,0 +1,63 @@
+"""Parquet files, a batch of rows at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from distrl.core.errors import InputError
+from distrl.offline.datasets.requirements import require_within_limits
+from distrl.offline.datasets.table.header import Cells, Chunk, Naming, by_field
+
+MAGIC = b"PAR1"
+_CHUNK_VALUES = 1 << 19
+
+
+def parquet_chunks(file: BinaryIO, naming: Naming) -> Iterator[Chunk]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError("Parquet needs the parquet extra. Run `pip install pyarrow`.") from None
+    try:
+        yield from _chunks(pyarrow.parquet.ParquetFile(file), naming)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        problem = str(error).partition("\n")[0].rstrip(". ")
+        raise InputError(f"it is not a whole Parquet file: {problem}. Export it again.") from None
+
+
+def _chunks(table: Any, naming: Naming) -> Iterator[Chunk]:
+    header, total, done = table.schema_arrow.names, table.metadata.num_rows, 0
+    places = naming.locate(header)
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    values = sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
+    require_within_limits(total, 0)
+    size = max(1, _CHUNK_VALUES * total // max(1, values))
+    used = sorted({place for found in places.values() for place in found})
+    for batch in table.iter_batches(size, columns=[header[place] for place in used], use_threads=False):
+        columns = {place: _cells(batch.column(header[place])) for place in used}
+        rows, done = done + 1 + np.arange(len(batch)), done + len(batch)
+        if len(batch):
+            yield Chunk(rows, by_field(places, header, columns.__getitem__), done / total)
+
+
+def _cells(column: Any) -> Cells:
+    """Numbers and regular lists of them become one array. Anything else is left to be judged cell by cell."""
+    from pyarrow import types
+
+    values, shape = column, []
+    lists = (types.is_list, types.is_large_list, types.is_fixed_size_list)
+    while len(values) and not values.null_count and any(is_list(values.type) for is_list in lists):
+        flat = values.flatten()
+        shape.append(len(flat) // len(values))
+        if not types.is_fixed_size_list(values.type) and (np.diff(values.offsets) != shape[-1]).any():
+            break
+        values = flat
+    numbers = (types.is_integer, types.is_floating, types.is_boolean)
+    is_regular = len(values) and not values.null_count and any(is_one(values.type) for is_one in numbers)
+    cells: Cells = (
+        values.to_numpy(zero_copy_only=False).reshape(len(column), math.prod(shape))
+        if is_regular
+        else column.to_pylist()
+    )
+    return cells

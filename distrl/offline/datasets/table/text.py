@@ -1,0 +1,38 @@
+"""A table's bytes as text, and how much of it is held at a time."""
+
+import codecs
+import gzip
+import io
+import re
+from typing import Any, TextIO
+
+from distrl.core.errors import InputError
+
+MAX_ROW_CHARACTERS = 1 << 26
+_CHUNK_CHARACTERS = 1 << 20
+_CHUNK_ROWS = 4096
+_HEAD_BYTES = 1 << 16
+_GZIP = b"\x1f\x8b"
+_SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_CONTROLS = re.compile("[\x00-\x08\x0e-\x19]")
+
+
+def open_text(file: io.BufferedReader) -> tuple[TextIO, str]:
+    """The text, which may be gzipped, and its beginning."""
+    stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+    start = stream.read(_HEAD_BYTES)
+    stream.seek(0)
+    if start.startswith(_SPREADSHEETS):
+        raise InputError("it is a spreadsheet or a zip archive. Save the table as CSV, or unpack it.")
+    encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    head = start.decode(encoding, "replace")
+    if _CONTROLS.search(head[:1024]):
+        raise InputError("it is not a table. Give CSV or JSON lines in UTF-8, or Parquet.")
+    if not head.strip():
+        raise InputError("it is empty. Give a table with one row for each step.")
+    # Only ids and ignored columns can hold letters of another encoding, and escapes keep such ids apart.
+    return io.TextIOWrapper(stream, encoding, "backslashreplace"), head
+
+
+def rows_per_chunk(row_characters: int) -> int:
+    return min(_CHUNK_ROWS, 1 + _CHUNK_CHARACTERS // (1 + row_characters))
