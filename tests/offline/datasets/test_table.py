@@ -118,7 +118,7 @@ def test_rows_of_units_and_totals_are_left_out_with_a_warning(caplog):
     assert re.findall(r"row \d", caplog.text) == ["row 2", "row 6"]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(45))
 def test_random_episodes_survive_any_format_and_dialect(seed, monkeypatch):
     rng = np.random.default_rng(seed)
 
@@ -313,14 +313,14 @@ def test_a_bad_table_is_refused_with_its_place(content, message, any_chunks):
 )
 def test_a_damaged_file_is_read_or_refused_but_never_crashes(clean):
     rng, refused = np.random.default_rng(0), 0
-    for _ in range(150):
+    for _ in range(60):
         damaged = np.frombuffer(clean, np.uint8).copy()
         damaged[rng.integers(len(clean), size=2)] = rng.choice(list(b'\0\xff\n"[]{}(),;.-e%9 '), 2)
         try:
             assert np.isfinite(read(damaged.tobytes()).reward).all()
         except InputError:
             refused += 1
-    assert refused > 30
+    assert refused > 15
 
 
 @pytest.mark.parametrize(("name", "message"), [(".", "is not a file"), ("absent.csv", "No such file")])

@@ -9,7 +9,7 @@ import numpy as np
 from distrl.core.errors import InputError
 from distrl.core.specs import Array
 from distrl.offline.datasets.table.header import Cells
-from distrl.offline.datasets.table.notation import Ambiguous, Notation, item_value, items, parse_object
+from distrl.offline.datasets.table.notation import Ambiguous, Notation, item_value, parse_object, spaced
 
 _EMPTY = ("", "na", "n/a", "null", "none", "<na>")
 # Spreadsheets translate TRUE and FALSE.
@@ -58,9 +58,10 @@ class NumberColumn:
                 raise TypeError
             return values.astype(np.float64).reshape(len(cells), -1)
         if first.lstrip().startswith("["):
-            if not all(cell.rstrip().endswith("]") for cell in map(str, cells)):
+            joined = "\0".join(cells)  # one pass over all is much faster than one for each
+            if joined.count("]\0") != len(cells) - 1 or joined.count("[") != joined.count("]"):
                 raise ValueError
-            lists = [items(cell) for cell in cells]
+            lists = [cell.split() for cell in spaced(joined).split("\0", len(cells) - 1)]
             if len(set(map(len, lists))) > 1:
                 raise ValueError
             return np.fromiter(map(float, chain.from_iterable(lists)), np.float64).reshape(len(cells), -1)
@@ -125,4 +126,4 @@ class NumberColumn:
                     raise Ambiguous("is not a number with a decimal point. Use one decimal mark") from None
         if not text or text.count("[") != text.count("]") or text.count("(") != text.count(")"):
             raise ValueError
-        return [item_value(item) for item in items(text)]
+        return [item_value(item) for item in spaced(text).split()]

@@ -27,8 +27,10 @@ def csv_chunks(text: TextIO, naming: Naming, share: Callable[[], float], source:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))  # a cell may hold a whole image
     lines = iter(partial(text.readline, MAX_ROW_CHARACTERS), "")
     head: list[str] = []
-    while len(head) <= _MOST_TITLE_LINES and sum(map(len, head)) < _LONGEST_HEADER:
-        head.append(next(lines, ""))
+    for line in lines:
+        head.append(line)
+        if len(head) > _MOST_TITLE_LINES or sum(map(len, head)) > _LONGEST_HEADER:
+            break
     at, separator, header = _find_header(head, naming)
     places = naming.locate(header)
     rows = _rows(chain(head[at + 1 :], lines), at + 1, separator, header, source)

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, TextIO
 
 import numpy as np
+from pydantic_core import from_json
 
 from distrl.core.errors import InputError
 from distrl.offline.datasets.table.header import Chunk, Naming, Places, by_field
@@ -42,8 +43,7 @@ def json_chunks(text: TextIO, naming: Naming, share: Callable[[], float]) -> Ite
 
 def _column_of(records: tuple[Record, ...], header: list[str]) -> Callable[[int], list[Any]]:
     def column(place: int) -> list[Any]:
-        key = header[place]
-        return [record.get(key) for record in records]
+        return list(map(dict.get, records, repeat(header[place])))
 
     return column
 
@@ -58,6 +58,14 @@ def _objects(text: TextIO) -> Iterator[tuple[int, Record]]:
     decode = json.JSONDecoder().raw_decode
     held, at, line, row = "", 0, 1, 0
     while True:
+        # Most objects fill one line, and pydantic's parser reads those several times faster.
+        while held.startswith("\n{", at) and (end := held.find("\n", at + 1)) > 0 and row <= line:
+            try:
+                record = from_json(held[at:end])
+            except ValueError:
+                break
+            at, line, row = end, line + 1, line + 1
+            yield row, record
         start = _skip(held, at)
         line, at = line + held.count("\n", at, start), start
         try:

@@ -67,13 +67,13 @@ class Ambiguous(ValueError):
     """Text that reads as two different numbers."""
 
 
-def items(text: str) -> list[str]:
-    """Of a list, nested or not, in JSON's, Python's or NumPy's way."""
+def spaced(text: str) -> str:
+    """A list, nested or not, in JSON's, Python's or NumPy's way, as its items with spaces between."""
     if "(" in text or "np." in text:
         text = _unwrapped(text)
     if "," not in text:
         text = text.replace(";", " ")
-    return text.translate(_PUNCTUATION).split()
+    return text.translate(_PUNCTUATION)
 
 
 def item_value(item: str) -> float:

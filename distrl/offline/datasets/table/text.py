@@ -10,7 +10,7 @@ from distrl.core.errors import InputError
 
 MAX_ROW_CHARACTERS = 1 << 26
 _CHUNK_CHARACTERS = 1 << 20
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS = 1024
 _HEAD_BYTES = 1 << 16
 _GZIP = b"\x1f\x8b"
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
