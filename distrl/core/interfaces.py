@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkab
 
 import numpy as np
 
+from distrl.core.distribution import Retraced
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Weights
 from distrl.core.rewards import Signal
@@ -48,6 +49,9 @@ class Acting(Protocol):
 
     def exploit(self, inputs: Arrays) -> Arrays:
         """The same, with the noise-free action."""
+
+    def retrace(self, inputs: Arrays, action: Array) -> Retraced:
+        """What `explore` draws from, and where drawing `action` [env, value] would leave it."""
 
 
 @runtime_checkable

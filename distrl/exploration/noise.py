@@ -34,13 +34,17 @@ class NoiseSettings(Settings):
 def ornstein_uhlenbeck(
     value: Array, settings: NoiseSettings, sigma: float, rng: np.random.Generator
 ) -> Array:
-    """The value `dt` later of dx = theta (mean - x) dt + sigma dW.
+    expected, spread = ornstein_uhlenbeck_law(value, settings, sigma)
+    later: Array = expected + spread * rng.standard_normal(value.shape, np.float32)
+    return later
+
+
+def ornstein_uhlenbeck_law(value: Array, settings: NoiseSettings, sigma: float) -> tuple[Array, float]:
+    """The mean and deviation of the value `dt` later, of dx = theta (mean - x) dt + sigma dW.
 
     The step is exact, so at any dt the variance settles at sigma^2 / (2 theta), and the correlation over
     k steps is exp(-theta k dt).
     """
     theta, dt, mean = settings.theta, settings.dt, settings.mean
     variance = -math.expm1(-2 * theta * dt) / (2 * theta) if theta else dt
-    kick = sigma * math.sqrt(variance) * rng.standard_normal(value.shape, np.float32)
-    later: Array = mean + (value - mean) * math.exp(-theta * dt) + kick
-    return later
+    return mean + (value - mean) * math.exp(-theta * dt), sigma * math.sqrt(variance)

@@ -5,8 +5,10 @@ import math
 
 import numpy as np
 
+from distrl.core.distribution import Distribution
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array
+from distrl.exploration.distributions import Choices, Mixed, Values
 
 
 class Sampler:
@@ -43,6 +45,14 @@ class Sampler:
             parts.append(self._gaussian(output[:, self._choices :], rng))
         actions, log_probs = zip(*parts, strict=True)
         return np.concatenate(actions, 1, dtype=np.float32), np.sum(log_probs, 0)
+
+    def distribution(self, output: Array, mask: Array | None) -> Distribution:
+        """What a call draws from."""
+        branches, (logits, mean) = self._layout.branches, np.hsplit(output, [self._choices])
+        if not self._layout.continuous:
+            return Choices(logits, mask, branches)
+        values = Values(mean, self._std, "normal", mean)
+        return Mixed(Choices(logits, mask, branches), values, len(branches)) if branches else values
 
     def _gaussian(self, mean: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
         noise = np.asarray(rng.standard_normal(mean.shape, np.float32)) if rng else np.zeros_like(mean)

@@ -4,9 +4,11 @@ import numpy as np
 
 from distrl.algorithms.alphazero.layout import SO_FAR, SO_FAR_CLIP, critic_inputs, is_bounded
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
+from distrl.core.distribution import Retraced
 from distrl.core.interfaces import Task
 from distrl.core.search import JointActions, Planner, Simulator
 from distrl.core.specs import MASK, Array, Arrays
+from distrl.exploration.distributions import JointChoices
 from distrl.networks.numpy_stream import acting_stream
 
 
@@ -43,13 +45,19 @@ class AlphaZeroActing:
     def exploit(self, inputs: Arrays) -> Arrays:
         return self._choose(inputs, is_noisy=False)
 
+    def retrace(self, inputs: Arrays, action: Array) -> Retraced:
+        return Retraced(JointChoices(*self._options(inputs), self.task.actions.branches), {})
+
     def planner(self, simulator: Simulator, envs: int, simulations: int | None = None) -> Planner:
         from distrl.algorithms.alphazero.planner import AlphaZeroPlanner  # the network alone needs no numba
 
         return AlphaZeroPlanner(self, simulator, envs, simulations or self.settings.simulations)
 
     def _choose(self, inputs: Arrays, is_noisy: bool) -> Arrays:
-        logits = self._policy(inputs, None)[0][:, : self.actions.count]
+        logits, legal = self._options(inputs)
         scores = logits + self.rng.gumbel(size=logits.shape) if is_noisy else logits
-        legal = self.actions.legal(inputs.get(MASK), len(logits))
         return {"action": self.actions.split(np.where(legal, scores, -np.inf).argmax(1))}
+
+    def _options(self, inputs: Arrays) -> tuple[Array, Array]:
+        logits = self._policy(inputs, None)[0][:, : self.actions.count]
+        return logits, self.actions.legal(inputs.get(MASK), len(logits))

@@ -3,9 +3,11 @@
 import numpy as np
 
 from distrl.algorithms.ddpg.settings import DDPGSettings
+from distrl.core.distribution import DRAW, Retraced
 from distrl.core.interfaces import Task
 from distrl.core.specs import Array, Arrays
-from distrl.exploration.noise import ornstein_uhlenbeck
+from distrl.exploration.distributions import Values
+from distrl.exploration.noise import ornstein_uhlenbeck, ornstein_uhlenbeck_law
 from distrl.networks.numpy_stream import acting_stream
 
 NOISE = "state/noise"  # less its first value, since a view is zero when an episode starts
@@ -43,7 +45,23 @@ class DDPGActing:
             action = np.tanh(mean) + settings.mean + self._sigma * self._normal(mean)
         if self._is_warming_up:
             action = 2 * self._rng.random(mean.shape, np.float32) - 1
-        return chosen | {"action": action.clip(-1, 1)}
+        return chosen | {"action": action.clip(-1, 1)} | ({DRAW: action} if "noise" in chosen else {})
+
+    def retrace(self, inputs: Arrays, action: Array) -> Retraced:
+        mean, log_std = np.hsplit(self._stream(inputs, None)[0], [self._size])
+        best, settings = np.tanh(mean), self._noise
+        columns = {"action": action.clip(-1, 1)}
+        if self._is_stochastic:
+            values = Values(mean, np.exp(log_std.clip(LEAST_LOG_STD, MOST_LOG_STD)), "tanh", best)
+        elif settings.kind == "ou":
+            noise, spread = ornstein_uhlenbeck_law(
+                inputs[NOISE] + settings.first_value, settings, self._sigma
+            )
+            values = Values(best + noise, spread, "normal", best)
+            columns["noise"] = action - best - settings.first_value
+        else:
+            values = Values(best + settings.mean, self._sigma, "normal", best)
+        return Retraced(Values(mean, 1.0, "even", best) if self._is_warming_up else values, columns)
 
     def _normal(self, like: Array) -> Array:
         return np.asarray(self._rng.standard_normal(like.shape, np.float32))

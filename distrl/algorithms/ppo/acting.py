@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from distrl.core.distribution import Retraced
 from distrl.core.interfaces import Task
 from distrl.core.specs import MASK, UNMASKED, Array, Arrays
 from distrl.exploration.sampling import Sampler
@@ -43,7 +44,16 @@ class PPOActing:
     def exploit(self, inputs: Arrays) -> Arrays:
         return self._choose(inputs, None)
 
+    def retrace(self, inputs: Arrays, action: Array) -> Retraced:
+        output, carried = self._forward(inputs)
+        return Retraced(self._sample.distribution(output, inputs.get(MASK)), carried)
+
     def _choose(self, inputs: Arrays, rng: np.random.Generator | None) -> Arrays:
+        output, chosen = self._forward(inputs)
+        chosen["action"], chosen["log_prob"] = self._sample(output, inputs.get(MASK), rng)
+        return chosen
+
+    def _forward(self, inputs: Arrays) -> tuple[Array, Arrays]:
         chosen = {}
         if MEMORY in inputs:
             states = np.hsplit(inputs[MEMORY], len(self._streams))
@@ -55,8 +65,7 @@ class PPOActing:
             output, _ = self._streams["policy"](inputs, None)
         if self._guesses_mask:
             output = self._with_guess(output, inputs.get(UNMASKED))
-        chosen["action"], chosen["log_prob"] = self._sample(output, inputs.get(MASK), rng)
-        return chosen
+        return output, chosen
 
     def _with_guess(self, output: Array, unmasked: Array | None) -> Array:
         output, legality = np.hsplit(output, [self._action_outputs])
