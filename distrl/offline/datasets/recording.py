@@ -1,0 +1,193 @@
+"""distrl's own file of episodes: a frame of JSON with the `ChunkSpec`, then one of safetensors per chunk."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from distrl.core.errors import InputError
+from distrl.core.parameters import section
+from distrl.core.specs import MASK, Array, Arrays
+from distrl.offline.datasets.chunks import ChunkSpec
+from distrl.offline.datasets.frames import MAGIC, Frame, find_frames, framed
+from distrl.offline.datasets.requirements import require_within_limits
+from distrl.offline.episodes import Episodes
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RUN_RECORDING = "episodes.distrl"  # its name in a run's directory
+
+
+def is_recording(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+class RecordingWriter:
+    """Adds to the recording at `path`, if there is one. Any other file is refused."""
+
+    def __init__(self, path: Path, spec: ChunkSpec) -> None:
+        self.path, self.spec = path, spec
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("a+b", buffering=0)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot record to {path}: {error}. Name a file that can be written.") from None
+        try:
+            self._claim()
+            self._resume()
+        except OSError as error:
+            self._file.close()
+            raise InputError(f"Cannot record to {path}: {error.strerror}. Choose another path.") from None
+        except InputError:
+            self._file.close()
+            raise
+
+    def chunks(self) -> Iterator[Arrays]:
+        """Those that were there before."""
+        return _chunks(self._file, self._frames, self.spec, self.path)
+
+    def append(self, chunk: Arrays) -> None:
+        self._write(framed(safetensors.numpy.save(chunk)))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            os.fsync(self._file.fileno())
+        self._file.close()
+
+    def _claim(self) -> None:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"Another process is recording to {self.path}. Choose another path."
+                ) from None
+
+    def _resume(self) -> None:
+        self._file.seek(0)
+        if not MAGIC.startswith(self._file.read(len(MAGIC))):
+            raise InputError(
+                f"{self.path} is not a recording, and would be overwritten. Choose another path."
+            )
+        try:
+            frames = list(find_frames(self._file))
+        except ValueError as error:
+            raise InputError(f"Cannot add to {self.path}: {error}. Record to another path.") from None
+        if frames and _read_spec(self._file, frames[0], self.path) != self.spec:
+            raise InputError(
+                f"{self.path} holds episodes with other spaces, masks, reward signals or action connectors. "
+                "Record to another path."
+            )
+        self._frames, self._size = frames[1:], frames[-1].end if frames else 0
+        self._file.truncate(self._size)
+        if not frames:
+            self._write(
+                MAGIC + framed(json.dumps({"format": FORMAT_VERSION, **self.spec.model_dump()}).encode())
+            )
+
+    def _write(self, data: bytes) -> None:
+        left = memoryview(data)
+        try:
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError:
+            self._file.truncate(self._size)
+            raise
+        self._size += len(data)
+
+
+def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
+    with path.open("rb") as file:
+        frames = _readable_frames(file, path)
+        if not frames:
+            raise InputError(f"{path} holds no whole episode. Record some.")
+        spec, steps = _read_spec(file, frames[0], path), 0
+        pieces: dict[str, list[Array]] = {name: [] for name in (*spec.columns, "length", "terminated")}
+        for chunk in _chunks(file, frames[1:], spec, path):
+            try:
+                require_within_limits(steps := steps + len(chunk["reward"]), frames[-1].end)
+            except InputError as error:
+                raise InputError(f"{path}: {error}") from None
+            for name, found in pieces.items():
+                found.append(chunk[name])
+            advance(file.tell() / frames[-1].end)
+    if not pieces["length"]:
+        raise InputError(f"{path} holds no whole episode. Record some.")
+    arrays = {name: np.concatenate(pieces.pop(name)) for name in list(pieces)}
+    lengths, unknown = arrays["length"], np.isnan(arrays["log_prob"])
+    if unknown.any() and not unknown.all():
+        log.warning("%s: %s steps have no probability, so none is used.", path, f"{unknown.sum():,}")
+    return Episodes(
+        *(str(path), range(len(lengths)), lengths, ~arrays["terminated"], _observations(arrays, spec)),
+        *(
+            arrays["action"],
+            arrays["reward"],
+            None if unknown.any() else arrays["log_prob"],
+            arrays.get(MASK),
+        ),
+        spaces=spec.spaces,
+        signals=section("reward", arrays),
+        action_connectors=spec.action_connectors,
+        choice=arrays.get("choice"),
+    )
+
+
+def _readable_frames(file: BinaryIO, path: Path) -> list[Frame]:
+    frames, cause = [], "its writer was stopped in the middle of them, or is still at work"
+    try:
+        for frame in find_frames(file):
+            frames.append(frame)
+    except ValueError as error:
+        cause = str(error)
+    if frames and (rest := file.seek(0, os.SEEK_END) - frames[-1].end):
+        log.warning("%s: its last %s bytes are left out, because %s.", path, f"{rest:,}", cause)
+    return frames
+
+
+def _read_spec(file: BinaryIO, frame: Frame, path: Path) -> ChunkSpec:
+    try:
+        header = json.loads(frame.read(file))
+        if header["format"] > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has recording format {header['format']}, and this distrl reads up to "
+                f"{FORMAT_VERSION}. Upgrade distrl."
+            )
+        return ChunkSpec.model_validate(header)
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"The header of {path} is damaged. Record the episodes again.") from None
+
+
+def _chunks(file: BinaryIO, frames: list[Frame], spec: ChunkSpec, path: Path) -> Iterator[Arrays]:
+    for frame in frames:
+        try:
+            chunk = safetensors.numpy.load(frame.read(file))
+            spec.check(chunk)
+        except (ValueError, SafetensorError) as error:
+            span = f"{frame.start:,} to {frame.end:,}"
+            log.warning("%s: the episodes in bytes %s are left out, as damaged (%s).", path, span, error)
+        else:
+            yield chunk
+
+
+def _observations(arrays: Arrays, spec: ChunkSpec) -> Arrays:
+    """A mask that is part of the observation is stored once."""
+    obs, start = {}, 0
+    for name, part in spec.spaces.named_parts().items():
+        if name in arrays:
+            obs[name] = arrays[name]
+        else:
+            end = start + int(np.prod(part.shape))
+            obs[name], start = arrays[MASK][:, start:end].reshape(-1, *part.shape), end
+    return obs

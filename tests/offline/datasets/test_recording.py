@@ -1,0 +1,113 @@
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from distrl import InputError
+from distrl.core.specs import ArraySpec
+from distrl.envs.spaces import describe_env
+from distrl.offline.datasets.chunks import ChunkSpec
+from distrl.offline.datasets.frames import MAGIC, framed
+from distrl.offline.datasets.recording import RecordingWriter, read_recording
+
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "episodes-format-1.distrl"
+NUMBER, PATH = ArraySpec((), "float64"), Path("logs")
+SPEC = ChunkSpec(
+    spaces=describe_env(gym.make("FrozenLake-v1")),
+    columns={"obs": ((), "int64"), "action": ((1,), "float64"), "log_prob": NUMBER, "reward": NUMBER},
+    action_connectors=[],
+)
+
+
+def episode(length):
+    steps = {"obs": np.arange(length), "action": np.ones((length, 1)), "log_prob": np.zeros(length)}
+    whole = {"final_obs": 0, "length": length, "seed": 0, "terminated": True}
+    return steps | {"reward": np.ones(length)} | {name: np.array([one]) for name, one in whole.items()}
+
+
+def write(*lengths):
+    """Returns the file's size after each episode."""
+    file, sizes = RecordingWriter(PATH, SPEC), []
+    for length in lengths:
+        file.append(episode(length))
+        sizes.append(PATH.stat().st_size)
+    file.close()
+    return sizes
+
+
+def lengths():
+    return read_recording(PATH, lambda share: None).lengths.tolist()
+
+
+def test_format_1_opens_and_its_episodes_repeat_in_the_environment():
+    logs, env = read_recording(FIXTURE, lambda share: None), gym.make("Pendulum-v1")
+    assert logs.lengths.tolist() == [10] * 3 and logs.is_cut.all() and (logs.log_prob < 0).all()
+    for step in range(logs.steps):
+        if logs.time[step] == 0:
+            observation, _ = env.reset(seed=int(logs.episode[step]))
+        np.testing.assert_allclose(logs.obs["obs"][step], observation, atol=1e-5)
+        observation, reward, *_ = env.step(logs.action[step].clip(-2, 2))
+        assert reward == pytest.approx(logs.reward[step], abs=1e-4)
+
+
+def test_a_file_cut_anywhere_keeps_its_whole_episodes_and_can_be_added_to(caplog):
+    sizes, whole = write(1, 2), PATH.read_bytes()
+    for cut in [*range(0, len(whole), 13), *sizes]:
+        PATH.write_bytes(whole[:cut])
+        kept = [length for length, size in zip((1, 2), sizes, strict=True) if size <= cut]
+        caplog.clear()
+        if kept:
+            assert lengths() == kept and ("bytes are left out" in caplog.text) == (cut not in sizes)
+        write(3)
+        assert lengths() == [*kept, 3]
+
+
+def test_zeros_that_a_power_cut_left_count_as_an_unfinished_end():
+    write(1)
+    PATH.write_bytes(PATH.read_bytes() + bytes(5000))
+    write(2)
+    assert lengths() == [1, 2]
+
+
+def test_a_flipped_byte_is_never_read_as_data_or_passed_over_in_silence(caplog):
+    sizes, whole = write(1, 2, 3), PATH.read_bytes()
+    for place in range(sizes[0], sizes[1], 5):
+        PATH.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
+        caplog.clear()
+        assert lengths() == ([1] if place < sizes[0] + 16 else [1, 3])
+        assert "damaged" in caplog.text
+
+
+def test_nothing_is_written_to_another_file_a_damaged_one_or_one_in_use():
+    size, _ = write(1, 2)
+    whole = PATH.read_bytes()
+    other = SPEC.model_copy(update={"spaces": describe_env(gym.make("Taxi-v4"))})
+    for content, spec, message in (
+        (b"notes", SPEC, "not a recording"),
+        (whole[:size] + b"?" + whole[size + 1 :], SPEC, f"damaged at byte {size:,}"),
+        (whole, other, "other spaces"),
+    ):
+        PATH.write_bytes(content)
+        with pytest.raises(InputError, match=message):
+            RecordingWriter(PATH, spec)
+        assert PATH.read_bytes() == content
+    first = RecordingWriter(PATH, SPEC)
+    with pytest.raises(InputError, match="Another process is recording"):
+        RecordingWriter(PATH, SPEC)
+    first.close()
+
+
+def test_a_newer_format_asks_for_an_upgrade():
+    PATH.write_bytes(MAGIC + framed(json.dumps({"format": 2}).encode()))
+    with pytest.raises(InputError, match=r"recording format 2.*Upgrade"):
+        lengths()
+
+
+@pytest.mark.parametrize(
+    "change", [{"length": np.array([3])}, {"obs": np.zeros(2)}, {"extra": np.zeros(2)}, {"seed": np.array(0)}]
+)
+def test_a_chunk_that_does_not_fit_is_refused(change):
+    with pytest.raises(ValueError, match="recorded episodes"):
+        SPEC.check(episode(2) | change)
