@@ -1,6 +1,6 @@
 """Whole episodes laid end to end, as every kind of dataset is read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,8 @@ from distrl.core.specs import Array, Arrays
 MAX_STEPS = 50_000_000
 MAX_BYTES = 16 << 30  # of a dataset's arrays
 _MOST_PLACES = 5
+
+Keys = tuple[str, ...]  # lead to one value of a table's object
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Episodes:
     mask: Array | None = None  # [step, choice] bool
     spaces: Spaces | None = None
     rows: Array | None = None  # [step] in a table, the row that a user would look for
+    keys: Mapping[str, Sequence[Keys]] = field(default_factory=dict)  # of `obs` and `action`, if objects
     signals: Arrays = field(default_factory=dict)  # [step] further rewards, by their key in the info
     # Behind action connectors of the user's own, `log_prob` is that of the policy's `choice` [step, value].
     action_connectors: Sequence[Any] = ()
@@ -76,8 +79,12 @@ class Episodes:
 
     def refuse(self, is_wrong: Array, problem: str, fix: str) -> None:
         """Names the first steps where `is_wrong` [step, ...] holds, if there is one."""
-        (wrong,) = is_wrong.reshape(self.steps, -1).any(1).nonzero()
-        if len(wrong):
+        wrong = np.flatnonzero(is_wrong.reshape(self.steps, -1).any(1)).tolist()
+        if wrong:
             places = "; ".join(self.place(step) for step in wrong[:_MOST_PLACES])
             more = f" and {len(wrong) - _MOST_PLACES:,} more" if len(wrong) > _MOST_PLACES else ""
             raise InputError(f"{self.source}: {problem} at {places}{more}. {fix}")
+
+
+def key_names(keys: Sequence[Keys]) -> list[str]:
+    return [".".join(one) for one in dict.fromkeys(keys) if one]

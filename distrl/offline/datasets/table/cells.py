@@ -10,6 +10,7 @@ from distrl.core.errors import InputError
 from distrl.core.specs import Array
 from distrl.offline.datasets.table.header import Cells
 from distrl.offline.datasets.table.notation import Ambiguous, Notation, item_value, parse_object, spaced
+from distrl.offline.episodes import Keys, key_names
 
 _EMPTY = ("", "na", "n/a", "null", "none", "<na>")
 # Spreadsheets translate TRUE and FALSE.
@@ -35,14 +36,14 @@ class NumberColumn:
     def __init__(self, name: str, notation: Notation, is_flag: bool, is_scalar: bool) -> None:
         self._name, self._notation, self._is_flag, self._is_scalar = name, notation, is_flag, is_scalar
         self.width = int(is_scalar)
-        self._keys: list[str] | None = None
+        self.keys: list[Keys] | None = None  # for each value, if the cells are objects
 
     def convert(self, cells: Cells, rows: Array) -> tuple[Array, Array]:
         """values [row, value] float64, NaN in empty cells; and which cells are empty [row]."""
         try:
             values = self._at_once(cells)
-            if values.shape[1] and self.width in (0, values.shape[1]) and not self._keys:
-                self.width, self._keys = values.shape[1], []
+            if values.shape[1] and self.width in (0, values.shape[1]) and not self.keys:
+                self.width, self.keys = values.shape[1], []
                 return values, np.zeros(len(rows), bool)
         except _NOT_NUMBERS:
             pass
@@ -77,7 +78,7 @@ class NumberColumn:
     def _checked(self, cell: Any, row: int) -> list[float]:
         if is_empty(cell):
             return []
-        keys: list[str] = []
+        keys: list[Keys] = []
         needed = "true or false" if self._is_flag else "a number"
         needed = f"should be {needed}" + ("" if self._is_scalar else ", or a list of such")
         try:
@@ -90,28 +91,37 @@ class NumberColumn:
             return []
         if self._is_scalar and (len(values) > 1 or keys):
             raise refusal(row, self._name, cell, f"{needed}. Give each step a row of its own")
-        if self._keys is None:
-            self.width, self._keys = len(values), keys
+        if self.keys is None:
+            self.width, self.keys = len(values), keys
         if len(values) != self.width:
             problem = f"earlier rows have {self.width} values, not {len(values)}. Give every row as many"
             raise refusal(row, self._name, cell, problem)
-        if keys != self._keys:
-            problem = f"earlier rows have the keys {reprlib.repr(self._keys)}. Give every row the same"
+        if keys != self.keys:
+            problem = (
+                f"earlier rows have the keys {reprlib.repr(key_names(self.keys))}. Give every row the same"
+            )
             raise refusal(row, self._name, cell, problem)
         return values
 
-    def _flat(self, cell: Any, keys: list[str]) -> list[float]:
-        """Also appends the keys that it meets to `keys`."""
+    def _flat(self, cell: Any, keys: list[Keys]) -> list[float]:
+        """Also appends to `keys` those of each value within an object."""
         if isinstance(cell, dict):
-            keys += sorted(cell)
-            cell = [cell[key] for key in sorted(cell)]
+            values = []
+            for key in sorted(cell):
+                inner: list[Keys] = []
+                values += (found := self._flat(cell[key], inner))
+                keys += [(key, *rest) for rest in inner or [()] * len(found)]
+            return values
         if isinstance(cell, list | tuple | np.ndarray):
-            return [value for item in cell for value in self._flat(item, keys)]
+            items = [(self._flat(item, own), own) for item in cell for own in [list[Keys]()]]
+            if any(own for _, own in items):
+                keys += [one for found, own in items for one in own or [()] * len(found)]
+            return [value for found, _ in items for value in found]
         if isinstance(cell, bytes):
             raise TypeError
         return self._of_text(cell.strip(), keys) if isinstance(cell, str) else [float(cell)]
 
-    def _of_text(self, text: str, keys: list[str]) -> list[float]:
+    def _of_text(self, text: str, keys: list[Keys]) -> list[float]:
         if self._is_flag and text.lower() in _FLAGS:
             return [_FLAGS[text.lower()]]
         if text.startswith("{"):

@@ -4,6 +4,7 @@ import io
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ def read_table(
     advance(1.0)
     for flag in ("terminated", "truncated"):
         table.setdefault(flag, np.zeros(len(table["reward"]), bool))
-    return assemble(str(path), list(steps.ids), table, skip_unfinished)
+    return replace(assemble(str(path), list(steps.ids), table, skip_unfinished), keys=steps.keys())
 
 
 def _chunks(file: io.BufferedReader, path: Path, naming: Naming) -> Iterator[Chunk]:

@@ -13,6 +13,7 @@ from distrl.offline.datasets.requirements import require_within_limits
 from distrl.offline.datasets.table.cells import NumberColumn, is_empty, refusal
 from distrl.offline.datasets.table.header import VECTORS, Cells, Chunk
 from distrl.offline.datasets.table.notation import Notation
+from distrl.offline.episodes import Keys
 
 _FLAGS = ("terminated", "truncated", MASK)
 _MAY_BE_EMPTY = ("action_prob", MASK, "step")  # throughout, and then they count as absent
@@ -57,6 +58,14 @@ class Steps:
                 p if p.shape[1] == width else np.full((len(p), width), np.nan, p.dtype) for p in parts
             ]
         return {field: np.concatenate(self._parts.pop(field)) for field in list(self._parts)}
+
+    def keys(self) -> dict[str, list[Keys]]:
+        """For each value of the fields that hold objects."""
+        found: dict[str, list[Keys]] = {"obs": [], "action": []}
+        for (field, _), column in self._columns.items():
+            if field in found:
+                found[field] += column.keys or [()] * column.width
+        return {field: keys for field, keys in found.items() if any(keys)}
 
     def _values(self, field: str, chunk: Chunk) -> Array | None:
         parts = []

@@ -1,0 +1,133 @@
+"""All estimates of one policy's value, with their intervals and what speaks against them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distrl.core.errors import InputError
+from distrl.core.specs import Array
+from distrl.offline.diagnostics import diagnose, warnings
+from distrl.offline.estimators import NEED_MODEL, NEED_RATIOS, Bootstrap, Mean, following, log_weights
+from distrl.offline.models.fitting import Fitting
+from distrl.offline.models.problem import Problem, Scores
+from distrl.offline.target import Target
+
+_SKEWED = ("is", "dr")  # plain means of terms with no bound
+_COVERS = "chance in which episodes were logged"
+_MISSES = "wrong probabilities, actions and large weights that the logs lack, or a changed environment"
+_DM_MISSES = "the Q model's bias, which grows where the logs are thin, or a changed environment"
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`summary` is what `distrl ope --json` prints. `episodes` has columns with a row for each episode."""
+
+    summary: dict[str, Any]
+    episodes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Method:
+    estimators: Sequence[str]
+    gamma: float
+    folds: int
+    model: Any  # its name, or the user's own
+    seed: int
+
+
+def judge(target: Target, method: Method, advance: Callable[[float], None]) -> Judgement:
+    """`advance` is told the share of the fitting that is done."""
+    # Apart, so that each policy of a ranking meets the same folds and resamples.
+    fitting_rng, resampling_rng, spread_rng = np.random.default_rng(method.seed).spawn(3)
+    problem, episodes = Problem(target, method.gamma, method.folds, fitting_rng, advance), target.episodes
+    usable = [name for name in method.estimators if target.log_ratio is not None or name not in NEED_RATIOS]
+    if not usable:
+        raise InputError(
+            f"There is no estimate by {', '.join(method.estimators)}: {target.why_no_ratio}. Use dm."
+        )
+    fitting = Fitting(problem)
+    scores = fitting.scores(method.model) if NEED_MODEL.intersection(usable) else None
+    bootstrap = Bootstrap(episodes, method.gamma, resampling_rng)
+    behavior = bootstrap.discounted(episodes.reward)
+    means = _estimates(problem, bootstrap, scores, usable)
+    if scores and "dm" in means:
+        means["dm"] = _with_fitting_error(means["dm"], scores.fold_values, spread_rng)
+    found = diagnose(problem, fitting)
+    summary: dict[str, Any] = {}
+    for name in method.estimators:
+        summary[name] = _fields(behavior, means.get(name), bootstrap if name in _SKEWED else None)
+        if name not in means:
+            summary[name]["unavailable"] = target.why_no_ratio
+        elif name == "dm":
+            fitted = ", in the first states and in the fit" if scores and len(scores.fold_values) else ""
+            covers = _COVERS + (fitted or ", in the first states alone")
+            summary[name] |= {"interval_covers": covers, "interval_misses": _DM_MISSES}
+        else:
+            summary[name] |= {"interval_covers": _COVERS, "interval_misses": _MISSES}
+    summary |= {
+        "gamma": method.gamma,
+        "episodes": episodes.count,
+        "steps": episodes.steps,
+        "time_limit": problem.limit,
+        "model": scores
+        and {"kind": scores.kind, "folds": len(scores.fold_values), "converged": scores.has_converged},
+        "diagnostics": found._asdict(),
+        "warnings": warnings(problem, found, scores, [name for name in usable if name in NEED_RATIOS]),
+    }
+    columns = {"episode_id": list(episodes.ids), "length": episodes.lengths, "v_behavior": behavior.episodes}
+    for name, mean in means.items():
+        columns[f"{name}_v_target"] = mean.episodes
+        columns[f"{name}_v_delta"] = mean.episodes - behavior.episodes
+        columns[f"{name}_v_gain"] = mean.episodes / np.where(behavior.episodes > 0, behavior.episodes, np.nan)
+    return Judgement(summary, columns)
+
+
+def _estimates(
+    problem: Problem, bootstrap: Bootstrap, scores: Scores | None, names: list[str]
+) -> dict[str, Mean]:
+    episodes, log_ratio, means = problem.episodes, problem.target.log_ratio, {}
+    weights = None if log_ratio is None else log_weights(episodes, log_ratio)
+    for name in names:
+        terms, direct = episodes.reward, None
+        if scores and name in NEED_MODEL:
+            terms = episodes.reward + problem.gamma * following(episodes, scores.v) - scores.q
+            means[name] = direct = bootstrap.mean(scores.v[episodes.starts])
+        if weights is not None and name in NEED_RATIOS:
+            weighted = (bootstrap.normalized if name.startswith("w") else bootstrap.discounted)(
+                terms, weights
+            )
+            means[name] = direct.plus(weighted) if direct else weighted
+    return means
+
+
+def _with_fitting_error(mean: Mean, fold_values: Array, rng: np.random.Generator) -> Mean:
+    """Resampling leaves the models as they are. Each lacks one fold, so together they are a jackknife."""
+    if (folds := len(fold_values)) < 2:
+        return mean
+    error = fold_values.std() * np.sqrt(folds - 1)
+    return mean._replace(resampled=mean.resampled + error * rng.standard_t(folds - 1, len(mean.resampled)))
+
+
+def _fields(behavior: Mean, target: Mean | None, studentizing: Bootstrap | None) -> dict[str, Any]:
+    """A ratio to a return that is not positive would point the wrong way, so there is none."""
+    empty = dict.fromkeys(("v_target", "v_gain", "v_delta", "interval", "delta_interval"))
+    if target is None:
+        return {"v_behavior": behavior.value, **empty}
+    delta = target.plus(behavior, -1)
+    return {
+        "v_behavior": behavior.value,
+        "v_target": target.value,
+        "v_gain": target.value / behavior.value if behavior.value > 0 else None,
+        "v_delta": delta.value,
+        "interval": _interval(target, studentizing),
+        "delta_interval": _interval(delta, studentizing),
+    }
+
+
+def _interval(mean: Mean, studentizing: Bootstrap | None) -> list[float]:
+    """The percentile interval, widened to hold the studentised one."""
+    samples = [mean.resampled, *([studentizing.studentized(mean.episodes)] if studentizing else [])]
+    low, high = np.quantile(samples, [0.025, 0.975], axis=1)
+    return [float(low.min()), float(high.max())]

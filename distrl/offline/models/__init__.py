@@ -1,0 +1,1 @@
+"""Models of a target policy's Q values, each fitted without the episodes that it scores."""

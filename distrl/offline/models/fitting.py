@@ -1,0 +1,47 @@
+"""Picks a model. torch is imported only for one that needs it."""
+
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+from distrl.offline.models.features import Features
+from distrl.offline.models.own import own_scores
+from distrl.offline.models.problem import Problem, Scores
+from distrl.offline.models.table import fitted_table, table_states
+
+MODELS = ("fqe", "regression")
+
+
+class Fitting:
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+
+    @cached_property
+    def _features(self) -> Features:
+        return Features(self._problem.target.seen, self._problem.target.columns)
+
+    def scores(self, model: Any) -> Scores:
+        """`model` is one of `MODELS`, or the user's own."""
+        problem = self._problem
+        if not isinstance(model, str):
+            return own_scores(problem, model)
+        if model == "fqe" and (states := table_states(problem, self._features)) is not None:
+            return fitted_table(problem, states)
+        from distrl.offline.models.fitted import fitted_q
+        from distrl.offline.models.regression import q_regression
+
+        with _computing():
+            return (fitted_q if model == "fqe" else q_regression)(problem, self._features)
+
+    def unsupported_share(self, largest_ratio: float) -> float:
+        from distrl.offline.models.behavior import unsupported_share
+
+        with _computing():
+            return unsupported_share(self._problem.target, self._features, largest_ratio, self._problem.rng)
+
+
+def _computing() -> AbstractContextManager[None]:
+    """The networks are small: a second thread gains little, and on a busy machine it stalls the first."""
+    from distrl.compute.device import computing_on
+
+    return computing_on("cpu", 1)
