@@ -111,6 +111,9 @@ def evaluate(
         int | None,
         typer.Option(min=0, help="Random moves that start a game. [default: 2 against a PATH, else 0]"),
     ] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Add the episodes to this file, for `distrl ope`.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure a run's policy over whole episodes, or in a game against an opponent."""
@@ -122,16 +125,22 @@ def evaluate(
     with results_only_on_stdout():
         stored = load_checkpoint(run_dir, checkpoint)
         against = opponent or stored.config.eval_opponent or "random"
-        if stored.spaces.is_game:
+        if stored.spaces.is_game and not record:
             options = {"simulations": simulations, "stochastic": stochastic, "opening": opening}
             result = evaluation.evaluate_game(stored, against, episodes, seed, max_steps, **options)
-        elif opponent is not None or opening is not None:
+        elif not stored.spaces.is_game and (opponent is not None or opening is not None):
             raise InputError(
                 f"'{stored.config.env}' is not a game of two players. Leave out --opponent and --opening."
             )
         else:
             result = evaluation.evaluate(
-                stored, episodes, seed, stochastic, max_steps, simulations=simulations
+                stored,
+                episodes,
+                seed,
+                stochastic,
+                max_steps,
+                simulations=simulations,
+                record=record and record.expanduser(),
             )
     if result.capped_episodes:
         log.warning(
@@ -139,6 +148,73 @@ def evaluate(
             *(result.capped_episodes, episodes, result.max_steps),
         )
     print(json.dumps(verdict.as_fields(result)) if as_json else verdict.as_text(result, stored, against))
+
+
+@app.command()
+def ope(
+    dataset: Annotated[
+        str,
+        typer.Argument(
+            metavar="DATASET", help="A recording, a table (CSV, Parquet, JSON lines) or Minari's."
+        ),
+    ],
+    policy: Annotated[
+        list[str], typer.Option(metavar="RUN_DIR", help="A run or a checkpoint file. Several give a ranking.")
+    ],
+    more_estimators: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    estimator: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME ...", help="Among dm, is, wis, dr and wdr. [default: all]"),
+    ] = None,
+    gamma: Annotated[float | None, typer.Option(help="The discount. [default: the run's]")] = None,
+    folds: Annotated[int, typer.Option(help="Of the cross-fitting.")] = 5,
+    greedy: Annotated[bool, typer.Option("--greedy", help="Judge the noise-free policy.")] = False,
+    model: Annotated[str, typer.Option(metavar="fqe|regression|MODULE:CLASS", help="The Q model.")] = "fqe",
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OURS=YOURS", help="A table's name for a column, such as reward=r."),
+    ] = None,
+    skip_unfinished: Annotated[
+        bool, typer.Option("--skip-unfinished", help="Leave out episodes that have no end.")
+    ] = False,
+    checkpoint: Annotated[str, typer.Option(metavar="latest|best")] = "latest",
+    per_episode: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write each episode's values.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the folds, the fit and the intervals.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Estimate a policy's value from logged episodes."""
+    _default_to_one_thread()
+    from distrl.cli import ope as report
+    from distrl.cli.stages import shown_stages
+    from distrl.offline.estimators import ESTIMATORS
+    from distrl.runtime.judging.hearing import Options, find_candidate, hear
+
+    for word in more_estimators or ():
+        if not estimator or os.path.exists(word):
+            raise InputError(
+                f"'{word}' is one argument too many. Give one dataset, and --policy before each policy."
+            )
+    names = [
+        name for one in (*(estimator or ESTIMATORS), *(more_estimators or ())) for name in one.split(",")
+    ]
+    columns = report.column_names(column or ())
+    if per_episode:
+        report.require_writable(per_episode)
+    with results_only_on_stdout(), shown_stages() as stages:
+        options = Options(names, gamma, folds, greedy, model, columns, skip_unfinished, seed=seed)
+        judgements = hear(
+            dataset, {name: find_candidate(name, checkpoint) for name in policy}, options, stages
+        )
+    summaries = [one.summary for one in judgements]
+    if as_json:
+        print(json.dumps(report.ranked(summaries) if len(summaries) > 1 else summaries[0]))
+    else:
+        print(report.as_text(summaries), flush=True)
+    report.warn(summaries)
+    if per_episode:
+        report.write_episodes(per_episode, judgements)
 
 
 @app.command()

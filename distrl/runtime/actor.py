@@ -111,6 +111,8 @@ class Actor:
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
         seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
         info = collector.envs.info
+        for chunk in collector.recorder.chunks() if collector.recorder else ():
+            link.send(Message("episodes", {}, chunk))
         link.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
         self._version = fragment.version
         self._steps += fragment.steps

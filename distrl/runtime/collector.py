@@ -1,8 +1,11 @@
 """Steps environments with a policy, and writes down what happened as fragments."""
 
+import math
+
 import numpy as np
 
 from distrl.connectors.window import Window
+from distrl.core.distribution import DRAW
 from distrl.core.errors import RunError
 from distrl.core.faults import blame_environment
 from distrl.core.fragment import Fragment
@@ -17,6 +20,7 @@ from distrl.envs.returns import StepError
 from distrl.envs.source import EnvSource
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.schema import Config
+from distrl.runtime.judging.recorder import Recorder
 from distrl.runtime.search.lookahead import Lookahead
 from distrl.runtime.search.self_play import SelfPlay
 from distrl.runtime.tape import Tape
@@ -57,6 +61,11 @@ class Collector:
                 parts, Snapshots(source.single), self.envs.singles[0], np.random.default_rng([first_seed, 2])
             )
             self._self_play = SelfPlay(self._acting, lookahead, self.envs.singles)
+        self.recorder: Recorder | None = None
+        if config.record:
+            log_prob = math.nan if self._self_play else None  # a search that explores has no known odds
+            self.recorder = Recorder(config, spaces, parts, self._acting, log_prob, config.record_every)
+        self._slots, self._raw_obs = np.arange(parts.slots), self._obs
 
     def load(self, parameters: Parameters) -> None:
         if parameters.version != self._version:
@@ -81,15 +90,26 @@ class Collector:
 
     def _fill(self) -> None:
         tape, connectors, lap = self._tape, self._parts.connectors, self._stopwatch.lap
-        rows, explore = tape.wind(self._obs), (self._self_play or self._acting).explore
+        rows, explore, recorder = (
+            tape.wind(self._obs),
+            (self._self_play or self._acting).explore,
+            self.recorder,
+        )
         for row in rows:
             mask = {} if self._mask is None else {MASK: self._mask}
-            chosen = explore(self._window.inputs(self._obs) | mask)
-            tape.write(row, self._obs | mask | chosen)
+            inputs = self._window.inputs(self._obs) | mask
+            chosen = explore(inputs)
             actions = self._parts.action_connectors.action(chosen["action"])
+            if recorder:
+                recorder.note_choice(self._slots, self._raw_obs, inputs, chosen, actions)
+            chosen.pop(DRAW, None)
+            tape.write(row, self._obs | mask | chosen)
             lap("policy")
             step = self.envs.step(actions)
             tape.write(row, step.outcome())
+            if recorder:
+                recorder.note_outcome(step.outcome(), step.final_obs)
+                self._raw_obs = step.obs
             if self._self_play:
                 self._self_play.note(step)
             if step.final_obs is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from distrl.envs.returns import StepError, checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
 from distrl.runtime.config.schema import Config
+from distrl.runtime.judging.recording_policy import RecordingPolicy
 from distrl.runtime.policy import Policy
 from distrl.runtime.progress import Progress
 from distrl.runtime.search.match import Match, play_match
@@ -61,22 +63,23 @@ def evaluate(
     max_steps: int | None,
     default_max_steps: int = DEFAULT_MAX_STEPS,
     simulations: int | None = None,
+    record: Path | None = None,
 ) -> Evaluation:
     """Episode i is reset with `seed + i`. A policy that can search does so, unless `simulations` is 0."""
     config, can_search = checkpoint.config, ALGORITHMS[checkpoint.config.algorithm].searches
     if simulations and not can_search:
         raise InputError(f"A policy trained with {config.algorithm} cannot search. Leave out --simulations.")
-    if can_search and simulations != 0:
+    if searches := can_search and simulations != 0:
         require_numba()
-    policy = Policy(
-        checkpoint, stochastic, int(np.random.default_rng(seed).integers(2**63)), env_may_differ=False
-    )
+    policy_seed = int(np.random.default_rng(seed).integers(2**63))
+    recording = RecordingPolicy(checkpoint, stochastic, policy_seed, record, searches) if record else None
+    policy = recording or Policy(checkpoint, stochastic, policy_seed, env_may_differ=False)
     random.seed(seed)
     np.random.seed(seed)
     with (
         blame_environment(config.env),
-        closing(EnvSource(config.env, config.env_args).single()) as env,
         closing(policy),
+        closing(EnvSource(config.env, config.env_args).single()) as env,
     ):
         if not checkpoint.spaces.fit(spaces := describe_env(env)):
             raise InputError(
@@ -86,11 +89,15 @@ def evaluate(
         declared = getattr(getattr(env, "spec", None), "max_episode_steps", None)
         limit = max_steps or declared or default_max_steps
         act = partial(_act, policy, asks_for_masks=config.action_mask == "method")
-        if can_search and simulations != 0:
+        if searches:
             act = partial(policy.search, simulations=simulations)
         play = _play_together if spaces.agents else partial(_play, act=act)
+        played = []
         try:
-            played = [play(env, policy, seed + index, limit) for index in range(episodes)]
+            for episode_seed in range(seed, seed + episodes):
+                played.append(play(env, policy, episode_seed, limit, recording))
+                if recording:
+                    recording.save(episode_seed)
         except InputError as error:
             raise RunError(f"The environment '{config.env}' failed. {error}") from None
     returns, lengths, capped = np.array(played).T
@@ -125,7 +132,12 @@ def _act(policy: Policy, env: Any, observation: Any, info: Any, reward: float, a
 
 
 def _play(
-    env: Any, policy: Policy, seed: int, max_steps: int, act: Callable[..., Any]
+    env: Any,
+    policy: Policy,
+    seed: int,
+    max_steps: int,
+    recording: RecordingPolicy | None,
+    act: Callable[..., Any],
 ) -> tuple[float, int, bool]:
     """The episode's return and length, and whether it was capped."""
     observation, info = checked_start(env.reset(seed=seed))
@@ -135,12 +147,16 @@ def _play(
         result = env.step(act(env, observation, info or {}, reward=reward))
         (observation,), (reward,), terminated, truncated, (info,) = transposed_steps([result])
         total = _finite(total + reward)
+        if recording:
+            recording.note_steps([result], length == max_steps)
         if terminated or truncated:
             return total, length, False
     return total, max_steps, True
 
 
-def _play_together(env: Any, policy: Policy, seed: int, max_steps: int) -> tuple[float, int, bool]:
+def _play_together(
+    env: Any, policy: Policy, seed: int, max_steps: int, recording: RecordingPolicy | None
+) -> tuple[float, int, bool]:
     """The return is the mean over the agents' lives, as in training."""
     team = Team(env)
     team.reset(seed)
@@ -152,6 +168,8 @@ def _play_together(env: Any, policy: Policy, seed: int, max_steps: int) -> tuple
         steps = team.step(policy.act(team.observations, team.infos, reward=rewards))
         _, paid, terminated, truncated, _ = transposed_steps(list(steps.values()))
         total, length, rewards = _finite(total + paid.sum()), length + 1, {}
+        if recording:
+            recording.note_steps(list(steps.values()), length == max_steps)
         for agent, reward, has_ended in zip(steps, paid, terminated | truncated, strict=True):
             if has_ended:
                 policy.reset(agent)

@@ -14,6 +14,7 @@ from distrl.core.spaces import Spaces
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.schema import Config
 from distrl.runtime.intake import Intake
+from distrl.runtime.judging.archivist import Archivist
 from distrl.telemetry.catalog import Figures
 from distrl.transport.credit import Ledger, LockstepLedger
 from distrl.transport.hub import Hub
@@ -47,10 +48,12 @@ class _Member:
 
 
 class Fleet:
-    def __init__(self, hub: Hub, config: Config, spaces: Spaces, starts: int) -> None:
+    def __init__(
+        self, hub: Hub, config: Config, spaces: Spaces, starts: int, archivist: Archivist | None = None
+    ) -> None:
         self.intake = Intake()
         self.first_credit_at: float | None = None
-        self._hub = hub
+        self._hub, self._archivist = hub, archivist
         self._config = config
         self._spaces = spaces
         parts = Blueprint(config, spaces)
@@ -118,6 +121,7 @@ class Fleet:
             "received_bytes": self._hub.bytes_received,
             "sent_bytes": self._hub.bytes_sent,
             **self.intake.figures(),
+            **({"recorded_episodes": self._archivist.episodes} if self._archivist else {}),
         }
 
     def _handle(self, peer: bytes, message: Message) -> None:
@@ -130,6 +134,8 @@ class Fleet:
             self._ledger.join(member.number)
         elif message.kind == "fragment":
             self._accept(member, Delivery.from_message(message))
+        elif message.kind == "episodes" and self._archivist:
+            self._archivist.add(message.arrays)
         elif message.kind == "evaluation":
             self.intake.note_evaluation(Verdict.from_message(message))
         elif message.kind == "failure":

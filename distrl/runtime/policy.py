@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,10 @@ class Policy:
         parts.load_statistics(checkpoint.statistics)
         self.connectors, self.action_connectors = parts.connectors, parts.action_connectors
         rng = np.random.default_rng(seed)
-        acting = parts.algorithm.acting(rng)
+        self._acting = acting = parts.algorithm.acting(rng)
         acting.load(checkpoint.policy)
         self._config, self._is_stochastic = checkpoint.config, stochastic
+        self._checkpoint = replace(checkpoint, learning={})
         self._adviser: Adviser | None = None
         if isinstance(acting, Searching):
             self._adviser = Adviser(checkpoint, parts, acting, rng, env_may_differ)
@@ -80,7 +82,9 @@ class Policy:
             self._open_window()
         with blame_environment(self._config.env):
             action = self._adviser.advise(env, observation, info, reward, simulations, self._is_stochastic)
-        return next(iter(unbatched(self.action_connectors.action(action))))
+        sent = self.action_connectors.action(action)
+        self._note_advice(env, observation, info, action, sent)
+        return next(iter(unbatched(sent)))
 
     def close(self) -> None:
         """Closes the second instance of the environment that `search` may have opened."""
@@ -122,6 +126,20 @@ class Policy:
         columns = ([(one or {}).get(name) for name in observation] for one in given)
         return dict(zip(observation, self._act(slots, *columns), strict=True)) if observation else {}
 
+    def _as_checkpoint(self) -> Checkpoint:
+        """With the connectors as they are now."""
+        config, trained = self._config, Blueprint(self._config, self._checkpoint.spaces, 1)
+        edited: dict[str, Any] = {
+            name: listed
+            for name in ("connectors", "action_connectors")
+            if (listed := getattr(self, name).to_config()) != getattr(trained, name).to_config()
+        }
+        if "connectors" in edited:
+            edited["normalize_observations"] = False  # the list has each normaliser that is still there
+        return replace(
+            self._checkpoint, config=config.model_copy(update=edited), statistics=self._parts.statistics()
+        )
+
     def _act(self, slots: Array, *given: Sequence[Any]) -> list[Any]:
         observations, infos, rewards, masks = given
         try:
@@ -130,10 +148,19 @@ class Policy:
             self._note_outcomes(slots, infos, rewards)
         except StepError as error:
             raise InputError(f"The policy cannot act: {error}.") from None
-        chosen = self._choose(self._window.inputs(self.connectors.record(obs, slots), slots) | mask)
+        inputs = self._window.inputs(self.connectors.record(obs, slots), slots) | mask
+        chosen = self._choose(inputs)
         self._window.note(chosen | mask | {"valid": True}, slots)
         self._has_acted[slots] = True
-        return list(unbatched(self.action_connectors.action(chosen["action"], slots)))
+        sent = self.action_connectors.action(chosen["action"], slots)
+        self._note_choice(slots, obs, inputs, chosen, sent)
+        return list(unbatched(sent))
+
+    def _note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: Any) -> None:
+        """For a subclass that records."""
+
+    def _note_advice(self, env: Any, observation: Any, info: Any, action: Array, sent: Any) -> None:
+        """The same for a search."""
 
     def _mask(self, observations: Sequence[Any], infos: Sequence[Any], masks: Sequence[Any]) -> Arrays:
         reader = self._parts.reader

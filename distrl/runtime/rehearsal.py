@@ -8,6 +8,7 @@ from distrl.runtime.collector import Collector
 from distrl.runtime.config.resolution import Request
 from distrl.runtime.config.schema import Config
 from distrl.runtime.config.sources import Given
+from distrl.runtime.judging.appraiser import require_judgeable
 from distrl.runtime.model import Model
 from distrl.runtime.storage.directory import RunDirectory
 from distrl.telemetry.catalog import ACTOR_PHASES
@@ -26,6 +27,7 @@ def rehearse(given: Given) -> tuple[Config, Blueprint]:
         closing(Model(config, request.spaces, Hardware("cpu", "eager"), None)) as model,
         closing(Collector(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as collector,
     ):
+        require_judgeable(model.policy_snapshot())
         collector.load(model.parameters)
         fragment = collector.collect()
         model.warn_of_silent_signals(fragment)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from distrl.runtime.config.schema import Config
 from distrl.runtime.fleet import Fleet
+from distrl.runtime.judging.appraiser import Appraiser
 from distrl.runtime.progress import Progress
 from distrl.runtime.storage.directory import RunDirectory
 from distrl.telemetry.catalog import Figures, labelled
@@ -24,7 +25,13 @@ _ROW_SHARE = 0.01
 
 class Reporter:
     def __init__(
-        self, config: Config, progress: Progress, fleet: Fleet, exporter: Exporter, display: Display | None
+        self,
+        config: Config,
+        progress: Progress,
+        fleet: Fleet,
+        exporter: Exporter,
+        display: Display | None,
+        appraiser: Appraiser,
     ) -> None:
         self.stopwatch = Stopwatch("wait", "update", "publish", "report")
         self._config = config
@@ -32,6 +39,7 @@ class Reporter:
         self._fleet = fleet
         self._exporter = exporter
         self._display = display
+        self._appraiser = appraiser
         self._latest: Figures = {}
         self._row_at: float | None = None
         self._row_steps = progress.env_steps
@@ -53,8 +61,10 @@ class Reporter:
                 **self._fleet.intake.info_means(),
             }
             self._row_at, self._row_steps = now, self._progress.env_steps
+        estimates = self._appraiser.news()
+        self._latest |= estimates
         figures = self._exporter.figures = self._figures()
-        if due:
+        if due or estimates:
             self._write(figures)
         if self._display:
             self._display(self._config, figures)

@@ -16,6 +16,8 @@ from distrl.runtime.config.schema import Config
 from distrl.runtime.config.sources import Given
 from distrl.runtime.fleet import Fleet, turn_away
 from distrl.runtime.hardware import taking_hardware
+from distrl.runtime.judging.appraiser import Appraiser, require_judgeable
+from distrl.runtime.judging.archivist import Archivist
 from distrl.runtime.launcher import Launcher
 from distrl.runtime.learner import is_finished, learn
 from distrl.runtime.model import Diverged, Model
@@ -131,12 +133,17 @@ class _Start:
         model = self._hold(Model(config, spaces, hardware, stored, self._directory.replay.read))
         progress = model.progress
         progress.starts += 1
-        saver = Saver(self._directory, config.checkpoint_seconds, model.snapshot, model.archive)
+        require_judgeable(model.policy_snapshot())
+        archivist = self._hold(Archivist(config, spaces)) if config.record else None
+        appraiser = self._hold(Appraiser())
+        saver = Saver(
+            self._directory, config.checkpoint_seconds, model.snapshot, model.archive, appraiser.submit
+        )
         saver.save()  # before any actor has its seeds, so that no later start deals the same ones
         self._directory.begin(config)
         self._announce(progress, hardware)
-        fleet = Fleet(self._hub, config, spaces, progress.starts)
-        reporter = self._hold(Reporter(config, progress, fleet, self._exporter, display))
+        fleet = Fleet(self._hub, config, spaces, progress.starts, archivist)
+        reporter = self._hold(Reporter(config, progress, fleet, self._exporter, display, appraiser))
         steps_before = progress.env_steps
         failure: RunError | None = None
         try:
@@ -156,7 +163,11 @@ class _Start:
         else:
             saver.save()
         self._launcher.close(_ACTOR_GRACE_SECONDS)
+        if status == "finished":
+            appraiser.finish(lambda: self._stop.signal is not None)
+            reporter.report()
         evaluated = {name: value for name, value in fleet.figures().items() if name in _EVALUATED}
+        evaluated |= appraiser.latest
         self._directory.end(_summary(status, progress, started, rate) | evaluated)
         if status == "finished" and not progress.updates:
             log.warning("The run ended before its first update, so its policy is untrained. Raise steps.")

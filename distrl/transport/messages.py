@@ -6,6 +6,7 @@ hello       ------------>
 ready       ------------>              its environments are built
             <------------ parameters   before a credit, if the actor's are not the newest
             <------------ credit       the right to send one fragment
+episodes    ------------>              with `record`, those that ended in the fragment that follows
 fragment    ------------>
 evaluation  ------------>              the noise-free policy's return or match, if the credit asked for it
 failure     ------------>              its environment raised; the actor ends

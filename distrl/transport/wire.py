@@ -11,7 +11,7 @@ import numpy as np
 from distrl.core.errors import ProtocolError
 from distrl.core.specs import Array, Arrays
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_HEADER_BYTES = 4 << 20
 MAX_ARRAY_BYTES = 1 << 30
 MAX_ARRAYS = 1024

@@ -59,7 +59,7 @@ def test_a_malformed_message_is_refused(frames):
 
 
 def test_another_protocol_version_is_named():
-    with pytest.raises(VersionError, match="protocol 9 and this side 4"):
+    with pytest.raises(VersionError, match="protocol 9 and this side 5"):
         decode([header(protocol=9)])
 
 

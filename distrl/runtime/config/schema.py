@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     JsonValue,
+    StrictBool,
     TypeAdapter,
     create_model,
     field_validator,
@@ -66,13 +67,14 @@ MOVABLE_KEYS = frozenset(
         *("version", "steps", "stop_return", "actors", "envs_per_actor", "vectorize", "deterministic"),
         *("device", "learner_threads", "compile", "precision", "run_dir", "checkpoint_seconds", "listen"),
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
+        *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
         *("eval_opponent", "ddpg.replay_size", "alphazero.replay_size"),
     }
 )
 
 
 def experiment_keys(flattened: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flattened.items() if key not in MOVABLE_KEYS}
+    return {key: value for key, value in flattened.items() if not MOVABLE_KEYS & {key, key.partition(".")[0]}}
 
 
 class Config(Settings):
@@ -118,6 +120,11 @@ class Config(Settings):
     eval_every: Count | None = None
     eval_episodes: Annotated[Count, Field(le=10_000)] = 3
     eval_opponent: Annotated[str, Field(min_length=1)] | None = None
+    record: StrictBool | Annotated[str, Field(min_length=1)] | None = None
+    record_every: Count = 1
+    ope_dataset: Annotated[str, Field(min_length=1)] | None = None
+    ope_columns: dict[str, str] = Field(default_factory=dict)
+    ope_greedy: bool = False
 
     @field_validator("device")
     @classmethod

@@ -21,7 +21,9 @@ class Saver:
         interval: float,
         snapshot: Callable[[], Checkpoint],
         archive: Archive | None,
+        on_saved: Callable[[Checkpoint], None] = lambda checkpoint: None,
     ) -> None:
+        self._on_saved = on_saved
         self._directory = directory
         self._archive = archive
         self._interval = interval
@@ -51,10 +53,12 @@ class Saver:
 
     def save(self) -> None:
         self._saved_at = time.monotonic()
+        checkpoint = self._snapshot()
         if self._archive:
-            self._save_with(self._archive)
+            self._save_with(checkpoint, self._archive)
         else:
-            self._directory.save(self._snapshot())
+            self._directory.save(checkpoint)
+        self._on_saved(checkpoint)
         self._changed = False
         self.save_best()
 
@@ -63,9 +67,9 @@ class Saver:
             self._directory.save_best(self._unsaved_best)
             self._unsaved_best = None
 
-    def _save_with(self, archive: Archive) -> None:
+    def _save_with(self, checkpoint: Checkpoint, archive: Archive) -> None:
         """A run can go on without its replay, so the checkpoint has the first claim on the disk."""
-        replay, checkpoint = self._directory.replay, self._snapshot()
+        replay = self._directory.replay
         replay.write(archive)
         try:
             self._directory.save(checkpoint)

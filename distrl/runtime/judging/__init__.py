@@ -1,0 +1,1 @@
+"""Recording a run's episodes, and judging its policy from logged ones."""

@@ -1,0 +1,41 @@
+"""The learner's end of `record`: checks the episodes that actors send, and adds them to the file."""
+
+import logging
+import os
+from pathlib import Path
+
+from distrl.core.errors import ProtocolError
+from distrl.core.spaces import Spaces
+from distrl.core.specs import Arrays
+from distrl.offline.datasets.recording import RUN_RECORDING, RecordingWriter
+from distrl.runtime.blueprint import Blueprint
+from distrl.runtime.config.schema import Config
+from distrl.runtime.judging.recorder import chunk_spec
+
+log = logging.getLogger(__name__)
+
+
+class Archivist:
+    def __init__(self, config: Config, spaces: Spaces) -> None:
+        path = Path(config.run_dir, RUN_RECORDING) if config.record is True else Path(str(config.record))
+        self._file = RecordingWriter(
+            Path(os.path.expanduser(path)), chunk_spec(config, spaces, Blueprint(config, spaces, 1))
+        )
+        self._is_writing = True
+        self.episodes = 0
+
+    def add(self, chunk: Arrays) -> None:
+        try:
+            self._file.spec.check(chunk)
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
+        try:
+            if self._is_writing:
+                self._file.append(chunk)
+                self.episodes += len(chunk["length"])
+        except OSError as error:
+            self._is_writing = False
+            log.warning("Could not write %s (%s). The run goes on without recording.", self._file.path, error)
+
+    def close(self) -> None:
+        self._file.close()

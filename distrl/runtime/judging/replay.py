@@ -1,0 +1,163 @@
+"""A trained policy led through logged episodes, with its connectors, views, masks and memory."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from distrl.connectors.window import Window
+from distrl.core.action_values import ActionValues
+from distrl.core.distribution import Distribution
+from distrl.core.errors import InputError
+from distrl.core.parameters import prefixed, section
+from distrl.core.specs import MASK, UNMASKED, Array, Arrays, Column, take
+from distrl.networks.shapes import STATE
+from distrl.offline.conformity import conformed
+from distrl.offline.episodes import Episodes
+from distrl.offline.models.features import pooled
+from distrl.offline.target import DRAWS, NO_DENSITY, StepArrays, Target
+from distrl.runtime.blueprint import Blueprint
+from distrl.runtime.judging.recorder import flat_actions, own_action_connectors, require_one_sided
+from distrl.runtime.storage.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_VALUES_AT_ONCE = 1 << 23
+_MOST_SLOTS = 4096
+_OTHER_CONNECTORS = "the policy and the logs have different action connectors"
+
+
+class Replay:
+    """Making one checks that the episodes fit the policy."""
+
+    def __init__(self, checkpoint: Checkpoint, episodes: Episodes, greedy: bool) -> None:
+        config, spaces = checkpoint.config, checkpoint.spaces
+        require_one_sided(config, spaces, "It cannot be judged from logs")
+        self._greedy, self._spaces = greedy, spaces
+        inputs = Blueprint(config, spaces, 1).views.inputs.acting | spaces.columns()
+        slots = min(_VALUES_AT_ONCE // sum(one.size for one in inputs.values()) + 1, _MOST_SLOTS)
+        self._parts = parts = Blueprint(config, spaces, min(slots, episodes.steps))
+        parts.load_statistics(checkpoint.statistics)
+        self._acting = parts.algorithm.acting(np.random.default_rng(0))
+        self._acting.load(checkpoint.policy)
+        self._window = Window(parts.views, parts.connectors, parts.slots)
+        self._is_comparable = list(episodes.action_connectors) == own_action_connectors(config)
+        if self._is_comparable and episodes.choice is not None:  # the connectors count as environment
+            episodes = replace(episodes, action=episodes.choice)
+        self._is_converted = bool(config.action_connectors) and not self._is_comparable
+        self._values = ActionValues(spaces.action, config.rescale_actions)
+        self._episodes = episodes = conformed(episodes, spaces)
+        self._observed = list(spaces.columns(without_mask=config.action_mask == "observation"))
+        self._require_columns()
+
+    def target(self, rng: np.random.Generator, advance: Callable[[float], None]) -> Target:
+        episodes, found, done = self._episodes, StepArrays(self._episodes), 0
+        for rows, is_first in self._batches():
+            found.put(rows, self._step(rows, is_first, rng))
+            advance((done := done + len(rows)) / episodes.steps)
+        recalled, observed = section("seen", found), self._spaces.columns()
+        if episodes.mask is not None:
+            recalled[MASK] = episodes.mask
+        recalled = prefixed("policy", recalled)
+        columns = observed | {name: Column(one.shape[1:]) for name, one in recalled.items()}
+        return Target(
+            *(episodes, self._spaces.action, episodes.obs | recalled, columns),
+            *(found.get("shares"), found.get("draws"), found.get("log_prob")),
+            obstacle=NO_DENSITY if self._is_comparable else _OTHER_CONNECTORS,
+        )
+
+    def _batches(self) -> Iterator[tuple[Array, bool]]:
+        """Steps for the first slots, and whether they follow on from none."""
+        episodes, slots = self._episodes, self._parts.slots
+        if not self._parts.remembers(self._window):
+            for start in range(0, episodes.steps, slots):
+                yield np.arange(start, min(start + slots, episodes.steps)), True
+            return
+        longest_first = np.argsort(-episodes.lengths, kind="stable")
+        for group in np.split(longest_first, range(slots, episodes.count, slots)):
+            starts, lengths = episodes.starts[group], episodes.lengths[group]
+            for time in range(lengths[0]):
+                yield starts[lengths > time] + time, time == 0
+
+    def _step(self, rows: Array, is_first: bool, rng: np.random.Generator) -> Arrays:
+        episodes, parts, window, slots = self._episodes, self._parts, self._window, np.arange(len(rows))
+        if is_first:
+            window.clear()
+            parts.connectors.clear()
+        obs = {name: episodes.obs[name][rows] for name in self._observed}
+        mask, logged = self._mask(rows), episodes.action[rows]
+        inputs = window.inputs(parts.connectors.record(obs, slots), slots)
+        action = self._values.to_policy(logged)
+        distribution, columns = self._acting.retrace(inputs | mask, action)
+        if window.has_past:
+            signals = {name: episodes.signals.get(key) for name, key in parts.signal_keys.items()}
+            paid = take(
+                {"reward": episodes.reward} | {n: s for n, s in signals.items() if s is not None}, rows
+            )
+            action = action.reshape(len(rows), *self._spaces.layout.column.shape)
+            window.note({"action": action, "valid": True} | mask | paid | columns, slots)
+            window.advance(slots)
+        described = parts.views.inputs.acting
+        seen = {name: pooled(one, described[name]) for name, one in inputs.items() if self._is_history(name)}
+        return prefixed("seen", seen) | self._choices(distribution, logged, rng)
+
+    def _is_history(self, name: str) -> bool:
+        """Whether an input holds more than the observation. Noise does not outlast the action it made."""
+        view = self._parts.views.bound.get(name)
+        return self._parts.connectors.carries if view is None else view.training or not name.startswith(STATE)
+
+    def _choices(self, distribution: Distribution, logged: Array, rng: np.random.Generator) -> Arrays:
+        layout, found = self._spaces.layout, {}
+        drawn = [distribution.best()] if self._greedy else []
+        if layout.is_one_choice and not (self._greedy or self._is_converted):
+            found["shares"] = distribution.shares.astype(np.float32)
+        else:
+            drawn = drawn or [distribution.draw(rng) for _ in range(DRAWS)]
+            draws = np.stack([self._sent(one) for one in drawn], 1)
+            if layout.is_one_choice:
+                shares = (draws == self._values.low + np.arange(layout.size)).mean(1, dtype=np.float32)
+                found["shares"] = shares
+            else:
+                found["draws"] = draws.astype(np.float32)
+        if not self._is_comparable or (self._greedy and layout.continuous):
+            return found
+        if self._greedy:
+            log_prob: Array | None = np.where((draws[:, 0] == logged).all(1), 0.0, -np.inf)
+        else:
+            log_prob = self._values.log_prob(distribution, logged)
+        return found if log_prob is None else found | {"log_prob": log_prob}
+
+    def _sent(self, action: Array) -> Array:
+        if not self._is_converted:
+            return self._values.clipped(self._values.from_policy(action))
+        column = self._spaces.layout.column
+        given = action.reshape(len(action), *column.shape).astype(column.dtype)
+        return flat_actions(self._parts.action_connectors.action(given, np.arange(len(action))))
+
+    def _mask(self, rows: Array) -> Arrays:
+        if (masks := self._parts.reader.masks) is None:
+            return {}
+        if self._episodes.mask is not None:
+            return {MASK: self._episodes.mask[rows]}
+        return {MASK: np.ones((len(rows), masks.size), bool), UNMASKED: np.ones(len(rows), bool)}
+
+    def _require_columns(self) -> None:
+        episodes, parts, noted = self._episodes, self._parts, self._window.noted
+        fix = "Record the episodes with `distrl eval --record`, from a run with the same"
+        if self._is_converted and (parts.action_connectors.carries or noted & {"action", "noise"}):
+            raise InputError(
+                f"The policy remembers what it gave its action connectors, which {episodes.source} does not "
+                f"say. {fix} action_connectors."
+            )
+        for column, key in parts.signal_keys.items():
+            if column in noted and key not in episodes.signals:
+                raise InputError(
+                    f"The policy sees info['{key}'], which {episodes.source} lacks. {fix} rewards."
+                )
+        if parts.reader.masks and episodes.mask is None:
+            log.warning(
+                "The policy was trained with masks, and %s has none, so it guesses which actions are legal. "
+                "Add a column %s.",
+                *(episodes.source, MASK),
+            )
