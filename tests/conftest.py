@@ -5,6 +5,12 @@ from pathlib import Path
 import pytest
 from commands import Commands
 
+from distrl.core.processes import THREAD_VARIABLES
+
+# Tests run side by side, one to a core, where a thread that spins takes the time of the one it waits for.
+# These are read when numpy or torch is first imported. A learner still sets its own number of threads.
+os.environ.update(dict.fromkeys(THREAD_VARIABLES, "1"), OMP_WAIT_POLICY="PASSIVE")
+
 
 @pytest.fixture(autouse=True)
 def own_directories(tmp_path, tmp_path_factory, monkeypatch):

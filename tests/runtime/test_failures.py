@@ -11,7 +11,7 @@ from commands import free_port, is_gone, rows, scrape, summary, wait_until
 from distrl.runtime.storage.directory import RunDirectory
 
 STEPS, ACTORS = "distrl_env_steps_total", "distrl_actors_connected"
-ENDLESS = ("steps=1e9", "run_dir=run", "compile=traced")
+ENDLESS = ("steps=1e9", "run_dir=run", "compile=traced", "learner_threads=1")
 
 
 def saved_progress():

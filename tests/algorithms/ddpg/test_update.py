@@ -11,6 +11,7 @@ from torch import distributions, nn
 
 from distrl.algorithms.ddpg.loss import squashed_sample
 from distrl.algorithms.ddpg.update import Update
+from distrl.compute.device import computing_on
 from distrl.core.parameters import section
 from distrl.replay.sampler import Transitions
 from distrl.runtime.blueprint import Blueprint
@@ -157,7 +158,8 @@ def test_the_whole_update_is_one_graph_that_equals_eager_torch(keys, mode, devic
 
 
 def test_the_native_update_equals_eager_torch(needs_compiler):
-    (eager, _), (native, figures) = (trained("algorithm=ddpg", mode=one) for one in ("eager", "native"))
+    with computing_on("cpu", 2):  # the other tests build for one thread
+        (eager, _), (native, figures) = (trained("algorithm=ddpg", mode=one) for one in ("eager", "native"))
     assert figures["native_step"] == 1
     for name, value in eager.snapshot().learning.items():
         np.testing.assert_allclose(
