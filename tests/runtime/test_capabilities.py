@@ -8,6 +8,7 @@ from distrl.runtime.evaluation import evaluate
 from distrl.runtime.policy import load_checkpoint
 
 SHORT = {"ppo": {"batch_size": 256, "rollout_length": 16, "minibatch_size": 64}}
+BRISK = {"epochs": 4, "learning_rate": {"start": 4e-3, "end": 4e-4}}
 
 
 def score(env, steps, episodes=200, **keys):
@@ -21,8 +22,9 @@ def test_memory_balances_cartpole_without_its_velocities():
 
 
 def test_masks_learn_taxi_in_steps_that_are_too_few_without():
-    assert score("Taxi-v4", 8e4, 50, run_dir="masked") > -20
-    assert score("Taxi-v4", 8e4, 50, action_mask="none") < -60
+    ppo = BRISK | {"minibatch_size": 512}
+    assert score("Taxi-v4", 8e4, 50, ppo=ppo, run_dir="masked") > -20
+    assert score("Taxi-v4", 8e4, 50, ppo=ppo, action_mask="none") < -60
 
     policy, env, total = distrl.load_policy("masked"), gymnasium.make("Taxi-v4"), 0
     for seed in range(50):  # a program that passes no mask relies on the policy's guess
@@ -71,20 +73,21 @@ def test_a_second_signal_counts_with_its_own_weight_and_discount(harvest, sows):
 
 
 def test_novelty_opens_a_lock_that_chance_does_not():
-    keys = {"ppo": {"batch_size": 512, "rollout_length": 32, "minibatch_size": 128}}
+    keys = {"ppo": {"batch_size": 512, "rollout_length": 32, "minibatch_size": 256}}
     assert score("lessons:Lock", 6e4, 1, connectors=["rnd"], **keys) == 1
     assert score("lessons:Lock", 6e4, 1, **keys) == 0
 
 
 def test_masks_memory_and_images_combine():
     small = {"encoder_width": 32, "hidden": [32]}
+    ppo = SHORT["ppo"] | BRISK | {"minibatch_size": 128}
     # Without any one of the three, the most that a policy can expect is 0.5.
-    assert score("lessons:Recall", 24_000, network=small | {"memory": 16}, **SHORT) > 0.9
+    assert score("lessons:Recall", 24_000, network=small | {"memory": 16}, ppo=ppo, stop_return=0.98) > 0.9
 
 
 def test_agents_who_come_and_go_each_have_a_memory_of_their_own():
-    assert score("lessons:Shifts", 1e4, network={"memory": 16, "shared": True}, **SHORT) > 0.95
-    assert score("lessons:Shifts", 1e4, **SHORT) < 0.45
+    assert score("lessons:Shifts", 5000, network={"memory": 16, "shared": True}, **SHORT) > 0.95
+    assert score("lessons:Shifts", 5000, **SHORT) < 0.45
 
 
 def test_discrete_and_continuous_actions_are_learned_together():
