@@ -1,13 +1,17 @@
 """`python -m benchmarks.learning [NAME ...]`: learning checks too long for tests, each beside a control."""
 
 import sys
+from math import inf
 from statistics import fmean
+
+import gymnasium as gym
 
 from benchmarks.scores import SEEDS, score
 
 _EPISODES = 100
 _MINATAR = "env=minatar.gym:BaseEnv env_args.game=breakout"
 _SHORT_SIGHT = "gamma=0.9"  # an episode of simple_spread has 25 steps
+_BLIND = "env=benchmarks.learning:blind_cartpole steps=1e5 deterministic=true"
 
 # `steps=1` makes one update. simple_spread has three agents, so a lone one gets a third of the steps.
 CHECKS = {
@@ -16,7 +20,15 @@ CHECKS = {
         f"env=mpe2.simple_spread_v4:parallel_env {_SHORT_SIGHT} steps=4.5e5",
         f"env=benchmarks.controls:LoneAgent {_SHORT_SIGHT} steps=1.5e5",
     ),
+    "memory": (f"{_BLIND} network.memory=32 network.shared=true", _BLIND),
 }
+# Where a task has a known solution: what the trained runs' mean must exceed, and the control's stay below.
+BOUNDS = {"memory": (300, 80)}
+
+
+def blind_cartpole():
+    positions = gym.spaces.Box(-5, 5, (2,))
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda state: state[::2], positions)
 
 
 def main(names: list[str]) -> None:
@@ -28,10 +40,11 @@ def main(names: list[str]) -> None:
         print(name, flush=True)
         trained, control = ([score(one.split(), seed, _EPISODES) for seed in range(SEEDS)] for one in configs)
         print(f"mean {fmean(trained):.1f}, control {fmean(control):.1f}", flush=True)
-        if min(trained) <= max(control):
+        least, most = BOUNDS.get(name, (-inf, inf))
+        if min(trained) <= max(control) or fmean(trained) <= least or fmean(control) >= most:
             failed.append(name)
     if failed:
-        sys.exit(f"Not every seed beat the control: {', '.join(failed)}")
+        sys.exit(f"A seed did not beat the control, or a mean is out of bounds: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -16,11 +16,6 @@ def score(env, steps, episodes=200, **keys):
     return evaluate(load_checkpoint(run.dir, "latest"), episodes, 0, False, None).mean_return
 
 
-def test_memory_balances_cartpole_without_its_velocities():
-    assert score("lessons:blind_cartpole", 1e5, 10, network={"memory": 32, "shared": True}) > 300
-    assert score("lessons:blind_cartpole", 1e5, 10) < 80
-
-
 def test_masks_learn_taxi_in_steps_that_are_too_few_without():
     ppo = BRISK | {"minibatch_size": 512}
     assert score("Taxi-v4", 8e4, 50, ppo=ppo, run_dir="masked") > -20

@@ -163,11 +163,6 @@ class Order(gym.Env):
         return self.wish, -wrong - abs(action["amount"][0] - 11 - self.wish), True, False, {}
 
 
-def blind_cartpole():
-    positions = spaces.Box(-5, 5, (2,))
-    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda state: state[::2], positions)
-
-
 class Unequal(Shifts):
     def action_space(self, agent):
         return spaces.Discrete(3 if agent == "a" else 4)
