@@ -21,9 +21,10 @@ CHECKS = {
         f"env=benchmarks.controls:LoneAgent {_SHORT_SIGHT} steps=1.5e5",
     ),
     "memory": (f"{_BLIND} network.memory=32 network.shared=true", _BLIND),
+    "pendulum": ("ddpg-pendulum", "ddpg-pendulum steps=1"),
 }
 # Where a task has a known solution: what the trained runs' mean must exceed, and the control's stay below.
-BOUNDS = {"memory": (300, 80)}
+BOUNDS = {"memory": (300, 80), "pendulum": (-250, -900)}
 
 
 def blind_cartpole():

@@ -3,10 +3,10 @@
 import time
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
 from commands import free_port, rows, scrape, summary, wait_until
+from lessons import Echo
 
 import distrl
 from distrl.runtime.storage.directory import RunDirectory
@@ -15,19 +15,20 @@ SMALL = {"network": {"hidden": [8]}, "compile": "traced", "learner_threads": 1}
 KEYS = ("env=Pendulum-v1", "algorithm=ddpg", "network.hidden=[8]", "compile=traced", "learner_threads=1")
 
 
-def test_ddpg_swings_the_pendulum_up_and_evaluates_itself_on_an_actor():
-    keys = SMALL | {"network": {"hidden": [64, 64]}, "ddpg": {"batch_size": 64}}
-    run = distrl.train("ddpg-pendulum", eval_every=500, deterministic=True, **keys)
-    policy, env, total = distrl.load_policy(run.dir), gymnasium.make("Pendulum-v1"), 0
+def test_ddpg_learns_and_evaluates_itself_on_an_actor():
+    keys = SMALL | {"network": {"hidden": [32, 32]}, "views": {"obs": "-1:0"}, "deterministic": True}
+    keys |= {"ddpg": {"batch_size": 64, "warmup_steps": 500, "tau": 0.1}, "eval_episodes": 100}
+    run = distrl.train(env="lessons:Echo", algorithm="ddpg", steps=2000, eval_every=250, **keys)
+    policy, env, total = distrl.load_policy(run.dir), Echo(), 0
     for seed in range(10):
         observation, _ = env.reset(seed=seed)
         policy.reset()
-        for _ in range(200):
+        for _ in range(2):
             observation, reward, *_ = env.step(policy.act(observation))
             total += reward / 10
-    assert total > -250
+    assert total > -0.15
     returns = [row["eval_return"] for row in rows(run.dir) if "eval_return" in row]
-    assert returns[0] < -900 < -400 < returns[-1] == run.summary["eval_return"]
+    assert returns[0] < -0.4 < -0.15 < returns[-1] == run.summary["eval_return"]
     assert rows(run.dir)[-1].keys() >= {
         *("policy_loss", "critic_loss", "policy_gradient_norm", "critic_gradient_norm", "mean_q"),
         *("mean_target_q", "noise_scale", "replay_fill"),
