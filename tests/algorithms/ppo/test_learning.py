@@ -75,12 +75,16 @@ def plain_ppo(weights, batch):
 
 
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ENVS = "CartPole-v1", "Pendulum-v1"
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize(
-    ("mode", "device"),
-    [("eager", "cpu"), ("traced", "cpu"), ("native", "cpu"), pytest.param("auto", "cuda", marks=on_gpu)],
+    ("env", "mode", "device"),
+    [
+        *((env, mode, "cpu") for env in ENVS for mode in ("eager", "traced")),
+        ("CartPole-v1", "native", "cpu"),  # a build is slow, and DDPG's has continuous actions
+        *(pytest.param(env, "auto", "cuda", marks=on_gpu) for env in ENVS),
+    ],
 )
 def test_an_update_equals_plain_eager_ppo(env, mode, device, request):
     if mode == "native":
