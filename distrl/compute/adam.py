@@ -1,4 +1,4 @@
-"""Gradient clipping and Adam on flat vectors, in operations that a graph can hold."""
+"""Gradient clipping and Adam on flat vectors."""
 
 import math
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def clip_norm(gradient: Tensor, max_norm: float | None) -> tuple[Tensor, Tensor]
 def adam_step(
     parameters: Tensor, gradient: Tensor, state: AdamState, learning_rate: Tensor, epsilon: float = EPSILON
 ) -> None:
-    """Kingma and Ba (2015), algorithm 1, in place."""
+    """Kingma and Ba (2015), algorithm 1, in place, in operations that a graph can hold."""
     state.steps.add_(1)
     gradient = gradient + _NEVER_ZERO
     state.mean.lerp_(gradient, 1 - _BETA_1)
@@ -44,3 +44,18 @@ def adam_step(
     # torch leaves sqrt to Intel's MKL, which on AMD takes several times as long as these two of its own.
     spread = (state.square / square_share).rsqrt().reciprocal() + epsilon
     parameters.sub_(state.mean / spread * (learning_rate / mean_share))
+
+
+def fused_adam_step(parameters: Tensor, gradient: Tensor, state: AdamState, learning_rate: float) -> None:
+    """The same in one pass of torch's own kernel, for a step that no compiler will fuse."""
+    state.steps.add_(1)
+    torch._fused_adam_(
+        *([parameters], [gradient], [state.mean], [state.square], [], [state.steps]),
+        lr=float(learning_rate),
+        beta1=_BETA_1,
+        beta2=_BETA_2,
+        weight_decay=_NEVER_ZERO * 1e3,  # adds that times the weight to its gradient
+        eps=EPSILON,
+        amsgrad=False,
+        maximize=False,
+    )

@@ -21,7 +21,7 @@ class Trainer(Descent):
         module: nn.Module,
         loss: Callable[..., tuple[Tensor, Tensor]],
         data: Sequence[Tensor],
-        max_grad_norm: float | None,
+        max_grad_norm: float,
         mode: CompileMode,
     ) -> None:
         super().__init__(module, max_grad_norm)

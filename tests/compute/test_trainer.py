@@ -139,3 +139,13 @@ def test_convolutions_memory_indexing_and_noise_are_traced_too():
         assert trainer.step.form == mode
         vectors.append(trainer.parameters.vector)
     assert torch.equal(*vectors)
+
+
+def test_the_fused_adam_step_matches_torchs_adam():
+    gradients = torch.randn(20, 50, generator=torch.Generator().manual_seed(0))
+    own, theirs = torch.ones(50), torch.ones(50, requires_grad=True)
+    state, optimizer = AdamState.zeros_like(own), torch.optim.Adam([theirs], 0.01, eps=EPSILON)
+    for theirs.grad in gradients:
+        fused_adam_step(own, theirs.grad.clone(), state, 0.01)
+        optimizer.step()
+    torch.testing.assert_close(own, theirs.detach())

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.compute.trainer import Trainer
+from distrl.compute.adam import AdamState, fused_adam_step
+from distrl.compute.flat import FlatParameters
+from distrl.compute.step import CompiledStep
 from distrl.core.specs import Array
 from distrl.offline.models.features import Features
 
@@ -37,9 +39,10 @@ class _Layers(nn.Module):
             drawn((1, width), bound / 2) for (_, width), bound in zip(pairs, bounds, strict=True)
         )
 
-    def forward(self, x: Tensor, members: slice = slice(None)) -> Tensor:
-        for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(bias[members], x.relu_() if index else x, weight[members])
+    def forward(self, x: Tensor, members: slice | None = None) -> Tensor:
+        for index, layer in enumerate(zip(self.weights, self.biases, strict=True)):
+            weight, bias = (one[members] for one in layer) if members else layer
+            x = torch.bmm(x.relu_() if index else x, weight).add_(bias)
         return x
 
 
@@ -51,11 +54,17 @@ class Ensemble:
     ) -> None:
         self._layers, self._rng = _Layers(members, sizes, rng), rng
 
-        def total(inputs: Tensor, *labels: Tensor) -> tuple[Tensor, Tensor]:
-            each = loss(self._layers(inputs), *labels).mean(1)
-            return each.sum(), each
+        parameters = FlatParameters(self._layers)
+        self._vector, self._adam = parameters.vector, AdamState.zeros_like(parameters.vector)
 
-        self._trainer = Trainer(self._layers, total, (), None, "traced")
+        def gradient(vector: Tensor, inputs: Tensor, *labels: Tensor) -> Tensor:
+            def total() -> tuple[Tensor, Tensor]:
+                each = loss(self._layers(inputs), *labels).mean(1)
+                return each.sum(), each
+
+            return parameters.gradient(vector, total)[0]
+
+        self._gradient = CompiledStep(gradient, [self._vector], "traced")
 
     @torch.no_grad()
     def __call__(self, inputs: Array, members: slice = slice(None)) -> Array:
@@ -67,7 +76,6 @@ class Ensemble:
         """One pass in a random order over inputs and labels [member, row, ...], of whole batches."""
         members, rows = arrays[0].shape[:2]
         order = self._rng.permutation(rows).reshape(-1, 1, batch) + rows * np.arange(members)[:, None]
-        self._trainer.learning_rate.fill_(learning_rate)
         shuffled = (one.reshape(members * rows, *one.shape[2:]).take(order, 0) for one in arrays)
         for minibatch in zip(*map(torch.from_numpy, shuffled), strict=True):
-            self._trainer.step(*minibatch)
+            fused_adam_step(self._vector, self._gradient(*minibatch), self._adam, learning_rate)
