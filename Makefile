@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+D3RLPY ?= .venv-d3rlpy
 LEARNER ?= tcp://127.0.0.1:5555
 N ?= 4
 TORCH_VERSION ?= 2.13.0
@@ -22,10 +23,10 @@ define new_environment
 	else $(1)/bin/python $(PIP_INSTALL) "torch==$(TORCH_VERSION)"; fi
 endef
 
-.PHONY: help install train learner actors test lint bench
+.PHONY: help install train learner actors test lint bench bench-ope
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-9s%s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-11s%s\n", $$1, $$2}' Makefile
 
 install: $(VENV)/.base ## Build the environment in .venv; EXTRAS=mujoco,tensorboard adds extras
 	$(if $(EXTRAS),$(BIN)/python $(PIP_INSTALL) -e ".[$(EXTRAS)]")
@@ -51,6 +52,9 @@ lint: $(VENV)/.dev ## Check style, types and the order of the layers
 bench: $(VENV)/.bench $(PEERS)/.peers ## Measure speed beside other libraries; WORKS="W1 W4" picks
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS)/bin/python $(WORKS)
 
+bench-ope: $(VENV)/.bench $(D3RLPY)/.peers ## Measure the fitting of a Q model beside d3rlpy
+	$(BIN)/python -m benchmarks.ope.fitting $(D3RLPY)/bin/python
+
 $(VENV)/.base: pyproject.toml
 	$(call new_environment,$(VENV))
 	$(BIN)/python $(PIP_INSTALL) -e .
@@ -67,4 +71,10 @@ $(VENV)/.bench: $(VENV)/.base
 $(PEERS)/.peers: benchmarks/peers.txt
 	$(call new_environment,$(PEERS))
 	$(PEERS)/bin/python $(PIP_INSTALL) -r $<
+	@touch $@
+
+# d3rlpy pins an older Gymnasium than the other peers use.
+$(D3RLPY)/.peers:
+	$(call new_environment,$(D3RLPY))
+	$(D3RLPY)/bin/python $(PIP_INSTALL) d3rlpy==2.8.1
 	@touch $@
