@@ -6,6 +6,7 @@ from commands import wait_until
 from torch import nn
 
 from distrl.compute import step
+from distrl.compute.adam import EPSILON, AdamState, fused_adam_step
 from distrl.compute.device import computing_on
 from distrl.compute.native import cache_directory
 from distrl.compute.trainer import Trainer
