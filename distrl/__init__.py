@@ -73,21 +73,25 @@ def ope(
     skip_unfinished: bool = False,
     checkpoint: Literal["latest", "best"] = "latest",
     batched: bool = False,
+    action_space: Any = None,
     seed: int = 0,
 ) -> "Judgement":
     """Estimate a policy's discounted return from another's logged episodes, as `distrl ope` does.
 
     `policy` is a run's directory, a loaded policy, or any callable from an observation to an action, to a
     discrete action's probabilities, or to a distribution. With `batched` it gets many observations at once.
-    `gamma` is by default the run's, and 0.99 for a callable. `model` is "fqe", "regression", or an object
-    with `estimate_q` and `estimate_v`. `columns` maps our names to a table's. The result has `summary`, and
-    in `episodes` each episode's values.
+    `action_space` is the Gymnasium space of its actions, for a table that leaves that in doubt. `gamma` is by
+    default the run's, and 0.99 for a callable. `model` is "fqe", "regression", or an object with `estimate_q`
+    and `estimate_v`. `columns` maps our names to a table's. The result has `summary`, and in `episodes` each
+    episode's values.
     """
     from distrl.runtime.judging.hearing import Options, find_candidate, hear
 
     if not isinstance(dataset, str | os.PathLike):
         raise InputError(f"dataset is a {type(dataset).__name__}, but should be a path. Save it to a file.")
-    options = Options(estimators, gamma, folds, greedy, model, columns or {}, skip_unfinished, batched, seed)
+    options = Options(
+        estimators, gamma, folds, greedy, model, columns or {}, skip_unfinished, batched, seed, action_space
+    )
     is_path = isinstance(policy, str | os.PathLike)
     name = str(policy) if is_path else getattr(policy, "__name__", type(policy).__name__)
     (judgement,) = hear(os.fspath(dataset), {name: find_candidate(policy, checkpoint)}, options)

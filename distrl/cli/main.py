@@ -152,8 +152,8 @@ def evaluate(
 
 @app.command()
 def ope(
-    dataset: Annotated[
-        str,
+    words: Annotated[
+        list[str],
         typer.Argument(
             metavar="DATASET", help="A recording, a table (CSV, Parquet, JSON lines) or Minari's."
         ),
@@ -161,7 +161,6 @@ def ope(
     policy: Annotated[
         list[str], typer.Option(metavar="RUN_DIR", help="A run or a checkpoint file. Several give a ranking.")
     ],
-    more_estimators: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     estimator: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME ...", help="Among dm, is, wis, dr and wdr. [default: all]"),
@@ -188,17 +187,9 @@ def ope(
     _default_to_one_thread()
     from distrl.cli import ope as report
     from distrl.cli.stages import shown_stages
-    from distrl.offline.estimators import ESTIMATORS
     from distrl.runtime.judging.hearing import Options, find_candidate, hear
 
-    for word in more_estimators or ():
-        if not estimator or os.path.exists(word):
-            raise InputError(
-                f"'{word}' is one argument too many. Give one dataset, and --policy before each policy."
-            )
-    names = [
-        name for one in (*(estimator or ESTIMATORS), *(more_estimators or ())) for name in one.split(",")
-    ]
+    dataset, names = report.dataset_and_estimators(words, estimator or ())
     columns = report.column_names(column or ())
     if per_episode:
         report.require_writable(per_episode)

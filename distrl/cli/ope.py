@@ -16,6 +16,18 @@ log = logging.getLogger(__name__)
 Summary = dict[str, Any]
 
 
+def dataset_and_estimators(words: Sequence[str], flagged: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """A flag takes one value, so the rest of `--estimator dm dr` arrive among the arguments."""
+    others = [word for word in words if not (flagged and word.lower() in ESTIMATORS)] or [words[0]]
+    if len(others) > 1:
+        raise InputError(
+            f"Both '{others[0]}' and '{others[1]}' stand where the dataset does. Give one, with --policy "
+            f"before each policy, and estimators among {', '.join(ESTIMATORS)}."
+        )
+    names = [name for one in (*flagged, *words) if one is not others[0] for name in one.split(",")]
+    return others[0], names or ESTIMATORS
+
+
 def column_names(flags: Sequence[str]) -> dict[str, str]:
     pairs = [flag.partition("=") for flag in flags]
     for flag, (ours, _, theirs) in zip(flags, pairs, strict=True):
@@ -56,10 +68,8 @@ def as_text(summaries: list[Summary]) -> str:
     lines.append("")
     for (covers, misses), names in scopes.items():
         lines.append(f"The intervals of {', '.join(names)} cover {covers}. They do not cover {misses}.")
-    if behavior <= 0:
-        lines.append(
-            "There is no ratio, since the behaviour policy's return is not positive. Use the difference."
-        )
+    if all(one[name]["v_gain"] is None for one in summaries for name in estimators):
+        lines.append("There is no ratio, since the logs' return is not clearly positive. Use the difference.")
     return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
 
 
@@ -114,6 +124,7 @@ def _policy_lines(summary: Summary) -> list[str]:
     if (effective := found["effective_sample_size"]) is not None:
         lines.append(
             f"Effective sample size: {effective:,.1f}. Largest weight: {found['largest_weight']:.3g}."
+            f" Mean weight: {found['mean_weight']:.3g}."
         )
     return [*lines, f"Actions that the logs barely support: {found['unsupported_share']:.1%}."]
 

@@ -23,7 +23,7 @@ _LARGEST_PEAK = 65535  # a wider bound says nothing about the scale of an image
 
 
 def describe(observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> Spaces:
-    spaces = Spaces(observation=tuple(_parts(observation_space, ())), action=_actions(action_space, "action"))
+    spaces = Spaces(observation=tuple(_parts(observation_space, ())), action=describe_actions(action_space))
     if not any(part.column.size for part in spaces.observation):
         raise InputError("The environment's observation space is empty. Give it at least one value.")
     if not spaces.layout.size:
@@ -93,11 +93,11 @@ def _parts(space: gym.Space[Any], path: tuple[str | int, ...]) -> Iterator[Obser
         )
 
 
-def _actions(space: gym.Space[Any], name: str) -> Actions:
+def describe_actions(space: gym.Space[Any], name: str = "action") -> Actions:
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple) and len(space.spaces):
         keys = tuple(space.keys()) if isinstance(space, gym.spaces.Dict) else None
         inner: Any = space
-        parts = (_actions(inner[key], f"{name}[{key!r}]") for key in keys or range(len(space)))
+        parts = (describe_actions(inner[key], f"{name}[{key!r}]") for key in keys or range(len(space)))
         return NestedActions(keys=keys, parts=tuple(parts))
     if isinstance(space, gym.spaces.Discrete):
         return DiscreteActions(size=int(space.n), start=int(space.start))

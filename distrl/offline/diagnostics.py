@@ -1,15 +1,17 @@
 """Whether the logs can tell a policy's value, in figures and in words."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from distrl.core.specs import Array
 from distrl.offline.estimators import LARGEST_LOG_WEIGHT, log_weights
 from distrl.offline.models.fitting import Fitting
 from distrl.offline.models.problem import Problem, Scores
 
 LARGEST_SUPPORTED_RATIO = 20.0
-_TOLERATED_SHARE = 0.05
+_TOLERATED_SHARE, _TOLERATED_LOSS, _TOLERATED_BIAS = 0.05, 0.25, 0.02
 _FEWEST_EFFECTIVE_EPISODES = 50
 
 
@@ -27,9 +29,7 @@ def diagnose(problem: Problem, fitting: Fitting) -> Diagnostics:
     episodes, log_ratio = problem.episodes, problem.target.log_ratio
     if log_ratio is None:
         return Diagnostics(fitting.unsupported_share(LARGEST_SUPPORTED_RATIO), 0.0)
-    # Over logged steps, the mean of the ratios up to a bound is the target's probability of such actions.
-    supported = np.exp(np.where(log_ratio <= np.log(LARGEST_SUPPORTED_RATIO), log_ratio, -np.inf))
-    share, error = max(1 - supported.mean(), 0), supported.std() / np.sqrt(episodes.steps)
+    share, error = _unsupported(log_ratio)
     logs = log_weights(episodes, log_ratio)[episodes.is_last]
     weights, effective = np.exp(np.minimum(logs, LARGEST_LOG_WEIGHT)), 0.0
     if np.isfinite(logs.max()):
@@ -38,31 +38,44 @@ def diagnose(problem: Problem, fitting: Fitting) -> Diagnostics:
     return Diagnostics(*map(float, (share, error, effective, weights.max(), weights.mean())))
 
 
-def warnings(problem: Problem, found: Diagnostics, scores: Scores | None, weighted: list[str]) -> list[str]:
-    """`weighted` names the estimators in use that rest on the weights."""
+def warnings(
+    problem: Problem,
+    found: Diagnostics,
+    scores: Scores | None,
+    weighted: list[str],
+    fields: Mapping[str, Any],
+) -> list[str]:
+    """`weighted` names the estimators in use that rest on the weights, and `fields` has their results."""
     episodes, said = problem.episodes, []
-    if found.unsupported_share - 2 * found.unsupported_error > _TOLERATED_SHARE:
+    effective = found.effective_sample_size or 0.0
+    has_sound_weights = effective >= min(_FEWEST_EFFECTIVE_EPISODES, 0.9 * episodes.count)
+    if gap := _gap(problem, found, has_sound_weights):
         said.append(
-            f"The logs barely support {found.unsupported_share:.0%} of the target's actions, so no estimate "
-            "can be trusted: dm guesses their value, and the others miss it. Log a policy that explores "
-            "more, or one nearer to the target."
+            f"The logs barely support {gap}, so no estimate can be trusted: dm guesses their value, and the "
+            "others miss it. Log a policy that explores more, or one nearer to the target."
         )
-    effective = found.effective_sample_size
-    if (
-        weighted
-        and effective is not None
-        and effective < min(_FEWEST_EFFECTIVE_EPISODES, 0.9 * episodes.count)
-    ):
+    if weighted and not has_sound_weights:
+        instead = "use --model fqe" if "dm" in weighted else "rely on dm"
         said.append(
             f"The weights leave an effective {effective:.1f} of {episodes.count:,} episodes, so the values "
-            f"and intervals of {', '.join(weighted)} are unreliable. Log more episodes, or rely on dm."
+            f"and intervals of {', '.join(weighted)} are unreliable. Log more episodes, or {instead}."
+        )
+    if has_sound_weights and not gap and _disagree(fields):
+        said.append(
+            f"dm and dr ({fields['dr']['v_target']:.4g}) disagree beyond their intervals, and the weights "
+            "are sound, so the Q model is biased. Rely on dr."
         )
     if episodes.count < _FEWEST_EFFECTIVE_EPISODES // 2:
         said.append(f"With only {episodes.count} episodes the intervals are too narrow. Log more.")
-    if scores and not scores.has_converged:
+    if scores and scores.guessed_share > _TOLERATED_SHARE and not gap:
         said.append(
-            "The Q model has not converged, so dm may be far off. Lower --gamma, or log episodes nearer to "
-            "the target's."
+            f"The logs hardly ever show {scores.guessed_share:.0%} of the target's actions in their states, "
+            "so dm guesses their value. Log more episodes."
+        )
+    if scores and not scores.has_converged:
+        lower = ", or lower --gamma" if episodes.steps > episodes.count else ""
+        said.append(
+            f"The Q model has not converged, so dm may be far off. Log more, nearer to the target{lower}."
         )
     if early := int((episodes.is_cut & (episodes.lengths != problem.limit)).sum()):
         said.append(
@@ -70,3 +83,33 @@ def warnings(problem: Problem, found: Diagnostics, scores: Scores | None, weight
             "as the end, so they miss what would have followed."
         )
     return said
+
+
+def _gap(problem: Problem, found: Diagnostics, has_sound_weights: bool) -> str | None:
+    """What the logs barely support. One step can decide an episode, and be lost in the share of all."""
+    if found.unsupported_share - 2 * found.unsupported_error > _TOLERATED_SHARE:
+        return f"{found.unsupported_share:.0%} of the target's actions"
+    episodes, log_ratio = problem.episodes, problem.target.log_ratio
+    if log_ratio is None:
+        return None
+    share, error = _unsupported(log_ratio[episodes.starts])
+    if episodes.count >= _FEWEST_EFFECTIVE_EPISODES and share - 3 * error > _TOLERATED_SHARE:
+        return f"{share:.0%} of the target's first actions"
+    if has_sound_weights and found.mean_weight and found.effective_sample_size:
+        variance = max(1 / found.effective_sample_size - 1 / episodes.count, 0)
+        if found.mean_weight * (1 + 3 * np.sqrt(variance)) < 1 - _TOLERATED_LOSS:
+            return f"some actions in {1 - found.mean_weight:.0%} of the target's episodes"
+    return None
+
+
+def _unsupported(log_ratio: Array) -> tuple[float, float]:
+    """Over logged steps, the mean of the ratios up to a bound is the target's probability of such actions."""
+    supported = np.exp(np.where(log_ratio <= np.log(LARGEST_SUPPORTED_RATIO), log_ratio, -np.inf))
+    return max(1 - supported.mean(), 0), supported.std() / np.sqrt(len(supported))
+
+
+def _disagree(fields: Mapping[str, Any]) -> bool:
+    if not ("dm" in fields and "dr" in fields):
+        return False
+    lows, highs = zip(fields["dm"]["interval"], fields["dr"]["interval"], strict=True)
+    return bool(max(lows) - min(highs) > _TOLERATED_BIAS * abs(fields["dr"]["v_target"]))

@@ -97,8 +97,11 @@ class Bootstrap:
         moved: Array = mean - size * first.resampled * stretch
         return moved
 
-    def normalized(self, terms: Array, log_weight: Array) -> Mean:
-        """The same with self-normalised weights, which each resample normalises anew."""
+    def normalized(self, terms: Array, log_weight: Array, unweighted: float = 0.0) -> Mean:
+        """The same with self-normalised weights, which each resample normalises anew.
+
+        Once no episode has weight left, the plain mean of the terms counts `unweighted` times.
+        """
         episodes, discounted = self._episodes, self._discount * terms
         (counted,) = (self._discount > _NEGLIGIBLE_DISCOUNT).nonzero()
         counted = counted[episodes.time[counted].argsort(kind="stable")]
@@ -117,10 +120,12 @@ class Bootstrap:
             totals, ended = np.logaddexp(running, kept[:, :-1]), kept[:, -1:]
             weights = _share(totals, totals.max(0), _LEAST_LOG_SHARE)  # [group, time]
             scaled = _share(own, totals[group, time]) * weights[group, time]
-            sums = np.zeros_like(weights)
+            sums, plain = np.zeros((2, *weights.shape))
             np.add.at(sums, (group, time), scaled * discounted[rows])
-            shares[rows] = _divided(scaled, weights.sum(0)[time])
-            resampled += _divided(self._counts @ sums, self._counts @ weights).sum(1)
+            np.add.at(plain, (group, time), unweighted * discounted[rows])
+            shares[rows] = _divided(scaled, weights.sum(0)[time], unweighted / episodes.count)
+            even = self._counts @ plain / self._sizes[:, None]
+            resampled += _divided(self._counts @ sums, self._counts @ weights, even).sum(1)
         each = np.add.reduceat(shares * discounted, episodes.starts) * episodes.count
         return Mean(float(each.mean()), resampled, each)
 
@@ -130,7 +135,5 @@ def _share(log_part: Array, log_whole: Array, least: float = -np.inf) -> Array:
     return np.where(np.isneginf(log_part), 0, np.exp(np.maximum(gap, least)))
 
 
-def _divided(sums: Array, weights: Array) -> Array:
-    """Where no episode has weight left, the logs say nothing."""
-    quotient: Array = sums / np.where(weights > 0, weights, 1)
-    return quotient
+def _divided(sums: Array, weights: Array, otherwise: Array | float) -> Array:
+    return np.where(weights > 0, sums / np.where(weights > 0, weights, 1), otherwise)

@@ -15,6 +15,7 @@ from distrl.offline.models.problem import Problem, Scores
 from distrl.offline.target import Target
 
 _SKEWED = ("is", "dr")  # plain means of terms with no bound
+_ROUNDING = 1e-6  # of the sizes of an episode's rewards, which may have been float32
 _COVERS = "chance in which episodes were logged"
 _MISSES = "wrong probabilities, actions and large weights that the logs lack, or a changed environment"
 _DM_MISSES = "the Q model's bias, which grows where the logs are thin, or a changed environment"
@@ -51,13 +52,22 @@ def judge(target: Target, method: Method, advance: Callable[[float], None]) -> J
     scores = fitting.scores(method.model) if NEED_MODEL.intersection(usable) else None
     bootstrap = Bootstrap(episodes, method.gamma, resampling_rng)
     behavior = bootstrap.discounted(episodes.reward)
-    means = _estimates(problem, bootstrap, scores, usable)
+    checks = ["dr"] if scores and target.log_ratio is not None else []  # dm is held against it
+    means = _estimates(problem, bootstrap, scores, {*usable, *checks})
     if scores and "dm" in means:
         means["dm"] = _with_fitting_error(means["dm"], scores.fold_values, spread_rng)
+    # A ratio to a return that is not clearly positive could have any size, and point the wrong way.
+    rounding = _ROUNDING * bootstrap.discounted(np.abs(episodes.reward)).episodes
+    has_gain = behavior.value > rounding.mean() and _interval(behavior, None)[0] >= 0
+    fields = {
+        name: _fields(behavior, means.get(name), bootstrap if name in _SKEWED else None, has_gain)
+        for name in {*method.estimators, *checks}
+    }
     found = diagnose(problem, fitting)
-    summary: dict[str, Any] = {}
+    weighted = [name for name in usable if name in NEED_RATIOS or method.model == "regression"]
+    summary: dict[str, Any] = {"target": target.kind}
     for name in method.estimators:
-        summary[name] = _fields(behavior, means.get(name), bootstrap if name in _SKEWED else None)
+        summary[name] = fields[name]
         if name not in means:
             summary[name]["unavailable"] = target.why_no_ratio
         elif name == "dm":
@@ -74,18 +84,22 @@ def judge(target: Target, method: Method, advance: Callable[[float], None]) -> J
         "model": scores
         and {"kind": scores.kind, "folds": len(scores.fold_values), "converged": scores.has_converged},
         "diagnostics": found._asdict(),
-        "warnings": warnings(problem, found, scores, [name for name in usable if name in NEED_RATIOS]),
+        "warnings": warnings(problem, found, scores, weighted, fields),
     }
     columns = {"episode_id": list(episodes.ids), "length": episodes.lengths, "v_behavior": behavior.episodes}
-    for name, mean in means.items():
-        columns[f"{name}_v_target"] = mean.episodes
-        columns[f"{name}_v_delta"] = mean.episodes - behavior.episodes
-        columns[f"{name}_v_gain"] = mean.episodes / np.where(behavior.episodes > 0, behavior.episodes, np.nan)
+    positive = np.where(behavior.episodes > rounding, behavior.episodes, np.nan)
+    for name in usable:
+        each = means[name].episodes
+        columns |= {
+            f"{name}_v_target": each,
+            f"{name}_v_delta": each - behavior.episodes,
+            f"{name}_v_gain": each / positive,
+        }
     return Judgement(summary, columns)
 
 
 def _estimates(
-    problem: Problem, bootstrap: Bootstrap, scores: Scores | None, names: list[str]
+    problem: Problem, bootstrap: Bootstrap, scores: Scores | None, names: set[str]
 ) -> dict[str, Mean]:
     episodes, log_ratio, means = problem.episodes, problem.target.log_ratio, {}
     weights = None if log_ratio is None else log_weights(episodes, log_ratio)
@@ -95,9 +109,10 @@ def _estimates(
             terms = episodes.reward + problem.gamma * following(episodes, scores.v) - scores.q
             means[name] = direct = bootstrap.mean(scores.v[episodes.starts])
         if weights is not None and name in NEED_RATIOS:
-            weighted = (bootstrap.normalized if name.startswith("w") else bootstrap.discounted)(
-                terms, weights
-            )
+            if name in _SKEWED:
+                weighted = bootstrap.discounted(terms, weights)
+            else:  # with no weight left, wis has only the logs' own rewards to go by, and wdr has its model
+                weighted = bootstrap.normalized(terms, weights, unweighted=name == "wis")
             means[name] = direct.plus(weighted) if direct else weighted
     return means
 
@@ -110,8 +125,9 @@ def _with_fitting_error(mean: Mean, fold_values: Array, rng: np.random.Generator
     return mean._replace(resampled=mean.resampled + error * rng.standard_t(folds - 1, len(mean.resampled)))
 
 
-def _fields(behavior: Mean, target: Mean | None, studentizing: Bootstrap | None) -> dict[str, Any]:
-    """A ratio to a return that is not positive would point the wrong way, so there is none."""
+def _fields(
+    behavior: Mean, target: Mean | None, studentizing: Bootstrap | None, has_gain: bool
+) -> dict[str, Any]:
     empty = dict.fromkeys(("v_target", "v_gain", "v_delta", "interval", "delta_interval"))
     if target is None:
         return {"v_behavior": behavior.value, **empty}
@@ -119,7 +135,7 @@ def _fields(behavior: Mean, target: Mean | None, studentizing: Bootstrap | None)
     return {
         "v_behavior": behavior.value,
         "v_target": target.value,
-        "v_gain": target.value / behavior.value if behavior.value > 0 else None,
+        "v_gain": target.value / behavior.value if has_gain else None,
         "v_delta": delta.value,
         "interval": _interval(target, studentizing),
         "delta_interval": _interval(delta, studentizing),

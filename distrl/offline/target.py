@@ -20,6 +20,7 @@ class Target:
     """It has `shares` if an action is one choice, and else `draws`. Actions are `ActionValues` rows."""
 
     episodes: Episodes
+    kind: str  # stochastic or greedy; given, of a callable that returns actions
     actions: Actions
     seen: Arrays  # [step, ...] all that the future depends on: the observation, and the policy's memory
     columns: Columns  # describe `seen`

@@ -9,6 +9,7 @@ from distrl.runtime.config.resolution import Request
 from distrl.runtime.config.schema import Config
 from distrl.runtime.config.sources import Given
 from distrl.runtime.judging.appraiser import require_judgeable
+from distrl.runtime.judging.archivist import recording_path
 from distrl.runtime.model import Model
 from distrl.runtime.storage.directory import RunDirectory
 from distrl.telemetry.catalog import ACTOR_PHASES
@@ -22,6 +23,8 @@ def rehearse(given: Given) -> tuple[Config, Blueprint]:
     request = Request(given)
     stored = RunDirectory(request.run_dir).resume_point()
     config = request.resumed(stored.config, stored.spaces) if stored else request.new_run
+    if config.record:
+        recording_path(config)
     small = config.model_copy(update={"envs_per_actor": min(config.envs_per_actor, _MOST_ENVS)})
     with (
         closing(Model(config, request.spaces, Hardware("cpu", "eager"), None)) as model,

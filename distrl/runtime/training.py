@@ -135,7 +135,7 @@ class _Start:
         progress.starts += 1
         require_judgeable(model.policy_snapshot())
         archivist = self._hold(Archivist(config, spaces)) if config.record else None
-        appraiser = self._hold(Appraiser())
+        appraiser = self._hold(Appraiser(self._directory.appraisal))
         saver = Saver(
             self._directory, config.checkpoint_seconds, model.snapshot, model.archive, appraiser.submit
         )

@@ -99,6 +99,11 @@ def test_a_run_refuses_a_dataset_that_does_not_fit_before_it_starts(runs):
     assert not Path("run/checkpoints").exists()
 
 
+def test_a_run_does_not_record_over_its_own_files():
+    with pytest.raises(distrl.InputError, match="needs for itself"):
+        distrl.train(TRAIN, run_dir="run", record="run/metrics.jsonl")
+
+
 def test_a_run_exports_estimates_and_its_recording_survives_a_kill(commands):
     logs, port = (
         write_table("lake.csv", LAKE.log(LAKE.soft_best(0.5), 1000, np.random.default_rng(0))),

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from logged import episodes_of, write_table
 
 import distrl
@@ -56,6 +57,9 @@ def test_a_policy_with_state_is_reset_before_each_episode():
         (lambda state: "left", "returned 'left'.*Return an action"),
         (lambda state: (1, None), r"returned \(1, None\)"),
         (lambda state: [0.5, 0.5] if state else 0, "answer for row 4 differs"),
+        (lambda state: (1, 0.0), "has several parts"),
+        (lambda state: 0.8, "whole numbers that lie close together"),
+        (lambda state: {"left": 0.5, "right": 0.5}, r"should have \['0', '1'\]"),
         (7, "should be a run's directory, or a callable"),
     ],
 )
@@ -67,3 +71,14 @@ def test_a_wrong_answer_is_named(logs, policy, message):
 def test_a_policys_own_error_shows_its_lines(logs):
     with pytest.raises(distrl.RunError, match=r"(?s)policy '<lambda>' failed.*ZeroDivisionError"):
         value(logs, lambda state: 1 // 0)
+
+
+def test_probabilities_by_key_go_by_their_keys(logs):
+    assert value(logs, lambda state: {1: 0.8, 0: 0.2}) == pytest.approx((0.2 + 1.6 + 0.8 + 6.4) / 2)
+
+
+def test_whole_numbers_are_continuous_if_they_lie_far_apart_or_the_space_says_so(logs):
+    prices = write_table("prices.csv", episodes_of([1, 1], [0, 0], [1000, 30_000], [1, 2], [1e-4] * 2))
+    for table, options in ((prices, {}), (logs, {"action_space": Box(0, 1, (1,))})):
+        with pytest.raises(distrl.InputError, match="no density for its continuous actions"):
+            value(table, lambda state: 1.0, **options)

@@ -62,7 +62,9 @@ def naive_normalized(lengths, ratios, terms, gamma, counts):
     for t in range(max(lengths)):
         now = counts * [one[min(t, len(one) - 1)] for one in weights]
         paid = [terms[start + t] if t < n else 0 for start, n in zip(starts, lengths, strict=True)]
-        total += gamma**t * (now @ paid) / now.sum() if now.sum() else 0
+        total += (
+            gamma**t * (now @ paid) / now.sum() if now.sum() else gamma**t * (counts @ paid) / counts.sum()
+        )
     return total
 
 
@@ -75,7 +77,7 @@ def test_self_normalised_sums_and_their_resamples_match_a_loop(seed):
     logs = episodes_of(lengths, np.zeros(steps), np.zeros(steps), rng.normal(size=steps))
     bootstrap = Bootstrap(logs, gamma, rng)
     with np.errstate(divide="ignore"):
-        found = bootstrap.normalized(logs.reward, log_weights(logs, np.log(ratios)))
+        found = bootstrap.normalized(logs.reward, log_weights(logs, np.log(ratios)), unweighted=1)
     assert found.value == pytest.approx(naive_normalized(lengths, ratios, logs.reward, gamma, np.ones(7)))
     for resample in (0, RESAMPLES - 1):
         counts = bootstrap._counts[resample, bootstrap._group]
@@ -100,3 +102,16 @@ def test_resampling_many_episodes_in_groups_gives_the_standard_error_of_their_me
     )
     resampled = Bootstrap(logs, 0.99, rng).discounted(logs.reward).resampled
     assert resampled.std() == pytest.approx(3 / np.sqrt(count), rel=0.1)
+
+
+def test_a_return_that_is_zero_but_for_rounding_has_no_ratio():
+    logs = write_table("logs.csv", episodes_of([3] * 4, [0] * 12, [0] * 12, [0.1, 0.2, -0.3] * 4, [0.5] * 12))
+    judged = distrl.ope(logs, lambda observation: 0, estimators="is", gamma=1)
+    assert judged.summary["is"]["v_behavior"] > 0 and judged.summary["is"]["v_gain"] is None
+    assert np.isnan(judged.episodes["is_v_gain"]).all()
+
+
+def test_costs_do_not_vanish_from_wis_when_no_episode_has_weight_left():
+    logs = write_table("logs.csv", episodes_of([4] * 3, [0] * 12, [0, 1, 0, 0] * 3, [-1] * 12, [0.5] * 12))
+    found = distrl.ope(logs, lambda observation: 0, estimators="wis", gamma=1).summary["wis"]
+    assert [found["v_target"], *found["interval"]] == pytest.approx([-4] * 3)

@@ -94,3 +94,31 @@ def test_too_few_episodes_for_the_folds_are_refused_unless_no_model_is_needed():
     with pytest.raises(distrl.InputError, match=r"too few episodes: 4, where 5 folds need 5.*--folds 4"):
         judged(logs, TARGET)
     assert "only 4 episodes" in judged(logs, TARGET, ["wis"])["warnings"][-1]
+
+
+def test_a_reward_that_is_paid_at_one_step_is_not_spread_over_the_others():
+    rng, is_last = np.random.default_rng(0), np.arange(6000) % 30 == 29
+    state, action = rng.integers(3, size=6000), rng.integers(2, size=6000)
+    logs = episodes_of([30] * 200, state, action, is_last * action, np.full(6000, 0.5), True)
+    summary = judged(logs, np.tile([0.1, 0.9], (3, 1)), ["dm"], 0.9)
+    assert summary["dm"]["v_target"] == pytest.approx(0.9**29 * 0.9, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("step", "words"), [(0, "90% of the target's first"), (7, "90% of the target's episodes")]
+)
+def test_an_unlogged_action_at_one_step_of_many_is_warned_of(step, words):
+    state = np.arange(9000) % 30 == step
+    logs = episodes_of([30] * 300, state, np.zeros(9000), np.ones(9000), np.ones(9000))
+    assert words in judged(logs, np.array([[1.0, 0.0], [0.1, 0.9]]))["warnings"][0]
+
+
+def test_a_model_that_the_weights_contradict_is_warned_of():
+    class Gloomy:
+        estimate_q = estimate_v = staticmethod(lambda steps: np.zeros(len(steps["reward"])))
+
+    logs = write_table("lake.csv", LAKE.log(BEHAVIOR, 300, np.random.default_rng(0)))
+    (warning,) = distrl.ope(logs, TARGET.__getitem__, estimators="dm", model=Gloomy(), batched=True).summary[
+        "warnings"
+    ]
+    assert "the Q model is biased" in warning

@@ -45,6 +45,7 @@ class Features:
         self._numbers -= mean
         self._numbers /= spread
         self._numbers.clip(-_CLIP, _CLIP, self._numbers)
+        self.is_one_category = len(self._choices) == 1 and not self._numbers.shape[1]
         self.size = self._numbers.shape[1] + sum(self._choices)
 
     def __call__(self, rows: Array) -> list[Array]:

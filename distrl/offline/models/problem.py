@@ -24,6 +24,7 @@ class Scores(NamedTuple):
     fold_values: Array  # [fold] each model's mean v over all first steps; empty if nothing was fitted
     has_converged: bool
     kind: str
+    guessed_share: float = 0.0  # of the target's actions, for which a table has too few visits
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from distrl.core.specs import Array
+from distrl.core.specs import ALL, Array
+from distrl.offline.estimators import following
 from distrl.offline.models.features import Features
 from distrl.offline.models.problem import Problem, Scores
 
 _MOST_CELLS = 50_000
 _FEWEST_VISITS = 5  # of a state, on average
+_THIN_CELL, _THIN_STATE = 3, 20  # visits of a cell, and of a state's cells on average
+_MOST_GUESSED = 0.01
+_EXPLAINED = 0.01  # the share of a variance that is worth a larger table
 _MOST_SWEEPS = 20_000
 _SETTLED = 1e-9  # relative
 
@@ -18,7 +22,47 @@ def table_states(problem: Problem, features: Features) -> Array | None:
     """[step] each one's state, if a table suits the logs."""
     if (shares := problem.target.shares) is None:
         return None
-    return features.states(min(_MOST_CELLS // shares.shape[1], len(shares) // _FEWEST_VISITS))
+    most = min(_MOST_CELLS // shares.shape[1], len(shares) // _FEWEST_VISITS)
+    if (state := features.states(most)) is None:
+        return None
+    if _depends_on_time(problem, state):
+        distinct, state = np.unique(problem.episodes.time * most + state, return_inverse=True)
+        if len(distinct) > most:
+            return None
+    elif features.is_one_category:  # a network would have nothing to carry from one state to another
+        return state
+    return state if _guessed_share(problem, state) <= _MOST_GUESSED else None
+
+
+def _guessed_share(problem: Problem, state: Array) -> float:
+    """Of the target's actions, those with few visits in a state that has few. Elsewhere they lack support."""
+    shares = problem.target.shares
+    assert shares is not None
+    visits = np.zeros((state.max() + 1, shares.shape[1]))
+    np.add.at(visits, (state, problem.target.chosen), 1)
+    is_thin = (visits < _THIN_CELL) & (visits.mean(1, keepdims=True) < _THIN_STATE)
+    return float(np.einsum("sc,sc->", shares, is_thin[state]) / len(state))
+
+
+def _depends_on_time(problem: Problem, state: Array) -> bool:
+    """Whether the step's number explains more than chance would of what a state and an action lead to."""
+    episodes, shares = problem.episodes, problem.target.shares
+    assert shares is not None
+    cell, is_seen = state * shares.shape[1] + problem.target.chosen, episodes.time + 1 != problem.limit
+    next_state = following(episodes, np.cos(state))  # any number that tells states apart
+    for outcome, rows in ((episodes.reward, ALL), (episodes.is_last, is_seen), (next_state, is_seen)):
+        values, time = outcome[rows] / (np.abs(outcome * 1.0).max() or 1), episodes.time[rows]
+        left = values - _means(cell[rows], values)
+        by_chance = 3 * (time.max(initial=0) + 1) / max(len(time), 1)
+        if np.square(_means(time, left)).sum() > (by_chance + _EXPLAINED) * np.square(left).sum() + 1e-12:
+            return True
+    return False
+
+
+def _means(group: Array, values: Array) -> Array:
+    """[row] the mean of its group's values."""
+    means: Array = np.bincount(group, values)[group] / np.bincount(group)[group]
+    return means
 
 
 def fitted_table(problem: Problem, state: Array) -> Scores:
@@ -41,7 +85,9 @@ def fitted_table(problem: Problem, state: Array) -> Scores:
         has_converged &= has_settled or bool(problem.limit)
         fold_values[fold] = (table * policy).sum(1)[state[episodes.starts]].mean()
         problem.advance((fold + 1) / problem.folds)
-    return Scores(q, v, fold_values, has_converged, "fitted Q evaluation with a table")
+    return Scores(
+        q, v, fold_values, has_converged, "fitted Q evaluation with a table", _guessed_share(problem, state)
+    )
 
 
 def _by_steps_left(problem: Problem, rows: Array) -> dict[float, Array]:

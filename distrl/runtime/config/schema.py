@@ -9,7 +9,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     JsonValue,
-    StrictBool,
     TypeAdapter,
     create_model,
     field_validator,
@@ -120,7 +119,9 @@ class Config(Settings):
     eval_every: Count | None = None
     eval_episodes: Annotated[Count, Field(le=10_000)] = 3
     eval_opponent: Annotated[str, Field(min_length=1)] | None = None
-    record: StrictBool | Annotated[str, Field(min_length=1)] | None = None
+    record: Annotated[
+        bool | Annotated[str, Field(min_length=1)] | None, Field(union_mode="left_to_right")
+    ] = None
     record_every: Count = 1
     ope_dataset: Annotated[str, Field(min_length=1)] | None = None
     ope_columns: dict[str, str] = Field(default_factory=dict)

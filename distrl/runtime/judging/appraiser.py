@@ -2,46 +2,37 @@
 
 import json
 import logging
-import sys
-import tempfile
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from distrl.core.errors import DistrlError
-from distrl.core.processes import Child, exit_with_parent
-from distrl.offline.estimators import ESTIMATORS
-from distrl.offline.models.problem import require_folds
-from distrl.runtime.config.schema import Config
-from distrl.runtime.judging.hearing import Options, hear, load_episodes
-from distrl.runtime.judging.replay import Replay
+from distrl.core.processes import Child
 from distrl.runtime.storage.checkpoint import Checkpoint
 from distrl.telemetry.catalog import Figures
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_POLICY, _RESULT = "policy.safetensors", "result.json"
 
 
 def require_judgeable(checkpoint: Checkpoint) -> None:
     """That the run's dataset can be read, and fits its policy."""
-    config = checkpoint.config
-    if config.ope_dataset:
-        episodes = load_episodes(config.ope_dataset, _options(config))
-        Replay(checkpoint, episodes, config.ope_greedy)
-        require_folds(episodes, Options.folds)
+    if checkpoint.config.ope_dataset:
+        from distrl.runtime.judging.appraisal import check_dataset  # other runs start sooner without it
+
+        check_dataset(checkpoint)
 
 
 class Appraiser:
     """One at a time. Of the checkpoints that are written meanwhile, the newest is next."""
 
-    def __init__(self) -> None:
+    def __init__(self, workspace: Path) -> None:
         self.latest: Figures = {}
         self._is_news = False
-        self._workspace: tempfile.TemporaryDirectory[str] | None = None
+        self._workspace = workspace
+        self._policy, self._result = workspace / "policy.safetensors", workspace / "result.json"
         self._child: Child | None = None
         self._waiting: Checkpoint | None = None
         self._steps = -1  # of the checkpoint that was last taken up
@@ -66,76 +57,43 @@ class Appraiser:
         while (self._waiting or self._child) and not must_stop():
             self._tend()
             time.sleep(_TICK_SECONDS)
+        if self._waiting or self._child:
+            log.warning("Stopped before the last checkpoint was judged. `distrl ope` can judge it.")
 
     def close(self) -> None:
         if self._child:
             self._child.stop()
-        if self._workspace:
-            self._workspace.cleanup()
-        self._child = self._workspace = None
+        self._child = None
+        shutil.rmtree(self._workspace, ignore_errors=True)
 
     def _tend(self) -> None:
-        if self._child and self._workspace and (status := self._child.exit_status()) is not None:
-            self._collect(Path(self._workspace.name, _RESULT), status)
+        if self._child and (status := self._child.exit_status()) is not None:
+            self._collect(status)
             self.close()
         if self._waiting and not self._child:
             checkpoint, self._waiting = self._waiting, None
             self._steps = checkpoint.progress.env_steps
+            self.close()  # a learner that was killed may have left a result
             try:
-                self._workspace = tempfile.TemporaryDirectory(prefix="distrl-")
-                checkpoint.write(Path(self._workspace.name, _POLICY))
-                self._child = Child(__name__, [self._workspace.name])
+                self._workspace.mkdir()
+                checkpoint.write(self._policy)
+                self._child = Child(
+                    "distrl.runtime.judging.appraisal", [str(self._policy), str(self._result)]
+                )
             except OSError as error:
                 self._warn(str(error))
-                self.close()
 
-    def _collect(self, result: Path, status: int) -> None:
+    def _collect(self, status: int) -> None:
         try:
-            summary = json.loads(result.read_text())
+            figures = json.loads(self._result.read_text())
         except (OSError, ValueError):
-            summary = {"error": f"its process ended with status {status}"}
-        if "error" in summary:
-            self._warn(summary["error"])
+            figures = {"error": f"its process ended with status {status}"}
+        if "error" in figures:
+            self._warn(figures["error"])
         else:
-            self.latest, self._is_news = {"ope_env_steps": self._steps, **_figures(summary)}, True
+            self.latest, self._is_news = {"ope_env_steps": self._steps, **figures}, True
 
     def _warn(self, cause: str) -> None:
         if not self._has_failed:
             log.warning("A checkpoint could not be judged from the logs (%s). The run goes on.", cause)
         self._has_failed = True
-
-
-def _figures(summary: dict[str, Any]) -> Figures:
-    figures: Figures = {
-        "ope_behavior_value": summary["dm"]["v_behavior"],
-        "ope_effective_episodes": summary["diagnostics"]["effective_sample_size"],
-        "ope_unsupported_share": summary["diagnostics"]["unsupported_share"],
-        "ope_converged": int(summary["model"]["converged"]),
-    }
-    for name in ESTIMATORS:
-        if (estimate := summary[name])["interval"]:
-            values = estimate["v_target"], *estimate["interval"]
-            figures |= {
-                f"ope_value{end}/{name}": x for end, x in zip(("", "_low", "_high"), values, strict=True)
-            }
-    return figures
-
-
-def _options(config: Config) -> Options:
-    return Options(greedy=config.ope_greedy, columns=config.ope_columns)
-
-
-def _appraise(workspace: Path) -> None:
-    logging.disable()  # the learner has said at its start what there is to say of the dataset
-    checkpoint = Checkpoint.read(workspace / _POLICY)
-    config = checkpoint.config
-    try:
-        summary = hear(str(config.ope_dataset), {config.run_dir: checkpoint}, _options(config))[0].summary
-    except DistrlError as error:
-        summary = {"error": str(error)}
-    (workspace / _RESULT).write_text(json.dumps(summary))
-
-
-if __name__ == "__main__":
-    exit_with_parent()
-    _appraise(Path(sys.argv[1]))

@@ -4,22 +4,32 @@ import logging
 import os
 from pathlib import Path
 
-from distrl.core.errors import ProtocolError
+from distrl.core.errors import InputError, ProtocolError
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays
 from distrl.offline.datasets.recording import RUN_RECORDING, RecordingWriter
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.schema import Config
 from distrl.runtime.judging.recorder import chunk_spec
+from distrl.runtime.storage.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
 
+def recording_path(config: Config) -> Path:
+    run = RunDirectory(config.run_dir)
+    path = run.path / RUN_RECORDING if config.record is True else Path(os.path.expanduser(str(config.record)))
+    if run.reserves(path):
+        raise InputError(
+            f"record is {path}, which the run needs for itself. Set record=true, or another path."
+        )
+    return path
+
+
 class Archivist:
     def __init__(self, config: Config, spaces: Spaces) -> None:
-        path = Path(config.run_dir, RUN_RECORDING) if config.record is True else Path(str(config.record))
         self._file = RecordingWriter(
-            Path(os.path.expanduser(path)), chunk_spec(config, spaces, Blueprint(config, spaces, 1))
+            recording_path(config), chunk_spec(config, spaces, Blueprint(config, spaces, 1))
         )
         self._is_writing = True
         self.episodes = 0

@@ -11,6 +11,7 @@ import numpy as np
 from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame
 from distrl.core.imports import import_class
+from distrl.envs.spaces import describe_actions
 from distrl.offline.callables import callable_target
 from distrl.offline.conformity import require_finite
 from distrl.offline.datasets.opening import open_dataset
@@ -47,6 +48,7 @@ class Options:
     skip_unfinished: bool = False
     batched: bool = False
     seed: int = 0
+    action_space: Any = None
 
 
 def find_candidate(policy: Any, which: str) -> Candidate:
@@ -61,7 +63,15 @@ def find_candidate(policy: Any, which: str) -> Candidate:
 
 
 def load_episodes(dataset: str, options: Options, stages: Stages = quietly) -> Episodes:
-    episodes = open_dataset(dataset, options.columns, options.skip_unfinished, stages("Reading"))
+    if not isinstance(options.columns, Mapping):
+        raise InputError(
+            f"columns is {options.columns!r:.80}, but should be a dict, such as {{'reward': 'r'}}."
+        )
+    columns = {
+        str(ours): ",".join(map(str, theirs)) if isinstance(theirs, list | tuple) else str(theirs)
+        for ours, theirs in options.columns.items()
+    }
+    episodes = open_dataset(dataset, columns, options.skip_unfinished, stages("Reading"))
     require_finite(episodes)
     return episodes
 
@@ -71,6 +81,7 @@ def hear(
 ) -> list[Judgement]:
     """Whatever is wrong with the options or with a checkpoint's fit is found before any model is fitted."""
     method = _method(options, list(candidates.values()))
+    actions = None if options.action_space is None else describe_actions(options.action_space)
     episodes = load_episodes(dataset, options, stages)
     replays = {}
     for name, candidate in candidates.items():
@@ -85,16 +96,15 @@ def hear(
         if isinstance(candidate, Checkpoint):
             target = replays.pop(name).target(np.random.default_rng([options.seed, 1]), advance)
         else:
-            target = callable_target(candidate, episodes, options.greedy, options.batched, advance)
+            target = callable_target(candidate, episodes, options.greedy, options.batched, advance, actions)
         judged = judge(target, method, stages(f"Fitting {name}"))
-        heading = {"dataset": dataset, "policy": name, "target": "greedy" if options.greedy else "stochastic"}
-        judgements.append(replace(judged, summary=heading | judged.summary))
+        judgements.append(replace(judged, summary={"dataset": dataset, "policy": name} | judged.summary))
         del target
     return judgements
 
 
 def _method(options: Options, candidates: list[Candidate]) -> Method:
-    given = [options.estimators] if isinstance(options.estimators, str) else options.estimators
+    given = options.estimators if isinstance(options.estimators, list | tuple | set) else [options.estimators]
     names = list(dict.fromkeys(str(name).strip().lower() for name in given))
     for name in names or [""]:
         if name not in ESTIMATORS:

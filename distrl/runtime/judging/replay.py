@@ -62,7 +62,13 @@ class Replay:
         recalled = prefixed("policy", recalled)
         columns = observed | {name: Column(one.shape[1:]) for name, one in recalled.items()}
         return Target(
-            *(episodes, self._spaces.action, episodes.obs | recalled, columns),
+            *(
+                episodes,
+                "greedy" if self._greedy else "stochastic",
+                self._spaces.action,
+                episodes.obs | recalled,
+                columns,
+            ),
             *(found.get("shares"), found.get("draws"), found.get("log_prob")),
             obstacle=NO_DENSITY if self._is_comparable else _OTHER_CONNECTORS,
         )

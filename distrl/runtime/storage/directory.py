@@ -27,6 +27,7 @@ class RunDirectory:
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.replay = BlockFiles(self.path / "replay")
+        self.appraisal = self.path / ".appraisal"  # holds a checkpoint while it is judged
         self._config = self.path / "config.yaml"
         self._summary = self.path / "summary.json"
         self._checkpoints = self.path / "checkpoints"
@@ -51,6 +52,10 @@ class RunDirectory:
             yield
         finally:
             lock.release()
+
+    def reserves(self, path: Path) -> bool:
+        own = self.metrics, self.tensorboard, self.appraisal, self._config, self._summary, self._checkpoints
+        return any(path.resolve().is_relative_to(one.resolve()) for one in (*own, self.path / ".lock"))
 
     def resume_point(self) -> Checkpoint | None:
         """None if a new run would lose nothing: there is none here, or one that failed before any batch."""

@@ -128,3 +128,12 @@ def test_a_large_image_is_summed_over_a_grid():
     image = np.random.default_rng(0).integers(256, size=(2, 48, 64, 3), dtype=np.uint8)
     expected = image.reshape(2, 16, 3, 16, 4, 3).sum((2, 4)).reshape(2, -1)
     np.testing.assert_array_equal(pooled(image, Column((48, 64, 3), "uint8")), expected)
+
+
+def test_a_table_is_not_used_where_the_states_that_matter_occur_once():
+    """Most contexts are 0 and pay nothing. In the others, action 1 pays 1."""
+    rng = np.random.default_rng(0)
+    x, action = rng.uniform(1, 2, 3000) * (rng.random(3000) < 0.15), rng.integers(2, size=3000)
+    logs = episodes_of(np.ones(3000, int), x, action, (x > 0) * action, np.full(3000, 0.5))
+    summary = judged(logs, lambda x: np.ones(len(x)), 0.9)
+    assert summary["dm"]["v_target"] == pytest.approx((x > 0).mean(), abs=0.01)
