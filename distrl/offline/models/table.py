@@ -14,6 +14,7 @@ _FEWEST_VISITS = 5  # of a state, on average
 _THIN_CELL, _THIN_STATE = 3, 20  # visits of a cell, and of a state's cells on average
 _MOST_GUESSED = 0.01
 _EXPLAINED = 0.01  # the share of a variance that is worth a larger table
+_SURE = 5.0  # standard errors
 _MOST_SWEEPS = 20_000
 _SETTLED = 1e-9  # relative
 
@@ -51,17 +52,20 @@ def _depends_on_time(problem: Problem, state: Array) -> bool:
     cell, is_seen = state * shares.shape[1] + problem.target.chosen, episodes.time + 1 != problem.limit
     next_state = following(episodes, np.cos(state))  # any number that tells states apart
     for outcome, rows in ((episodes.reward, ALL), (episodes.is_last, is_seen), (next_state, is_seen)):
-        values, time = outcome[rows] / (np.abs(outcome * 1.0).max() or 1), episodes.time[rows]
-        left = values - _means(cell[rows], values)
-        by_chance = 3 * (time.max(initial=0) + 1) / max(len(time), 1)
-        if np.square(_means(time, left)).sum() > (by_chance + _EXPLAINED) * np.square(left).sum() + 1e-12:
+        values = outcome[rows] / (np.abs(outcome * 1.0).max() or 1)
+        left = values - _means(cell[rows], values)[cell[rows]]
+        # Half of the episodes predict the other half, so that a rare event cannot explain itself.
+        group = 2 * episodes.time[rows] + episodes.episode[rows] % 2
+        gains = left * _means(group, left)[group ^ 1]
+        if gains.sum() > max(_EXPLAINED * (left @ left), _SURE * np.sqrt(gains @ gains), 1e-12):
             return True
     return False
 
 
 def _means(group: Array, values: Array) -> Array:
-    """[row] the mean of its group's values."""
-    means: Array = np.bincount(group, values)[group] / np.bincount(group)[group]
+    """By group, with a zero for the one after the last."""
+    size = group.max(initial=0) + 2
+    means: Array = np.bincount(group, values, size) / np.maximum(np.bincount(group, minlength=size), 1)
     return means
 
 
