@@ -12,7 +12,7 @@ from distrl.core.specs import Array, Arrays, Column
 from distrl.offline.asking import FORMS, answers_of
 from distrl.offline.conformity import require_actions
 from distrl.offline.episodes import Episodes
-from distrl.offline.target import NO_DENSITY, Target
+from distrl.offline.target import AIM, NO_DENSITY, Target
 
 _ROUNDING = 1e-3  # of probabilities that should add up to 1
 _MOST_GUESSED_CHOICES = 256
@@ -33,7 +33,10 @@ def callable_target(
     columns = episodes.spaces.columns() if episodes.spaces else {"obs": Column(episodes.obs["obs"].shape[1:])}
     gives_actions = "values" in found and found["values"].shape[1] == episodes.action.shape[1]
     kind = "greedy" if greedy else "given" if gives_actions else "stochastic"
-    return Target(episodes, kind, actions, episodes.obs, columns, *_odds(episodes, actions, found, greedy))
+    seen = episodes.obs
+    if gives_actions and ActionLayout.of(actions).continuous:
+        seen, columns = seen | {AIM: found["values"]}, columns | {AIM: Column(found["values"].shape[1:])}
+    return Target(episodes, kind, actions, seen, columns, *_odds(episodes, actions, found, greedy))
 
 
 def _actions(episodes: Episodes, found: Arrays, known: Actions | None) -> Actions:

@@ -12,6 +12,9 @@ from distrl.core.specs import Array, Arrays, Columns
 from distrl.offline.episodes import MAX_BYTES, Episodes
 
 DRAWS = 4  # at each step, of a policy whose actions cannot be listed
+# Among `seen`, a continuous policy's noise-free action. The value jumps where that does, and a small network
+# would not find those places.
+AIM = "state/aim"
 NO_DENSITY = "the policy gives no density for its continuous actions"
 
 

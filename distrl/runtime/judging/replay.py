@@ -16,7 +16,7 @@ from distrl.networks.shapes import STATE
 from distrl.offline.conformity import conformed
 from distrl.offline.episodes import Episodes
 from distrl.offline.models.features import pooled
-from distrl.offline.target import DRAWS, NO_DENSITY, StepArrays, Target
+from distrl.offline.target import AIM, DRAWS, NO_DENSITY, StepArrays, Target
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.judging.recorder import flat_actions, own_action_connectors, require_one_sided
 from distrl.runtime.storage.checkpoint import Checkpoint
@@ -106,6 +106,8 @@ class Replay:
             window.advance(slots)
         described = parts.views.inputs.acting
         seen = {name: pooled(one, described[name]) for name, one in inputs.items() if self._is_history(name)}
+        if self._spaces.layout.continuous:
+            seen[AIM] = distribution.best().astype(np.float32)
         return prefixed("seen", seen) | self._choices(distribution, logged, rng)
 
     def _is_history(self, name: str) -> bool:
