@@ -12,7 +12,7 @@ from distrl.core.specs import Array, Arrays, Column
 from distrl.offline.asking import FORMS, answers_of
 from distrl.offline.conformity import require_actions
 from distrl.offline.episodes import Episodes
-from distrl.offline.target import AIM, NO_DENSITY, Target
+from distrl.offline.target import AIM, NO_DENSITY, Target, certain_log_prob, shares_of
 
 _ROUNDING = 1e-3  # of probabilities that should add up to 1
 _MOST_GUESSED_CHOICES = 256
@@ -85,16 +85,11 @@ def _odds(
     episodes.refuse(is_outside, "the policy's action is outside the logs' action space", FORMS)
     log_prob, obstacle = found.get("log_prob"), NO_DENSITY
     if log_prob is None and not layout.continuous:
-        log_prob = np.where((draws[:, 0] == logged).all(1), 0.0, -np.inf)
+        log_prob = certain_log_prob(draws[:, 0], logged)
     elif log_prob is not None and values.sides(logged).any():
         log_prob, obstacle = None, _ON_BOUNDS
     if episodes.choice is not None:
         log_prob, obstacle = None, "the logs' probabilities are from before their action connectors"
     if layout.is_one_choice:
-        return (
-            (draws == values.low + np.arange(layout.size)).mean(1, dtype=np.float32),
-            None,
-            log_prob,
-            obstacle,
-        )
+        return shares_of(draws, values), None, log_prob, obstacle
     return None, values.clipped(draws).astype(np.float32), log_prob, obstacle

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrl.core.specs import Array
-from distrl.offline.estimators import LARGEST_LOG_WEIGHT, log_weights
+from distrl.offline.estimators import LARGEST_LOG_WEIGHT
 from distrl.offline.models.fitting import Fitting
 from distrl.offline.models.problem import Problem, Scores
 
@@ -26,11 +26,11 @@ class Diagnostics(NamedTuple):
 
 
 def diagnose(problem: Problem, fitting: Fitting) -> Diagnostics:
-    episodes, log_ratio = problem.episodes, problem.target.log_ratio
-    if log_ratio is None:
+    log_ratio, log_weight = problem.target.log_ratio, problem.target.log_weight
+    if log_ratio is None or log_weight is None:
         return Diagnostics(fitting.unsupported_share(LARGEST_SUPPORTED_RATIO), 0.0)
     share, error = _unsupported(log_ratio)
-    logs = log_weights(episodes, log_ratio)[episodes.is_last]
+    logs = log_weight[problem.episodes.is_last]
     weights, effective = np.exp(np.minimum(logs, LARGEST_LOG_WEIGHT)), 0.0
     if np.isfinite(logs.max()):
         relative = np.exp(logs - logs.max())

@@ -9,7 +9,7 @@ import numpy as np
 from distrl.core.errors import InputError
 from distrl.core.specs import Array
 from distrl.offline.diagnostics import diagnose, warnings
-from distrl.offline.estimators import NEED_MODEL, NEED_RATIOS, Bootstrap, Mean, following, log_weights
+from distrl.offline.estimators import NEED_MODEL, NEED_RATIOS, Bootstrap, Mean, following
 from distrl.offline.models.fitting import Fitting
 from distrl.offline.models.problem import Problem, Scores
 from distrl.offline.target import Target
@@ -101,8 +101,7 @@ def judge(target: Target, method: Method, advance: Callable[[float], None]) -> J
 def _estimates(
     problem: Problem, bootstrap: Bootstrap, scores: Scores | None, names: set[str]
 ) -> dict[str, Mean]:
-    episodes, log_ratio, means = problem.episodes, problem.target.log_ratio, {}
-    weights = None if log_ratio is None else log_weights(episodes, log_ratio)
+    episodes, weights, means = problem.episodes, problem.target.log_weight, {}
     for name in names:
         terms, direct = episodes.reward, None
         if scores and name in NEED_MODEL:

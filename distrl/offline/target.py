@@ -10,6 +10,7 @@ from distrl.core.errors import InputError
 from distrl.core.spaces import Actions
 from distrl.core.specs import Array, Arrays, Columns
 from distrl.offline.episodes import MAX_BYTES, Episodes
+from distrl.offline.estimators import log_weights
 
 DRAWS = 4  # at each step, of a policy whose actions cannot be listed
 # Among `seen`, a continuous policy's noise-free action. The value jumps where that does, and a small network
@@ -55,9 +56,25 @@ class Target:
         ratio: Array = self.log_prob - self.episodes.log_prob
         return ratio
 
+    @cached_property
+    def log_weight(self) -> Array | None:
+        """[step] the sum of `log_ratio` over its episode so far."""
+        return None if self.log_ratio is None else log_weights(self.episodes, self.log_ratio)
+
     @property
     def why_no_ratio(self) -> str:
         return "the logs have no action probabilities" if self.episodes.log_prob is None else self.obstacle
+
+
+def shares_of(draws: Array, values: ActionValues) -> Array:
+    """Draws [step, draw, 1] of one choice -> [step, choice]"""
+    shares: Array = (draws == np.arange(values.low[0], values.high[0] + 1)).mean(1, dtype=np.float32)
+    return shares
+
+
+def certain_log_prob(action: Array, logged: Array) -> Array:
+    """[step] of the logged discrete action, for a policy that takes `action` [step, value] for certain."""
+    return np.where((action == logged).all(1), 0.0, -np.inf)
 
 
 class StepArrays(dict[str, Array]):

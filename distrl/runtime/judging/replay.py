@@ -16,7 +16,7 @@ from distrl.networks.shapes import STATE
 from distrl.offline.conformity import conformed
 from distrl.offline.episodes import Episodes
 from distrl.offline.models.features import pooled
-from distrl.offline.target import AIM, DRAWS, NO_DENSITY, StepArrays, Target
+from distrl.offline.target import AIM, DRAWS, NO_DENSITY, StepArrays, Target, certain_log_prob, shares_of
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.judging.recorder import flat_actions, own_action_connectors, require_one_sided
 from distrl.runtime.storage.checkpoint import Checkpoint
@@ -124,14 +124,13 @@ class Replay:
             drawn = drawn or [distribution.draw(rng) for _ in range(DRAWS)]
             draws = np.stack([self._sent(one) for one in drawn], 1)
             if layout.is_one_choice:
-                shares = (draws == self._values.low + np.arange(layout.size)).mean(1, dtype=np.float32)
-                found["shares"] = shares
+                found["shares"] = shares_of(draws, self._values)
             else:
                 found["draws"] = draws.astype(np.float32)
         if not self._is_comparable or (self._greedy and layout.continuous):
             return found
         if self._greedy:
-            log_prob: Array | None = np.where((draws[:, 0] == logged).all(1), 0.0, -np.inf)
+            log_prob: Array | None = certain_log_prob(draws[:, 0], logged)
         else:
             log_prob = self._values.log_prob(distribution, logged)
         return found if log_prob is None else found | {"log_prob": log_prob}
