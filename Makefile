@@ -23,10 +23,10 @@ define new_environment
 	else $(1)/bin/python $(PIP_INSTALL) "torch==$(TORCH_VERSION)"; fi
 endef
 
-.PHONY: help install train learner actors test lint bench bench-ope
+.PHONY: help install train learner actors tools test lint chaos bench bench-ope bench-fleet
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-11s%s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s%s\n", $$1, $$2}' Makefile
 
 install: $(VENV)/.base ## Build the environment in .venv; EXTRAS=mujoco,tensorboard adds extras
 	$(if $(EXTRAS),$(BIN)/python $(PIP_INSTALL) -e ".[$(EXTRAS)]")
@@ -40,8 +40,11 @@ learner: $(VENV)/.base ## Start the learner alone: on CartPole for N actors at L
 actors: $(VENV)/.base ## Start N actors for the learner at LEARNER
 	@exec $(BIN)/distrl actor --count $(N) --learner "$(LEARNER)"
 
-test: $(VENV)/.dev ## Run the tests
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
+tools: ## Fetch Prometheus, kube-apiserver and the other programs that some tests need into .tools
+	.ci/tools
+
+test: $(VENV)/.dev ## Run the tests, and list the skipped ones with their reasons
+	$(BIN)/pytest -q -rfEs --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 lint: $(VENV)/.dev ## Check style, types and the order of the layers
 	$(BIN)/ruff check .
@@ -49,11 +52,17 @@ lint: $(VENV)/.dev ## Check style, types and the order of the layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+chaos: $(VENV)/.dev ## Train for 10 minutes under faults
+	$(BIN)/python -m benchmarks.chaos $(CHAOS)
+
 bench: $(VENV)/.bench $(PEERS)/.peers ## Measure speed beside other libraries; WORKS="W1 W4" picks
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS)/bin/python $(WORKS)
 
 bench-ope: $(VENV)/.bench $(D3RLPY)/.peers ## Measure the fitting of a Q model beside d3rlpy
 	$(BIN)/python -m benchmarks.ope.fitting $(D3RLPY)/bin/python
+
+bench-fleet: $(VENV)/.dev ## Measure one learner's ingest and broadcast beside bare ZeroMQ
+	$(BIN)/python -m benchmarks.fleet
 
 $(VENV)/.base: pyproject.toml
 	$(call new_environment,$(VENV))
@@ -64,7 +73,10 @@ $(VENV)/.dev: $(VENV)/.base
 	$(BIN)/python $(PIP_INSTALL) -e ".[dev]"
 	@touch $@
 
-$(VENV)/.bench: $(VENV)/.base
+$(VENV)/.chaos: $(VENV)/.dev ## Train for 10 minutes under faults
+	$(BIN)/python -m benchmarks.chaos $(CHAOS)
+
+bench: $(VENV)/.base
 	$(BIN)/python $(PIP_INSTALL) -e ".[bench]"
 	@touch $@
 
