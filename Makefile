@@ -73,10 +73,7 @@ $(VENV)/.dev: $(VENV)/.base
 	$(BIN)/python $(PIP_INSTALL) -e ".[dev]"
 	@touch $@
 
-$(VENV)/.chaos: $(VENV)/.dev ## Train for 10 minutes under faults
-	$(BIN)/python -m benchmarks.chaos $(CHAOS)
-
-bench: $(VENV)/.base
+$(VENV)/.bench: $(VENV)/.base
 	$(BIN)/python $(PIP_INSTALL) -e ".[bench]"
 	@touch $@
 
