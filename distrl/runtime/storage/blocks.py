@@ -35,12 +35,18 @@ class BlockFiles:
         for path in set(self._path.glob("block-*.safetensors")).difference(map(self._file, numbers)):
             path.unlink()
 
-    def read(self, numbers: range) -> Iterator[Arrays]:
-        """A run can go on without some of its replay, so a block that is missing or damaged is left out."""
+    def read(self, numbers: range, like: Arrays | None = None) -> Iterator[Arrays]:
+        """A run can go on without some of its replay, so a block that is missing or damaged is left out.
+
+        So is one whose arrays are not `like` those of this block, which may have no rows.
+        """
         lost = []
         for number in numbers:
             try:
-                yield read_arrays(self._file(number), "replay", FORMAT_VERSION)[0]
+                block = read_arrays(self._file(number), "replay", FORMAT_VERSION)[0]
+                if len({len(one) for one in block.values()}) != 1 or (like and _form(block) != _form(like)):
+                    raise ValueError("its arrays are not a block's")
+                yield block
             except (FileNotFoundError, *DAMAGE):
                 lost.append(self._file(number))
             except OSError as error:
@@ -63,3 +69,7 @@ class BlockFiles:
 
     def _file(self, number: int) -> Path:
         return self._path / f"block-{number:010d}.safetensors"
+
+
+def _form(block: Arrays) -> dict[str, object]:
+    return {name: (array.dtype, array.shape[1:]) for name, array in block.items()}
