@@ -1,0 +1,1 @@
+"""A real run, between network namespaces, under a seeded schedule of faults."""

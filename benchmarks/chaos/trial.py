@@ -1,0 +1,60 @@
+"""The story of one run: start, suffer the schedule, and finish."""
+
+import asyncio
+import json
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from benchmarks.chaos.cluster import ACTORS, Broken, Cluster
+from benchmarks.chaos.faults import strike
+from benchmarks.chaos.schedule import HOSTS, RESTARTS, Fault
+
+_LAST_SHARE = 0.03  # of the steps, which come after the faults
+
+
+async def conduct(
+    cluster: Cluster, faults: Sequence[Fault], seconds: float, least_steps: int, tell: Callable[[str], None]
+) -> None:
+    cluster.start_learner()
+    for host in HOSTS[1:]:
+        cluster.start_actors(host)
+    async with asyncio.TaskGroup() as tasks:
+        watching = tasks.create_task(cluster.watch())
+        await cluster.advances()
+        began = time.monotonic()
+
+        async def harass(host: str) -> None:
+            for fault in (fault for fault in faults if fault.host == host):
+                await asyncio.sleep(began + fault.at - time.monotonic())
+                now, steps = time.monotonic() - began, cluster.figure("env_steps")
+                tell(f"{now:5.0f} s  step {steps:11,.0f}  {_name(fault)}")
+                await strike(cluster, fault)
+
+        await asyncio.wait([tasks.create_task(harass(host)) for host in HOSTS])
+        await asyncio.sleep(began + seconds - time.monotonic())
+        await asyncio.wait([tasks.create_task(cluster.delivers(actor)) for actor in ACTORS])
+        while cluster.figure("env_steps") < least_steps:
+            await cluster.advances()
+        await _finish(cluster)
+        watching.cancel()
+
+
+async def _finish(cluster: Cluster) -> None:
+    """Nobody knows beforehand how many steps fill the time, so the learner is restarted with its goal."""
+    record = cluster.record
+    await cluster.look()
+    cluster.processes["learner"].terminate()
+    if (status := await cluster.ended("learner")) != 128 + signal.SIGTERM:
+        raise Broken(f"The learner ended with status {status} on SIGTERM.")
+    for actor in ACTORS:
+        record.sent += await cluster.sent_by(actor)
+    cluster.start_learner(int(max(cluster.life.whole) * (1 + _LAST_SHARE)) + 1)
+    cluster.may_end.update(HOSTS)
+    record.statuses = {host: await cluster.ended(host) for host in HOSTS}
+    record.summary = json.loads((cluster.run_dir / "summary.json").read_text())
+
+
+def _name(fault: Fault) -> str:
+    length = "" if fault.kind in RESTARTS else f" for {fault.seconds:.0f} s"
+    return f"{fault.kind} {fault.host}{length}"
