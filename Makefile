@@ -4,10 +4,18 @@ PEERS ?= .venv-peers
 D3RLPY ?= .venv-d3rlpy
 LEARNER ?= tcp://127.0.0.1:5555
 N ?= 4
+IMAGE ?= distrl:local
+NAMESPACE ?= distrl
+OVERLAY ?= base
+KEYS ?= keys
+DEVICE ?= cpu
+DOCKER ?= docker
+COMPOSE ?= $(DOCKER) compose
 TORCH_VERSION ?= 2.13.0
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(VENV)/bin
+CLUSTER := PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python deploy/cluster.py --namespace "$(NAMESPACE)"
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
 # On Linux the default torch wheel brings gigabytes of CUDA libraries. With no GPU, take the CPU wheel:
@@ -23,7 +31,8 @@ define new_environment
 	else $(1)/bin/python $(PIP_INSTALL) "torch==$(TORCH_VERSION)"; fi
 endef
 
-.PHONY: help install train learner actors tools test lint chaos bench bench-ope bench-fleet
+.PHONY: help install train learner actors image deploy undeploy monitor manifests
+.PHONY: tools test lint chaos bench bench-ope bench-fleet
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s%s\n", $$1, $$2}' Makefile
@@ -39,6 +48,23 @@ learner: $(VENV)/.base ## Start the learner alone: on CartPole for N actors at L
 
 actors: $(VENV)/.base ## Start N actors for the learner at LEARNER
 	@exec $(BIN)/distrl actor --count $(N) --learner "$(LEARNER)"
+
+image: ## Build IMAGE, with EXTRAS; DEVICE=cuda builds IMAGE-cuda for a learner with a GPU
+	$(DOCKER) build --file deploy/Dockerfile --build-arg DEVICE="$(DEVICE)" \
+		--build-arg EXTRAS="$(EXTRAS)" --tag "$(IMAGE)$(if $(filter cuda,$(DEVICE)),-cuda)" .
+
+deploy: $(VENV)/.base ## Start or resume CONFIG in NAMESPACE of kubectl's cluster, with OVERLAY, IMAGE and KEYS
+	@$(CLUSTER) deploy --overlay "$(OVERLAY)" --image "$(IMAGE)" --keys "$(KEYS)" \
+		$(if $(RANKS),--ranks "$(RANKS)") $(CONFIG)
+
+undeploy: $(VENV)/.base ## Stop the run in NAMESPACE, and keep its volume
+	@$(CLUSTER) undeploy
+
+monitor: ## Run IMAGE on the file CONFIG with N actors, Prometheus and Grafana (localhost:3000) in Compose
+	IMAGE="$(IMAGE)" ACTORS="$(N)" RUN_CONFIG="$(abspath $(CONFIG))" $(COMPOSE) --file deploy/compose.yaml up
+
+manifests: $(VENV)/.base ## Write deploy/monitoring's alerts and dashboard as Kubernetes objects
+	$(BIN)/python deploy/monitoring_objects.py
 
 tools: ## Fetch Prometheus, kube-apiserver and the other programs that some tests need into .tools
 	.ci/tools

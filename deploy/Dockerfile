@@ -1,0 +1,34 @@
+# One image for the learner and the actors. `make image` builds it, from the repository's root.
+ARG BASE=python:3.11-slim-bookworm
+ARG DEVICE=cpu
+
+FROM ${BASE} AS cpu
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+
+# PyPI's torch brings the CUDA libraries. The node's driver is mounted when the container starts.
+FROM ${BASE} AS cuda
+ARG TORCH_INDEX=https://pypi.org/simple
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+FROM ${DEVICE}
+# g++ builds the native gradient step. As process 1, tini passes signals on and collects orphans.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ tini \
+    && rm -r /var/lib/apt/lists/*
+RUN useradd --uid 10001 --user-group --home-dir /tmp distrl \
+    && install --directory --owner distrl --group distrl /data /keys /keys/learner /keys/actor
+
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
+ARG TORCH_INDEX
+ARG TORCH_VERSION=2.13.0
+RUN python3 -m venv /opt/venv && pip install "torch==${TORCH_VERSION}" --index-url "${TORCH_INDEX}"
+
+ARG EXTRAS=
+COPY . /usr/src/distrl
+RUN pip install "/usr/src/distrl[compression${EXTRAS:+,${EXTRAS}}]"
+
+# Modules in the working directory are found, so your own environment's code goes here.
+WORKDIR /app
+USER 10001:10001
+ENTRYPOINT ["tini", "--"]
+CMD ["distrl", "--help"]

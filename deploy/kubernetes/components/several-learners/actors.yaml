@@ -1,0 +1,23 @@
+# Actors are dealt to the ranks in turn. A Service would pick at random, and could leave a rank with none.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: distrl-actor
+  namespace: distrl
+spec:
+  completions: 8
+  parallelism: 8
+  template:
+    spec:
+      containers:
+        - name: actor
+          command:
+            - tini
+            - --
+            - sh
+            - -c
+            - |
+              rank=$((JOB_COMPLETION_INDEX % WORLD_SIZE))
+              test $rank = 0 || set -- "$@" --learner=tcp://distrl-learner-peer-$((rank - 1)).distrl-ranks:5555
+              exec "$@"
+            - sh
