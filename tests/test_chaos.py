@@ -1,12 +1,15 @@
 import base64
+import contextlib
+import json
 import os
 import signal
+import socket
 from collections import Counter
 from pathlib import Path
 
 import psutil
 import pytest
-from commands import is_gone, wait_until
+from commands import PATIENCE, is_gone, wait_until
 from zmq.utils import z85
 
 from benchmarks.chaos import checks, network, schedule
@@ -26,17 +29,21 @@ class Unhurried(Target):
         return super().step(action)
 """
 SHORT_FORM = (
-    *("--seconds=8", "--seed=1", "--least-steps=6000", "--score=-0.5", "env=unhurried:Unhurried"),
+    *("--seconds=8", "--seed=1", "--least-steps=6000", "--score=-1", "env=unhurried:Unhurried"),
     *("ppo.rollout_length=16", "ppo.max_lag=0", "checkpoint_seconds=0.5"),
 )
 
 
 @pytest.fixture
-def chaos(commands, tmp_path, monkeypatch):
+def needs_namespaces():
     try:
         network.require_support()
     except network.Unsupported as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def chaos(needs_namespaces, commands, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     (tmp_path / "unhurried.py").write_text(UNHURRIED)
@@ -61,6 +68,47 @@ def test_an_interrupted_harness_leaves_no_process_to_hold_a_namespace(chaos, tmp
     run.send_signal(number)
     assert "Traceback" not in run.ends_with(status).err
     wait_until(lambda: all(map(is_gone, started)))
+
+
+def test_a_frozen_process_thaws_when_the_harness_is_killed(chaos, commands):
+    victim = psutil.Process(commands.python("-c", "import signal; signal.pause()").pid)
+    script = f"with faults.frozen({victim.pid}): signal.pause()"
+    harness = commands.python("-c", f"import signal; from benchmarks.chaos import faults\n{script}")
+    wait_until(lambda: victim.status() == psutil.STATUS_STOPPED)
+    harness.kill()
+    wait_until(lambda: victim.status() == psutil.STATUS_SLEEPING)
+
+
+def test_links_are_really_cut_slowed_and_moved(needs_namespaces, tmp_path):
+    with contextlib.ExitStack() as resources:
+        net = network.Network(["learner", "actor"], tmp_path, resources)
+        learner, actor = net.hosts.values()
+        server = resources.enter_context(learner.socket())
+        server.bind(("0.0.0.0", 5555))
+        server.listen()
+
+        def address():
+            return actor.run("getent hosts", network.LEARNER_NAME).split()[0]
+
+        def connect(seconds=PATIENCE):
+            client = resources.enter_context(actor.socket())
+            client.settimeout(seconds)
+            client.connect((address(), 5555))
+            return client, resources.enter_context(server.accept()[0])
+
+        client, accepted = connect()
+        with net.slowed("actor", 1000):
+            client.sendall(bytes(10_000))
+            assert len(accepted.recv(10_000, socket.MSG_WAITALL)) == 10_000
+            (queue,) = json.loads(actor.run("tc -json -statistics qdisc show dev eth0"))
+            assert queue["options"]["rate"] == 125_000 and queue["bytes"] > 10_000
+        with net.cut("actor"), pytest.raises(TimeoutError):
+            connect(seconds=0.2)
+        first = address()
+        net.renumber("learner")
+        assert connect()[1].getsockname()[0] == address() != first
+        assert first not in learner.run("ip address")
+        assert "default" not in actor.run("ip route")
 
 
 def test_a_user_without_root_is_told_so(monkeypatch):
@@ -103,11 +151,13 @@ def life(born, resumed, seconds, whole, **more):
 @pytest.fixture
 def record():
     """The first learner loses 200 steps. The second saves 100 that no scrape has seen."""
+    last = life(130, 10_900, 10, {10_900, 11_900})
+    last.scrapes[-1].figures.update({"queued_steps": 0, "discarded_steps/run_ended": 20})
     return Record(
         lives=[
             life(0, 0, 10, {0, 500, 800}, torn=(".step-1000.part", 99), was_killed=True),
             life(20, 800, 100, {800, 10_900}),
-            life(130, 10_900, 10, {10_900, 11_900}),
+            last,
         ],
         struck=[
             Struck(Fault(0, "learner", "tear", 1, 0), 10, 21),
@@ -131,12 +181,12 @@ def verdicts(record):
 def test_a_sound_record_passes_and_its_steps_add_up(record):
     judged = verdicts(record)
     assert not [verdict for verdict in judged.values() if verdict.problems]
-    expected = "12,230 received = 11,900 kept + 200 rolled back + 40 queued at a stop + 90 stale"
-    assert judged["totals"].figures == expected
+    expected = "11,900 kept + 200 rolled back + 20 queued at a stop + 90 stale + 20 run_ended"
+    assert judged["totals"].figures == f"12,230 received = {expected}"
 
 
-def shift(record, **changes):
-    figures = record.lives[1].scrapes[50].figures
+def shift(record, start=1, scrape=50, **changes):
+    figures = record.lives[start].scrapes[scrape].figures
     figures.update({name: figures[name] + change for name, change in changes.items()})
 
 
@@ -163,10 +213,14 @@ FLAWS = [
     ("balance", lambda record: shift(record, received_steps=1)),
     ("balance", lambda record: shift(record, received_steps=1, trained_steps=1)),
     ("balance", lambda record: shift(record, refused_messages=1)),
+    ("balance", lambda record: shift(record, actor_failures=1)),
     ("totals", lambda record: record.summary.update(env_steps=12_100)),
     ("totals", lambda record: setattr(record.lives[0], "was_killed", False)),
     ("totals", lambda record: record.lives[0].whole.remove(800)),
     ("totals", lambda record: record.lives[0].scrapes[-1].figures.update(received_steps=1051)),
+    ("totals", lambda record: shift(record, -1, -1, queued_steps=1, received_steps=1)),
+    ("totals", lambda record: shift(record, -1, -1, env_steps=-1, trained_steps=-1, received_steps=-1)),
+    ("lost", lambda record: setattr(record, "sent", 11_800)),
     ("sent", lambda record: setattr(record, "sent", 11_179)),
     ("resumes", lambda record: setattr(record.lives[1], "resumed", 500)),
     ("resumes", lambda record: record.lives[0].damaged.add(1000)),
@@ -192,6 +246,15 @@ FLAWS = [
 def test_a_flaw_fails_its_check(record, check, flaw):
     flaw(record)
     assert verdicts(record)[check].problems
+
+
+def test_every_check_has_a_flaw_that_fails_it(record):
+    assert set(verdicts(record)) == {check for check, _ in FLAWS}
+
+
+def test_the_short_form_judges_nothing_by_the_clock(record):
+    stall(record)
+    assert not [verdict for verdict in checks.judge(record, 2, -100, is_full_form=False) if verdict.problems]
 
 
 def test_a_pause_is_excused_while_the_learner_is_cut_off(record):

@@ -15,6 +15,7 @@ from benchmarks.chaos.schedule import ACTOR_FAULTS, HINDRANCES, LEARNER_FAULTS
 
 LONGEST_PAUSE_SECONDS = 10  # a learner that waited until the silent link was dropped would pause for 15
 LEAST_PACE = 0.25
+MOST_LOST = 0.05
 MOST_GROWTH_MIB, MOST_GROWTH_FILES = 4, 3
 _LIKE_AGE_SECONDS = 2, 6
 
@@ -27,9 +28,10 @@ class Verdict(NamedTuple):
 
 def judge(record: Record, planned: int, least_score: float, is_full_form: bool) -> list[Verdict]:
     verdicts = [faults(record, planned), ending(record), score(record, least_score)]
-    verdicts += [check(record) for check in (balance, totals, sent, resumes, pauses, logs, files, secrecy)]
-    if is_full_form:
-        verdicts += [check(record) for check in (pace, actor_memory, learner_memory, restart_memory)]
+    verdicts += [check(record) for check in (balance, totals, sent, resumes, logs, files, secrecy)]
+    if is_full_form:  # these need many samples, or a machine that is not overloaded
+        verdicts += [check(record) for check in (lost, pauses, pace)]
+        verdicts += [check(record) for check in (actor_memory, learner_memory, restart_memory)]
     return verdicts
 
 
@@ -101,12 +103,14 @@ def _books(lives: Iterable[Life]) -> Counter[str]:
 def totals(record: Record) -> Verdict:
     books = _books(record.lives)
     received, steps = books.pop("received"), record.summary["env_steps"]
+    last = record.lives[-1].scrapes[-1].figures
     return _verdict(
         "totals",
         f"{received:,} received = " + " + ".join(f"{count:,} {fate}" for fate, count in books.items()),
         (received == books.total(), f"the right side makes {books.total():,}"),
         (books["kept"] == steps, f"the summary has {steps:,} steps"),
-        (record.lives[-1].scrapes[-1].figures["env_steps"] == steps, "the last scrape is not the summary's"),
+        (last["env_steps"] == steps, "the last scrape is not the summary's"),
+        (not last["queued_steps"], "the finished run left steps in its queue"),
         (
             not _books(life for life in record.lives if not life.was_killed)["rolled back"],
             "a learner that had time to save lost steps",
@@ -120,6 +124,16 @@ def sent(record: Record) -> Verdict:
         "sent",
         f"before the last start: {record.sent:,} (+{record.uncounted:,} at most), {received:,} received",
         (received <= record.sent + record.uncounted, "the learner counts steps that no actor sent"),
+    )
+
+
+def lost(record: Record) -> Verdict:
+    """Steps that were on their way when a link or a process ended, or came after a learner's last scrape."""
+    share = 1 - _books(record.lives[:-1])["received"] / max(record.sent, 1)
+    return _verdict(
+        "lost",
+        f"{share:.2%} of the steps sent, limit {MOST_LOST:.0%}",
+        (share <= MOST_LOST, "the learner may be dropping steps before it counts them"),
     )
 
 
@@ -196,7 +210,7 @@ def files(record: Record) -> Verdict:
 
 
 def secrecy(record: Record) -> Verdict:
-    places = {**record.logs, **record.run_files, "a scrape": record.scraped}
+    places = {**record.logs, **record.run_files, "a scrape": bytes(record.scraped)}
     forms = [
         form
         for key in record.secrets

@@ -56,7 +56,7 @@ async def until(condition: Callable[[], object], what: str) -> None:
 class Cluster:
     def __init__(self, settings: Sequence[str], directory: Path, resources: contextlib.ExitStack) -> None:
         self.record = Record()
-        self.network = Network(HOSTS, directory / "hosts", resources)
+        self.network = Network(HOSTS, directory, resources)
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.may_end: set[str] = set()
         self._directory, self._keys, disk = directory, directory / "keys", directory / "disk"
@@ -84,9 +84,9 @@ class Cluster:
         """From the present learner's last scrape."""
         return self.life.scrapes[-1].figures.get(name, 0.0) if self.life.scrapes else 0.0
 
-    def start_learner(self, steps: int = 10**12) -> None:
+    def start_learner(self, steps: int = 10**12, *settings: str) -> None:
         self.record.lives.append(Life())
-        self._start("learner", ["learner", *self._settings, f"steps={steps}"])
+        self._start("learner", ["learner", *self._settings, f"steps={steps}", *settings])
 
     def start_actors(self, host: str) -> None:
         options = f"--learner=tcp://{LEARNER_NAME}:{_PORT}", f"--metrics-port={_METRICS_PORT}"

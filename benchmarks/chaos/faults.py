@@ -6,14 +6,16 @@ import fcntl
 import os
 import resource
 import signal
+import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from subprocess import PIPE
 
 import psutil
 import yaml
 
-from benchmarks.chaos.cluster import ACTORS, Cluster, Endpoint, until
+from benchmarks.chaos.cluster import ACTORS, Broken, Cluster, Endpoint, until
 from benchmarks.chaos.record import Struck
 from benchmarks.chaos.schedule import STEADY, Fault
 
@@ -35,7 +37,7 @@ async def strike(cluster: Cluster, fault: Fault) -> None:
 
 
 async def _kill(cluster: Cluster, fault: Fault, actor: Endpoint) -> None:
-    pid = cluster.network.hosts[actor.host].listener(actor.port)
+    pid = _pid(cluster, actor)
     with cluster.network.cut(actor.host):  # for a moment, so that nothing leaves after its counter is read
         cluster.record.sent += await cluster.sent_by(actor)
         os.kill(pid, signal.SIGSTOP)
@@ -56,10 +58,24 @@ def _fragment_steps(cluster: Cluster) -> int:
 
 
 async def _freeze(cluster: Cluster, fault: Fault, actor: Endpoint) -> None:
-    pid = cluster.network.hosts[actor.host].listener(actor.port)
-    os.kill(pid, signal.SIGSTOP)
-    await _hold(cluster, fault)
-    os.kill(pid, signal.SIGCONT)
+    with frozen(_pid(cluster, actor)):
+        await _hold(cluster, fault)
+
+
+@contextlib.contextmanager
+def frozen(pid: int) -> Iterator[None]:
+    """A shell does the thawing, even if this program is killed. A frozen orphan would stay for ever."""
+    script = f"kill -STOP {pid}; echo; read _; kill -CONT {pid}"
+    with subprocess.Popen(["sh", "-c", script], stdin=PIPE, stdout=PIPE, start_new_session=True) as shell:
+        assert shell.stdout
+        shell.stdout.readline()
+        yield
+
+
+def _pid(cluster: Cluster, actor: Endpoint) -> int:
+    if (pid := cluster.network.hosts[actor.host].listener(actor.port)) is None:
+        raise Broken(f"The actor at {actor.host}:{actor.port} ended unasked.")
+    return pid
 
 
 async def _cut(cluster: Cluster, fault: Fault, actor: Endpoint) -> None:

@@ -79,10 +79,10 @@ class Host:
         """Where this program finds what the host has at `path`."""
         return Path(f"/proc/{self.pid}/root{path}")
 
-    def listener(self, port: int) -> int:
-        """The id of the process that listens on a port, or 0."""
+    def listener(self, port: int) -> int | None:
+        """The id of the process that listens on a port."""
         found = re.search(r"pid=(\d+)", self.run(f"ss --listening --tcp --processes sport = :{port}"))
-        return int(found[1]) if found else 0
+        return int(found[1]) if found else None
 
     def socket(self) -> socket.socket:
         """A socket stays in the network that it was made in."""
@@ -109,17 +109,19 @@ def _enter(namespace: int) -> None:
 class Network:
     """Joins hosts to each other and to nothing else. The switch has a port of each host's name."""
 
-    def __init__(self, names: Sequence[str], hosts_file: Path, resources: contextlib.ExitStack) -> None:
-        self._hosts_file = hosts_file
+    def __init__(self, names: Sequence[str], directory: Path, resources: contextlib.ExitStack) -> None:
+        self._hosts_file, name_sources = directory / "hosts", directory / "nsswitch.conf"
         self._addresses = _SUBNET.hosts()
         self._switch = resources.enter_context(contextlib.closing(Host()))
         self._switch.run("ip link add name switch up type bridge")
         self.hosts = {name: resources.enter_context(contextlib.closing(Host())) for name in names}
-        hosts_file.touch()
+        self._hosts_file.touch()
+        name_sources.write_text("hosts: files\n")  # so that no name server is ever asked
         for name, host in self.hosts.items():
             self._switch.run(f"ip link add name {name} up type veth peer name eth0 netns {host.pid}")
             self._plug_in(name)
-            host.run("mount --bind", hosts_file, "/etc/hosts")
+            for file in (self._hosts_file, name_sources):
+                host.run("mount --bind", file, Path("/etc", file.name))
             host.run("ip link set dev lo up")
             host.run("ip link set dev eth0 up")
             self.renumber(name)

@@ -6,9 +6,9 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from benchmarks.chaos.cluster import ACTORS, Broken, Cluster
+from benchmarks.chaos.cluster import ACTORS, PATIENCE_SECONDS, Broken, Cluster, until
 from benchmarks.chaos.faults import strike
-from benchmarks.chaos.schedule import HOSTS, RESTARTS, Fault
+from benchmarks.chaos.schedule import FULL_FORM_SECONDS, HOSTS, RESTARTS, Fault
 
 _LAST_SHARE = 0.03  # of the steps, which come after the faults
 
@@ -36,11 +36,11 @@ async def conduct(
         await asyncio.wait([tasks.create_task(cluster.delivers(actor)) for actor in ACTORS])
         while cluster.figure("env_steps") < least_steps:
             await cluster.advances()
-        await _finish(cluster)
+        await _finish(cluster, is_full_form=seconds >= FULL_FORM_SECONDS)
         watching.cancel()
 
 
-async def _finish(cluster: Cluster) -> None:
+async def _finish(cluster: Cluster, is_full_form: bool) -> None:
     """Nobody knows beforehand how many steps fill the time, so the learner is restarted with its goal."""
     record = cluster.record
     await cluster.look()
@@ -49,8 +49,17 @@ async def _finish(cluster: Cluster) -> None:
         raise Broken(f"The learner ended with status {status} on SIGTERM.")
     for actor in ACTORS:
         record.sent += await cluster.sent_by(actor)
-    cluster.start_learner(int(max(cluster.life.whole) * (1 + _LAST_SHARE)) + 1)
-    cluster.may_end.update(HOSTS)
+    goal = int(max(cluster.life.whole) * (1 + _LAST_SHARE)) + 1
+    # On an overloaded machine, an actor or a scrape could miss the usual few seconds after the end.
+    cluster.start_learner(goal, *([] if is_full_form else [f"linger_seconds={2 * PATIENCE_SECONDS}"]))
+    cluster.may_end.update(HOSTS[1:])
+    await until(lambda: cluster.figure("run_finished"), "the run to finish")
+    if not is_full_form:
+        for host in HOSTS[1:]:
+            await cluster.ended(host)
+        await until((cluster.run_dir / "summary.json").exists, "the summary")
+        await cluster.look()
+        cluster.processes["learner"].terminate()
     record.statuses = {host: await cluster.ended(host) for host in HOSTS}
     record.summary = json.loads((cluster.run_dir / "summary.json").read_text())
 
