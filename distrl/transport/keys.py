@@ -1,0 +1,144 @@
+"""CURVE keys, and the directory of text files that holds them. No message here quotes a file's content."""
+
+import base64
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import zmq
+from zmq.utils import z85
+
+from distrl.core.errors import InputError
+
+LEARNER_SECRET, ADMITTED = "learner.secret", "actors.public"
+ACTOR_SECRET, LEARNER_PUBLIC = "actor.secret", "learner.public"
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 4 << 20
+
+_LINE = re.compile(r"distrl-(?P<kind>secret|public)-(?P<version>\d{1,4}):(?P<key>[A-Za-z0-9+/]{43}=)(\s.*)?")
+
+
+@dataclass(frozen=True)
+class LearnerKeys:
+    secret: bytes = field(repr=False)
+    admitted_file: Path
+
+    @staticmethod
+    def read(directory: str) -> "LearnerKeys":
+        path = _directory(directory)
+        keys = LearnerKeys(_read_one(path / LEARNER_SECRET, "secret"), path / ADMITTED)
+        if not keys.admitted():
+            raise InputError(f"{keys.admitted_file} lists no key. Add one with `distrl keygen --actor-of`.")
+        return keys
+
+    def admitted(self) -> frozenset[bytes]:
+        return frozenset(_read(self.admitted_file, "public"))
+
+
+@dataclass(frozen=True)
+class ActorKeys:
+    secret: bytes = field(repr=False)
+    learner: bytes
+    directory: Path
+
+    @staticmethod
+    def read(directory: str) -> "ActorKeys":
+        path = _directory(directory)
+        return ActorKeys(
+            _read_one(path / ACTOR_SECRET, "secret"), _read_one(path / LEARNER_PUBLIC, "public"), path
+        )
+
+
+def public_key(secret: bytes) -> bytes:
+    return z85.decode(zmq.curve_public(z85.encode(secret)))
+
+
+def key_line(kind: str, key: bytes) -> str:
+    return f"distrl-{kind}-{FORMAT_VERSION}:{base64.b64encode(key).decode()}"
+
+
+def generate(directory: str) -> None:
+    """A learner's keys, and one that all its actors can share."""
+    learner, actor = _new_secret(), _new_secret()
+    files = {LEARNER_SECRET: key_line("secret", learner), ADMITTED: key_line("public", public_key(actor))}
+    _write_new(Path(directory).expanduser(), files | _actor_files(actor, public_key(learner)))
+
+
+def generate_actor(directory: str, learners_directory: str) -> None:
+    """One more key for actors, which the learner then admits."""
+    learners, actor = _directory(learners_directory), _new_secret()
+    learner = public_key(_read_one(learners / LEARNER_SECRET, "secret"))
+    listed = _text(learners / ADMITTED)
+    _write_new(Path(directory).expanduser(), _actor_files(actor, learner))
+    name = "".join(filter(str.isprintable, Path(directory).resolve().name))
+    unfinished = learners / f".{ADMITTED}.part"  # a running learner must never read half a list
+    try:
+        lines = [*listed.splitlines(), f"{key_line('public', public_key(actor))} {name}", ""]
+        unfinished.write_text("\n".join(lines), encoding="utf-8")
+        unfinished.replace(learners / ADMITTED)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {learners / ADMITTED}: {error.strerror}. Add this line to it: {lines[-2]}"
+        ) from None
+
+
+def _new_secret() -> bytes:
+    return z85.decode(zmq.curve_keypair()[1])
+
+
+def _actor_files(secret: bytes, learner: bytes) -> dict[str, str]:
+    return {ACTOR_SECRET: key_line("secret", secret), LEARNER_PUBLIC: key_line("public", learner)}
+
+
+def _write_new(directory: Path, lines: dict[str, str]) -> None:
+    if present := [name for name in lines if os.path.lexists(directory / name)]:
+        raise InputError(f"{directory / present[0]} exists, and keys are never replaced. Choose another DIR.")
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for name, line in lines.items():
+            mode = 0o600 if name in (LEARNER_SECRET, ACTOR_SECRET) else 0o644
+            with open(os.open(directory / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+                file.write(f"{line}\n")
+    except OSError as error:
+        raise InputError(f"Cannot write keys to {directory}: {error.strerror}. Choose another DIR.") from None
+
+
+def _directory(text: str) -> Path:
+    if "distrl-secret-" in text or not os.path.isdir(path := Path(os.path.expanduser(text))):
+        shown = "a key" if "distrl-secret-" in text else f"'{text}'"
+        raise InputError(f"keys is {shown}, but should be a directory that `distrl keygen` wrote.")
+    return path.absolute()
+
+
+def _read_one(path: Path, kind: str) -> bytes:
+    if len(keys := _read(path, kind)) != 1:
+        raise InputError(f"{path} holds {len(keys)} keys, but should hold one. Copy it again.")
+    return keys[0]
+
+
+def _read(path: Path, kind: str) -> list[bytes]:
+    keys = []
+    for number, line in enumerate(map(str.strip, _text(path).splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        match = _LINE.fullmatch(line)
+        if match and int(match["version"]) > FORMAT_VERSION:
+            raise InputError(f"{path}, line {number}, is a key of a later format. Upgrade distrl.")
+        if not match or match["kind"] != kind:
+            raise InputError(
+                f"{path}, line {number}, is not a {kind} key. Copy it again from what `distrl keygen` wrote."
+            )
+        keys.append(base64.b64decode(match["key"]))
+    return keys
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. `distrl keygen` writes that file.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a file of keys.")
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
