@@ -16,7 +16,7 @@ from torch import Tensor
 
 from benchmarks.works import RATE_WORKS, ReplayWork
 from distrl.compute.product import KERNEL
-from distrl.core.processes import usable_cores
+from distrl.core.cores import usable_cores
 
 # Between two hidden layers, each pass is one product. Forward: both targets, the critic twice, the policy.
 # Backward, for the layer's input: the critic twice, the policy. For its weights: the critic, the policy.

@@ -1,6 +1,5 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and mistakes answer at once."""
 
-import contextlib
 import dataclasses
 import gc
 import json
@@ -62,16 +61,24 @@ def learner(arguments: ConfigArguments = None) -> None:
 @app.command()
 def actor(
     learner: Annotated[str, typer.Option(metavar="tcp://HOST:PORT", help="Where the learner listens.")],
-    count: Annotated[int, typer.Option(min=1, help="Run this many, each in a process of its own.")] = 1,
+    keys: Annotated[str | None, typer.Option(metavar="DIR", help="From `distrl keygen`.")] = None,
+    patience: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="SECONDS", help="Give up after this long with no learner. [default: never]"
+        ),
+    ] = None,
+    count: Annotated[int, typer.Option(min=1, help="Run this many, and replace those that crash.")] = 1,
     metrics_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 0,
     metrics_host: Annotated[str, typer.Option(help="The address that serves /metrics.")] = "127.0.0.1",
 ) -> None:
     """Run an actor. The config comes from the learner."""
     _default_to_one_thread()
     from distrl.runtime.actor import run_actor
-    from distrl.runtime.launcher import Launcher
+    from distrl.runtime.launcher import ActorOptions, run_group
     from distrl.runtime.signals import Terminated, raise_on_sigterm
     from distrl.transport.address import Address
+    from distrl.transport.keys import ActorKeys
 
     try:
         address = Address.parse(learner)
@@ -79,17 +86,53 @@ def actor(
             raise ValueError("should name the learner's host and port")
     except ValueError as error:
         raise InputError(f"--learner is '{learner}', but {error}.") from None
+    if keys is not None:
+        keys = str(ActorKeys.read(keys).directory)
+    options = ActorOptions(learner, keys, metrics_host, metrics_port, patience)
     raise_on_sigterm()
     try:
-        if count == 1:
-            run_actor(address, metrics_host, metrics_port)
-            return
-        with contextlib.closing(Launcher()) as launcher:
-            launcher.start(count, address, metrics_host, metrics_port, quiet=False)
-            launcher.wait()
-            raise typer.Exit(int(any(launcher.exit_statuses())))
+        if count > 1:
+            raise typer.Exit(run_group(count, options))
+        run_actor(options)
     except Terminated as stopped:
         raise typer.Exit(stopped.exit_status) from None
+
+
+@app.command()
+def keygen(
+    directory: Annotated[str, typer.Argument(metavar="[DIR]")] = "keys",
+    actor_of: Annotated[
+        str | None,
+        typer.Option(metavar="LEARNER_DIR", help="Make one more actor key, and admit it to these keys."),
+    ] = None,
+) -> None:
+    """Make the keys with which a learner and its actors know each other."""
+    from distrl.transport import keys
+
+    if actor_of is None:
+        keys.generate(directory)
+        print(
+            f"The keys are in {directory}. Start the learner with keys={directory}. Actors need only "
+            f"{keys.ACTOR_SECRET} and {keys.LEARNER_PUBLIC}, in a directory that they get with --keys."
+        )
+    else:
+        keys.generate_actor(directory, actor_of)
+        print(f"The learner with keys={actor_of} now admits actors with --keys {directory}.")
+
+
+@app.command()
+def status(
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN_DIR | HOST:PORT]", help="[default: the live runs under ./runs]"),
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="How long to watch.")] = 2.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show how a run is doing, and whether actors, learner or network hold it back."""
+    from distrl.cli.status import show
+
+    show(target, seconds, as_json)
 
 
 @app.command("eval")

@@ -11,8 +11,8 @@ from distrl.compute.cuda import CudaGraph
 from distrl.compute.native import NativeBuild
 from distrl.compute.program import Recorder, Unrecordable
 from distrl.compute.traced import traced
+from distrl.core.cores import usable_cores
 from distrl.core.interfaces import CompileMode
-from distrl.core.processes import usable_cores
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Child processes that never outlive their parent, and the cores there are to share with them."""
+"""Child processes that never outlive their parent."""
 
 import contextlib
 import os
@@ -10,12 +10,7 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-
-
-def usable_cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+_OPEN_FILES = 65_536
 
 
 class Child:
@@ -25,7 +20,13 @@ class Child:
     process ends. The module must call `exit_with_parent`.
     """
 
-    def __init__(self, module: str, arguments: Sequence[str], output: IO[Any] | int | None = None) -> None:
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[str],
+        output: IO[Any] | int | None = None,
+        files: Sequence[int] = (),
+    ) -> None:
         environment = {
             **os.environ,
             **dict.fromkeys(THREAD_VARIABLES, "1"),
@@ -39,6 +40,7 @@ class Child:
                 stdout=output,
                 stderr=output,
                 env=environment,
+                pass_fds=files,
                 process_group=None if sys.platform == "win32" else 0,
             )
             _kill_group_on_close(childs_end, self._process.pid)
@@ -87,3 +89,15 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def allow_open_files() -> None:
+    """An actor costs its learner two, and its launcher three; the usual limit is 1024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -6,6 +6,7 @@ import random
 import socket
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import closing
 from statistics import fmean
 
@@ -15,14 +16,20 @@ from distrl.core.errors import DistrlError
 from distrl.core.fragment import Fragment
 from distrl.core.spaces import Spaces
 from distrl.runtime.collector import Collector
+from distrl.runtime.config.schema import Config
 from distrl.runtime.config.sources import Given
 from distrl.runtime.config.validation import validate
 from distrl.runtime.evaluation import evaluate_in_training
+from distrl.runtime.launcher import ActorOptions
 from distrl.runtime.progress import RECENT_EPISODES
+from distrl.runtime.watchdog import Watchdog
 from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
 from distrl.telemetry.prometheus import Exporter
 from distrl.telemetry.stopwatch import Stopwatch
 from distrl.transport.address import Address
+from distrl.transport.compression import find_codec
+from distrl.transport.dialer import Dialer
+from distrl.transport.keys import ActorKeys
 from distrl.transport.link import LearnerLost, Link, RunOver
 from distrl.transport.messages import Delivery, Verdict, Welcome
 from distrl.transport.wire import Message
@@ -37,17 +44,25 @@ class ReportedFailure(DistrlError):
     """A failure that the learner has been told of."""
 
 
-def run_actor(address: Address, metrics_host: str, metrics_port: int | None) -> None:
-    with closing(Exporter(ACTOR_METRICS, metrics_host, metrics_port)) as exporter:
+def run_actor(options: ActorOptions, on_delivery: Callable[[], None] = lambda: None) -> None:
+    keys = ActorKeys.read(options.keys) if options.keys else None
+    with closing(Exporter(ACTOR_METRICS, options.metrics_host, options.metrics_port)) as exporter:
         if exporter.url:
             log.info("Metrics at %s", exporter.url)
-        Actor(address, exporter).run()
+        Actor(Address.parse(options.learner), keys, options.patience, exporter, on_delivery).run()
 
 
 class Actor:
-    def __init__(self, address: Address, exporter: Exporter) -> None:
-        self._address = address
-        self._exporter = exporter
+    def __init__(
+        self,
+        address: Address,
+        keys: ActorKeys | None,
+        patience: float | None,
+        exporter: Exporter,
+        on_delivery: Callable[[], None],
+    ) -> None:
+        self._address, self._keys, self._patience = address, keys, patience
+        self._exporter, self._on_delivery = exporter, on_delivery
         self._stopwatch = Stopwatch(*ACTOR_PHASES)
         self._reported_seconds = dict(self._stopwatch.seconds)
         self._steps = self._episodes = self._bytes_sent = self._bytes_received = 0
@@ -57,42 +72,44 @@ class Actor:
     def run(self) -> None:
         """Returns when the run is over. Outlasts a learner that dies, and joins the next."""
         log.info("Waiting for a learner at %s.", self._address)
-        while True:
-            with closing(Link(self._address)) as link:
-                self._export(link, connected=False)
-                welcome = None
-                try:
-                    welcome = link.join(f"{socket.gethostname()}, pid {os.getpid()}")
-                    self._serve(link, welcome)
-                except RunOver:
-                    log.info("The run is over.")
-                    return
-                except LearnerLost:
-                    if welcome:
-                        log.info("Lost the learner at %s. Waiting for it to return.", self._address)
-                    self._bytes_sent += link.bytes_sent
-                    self._bytes_received += link.bytes_received
-                except DistrlError as error:
-                    if not welcome:
-                        raise
-                    link.send_last(
-                        Message("failure", {"text": str(error)[-20_000:].encode(errors="replace")})
-                    )
-                    raise ReportedFailure(f"Actor {welcome.number}: {error}") from None
-            time.sleep(_REJOIN_SECONDS)
+        name = f"{socket.gethostname()}, pid {os.getpid()}"
+        try:
+            while True:
+                self._export(None)
+                link, welcome = Dialer(self._address, self._keys, self._patience).join(name)
+                with closing(link):
+                    self._work_for(link, welcome)
+                log.info("Lost the learner at %s. Waiting for it to return.", self._address)
+                time.sleep(_REJOIN_SECONDS)
+        except RunOver:
+            log.info("The run is over.")
 
-    def _serve(self, link: Link, welcome: Welcome) -> None:
-        config = validate(Given(welcome.config, f"The config from {self._address}"))
+    def _work_for(self, link: Link, welcome: Welcome) -> None:
+        """Returns when the link breaks. Environments, parameters and credits all go with it."""
+        try:
+            config = validate(Given(welcome.config, f"The config from {self._address}"))
+            link.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
+            with closing(Watchdog(config.stall_seconds)):
+                self._serve(link, welcome, config)
+        except LearnerLost:
+            self._bytes_sent += link.bytes_sent
+            self._bytes_received += link.bytes_received
+        except DistrlError as error:
+            link.send_last(Message("failure", {"text": str(error)[-20_000:].encode(errors="replace")}))
+            raise ReportedFailure(f"Actor {welcome.number}: {error}") from None
+
+    def _serve(self, link: Link, welcome: Welcome, config: Config) -> None:
         # Environments that draw from the global generators get a seed of their own too.
         random.seed(welcome.first_seed)
         np.random.seed(welcome.first_seed)
         spaces = Spaces.model_validate(welcome.spaces)
         place = welcome.seat % config.actors / max(config.actors - 1, 1)
         with closing(Collector(config, spaces, welcome.first_seed, self._stopwatch, place)) as collector:
+            self._stopwatch.lap("wait")  # setting up is no part of the first fragment's pace
             link.send(Message("ready"))
             log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
             while True:
-                self._export(link, connected=True)
+                self._export(link)
                 credit = link.next_credit(newest=not config.deterministic)
                 self._stopwatch.lap("wait")
                 assert link.parameters, "the learner sends parameters before the first credit"
@@ -118,15 +135,17 @@ class Actor:
         self._steps += fragment.steps
         self._episodes += len(fragment["episode_return"])
         self._returns.extend(fragment["episode_return"].tolist())
+        self._on_delivery()
 
-    def _export(self, link: Link, connected: bool) -> None:
+    def _export(self, link: Link | None) -> None:
+        self._exporter.is_ready = link is not None
         self._exporter.figures = {
             "actor_env_steps": self._steps,
             "actor_episodes": self._episodes,
             "actor_mean_return": fmean(self._returns) if self._returns else None,
             "actor_policy_version": self._version,
-            "actor_connected": int(connected),
-            "actor_received_bytes": self._bytes_received + link.bytes_received,
-            "actor_sent_bytes": self._bytes_sent + link.bytes_sent,
+            "actor_connected": int(link is not None),
+            "actor_received_bytes": self._bytes_received + (link.bytes_received if link else 0),
+            "actor_sent_bytes": self._bytes_sent + (link.bytes_sent if link else 0),
             **labelled("actor_phase_seconds", self._stopwatch.seconds),
         }

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from distrl.algorithms import ALGORITHMS
+from distrl.core import pulse
 from distrl.core.errors import InputError, RunError
 from distrl.core.faults import blame_environment
 from distrl.core.kernels import require_numba
@@ -144,6 +145,7 @@ def _play(
     policy.reset()
     total = reward = 0.0
     for length in range(1, max_steps + 1):
+        pulse.beat()
         result = env.step(act(env, observation, info or {}, reward=reward))
         (observation,), (reward,), terminated, truncated, (info,) = transposed_steps([result])
         total = _finite(total + reward)
@@ -164,6 +166,7 @@ def _play_together(
     total, lives, length = 0.0, 0, 0
     rewards: dict[Any, float] = {}  # of the agents whose lives go on
     while team.observations and length < max_steps:
+        pulse.beat()
         lives += len(team.observations.keys() - rewards.keys())
         steps = team.step(policy.act(team.observations, team.infos, reward=rewards))
         _, paid, terminated, truncated, _ = transposed_steps(list(steps.values()))

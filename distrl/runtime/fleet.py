@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from dataclasses import dataclass, replace
+from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,9 +14,11 @@ from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.schema import Config
+from distrl.runtime.door import most_message_bytes
 from distrl.runtime.intake import Intake
 from distrl.runtime.judging.archivist import Archivist
 from distrl.telemetry.catalog import Figures
+from distrl.transport.compression import find_codec
 from distrl.transport.credit import Ledger, LockstepLedger
 from distrl.transport.hub import Hub
 from distrl.transport.messages import Credit, Delivery, Verdict, Welcome, parameters_message
@@ -24,16 +27,8 @@ from distrl.transport.wire import Message, VersionError, decode, encode
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 0.5
-_TURN_AWAY_SECONDS = 3.0  # a waiting actor tries to connect at least once a second
+_REMEMBERED_LEAVERS = 4096
 _SEED_RANGE = 2**31 - 2**17  # an actor's last seed still fits the 32-bit integer that some simulators take
-
-
-def turn_away(hub: Hub) -> None:
-    """Tell the actors that are waiting for a learner, or just starting, that the run is over."""
-    deadline = time.monotonic() + _TURN_AWAY_SECONDS
-    while (left := deadline - time.monotonic()) > 0:
-        for peer, _ in hub.receive(left):
-            hub.send(peer, encode(Message("finish")))
 
 
 @dataclass
@@ -49,20 +44,31 @@ class _Member:
 
 class Fleet:
     def __init__(
-        self, hub: Hub, config: Config, spaces: Spaces, starts: int, archivist: Archivist | None = None
+        self,
+        hub: Hub,
+        config: Config,
+        spaces: Spaces,
+        starts: int,
+        archivist: Archivist | None = None,
+        rank: int = 0,
+        ranks: int = 1,
     ) -> None:
         self.intake = Intake()
         self.first_credit_at: float | None = None
         self._hub, self._archivist = hub, archivist
-        self._config = config
+        self._config, self._rank, self._ranks = config, rank, ranks
         self._spaces = spaces
         parts = Blueprint(config, spaces)
         self._spec, self._demand = parts.fragment_spec, parts.algorithm.demand()
+        self._codec, self._most_bytes = find_codec(config.compression), most_message_bytes(config, self._spec)
         lockstep = config.deterministic
         self._ledger = LockstepLedger(self._demand, config.actors) if lockstep else Ledger(self._demand)
         self._members: dict[bytes, _Member] = {}
         self._peers: dict[int, bytes] = {}
+        self._leavers: deque[bytes] = deque(maxlen=_REMEMBERED_LEAVERS)
         self._joined = 0
+        self._taken: list[Fragment] = []
+        self._served_at = time.monotonic()
         self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
         self._version = -1
         self._parameter_frames: list[object] = []
@@ -74,6 +80,20 @@ class Fleet:
     def size(self) -> int:
         return len(self._members)
 
+    @property
+    def working(self) -> int:
+        """The actors that are ready and not overdue."""
+        return self._ledger.working
+
+    @property
+    def share(self) -> int:
+        """How many fragments of a batch this learner's actors make."""
+        return self._ledger.share
+
+    @share.setter
+    def share(self, fragments: int) -> None:
+        self._ledger.share = fragments
+
     def publish(self, parameters: Parameters, env_steps: int = 0) -> None:
         """Parameters travel with the next credit, so versions that an actor would skip are never sent."""
         self._version = parameters.version
@@ -84,20 +104,36 @@ class Fleet:
 
     def next_batch(self, timeout: float) -> list[Fragment] | None:
         """The fragments for one update, or None if they are not all here after the next messages."""
-        if batch := self._ledger.take_batch(time.monotonic()):
-            return batch
-        self.serve(timeout)
-        return self._ledger.take_batch(time.monotonic())
+        if not self.has_batch():
+            self.serve(timeout)
+            if not self.has_batch():
+                return None
+        return self.take()
+
+    def has_batch(self) -> bool:
+        return self._ledger.has_batch(time.monotonic())
+
+    def take(self) -> list[Fragment]:
+        batch = self._ledger.take()
+        self._taken += batch
+        return batch
+
+    def note_trained(self) -> None:
+        """Until this call, the steps that were taken count as queued."""
+        self.intake.note_trained(self._taken)
+        self._taken = []
 
     def serve(self, timeout: float) -> None:
+        self._ledger.note_away(time.monotonic() - self._served_at)
         for peer, frames in self._hub.receive(timeout):
             try:
-                self._handle(peer, decode(frames))
+                codec = self._codec if peer in self._members else None
+                self._handle(peer, decode(frames, codec, self._most_bytes))
             except ProtocolError as error:
                 self._refuse(peer, error)
         if (max_lag := self._demand.max_lag) is not None:
             self.intake.discard("stale", self._ledger.remove_older_than(self._version - max_lag))
-        now = time.monotonic()
+        self._served_at = now = time.monotonic()
         if now - self._heartbeat_at > _HEARTBEAT_SECONDS:
             self._heartbeat_at = now
             self._tell_all(Message("heartbeat"))
@@ -106,7 +142,8 @@ class Fleet:
             self.first_credit_at = self.first_credit_at or now
 
     def close_books(self) -> None:
-        self.intake.discard("run_ended", self._ledger.remove_older_than(math.inf))
+        self.intake.discard("run_ended", self._taken + self._ledger.remove_older_than(math.inf))
+        self._taken = []
 
     def dismiss(self) -> None:
         """Tell every actor that the run is over, those still at the door too."""
@@ -117,6 +154,12 @@ class Fleet:
     def figures(self) -> Figures:
         return {
             "actors_connected": self.size,
+            "actors_wanted": len(range(self._rank, self._config.actors, self._ranks)),
+            "actors_overdue": self._ledger.overdue,
+            "actors_lost": self._joined - self.size,
+            **({} if self._demand.max_lag is None else {"max_lag": self._demand.max_lag}),
+            "refused_messages": self.intake.refusals.count + self._hub.gate.refused_frames.count,
+            "refused_connections": self._hub.gate.refused_connections.count,
             "queue_depth": self._ledger.queue_depth,
             "received_bytes": self._hub.bytes_received,
             "sent_bytes": self._hub.bytes_sent,
@@ -127,9 +170,10 @@ class Fleet:
     def _handle(self, peer: bytes, message: Message) -> None:
         member = self._members.get(peer)
         if member is None:
-            # Anything but a hello was meant for an earlier learner, and its sender is about to start over.
             if message.kind == "hello":
                 self._admit(peer, message.get("name", str))
+            elif peer not in self._leavers:  # whose last messages may come after the news that it is gone
+                raise ProtocolError(f"it sent {message.kind!r} before a hello")
         elif message.kind == "ready":
             self._ledger.join(member.number)
         elif message.kind == "fragment":
@@ -147,17 +191,22 @@ class Fleet:
     def _admit(self, peer: bytes, name: str) -> None:
         config = self._config
         seat = min(set(range(self.size + 1)) - {member.seat for member in self._members.values()})
-        member = _Member(self._joined, "".join(filter(str.isprintable, name[:100])), seat)
+        number, shared_seat = (own * self._ranks + self._rank for own in (self._joined, seat))
+        member = _Member(number, "".join(filter(str.isprintable, name[:100])), seat)
         self._members[peer], self._peers[member.number] = member, peer
         self._joined += 1
         first_seed = (self._first_seed + member.number * config.envs_per_actor) % _SEED_RANGE
-        welcome = Welcome(config.plain(), self._spaces.model_dump(), member.number, first_seed, seat)
+        welcome = Welcome(config.plain(), self._spaces.model_dump(), member.number, first_seed, shared_seat)
         log.info("%s joined.", member)
-        if self._demand.max_lag is not None and self.size == self._ledger.window + 1:
+        fleet, max_lag = self.size * self._ranks, self._demand.max_lag
+        if (
+            max_lag is not None
+            and 0 < fleet - (window := self._demand.fragments * (max_lag + 1)) <= self._ranks
+        ):
             log.warning(
                 "%d actors are connected, but the batch and lag leave work for only %d at a time. To share "
                 "the batch among all, give the learner actors=%d and leave envs_per_actor unset.",
-                *(self.size, self._ledger.window, self.size),
+                *(fleet, window, fleet),
             )
         self._send(peer, encode(welcome.to_message()))
 
@@ -165,14 +214,23 @@ class Fleet:
         self._spec.check(delivery.fragment)
         if delivery.fragment.version > member.version:
             raise ProtocolError("a fragment claims a policy version that its actor was never sent")
-        work = delivery.seconds.get("policy", 0.0) + delivery.seconds.get("env", 0.0)
-        fragment = replace(delivery.fragment, source=member.number)
-        self._ledger.redeem(member.number, delivery.credit, fragment, max(work, 1e-6), time.monotonic())
-        self.intake.note_delivery(delivery)
+        policy, env, send, evaluate = (
+            delivery.seconds.get(phase, 0.0) for phase in ("policy", "env", "send", "evaluate")
+        )
+        fragment = Fragment(delivery.fragment.version, delivery.fragment.arrays, member.number)
+        transit = self._ledger.redeem(
+            member.number,
+            delivery.credit,
+            fragment,
+            max(policy + env, 1e-6),
+            time.monotonic(),
+            send + evaluate,
+        )
+        self.intake.note_delivery(delivery, transit)
 
     def _refuse(self, peer: bytes, error: ProtocolError) -> None:
         member = self._members.get(peer)
-        self.intake.note_refusal(str(member or "A peer"), error)
+        self.intake.refusals.warn(f"{member or 'A peer'} was refused: {error}.")
         if member or isinstance(error, VersionError):
             self._hub.send(peer, encode(Message("refusal", {"reason": str(error)[:1000]})))
             self._remove(peer)
@@ -200,6 +258,7 @@ class Fleet:
     def _remove(self, peer: bytes) -> None:
         if member := self._members.pop(peer, None):
             del self._peers[member.number]
+            self._leavers.append(peer)
             self._ledger.leave(member.number)
             if self._config.deterministic:
                 log.warning("With an actor lost, this run will not repeat bit for bit.")

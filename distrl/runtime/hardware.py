@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Iterator
 
 from distrl.algorithms import ALGORITHMS
+from distrl.core.cores import usable_cores
 from distrl.core.interfaces import Hardware
-from distrl.core.processes import usable_cores
 from distrl.networks.settings import IMAGE_ENCODERS
 from distrl.runtime.config.schema import Config
 

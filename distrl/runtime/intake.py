@@ -1,36 +1,37 @@
 """The learner's books on what actors send: counted always, logged sparingly."""
 
 import logging
-import math
-import time
 
-from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
+from distrl.core.sparing import SparingWarnings
 from distrl.envs.info import MAX_INFO_NAMES, MAX_NAME_LENGTH, InfoTally
 from distrl.telemetry.catalog import ACTOR_PHASES, Figures, labelled
 from distrl.transport.messages import Delivery, Verdict
 
 log = logging.getLogger(__name__)
 
-_REFUSAL_LOG_SECONDS = 10.0
 _REMEMBERED_FAILURES = 100
 
 
 class Intake:
     def __init__(self) -> None:
         self.first_failure: str | None = None
-        self._received_steps = self._refusals = self._failures = 0
+        self.refusals = SparingWarnings(log)
+        self._received_steps = self._queued_steps = self._trained_steps = self._failures = 0
+        self._transit_seconds = 0.0
         self._discarded_steps: dict[str, float] = {"stale": 0, "run_ended": 0}
         self._seconds = dict.fromkeys(ACTOR_PHASES, 0.0)
         self._info = InfoTally()
         self._evaluation: Figures = {}
         self._has_cut_episodes = False
         self._info_overflow_logged = False
-        self._refusal_logged_at = -math.inf
         self._shown_failures: list[tuple[str, ...]] = []
 
-    def note_delivery(self, delivery: Delivery) -> None:
-        self._received_steps += delivery.fragment.steps
+    def note_delivery(self, delivery: Delivery, transit_seconds: float) -> None:
+        steps = delivery.fragment.steps
+        self._received_steps += steps
+        self._queued_steps += steps
+        self._transit_seconds += transit_seconds
         for phase in self._seconds:
             self._seconds[phase] += delivery.seconds.get(phase, 0.0)
         for name, (total, count) in delivery.info.items():
@@ -58,14 +59,11 @@ class Intake:
                 self._evaluation |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
                 self._evaluation["eval_score_low"], self._evaluation["eval_score_high"] = tally.interval
 
-    def discard(self, reason: str, fragments: list[Fragment]) -> None:
-        self._discarded_steps[reason] += sum(fragment.steps for fragment in fragments)
+    def note_trained(self, fragments: list[Fragment]) -> None:
+        self._trained_steps += self._dequeue(fragments)
 
-    def note_refusal(self, sender: str, error: ProtocolError) -> None:
-        self._refusals += 1
-        if time.monotonic() - self._refusal_logged_at > _REFUSAL_LOG_SECONDS:
-            self._refusal_logged_at = time.monotonic()
-            log.warning("%s was refused: %.500s.", sender, error)
+    def discard(self, reason: str, fragments: list[Fragment]) -> None:
+        self._discarded_steps[reason] += self._dequeue(fragments)
 
     def note_failure(self, actor: str, text: str) -> None:
         """A traceback is shown once, however many actors meet it and whatever values its message holds."""
@@ -87,9 +85,16 @@ class Intake:
     def figures(self) -> Figures:
         return {
             "received_steps": self._received_steps,
-            "refused_messages": self._refusals,
+            "trained_steps": self._trained_steps,
+            "queued_steps": self._queued_steps,
+            "transit_seconds": self._transit_seconds,
             "actor_failures": self._failures,
             **self._evaluation,
             **labelled("discarded_steps", self._discarded_steps),
             **labelled("fleet_phase_seconds", self._seconds),
         }
+
+    def _dequeue(self, fragments: list[Fragment]) -> int:
+        steps = sum(fragment.steps for fragment in fragments)
+        self._queued_steps -= steps
+        return steps

@@ -41,6 +41,7 @@ def learn(
         if fragments:
             lag = fmean(progress.version - fragment.version for fragment in fragments)
             figures = model.update(merge(fragments))
+            fleet.note_trained()
             lap("update")
             fleet.publish(model.parameters, progress.env_steps)
             lap("publish")

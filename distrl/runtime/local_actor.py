@@ -2,27 +2,47 @@
 
 import json
 import logging
+import os
 import sys
+import time
 
-from distrl.core.errors import DistrlError
+from distrl.core.errors import DistrlError, InputError
 from distrl.core.processes import exit_with_parent
 from distrl.runtime.actor import ReportedFailure, run_actor
+from distrl.runtime.launcher import NO_LEARNER, SOUND_AFTER_SECONDS, ActorOptions
 from distrl.runtime.signals import Terminated, raise_on_sigterm
-from distrl.transport.address import Address
 
 
-def main(address: str, host: str, port: int | None, quiet: bool) -> None:
+class _Proof:
+    """Tells the launcher, by one byte in a pipe, that this actor has worked for a while."""
+
+    def __init__(self, pipe: int | None) -> None:
+        self._pipe = pipe
+        self._first_at: float | None = None
+
+    def note_delivery(self) -> None:
+        self._first_at = self._first_at or time.monotonic()
+        if self._pipe is not None and time.monotonic() - self._first_at >= SOUND_AFTER_SECONDS:
+            os.write(self._pipe, b"1")
+            self._pipe = None
+
+
+def main(options: ActorOptions, quiet: bool, pipe: int | None) -> None:
     exit_with_parent()
     if not quiet:
         logging.basicConfig(level=logging.INFO, format="%(message)s")
     try:
         raise_on_sigterm()
-        run_actor(Address.parse(address), host, port)
+        run_actor(options, _Proof(pipe).note_delivery)
     except Terminated as stopped:
         sys.exit(stopped.exit_status)
     except DistrlError as error:
-        sys.exit(1 if quiet and isinstance(error, ReportedFailure) else f"error: {error}")
+        is_reported = isinstance(error, ReportedFailure)
+        if not (quiet and is_reported):
+            print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status if is_reported or isinstance(error, InputError) else NO_LEARNER)
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    fields, *rest = json.loads(sys.argv[1])
+    main(ActorOptions(*fields), *rest)

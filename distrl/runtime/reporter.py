@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from distrl.core.sparing import SparingWarnings
 from distrl.runtime.config.schema import Config
 from distrl.runtime.fleet import Fleet
 from distrl.runtime.judging.appraiser import Appraiser
@@ -32,7 +33,9 @@ class Reporter:
         exporter: Exporter,
         display: Display | None,
         appraiser: Appraiser,
+        more_figures: Callable[[], Figures],
     ) -> None:
+        self._more_figures, self._lost_rows = more_figures, SparingWarnings(log)
         self.stopwatch = Stopwatch("wait", "update", "publish", "report")
         self._config = config
         self._progress = progress
@@ -78,16 +81,16 @@ class Reporter:
         return {
             **{name: getattr(self._progress, name) for name in names},
             "policy_version": self._progress.version,
+            "target_steps": self._config.steps,
+            **self._more_figures(),
             **self._latest,
             **self._fleet.figures(),
             **labelled("phase_seconds", self.stopwatch.seconds),
         }
 
     def _write(self, row: Figures) -> None:
-        for row_log in list(self._logs):
+        for row_log in self._logs:
             try:
                 row_log.write(row)
             except OSError as error:
-                self._logs.remove(row_log)
-                row_log.close()
-                log.warning("Could not write metrics (%s). The run goes on without that log.", error)
+                self._lost_rows.warn(f"Could not write metrics ({error}). The run goes on without that row.")

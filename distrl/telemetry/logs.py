@@ -1,6 +1,8 @@
 """Rows of figures, written to files."""
 
+import errno
 import json
+import os
 from pathlib import Path
 from typing import Protocol
 
@@ -29,7 +31,10 @@ class JsonLines:
         self._file.truncate(kept)
 
     def write(self, row: Figures) -> None:
-        self._file.write(json.dumps({"format": ROW_FORMAT, **row}).encode() + b"\n")
+        line = json.dumps({"format": ROW_FORMAT, **row}).encode() + b"\n"
+        if (written := self._file.write(line)) < len(line):
+            self._file.truncate(self._file.tell() - written)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def close(self) -> None:
         self._file.close()

@@ -1,20 +1,48 @@
-"""The `/metrics` endpoint."""
+"""The endpoints `/metrics`, `/healthz` and `/readyz`."""
 
+import contextlib
+import math
+import mmap
 import socket
 import socketserver
 import threading
 from collections.abc import Iterator, Mapping
+from http import HTTPStatus
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.core import Metric as Family
 from prometheus_client.registry import Collector
 
+from distrl.core import pulse
 from distrl.core.errors import InputError
 from distrl.telemetry.catalog import Figures, Metric
 
 
+class _Handler(MetricsHandler):
+    server: "_Server"
+    timeout = 10  # a client that says nothing must not keep a thread
+
+    def do_GET(self) -> None:
+        exporter, path = self.server.exporter, self.path.partition("?")[0]
+        if path == "/healthz":
+            silence = pulse.silent_seconds()
+            self._answer(silence < exporter.stall_seconds, f"The loop has not turned for {silence:.0f} s.")
+        elif path == "/readyz":
+            self._answer(exporter.is_ready, "Not ready.")
+        else:
+            super().do_GET()
+
+    def _answer(self, is_well: bool, complaint: str) -> None:
+        self.send_response(HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE)
+        self.send_header("Content-Type", "text/plain")
+        self.end_headers()
+        self.wfile.write(f"{'ok' if is_well else complaint}\n".encode())
+
+
 class _Server(socketserver.ThreadingTCPServer):
+    exporter: "Exporter"
     allow_reuse_address = True
     daemon_threads = True
 
@@ -31,6 +59,7 @@ class Exporter(Collector):
 
     def __init__(self, catalog: Mapping[str, Metric], host: str, port: int | None) -> None:
         self.figures: Figures = {}
+        self.is_ready, self.stall_seconds = False, math.inf
         self.url: str | None = None
         self._catalog = catalog
         self._server: _Server | None = None
@@ -50,6 +79,9 @@ class Exporter(Collector):
                 families[name] = kind(f"distrl_{name}", metric.meaning, labels=labels)
             families[name].add_metric([label] if metric.label else [], value)
         yield from families.values()
+        with contextlib.suppress(OSError):  # Linux only
+            resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+            yield GaugeMetricFamily("distrl_resident_memory_bytes", "This process's memory.", resident)
 
     def close(self) -> None:
         if self._server:
@@ -61,12 +93,13 @@ class Exporter(Collector):
         registry.register(self)
         server_type, url_host = (_Server6, f"[{host}]") if ":" in host else (_Server, host)
         try:
-            self._server = server_type((host, port), MetricsHandler.factory(registry))
+            self._server = server_type((host, port), _Handler.factory(registry))
         except (OSError, TypeError) as error:
             raise InputError(
                 f"Cannot serve metrics on {url_host}:{port}: {error}. Choose another metrics_port, or 0 for "
                 "any free one."
             ) from None
+        self._server.exporter = self
         self.url = f"http://{url_host}:{self._server.server_address[1]}/metrics"
         # The interval is how long `close` can take.
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()

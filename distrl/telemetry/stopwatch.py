@@ -2,6 +2,8 @@
 
 import time
 
+from distrl.core import pulse
+
 
 class Stopwatch:
     def __init__(self, *phases: str) -> None:
@@ -10,6 +12,6 @@ class Stopwatch:
 
     def lap(self, phase: str) -> None:
         """Charge the time since the last lap to `phase`."""
-        now = time.perf_counter()
+        now = pulse.beat()
         self.seconds[phase] += now - self._last
         self._last = now

@@ -5,8 +5,10 @@ waiting, so a fragment is at most `max_lag` versions old when its turn comes. Wi
 is one for each actor and one more, and a batch takes what has arrived. No sockets or clocks here.
 """
 
+import heapq
+import math
 import statistics
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from distrl.core.errors import ProtocolError
@@ -16,14 +18,17 @@ from distrl.core.interfaces import Demand
 _LEAST_PATIENCE_SECONDS = 1.0
 _PATIENCE_IN_USUAL_WAITS = 4.0
 _RETRY_SHARE = 0.1
+# A review looks at every actor, so in a large fleet it comes only after this share of them has delivered.
+_REVIEW_SHARE, _REVIEW_SECONDS = 0.25, 0.25
 
 
 @dataclass
 class _Account:
     credits: list[int] = field(default_factory=list)
     busy_since: float = 0.0  # its last delivery, or the grant that ended its idleness
+    away_before: float = 0.0  # how long the learner had been away by then
     last_credit: int = -1
-    pace: float | None = None  # seconds of work per fragment
+    pace: float | None = None  # seconds per fragment, of work and on the way
 
 
 class Ledger:
@@ -31,114 +36,174 @@ class Ledger:
 
     def __init__(self, demand: Demand) -> None:
         self._demand = demand
+        self.share = demand.fragments  # of a batch; less where other learners bring the rest
+        self._most_credits = max(2, (demand.max_lag or 0) + 1)  # the rest waits for an actor about to join
         self._accounts: dict[int, _Account] = {}
+        self._busy: OrderedDict[int, _Account] = OrderedDict()  # not overdue; the longest at it first
+        self._awaited: set[int] = set()  # their credits
+        self._overdue: set[int] = set()
+        self._offers: list[tuple[int, int, int]] = []  # a heap of `_offer`s, some of them outdated
         self._arrived: dict[int, Fragment] = {}
+        self._oldest_version = math.inf  # of those, or older
         self._next_credit = 0
         self._waits: deque[float] = deque(maxlen=32)
+        self._away_seconds = 0.0
+        self._fastest_pace, self._patience = 1.0, _LEAST_PATIENCE_SECONDS
+        self._reviewed_at, self._unreviewed = -math.inf, 0
 
     @property
     def window(self) -> int:
-        fragments, max_lag = self._demand.fragments, self._demand.max_lag
+        fragments, max_lag = self.share, self._demand.max_lag
         return fragments + self._seated() if max_lag is None else fragments * (max_lag + 1)
 
     @property
     def queue_depth(self) -> int:
         return len(self._arrived)
 
+    @property
+    def overdue(self) -> int:
+        return len(self._overdue)
+
+    @property
+    def working(self) -> int:
+        return len(self._accounts) - len(self._overdue)
+
     def join(self, actor: int) -> None:
         self._accounts.setdefault(actor, _Account())
+        self._reviewed_at = -math.inf
 
     def leave(self, actor: int) -> None:
-        self._accounts.pop(actor, None)
+        if account := self._accounts.pop(actor, None):
+            self._overdue.discard(actor)
+            self._stop_waiting(actor, account)
+
+    def note_away(self, seconds: float) -> None:
+        """The learner was not listening, so a fragment may have lain here for that long."""
+        self._away_seconds += seconds
 
     def grant(self, now: float) -> list[tuple[int, int]]:
         """The credits to send now. Call it only when the newest version is published."""
-        self._forgive_slowness(now)
-        trusted = self._trusted(now)
+        self._judge(now)
         granted = []
-        for _ in range(self.window - len(self._expected(trusted))):
-            if (actor := self._choose(trusted)) is None:
+        for _ in range(self.window - len(self._arrived) - len(self._awaited)):
+            if (actor := self._choose()) is None:
                 break
-            account = trusted[actor]
-            if not account.credits:
-                account.busy_since = now
+            account = self._accounts[actor]
             account.credits.append(self._next_credit)
             account.last_credit = self._next_credit
+            self._awaited.add(self._next_credit)
+            if len(account.credits) == 1:
+                self._restart_clock(actor, account, now)
+            self._list(actor)
             granted.append((actor, self._next_credit))
             self._next_credit += 1
         return granted
 
-    def redeem(self, actor: int, credit: int, fragment: Fragment, work_seconds: float, now: float) -> None:
+    def redeem(
+        self, actor: int, credit: int, fragment: Fragment, work: float, now: float, errands: float = 0.0
+    ) -> float:
+        """The actor spent `work` seconds on the fragment and `errands` on other things.
+
+        Returns how much longer than both the learner listened for it: at least that was spent on the way.
+        """
         account = self._accounts.get(actor)
         if account is None or credit not in account.credits:
             raise ProtocolError("a fragment came without a credit")
+        waited = now - account.busy_since
+        transit = max(waited - (self._away_seconds - account.away_before) - work - errands, 0.0)
+        seconds = work + transit
+        account.pace = seconds if account.pace is None else 0.75 * account.pace + 0.25 * seconds
+        self._waits.append(waited)
+        self._stop_waiting(actor, account)
         account.credits.remove(credit)
-        account.pace = work_seconds if account.pace is None else 0.75 * account.pace + 0.25 * work_seconds
-        self._waits.append(now - account.busy_since)
-        account.busy_since = now
+        self._overdue.discard(actor)
+        self._awaited.update(account.credits)
+        self._restart_clock(actor, account, now)
+        self._list(actor)
+        self._unreviewed += 1
         self._arrived[credit] = fragment
+        self._oldest_version = min(self._oldest_version, fragment.version)
+        return transit
 
     def remove_older_than(self, version: float) -> list[Fragment]:
+        if version <= self._oldest_version:
+            return []
+        self._oldest_version = version
         stale = [credit for credit, fragment in self._arrived.items() if fragment.version < version]
         return [self._arrived.pop(credit) for credit in stale]
 
-    def take_batch(self, now: float) -> list[Fragment] | None:
-        due = sorted(self._in_line(now))[: self._demand.fragments]
-        if len(due) < self._demand.fragments or not all(credit in self._arrived for credit in due):
-            return None
-        return [self._arrived.pop(credit) for credit in due]
+    def has_batch(self, now: float) -> bool:
+        if len(self._arrived) < self.share:
+            return False
+        self._judge(now)
+        if not (self._keeps_order() and self._awaited and self.share):
+            return True
+        return min(self._awaited) > sorted(self._arrived)[self.share - 1]
+
+    def take(self) -> list[Fragment]:
+        return [self._arrived.pop(credit) for credit in sorted(self._arrived)[: self.share]]
 
     def _seated(self) -> int:
         return len(self._accounts)
 
-    def _in_line(self, now: float) -> list[int]:
-        return list(self._arrived) if self._demand.max_lag is None else self._expected(self._trusted(now))
+    def _keeps_order(self) -> bool:
+        return self._demand.max_lag is not None
 
-    def _expected(self, trusted: dict[int, _Account]) -> list[int]:
-        return [*self._arrived, *(credit for account in trusted.values() for credit in account.credits)]
+    def _restart_clock(self, actor: int, account: _Account, now: float) -> None:
+        account.busy_since, account.away_before = now, self._away_seconds
+        if account.credits:
+            self._busy[actor] = account
 
-    def _fastest_pace(self) -> float:
-        return min((account.pace for account in self._accounts.values() if account.pace), default=1.0)
+    def _stop_waiting(self, actor: int, account: _Account) -> None:
+        self._busy.pop(actor, None)
+        self._awaited.difference_update(account.credits)
 
-    def _patience(self) -> float:
+    def _judge(self, now: float) -> None:
+        """An overdue actor's share goes to the others until it delivers."""
+        if (
+            self._unreviewed > _REVIEW_SHARE * len(self._accounts)
+            or now - self._reviewed_at > _REVIEW_SECONDS
+        ):
+            self._review(now)
+        while self._busy:
+            actor, account = next(iter(self._busy.items()))
+            if now - account.busy_since <= self._patience:
+                break
+            self._overdue.add(actor)
+            self._stop_waiting(actor, account)
+
+    def _review(self, now: float) -> None:
+        self._reviewed_at, self._unreviewed = now, 0
         usual = statistics.median(self._waits) if self._waits else 0.0
-        return max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_USUAL_WAITS * usual)
-
-    def _forgive_slowness(self, now: float) -> None:
-        """An actor that was passed over gets another try, once the wait it could cause is a small share."""
-        patience, fastest = self._patience(), self._fastest_pace()
+        self._patience = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_USUAL_WAITS * usual)
+        self._fastest_pace = min((one.pace for one in self._accounts.values() if one.pace), default=1.0)
         for account in self._accounts.values():
-            idle = 0.0 if account.credits else now - account.busy_since
-            if (
-                account.pace
-                and account.pace >= 2 * fastest
-                and idle * _RETRY_SHARE > min(account.pace, patience)
-            ):
-                account.pace = None
+            # An actor that was passed over gets another try, once the wait it could cause is a small share.
+            if not account.credits and account.pace and account.pace >= 2 * self._fastest_pace:
+                affordable = (now - account.busy_since) * _RETRY_SHARE
+                account.pace = None if affordable > min(account.pace, self._patience) else account.pace
+        self._offers = sorted(filter(None, map(self._offer, self._accounts)))
 
-    def _trusted(self, now: float) -> dict[int, _Account]:
-        """All but the overdue actors, whose share goes to the others until they deliver."""
-        patience = self._patience()
-        return {
-            actor: account
-            for actor, account in self._accounts.items()
-            if not account.credits or now - account.busy_since <= patience
-        }
-
-    def _choose(self, trusted: dict[int, _Account]) -> int | None:
-        if not trusted:
+    def _offer(self, actor: int) -> tuple[int, int, int] | None:
+        """When the actor would deliver one more fragment, its last credit, and its number."""
+        account = self._accounts.get(actor)
+        if account is None or actor in self._overdue:
             return None
-        fastest = self._fastest_pace()
+        # Rounding down keeps noise from mattering: similar actors simply take turns.
+        slowness = int((account.pace or 0.0) / self._fastest_pace) or 1
+        return (len(account.credits) + 1) * slowness, account.last_credit, actor
 
-        def finish_time(actor: int) -> tuple[int, int]:
-            account = trusted[actor]
-            # Rounding down keeps noise from mattering: similar actors simply take turns.
-            slowness = int((account.pace or fastest) / fastest)
-            return (len(account.credits) + 1) * slowness, account.last_credit
+    def _list(self, actor: int) -> None:
+        if offer := self._offer(actor):
+            heapq.heappush(self._offers, offer)
 
-        actor = min(trusted, key=finish_time)
-        # Holding some credit back leaves work for an actor that is about to join.
-        return actor if len(trusted[actor].credits) < max(2, (self._demand.max_lag or 0) + 1) else None
+    def _choose(self) -> int | None:
+        while self._offers:
+            *_, actor = offer = self._offers[0]
+            if offer == self._offer(actor):
+                return actor if len(self._accounts[actor].credits) < self._most_credits else None
+            heapq.heappop(self._offers)
+        return None
 
 
 class LockstepLedger(Ledger):
@@ -151,14 +216,17 @@ class LockstepLedger(Ledger):
     def _seated(self) -> int:
         return self._seats
 
-    def _in_line(self, now: float) -> list[int]:
-        return self._expected(self._accounts)
+    def _keeps_order(self) -> bool:
+        return True
 
-    def _trusted(self, now: float) -> dict[int, _Account]:
-        return self._accounts
+    def _judge(self, now: float) -> None:
+        """No actor is ever overdue."""
 
-    def _choose(self, trusted: dict[int, _Account]) -> int | None:
-        seated = sorted(trusted)[: self._seats]
+    def _list(self, actor: int) -> None:
+        """Turns are fixed."""
+
+    def _choose(self) -> int | None:
+        seated = sorted(self._accounts)[: self._seats]
         if not seated or (self._next_credit == 0 and len(seated) < self._seats):
             return None
         return seated[self._next_credit % len(seated)]

@@ -7,18 +7,29 @@ from typing import Any
 import zmq
 
 from distrl.core.errors import InputError
+from distrl.core.processes import allow_open_files
 from distrl.transport.address import Address
+from distrl.transport.gate import Gate
+from distrl.transport.keys import LearnerKeys
 from distrl.transport.sockets import open_socket, receive_waiting
+from distrl.transport.wire import MAX_HEADER_BYTES
 
 _LINGER_MS = 1000  # time for the last messages to leave
 _MOST_AT_ONCE = 10_000  # a flood must not keep the learner from its other work
+_BACKLOG = 4096  # after a restart, the whole fleet knocks at once
 
 
 class Hub:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, keys: LearnerKeys | None = None, frame_limit: int = 0) -> None:
+        """ZeroMQ closes a connection on reading the length of a frame that is over the limit."""
+        allow_open_files()
         self.bytes_received = self.bytes_sent = 0
         self._context: zmq.Context[Any] = zmq.Context()
-        self._socket = open_socket(self._context, zmq.ROUTER, address)
+        self._socket = open_socket(
+            self._context, zmq.ROUTER, address.is_ipv6, max(frame_limit, MAX_HEADER_BYTES)
+        )
+        self._socket.backlog = _BACKLOG
+        self.gate = Gate(self._context, self._socket, keys)
         self._socket.router_mandatory = True  # sending to a peer that is gone fails, which is how we know
         try:
             # ZeroMQ binds to numbers and interfaces only.
@@ -30,6 +41,7 @@ class Hub:
                 f"listen: cannot bind {address}: {error}. Choose a free port on an address of this machine."
             ) from None
         self.address = Address.parse(self._socket.getsockopt_string(zmq.LAST_ENDPOINT))
+        self.gate.port = self.address.port
 
     def receive(self, timeout: float) -> Iterator[tuple[bytes, list[memoryview]]]:
         """Wait up to `timeout` seconds, then give the sender and frames of each message that is there."""
@@ -52,5 +64,6 @@ class Hub:
         return True
 
     def close(self) -> None:
+        self.gate.close()
         self._socket.close(_LINGER_MS)
         self._context.term()

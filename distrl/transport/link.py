@@ -1,27 +1,36 @@
 """The actor's end: one connection to one incarnation of the learner."""
 
-import logging
-import time
+import contextlib
 from collections import deque
 from typing import Any
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
+from distrl.core import pulse
 from distrl.core.errors import ProtocolError, RunError
 from distrl.core.parameters import Parameters
 from distrl.transport.address import Address
+from distrl.transport.compression import Codec
+from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Credit, Welcome, read_parameters
-from distrl.transport.sockets import open_socket, receive_waiting
-from distrl.transport.wire import Message, decode, encode
+from distrl.transport.sockets import HANDSHAKE_FAILURES, open_socket, receive_waiting
+from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode
 
-log = logging.getLogger(__name__)
-
-_REMINDER_SECONDS = 30.0
-_RECEIVE_QUEUE = 100_000  # more than a day of heartbeats, for an actor that is deep in one fragment
+_RECEIVE_QUEUE = 100_000  # half a day of heartbeats, for an actor that is deep in one fragment
+_CONNECT_MS = 4000
+# ZeroMQ must not reconnect, or what is queued for this learner would reach the next. With reconnection turned
+# off it drops unread messages, among them the last word.
+_NEVER_MS = 2**30
 
 
 class LearnerLost(Exception):
     """The connection broke. Whatever the actor holds belongs to a learner that no longer expects it."""
+
+
+class HandshakeFailed(LearnerLost):
+    def __init__(self, is_denial: bool) -> None:
+        self.is_denial = is_denial  # the learner has seen our key, and does not admit it
 
 
 class RunOver(Exception):
@@ -29,31 +38,32 @@ class RunOver(Exception):
 
 
 class Link:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, keys: ActorKeys | None, name: str) -> None:
         self.bytes_received = self.bytes_sent = 0
         self.parameters: Parameters | None = None
+        self.codec: Codec | None = None
         self._address = address
         self._welcome: Welcome | None = None
         self._credits: deque[Credit] = deque()
         self._context: zmq.Context[Any] = zmq.Context()
-        self._socket = open_socket(self._context, zmq.DEALER, address)
-        self._socket.rcvhwm = _RECEIVE_QUEUE
-        self._socket.reconnect_ivl_max = 1000
-        self._disconnects = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._socket = socket = open_socket(self._context, zmq.DEALER, address.is_ipv6, MAX_ARRAY_BYTES)
+        socket.rcvhwm, socket.sndhwm = _RECEIVE_QUEUE, 0  # credit bounds what we send
+        socket.connect_timeout, socket.reconnect_ivl = _CONNECT_MS, _NEVER_MS
+        if keys:
+            socket.curve_secretkey, socket.curve_publickey = keys.secret, public_key(keys.secret)
+            socket.curve_serverkey = keys.learner
+        self._endings = socket.get_monitor_socket(
+            zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | HANDSHAKE_FAILURES
+        )
         self._poller = zmq.Poller()
-        for socket in (self._socket, self._disconnects):
-            self._poller.register(socket, zmq.POLLIN)
-        self._socket.connect(str(address))
-
-    def join(self, name: str) -> Welcome:
-        """Waits for as long as it takes a learner to appear."""
+        for watched in (socket, self._endings):
+            self._poller.register(watched, zmq.POLLIN)
+        socket.connect(str(address))
         self.send(Message("hello", {"name": name}))
-        reminded = time.monotonic()
-        while self._welcome is None:
-            self._read_one(wait=True)
-            if time.monotonic() - reminded > _REMINDER_SECONDS:
-                log.info("Still waiting for a learner at %s.", self._address)
-                reminded = time.monotonic()
+
+    def welcome(self) -> Welcome | None:
+        """Waits for it for up to a second."""
+        self._read_one(wait=True)
         return self._welcome
 
     def next_credit(self, newest: bool) -> Credit:
@@ -65,8 +75,9 @@ class Link:
         return self._credits.popleft()
 
     def send(self, message: Message) -> None:
-        frames = encode(message)
-        self._socket.send_multipart(frames, copy=False)  # credit keeps the queue short, so this never blocks
+        frames = encode(message, self.codec)
+        with contextlib.suppress(zmq.Again):  # the connection has ended, and the next read says how
+            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
         self.bytes_sent += sum(map(len, frames))
 
     def send_last(self, message: Message) -> None:
@@ -76,17 +87,21 @@ class Link:
 
     def close(self) -> None:
         self._socket.disable_monitor()
-        self._disconnects.close(0)
+        self._endings.close(0)
         self._socket.close()
         self._context.term()
 
     def _read_one(self, wait: bool) -> bool:
+        pulse.beat()
         # The timeout lets Python run its signal handlers on every platform.
         ready = dict(self._poller.poll(1000 if wait else 0))
         # Messages come first: the learner's last word before it closes may be that the run is over.
         frames = receive_waiting(self._socket)
         if frames is None:
-            if self._disconnects in ready:
+            if self._endings in ready:
+                event = recv_monitor_message(self._endings)["event"]
+                if event & HANDSHAKE_FAILURES:
+                    raise HandshakeFailed(event == zmq.EVENT_HANDSHAKE_FAILED_AUTH)
                 raise LearnerLost
             return False
         self.bytes_received += sum(map(len, frames))

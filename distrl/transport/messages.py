@@ -25,6 +25,8 @@ from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.tally import Tally
 from distrl.transport.wire import Message
 
+_MOST_SECONDS = 1e9
+
 
 @dataclass(frozen=True)
 class Welcome:
@@ -79,6 +81,8 @@ class Delivery:
         numbers = [*seconds.values(), *(number for pair in info.values() for number in pair)]
         if not all(isinstance(number, int | float) and math.isfinite(number) for number in numbers):
             raise ProtocolError("a fragment's timings or info are not finite numbers")
+        if not all(0 <= number < _MOST_SECONDS for number in seconds.values()):
+            raise ProtocolError("a fragment's timings are out of range")
         fragment = Fragment(message.get("version", int), message.arrays)
         return Delivery(
             message.get("credit", int), fragment, seconds, info, message.get("info_overflowed", bool)
@@ -116,5 +120,7 @@ def parameters_message(parameters: Parameters) -> Message:
 
 
 def read_parameters(message: Message) -> Parameters:
+    if "weights" not in message.arrays:
+        raise ProtocolError("a 'parameters' message lacks its weights")
     weights = Weights(message.arrays["weights"], message.get("layout", dict))
     return Parameters(message.get("version", int), weights, section("statistics", message.arrays))

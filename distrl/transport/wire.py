@@ -3,19 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 import numpy as np
 
 from distrl.core.errors import ProtocolError
 from distrl.core.specs import Array, Arrays
+from distrl.transport.compression import Codec
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 MAX_HEADER_BYTES = 4 << 20
 MAX_ARRAY_BYTES = 1 << 30
 MAX_ARRAYS = 1024
 _MAX_RANK = 16
+_LEAST_COMPRESSED_BYTES = 4096
 _DTYPES = {code: np.dtype(code) for code in ("|b1", "|u1", "|i1", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8")}
 
 T = TypeVar("T")
@@ -38,7 +40,7 @@ class Message:
         return value
 
 
-def encode(message: Message) -> list[Any]:
+def encode(message: Message, codec: Codec | None = None) -> list[Any]:
     """The frames share the arrays' memory: leave the arrays unchanged from here on."""
     header = {
         "protocol": PROTOCOL_VERSION,
@@ -46,11 +48,17 @@ def encode(message: Message) -> list[Any]:
         "fields": message.fields,
         "arrays": [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()],
     }
-    return [msgpack.packb(header), *(array.ravel().view(np.uint8) for array in message.arrays.values())]
+    frames: list[Any] = [array.ravel().view(np.uint8) for array in message.arrays.values()]
+    if codec:  # a frame that is shorter than its array is compressed
+        frames = [
+            min(frame, codec.compress(frame), key=len) if len(frame) >= _LEAST_COMPRESSED_BYTES else frame
+            for frame in frames
+        ]
+    return [msgpack.packb(header), *frames]
 
 
-def decode(frames: Sequence[Any]) -> Message:
-    """The arrays are views of the frames, so a declared size never causes an allocation."""
+def decode(frames: Sequence[Any], codec: Codec | None = None, most_bytes: float = math.inf) -> Message:
+    """The arrays are views of the frames. Compressed ones expand only if all fit in `most_bytes`."""
     if not frames or len(frames[0]) > MAX_HEADER_BYTES:
         raise ProtocolError("a message's header is missing or too large")
     try:
@@ -66,18 +74,35 @@ def decode(frames: Sequence[Any]) -> Message:
         case {"protocol": int(), "kind": str(kind), "fields": dict(fields), "arrays": list(declared)}:
             if len(declared) != len(frames) - 1 or len(declared) > MAX_ARRAYS:
                 raise ProtocolError(f"a message declares {len(declared)} arrays and has {len(frames) - 1}")
-            return Message(kind[:40], fields, dict(map(_view, declared, frames[1:])))
+            arrays = list(map(_read_declaration, declared))
+            if (total := sum(one.size for one in arrays)) > most_bytes:
+                raise ProtocolError(f"a message declares {total:,} bytes; the limit is {most_bytes:,}")
+            views = {one.name: one.view(frame, codec) for one, frame in zip(arrays, frames[1:], strict=True)}
+            return Message(kind[:40], fields, views)
     raise ProtocolError("a message's header is not one of distrl's")
 
 
-def _view(declaration: Any, frame: Any) -> tuple[str, Array]:
+class _Declared(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    shape: list[int]
+    size: int  # in bytes
+
+    def view(self, frame: Any, codec: Codec | None) -> Array:
+        if codec and len(frame) < self.size:
+            frame = codec.expand(frame, self.size)
+        elif len(frame) != self.size:
+            raise ProtocolError(
+                f"the array {self.name[:40]!r} is declared {self.dtype.str}{self.shape} but has "
+                f"{len(frame)} bytes"
+            )
+        return np.ndarray(self.shape, self.dtype, frame)
+
+
+def _read_declaration(declaration: Any) -> _Declared:
     match declaration:
         case [str(name), str(code), list(shape)] if code in _DTYPES and _is_shape(shape):
-            if math.prod(shape) * _DTYPES[code].itemsize != len(frame):
-                raise ProtocolError(
-                    f"the array {name[:40]!r} is declared {code}{shape} but has {len(frame)} bytes"
-                )
-            return name, np.frombuffer(frame, _DTYPES[code]).reshape(shape)
+            return _Declared(name, _DTYPES[code], shape, math.prod(shape) * _DTYPES[code].itemsize)
     raise ProtocolError("an array's name, type or shape is not valid")
 
 

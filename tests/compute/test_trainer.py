@@ -10,7 +10,7 @@ from distrl.compute.adam import EPSILON, AdamState, fused_adam_step
 from distrl.compute.device import computing_on
 from distrl.compute.native import cache_directory
 from distrl.compute.trainer import Trainer
-from distrl.core.processes import usable_cores
+from distrl.core.cores import usable_cores
 
 
 def regression(mode, device="cpu", width=12):

@@ -11,6 +11,10 @@ from distrl.core.interfaces import Demand
 from distrl.transport.credit import Ledger, LockstepLedger
 
 
+def take_batch(ledger, now):
+    return ledger.take() if ledger.has_batch(now) else None
+
+
 def simulate(ledger, max_lag, paces, seed=0, updates=100):
     """Actors that take about `paces` seconds a fragment, on a clock of our own. Updates take no time."""
     rng, now, version = np.random.default_rng(seed), 0.0, 0
@@ -31,7 +35,7 @@ def simulate(ledger, max_lag, paces, seed=0, updates=100):
         stale += len(ledger.remove_older_than(version - max_lag))
         assert ledger.queue_depth <= ledger.window + len(paces)
         assert now < 1e4, "stalled"
-        if batch := ledger.take_batch(now):
+        if batch := take_batch(ledger, now):
             batches.append([(fragment["actor"], version - fragment.version) for fragment in batch])
             version += 1
     return batches, stale, now
@@ -98,7 +102,7 @@ def test_with_no_limit_on_lag_actors_stop_when_the_learner_falls_behind(actors):
     for actor, credit in ledger.grant(0.0):
         ledger.redeem(actor, credit, Fragment(0, {}), 0.1, 0.1)
     assert (ledger.queue_depth, ledger.grant(100.0)) == (actors + 1, [])
-    assert len(ledger.take_batch(100.0)) == len(ledger.grant(100.0)) == 1
+    assert len(take_batch(ledger, 100.0)) == len(ledger.grant(100.0)) == 1
 
 
 def test_with_no_limit_on_lag_a_late_fragment_holds_up_no_other():
@@ -107,4 +111,4 @@ def test_with_no_limit_on_lag_a_late_fragment_holds_up_no_other():
     ledger.join(1)
     actor, credit = ledger.grant(0.0)[1]
     ledger.redeem(actor, credit, Fragment(7, {}), 0.1, 0.1)
-    assert [fragment.version for fragment in ledger.take_batch(0.1)] == [7]
+    assert [fragment.version for fragment in take_batch(ledger, 0.1)] == [7]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from distrl.core.errors import ProtocolError
-from distrl.transport.wire import Message, VersionError, decode, encode
+from distrl.transport.wire import PROTOCOL_VERSION, Message, VersionError, decode, encode
 
 
 def random_message(rng):
@@ -18,7 +18,9 @@ def random_message(rng):
 
 
 def header(**changes):
-    return msgpack.packb({"protocol": 2, "kind": "test", "fields": {}, "arrays": [], **changes})
+    return msgpack.packb(
+        {"protocol": PROTOCOL_VERSION, "kind": "test", "fields": {}, "arrays": [], **changes}
+    )
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -59,7 +61,7 @@ def test_a_malformed_message_is_refused(frames):
 
 
 def test_another_protocol_version_is_named():
-    with pytest.raises(VersionError, match="protocol 9 and this side 5"):
+    with pytest.raises(VersionError, match="protocol 9 and this side 6"):
         decode([header(protocol=9)])
 
 

@@ -10,8 +10,8 @@ import re
 from dataclasses import replace
 
 from distrl.algorithms import ALGORITHMS
+from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
-from distrl.core.processes import usable_cores
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.probe import probe
@@ -23,6 +23,9 @@ from distrl.runtime.config.sources import Given, Tree, flattened, merged
 from distrl.runtime.config.suiting import suited_defaults
 from distrl.runtime.config.validation import validate
 from distrl.runtime.search.trial import try_search
+from distrl.transport.address import Address
+from distrl.transport.compression import find_codec
+from distrl.transport.keys import LearnerKeys
 from distrl.transport.wire import MAX_ARRAY_BYTES
 
 MAX_BATCH_BYTES = 8 << 30
@@ -33,10 +36,12 @@ _SEARCH = "alphazero"
 class Request:
     """What a user asked for, checked as far as it can be before anything starts."""
 
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: Given, least_actors: int = 1) -> None:
+        self._least_actors = 1 << (least_actors - 1).bit_length()
         # Only search can play a game, so a game need not name the algorithm, even beside its keys.
         is_implied = "algorithm" not in given.keys and ALGORITHMS[_SEARCH].section in given.keys
         asked = validate(_with_search(given) if is_implied else given)
+        _require_guarded(asked)
         with contextlib.chdir(os.getcwd()):  # an environment that changes directory must not move run_dir
             self._probe = probe(
                 EnvSource(asked.env, asked.env_args), asked.action_mask if MASK in given.keys else None
@@ -114,8 +119,8 @@ class Request:
         A vector form is quickest in one piece, and a run that must repeat cannot depend on the machine.
         """
         if self._vectorize or self._deterministic:
-            return 1
-        return min(8, 1 << (usable_cores().bit_length() - 1))
+            return self._least_actors
+        return max(min(8, 1 << (usable_cores().bit_length() - 1)), self._least_actors)
 
 
 def _with_search(given: Given) -> Given:
@@ -138,7 +143,18 @@ def _default_run_dir(asked: Config) -> str:
     return os.path.join("runs", f"{env}-{asked.algorithm}-{digest}")
 
 
+def _require_guarded(config: Config) -> None:
+    if config.keys:
+        LearnerKeys.read(config.keys)
+    elif config.listen and not config.insecure and not Address.parse(config.listen).is_loopback:
+        raise InputError(
+            f"listen is {config.listen}, where whoever reaches the port could join the run. Make keys with "
+            "`distrl keygen DIR` and set keys=DIR, or on a network that you trust set insecure=true."
+        )
+
+
 def _require_installed(config: Config) -> None:
+    find_codec(config.compression)
     if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("tensorboard=true needs the tensorboard extra. Run `pip install tensorboard`.")
     if config.device not in ("auto", "cpu"):

@@ -25,6 +25,7 @@ from distrl.envs.masks import MaskSource
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import STATE
 from distrl.transport.address import Address
+from distrl.transport.compression import Compression
 
 
 def _read_entries(value: Any) -> Any:
@@ -67,6 +68,7 @@ MOVABLE_KEYS = frozenset(
         *("device", "learner_threads", "compile", "precision", "run_dir", "checkpoint_seconds", "listen"),
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
         *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
+        *("keys", "insecure", "compression", "stall_seconds", "linger_seconds"),
         *("eval_opponent", "ddpg.replay_size", "alphazero.replay_size"),
     }
 )
@@ -112,6 +114,11 @@ class Config(Settings):
     run_dir: Annotated[str, Field(min_length=1)] = "runs"
     checkpoint_seconds: Positive = 30.0
     listen: str | None = None
+    keys: Annotated[str, Field(min_length=1)] | None = None
+    insecure: bool = False
+    compression: Compression = "none"
+    stall_seconds: Annotated[Number, Field(ge=1, le=1e6)] = 300.0
+    linger_seconds: Annotated[Number, Field(ge=0, le=1e6)] | None = None
     metrics_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     metrics_port: Port | None = 0
     actor_metrics_port: Port | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distrl.core import pulse
 from distrl.core.errors import InputError
 from distrl.core.faults import blame_environment
 from distrl.core.specs import Array
@@ -89,6 +90,7 @@ def _play(
     while on := [
         index for index, game in enumerate(games) if game.side and game.moves < (max_moves or np.inf)
     ]:
+        pulse.beat()
         turns = [[index for index in on if games[index].side * seats[index] == sign] for sign in (1, -1)]
         for player, turn in zip(players, turns, strict=True):
             for index, move in zip(turn, player([games[at] for at in turn]) if turn else (), strict=True):

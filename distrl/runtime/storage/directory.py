@@ -28,6 +28,7 @@ class RunDirectory:
         self.tensorboard = self.path / "tensorboard"
         self.replay = BlockFiles(self.path / "replay")
         self.appraisal = self.path / ".appraisal"  # holds a checkpoint while it is judged
+        self._metrics_url = self.path / ".metrics_url"
         self._config = self.path / "config.yaml"
         self._summary = self.path / "summary.json"
         self._checkpoints = self.path / "checkpoints"
@@ -53,9 +54,23 @@ class RunDirectory:
         finally:
             lock.release()
 
+    @contextlib.contextmanager
+    def advertising(self, metrics_url: str | None) -> Iterator[None]:
+        """Where `distrl status` finds the live run."""
+        with contextlib.suppress(OSError):
+            self._metrics_url.write_text(metrics_url or "")
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                self._metrics_url.unlink()
+
     def reserves(self, path: Path) -> bool:
         own = self.metrics, self.tensorboard, self.appraisal, self._config, self._summary, self._checkpoints
-        return any(path.resolve().is_relative_to(one.resolve()) for one in (*own, self.path / ".lock"))
+        return any(
+            path.resolve().is_relative_to(one.resolve())
+            for one in (*own, self._metrics_url, self.path / ".lock")
+        )
 
     def resume_point(self) -> Checkpoint | None:
         """None if a new run would lose nothing: there is none here, or one that failed before any batch."""

@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 
 from distrl.core.interfaces import Archive
+from distrl.core.sparing import SparingWarnings
 from distrl.runtime.progress import RECENT_EPISODES, Progress
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
 from distrl.runtime.storage.directory import RunDirectory
+from distrl.telemetry.catalog import Figures
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,8 @@ class Saver:
         self._interval = interval
         self._snapshot = snapshot
         self._saved_at = time.monotonic()
-        self._changed = False
+        self._changed_at: float | None = None  # of the oldest update that is not saved
+        self._failures = SparingWarnings(log)
         self._unsaved_best: Checkpoint | None = None
         try:
             best = directory.best()
@@ -40,16 +43,16 @@ class Saver:
 
     def note_update(self, progress: Progress, policy: Callable[[], Checkpoint] | None) -> None:
         """The best policy waits in memory, so that a peak between two checkpoints is not missed."""
-        self._changed = True
+        self._changed_at = self._changed_at or time.monotonic()
         if policy and _rank(progress) > self._best_rank:
             self._best_rank, self._unsaved_best = _rank(progress), policy()
 
     def save_if_due(self) -> None:
-        if self._changed and time.monotonic() - self._saved_at >= self._interval:
+        if self._changed_at and time.monotonic() - self._saved_at >= self._interval:
             try:
                 self.save()
             except OSError as error:
-                log.warning("Could not write a checkpoint (%s). The last one stays in use.", error)
+                self._failures.warn(f"Could not write a checkpoint ({error}). The last one stays in use.")
 
     def save(self) -> None:
         self._saved_at = time.monotonic()
@@ -59,13 +62,20 @@ class Saver:
         else:
             self._directory.save(checkpoint)
         self._on_saved(checkpoint)
-        self._changed = False
+        self._changed_at = None
         self.save_best()
 
     def save_best(self) -> None:
         if self._unsaved_best:
             self._directory.save_best(self._unsaved_best)
             self._unsaved_best = None
+
+    def figures(self) -> Figures:
+        return {
+            "checkpoint_age_seconds": time.monotonic() - self._changed_at if self._changed_at else 0.0,
+            "checkpoint_interval_seconds": self._interval,
+            "checkpoint_failures": self._failures.count,
+        }
 
     def _save_with(self, checkpoint: Checkpoint, archive: Archive) -> None:
         """A run can go on without its replay, so the checkpoint has the first claim on the disk."""

@@ -1,0 +1,116 @@
+"""Finds a learner, however often it moves or restarts, and says why when one will never let us in."""
+
+import logging
+import random
+import socket
+import time
+from contextlib import ExitStack, closing
+
+from distrl.core import pulse
+from distrl.core.errors import InputError, RunError
+from distrl.transport.address import Address
+from distrl.transport.keys import ACTOR_SECRET, ADMITTED, LEARNER_PUBLIC, ActorKeys, key_line, public_key
+from distrl.transport.link import HandshakeFailed, LearnerLost, Link
+from distrl.transport.messages import Welcome
+from distrl.transport.sockets import SILENCE_SECONDS
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
+_REMINDER_SECONDS = 30.0
+_MOST_FAILED_HANDSHAKES = 3
+# ZMTP 3 (RFC 23): a signature, the version, and then the name of the security mechanism.
+_GREETING, _MECHANISM = b"\xff" + bytes(8) + b"\x7f\x03", slice(12, 32)
+
+
+class Dialer:
+    """One wait for a learner: at most `patience` seconds long, if that is set."""
+
+    def __init__(self, address: Address, keys: ActorKeys | None, patience: float | None) -> None:
+        self._address, self._keys, self._patience = address, keys, patience
+        self._started = self._reminded = time.monotonic()
+        self._failed_handshakes = 0
+        self._obstacle = "nothing answers there"
+
+    def join(self, name: str) -> tuple[Link, Welcome]:
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            for address in self._resolve():
+                if joined := self._try(address, name):
+                    return joined
+            self._mind_the_time()
+            # Actors that lost their learner together must not all return together.
+            time.sleep(pause * random.SystemRandom().uniform(0.5, 1.0))
+            pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
+
+    def _resolve(self) -> list[Address]:
+        try:
+            found = socket.getaddrinfo(self._address.host.strip("[]"), None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            self._obstacle = "that name is not known"
+            return []
+        hosts = dict.fromkeys(str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0]))
+        return [self._address._replace(host=f"[{host}]" if ":" in host else host) for host in hosts]
+
+    def _try(self, address: Address, name: str) -> tuple[Link, Welcome] | None:
+        self._obstacle, started = "nothing answers there", time.monotonic()
+        with ExitStack() as on_failure:
+            link = on_failure.enter_context(closing(Link(address, self._keys, name)))
+            try:
+                while (welcome := link.welcome()) is None:
+                    self._mind_the_time()
+            except HandshakeFailed as failure:
+                if time.monotonic() - started < SILENCE_SECONDS:
+                    self._require_fitting_keys(address, failure)
+                return None
+            except LearnerLost:
+                self._failed_handshakes = 0
+                return None
+            on_failure.pop_all()
+            return link, welcome
+
+    def _require_fitting_keys(self, address: Address, failure: HandshakeFailed) -> None:
+        """A proxy with no learner behind it fails handshakes too, and that is worth waiting out."""
+        keys, learner = self._keys, f"The learner at {self._address}"
+        if keys and failure.is_denial:
+            raise InputError(
+                f"{learner} does not admit the key in {keys.directory / ACTOR_SECRET}. Add this line to its "
+                f"{ADMITTED}: {key_line('public', public_key(keys.secret))}"
+            )
+        mechanism = _mechanism_at(address)
+        if mechanism == b"CURVE" and not keys:
+            raise InputError(f"{learner} asks for keys. Give --keys DIR, with those from `distrl keygen`.")
+        if mechanism == b"NULL" and keys:
+            raise InputError(f"{learner} has no keys. Start it with keys=DIR, or leave out --keys.")
+        self._failed_handshakes = self._failed_handshakes + 1 if mechanism == b"CURVE" else 0
+        if keys and self._failed_handshakes >= _MOST_FAILED_HANDSHAKES:
+            raise InputError(
+                f"{learner} does not have the key that {keys.directory / LEARNER_PUBLIC} names. Copy that "
+                "file from the learner's keys, or check the address."
+            )
+        if mechanism is None:
+            self._obstacle = "what answers there is not a learner"
+
+    def _mind_the_time(self) -> None:
+        pulse.beat()
+        now = time.monotonic()
+        if self._patience is not None and now - self._started > self._patience:
+            raise RunError(
+                f"No learner at {self._address} for {self._patience:g} s: {self._obstacle}. Its run may be "
+                "over. If not, check the address, or raise --patience."
+            )
+        if now - self._reminded > _REMINDER_SECONDS:
+            self._reminded = now
+            log.info("Still waiting for a learner at %s: %s.", self._address, self._obstacle)
+
+
+def _mechanism_at(address: Address) -> bytes | None:
+    """As the greeting of the ZeroMQ socket there names it, which ZeroMQ itself does not pass on."""
+    try:
+        with socket.create_connection((address.host.strip("[]"), address.port), timeout=3) as connection:
+            connection.sendall(_GREETING)
+            with connection.makefile("rb") as stream:
+                greeting = stream.read(64)
+    except OSError:
+        return None
+    return greeting[_MECHANISM].rstrip(b"\0") if len(greeting) == 64 and greeting[0] == _GREETING[0] else None
