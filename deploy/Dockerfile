@@ -4,10 +4,12 @@ ARG DEVICE=cpu
 
 FROM ${BASE} AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ENV TORCH_INDEX=${TORCH_INDEX}
 
 # PyPI's torch brings the CUDA libraries. The node's driver is mounted when the container starts.
 FROM ${BASE} AS cuda
 ARG TORCH_INDEX=https://pypi.org/simple
+ENV TORCH_INDEX=${TORCH_INDEX}
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM ${DEVICE}
@@ -19,13 +21,12 @@ RUN useradd --uid 10001 --user-group --home-dir /tmp distrl \
     && install --directory --owner distrl --group distrl /data /keys /keys/learner /keys/actor
 
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
-ARG TORCH_INDEX
 ARG TORCH_VERSION=2.13.0
 RUN python3 -m venv /opt/venv && pip install "torch==${TORCH_VERSION}" --index-url "${TORCH_INDEX}"
 
 ARG EXTRAS=
-COPY . /usr/src/distrl
-RUN pip install "/usr/src/distrl[compression${EXTRAS:+,${EXTRAS}}]"
+COPY . /opt/distrl
+RUN pip install "/opt/distrl[compression${EXTRAS:+,${EXTRAS}}]"
 
 # Modules in the working directory are found, so your own environment's code goes here.
 WORKDIR /app

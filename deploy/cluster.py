@@ -14,7 +14,7 @@ import yaml
 
 from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.runtime.config import yaml_text
-from distrl.runtime.config.sources import from_command_line
+from distrl.runtime.config.sources import from_command_line, gather
 from distrl.runtime.config.validation import validate
 from distrl.transport import keys
 
@@ -85,14 +85,13 @@ def fit(objects: list[Object], asked: argparse.Namespace) -> None:
             raise InputError("RANKS should be 2 or more, and needs OVERLAY=several-learners.")
         group["data"]["WORLD_SIZE"] = str(asked.ranks)
     ranks = int(group["data"]["WORLD_SIZE"]) if group else 1
-    config = yaml_text.parse(find(objects, "ConfigMap", "distrl-config")["data"]["run.yaml"], "run.yaml")
-    if "actors" not in config:
-        raise InputError("The config does not say how many actors to start. Add actors=N to CONFIG.")
-    actors = int(config["actors"]) * ranks
+    actors = actors_per_rank(objects) * ranks
     for job, pods in ((peers, ranks - 1), (find(objects, "Job", "distrl-actor"), actors)):
         if job:
             job["spec"].update(completions=pods, parallelism=pods)
     if scaler := find(objects, "ScaledObject", "distrl-actor"):
+        if group:
+            raise InputError("Autoscaled actors cannot be dealt to several learners. Drop one component.")
         scaler["spec"]["maxReplicaCount"] = actors
         trigger = scaler["spec"]["triggers"][0]["metadata"]
         trigger["query"] = trigger["query"].replace('namespace="distrl"', f'namespace="{asked.namespace}"')
@@ -100,6 +99,17 @@ def fit(objects: list[Object], asked: argparse.Namespace) -> None:
         if one["kind"] in ("Job", "Deployment"):
             for container in one["spec"]["template"]["spec"]["containers"]:
                 container["image"] = re.sub("^distrl:local", lambda _: asked.image, container["image"])
+
+
+def actors_per_rank(objects: list[Object]) -> int:
+    """Checks the whole config, which may come from an overlay."""
+    if not (text := find(objects, "ConfigMap", "distrl-config").get("data", {}).get("run.yaml")):
+        raise InputError("OVERLAY has no ConfigMap distrl-config. Build it on deploy/kubernetes/base.")
+    given = gather(yaml_text.parse(text, "run.yaml"), {})
+    config = validate(given)
+    if not given.keys.get("actors"):
+        raise InputError("The config does not say how many actors to start. Add actors=N to CONFIG.")
+    return config.actors
 
 
 def find(objects: list[Object], kind: str, name: str) -> Object:

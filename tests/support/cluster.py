@@ -5,16 +5,14 @@ import os
 import secrets
 import ssl
 import subprocess
-import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
 
 from commands import PATIENCE, free_port, wait_until
-from programs import program
+from programs import make, program
 
-ROOT = Path(__file__).parents[2]
-_CONTROLLERS = "job,deployment,replicaset,garbagecollector,serviceaccount"
+_CONTROLLERS = "job,deployment,replicaset,endpoint,garbagecollector,serviceaccount"
 _LONG_AGO = "2020-01-01T00:00:00Z"
 
 
@@ -22,9 +20,11 @@ class Cluster:
     def __init__(self, directory):
         self._directory, self._started = directory, []
         self._url, self._token = f"https://127.0.0.1:{free_port()}", secrets.token_hex()
-        self._programs = {name: program(name) for name in ("etcd", "kube-apiserver", "kube-controller-manager")}
+        self._programs = {
+            name: program(name) for name in ("etcd", "kube-apiserver", "kube-controller-manager")
+        }
         self._kubeconfig, self._certificate = directory / "kubeconfig", directory / "apiserver.crt"
-        self._kubectl = program("kubectl")
+        self._kubectl, self.keys = program("kubectl"), directory / "keys"
 
     def start(self):
         store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
@@ -71,18 +71,15 @@ class Cluster:
 
     def make(self, *arguments, status=0):
         """What the project's Makefile prints, with this cluster as the only one that it knows."""
-        environment = os.environ | {
-            "KUBECONFIG": str(self._kubeconfig),
-            "KUBECACHEDIR": str(self._directory / "cache"),
-            "PATH": f"{Path(self._kubectl).parent}{os.pathsep}{os.environ['PATH']}",
-            "NO_PROXY": "127.0.0.1",
-            "MAKEFLAGS": "",
-        }
-        as_installed = f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.base"
-        command = ["make", "-sC", ROOT, *as_installed, f"KEYS={self._directory / 'keys'}", *arguments]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE)
-        assert done.returncode == status, done.stderr
-        return done.stdout + done.stderr
+        return make(
+            f"KEYS={self.keys}",
+            *arguments,
+            status=status,
+            KUBECONFIG=str(self._kubeconfig),
+            KUBECACHEDIR=str(self._directory / "cache"),
+            PATH=f"{Path(self._kubectl).parent}{os.pathsep}{os.environ['PATH']}",
+            NO_PROXY="127.0.0.1",
+        )
 
     def call(self, method, path, body=None):
         kind = "merge-patch+json" if method == "PATCH" else "json"
@@ -110,8 +107,17 @@ class Cluster:
         wait_until(lambda: len(waiting()) == count)
         return waiting()
 
+    def report(self, pod, status):
+        """As a kubelet would."""
+        path = "/api/v1/namespaces/{namespace}/pods/{name}/status".format(**pod["metadata"])
+        try:
+            self.call("PATCH", path, {"status": status})
+        except urllib.error.HTTPError as error:
+            if error.code != 404:  # a Job that has ended deletes its other pods
+                raise
+
     def report_exit(self, pod, status, preempted=False):
-        """As a kubelet would. The time is long past, which spares the wait for the Job's back-off."""
+        """The time is long past, which spares the wait for the Job's back-off."""
         container = pod["spec"]["containers"][0]
         state = {"terminated": {"exitCode": status, "finishedAt": _LONG_AGO}}
         report = {
@@ -119,12 +125,7 @@ class Cluster:
             "containerStatuses": [{"name": container["name"], "image": container["image"], "state": state}],
             "conditions": [{"type": "DisruptionTarget", "status": "True"}] if preempted else [],
         }
-        path = "/api/v1/namespaces/{namespace}/pods/{name}/status".format(**pod["metadata"])
-        try:
-            self.call("PATCH", path, {"status": report})
-        except urllib.error.HTTPError as error:
-            if error.code != 404:  # a Job that has ended deletes its other pods
-                raise
+        self.report(pod, report)
 
     def outcome(self, namespace, job):
         """`Complete`, `Failed`, or None while the Job goes on."""
