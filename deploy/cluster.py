@@ -85,7 +85,7 @@ def fit(objects: list[Object], asked: argparse.Namespace) -> None:
             raise InputError("RANKS should be 2 or more, and needs OVERLAY=several-learners.")
         group["data"]["WORLD_SIZE"] = str(asked.ranks)
     ranks = int(group["data"]["WORLD_SIZE"]) if group else 1
-    actors = actors_per_rank(objects) * ranks
+    actors = count_actors(objects)
     for job, pods in ((peers, ranks - 1), (find(objects, "Job", "distrl-actor"), actors)):
         if job:
             job["spec"].update(completions=pods, parallelism=pods)
@@ -101,7 +101,7 @@ def fit(objects: list[Object], asked: argparse.Namespace) -> None:
                 container["image"] = re.sub("^distrl:local", lambda _: asked.image, container["image"])
 
 
-def actors_per_rank(objects: list[Object]) -> int:
+def count_actors(objects: list[Object]) -> int:
     """Checks the whole config, which may come from an overlay."""
     if not (text := find(objects, "ConfigMap", "distrl-config").get("data", {}).get("run.yaml")):
         raise InputError("OVERLAY has no ConfigMap distrl-config. Build it on deploy/kubernetes/base.")

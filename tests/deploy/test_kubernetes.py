@@ -60,7 +60,7 @@ def uids(cluster, namespace, kind):
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_each_overlay_is_accepted_and_its_pods_are_admitted_as_restricted(cluster, deployed, overlay):
     assert "Warning" not in deployed(overlay)
-    learners, actors = {"several-learners": (2, 8), "autoscaled": (1, 1)}.get(overlay, (1, 4))
+    learners, actors = {"several-learners": (2, 4), "autoscaled": (1, 1)}.get(overlay, (1, 4))
     pods = cluster.waiting_pods(overlay, learners, "learner") + cluster.waiting_pods(overlay, actors, "actor")
     secrets = cluster.list(overlay, "secrets")
     for pod in pods:
@@ -87,7 +87,7 @@ def test_the_manuals_own_overlay_and_the_reader_are_admitted(cluster, tmp_path):
     cluster.make("deploy", "NAMESPACE=mine", f"OVERLAY={tmp_path / 'mine'}")
     for pod in cluster.waiting_pods("mine", 2, "learner"):
         assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
-    assert all(pod["spec"]["nodeSelector"] for pod in cluster.waiting_pods("mine", 8, "actor"))
+    assert all(pod["spec"]["nodeSelector"] for pod in cluster.waiting_pods("mine", 4, "actor"))
     reader = yaml.safe_load((KUBERNETES / "reader.yaml").read_text())
     cluster.call("POST", "/api/v1/namespaces/mine/pods?fieldValidation=Strict", reader)
 
@@ -125,11 +125,11 @@ def test_another_deploy_replaces_the_run_and_undeploy_leaves_only_its_volume_and
     volume = uids(cluster, "again", "persistentvolumeclaims")
     cluster.call("POST", "/api/v1/namespaces/again/secrets", {"metadata": {"name": "theirs"}})
     cluster.make(
-        "deploy", "NAMESPACE=again", "OVERLAY=several-learners", "RANKS=3", "CONFIG=ppo-cartpole actors=1"
+        "deploy", "NAMESPACE=again", "OVERLAY=several-learners", "RANKS=3", "CONFIG=ppo-cartpole actors=5"
     )
     assert not cluster.list("again", SCALERS)
     cluster.waiting_pods("again", 3, "learner")
-    cluster.waiting_pods("again", 3, "actor")
+    cluster.waiting_pods("again", 5, "actor")
 
     assert "delete persistentvolumeclaim/distrl-data" in cluster.make("undeploy", "NAMESPACE=again")
     for kind in ("pods", JOBS, "configmaps", "services", "networking.k8s.io/v1/networkpolicies"):
@@ -209,12 +209,10 @@ def test_the_operator_gets_the_present_alerts_and_dashboard():
     assert json.loads(dashboard["data"]["distrl.json"]) == panels, fix
 
 
-@pytest.mark.parametrize(("overlay", "ranks", "actors"), [("base", 1, 2), ("several-learners", 2, 1)])
-def test_the_pods_train_to_the_end_through_a_preemption(cluster, node, short_run, overlay, ranks, actors):
+@pytest.mark.parametrize(("overlay", "ranks"), [("base", 1), ("several-learners", 2)])
+def test_the_pods_train_to_the_end_through_a_preemption(cluster, node, short_run, overlay, ranks):
     namespace = f"{overlay}-run"
-    cluster.make(
-        "deploy", f"NAMESPACE={namespace}", f"OVERLAY={overlay}", f"CONFIG={short_run} actors={actors}"
-    )
+    cluster.make("deploy", f"NAMESPACE={namespace}", f"OVERLAY={overlay}", f"CONFIG={short_run}")
     kubelet, run_dir = Kubelet(cluster, namespace, node), node.directory / "distrl-data/run"
 
     def running(role):

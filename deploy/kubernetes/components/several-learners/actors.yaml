@@ -1,12 +1,10 @@
-# Actors are dealt to the ranks in turn. A Service would pick at random, and could leave a rank with none.
+# Actors are dealt to the ranks in turn. A Service would send them all to the rank that is ready first.
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: distrl-actor
   namespace: distrl
 spec:
-  completions: 8
-  parallelism: 8
   template:
     spec:
       containers:
