@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import distrl.compute.summation  # noqa: F401 (defines an operation that a program may name)
+
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.lift_fresh.default)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from distrl.compute.descent import Descent
 from distrl.compute.step import CompiledStep
 from distrl.core.interfaces import CompileMode
+from distrl.core.ranks import WHOLE, Portion
 
 
 class Trainer(Descent):
@@ -23,8 +24,9 @@ class Trainer(Descent):
         data: Sequence[Tensor],
         max_grad_norm: float,
         mode: CompileMode,
+        portion: Portion = WHOLE,
     ) -> None:
-        super().__init__(module, max_grad_norm)
+        super().__init__(module, max_grad_norm, portion=portion)
         self.step = CompiledStep(
             lambda _, *arguments: self.descend(lambda: loss(*arguments)), (self.vector, *data), mode
         )

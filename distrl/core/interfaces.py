@@ -20,6 +20,7 @@ import numpy as np
 from distrl.core.distribution import Retraced
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Weights
+from distrl.core.ranks import ALONE, Ranks
 from distrl.core.rewards import Signal
 from distrl.core.search import Planner, Simulator
 from distrl.core.settings import Settings
@@ -152,6 +153,7 @@ class Hardware:
     compile: CompileMode
     precision: Precision = "float32"
     is_recalled: Callable[[], bool] = lambda: False  # once true, an update leaves what can wait for later
+    ranks: Ranks = ALONE  # each gets every batch, and the same answer from `is_recalled`
 
 
 class Algorithm(Protocol):

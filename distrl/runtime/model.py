@@ -38,7 +38,8 @@ class Model:
         """`blocks` reads the part of the archive that goes with `stored`."""
         self.progress = stored.progress if stored else Progress()
         self._config = config
-        self._spaces = spaces
+        self._spaces, self._ranks = spaces, hardware.ranks
+        self.is_whole = True  # false in the middle of an update, and after one that failed
         self.is_ranked_by_return = not spaces.is_game  # against itself, a return says nothing of strength
         self.parts = parts = Blueprint(config, spaces, 1)
         self._learning = parts.algorithm.learning(
@@ -59,6 +60,7 @@ class Model:
         The first batch is the exception: before it there are none, and raw values may have any scale.
         """
         connectors, is_first = self.parts.connectors, self.progress.version == 0
+        self.is_whole = False
         if is_first:
             connectors.learn(batch)
             self.warn_of_silent_signals(batch)
@@ -70,8 +72,13 @@ class Model:
         self._require_finite(figures, weights)
         if not is_first:
             connectors.learn(batch)
+        if self._ranks.size > 1:  # a connector may draw at random, or round differently on another host
+            state = self._ranks.from_first(connectors.state)
+            if self._ranks.rank:
+                connectors.load(state)
         self.progress.add(batch, self._config.steps, int(figures.pop(UPDATES, 1)))
         self._publish(weights)
+        self.is_whole = True
         return figures
 
     def policy_snapshot(self) -> Checkpoint:

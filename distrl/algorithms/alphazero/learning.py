@@ -58,7 +58,8 @@ class AlphaZeroLearning:
             self._network = PolicyValue(task, actions, self._is_bounded, dtype).to(device)
         convolves = task.network.encoder in IMAGE_ENCODERS
         mode = "traced" if convolves and hardware.compile == "auto" else hardware.compile
-        self._trainer = Trainer(self._network, self._loss, (), settings.max_grad_norm, mode)
+        self._portion = hardware.ranks.portion(settings.batch_size, "alphazero.batch_size")
+        self._trainer = Trainer(self._network, self._loss, (), settings.max_grad_norm, mode, self._portion)
         batch_bytes = settings.batch_size * self._window.ring.row_bytes
         self._batches_at_once = min(max(_MOST_DRAWN_BYTES // batch_bytes, 1), _MOST_BATCHES)
         self._moments = Moments((3,))  # of value targets, and of the two columns of SO_FAR
@@ -92,8 +93,10 @@ class AlphaZeroLearning:
                 for columns in zip(
                     *(one.split(settings.batch_size) for one in self._draw(rng, count)), strict=True
                 ):
-                    totals += self._trainer.step(*columns)
+                    totals += self._trainer.step(*(one[self._portion.rows] for one in columns))
                 self._owed, updates = self._owed - count, updates + count
+        if updates:
+            self._trainer.realign()
         return self._figures(totals, updates)
 
     def weights(self) -> Weights:

@@ -45,10 +45,10 @@ class DDPGLearning:
         exponent = settings.priority_exponent * settings.prioritized
         self._sampler = Sampler(ring, sight, task.signals, settings.n_step, exponent, self._upload)
         self.archive = Blocks(ring)
+        self._portion = hardware.ranks.portion(settings.batch_size, "ddpg.batch_size")
         with seeded(seed, device):
-            self._update = Update(
-                settings, task, is_stochastic, device, convolution_dtype(hardware.precision, device)
-            )
+            dtype = convolution_dtype(hardware.precision, device)
+            self._update = Update(settings, task, is_stochastic, device, dtype, self._portion)
         self._names = (
             list(task.inputs.training),
             [name for name in task.inputs.training if name in task.inputs.acting],
@@ -82,6 +82,8 @@ class DDPGLearning:
                 if self._is_recalled() or not self._learn(rng, count):
                     break
                 self._owed -= count
+        if self._updates > first:
+            self._update.realign()
         size = ring.size
         figures |= {"replay_size": size, "replay_fill": size / ring.capacity, UPDATES: self._updates - first}
         return figures | self._means(first)
@@ -138,21 +140,29 @@ class DDPGLearning:
     def _learn(self, rng: np.random.Generator, count: int) -> bool:
         """Makes `count` updates, unless the replay has nothing to give yet."""
         sampler, size = self._sampler, self._settings.batch_size
-        if (rows := sampler.draw(rng, count * size)) is None:
+        if (drawn := sampler.draw(rng, count * size)) is None:
             return False
+        rows = self._portion.of(drawn.reshape(count, size)).ravel()
         inputs, *steps, following = sampler.transitions(rows)
         names, next_names = self._names
         columns = [*(inputs[name] for name in names), *steps, *(following[name] for name in next_names)]
         if sampler.is_prioritized:
-            columns.append(self._upload(self._importance(rows.reshape(count, size)).ravel()))
+            columns.append(
+                self._upload(self._portion.of(self._importance(drawn.reshape(count, size))).ravel())
+            )
         errors = []
-        for batch in zip(*(column.contiguous().split(size) for column in columns), strict=True):
+        for batch in zip(*(column.contiguous().split(len(rows) // count) for column in columns), strict=True):
             self._updates += 1
             error = self._steps[self._updates % self._settings.policy_delay == 0](*batch)
             if sampler.is_prioritized:
                 errors.append(error.clone())
         if errors:
-            sampler.note_errors(rows, torch.cat(errors).cpu().numpy())
+            own = {"rows": rows, "errors": torch.cat(errors).cpu().numpy()}
+            parts = self._portion.ranks.gather(own)
+            # In the order drawn, since a row that was drawn twice keeps its later error.
+            sampler.note_errors(
+                *(np.hstack([one[n].reshape(count, -1) for one in parts]).ravel() for n in own)
+            )
         return True
 
     def _importance(self, rows: Array) -> Array:

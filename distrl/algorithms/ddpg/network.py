@@ -12,20 +12,12 @@ from distrl.networks.encoders import build_encoder
 _HIDDEN_GAIN, _POLICY_GAIN, _CRITIC_GAIN = 1.0, 0.01, 0.1
 
 
-def _options(settings: DDPGSettings) -> LayerOptions:
-    return LayerOptions(settings.normalization, settings.dropout, settings.relu_bias)
-
-
 class Critic(nn.Module):
     """Features [batch, feature] and actions [batch, action] -> [batch, signal]. With a model, no actions."""
 
-    def __init__(self, features: int, settings: DDPGSettings, task: Task) -> None:
+    def __init__(self, features: int, settings: DDPGSettings, task: Task, options: LayerOptions) -> None:
         super().__init__()
-        actions, hidden, options = (
-            0 if settings.model else task.actions.size,
-            task.network.hidden,
-            _options(settings),
-        )
+        actions, hidden = 0 if settings.model else task.actions.size, task.network.hidden
         self.towers = nn.ModuleList()
         sizes = (features + actions, *hidden)
         if settings.critic_towers:
@@ -48,10 +40,12 @@ class Critic(nn.Module):
 class Critics(nn.Module):
     """They share one encoder."""
 
-    def __init__(self, settings: DDPGSettings, task: Task, dtype: torch.dtype) -> None:
+    def __init__(self, settings: DDPGSettings, task: Task, options: LayerOptions, dtype: torch.dtype) -> None:
         super().__init__()
         self.encoder = build_encoder(task.inputs, task.network, dtype)
-        self.each = nn.ModuleList(Critic(self.encoder.size, settings, task) for _ in range(settings.critics))
+        self.each = nn.ModuleList(
+            Critic(self.encoder.size, settings, task, options) for _ in range(settings.critics)
+        )
 
     def forward(self, parts: list[Tensor], is_training: bool, count: int | None = None) -> list[Tensor]:
         """The values [batch, signal] from each of the first `count` critics."""
@@ -62,13 +56,13 @@ class Policy(nn.Module):
     """With `network.shared` it takes the critics' features, which only their loss trains."""
 
     def __init__(
-        self, settings: DDPGSettings, task: Task, features: int, outputs: int, dtype: torch.dtype
+        self, task: Task, options: LayerOptions, features: int, outputs: int, dtype: torch.dtype
     ) -> None:
         super().__init__()
         is_shared = task.network.shared or task.network.encoder == "none"
         self.encoder = None if is_shared else build_encoder(task.inputs, task.network, dtype)
         sizes = (features, *task.network.hidden, outputs)
-        self.dense = Dense(sizes, task.network, _options(settings), (_HIDDEN_GAIN, _POLICY_GAIN))
+        self.dense = Dense(sizes, task.network, options, (_HIDDEN_GAIN, _POLICY_GAIN))
 
 
 class Temperature(nn.Module):

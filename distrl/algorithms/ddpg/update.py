@@ -12,8 +12,9 @@ from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.compute.descent import Descent
 from distrl.core.interfaces import Task
 from distrl.core.parameters import prefixed, section
+from distrl.core.ranks import WHOLE, Portion
 from distrl.core.specs import Arrays
-from distrl.networks.dense import remember_moments
+from distrl.networks.dense import LayerOptions, remember_moments
 from distrl.networks.encoders import Tensors
 from distrl.networks.own_encoder import OwnEncoder
 from distrl.replay.sampler import Transitions
@@ -33,14 +34,17 @@ class Update:
         is_stochastic: bool,
         device: torch.device,
         dtype: torch.dtype,
+        portion: Portion = WHOLE,
     ) -> None:
         self._settings, self._is_stochastic, self._actions = settings, is_stochastic, task.actions.size
-        self.critics = Critics(settings, task, dtype).to(device)
+        self._portion = portion
+        options = LayerOptions(settings.normalization, settings.dropout, settings.relu_bias, portion)
+        self.critics = Critics(settings, task, options, dtype).to(device)
         outputs = self._actions * (1 + is_stochastic)
-        self.policy = Policy(settings, task, self.critics.encoder.size, outputs, dtype).to(device)
+        self.policy = Policy(task, options, self.critics.encoder.size, outputs, dtype).to(device)
         self._model = KnownModel(settings.model, task, device) if settings.model else None
         self.descents = {
-            name: Descent(module, settings.max_grad_norm, settings.optimizer, _EPSILON)
+            name: Descent(module, settings.max_grad_norm, settings.optimizer, _EPSILON, portion)
             for name, module in (("critics", self.critics), ("policy", self.policy))
         }
         # SAC draws its next action from the policy itself.
@@ -74,6 +78,10 @@ class Update:
                 vector.lerp_(self.descents[name].vector, self._settings.tau)
         return kept["error"]
 
+    def realign(self) -> None:
+        """A target follows its network, so it cannot drift."""
+        self._portion.ranks.align([descent.vector for descent in self.descents.values()])
+
     def state(self) -> Arrays:
         state: Arrays = {}
         for name, descent in self.descents.items():
@@ -104,16 +112,15 @@ class Update:
         features = critics(lambda: self.critics.encoder(inputs))
         action, log_prob, _ = policy(lambda: self._act(self._policy_features(inputs, features), False))
         if settings.target_noise:
-            action = smoothed(
-                action, torch.randn_like(action), settings.target_noise, settings.target_noise_clip
-            )
+            noise = self._portion.noise(torch.randn_like, action)
+            action = smoothed(action, noise, settings.target_noise, settings.target_noise_clip)
         value = most_pessimistic(critics(lambda: self._values(features, action)), self._weights)
         if log_prob is not None:  # the heads share the bonus so that their weighted sum holds it once
             share = self._weights / self._weights.square().sum().clamp(min=_EPSILON)
             value = value - (self.temperature * log_prob)[:, None] * share
         target = value if self._model else batch.reward + batch.discount * value
         # Relative value iteration: with the mean taken off, values stay finite even at gamma = 1.
-        return target - target.mean(0) if settings.average_reward else target
+        return target - self._portion.mean(target.mean(0)) if settings.average_reward else target
 
     def _critic_loss(
         self, batch: Transitions, target: Tensor, importance: Tensor | None, kept: dict[str, Tensor]
@@ -158,7 +165,8 @@ class Update:
         output = self.policy.dense(features, is_training)
         if not self._is_stochastic:
             return output.tanh(), None, output
-        return *squashed_sample(output, torch.randn_like(output[:, : self._actions])), output
+        noise = self._portion.noise(torch.randn_like, output[:, : self._actions])
+        return *squashed_sample(output, noise), output
 
     def _values(self, features: Tensor, action: Tensor, count: int | None = None) -> list[Tensor]:
         """Outside training mode: a batch's own moments would take out what its actions have in common."""

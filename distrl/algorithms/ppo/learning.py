@@ -57,6 +57,8 @@ class PPOLearning:
         sequences = np.arange(rows).reshape(-1, length, envs)
         self._first_rows, self._offsets = sequences[:, 0], sequences[0, :, :1]
         self._minibatch_sequences = max(1, min(settings.minibatch_size, rows) // length)
+        self._ranks = hardware.ranks
+        self._portion = hardware.ranks.portion(self._minibatch_sequences, "ppo.minibatch_size")
         self._single_rows = _CHUNK_ROWS if task.network.encoder == "none" else settings.minibatch_size
         self._chunk_rows = length * envs if length > 1 else self._single_rows
         self._inputs = {
@@ -71,7 +73,7 @@ class PPOLearning:
         # Convolutions are library calls in either form, and a native build of them measured no faster.
         is_convolutional = task.network.encoder in IMAGE_ENCODERS
         mode = "traced" if is_convolutional and hardware.compile == "auto" else hardware.compile
-        self._trainer = Trainer(self._network, self._loss, data, settings.max_grad_norm, mode)
+        self._trainer = Trainer(self._network, self._loss, data, settings.max_grad_norm, mode, self._portion)
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         if not batch.steps:
@@ -102,6 +104,11 @@ class PPOLearning:
         self, action: Tensor, targets: Tensor, schedules: Tensor, *rest: Tensor
     ) -> tuple[Tensor, Tensor]:
         *columns, rows = rest
+        portion, usual_valid = self._portion, None
+        if not portion.is_whole:
+            if self._length > 1:  # what this rank would have, if the valid rows were spread evenly
+                usual_valid = targets[2].index_select(0, rows).sum() * portion.fraction
+            rows = portion.of(rows.view(self._length, -1)).reshape(-1)
         inputs = {
             name: column.index_select(0, rows) for name, column in zip(self._inputs, columns, strict=True)
         }
@@ -109,7 +116,7 @@ class PPOLearning:
         old_log_prob, advantage, valid, *by_head = targets
         clip_range, entropy_weight = schedules
         # Single rows are drawn among the valid ones, but a sequence may hold others.
-        share = valid / valid.sum() if self._length > 1 else None
+        share = valid / (valid.sum() if usual_valid is None else usual_valid) if self._length > 1 else None
 
         def mean(terms: Tensor) -> Tensor:
             if not terms.dim():  # the same for every row
@@ -191,20 +198,25 @@ class PPOLearning:
         steps, bootstraps = self._see(batch)
         self._action.copy_(self._to_device(rows_of(batch["action"])))
         log_probs, values = [], []
-        for start in range(0, self._rows, self._chunk_rows):
+        for turn, start in enumerate(range(0, self._rows, self._chunk_rows)):
             chunk = slice(start, start + self._chunk_rows)
             inputs = {
                 name: whole[chunk].copy_(self._to_device(steps[name][chunk]))
                 for name, whole in self._inputs.items()
             }
-            judged = self._network(inputs, self._action[chunk], self._length)
-            log_probs.append(judged.log_prob)
-            values.append(judged.values)
+            if turn % self._ranks.size == self._ranks.rank:
+                judged = self._network(inputs, self._action[chunk], self._length)
+                log_probs.append(judged.log_prob)
+                values.append(judged.values)
+            else:  # the sum over the ranks fills these in
+                log_probs.append(torch.zeros_like(self._targets[0, chunk]))
+                values.append(self._targets.new_zeros(len(log_probs[-1]), len(self._signals)))
+        log_prob, values = self._ranks.sum(torch.cat(log_probs)), [self._ranks.sum(torch.cat(values))]
         for start in range(0, len(next(iter(bootstraps.values()))), self._single_rows):
             some = take(bootstraps, slice(start, start + self._single_rows))
             values.append(self._network.values({name: self._to_device(one) for name, one in some.items()}))
         unscaled = torch.cat(values).cpu().numpy() * self._returns.std + self._returns.mean
-        return torch.cat(log_probs).cpu().numpy(), unscaled
+        return log_prob.cpu().numpy(), unscaled
 
     def _to_device(self, array: Array) -> Tensor:
         return self._upload(np.require(array, requirements=["C", "A", "W"]))
@@ -221,6 +233,7 @@ class PPOLearning:
             figures.append(torch.stack([self._trainer.step(rows).clone() for rows in minibatches]).mean(0))
             if settings.target_kl and figures[-1][kl] > settings.target_kl:
                 break
+        self._trainer.realign()
         *means, gradient_norm = torch.stack(figures).mean(0).tolist()
         return {
             **dict(zip(_STEP_FIGURES, means, strict=False)),

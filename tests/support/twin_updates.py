@@ -1,0 +1,87 @@
+"""`python -m twin_updates MODE CASE ...`, on each rank: trains a model with the others, and a twin alone.
+
+Both get the fragments that the ranks collect. Their states and figures go to `CASE-RANK.npz`.
+"""
+
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import torch
+from builders import resolve
+
+from distrl.compute.group import Group
+from distrl.connectors import Connector
+from distrl.core.fragment import merge
+from distrl.core.interfaces import Hardware
+from distrl.core.parameters import prefixed
+from distrl.runtime.collector import Collector
+from distrl.runtime.model import Model
+from distrl.telemetry.catalog import ACTOR_PHASES
+from distrl.telemetry.stopwatch import Stopwatch
+
+_PPO = "actors=2 ppo.rollout_length=16 ppo.minibatch_size=25 ppo.epochs=3 ppo.max_grad_norm=0.05"
+_DDPG = "env=Pendulum-v1 ddpg.batch_size=33 ddpg.warmup_steps=70 ddpg.updates_per_step=0.07 ddpg.tau=0.1"
+# Adam would hide a gradient of the wrong size, and make steps of the rounding in a normalised layer's bias.
+_SGD = f"{_DDPG} ddpg.optimizer=sgd ddpg.learning_rate=0.003"
+CASES = {
+    "ppo": f"env=CartPole-v1 {_PPO}",
+    "ppo-kl-stop": f"env=Pendulum-v1 {_PPO} ppo.epochs=9 ppo.target_kl=0.004 ppo.learning_rate=0.003",
+    "ppo-memory": f"env=CartPole-v1 {_PPO} network.memory=4 ppo.sequence_length=4",
+    "ppo-novelty": f"env=CartPole-v1 {_PPO} connectors=rnd",
+    "ddpg": f"algorithm=ddpg {_DDPG} ddpg.max_grad_norm=0.1",
+    "ddpg-batch-norm": f"algorithm=ddpg {_SGD} ddpg.normalization=batch ddpg.dropout=0.1",
+    "td3": f"algorithm=td3 {_SGD} ddpg.prioritized=true ddpg.n_step=2 ddpg.average_reward=true",
+    "sac": f"algorithm=sac {_SGD}",
+    "alphazero": "alphazero-tictactoe alphazero.batch_size=33 alphazero.warmup_steps=10 "
+    "alphazero.updates_per_step=0.07 alphazero.simulations=2",
+    "erratic": f"env=CartPole-v1 {_PPO} connectors=twin_updates:Erratic",
+}
+
+
+class Erratic(Connector):
+    """Learns something else in every process."""
+
+    shift = np.zeros(1)
+
+    def observation(self, obs, carry):
+        return {"obs": obs["obs"] + self.shift}
+
+    def learn(self, obs):
+        self.shift = np.random.default_rng().normal(size=1)
+
+    def state(self):
+        return {"shift": self.shift}
+
+    def load(self, state):
+        self.shift = state["shift"]
+
+
+def train(case, mode, group):
+    config, spaces = resolve(*CASES[case].split(), "envs_per_actor=3", "network.hidden=[8]", "steps=1000")
+    together = Model(config, spaces, Hardware("cpu", mode, ranks=group), None)
+    alone = Model(config, spaces, Hardware("cpu", "traced"), None)
+    collector = Collector(config, spaces, 100 * group.rank, Stopwatch(*ACTOR_PHASES))
+    results = prefixed("start", alone.snapshot().policy)
+    for _ in range(3):
+        collector.load(together.parameters)
+        own = collector.collect()
+        fragments = [replace(own, arrays=one, source=n) for n, one in enumerate(group.gather(own.arrays))]
+        for batch in [merge(fragments)] if config.algorithm == "ppo" else fragments:
+            for name, model in (("together", together), ("alone", alone)):
+                results |= prefixed(f"{name}/figures", model.update(batch))
+    for name, model in (("together", together), ("alone", alone)):
+        snapshot = model.snapshot()
+        for part in ("policy", "statistics", "learning"):
+            results |= prefixed(f"{name}/{part}", getattr(snapshot, part))
+        results[f"{name}/updates"] = model.progress.updates
+    np.savez(f"{case}-{group.rank}.npz", valid=own.steps, **results)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    group = Group("cpu", 120)
+    with closing(group), group.explaining():
+        for case in sys.argv[2:]:
+            train(case, sys.argv[1], group)
