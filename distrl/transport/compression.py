@@ -12,7 +12,7 @@ Compression = Literal["none", "lz4", "zstd"]
 
 class Codec(NamedTuple):
     compress: Callable[[Any], bytes]
-    decompress: Callable[[Any, int], bytes]  # never gives more bytes than it is told
+    decompress: Callable[[Any, int], bytes]  # stops at about the size that it is told
     error: type[Exception]
 
     def expand(self, packed: Any, size: int) -> bytes:
@@ -38,11 +38,11 @@ def find_codec(name: Compression) -> Codec | None:
         return Codec(
             functools.partial(library.compress, store_size=False), library.decompress, library.LZ4BlockError
         )
-    # The frame's own claim of its size would be allocated unchecked, so it is read as a stream.
-    return Codec(
-        library.ZstdCompressor(level=1).compress,
-        lambda packed, size: (
-            library.ZstdDecompressor(max_window_size=1 << 23).stream_reader(packed).read(size)
-        ),
-        library.ZstdError,
-    )
+
+    def decompress(packed: Any, size: int) -> bytes:
+        """As a stream, since the frame's own claim of its size would be allocated unchecked."""
+        reader = library.ZstdDecompressor(max_window_size=1 << 23).stream_reader(packed)
+        data: bytes = reader.read(size + 1)
+        return data
+
+    return Codec(library.ZstdCompressor(level=1).compress, decompress, library.ZstdError)

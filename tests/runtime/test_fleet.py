@@ -89,3 +89,28 @@ def test_garbage_is_counted_and_logged_once_and_another_protocol_is_told_so(side
     assert "protocol 99" in hear(fleet, peer).fields["reason"]
     assert (fleet.figures()["refused_messages"], caplog.text.count("was refused")) == (21, 1)
     assert join(fleet, peer)[0].kind == "parameters"
+
+
+def test_every_step_received_is_queued_trained_on_or_discarded(sides):
+    fleet, peer = sides
+    join(fleet, peer)
+    deliver(peer, 0, version=5)
+    deliver(peer, 1, version=5)
+    wait_until(lambda: fleet.serve(0.1) or fleet.figures()["queue_depth"] == 2)
+
+    def books():
+        names = "received_steps", "queued_steps", "trained_steps", "discarded_steps/run_ended"
+        return [fleet.figures()[name] for name in names]
+
+    assert fleet.next_batch(0) and books() == [32, 32, 0, 0]
+    fleet.note_trained()
+    assert fleet.next_batch(0) and books() == [32, 16, 16, 0]
+    fleet.close_books()
+    assert books() == [32, 0, 16, 16]
+
+
+def test_a_fragment_from_a_stranger_is_counted(sides):
+    fleet, peer = sides
+    deliver(peer, 0, version=5)
+    wait_until(lambda: fleet.serve(0.1) or fleet.figures()["refused_messages"])
+    assert fleet.figures()["received_steps"] == 0

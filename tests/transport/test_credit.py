@@ -112,3 +112,15 @@ def test_with_no_limit_on_lag_a_late_fragment_holds_up_no_other():
     actor, credit = ledger.grant(0.0)[1]
     ledger.redeem(actor, credit, Fragment(7, {}), 0.1, 0.1)
     assert [fragment.version for fragment in take_batch(ledger, 0.1)] == [7]
+
+
+def test_time_on_the_way_counts_against_an_actor_but_the_learners_absence_does_not():
+    ledger = Ledger(Demand(1, 2, 0))
+    ledger.join(0)
+    ledger.join(1)
+    ledger.grant(0.0)
+    ledger.note_away(0.25)
+    assert ledger.redeem(0, 0, Fragment(0, {}), 0.05, 0.3) == pytest.approx(0)
+    assert ledger.redeem(1, 1, Fragment(0, {}), 0.05, 0.9, errands=0.1) == pytest.approx(0.5)
+    assert len(take_batch(ledger, 0.9)) == 2
+    assert [actor for actor, _ in ledger.grant(0.9)] == [0, 0]

@@ -1,10 +1,15 @@
 import contextlib
+import tracemalloc
 
 import msgpack
 import numpy as np
 import pytest
+from builders import random_fragment, resolve
 
 from distrl.core.errors import ProtocolError
+from distrl.runtime.blueprint import Blueprint
+from distrl.transport.compression import find_codec
+from distrl.transport.messages import Delivery
 from distrl.transport.wire import PROTOCOL_VERSION, Message, VersionError, decode, encode
 
 
@@ -75,3 +80,87 @@ def test_a_damaged_header_raises_nothing_but_protocol_errors():
             decode([bytes(damaged), *rest])
             accepted += 1
     assert 0 < accepted < 1500
+
+
+def random_value(rng, depth=0):
+    kind = rng.integers(7 if depth < 3 else 5)
+    if kind == 5:
+        return [random_value(rng, depth + 1) for _ in range(rng.integers(4))]
+    if kind == 6:
+        return {name: random_value(rng, depth + 1) for name in rng.permutation(["a", "env", ""])[:2].tolist()}
+    choices = [[None, True], [0, 1, -1, 2**64 - 1], [0.5, np.nan, -np.inf], ["", "<f4", "|O"], [b"", b"\xff"]]
+    return choices[kind][rng.integers(len(choices[kind]))]
+
+
+def mutated(rng, value):
+    """With one part, at any depth, replaced or left out."""
+    if not (isinstance(value, dict | list) and value) or rng.random() < 0.1:
+        return random_value(rng)
+    key = list(value if isinstance(value, dict) else range(len(value)))[rng.integers(len(value))]
+    if rng.random() < 0.1:
+        del value[key]
+    else:
+        value[key] = mutated(rng, value[key])
+    return value
+
+
+@pytest.mark.parametrize("compression", ["none", "lz4", "zstd"])
+def test_a_fuzzed_delivery_is_refused_or_fit_to_train_on(compression):
+    config, spaces = resolve("env=CartPole-v1", "envs_per_actor=2", "ppo.rollout_length=200")
+    spec, codec, rng = (
+        Blueprint(config, spaces).fragment_spec,
+        find_codec(compression),
+        np.random.default_rng(0),
+    )
+    fragment = random_fragment(rng, 200, 2, 0)
+    fragment["obs"][50:] = 0
+    sent = encode(Delivery(1, fragment, {"env": 0.1}, {"x": (1.0, 2.0)}, False).to_message(), codec)
+    accepted = 0
+    for _ in range(2000):
+        frames = list(map(bytes, sent))
+        if rng.random() < 0.7:
+            frames[0] = msgpack.packb(mutated(rng, msgpack.unpackb(frames[0])))
+        else:
+            index = rng.integers(len(frames))
+            at, length = rng.integers(len(frames[index])), rng.integers(9)
+            frames[index] = (
+                frames[index][:at] + rng.bytes(length) + frames[index][at + rng.choice([0, length]) :]
+            )
+        with contextlib.suppress(ProtocolError):
+            received = Delivery.from_message(decode(frames, codec, 1 << 20)).fragment
+            spec.check(received)
+            assert received["obs"].shape == (201, 2, 4)
+            assert all(np.isfinite(array).all() for array in received.arrays.values())
+            accepted += 1
+    assert 0 < accepted < 1000
+
+
+@pytest.mark.parametrize("compression", ["lz4", "zstd"])
+@pytest.mark.parametrize("seed", range(5))
+def test_compression_loses_nothing_shrinks_flat_images_and_never_grows_a_frame(compression, seed):
+    rng, codec = np.random.default_rng(seed), find_codec(compression)
+    noise = rng.integers(0, 256, (rng.integers(1, 60), 84, 84), np.uint8)
+    arrays = {
+        "flat": noise[:, :2, :2].repeat(42, 1).repeat(42, 2),
+        "noise": noise,
+        **random_message(rng).arrays,
+    }
+    frames = encode(Message("test", {}, arrays), codec)
+    assert len(frames[1]) < noise.size / 10 and len(frames[2]) == noise.size
+    for name, array in decode(list(map(bytes, frames)), codec).arrays.items():
+        np.testing.assert_array_equal(array, arrays[name], strict=True)
+
+
+@pytest.mark.parametrize("compression", ["lz4", "zstd"])
+def test_a_compressed_bomb_is_not_expanded(compression):
+    codec = find_codec(compression)
+    frames = encode(Message("test", {}, {"a": np.zeros(32 << 20, np.uint8)}), codec)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ProtocolError, match="declares 33,554,432 bytes; the limit is 1,000"):
+            decode(frames, codec, 1000)
+        with pytest.raises(ProtocolError, match="does not expand to its declared size"):
+            decode([header(arrays=[["a", "|u1", [1 << 20]]]), frames[1]], codec)
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
