@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and mistakes answer at once."""
 
+import contextlib
 import dataclasses
 import gc
 import json
@@ -18,6 +19,7 @@ from distrl.core.processes import THREAD_VARIABLES
 
 if TYPE_CHECKING:
     from distrl.runtime.config.sources import Given
+    from distrl.runtime.place import Place
     from distrl.runtime.training import Run
 
 log = logging.getLogger(__name__)
@@ -341,26 +343,33 @@ def _leave_cores_to_torch() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool would only compete with torch's
 
 
-def _run_learner(given: "Given", local_actors: bool) -> "Run":
+def _run_learner(given: "Given", local_actors: bool, place: "Place | None" = None) -> "Run":
     from distrl.cli.display import live_display
+    from distrl.runtime.place import ONLY
     from distrl.runtime.training import Interrupted, run_learner
 
+    place, started = place or ONLY, distrl._IMPORTED_AT
     try:
-        with live_display() as display:
-            return run_learner(given, local_actors=local_actors, started=distrl._IMPORTED_AT, display=display)
+        with contextlib.nullcontext() if place.rank else live_display() as display:
+            return run_learner(
+                given, local_actors=local_actors, started=started, display=display, place=place
+            )
     except Interrupted as stopped:
-        steps = stopped.run.summary["env_steps"]
-        log.info(
-            "Stopped and saved at step %s in %s. The same command resumes.", f"{steps:,}", stopped.run.dir
-        )
+        if not place.rank:
+            steps = f"{stopped.run.summary['env_steps']:,}"
+            log.info("Stopped and saved at step %s in %s. The same command resumes.", steps, stopped.run.dir)
         raise typer.Exit(128 + stopped.signal) from None
 
 
 def _learn(arguments: list[str], local_actors: bool) -> None:
     _leave_cores_to_torch()
     from distrl.runtime.config.sources import from_command_line
+    from distrl.runtime.place import Place
 
-    run = _run_learner(from_command_line(arguments), local_actors)
+    place = Place.from_environment()
+    run = _run_learner(from_command_line(arguments), local_actors, place)
+    if place.rank:
+        return
     summary = run.summary
     score = (
         "no finished episode"

@@ -26,10 +26,12 @@ class Group(Ranks):
 
     def __init__(self, device: str, timeout_seconds: float) -> None:
         """Waits for the others, which it finds by the variables that torchrun sets."""
-        self._timeout = timedelta(seconds=min(timeout_seconds, 1e8))
+        self._timeout = timedelta(seconds=timeout_seconds)
         self._loss: RankLost | None = None
         self._is_explained = False
         is_gpu = torch.device(device).type == "cuda"
+        if is_gpu:
+            torch.cuda.set_device(device)
         try:
             distributed.init_process_group("gloo", timeout=_MEETING)
             self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
@@ -63,7 +65,6 @@ class Group(Ranks):
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
-        """Whatever fails within, the others are not left waiting. They learn why, if it can be said."""
         try:
             yield
         except Exception as error:

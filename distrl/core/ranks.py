@@ -1,6 +1,7 @@
 """Several learners that make each update together. Each has all the data, and works on a portion of it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from distrl.core.errors import InputError, RunError
@@ -35,6 +36,10 @@ class Ranks:
 
     def align(self, tensors: Sequence["Tensor"]) -> None:
         """Overwrites them with rank 0's."""
+
+    def explaining(self) -> AbstractContextManager[None]:
+        """Whatever fails within, the others are not left waiting. They raise `RankLost`, saying why."""
+        return nullcontext()
 
     def from_first(self, make: Callable[[], Arrays]) -> Arrays:
         """What `make` returns on rank 0, which alone calls it."""

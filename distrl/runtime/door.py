@@ -10,6 +10,7 @@ from distrl.core.spaces import Spaces
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.schema import Config
 from distrl.runtime.judging.recorder import MAX_EPISODE_BYTES
+from distrl.runtime.place import Place
 from distrl.transport.address import Address
 from distrl.transport.hub import Hub
 from distrl.transport.keys import LearnerKeys
@@ -22,10 +23,10 @@ _LINGER_SECONDS = 5.0  # a waiting actor knocks at least every 2
 _TICK_SECONDS = 0.1
 
 
-def listen_address(config: Config, local_actors: bool) -> Address:
-    if config.listen:
-        return Address.parse(config.listen)
-    return Address("127.0.0.1", 0 if local_actors else _LEARNER_PORT)
+def listen_address(config: Config, local_actors: bool, place: Place) -> Address:
+    default = Address("127.0.0.1", 0 if local_actors else _LEARNER_PORT)
+    host, port = Address.parse(config.listen) if config.listen else default
+    return Address(host, place.port(port, "listen"))
 
 
 def open_hub(address: Address, config: Config, spaces: Spaces) -> Hub:

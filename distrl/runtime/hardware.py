@@ -6,30 +6,61 @@ from collections.abc import Callable, Iterator
 
 from distrl.algorithms import ALGORITHMS
 from distrl.core.cores import usable_cores
+from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
+from distrl.core.ranks import Ranks
 from distrl.networks.settings import IMAGE_ENCODERS
 from distrl.runtime.config.schema import Config
+from distrl.runtime.place import Place
 
 _MOST_THREADS, _MOST_CONVOLVING_THREADS = 4, 16
 
 
-@contextlib.contextmanager
-def taking_hardware(config: Config, local_actors: int, is_recalled: Callable[[], bool]) -> Iterator[Hardware]:
-    cores, convolves = usable_cores(), config.network.encoder in IMAGE_ENCODERS
-    with _sleeping_threads() if convolves and local_actors else contextlib.nullcontext():
-        from distrl.compute.device import choose_device, computing_on  # imports torch, which is slow
+def own_device(config: Config, place: Place, has_local_actors: bool) -> str:
+    """Imports torch, which is slow. The ranks of a host take one GPU each."""
+    convolves = config.network.encoder in IMAGE_ENCODERS
+    with _sleeping_threads() if convolves and has_local_actors else contextlib.nullcontext():
+        from distrl.compute.device import choose_device
 
     device = choose_device("cpu" if config.deterministic and config.device == "auto" else config.device)
-    if convolves and device == "cpu":  # the update is most of the work, and actors wait for it
+    if place.size > 1 and (device == "mps" or (device.startswith("cuda:") and place.local_size > 1)):
+        raise InputError(f"Learner ranks cannot share device={device}. Set device to auto, cuda or cpu.")
+    if place.size > 1 and device == "cuda":
+        try:
+            return choose_device(f"cuda:{place.local_rank}")
+        except InputError:
+            raise InputError(
+                f"Local rank {place.local_rank} has no GPU of its own. Start one rank for each GPU, or set "
+                "device=cpu."
+            ) from None
+    return device
+
+
+@contextlib.contextmanager
+def taking_hardware(
+    config: Config,
+    local_actors: int,
+    is_recalled: Callable[[], bool],
+    place: Place,
+    ranks: Ranks,
+) -> Iterator[Hardware]:
+    device = own_device(config, place, local_actors > 0)
+    from distrl.compute.device import computing_on
+
+    cores = max(usable_cores() // place.local_size, 1)
+    if config.network.encoder in IMAGE_ENCODERS and device == "cpu":  # actors wait for the update
         threads = min(cores, _MOST_CONVOLVING_THREADS)
     elif ALGORITHMS[config.algorithm].is_learner_bound:
         threads = min(cores, _MOST_THREADS)
     else:
         threads = min(max(cores - local_actors, 1), _MOST_THREADS)
-    # Native kernels round differently, and the moment they take over depends on timing.
-    mode = "traced" if config.deterministic and config.compile == "auto" else config.compile
+    mode = config.compile
+    if mode == "auto" and config.deterministic:
+        mode = "traced"  # native kernels round differently, and the moment they take over depends on timing
+    elif mode == "auto" and place.size > 1 and device != "cpu":
+        mode = "eager"  # NCCL's timeout does not watch a sum that a CUDA graph replays
     with computing_on(device, config.learner_threads or (1 if config.deterministic else threads)):
-        yield Hardware(device, mode, config.precision, is_recalled)
+        yield Hardware(device, mode, config.precision, is_recalled, ranks)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from statistics import fmean
 
-from distrl.core.fragment import merge
+from distrl.core.fragment import Fragment, merge
 from distrl.runtime.config.schema import Config
 from distrl.runtime.fleet import Fleet
 from distrl.runtime.model import Model
@@ -28,7 +28,8 @@ def learn(
     model: Model,
     fleet: Fleet,
     reporter: Reporter,
-    saver: Saver,
+    saver: Saver | None,
+    next_batch: Callable[[float], list[Fragment] | None],
     must_stop: Callable[[], bool],
 ) -> None:
     progress, lap = model.progress, reporter.stopwatch.lap
@@ -36,7 +37,7 @@ def learn(
     remind_at = time.monotonic() + _REMINDER_SECONDS
     fleet.publish(model.parameters, progress.env_steps)
     while not is_finished(config, progress) and not must_stop():
-        fragments = fleet.next_batch(_TICK_SECONDS)
+        fragments = next_batch(_TICK_SECONDS)
         lap("wait")
         if fragments:
             lag = fmean(progress.version - fragment.version for fragment in fragments)
@@ -47,11 +48,13 @@ def learn(
             lap("publish")
             progress.run_seconds = time.monotonic() - clock_zero
             reporter.note_update({**figures, "policy_lag": lag})
-            saver.note_update(progress, model.policy_snapshot if model.is_ranked_by_return else None)
+            if saver:
+                saver.note_update(progress, model.policy_snapshot if model.is_ranked_by_return else None)
             remind_at = time.monotonic() + _REMINDER_SECONDS
         elif time.monotonic() > remind_at:
             log.info("Waiting for fragments from %d connected actors (actors=%d).", fleet.size, config.actors)
             remind_at = time.monotonic() + _REMINDER_SECONDS
         reporter.report()
-        saver.save_if_due()
+        if saver:
+            saver.save_if_due()
         lap("report")

@@ -32,7 +32,7 @@ class Place:
             not variables.get("WORLD_SIZE")
             or (size := number("WORLD_SIZE", "", range(1, MAX_RANKS + 1))) == 1
         ):
-            return Place()
+            return ONLY
         rank, local_rank = number("RANK", "", range(size)), number("LOCAL_RANK", "0", range(size))
         local_size = number("LOCAL_WORLD_SIZE", str(local_rank + 1), range(local_rank + 1, size + 1))
         number("MASTER_PORT", "", range(1, 65536))
@@ -49,3 +49,6 @@ class Place:
     def share(self, actors: int) -> int:
         """How many of a run's actors are this rank's."""
         return len(range(self.rank, actors, self.size))
+
+
+ONLY = Place()

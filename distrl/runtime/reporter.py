@@ -32,7 +32,8 @@ class Reporter:
         fleet: Fleet,
         exporter: Exporter,
         display: Display | None,
-        appraiser: Appraiser,
+        appraiser: Appraiser | None,
+        directory: RunDirectory | None,
         more_figures: Callable[[], Figures],
     ) -> None:
         self._more_figures, self._lost_rows = more_figures, SparingWarnings(log)
@@ -46,9 +47,8 @@ class Reporter:
         self._latest: Figures = {}
         self._row_at: float | None = None
         self._row_steps = progress.env_steps
-        directory = RunDirectory(config.run_dir)
-        self._logs: list[RowLog] = [JsonLines(directory.metrics, progress.env_steps)]
-        if config.tensorboard:
+        self._logs: list[RowLog] = [JsonLines(directory.metrics, progress.env_steps)] if directory else []
+        if directory and config.tensorboard:
             self._logs.append(TensorBoard(directory.tensorboard, progress.env_steps))
 
     def note_update(self, figures: Figures) -> None:
@@ -64,7 +64,7 @@ class Reporter:
                 **self._fleet.intake.info_means(),
             }
             self._row_at, self._row_steps = now, self._progress.env_steps
-        estimates = self._appraiser.news()
+        estimates = self._appraiser.news() if self._appraiser else {}
         self._latest |= estimates
         figures = self._exporter.figures = self._figures()
         if due or estimates:

@@ -21,7 +21,7 @@ from distrl.runtime.model import Model
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
-_PPO = "actors=2 ppo.rollout_length=16 ppo.minibatch_size=25 ppo.epochs=3 ppo.max_grad_norm=0.05"
+_PPO = "ppo.rollout_length=16 ppo.minibatch_size=25 ppo.epochs=3 ppo.max_grad_norm=0.05"
 _DDPG = "env=Pendulum-v1 ddpg.batch_size=33 ddpg.warmup_steps=70 ddpg.updates_per_step=0.07 ddpg.tau=0.1"
 # Adam would hide a gradient of the wrong size, and make steps of the rounding in a normalised layer's bias.
 _SGD = f"{_DDPG} ddpg.optimizer=sgd ddpg.learning_rate=0.003"
@@ -59,7 +59,9 @@ class Erratic(Connector):
 
 
 def train(case, mode, group):
-    config, spaces = resolve(*CASES[case].split(), "envs_per_actor=3", "network.hidden=[8]", "steps=1000")
+    config, spaces = resolve(
+        *CASES[case].split(), f"actors={group.size}", "envs_per_actor=3", "network.hidden=[8]", "steps=1000"
+    )
     together = Model(config, spaces, Hardware("cpu", mode, ranks=group), None)
     alone = Model(config, spaces, Hardware("cpu", "traced"), None)
     collector = Collector(config, spaces, 100 * group.rank, Stopwatch(*ACTOR_PHASES))
@@ -81,7 +83,7 @@ def train(case, mode, group):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    group = Group("cpu", 120)
+    group = Group("cpu", 600)
     with closing(group), group.explaining():
         for case in sys.argv[2:]:
             train(case, sys.argv[1], group)

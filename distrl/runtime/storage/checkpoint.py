@@ -22,7 +22,7 @@ from distrl.runtime.progress import Progress
 from distrl.runtime.storage.array_file import DAMAGE, read_arrays, write_arrays
 
 FORMAT_VERSION = 4  # each only added fields, whose defaults describe a run of the formats before it
-_SECTIONS = ("policy", "statistics", "learning")
+SECTIONS = ("policy", "statistics", "learning")
 _MISFIT = (*DAMAGE, InputError, LookupError, AttributeError, ArithmeticError, MemoryError, RuntimeError)
 _FLOATS, _INTEGERS = (
     {np.dtype(code).name for code in codes}
@@ -46,7 +46,7 @@ class Checkpoint:
 
     def write(self, path: Path) -> None:
         arrays: Arrays = {}
-        for name in _SECTIONS:
+        for name in SECTIONS:
             arrays |= prefixed(name, getattr(self, name))
         for name, array in arrays.items():
             if not np.isfinite(array).all():
@@ -63,7 +63,7 @@ class Checkpoint:
                 validate(Given(dict(run["config"]), str(path))),
                 Spaces.model_validate(run["spaces"]),
                 Progress.model_validate(run["progress"]),
-                **{name: section(name, arrays) for name in _SECTIONS},
+                **{name: section(name, arrays) for name in SECTIONS},
                 path=path,
             )
             checkpoint._check()

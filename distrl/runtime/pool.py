@@ -1,0 +1,74 @@
+"""Batches made of the fragments of all learner ranks. Every rank gets the same batch at the same turn."""
+
+import itertools
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from distrl.core.fragment import Fragment
+from distrl.core.interfaces import Demand
+from distrl.core.parameters import prefixed, section
+from distrl.core.ranks import Ranks
+from distrl.runtime.fleet import Fleet
+
+# A rank that waits on its own socket cannot hear that another has a fragment, so it looks up after this
+# share of the time that it has waited already.
+_WAIT_SHARE, _LEAST_WAIT_SECONDS = 0.1, 0.001
+
+
+def deal(fragments: int, actors: Sequence[int]) -> list[int]:
+    """Each rank's share of a batch, in proportion to its working actors."""
+    totals = [0, *itertools.accumulate(actors if any(actors) else [1] * len(actors))]
+    borders = [math.ceil(fragments * total / totals[-1]) for total in totals]
+    return [end - start for start, end in itertools.pairwise(borders)]
+
+
+class Pool:
+    """On-policy, a batch has each rank's share. Off-policy, the ranks that have a fragment take turns."""
+
+    def __init__(self, fleet: Fleet, ranks: Ranks, demand: Demand) -> None:
+        self._fleet, self._ranks, self._demand = fleet, ranks, demand
+        self._is_on_policy = demand.max_lag is not None
+        self._last_giver = -1
+        self._idle_since: float | None = None
+        self._deal([0] * ranks.size)
+
+    def next_batch(self, timeout: float) -> list[Fragment] | None:
+        fleet = self._fleet
+        if self._idle_since is None or fleet.has_batch():
+            fleet.serve(0.0)
+        else:
+            waited = time.monotonic() - self._idle_since
+            fleet.serve(min(max(_WAIT_SHARE * waited, _LEAST_WAIT_SECONDS), timeout))
+        are_ready, working = zip(*self._ranks.poll(fleet.has_batch(), fleet.working), strict=True)
+        if givers := self._givers(are_ready):
+            batch = self._shared(fleet.take() if self._ranks.rank in givers else [])
+            self._idle_since = None
+        else:
+            batch, self._idle_since = None, self._idle_since or time.monotonic()
+        self._deal(working)
+        return batch
+
+    def _deal(self, working: Sequence[int]) -> None:
+        if self._is_on_policy:
+            self._fleet.share = deal(self._demand.fragments, working)[self._ranks.rank]
+
+    def _givers(self, are_ready: Sequence[int]) -> list[int]:
+        ready = [rank for rank, is_ready in enumerate(are_ready) if is_ready]
+        if self._is_on_policy or not ready:
+            return ready if all(are_ready) else []
+        self._last_giver = next((rank for rank in ready if rank > self._last_giver), ready[0])
+        return [self._last_giver]
+
+    def _shared(self, own: list[Fragment]) -> list[Fragment]:
+        arrays = {"origins": np.array([(one.version, one.source) for one in own], np.int64)} if own else {}
+        for number, fragment in enumerate(own):
+            arrays |= prefixed(str(number), fragment.arrays)
+        return [
+            Fragment(version, section(str(number), part), source)
+            for part in self._ranks.gather(arrays)
+            if part
+            for number, (version, source) in enumerate(part["origins"].tolist())
+        ]
