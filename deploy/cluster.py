@@ -158,9 +158,8 @@ def remove(namespace: str) -> None:
     served = kubectl("api-resources", "--output=name", may_fail=True).split()
     fittings = [*FITTINGS, *(kind for kind in ADD_ONS if kind in served)]
     for kinds, cascade in ((WORKLOADS, "foreground"), (fittings, "background")):
-        flags = (*selection(namespace), f"--cascade={cascade}", "--output=name")
-        for name in kubectl("delete", ",".join(kinds), *flags).split():
-            print(name, "deleted")
+        flags = (*selection(namespace), f"--cascade={cascade}")
+        print(kubectl("delete", ",".join(kinds), *flags).removeprefix("No resources found\n"), end="")
 
 
 def selection(namespace: str) -> tuple[str, str]:

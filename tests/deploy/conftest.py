@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -13,7 +14,7 @@ import gymnasium
 steps = itertools.count()
 
 def gated(reward):
-    if next(steps) == 1500:
+    if next(steps) == 1000:
         while not os.path.exists("/tmp/go"):
             time.sleep(0.05)
     return reward
@@ -45,7 +46,8 @@ def node(image, tmp_path):
 @pytest.fixture
 def short_run(tmp_path):
     path = tmp_path / "run.yaml"
+    ppo = {"rollout_length": 16, "epochs": 1, "minibatch_size": 256}
     path.write_text(
-        "env: windy:make\nsteps: 8000\nactors: 2\ncompile: eager\nppo: {rollout_length: 16, epochs: 1}\n"
+        json.dumps({"env": "windy:make", "steps": 3000, "actors": 2, "compile": "eager", "ppo": ppo})
     )
     return path

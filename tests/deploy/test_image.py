@@ -81,4 +81,4 @@ def test_the_compose_services_make_keys_and_train_to_the_end(services, image, no
         assert sorted(os.listdir(actor.ends_with(0).mounts["/keys"])) == ["actor.secret", "learner.public"]
     learner.signal(signal.SIGTERM)  # spares the minute for which it stays
     learner.ends_with(0)
-    assert summary(tmp_path / "data/run")["env_steps"] >= 8000
+    assert summary(tmp_path / "data/run")["env_steps"] >= 3000

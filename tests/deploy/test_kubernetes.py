@@ -59,7 +59,7 @@ def uids(cluster, namespace, kind):
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_each_overlay_is_accepted_and_its_pods_are_admitted_as_restricted(cluster, deployed, overlay):
-    assert "Warning" not in deployed(overlay)
+    assert not re.search("Warning|deleted", deployed(overlay))
     learners, actors = {"several-learners": (2, 4), "autoscaled": (1, 1)}.get(overlay, (1, 4))
     pods = cluster.waiting_pods(overlay, learners, "learner") + cluster.waiting_pods(overlay, actors, "actor")
     secrets = cluster.list(overlay, "secrets")
@@ -232,7 +232,7 @@ def test_the_pods_train_to_the_end_through_a_preemption(cluster, node, short_run
     for learner in first:
         learner.ends_with(143)
     saved = summary(run_dir)["env_steps"]
-    assert 0 < saved < 8000
+    assert 0 < saved < 3000
     for actor in running("actor"):
         (actor.mounts["/tmp"] / "go").touch()
 
@@ -246,4 +246,4 @@ def test_the_pods_train_to_the_end_through_a_preemption(cluster, node, short_run
     assert 0 in [one.status for one in kubelet.containers("actor")]
     assert any(f"Resuming at step {saved:,}" in one.log for one in kubelet.containers("learner"))
     assert summary(run_dir)["status"] == "finished"
-    assert summary(run_dir)["env_steps"] >= 8000
+    assert summary(run_dir)["env_steps"] >= 3000

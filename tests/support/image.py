@@ -32,8 +32,8 @@ class Image:
         self.environment = {"PATH": "/usr/sbin:/usr/bin"}
         self.entrypoint, self.command = [], []
         root.chmod(0o755)
-        for name in ("etc", "tmp"):
-            (root / name).mkdir()
+        for name in ("/etc", "/tmp", sys.base_prefix):  # bubblewrap would make the last for root alone
+            self.path(name).mkdir(parents=True)
         (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
         (root / "etc/group").write_text("root:x:0:\n")
         for name in ("bin", "lib", "lib64"):

@@ -1,4 +1,4 @@
-"""In place of a kubelet and cluster DNS: runs the pods that the controllers make, and reports on them."""
+"""In place of scheduler, kubelet and DNS: runs the pods that the controllers make, and reports on them."""
 
 import base64
 import os
@@ -37,15 +37,17 @@ class Kubelet:
         return container.get(port, asked["path"]) is not None
 
     def _sync(self):
-        pods = self._cluster.list(self._namespace, "pods")
-        for name in sorted(pods.keys() - self._pods.keys()):
-            self._pods[name], self._containers[name] = pods[name], self._start(pods[name])
-        for name, container in self._containers.items():
-            if name in pods:
-                self._report(name, container)
-            elif self._reported.get(name) != "deleted":
-                self._reported[name] = "deleted"
-                container.signal(signal.SIGTERM)
+        for name, pod in self._cluster.list(self._namespace, "pods").items():
+            if name not in self._pods:
+                binding = {"metadata": {"name": name}, "target": {"name": "node"}}
+                self._cluster.call(
+                    "POST", f"/api/v1/namespaces/{self._namespace}/pods/{name}/binding", binding
+                )
+                self._containers[name] = self._start(pod)
+            elif _is_deleted(pod) and not _is_deleted(self._pods[name]):
+                self._containers[name].signal(signal.SIGTERM)
+            self._pods[name] = pod
+            self._report(name, self._containers[name])
         self._node.publish(dict(self._names()))
 
     def _report(self, name, container):
@@ -128,3 +130,7 @@ class Kubelet:
 
     def _data(self, kind, name):
         return self._cluster.list(self._namespace, kind)[name]["data"]
+
+
+def _is_deleted(pod):
+    return "deletionTimestamp" in pod["metadata"]
