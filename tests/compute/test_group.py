@@ -29,13 +29,15 @@ def require_same_update(case, size=2):
     return first, *others
 
 
-def test_two_ranks_make_the_same_updates_as_one_and_stay_equal_to_the_bit(commands):
+def test_two_ranks_make_the_same_updates_as_one_and_hear_why_the_other_fails(commands):
     """One rank's step is traced and the other's eager."""
-    for rank in start_ranks(
-        commands, *(("-m", "twin_updates", mode, *CASES) for mode in ("traced", "eager"))
-    ):
-        assert "eagerly" not in rank.ends_with(0).err
-    results = {case: require_same_update(case) for case in CASES}
+    ranks = start_ranks(commands, *(("-m", "twin_updates", mode, *CASES) for mode in ("traced", "eager")))
+    assert [rank.ends_with(2).out for rank in ranks] == [
+        "Rank 1 stopped: the gearbox jammed\n",
+        "the gearbox jammed\n",
+    ]
+    assert "eagerly" not in ranks[0].err
+    results = {case: require_same_update(case) for case in CASES if case != "mishap"}
     assert results["ppo-memory"][0]["valid"] < 48  # so portions of a minibatch differed in valid rows
     assert results["ppo"][0]["together/figures/gradient_norm"] > 0.05  # so it was clipped
     assert 1 <= results["ppo-kl-stop"][0]["together/figures/epochs"] < 9

@@ -1,6 +1,7 @@
 """`python -m twin_updates MODE CASE ...`, on each rank: trains a model with the others, and a twin alone.
 
 Both get the fragments that the ranks collect. Their states and figures go to `CASE-RANK.npz`.
+In the case `mishap`, the last rank fails while the others are in a compiled step.
 """
 
 import sys
@@ -13,6 +14,7 @@ from builders import resolve
 
 from distrl.compute.group import Group
 from distrl.connectors import Connector
+from distrl.core.errors import DistrlError, InputError
 from distrl.core.fragment import merge
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import prefixed
@@ -37,6 +39,7 @@ CASES = {
     "alphazero": "alphazero-tictactoe alphazero.batch_size=33 alphazero.warmup_steps=10 "
     "alphazero.updates_per_step=0.07 alphazero.simulations=2",
     "erratic": f"env=CartPole-v1 {_PPO} connectors=twin_updates:Erratic",
+    "mishap": f"algorithm=ddpg {_DDPG}",
 }
 
 
@@ -66,10 +69,12 @@ def train(case, mode, group):
     alone = Model(config, spaces, Hardware("cpu", "traced"), None)
     collector = Collector(config, spaces, 100 * group.rank, Stopwatch(*ACTOR_PHASES))
     results = prefixed("start", alone.snapshot().policy)
-    for _ in range(3):
+    for turn in range(3):
         collector.load(together.parameters)
         own = collector.collect()
         fragments = [replace(own, arrays=one, source=n) for n, one in enumerate(group.gather(own.arrays))]
+        if (case, turn, group.rank) == ("mishap", 2, group.size - 1):
+            raise InputError("the gearbox jammed")
         for batch in [merge(fragments)] if config.algorithm == "ppo" else fragments:
             for name, model in (("together", together), ("alone", alone)):
                 results |= prefixed(f"{name}/figures", model.update(batch))
@@ -83,7 +88,11 @@ def train(case, mode, group):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    group = Group("cpu", 600)
-    with closing(group), group.explaining():
-        for case in sys.argv[2:]:
-            train(case, sys.argv[1], group)
+    group = Group("cpu", 300)
+    try:
+        with closing(group), group.explaining():
+            for case in sys.argv[2:]:
+                train(case, sys.argv[1], group)
+    except DistrlError as error:
+        print(error)
+        sys.exit(error.exit_status)
