@@ -1,7 +1,9 @@
 """The one unit of data: a stretch of consecutive steps from a batch of environments."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from distrl.core.errors import ProtocolError
 from distrl.core.specs import Array, Arrays, ArraySpec, is_observation
 
 FLAG = ArraySpec((), "bool")
+
+_Form = tuple[tuple[int, ...], np.dtype[Any]]
 
 
 @dataclass(frozen=True)
@@ -97,22 +101,30 @@ class FragmentSpec:
 
     def check(self, fragment: Fragment) -> None:
         """Refuse a fragment that the learner could not train on."""
-        names = self.arrays(0).keys()
-        if fragment.arrays.keys() != names:
+        steps, episodes = self._expected
+        if fragment.arrays.keys() != (names := steps.keys() | episodes.keys()):
             raise ProtocolError(f"a fragment has the arrays {sorted(fragment.arrays)}, not {sorted(names)}")
-        _check_arrays(fragment, self.step_arrays())
-        _check_arrays(fragment, self.arrays(int(np.count_nonzero(fragment.done))))
-        for name, array in fragment.arrays.items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                raise ProtocolError(f"a fragment's '{name}' holds NaN or infinity")
+        for name, (shape, dtype) in steps.items():
+            _check_array(name, fragment.arrays[name], shape, dtype)
+        ended = int(np.count_nonzero(fragment.done))
+        for name, (shape, dtype) in episodes.items():
+            _check_array(name, fragment.arrays[name], (ended, *shape[1:]), dtype)
+
+    @functools.cached_property
+    def _expected(self) -> tuple[dict[str, _Form], dict[str, _Form]]:
+        """The arrays by step, and those by episode."""
+        forms = {name: (spec.shape, np.dtype(spec.dtype)) for name, spec in self.arrays(0).items()}
+        steps = {name: forms.pop(name) for name in self.step_arrays()}
+        return steps, forms
 
 
-def _check_arrays(fragment: Fragment, specs: Mapping[str, ArraySpec]) -> None:
-    for name, spec in specs.items():
-        array = fragment[name]
-        if array.shape != spec.shape or array.dtype != spec.dtype:
-            found, expected = f"{array.dtype}{list(array.shape)}", f"{spec.dtype}{list(spec.shape)}"
-            raise ProtocolError(f"a fragment's '{name}' is {found}, not {expected}")
+def _check_array(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if array.shape != shape or array.dtype != dtype:
+        raise ProtocolError(
+            f"a fragment's '{name}' is {array.dtype}{list(array.shape)}, not {dtype}{list(shape)}"
+        )
+    if dtype.kind == "f" and not np.isfinite(array).all():
+        raise ProtocolError(f"a fragment's '{name}' holds NaN or infinity")
 
 
 def merge(fragments: Sequence[Fragment]) -> Fragment:

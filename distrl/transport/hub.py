@@ -11,7 +11,7 @@ from distrl.core.processes import allow_open_files
 from distrl.transport.address import Address
 from distrl.transport.gate import Gate
 from distrl.transport.keys import LearnerKeys
-from distrl.transport.sockets import open_socket, receive_waiting
+from distrl.transport.sockets import open_socket, receive_waiting, send_frames
 from distrl.transport.wire import MAX_HEADER_BYTES
 
 _LINGER_MS = 1000  # time for the last messages to leave
@@ -45,7 +45,8 @@ class Hub:
 
     def receive(self, timeout: float) -> Iterator[tuple[bytes, list[memoryview]]]:
         """Wait up to `timeout` seconds, then give the sender and frames of each message that is there."""
-        self._socket.poll(round(timeout * 1000))
+        if timeout:
+            self._socket.poll(round(timeout * 1000))
         for _ in range(_MOST_AT_ONCE):
             if (frames := receive_waiting(self._socket)) is None:
                 return
@@ -55,7 +56,7 @@ class Hub:
     def send(self, peer: bytes, frames: Sequence[Any]) -> bool:
         """Never blocks. False if the peer is gone, or so far behind that its queue is full."""
         try:
-            self._socket.send_multipart([peer, *frames], zmq.NOBLOCK, copy=False)
+            send_frames(self._socket, [peer, *frames])
         except zmq.ZMQError as error:
             if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 return False

@@ -14,7 +14,7 @@ from distrl.transport.address import Address
 from distrl.transport.compression import Codec
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Credit, Welcome, read_parameters
-from distrl.transport.sockets import HANDSHAKE_FAILURES, open_socket, receive_waiting
+from distrl.transport.sockets import HANDSHAKE_FAILURES, open_socket, receive_waiting, send_frames
 from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode
 
 _RECEIVE_QUEUE = 100_000  # half a day of heartbeats, for an actor that is deep in one fragment
@@ -77,7 +77,7 @@ class Link:
     def send(self, message: Message) -> None:
         frames = encode(message, self.codec)
         with contextlib.suppress(zmq.Again):  # the connection has ended, and the next read says how
-            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+            send_frames(self._socket, frames)
         self.bytes_sent += sum(map(len, frames))
 
     def send_last(self, message: Message) -> None:

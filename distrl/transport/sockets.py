@@ -1,5 +1,6 @@
 """The socket options that both ends share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import zmq
@@ -15,6 +16,8 @@ SILENCE_SECONDS = 15
 # ZeroMQ's own thread answers these, so a long update or a slow environment is never taken for a death.
 _HEARTBEAT_MS = 1000
 _CURVE_OVERHEAD_BYTES = 64
+# pyzmq's multipart calls spend more on these enums than on moving a small frame.
+_EVENTS, _POLLIN, _NOBLOCK, _MORE = map(int, (zmq.EVENTS, zmq.POLLIN, zmq.NOBLOCK, zmq.SNDMORE))
 
 
 def open_socket(context: "zmq.Context[Any]", kind: int, is_ipv6: bool, frame_limit: int) -> Socket:
@@ -29,7 +32,16 @@ def open_socket(context: "zmq.Context[Any]", kind: int, is_ipv6: bool, frame_lim
 
 def receive_waiting(socket: Socket) -> list[memoryview] | None:
     """The frames of a message that has already arrived."""
-    try:
-        return [frame.buffer for frame in socket.recv_multipart(zmq.NOBLOCK, copy=False)]
-    except zmq.Again:
+    if not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
         return None
+    frames = [socket.recv(copy=False)]
+    while frames[-1].more:
+        frames.append(socket.recv(copy=False))
+    return [frame.buffer for frame in frames]
+
+
+def send_frames(socket: Socket, frames: Sequence[Any]) -> None:
+    """Never blocks, and copies only small frames."""
+    for frame in frames[:-1]:
+        socket.send(frame, _NOBLOCK | _MORE, len(frame) < zmq.COPY_THRESHOLD)
+    socket.send(frames[-1], _NOBLOCK, len(frames[-1]) < zmq.COPY_THRESHOLD)

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgpack
 import numpy as np
 
 from distrl.core.errors import ProtocolError
-from distrl.core.specs import Array, Arrays
+from distrl.core.specs import Arrays
 from distrl.transport.compression import Codec
 
 PROTOCOL_VERSION = 6
@@ -74,39 +74,35 @@ def decode(frames: Sequence[Any], codec: Codec | None = None, most_bytes: float 
         case {"protocol": int(), "kind": str(kind), "fields": dict(fields), "arrays": list(declared)}:
             if len(declared) != len(frames) - 1 or len(declared) > MAX_ARRAYS:
                 raise ProtocolError(f"a message declares {len(declared)} arrays and has {len(frames) - 1}")
-            arrays = list(map(_read_declaration, declared))
-            if (total := sum(one.size for one in arrays)) > most_bytes:
+            forms = list(map(_read_declaration, declared))
+            if (total := sum(form[-1] for form in forms)) > most_bytes:
                 raise ProtocolError(f"a message declares {total:,} bytes; the limit is {most_bytes:,}")
-            views = {one.name: one.view(frame, codec) for one, frame in zip(arrays, frames[1:], strict=True)}
-            return Message(kind[:40], fields, views)
+            arrays: Arrays = {}
+            for (name, dtype, shape, size), frame in zip(forms, frames[1:], strict=True):
+                if codec and len(frame) < size:
+                    frame = codec.expand(frame, size)
+                elif len(frame) != size:
+                    raise ProtocolError(
+                        f"the array {name[:40]!r} is declared {dtype.str}{shape} but has {len(frame)} bytes"
+                    )
+                arrays[name] = np.ndarray(shape, dtype, frame)
+            return Message(kind[:40], fields, arrays)
     raise ProtocolError("a message's header is not one of distrl's")
 
 
-class _Declared(NamedTuple):
-    name: str
-    dtype: np.dtype[Any]
-    shape: list[int]
-    size: int  # in bytes
-
-    def view(self, frame: Any, codec: Codec | None) -> Array:
-        if codec and len(frame) < self.size:
-            frame = codec.expand(frame, self.size)
-        elif len(frame) != self.size:
-            raise ProtocolError(
-                f"the array {self.name[:40]!r} is declared {self.dtype.str}{self.shape} but has "
-                f"{len(frame)} bytes"
-            )
-        return np.ndarray(self.shape, self.dtype, frame)
-
-
-def _read_declaration(declaration: Any) -> _Declared:
-    match declaration:
-        case [str(name), str(code), list(shape)] if code in _DTYPES and _is_shape(shape):
-            return _Declared(name, _DTYPES[code], shape, math.prod(shape) * _DTYPES[code].itemsize)
+def _read_declaration(declaration: Any) -> tuple[str, np.dtype[Any], list[int], int]:
+    """An array's name, type, shape and size in bytes."""
+    if type(declaration) is list and len(declaration) == 3:
+        name, code, shape = declaration
+        if type(name) is type(code) is str and code in _DTYPES and type(shape) is list and _is_shape(shape):
+            return name, _DTYPES[code], shape, math.prod(shape) * _DTYPES[code].itemsize
     raise ProtocolError("an array's name, type or shape is not valid")
 
 
 def _is_shape(sizes: list[Any]) -> bool:
-    if len(sizes) > _MAX_RANK or not all(type(size) is int and size >= 0 for size in sizes):
-        return False
-    return math.prod(filter(None, sizes)) <= MAX_ARRAY_BYTES
+    elements = 1
+    for size in sizes[:_MAX_RANK]:
+        if type(size) is not int or size < 0:
+            return False
+        elements *= size or 1
+    return len(sizes) <= _MAX_RANK and elements <= MAX_ARRAY_BYTES

@@ -1,0 +1,1 @@
+"""W7: one learner's ingest and broadcast, beside bare ZeroMQ."""

@@ -1,0 +1,75 @@
+"""Light actors: one process, a connection each, and a ready-made fragment in place of an environment."""
+
+import selectors
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import zmq
+
+from benchmarks.fleet.works import Work
+from distrl.core.fragment import Fragment
+from distrl.core.processes import allow_open_files
+from distrl.runtime.blueprint import Blueprint
+from distrl.transport.keys import ActorKeys, public_key
+from distrl.transport.messages import Credit, Delivery, read_parameters
+from distrl.transport.sockets import Socket, open_socket, receive_waiting, send_frames
+from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode
+
+
+def distrl_actors(work: Work, address: str, keys: str) -> None:
+    spec, rng = Blueprint(*work.resolve()).fragment_spec, np.random.default_rng(0)
+    arrays = {name: np.zeros(*one) for name, one in spec.arrays(0).items()}
+    arrays["obs"][:], arrays["valid"][:] = rng.random(arrays["obs"].shape), True
+    versions = {}
+
+    def answer(socket: Socket, frames: list[Any]) -> None:
+        message = decode(frames)
+        if message.kind == "credit":
+            fragment = Fragment(versions[socket], arrays)
+            delivery = Delivery(Credit.from_message(message).number, fragment, {"env": 1.0}, {}, False)
+            send_frames(socket, encode(delivery.to_message()))
+        elif message.kind == "parameters":
+            versions[socket] = read_parameters(message).version
+        elif message.kind == "welcome":
+            send_frames(socket, encode(Message("ready")))
+
+    sockets = _connect(
+        work, address, keys, lambda context: open_socket(context, zmq.DEALER, False, MAX_ARRAY_BYTES)
+    )
+    for socket in sockets:
+        send_frames(socket, encode(Message("hello", {"name": "light"})))
+    _answer_all(sockets, answer)
+
+
+def bare_actors(work: Work, address: str, keys: str) -> None:
+    payload = zmq.Frame(np.random.default_rng(0).bytes(work.fragment_bytes))
+    sockets = _connect(work, address, keys, lambda context: context.socket(zmq.DEALER))
+    for socket in sockets:
+        socket.send(b"")
+    _answer_all(sockets, lambda socket, _: socket.send(payload, copy=False))
+
+
+def _connect(work: Work, address: str, directory: str, make: Callable[[Any], Socket]) -> list[Socket]:
+    allow_open_files()
+    context, keys = zmq.Context.instance(), ActorKeys.read(directory)
+    context.max_sockets = 2 * work.connections
+    sockets = [make(context) for _ in range(work.connections)]
+    for socket in sockets:
+        if work.has_keys:
+            socket.curve_secretkey, socket.curve_publickey = keys.secret, public_key(keys.secret)
+            socket.curve_serverkey = keys.learner
+        socket.connect(address)
+    return sockets
+
+
+def _answer_all(sockets: list[Socket], answer: Callable[[Socket, list[Any]], object]) -> None:
+    """ZeroMQ's own poller would look at every socket each time."""
+    selector, stirred = selectors.DefaultSelector(), sockets
+    for socket in sockets:
+        selector.register(socket.FD, selectors.EVENT_READ, socket)
+    while True:
+        for socket in stirred:
+            while (frames := receive_waiting(socket)) is not None:
+                answer(socket, frames)
+        stirred = [key.data for key, _ in selector.select()]

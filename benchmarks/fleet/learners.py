@@ -1,0 +1,50 @@
+"""A learner that makes no update. Each side yields the number of fragments in each batch that it takes."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import zmq
+
+from benchmarks.fleet.works import Work
+from distrl.core.parameters import Parameters, Weights
+from distrl.core.processes import allow_open_files
+from distrl.runtime.door import open_hub
+from distrl.runtime.fleet import Fleet
+from distrl.transport.address import Address
+from distrl.transport.keys import LearnerKeys
+
+
+def distrl_learner(work: Work, keys: str, announce: Callable[[str], None]) -> Iterator[int]:
+    config, spaces = work.resolve()
+    config = config.model_copy(update={"keys": keys if work.has_keys else None})
+    hub = open_hub(Address("127.0.0.1", 0), config, spaces)
+    fleet, flat = Fleet(hub, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
+    announce(str(hub.address))
+    for version in itertools.count():
+        fleet.publish(Parameters(version, Weights(flat, {"all": flat.shape}), {}))
+        while not (fragments := len(fleet.next_batch(0.1) or ())):
+            pass
+        fleet.note_trained()
+        figures = fleet.figures()
+        assert not (figures["refused_messages"] or figures["actors_lost"])
+        if fleet.size == work.connections:
+            yield fragments
+
+
+def bare_learner(work: Work, keys: str, announce: Callable[[str], None]) -> Iterator[int]:
+    """One frame each way, as many requests in flight as distrl has credits, and nothing read or kept."""
+    allow_open_files()
+    socket = zmq.Context.instance().socket(zmq.ROUTER)
+    socket.backlog = work.connections
+    if work.has_keys:
+        socket.curve_secretkey, socket.curve_server = LearnerKeys.read(keys).secret, True
+    announce(f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}")
+    peers = itertools.cycle([socket.recv_multipart()[0] for _ in range(work.connections)])
+    request = zmq.Frame(b"1" * work.parameter_bytes)
+    for _ in range(work.batch * (work.max_lag + 1)):
+        socket.send_multipart([next(peers), request], copy=False)
+    while True:
+        socket.recv_multipart(copy=False)
+        socket.send_multipart([next(peers), request], copy=False)
+        yield 1

@@ -1,0 +1,71 @@
+"""What is moved, and between how many."""
+
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from distrl.core.spaces import Spaces
+from distrl.runtime.config.resolution import Request
+from distrl.runtime.config.schema import Config
+from distrl.runtime.config.sources import from_command_line
+
+MIB = 1 << 20
+
+
+class Work(NamedTuple):
+    name: str
+    connections: int
+    batch: int  # in fragments
+    max_lag: int = 1
+    fragment_bytes: int = MIB
+    parameter_bytes: int = 0  # sent anew for each batch
+    has_keys: bool = False
+
+    @property
+    def title(self) -> str:
+        size = self.parameter_bytes or self.fragment_bytes
+        shown = f"{size // MIB} MiB" if size >= MIB else f"{size >> 10} KiB"
+        return f"{'Broadcast' if self.parameter_bytes else 'Ingest'}, {shown}{', keys' * self.has_keys}"
+
+    def resolve(self) -> tuple[Config, Spaces]:
+        """A PPO run whose float32 observations alone make `fragment_bytes`."""
+        keys = [
+            *(f"env={__name__}:Wide", f"env_args.size={self.fragment_bytes // (32 * 8 * 4)}"),
+            *(f"actors={self.batch}", "envs_per_actor=8", "ppo.rollout_length=31"),
+            *(f"ppo.batch_size={self.batch * 8 * 31}", f"ppo.max_lag={self.max_lag}"),
+        ]
+        request = Request(from_command_line(keys))
+        return request.new_run, request.spaces
+
+
+_BROADCAST: dict[str, Any] = {"max_lag": 0, "fragment_bytes": 1024, "parameter_bytes": 10 * MIB}
+WORKS = [
+    Work("ingest", 4, 4),
+    Work("ingest", 256, 4),
+    Work("ingest", 256, 256),
+    Work("ingest", 1024, 4),
+    Work("broadcast", 4, 4, **_BROADCAST),
+    Work("broadcast", 256, 4, **_BROADCAST),
+    Work("broadcast", 256, 256, **_BROADCAST),
+    Work("small", 4, 4, fragment_bytes=4096),
+    Work("small", 256, 256, fragment_bytes=4096),
+    Work("keys", 4, 4, has_keys=True),
+    Work("keys", 256, 256, has_keys=True),
+    Work("keys", 4, 4, has_keys=True, **_BROADCAST),
+]
+
+
+class Wide(gym.Env[Any, Any]):
+    """It gives the run its shapes. The light actors never step it."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, size: int) -> None:
+        self.observation_space = gym.spaces.Box(-1, 1, (size,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.observation_space.sample(), {}
+
+    def step(self, action: Any) -> Any:
+        return self.observation_space.sample(), 0.0, False, False, {}
