@@ -14,9 +14,9 @@ groups:
         expr: sum by (namespace) (rate(distrl_trained_steps_total[5m]))
 
       # The evidence for what to scale. distrl/telemetry/bottleneck.py has the same thresholds.
-      - record: distrl:learner_wait_share # of the rank that waits most, since the others wait for it
+      - record: distrl:learner_wait_share # of the slowest rank, which sets the pace
         expr: |
-          max by (namespace) (
+          min by (namespace) (
             sum without (phase) (rate(distrl_phase_seconds_total{phase="wait"}[5m]))
             / clamp_min(sum without (phase) (rate(distrl_phase_seconds_total[5m])), 1e-9)
           )
@@ -40,7 +40,7 @@ groups:
           0 * (last_over_time(distrl:finished[1d]) == 1)
           or 1 * (distrl:unfinished unless distrl:finished)
           or 1 + (max by (namespace) (rate(distrl_phase_seconds_total[5m])) == 0)
-          or 2 + (min by (namespace) (distrl_actors_connected) == 0)
+          or 2 + (sum by (namespace) (distrl_actors_connected) == 0)
           or 3 + 0 * (distrl:learner_wait_share < 0.25)
           or 4 + 0 * (distrl:transit_share >= 1 / 3)
           or 5 + 0 * (distrl:actors_in_use_share > 0 < 2 / 3 and max by (namespace) (distrl_max_lag))
@@ -71,13 +71,14 @@ groups:
 
       - alert: DistrlActorsLost
         expr: | # with a learner that seldom waits, an autoscaler is right to run few
-          min by (namespace) ((distrl_actors_connected - distrl_actors_overdue) / distrl_actors_wanted) < 0.5
+          sum by (namespace) (distrl_actors_connected - distrl_actors_overdue)
+          < sum by (namespace) (distrl_actors_wanted) / 2
           and distrl:learner_wait_share >= 0.25
           and distrl:unfinished
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Fewer than half of a learner's actors deliver, and it waits for them.
+          summary: Fewer than half of the actors deliver, and the learner waits for them.
           description: Look for pending pods, a cut link or a hung environment.
 
       - alert: DistrlActorsCrashing
@@ -95,11 +96,9 @@ groups:
           (
             sum by (namespace) (rate(distrl_discarded_steps_total{reason="stale"}[5m]))
             / sum by (namespace) (rate(distrl_received_steps_total[5m])) > 0.1
-            or max by (namespace) (
-              avg_over_time(distrl_policy_lag[5m]) / (distrl_actors_connected + 1)
-              and distrl_actors_connected > 0
-              unless distrl_max_lag
-            ) > 4
+            or max by (namespace) (avg_over_time(distrl_policy_lag[5m]) unless distrl_max_lag)
+            > 4 * sum by (namespace) (distrl_actors_connected + 1)
+            and sum by (namespace) (distrl_actors_connected) > 0
           )
           and distrl:unfinished
         for: 10m
@@ -121,10 +120,7 @@ groups:
 
       - alert: DistrlCheckpointOld
         expr: |
-          max by (namespace) (
-            distrl_checkpoint_age_seconds > 2 * distrl_checkpoint_interval_seconds + 300
-            unless distrl_learner_rank > 0
-          )
+          max by (namespace) (distrl_checkpoint_age_seconds > 2 * distrl_checkpoint_interval_seconds + 300)
           and distrl:unfinished
         for: 1m
         labels: {severity: critical}

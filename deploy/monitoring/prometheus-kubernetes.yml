@@ -5,7 +5,7 @@ global:
   scrape_interval: 15s
   evaluation_interval: 15s
 
-rule_files: [/etc/prometheus/alerts.yml]
+rule_files: [alerts.yml] # beside this file
 
 scrape_configs:
   - job_name: distrl-learner

@@ -33,6 +33,12 @@ _NO_ACTORS = Finding(
     "The learner has nothing to train on.",
     "Start some with `distrl actor`. If they are running, their logs say why they cannot join.",
 )
+_NONE_HERE = Finding(
+    "no_actors",
+    "This rank has no actors.",
+    "It trains on what the other ranks receive.",
+    "Give `distrl status` the metrics address of one of those.",
+)
 
 
 def gain(before: Reading, after: Reading, metric: str) -> float:
@@ -55,7 +61,7 @@ def find_bottleneck(before: Reading, after: Reading) -> Finding:
             "Look for longer, with --seconds. Its /healthz fails once this has lasted for stall_seconds.",
         )
     if not connected:
-        return _NO_ACTORS
+        return _NONE_HERE if after.get("learner_ranks", 1) > 1 else _NO_ACTORS
     waits = f"The learner waits for {waited / seconds:.0%} of its time"
     if waited < BUSY_BELOW * seconds:
         return _learner(waits, gain(before, after, "phase_seconds/report") / seconds, after)
@@ -99,9 +105,7 @@ def _learner(waits: str, reporting: float, after: Reading) -> Finding:
     if reporting > 0.5:
         advice = f"Saving and logs take {reporting:.0%}: raise checkpoint_seconds, or use a faster disk."
     elif after.get("learner_ranks", 1) > 1:
-        advice = (
-            f"Ask the other ranks first, since waiting for them counts as updating. If they agree: {advice}"
-        )
+        advice = "The slowest rank sets the pace. Give the ranks more cores or GPUs, or add ranks."
     return Finding("learner", "The learner is the bottleneck.", f"{waits}.", advice)
 
 

@@ -72,7 +72,8 @@ def test_the_verdict_follows_from_what_happened_between_two_readings(case):
         (minute(env=96, connected=16, max_lag=0), ("2.0 of 16 actors", "actors=16")),
         (minute(wait=3), ("waits for 5% of its time", "more cores")),
         (minute(wait=3, report=45), ("Saving and logs take 75%", "checkpoint_seconds")),
-        (minute(wait=3, learner_ranks=2), ("other ranks",)),
+        (minute(wait=3, learner_ranks=2), ("slowest rank",)),
+        (minute(connected=0, learner_ranks=2), ("This rank has no actors",)),
         (minute(wait=60, actors_overdue=4), ("deliver nothing", "4 of them overdue")),
     ],
 )
