@@ -140,6 +140,7 @@ def life(born, resumed, seconds, whole, **more):
                 "received_steps": 100 * age + 50,
                 "discarded_steps/stale": 30,
                 "refused_messages": 0,
+                "refused_connections": 0,
                 "actor_failures": 0,
             },
         )
@@ -213,7 +214,9 @@ FLAWS = [
     ("balance", lambda record: shift(record, received_steps=1)),
     ("balance", lambda record: shift(record, received_steps=1, trained_steps=1)),
     ("balance", lambda record: shift(record, refused_messages=1)),
+    ("balance", lambda record: shift(record, refused_connections=1)),
     ("balance", lambda record: shift(record, actor_failures=1)),
+    ("balance", lambda record: record.lives[0].scrapes[0].figures.update(policy_lag=0.2, max_lag=0)),
     ("totals", lambda record: record.summary.update(env_steps=12_100)),
     ("totals", lambda record: setattr(record.lives[0], "was_killed", False)),
     ("totals", lambda record: record.lives[0].whole.remove(800)),

@@ -36,7 +36,7 @@ WORKS = {
         score=-100,
     ),
     "ddpg": Work(
-        "env=Pendulum-v1 algorithm=ddpg gamma=0.98 network.hidden=[64,64] ddpg.replay_size=50000 "
+        "env=Pendulum-v1 algorithm=ddpg gamma=0.98 network.hidden=[64,64] ddpg.replay_size=20000 "
         "ddpg.updates_per_step=0.5",
         least_steps=30_000,
         score=-200,

@@ -80,8 +80,10 @@ def balance(record: Record) -> Verdict:
                 problems.append(f"start {number}: {missing:,.0f} of {received:,.0f} steps are in no account")
             if trained != (rise := figures["env_steps"] - life.resumed):
                 problems.append(f"start {number}: {trained:,.0f} trained, but env_steps rose by {rise:,.0f}")
-            if figures["refused_messages"] or figures["actor_failures"]:
+            if figures["refused_messages"] or figures["refused_connections"] or figures["actor_failures"]:
                 problems.append(f"start {number}: an honest actor failed or was refused")
+            if (lag := figures.get("policy_lag", 0)) > figures.get("max_lag", lag):
+                problems.append(f"start {number}: it trained at a lag of {lag:g}, beyond max_lag")
     return Verdict("balance", f"{sum(len(life.scrapes) for life in record.lives):,} scrapes", problems)
 
 

@@ -138,7 +138,9 @@ class Cluster:
                     raise Broken(f"The process on {host} ended with status {process.returncode}: {last}")
             await self.look()
             if self.figure("trained_steps") and not self.figure("run_finished"):
-                self.life.footprints += _footprint(self.processes["learner"].pid)
+                self.life.footprints += _footprint(
+                    self.processes["learner"].pid, self.figure("actors_connected")
+                )
                 self.record.steady += _footprint(self.processes[STEADY].pid)
             await asyncio.sleep(_WATCH_SECONDS)
 
@@ -201,7 +203,7 @@ class Cluster:
         self.record.logs = {path.name: path.read_bytes() for path in self._directory.glob("*.log")}
 
 
-def _footprint(pid: int) -> list[Footprint]:
+def _footprint(pid: int, peers: float = 0) -> list[Footprint]:
     """PSS without mapped files, whose share moves as other processes load the same libraries."""
     try:
         kib = re.findall(
@@ -210,4 +212,4 @@ def _footprint(pid: int) -> list[Footprint]:
         files = len(list(Path(f"/proc/{pid}/fd").iterdir()))
     except OSError:
         return []
-    return [Footprint(time.monotonic(), sum(map(int, kib)) / 1024, files)] if kib else []
+    return [Footprint(time.monotonic(), sum(map(int, kib)) / 1024, files - int(peers))] if kib else []

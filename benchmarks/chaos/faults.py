@@ -116,7 +116,10 @@ async def _fill(cluster: Cluster, fault: Fault) -> None:
     await cluster.advances()
     ballast.unlink()
     steps = cluster.figure("env_steps")
+    rows = cluster.run_dir / "metrics.jsonl"
+    size = rows.stat().st_size
     await until(lambda: max(cluster.life.whole) > steps, "a checkpoint after the disk was freed")
+    await until(lambda: rows.stat().st_size > size, "a row of metrics after the disk was freed")
 
 
 async def _move(cluster: Cluster, fault: Fault) -> None:

@@ -16,7 +16,7 @@ class Scrape(NamedTuple):
 class Footprint(NamedTuple):
     at: float
     mib: float
-    files: int
+    files: int  # apart from one for each connected actor
 
 
 class Struck(NamedTuple):
