@@ -102,7 +102,8 @@ class Archive(Protocol):
 
     def numbers(self) -> range: ...
 
-    def block(self, number: int) -> Arrays: ...
+    def block(self, number: int) -> Arrays:
+        """One that is not among the `numbers` has the same arrays, with no rows."""
 
     def restore(self, blocks: Iterable[Arrays]) -> None:
         """After `load`. Some blocks may be missing."""
@@ -154,6 +155,7 @@ class Hardware:
     precision: Precision = "float32"
     is_recalled: Callable[[], bool] = lambda: False  # once true, an update leaves what can wait for later
     ranks: Ranks = ALONE  # each gets every batch, and the same answer from `is_recalled`
+    local_ranks: int = 1  # that share this host's memory
 
 
 class Algorithm(Protocol):

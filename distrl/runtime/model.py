@@ -33,9 +33,9 @@ class Model:
         spaces: Spaces,
         hardware: Hardware,
         stored: Checkpoint | None,
-        blocks: Callable[[range], Iterable[Arrays]] = lambda numbers: (),
+        blocks: Callable[[range, Arrays], Iterable[Arrays]] = lambda numbers, like: (),
     ) -> None:
-        """`blocks` reads the part of the archive that goes with `stored`."""
+        """`blocks` reads the part of the archive that goes with `stored`, given a block's form."""
         self.progress = stored.progress if stored else Progress()
         self._config = config
         self._spaces, self._ranks = spaces, hardware.ranks
@@ -47,11 +47,12 @@ class Model:
         )
         self.archive = self._learning.archive
         if stored:
-            parts.connectors.load(section("connectors", stored.learning))
-            parts.load_statistics(stored.statistics)
-            self._learning.load(stored.learning)
+            with stored.blamed():
+                parts.connectors.load(section("connectors", stored.learning))
+                parts.load_statistics(stored.statistics)
+                self._learning.load(stored.learning)
             if self.archive:
-                self.archive.restore(blocks(self.archive.numbers()))
+                self.archive.restore(blocks(self.archive.numbers(), self.archive.block(-1)))
         self._publish(self._learning.weights())
 
     def update(self, batch: Fragment) -> dict[str, float]:

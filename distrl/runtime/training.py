@@ -234,8 +234,8 @@ class _Start:
         turn_away(self._hub, self._linger_seconds, team.is_signalled)
         return run
 
-    def _stored_blocks(self, numbers: range) -> Iterator[Arrays]:
-        return relayed(self._team.ranks, self._directory.replay.read(numbers))
+    def _stored_blocks(self, numbers: range, like: Arrays) -> Iterator[Arrays]:
+        return relayed(self._team.ranks, self._directory.replay.read(numbers, like))
 
     def _begin_directory(self, model: Model) -> Archivist | None:
         config = self._config

@@ -129,7 +129,11 @@ def test_a_restored_replay_gives_the_same_steps_even_if_its_blocks_are_newer(lat
     checkpoint, expected = model.snapshot(), draw(model._learning)
     advance(later_fragments)
     restored = Model(
-        model._config, model._spaces, Hardware("cpu", "eager"), checkpoint, lambda some: map(blocks.get, some)
+        model._config,
+        model._spaces,
+        Hardware("cpu", "eager"),
+        checkpoint,
+        lambda some, _: map(blocks.get, some),
     )
     assert len(blocks) > 3
     np.testing.assert_equal(draw(restored._learning), expected)
@@ -154,7 +158,7 @@ def test_a_replay_comes_back_at_another_size_or_with_blocks_missing(size, lost, 
     restored = Model(
         filled("ddpg.prioritized=true", f"ddpg.replay_size={size}", fragments=0)._config,
         *(model._spaces, Hardware("cpu", "eager"), model.snapshot()),
-        lambda numbers: [model.archive.block(number) for number in numbers if number not in lost],
+        lambda numbers, _: [model.archive.block(number) for number in numbers if number not in lost],
     )._learning
     restored._restore_priorities()
     drawn = np.unique(restored._sampler.draw(np.random.default_rng(0), 20_000))

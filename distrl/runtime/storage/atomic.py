@@ -5,6 +5,12 @@ import sys
 from pathlib import Path
 
 
+def remove_unfinished(directory: Path, names: str) -> None:
+    """What a writer left when it was killed, of the files that match the pattern `names`."""
+    for path in directory.glob(f".{names}.part"):
+        path.unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     unfinished = path.with_name(f".{path.name}.part")
     try:

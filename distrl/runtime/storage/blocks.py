@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 class BlockFiles:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._has_warned = False
 
     def write(self, archive: Archive) -> None:
@@ -24,7 +24,7 @@ class BlockFiles:
         for number in sorted(archive.unsaved):
             try:
                 if number in archive.numbers():
-                    self._path.mkdir(exist_ok=True)
+                    self.path.mkdir(exist_ok=True)
                     write_arrays(self._file(number), FORMAT_VERSION, archive.block(number))
             except OSError as error:
                 self._warn_once(self._file(number), error)
@@ -32,7 +32,7 @@ class BlockFiles:
             archive.unsaved.remove(number)
 
     def keep(self, numbers: range) -> None:
-        for path in set(self._path.glob("block-*.safetensors")).difference(map(self._file, numbers)):
+        for path in set(self.path.glob("block-*.safetensors")).difference(map(self._file, numbers)):
             path.unlink()
 
     def read(self, numbers: range, like: Arrays | None = None) -> Iterator[Arrays]:
@@ -68,7 +68,7 @@ class BlockFiles:
         self._has_warned = True
 
     def _file(self, number: int) -> Path:
-        return self._path / f"block-{number:010d}.safetensors"
+        return self.path / f"block-{number:010d}.safetensors"
 
 
 def _form(block: Arrays) -> dict[str, object]:

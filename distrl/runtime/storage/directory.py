@@ -11,7 +11,7 @@ from typing import Any
 from distrl.core.errors import InputError
 from distrl.runtime.config import yaml_text
 from distrl.runtime.config.schema import Config
-from distrl.runtime.storage.atomic import write_atomically
+from distrl.runtime.storage.atomic import remove_unfinished, write_atomically
 from distrl.runtime.storage.blocks import BlockFiles
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
 
@@ -50,6 +50,11 @@ class RunDirectory:
         except (OSError, ValueError) as error:
             raise InputError(f"run_dir {self.path} cannot be used: {error}. Choose another.") from None
         try:
+            with contextlib.suppress(OSError):  # their names may never come again, and the disk may be full
+                remove_unfinished(self._checkpoints, "*.safetensors")
+                remove_unfinished(self.replay.path, "*.safetensors")
+                for path in (self._config, self._summary):
+                    remove_unfinished(self.path, path.name)
             yield
         finally:
             lock.release()

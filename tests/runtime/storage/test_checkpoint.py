@@ -8,6 +8,9 @@ import safetensors.numpy
 from commands import rows, summary
 
 import distrl
+from distrl.core.interfaces import Hardware
+from distrl.runtime.model import Model
+from distrl.runtime.storage.array_file import write_arrays
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
 from distrl.runtime.storage.directory import RunDirectory
 
@@ -125,3 +128,32 @@ def test_a_nan_is_never_written(stored_run):
     with pytest.raises(distrl.RunError, match="learning/adam"):
         replace(Checkpoint.read(path), learning={"adam": np.array(np.nan)}).write(path)
     assert path.read_bytes() == whole
+
+
+def test_the_next_learner_removes_what_a_killed_one_left_half_written(stored_run):
+    (stored_run / "replay").mkdir()
+    (stored_run / ".notes.txt.part").touch()
+    before = set(stored_run.rglob("*"))
+    for name in ("checkpoints/.step-9.safetensors", "replay/.block-3.safetensors", ".summary.json"):
+        (stored_run / f"{name}.part").touch()
+    with RunDirectory(stored_run).claimed():
+        assert set(stored_run.rglob("*")) == before | {stored_run / ".lock"}
+
+
+def test_a_checkpoint_that_does_not_fit_its_config_is_named_on_resuming(stored_run):
+    path = newest(stored_run)
+    stored = Checkpoint.read(path)
+    replace(stored, learning={name: np.zeros(7) for name in stored.learning}).write(path)
+    with pytest.raises(DamagedCheckpoint, match=path.name):
+        distrl.train(stored_run / "config.yaml", run_dir=stored_run, steps=10_000)
+
+
+def test_a_replay_block_of_another_form_is_left_out_on_resuming(tmp_path, caplog):
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
+    (path,) = stored_run.glob("replay/block-*")
+    block = safetensors.numpy.load_file(path)
+    write_arrays(path, 1, block | {"obs": block["obs"][:, :2].copy()})
+    directory = RunDirectory(stored_run)
+    stored = directory.latest()
+    Model(stored.config, stored.spaces, Hardware("cpu", "eager"), stored, directory.replay.read)
+    assert path.name in caplog.text
