@@ -112,6 +112,7 @@ class Group(Ranks):
         except RuntimeError as error:
             what = "has ended or cannot be reached"
             if "timed out" in str(error).lower():
+                self._is_explained = True
                 what = f"has not answered for {self._timeout.total_seconds():g} s (stall_seconds)"
             self._loss = self._loss or RankLost(
                 f"Rank {self.rank} lost another learner rank, which {what}: {_cause(error)}. Start all ranks "

@@ -21,16 +21,21 @@ def allocate_ring(
     steps: Mapping[str, ArraySpec],
     device: torch.device,
     extra_bytes: int = 0,
+    copies: int = 1,
 ) -> Ring:
-    """`key` sets `rows` in a config. `extra_bytes` are what the caller keeps beside each row."""
+    """`key` sets `rows` in a config. `extra_bytes` are what the caller keeps beside each row.
+
+    This host's memory must hold `copies` such rings, one for each of its learner ranks.
+    """
     observations = {name: column.spec for name, column in sight.stored.items()}
     large = row_bytes(observations)
     fits = device.type == "cuda" and rows * large <= _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
     on_host = row_bytes(steps, LINKS) + extra_bytes + (0 if fits else large)
+    on_host, shared = on_host * copies, f" for {copies} ranks" if copies > 1 else ""
     if (memory := usable_memory()) and rows * on_host > _HOST_SHARE * memory:
         raise InputError(
-            f"A replay of {rows:,} observations takes {rows * on_host / 2**30:,.1f} GiB, and the learner has "
-            f"{memory / 2**30:,.1f} GiB of memory in all. Set {key} to "
+            f"A replay of {rows:,} observations takes {rows * on_host / 2**30:,.1f} GiB{shared}, and the "
+            f"learner has {memory / 2**30:,.1f} GiB of memory in all. Set {key} to "
             f"{int(_HOST_SHARE * memory / on_host)} or less."
         )
     return Ring(rows, observations, steps, device if fits else torch.device("cpu"))

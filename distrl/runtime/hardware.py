@@ -60,7 +60,7 @@ def taking_hardware(
     elif mode == "auto" and place.size > 1 and device != "cpu":
         mode = "eager"  # NCCL's timeout does not watch a sum that a CUDA graph replays
     with computing_on(device, config.learner_threads or (1 if config.deterministic else threads)):
-        yield Hardware(device, mode, config.precision, is_recalled, ranks)
+        yield Hardware(device, mode, config.precision, is_recalled, ranks, place.local_size)
 
 
 @contextlib.contextmanager

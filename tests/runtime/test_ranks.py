@@ -9,15 +9,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from builders import resolve
 from commands import free_port, rows, scrape, summary, wait_until
 from ranks import start_ranks
 
 import distrl
 from distrl.core.errors import InputError
+from distrl.core.interfaces import Hardware
 from distrl.core.ranks import Ranks
+from distrl.replay import room
 from distrl.replay.ring import STEP
 from distrl.runtime.briefing import require_same_experiment
 from distrl.runtime.config.sources import Given
+from distrl.runtime.model import Model
 from distrl.runtime.place import Place
 from distrl.runtime.pool import deal
 from distrl.runtime.storage.directory import RunDirectory
@@ -142,6 +146,14 @@ def test_ranks_with_different_experiments_are_refused_by_key():
 def test_what_needs_a_single_learner_is_refused_before_the_ranks_meet(key):
     with pytest.raises(InputError, match=f"{key} needs a single learner"):
         run_learner(Given({"env": "CartPole-v1", key: True}), local_actors=True, started=0, place=Place(0, 2))
+
+
+def test_the_ranks_of_a_host_must_have_memory_for_a_replay_each(monkeypatch):
+    monkeypatch.setattr(room, "usable_memory", lambda: 100 << 20)
+    config, spaces = resolve("env=Pendulum-v1", "algorithm=ddpg", "ddpg.replay_size=1e6", *SMALL)
+    Model(config, spaces, Hardware("cpu", "eager"), None)
+    with pytest.raises(InputError, match=r"for 4 ranks.*Set ddpg\.replay_size"):
+        Model(config, spaces, Hardware("cpu", "eager", local_ranks=4), None)
 
 
 def test_torchruns_variables_give_a_rank_its_ports_and_actors():

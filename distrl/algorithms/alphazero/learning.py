@@ -42,7 +42,7 @@ class AlphaZeroLearning:
         self._upload, self._is_bounded = uploader(device), is_bounded(settings, task)
         actions, gamma = JointActions(task.actions).count, task.signals["env"].gamma
         assert gamma is not None
-        self._window = Window(settings, actions, gamma, sight, device)
+        self._window = Window(settings, actions, gamma, sight, device, hardware.local_ranks)
         self.archive = self._window.archive
         self._read, self._names = (
             Reader(self._window.ring, sight, self._upload, False),

@@ -25,14 +25,22 @@ class Window:
     """
 
     def __init__(
-        self, settings: AlphaZeroSettings, actions: int, gamma: float, sight: Sight, device: torch.device
+        self,
+        settings: AlphaZeroSettings,
+        actions: int,
+        gamma: float,
+        sight: Sight,
+        device: torch.device,
+        copies: int = 1,
     ) -> None:
         self._gamma, self._lambda = gamma, settings.value_lambda
         steps: Mapping[str, ArraySpec] = {
             **{name: column.spec for name, column in search_columns(actions).items()},
             **dict.fromkeys(("reward", "target"), ArraySpec((), "float32")),
         }
-        self.ring = allocate_ring(settings.replay_size, "alphazero.replay_size", sight, steps, device)
+        self.ring = allocate_ring(
+            settings.replay_size, "alphazero.replay_size", sight, steps, device, copies=copies
+        )
         self.archive = Blocks(self.ring)
 
     def add(self, fragment: Fragment) -> None:

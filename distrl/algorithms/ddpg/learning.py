@@ -41,7 +41,7 @@ class DDPGLearning:
         self._upload, self._is_recalled = uploader(device), hardware.is_recalled
         if device.type == "cpu":
             require_room_to_update(settings, task)
-        self._ring = ring = allocate_replay(settings, task, sight, device)
+        self._ring = ring = allocate_replay(settings, task, sight, device, hardware.local_ranks)
         exponent = settings.priority_exponent * settings.prioritized
         self._sampler = Sampler(ring, sight, task.signals, settings.n_step, exponent, self._upload)
         self.archive = Blocks(ring)

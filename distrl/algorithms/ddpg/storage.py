@@ -16,11 +16,13 @@ _WEIGHT_COPIES = 5  # themselves, their targets, their gradient and Adam's momen
 _PRIORITY_BYTES = 32  # for each row, at most
 
 
-def allocate_replay(settings: DDPGSettings, task: Task, sight: Sight, device: torch.device) -> Ring:
+def allocate_replay(
+    settings: DDPGSettings, task: Task, sight: Sight, device: torch.device, copies: int
+) -> Ring:
     rewards = {signal_column(name): ArraySpec((), "float32") for name in task.signals}
     steps = {"action": task.actions.column.spec, **rewards, **viewed_steps(sight)}
     extra_bytes = _PRIORITY_BYTES * settings.prioritized
-    return allocate_ring(settings.replay_size, "ddpg.replay_size", sight, steps, device, extra_bytes)
+    return allocate_ring(settings.replay_size, "ddpg.replay_size", sight, steps, device, extra_bytes, copies)
 
 
 def require_room_to_update(settings: DDPGSettings, task: Task) -> None:
