@@ -45,7 +45,9 @@ def test_figures_come_back_under_their_own_names_and_past_any_proxy(monkeypatch)
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
         exporter.figures = figures | {"mean_return": float("nan"), "policy_lag": None}
-        assert Endpoint.parse(exporter.url).figures() == figures
+        read = Endpoint.parse(exporter.url).figures()
+    read.pop("resident_memory_bytes", None)
+    assert read == figures
 
 
 @pytest.mark.parametrize(
