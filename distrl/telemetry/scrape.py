@@ -69,15 +69,15 @@ class Endpoint:
             with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=_SECONDS)) as connection:
                 connection.request("GET", path)
                 # The socket's own timeout starts anew with each byte.
-                timer = threading.Timer(_SECONDS, _hang_up, [connection.sock])
+                is_late = threading.Event()
+                timer = threading.Timer(_SECONDS, _hang_up, [connection.sock, is_late])
                 timer.start()
                 try:
                     with connection.getresponse() as response:
                         body = response.read(_MOST_BYTES + 1)
                 finally:
-                    was_late = not timer.is_alive()
                     timer.cancel()
-                    if was_late:
+                    if is_late.is_set():
                         raise TimeoutError
         except ConnectionRefusedError:
             raise NobodyListens(
@@ -99,6 +99,7 @@ class Endpoint:
         return InputError(f"{self.url} gives {found}. Give the metrics address that the learner printed.")
 
 
-def _hang_up(connected: socket.socket) -> None:
+def _hang_up(connected: socket.socket, is_late: threading.Event) -> None:
+    is_late.set()  # first, or what was read so far could pass for the whole answer
     with contextlib.suppress(OSError):
         connected.shutdown(socket.SHUT_RDWR)
