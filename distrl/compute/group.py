@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -33,8 +35,9 @@ class Group(Ranks):
         if is_gpu:
             torch.cuda.set_device(device)
         try:
-            distributed.init_process_group("gloo", timeout=_MEETING)
-            self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+            store, self.rank, self.size = next(distributed.rendezvous("env://", timeout=_MEETING))
+            store = _fresh_corner(store, self.rank, self.size)
+            distributed.init_process_group("gloo", None, _MEETING, self.size, self.rank, store)
             if len({gpu for (gpu,) in self.poll(is_gpu)}) > 1:
                 raise InputError("Some learner ranks have a GPU and some have none. Set device=cpu for all.")
             self._tensors: Any = distributed.new_group(None, self._timeout, "nccl" if is_gpu else "gloo")
@@ -136,6 +139,27 @@ class Group(Ranks):
     def _hear_farewell(self) -> None:
         with contextlib.suppress(RankLost):
             self._exchange(wait=min(_FAREWELL, self._timeout))
+
+
+def _fresh_corner(store: Any, rank: int, size: int) -> Any:
+    """torchrun keeps its store when it restarts the ranks, and gloo would dial the dead ones' addresses.
+
+    So rank 0 makes up a prefix, and leaves it under a name that each of the others has just made up.
+    """
+    name, deadline = uuid.uuid4().hex, time.monotonic() + _MEETING.total_seconds()
+    if rank:
+        store.set(f"distrl/asking/{rank}", name)
+        name = store.get(f"distrl/answer/{name}").decode()
+    corner = distributed.PrefixStore(f"distrl/{name}", store)
+    corner.add("present", 1)
+    while not rank and corner.add("present", 0) < size:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{corner.add('present', 0)} of {size} came in time")
+        for key in (f"distrl/asking/{other}" for other in range(1, size)):
+            if store.check([key]):
+                store.set(f"distrl/answer/{store.get(key).decode()}", name)
+        time.sleep(0.05)
+    return corner
 
 
 def _cause(error: Exception) -> str:

@@ -4,7 +4,9 @@ Both get the fragments that the ranks collect. Their states and figures go to `C
 In the case `mishap`, the last rank fails while the others are in a compiled step.
 """
 
+import os
 import sys
+import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -88,6 +90,8 @@ def train(case, mode, group):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    Group("cpu", 300).close()  # it leaves its addresses in the store, as ranks do that torchrun restarts
+    time.sleep(int(os.environ["RANK"]) / 2)
     group = Group("cpu", 300)
     try:
         with closing(group), group.explaining():
