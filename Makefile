@@ -50,7 +50,7 @@ actors: $(VENV)/.base ## Start N actors for the learner at LEARNER
 	@exec $(BIN)/distrl actor --count $(N) --learner "$(LEARNER)"
 
 image: ## Build IMAGE, with EXTRAS; DEVICE=cuda builds IMAGE-cuda for a learner with a GPU
-	$(DOCKER) build --file deploy/Dockerfile --build-arg DEVICE="$(DEVICE)" \
+	$(DOCKER) build --file deploy/Dockerfile --build-arg DEVICE="$(DEVICE)" --build-arg TORCH_VERSION="$(TORCH_VERSION)" \
 		--build-arg EXTRAS="$(EXTRAS)" --tag "$(IMAGE)$(if $(filter cuda,$(DEVICE)),-cuda)" .
 
 deploy: $(VENV)/.base ## Start or resume CONFIG in NAMESPACE of kubectl's cluster, with OVERLAY, IMAGE and KEYS

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -20,6 +21,15 @@ def test_the_image_holds_the_whole_package_and_runs_it_without_root(image, node)
     default = node.start("default", image.entrypoint + image.command, [], {}, image.user, read_only=True)
     assert "learner" in default.ends_with(0).log
     assert node.start("who", ["id", "-un"], [], {}, image.user, True).ends_with(0).log == "distrl\n"
+
+
+def test_make_image_sets_only_arguments_that_the_dockerfile_has_and_tags_cuda_as_the_overlay_expects():
+    words = make("image", "DOCKER=echo", "IMAGE=mine:1", "DEVICE=cuda").split()
+    dockerfile = (ROOT / words[words.index("--file") + 1]).read_text()
+    given = {word.split("=")[0] for word in words if "=" in word}
+    assert "DEVICE" in given
+    assert given <= set(re.findall(r"^ARG (\w+)", dockerfile, flags=re.MULTILINE))
+    assert words[words.index("--tag") + 1] == "mine:1-cuda"
 
 
 def test_keys_and_runs_stay_out_of_the_image(tmp_path):
