@@ -198,7 +198,7 @@ class Fleet:
         first_seed = (self._first_seed + member.number * config.envs_per_actor) % _SEED_RANGE
         welcome = Welcome(config.plain(), self._spaces.model_dump(), member.number, first_seed, shared_seat)
         log.info("%s joined.", member)
-        fleet, max_lag = self.size * self._ranks, self._demand.max_lag
+        fleet, max_lag = (self.size - 1) * self._ranks + self._rank + 1, self._demand.max_lag
         if (
             max_lag is not None
             and 0 < fleet - (window := self._demand.fragments * (max_lag + 1)) <= self._ranks

@@ -1,5 +1,6 @@
 """`python -m distrl.runtime.local_actor OPTIONS`: one of a `Launcher`'s actors."""
 
+import gc
 import json
 import logging
 import os
@@ -41,6 +42,8 @@ def main(options: ActorOptions, quiet: bool, pipe: int | None) -> None:
         if not (quiet and is_reported):
             print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status if is_reported or isinstance(error, InputError) else NO_LEARNER)
+    finally:
+        gc.freeze()  # spares the interpreter a last walk over everything imported
 
 
 if __name__ == "__main__":

@@ -32,12 +32,13 @@ class Policy:
         self, checkpoint: Checkpoint, stochastic: bool, seed: int | None, env_may_differ: bool = True
     ) -> None:
         spaces = checkpoint.spaces
-        self._parts = parts = Blueprint(checkpoint.config, spaces, spaces.slots_per_env)
-        parts.load_statistics(checkpoint.statistics)
-        self.connectors, self.action_connectors = parts.connectors, parts.action_connectors
         rng = np.random.default_rng(seed)
-        self._acting = acting = parts.algorithm.acting(rng)
-        acting.load(checkpoint.policy)
+        with checkpoint.blamed():
+            self._parts = parts = Blueprint(checkpoint.config, spaces, spaces.slots_per_env)
+            parts.load_statistics(checkpoint.statistics)
+            self._acting = acting = parts.algorithm.acting(rng)
+            acting.load(checkpoint.policy)
+        self.connectors, self.action_connectors = parts.connectors, parts.action_connectors
         self._config, self._is_stochastic = checkpoint.config, stochastic
         self._checkpoint = replace(checkpoint, learning={})
         self._adviser: Adviser | None = None

@@ -77,7 +77,7 @@ class Dialer:
                 f"{learner} does not admit the key in {keys.directory / ACTOR_SECRET}. Add this line to its "
                 f"{ADMITTED}: {key_line('public', public_key(keys.secret))}"
             )
-        mechanism = _mechanism_at(address)
+        mechanism = _mechanism_at(address, b"CURVE" if keys else b"NULL")
         if mechanism == b"CURVE" and not keys:
             raise InputError(f"{learner} asks for keys. Give --keys DIR, with those from `distrl keygen`.")
         if mechanism == b"NULL" and keys:
@@ -104,13 +104,15 @@ class Dialer:
             log.info("Still waiting for a learner at %s: %s.", self._address, self._obstacle)
 
 
-def _mechanism_at(address: Address) -> bytes | None:
+def _mechanism_at(address: Address, ours: bytes) -> bytes | None:
     """As the greeting of the ZeroMQ socket there names it, which ZeroMQ itself does not pass on."""
     try:
         with socket.create_connection((address.host.strip("[]"), address.port), timeout=3) as connection:
             connection.sendall(_GREETING)
             with connection.makefile("rb") as stream:
                 greeting = stream.read(64)
+            # ZeroMQ may hang up on a mismatch before it has named ours, but the learner should hear of it.
+            connection.sendall(b"\0" + ours.ljust(52, b"\0"))
     except OSError:
         return None
     return greeting[_MECHANISM].rstrip(b"\0") if len(greeting) == 64 and greeting[0] == _GREETING[0] else None
