@@ -1,5 +1,6 @@
 """`python -m distrl.compute.builder PROGRAM.json PACKAGE.pt2 THREADS NICENESS`: compiles with AOTInductor."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -28,8 +29,8 @@ def build(source: Path, package: Path, threads: int) -> None:
         "cpp.threads": threads,
         "aot_inductor.precompile_headers": False,  # they would be used once
         "cpp.enable_floating_point_contract_flag": "fast",
-        # Every compiler has AVX2, and the trial build that would find that out takes seconds.
-        "cpp.vec_isa_ok": True if torch.backends.cpu.get_cpu_capability() == "AVX2" else None,
+        # Every compiler has AVX2 and AVX-512, and the trial builds that would find that out take seconds.
+        "cpp.vec_isa_ok": True if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else None,
         "fallback_random": True,  # draw from torch's generator, as the other forms do
         **build_options(threads),
     }
@@ -43,4 +44,7 @@ if __name__ == "__main__":
     exit_with_parent()
     if sys.platform != "win32":
         os.nice(int(sys.argv[4]))
+    # Nearly all that Inductor allocates stays in use, so searching it for garbage only costs seconds.
+    gc.disable()
     build(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    gc.freeze()
