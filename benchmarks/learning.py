@@ -12,9 +12,14 @@ _EPISODES = 100
 _MINATAR = "env=minatar.gym:BaseEnv env_args.game=breakout"
 _SHORT_SIGHT = "gamma=0.9"  # an episode of simple_spread has 25 steps
 _BLIND = "env=benchmarks.learning:blind_cartpole steps=1e5 deterministic=true"
+_TAXI = (
+    "env=Taxi-v4 steps=8e4 deterministic=true ppo.epochs=4 ppo.minibatch_size=512 "
+    "ppo.learning_rate.start=4e-3 ppo.learning_rate.end=4e-4"
+)
 
 # `steps=1` makes one update. simple_spread has three agents, so a lone one gets a third of the steps.
 CHECKS = {
+    "attention": ("examples/attention.yaml deterministic=true", _BLIND),
     "breakout": (f"{_MINATAR} steps=1e6", f"{_MINATAR} steps=1"),
     "simple_spread": (
         f"env=mpe2.simple_spread_v4:parallel_env {_SHORT_SIGHT} steps=4.5e5",
@@ -22,9 +27,10 @@ CHECKS = {
     ),
     "memory": (f"{_BLIND} network.memory=32 network.shared=true", _BLIND),
     "pendulum": ("ddpg-pendulum", "ddpg-pendulum steps=1"),
+    "taxi": (_TAXI, f"{_TAXI} action_mask=none"),
 }
 # Where a task has a known solution: what the trained runs' mean must exceed, and the control's stay below.
-BOUNDS = {"memory": (300, 80), "pendulum": (-250, -900)}
+BOUNDS = {"attention": (300, 80), "memory": (300, 80), "pendulum": (-250, -900), "taxi": (-20, -60)}
 
 
 def blind_cartpole():

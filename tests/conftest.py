@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,10 @@ from distrl.core.processes import THREAD_VARIABLES
 # Tests run side by side, one to a core, where a thread that spins takes the time of the one it waits for.
 # These are read when numpy or torch is first imported. A learner still sets its own number of threads.
 os.environ.update(dict.fromkeys(THREAD_VARIABLES, "1"), OMP_WAIT_POLICY="PASSIVE")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk torch's modules, and every test that was found
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,10 @@ import pytest
 from PIL import Image
 
 from distrl import InputError
+from distrl.capacity import rate
 from distrl.capacity.plot import require_plottable
 from distrl.capacity.request import channel_config
+from distrl.cli.main import app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "channels" / "erasure.yaml"
 
@@ -27,9 +29,11 @@ def test_the_example_file_reaches_its_closed_form_and_is_plotted(commands):
     assert len(Image.open("policy.png").getcolors(100_000)) > 20
 
 
-def test_a_built_in_channel_takes_an_alphabet_and_prints_its_rate(commands):
+def test_a_built_in_channel_takes_an_alphabet_and_prints_its_rate(monkeypatch, capfd):
     """Two letters could carry at most 0.576 bits."""
-    shown = commands.run("capacity", "ising", "alphabet=3", "steps=20_000", "--plot", "policy.svg").out
+    monkeypatch.setattr(rate, "_MOST_CHAINS", 256)  # two digits are enough here
+    app(["capacity", "ising", "alphabet=3", "steps=20_000", "--plot", "policy.svg"], standalone_mode=False)
+    shown = capfd.readouterr().out
     assert 0.7 < float(shown.split()[1]) < 0.9625
     assert "Policy in state 2" in Path("policy.svg").read_text()
 

@@ -16,7 +16,7 @@ def test_the_cartpole_preset_solves_it_and_eval_agrees(commands):
 
 
 def test_eval_caps_an_endless_episode_and_keeps_stdout_for_the_json(commands):
-    commands.run("train", "env=toy_envs:Faulty", "env_args.chatty=true", "steps=1", "run_dir=run")
+    commands.run("train", "env=toy_envs:Faulty", "env_args.chatty=true", "steps=1", "actors=1", "run_dir=run")
     assert summary("run")["mean_return"] is None
     evaluation = commands.run("eval", "run", "--episodes", 2, "--json")
     assert json.loads(evaluation.out)["mean_return"] == 10_000

@@ -130,7 +130,7 @@ def test_a_run_exports_estimates_and_its_recording_survives_a_kill(commands):
     kept = open_dataset("own", {}, False, lambda share: None)
     assert kept.count >= figures["distrl_recorded_episodes_total"] > 0
 
-    commands.run("train", *keys, f"steps={rows('run')[-1]['env_steps'] + 1}")
+    distrl.train("run/config.yaml", steps=rows("run")[-1]["env_steps"] + 1)
     after, last = open_dataset("own", {}, False, lambda share: None), summary("run")
     assert after.count > kept.count and (after.reward[: kept.steps] == kept.reward).all()
     assert last["ope_env_steps"] == last["env_steps"]

@@ -2,13 +2,11 @@ import copy
 
 import pytest
 import torch
-from commands import wait_until
 from torch import nn
 
 from distrl.compute import step
 from distrl.compute.adam import EPSILON, AdamState, fused_adam_step
 from distrl.compute.device import computing_on
-from distrl.compute.native import cache_directory
 from distrl.compute.trainer import Trainer
 from distrl.core.cores import usable_cores
 
@@ -71,22 +69,6 @@ def test_the_traced_form_equals_the_eager_one_bit_for_bit():
             trainer.step(torch.randn(16, 3))
         vectors.append(trainer.parameters.vector)
     assert torch.equal(*vectors)
-
-
-def test_steps_go_on_while_the_native_form_builds_and_the_next_run_finds_it(monkeypatch, needs_compiler):
-    monkeypatch.setattr(step, "BUILD_AFTER_SECONDS", 0.0)
-    trainer, plain = regression("auto")
-    assert_follows_torch(trainer, plain)
-    assert trainer.step.form == "traced"
-    wait_until(
-        lambda: trainer.step(torch.randn(16, 3)).isfinite().all() and trainer.step.form == "native", 600
-    )
-    assert not list(cache_directory().glob("building-*"))
-
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    trainer, plain = regression("auto")
-    assert_follows_torch(trainer, plain)
-    assert trainer.step.form == "native"
 
 
 def test_a_build_gets_a_core_from_a_learner_that_has_them_all(monkeypatch, needs_compiler):

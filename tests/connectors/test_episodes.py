@@ -30,6 +30,7 @@ def test_acting_and_training_see_what_a_naive_reading_of_each_episode_gives(env,
         *(f"envs_per_actor={count}", f"ppo.rollout_length={length}", "normalize_observations=true"),
         *("connectors=[preprocess, random_envs:RunningSum]", "rewards.bonus=1", "ppo.epochs=1"),
         "network.encoder=toy_networks:Listener",
+        mode="eager",  # there is one update, so a trace would never be run
     )
     parts, acted_on, explore = model.parts, [], collector._acting.explore
     collector._acting.explore = lambda inputs: (

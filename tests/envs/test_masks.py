@@ -1,15 +1,14 @@
-import json
-
 import gymnasium as gym
 import numpy as np
 import pytest
-from builders import model_and_collector, resolve
+from builders import mean_return, model_and_collector
 from gymnasium import spaces
 
 import distrl
 from distrl.envs.masks import MaskReader
 from distrl.envs.returns import StepError
 from distrl.envs.spaces import describe
+from distrl.runtime.policy import load_checkpoint
 
 NESTED = spaces.Dict(aim=spaces.Box(0, 1), move=spaces.MultiDiscrete([2, 3]), say=spaces.Discrete(2))
 
@@ -47,11 +46,10 @@ def test_a_wrong_mask_is_refused(mask, message):
 
 
 @pytest.mark.parametrize("source", ["observation", "info", "method"])
-def test_no_forbidden_action_is_taken_in_training_or_evaluation(source, commands):
-    keys = ("env=toy_envs:Strict", f"env_args.source={source}")
-    assert resolve(*keys)[0].action_mask == source
-    commands.run("train", *keys, "steps=1", "actors=1", "run_dir=run")
-    assert json.loads(commands.run("eval", "run", "--json").out)["mean_return"] == 5
+def test_no_forbidden_action_is_taken_in_training_or_evaluation(source):
+    distrl.train(env="toy_envs:Strict", env_args={"source": source}, steps=1, actors=1, run_dir="run")
+    assert load_checkpoint("run", "latest").config.action_mask == source
+    assert mean_return("run") == 5
 
 
 def test_the_entropy_is_that_of_the_legal_actions():
@@ -60,7 +58,7 @@ def test_the_entropy_is_that_of_the_legal_actions():
 
 
 def test_a_loaded_policy_that_is_given_no_mask_says_so_once(caplog):
-    policy = distrl.load_policy(distrl.train(env="Taxi-v4", steps=1).dir)
+    policy = distrl.load_policy(distrl.train(env="Taxi-v4", steps=1, actors=1).dir)
     observation, _ = gym.make("Taxi-v4").reset(seed=0)
     assert [policy.act(observation, action_mask=only) for only in np.eye(6)] == list(range(6))
     assert not caplog.text

@@ -1,23 +1,22 @@
-import json
-
 import ale_py
 import numpy as np
 import pytest
-from builders import model_and_collector, resolve
+from builders import mean_return, model_and_collector, resolve
 from commands import rows
 
 import distrl
 from distrl.connectors.rereading import reread
 
 
-@pytest.mark.parametrize("preset", ["ppo-atari", "ppo-atari-envpool", "ppo-atari env=ALE/Pong-v5"])
-def test_an_atari_preset_trains_and_evaluates_and_sends_each_frame_once(preset, commands):
-    small = ("steps=256", "ppo={batch_size: 256, epochs: 1, max_lag: 0}", "actors=1")
-    commands.run("train", *preset.split(), *small, "run_dir=run")
+@pytest.mark.parametrize(
+    ("preset", "keys"), [("ppo-atari", {}), ("ppo-atari-envpool", {}), ("ppo-atari", {"env": "ALE/Pong-v5"})]
+)
+def test_an_atari_preset_trains_and_evaluates_and_sends_each_frame_once(preset, keys):
+    ppo = {"batch_size": 128, "minibatch_size": 128, "epochs": 1, "max_lag": 0}
+    distrl.train(preset, **keys, steps=128, ppo=ppo, actors=1, run_dir="run")
     last = rows("run")[-1]
     assert 1 < last["received_bytes"] / (last["received_steps"] * 84 * 84) < 1.1
-    played = json.loads(commands.run("eval", "run", "--json", "--episodes", 1, "--max-steps", 200).out)
-    assert played["mean_return"] < 0  # the opponent has scored by then
+    assert mean_return("run", 1, max_steps=200) < 0  # the opponent has scored by then
 
 
 def test_the_stacked_frames_are_those_of_the_simulators_own_stack():
@@ -36,10 +35,10 @@ def test_the_stacked_frames_are_those_of_the_simulators_own_stack():
             stack, *_ = peer.step(action)
 
 
-def test_envpool_learns_cartpole(commands):
+def test_envpool_learns_cartpole():
     run = distrl.train("ppo-cartpole", env="envpool:CartPole-v1", deterministic=True)
     assert run.summary["env_steps"] < 300_000
-    assert json.loads(commands.run("eval", run.dir, "--json").out)["mean_return"] > 400
+    assert mean_return(run.dir) > 400
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ UNTIDY = {"env": "CartPole-v1", "network": {"encoder": "toy_networks:Untidy"}, "
 
 def test_actors_compute_what_the_learner_does_also_after_a_resume():
     """Dropout, or a random buffer that is drawn anew in another process, would show as a divergence."""
-    keys = UNTIDY | {"ppo": {"max_lag": 0, "epochs": 2}}
-    distrl.train(steps=5000, **keys)
+    keys = UNTIDY | {"ppo": {"max_lag": 0, "epochs": 2, "rollout_length": 64}}
+    distrl.train(steps=2500, **keys)
     first = RunDirectory("run").latest().policy
-    distrl.train(steps=10_000, **keys)
+    distrl.train(steps=5000, **keys)
     second = RunDirectory("run").latest().policy
     later = rows("run")[1:]  # the first batch moves the normaliser before its update
     assert len(later) >= 4

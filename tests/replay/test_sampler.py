@@ -64,9 +64,12 @@ def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overw
         {n: x.numpy() for n, x in side.items()} for side in (drawn.inputs, drawn.next_inputs)
     )
     assert inputs.keys() >= views.keys()
+    read = {}
     for row, action in enumerate(drawn.action.numpy()):
         life, t = steps[action.round(4).tobytes()]
-        columns = naive_columns(life, sample, model.parameters.statistics)
+        if id(life) not in read:
+            read[id(life)] = naive_columns(life, sample, model.parameters.statistics)
+        columns = read[id(life)]
         taken = sum(float(np.float32(reward)) in arrived for reward in life.rewards[t : t + n_step])
         assert_sees(inputs, row, views, columns, t)
         assert_sees(next_inputs, row, views, columns, t + taken)

@@ -2,26 +2,26 @@
 
 import gymnasium
 import pytest
+from builders import mean_return, trained_here
 
 import distrl
 from distrl.runtime.evaluation import evaluate
-from distrl.runtime.policy import load_checkpoint
+from distrl.runtime.policy import Policy
 
 SHORT = {"ppo": {"batch_size": 256, "rollout_length": 16, "minibatch_size": 64}}
 BRISK = {"epochs": 4, "learning_rate": {"start": 4e-3, "end": 4e-4}}
 
 
 def score(env, steps, episodes=200, **keys):
-    run = distrl.train(env=env, steps=steps, deterministic=True, **keys)
-    return evaluate(load_checkpoint(run.dir, "latest"), episodes, 0, False, None).mean_return
+    return evaluate(trained_here(env=env, steps=steps, **keys), episodes, 0, False, None).mean_return
 
 
-def test_masks_learn_taxi_in_steps_that_are_too_few_without():
-    ppo = BRISK | {"minibatch_size": 512}
-    assert score("Taxi-v4", 8e4, 50, ppo=ppo, run_dir="masked") > -20
-    assert score("Taxi-v4", 8e4, 50, ppo=ppo, action_mask="none") < -60
+def test_masks_learn_taxi():
+    """`benchmarks.learning taxi` shows that these steps are too few without them."""
+    masked = trained_here(env="Taxi-v4", steps=8e4, ppo=BRISK | {"minibatch_size": 512})
+    assert evaluate(masked, 50, 0, False, None).mean_return > -20
 
-    policy, env, total = distrl.load_policy("masked"), gymnasium.make("Taxi-v4"), 0
+    policy, env, total = Policy(masked, False, None), gymnasium.make("Taxi-v4"), 0
     for seed in range(50):  # a program that passes no mask relies on the policy's guess
         (observation, _), ended = env.reset(seed=seed), [False]
         while not any(ended):
@@ -73,11 +73,12 @@ def test_novelty_opens_a_lock_that_chance_does_not():
     assert score("lessons:Lock", 6e4, 1, **keys) == 0
 
 
-def test_masks_memory_and_images_combine():
-    small = {"encoder_width": 32, "hidden": [32]}
+def test_masks_memory_and_images_combine_in_a_real_actor():
+    network = {"encoder_width": 32, "hidden": [32], "memory": 16}
     ppo = SHORT["ppo"] | BRISK | {"minibatch_size": 128}
+    keys = {"network": network, "ppo": ppo, "stop_return": 0.98, "deterministic": True}
     # Without any one of the three, the most that a policy can expect is 0.5.
-    assert score("lessons:Recall", 24_000, network=small | {"memory": 16}, ppo=ppo, stop_return=0.98) > 0.9
+    assert mean_return(distrl.train(env="lessons:Recall", steps=24_000, **keys).dir, 200) > 0.9
 
 
 def test_agents_who_come_and_go_each_have_a_memory_of_their_own():

@@ -1,5 +1,6 @@
 """DDPG and its variations, as real processes."""
 
+import logging
 import time
 from pathlib import Path
 
@@ -56,24 +57,25 @@ def test_a_deterministic_run_repeats_bit_for_bit():
     np.testing.assert_equal(first.learning, second.learning)
 
 
-def test_after_kill_9_the_learner_resumes_with_its_replay(commands):
+def test_after_kill_9_the_learner_resumes_with_its_replay(commands, caplog):
     port = free_port()
     keys = ("train", *KEYS, "run_dir=run", "ddpg={prioritized: true, batch_size: 8}", f"metrics_port={port}")
-    learner = commands.start(*keys, "checkpoint_seconds=0.1")
+    learner = commands.start(*keys, "actors=1", "checkpoint_seconds=0.1")
     wait_until(lambda: scrape(port).get("distrl_replay_size", 0) > 2000)
     wait_until(lambda: max(int(path.stem[5:]) for path in Path("run/checkpoints").glob("step-*")) > 2000)
     learner.kill()
     learner.wait()
     saved = RunDirectory("run").latest().progress
-    shown = commands.run(*keys, f"steps={saved.env_steps + 1}").err
-    assert "warning" not in shown
+    distrl.train("run/config.yaml", steps=saved.env_steps + 1)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     assert rows("run")[-1]["replay_size"] > summary("run")["env_steps"] > saved.env_steps
     assert summary("run")["updates"] == summary("run")["env_steps"] - 1000
 
     (block,) = Path("run/replay").iterdir()
     block.write_bytes(block.read_bytes()[:-1])
     before = summary("run")
-    assert block.name in commands.run(*keys, f"steps={before['env_steps'] + 1}").err
+    distrl.train("run/config.yaml", steps=before["env_steps"] + 1)
+    assert block.name in caplog.text
     assert summary("run")["updates"] == before["updates"]  # it warms up again
 
 

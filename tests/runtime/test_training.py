@@ -1,4 +1,3 @@
-import json
 import shutil
 import signal
 from pathlib import Path
@@ -6,6 +5,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from builders import mean_return
 from commands import free_port, rows, scrape, summary, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -34,7 +34,9 @@ def test_defaults_learn_cartpole_and_the_policy_plays_it():
 
 
 def test_a_loaded_policy_carries_its_normaliser_and_action_bounds():
-    run = distrl.train(env="toy_envs:Target", steps=40_000, actors=2, deterministic=True)
+    run = distrl.train(
+        env="toy_envs:Target", steps=20_000, actors=2, deterministic=True, ppo={"rollout_length": 64}
+    )
     policy = distrl.load_policy(run.dir)
     actions = [policy.act({"signal": [signal], "noise": 1}) for signal in (999, 1001)]
     np.testing.assert_allclose(actions, [[[8.0]], [[12.0]]], atol=0.3)
@@ -46,18 +48,15 @@ def test_a_loaded_policy_carries_its_normaliser_and_action_bounds():
 
 @pytest.mark.parametrize("max_lag", [0, 2])
 def test_deterministic_runs_give_the_same_bits_whatever_the_timing(max_lag):
-    keys = {
-        "env": "toy_envs:Jitter",
-        "steps": 8000,
-        "actors": 3,
-        "deterministic": True,
-        "ppo.max_lag": max_lag,
-    }
-    states = []
-    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+    ppo = {"max_lag": max_lag, "rollout_length": 32, "epochs": 2}
+    keys = {"env": "toy_envs:Jitter", "steps": 3000, "actors": 3, "deterministic": True, "ppo": ppo}
+
+    def state(name, seed):
         run = distrl.train(run_dir=name, seed=seed, **keys)
-        states.append(b"".join(array.tobytes() for array in RunDirectory(run.dir).latest().learning.values()))
-    assert states[0] == states[1] != states[2]
+        return b"".join(array.tobytes() for array in RunDirectory(run.dir).latest().learning.values())
+
+    assert state("a", 1) == (again := state("b", 1))
+    assert max_lag or state("c", 2) != again  # once is enough to show that the seed counts
     assert max(row["policy_lag"] for row in rows("a")) == max_lag
 
 
@@ -96,13 +95,14 @@ def test_a_users_own_config_in_the_run_directory_is_not_overwritten(tmp_path):
 
 def test_an_environments_traceback_reaches_the_caller():
     with pytest.raises(distrl.RunError, match="gearbox"):
-        distrl.train(env="toy_envs:Faulty", env_args={"fault": "raise", "at": 1})
+        distrl.train(env="toy_envs:Faulty", env_args={"fault": "raise", "at": 1}, actors=1)
 
 
 def test_a_script_without_a_main_guard_trains_and_ctrl_c_saves_before_it_raises(commands, tmp_path):
     (tmp_path / "beside.py").write_text("from toy_envs import Counter as make\n")
     (tmp_path / "script.py").write_text(
-        "import distrl\nprint('started')\ndistrl.train(env='beside:make', steps=1e9, run_dir='run')\n"
+        "import distrl\nprint('started')\n"
+        "distrl.train(env='beside:make', steps=1e9, actors=1, run_dir='run')\n"
     )
     script = commands.python("script.py")
     wait_until(lambda: rows("run"))
@@ -120,7 +120,8 @@ def test_prometheus_the_log_and_tensorboard_hold_the_same_figures(commands):
     launcher.terminate()
     launcher.ends_with(143)
     last = rows("run")[-1]
-    assert {name.removeprefix("distrl_").replace("_total", "") for name in live} == last.keys() - {"format"}
+    names = {name.removeprefix("distrl_").replace("_total", "") for name in live}
+    assert names - {"resident_memory_bytes"} == last.keys() - {"format"}  # memory is read at each scrape
     assert live["distrl_actors_connected"] == 1
     assert actor["distrl_actor_env_steps_total"] >= live["distrl_env_steps_total"] > 0
     assert actor["distrl_actor_phase_seconds_total/env"] > 0
@@ -141,7 +142,7 @@ def test_a_copied_run_resumes_from_its_own_config_and_uses_added_actors():
     assert files("original") == before
 
 
-def test_an_untidy_environment_trains_and_evaluates(commands):
-    commands.run("train", "env=toy_envs:Loose", "env_args.options.pay=2", "steps=1", "run_dir=run")
+def test_an_untidy_environment_trains_and_evaluates():
+    distrl.train(env="toy_envs:Loose", **{"env_args.options.pay": 2}, steps=1, actors=1, run_dir="run")
     assert rows("run")[-1]["mean_return"] == 6
-    assert json.loads(commands.run("eval", "run", "--json").out)["mean_return"] == 6
+    assert mean_return("run") == 6

@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 
+from distrl.compute.device import computing_on
 from distrl.connectors import Pipeline
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware
@@ -10,8 +11,11 @@ from distrl.envs.observations import ObservationReader
 from distrl.envs.spaces import describe
 from distrl.runtime.collector import Collector
 from distrl.runtime.config.resolution import Request
-from distrl.runtime.config.sources import from_command_line
+from distrl.runtime.config.sources import from_command_line, gather
+from distrl.runtime.evaluation import evaluate
+from distrl.runtime.learner import is_finished
 from distrl.runtime.model import Model
+from distrl.runtime.policy import load_checkpoint
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
@@ -27,6 +31,27 @@ def model_and_collector(*arguments, mode="traced", device="cpu"):
     collector = Collector(config, spaces, 7, Stopwatch(*ACTOR_PHASES))
     collector.load(model.parameters)
     return model, collector
+
+
+def trained_here(config=None, **keys):
+    """A deterministic PPO run's policy, without the cost of an actor's process: its seed, and its lag."""
+    request = Request(gather(config, {"deterministic": True, **keys}))
+    run, spaces = request.new_run, request.spaces
+    first_seed = int(np.random.default_rng([run.seed, 1]).integers(2**31 - 2**17))
+    with computing_on("cpu", 1):
+        model = Model(run, spaces, Hardware("cpu", "traced"), None)
+        collector = Collector(run, spaces, first_seed, Stopwatch(*ACTOR_PHASES))
+        collector.load(model.parameters)
+        while not is_finished(run, model.progress):
+            fragment = collector.collect()
+            collector.load(model.parameters)
+            model.update(fragment)
+    return model.policy_snapshot()
+
+
+def mean_return(run_dir, episodes=20, max_steps=None):
+    """What `distrl eval` prints, without the cost of another process."""
+    return evaluate(load_checkpoint(run_dir, "latest"), episodes, 0, False, max_steps).mean_return
 
 
 def random_fragment(rng, length, envs, version=0):

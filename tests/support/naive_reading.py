@@ -75,4 +75,6 @@ def assert_sees(inputs, row, views, columns, t):
         found, expected = inputs[name][row], naive_view(columns, (plain | views)[name], t)
         if (plain | views)[name]["column"] == "action":
             found = found.clip(-1, 1)  # as the environment got it
-        np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=name, strict=False)
+        # numpy's assertion is slow, and this runs for every step, so it only sees what is in doubt.
+        if np.shape(found) != np.shape(expected) or not (abs(np.float64(found) - expected) <= 1e-4).all():
+            np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=name, strict=False)

@@ -158,8 +158,9 @@ def test_the_whole_update_is_one_graph_that_equals_eager_torch(keys, mode, devic
 
 
 def test_the_native_update_equals_eager_torch(needs_compiler):
-    with computing_on("cpu", 2):  # the other tests build for one thread
-        (eager, _), (native, figures) = (trained("algorithm=ddpg", mode=one) for one in ("eager", "native"))
+    keys = "algorithm=ddpg", "ddpg.normalization=layer"
+    with computing_on("cpu", 2):  # PPO's test builds for one thread
+        (eager, _), (native, figures) = (trained(*keys, mode=one) for one in ("eager", "native"))
     assert figures["native_step"] == 1
     for name, value in eager.snapshot().learning.items():
         np.testing.assert_allclose(

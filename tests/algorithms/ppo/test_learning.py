@@ -1,10 +1,15 @@
+import time
+
 import numpy as np
 import pytest
 import torch
 from builders import model_and_collector, random_fragment, resolve
+from commands import wait_until
 from torch import distributions
 
 from distrl.algorithms.ppo.advantages import advantages
+from distrl.compute import step
+from distrl.compute.native import cache_directory
 from distrl.connectors.rereading import Rereader
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware
@@ -78,17 +83,7 @@ on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ENVS = "CartPole-v1", "Pendulum-v1"
 
 
-@pytest.mark.parametrize(
-    ("env", "mode", "device"),
-    [
-        *((env, mode, "cpu") for env in ENVS for mode in ("eager", "traced")),
-        ("CartPole-v1", "native", "cpu"),  # a build is slow, and DDPG's has continuous actions
-        *(pytest.param(env, "auto", "cuda", marks=on_gpu) for env in ENVS),
-    ],
-)
-def test_an_update_equals_plain_eager_ppo(env, mode, device, request):
-    if mode == "native":
-        request.getfixturevalue("needs_compiler")
+def assert_updates_as_plain_ppo(env, mode, is_native, device="cpu"):
     keys = (
         *(f"env={env}", "vectorize=false", "env_args.max_episode_steps=11", *SMALL, "gamma=0.99"),
         "ppo={learning_rate: 3e-3, clip_range: 0.02, entropy_weight: 0.05, value_clip: 0.3}",
@@ -99,10 +94,38 @@ def test_an_update_equals_plain_eager_ppo(env, mode, device, request):
     learning = learning_for(*keys, mode=mode, device=device)
     expected = plain_ppo(weights_of(learning), batch)
     figures = learning.update(batch, 0.0)
-    assert figures["native_step"] == (mode in ("native", "auto"))
+    assert figures["native_step"] == is_native
     assert 0.05 < figures["clip_fraction"] < 0.95
     for name, value in weights_of(learning).items():
         np.testing.assert_allclose(value, expected[name], atol=3e-5, err_msg=name)
+    return learning, batch
+
+
+@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize(
+    ("mode", "device"), [("eager", "cpu"), ("traced", "cpu"), pytest.param("auto", "cuda", marks=on_gpu)]
+)
+def test_an_update_equals_plain_eager_ppo(env, mode, device):
+    assert_updates_as_plain_ppo(env, mode, mode == "auto", device)
+
+
+def test_updates_go_on_while_the_native_form_builds_and_the_next_run_finds_it(monkeypatch, needs_compiler):
+    """A build is slow, so there are two in all. DDPG's is waited for, and has continuous actions."""
+    monkeypatch.setattr(step, "BUILD_AFTER_SECONDS", 0.0)
+    monkeypatch.setenv("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")  # not the kernels: what calls them
+    learning, batch = assert_updates_as_plain_ppo("CartPole-v1", "auto", is_native=False)
+
+    def has_turned_native():
+        time.sleep(0.5)  # the build uses only idle time
+        figures = learning.update(batch, 0.0)
+        assert np.isfinite(list(figures.values())).all()
+        return figures["native_step"]
+
+    wait_until(has_turned_native, 600)
+    assert not list(cache_directory().glob("building-*"))
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert_updates_as_plain_ppo("CartPole-v1", "auto", is_native=True)
 
 
 def test_lagged_data_moves_the_policy_along_the_true_gradient():

@@ -12,6 +12,9 @@ from commands import rows
 
 import distrl
 from distrl.runtime.evaluation import evaluate_game
+from distrl.runtime.policy import load_checkpoint
+
+SIMULATIONS = 400
 
 
 def worst_outcome(board, path, is_ours, choose):
@@ -21,23 +24,27 @@ def worst_outcome(board, path, is_ours, choose):
     return min(worst_outcome(tictactoe.after(board, one), (*path, one), not is_ours, choose) for one in moves)
 
 
-def test_the_tictactoe_preset_never_loses_and_can_be_judged_and_played(commands):
-    keys = "eval_every=150000", "deterministic=true"
-    commands.run("train", "alphazero-tictactoe", "run_dir=run", *keys)
+def test_the_tictactoe_preset_learns_never_to_lose_and_can_be_judged_and_played(commands):
+    """A fifth of its steps, made up for by a longer search. `benchmarks.games` judges a whole run."""
+    distrl.train("alphazero-tictactoe", steps=40_000, eval_every=30_000, deterministic=True, run_dir="run")
     policy, env = distrl.load_policy("run"), gymnasium.make("distrl/TicTacToe-v0")
 
     def choose(path):
         env.reset()
         for move in path:
             env.step(move)
-        return policy.search(env)
+        return policy.search(env, simulations=SIMULATIONS)
 
     assert [worst_outcome(tictactoe.EMPTY, (), is_first, choose) for is_first in (True, False)] == [0, 0]
     last = rows("run")[-1]
     assert last["eval_games/wins"] + last["eval_games/draws"] + last["eval_games/losses"] == 20
     assert last["eval_score_low"] < last["eval_score"] < last["eval_score_high"]
 
-    match = json.loads(commands.run("eval", "run", "--opponent", "random", "--episodes", 301, "--json").out)
+    alone = evaluate_game(load_checkpoint("run", "latest"), "random", 1000, 0, simulations=0)
+    assert alone.mean_return > 0.8  # chance gets 0
+
+    options = "--opponent", "random", "--simulations", SIMULATIONS, "--episodes", 301, "--json"
+    match = json.loads(commands.run("eval", "run", *options).out)
     assert [sum(match[seat].values()) for seat in ("first", "second")] == [151, 150]
     assert match["losses"] == 0
     assert match["mean_return"] == pytest.approx(match["wins"] / 301)
@@ -50,7 +57,7 @@ def test_the_tictactoe_preset_never_loses_and_can_be_judged_and_played(commands)
         distrl.load_policy("run", checkpoint="best")
 
     typed = "nonsense\n" + "".join(f"{cell}\n" for cell in (2, 4, 6, 8, 1, 3, 7, 9))
-    command = [sys.executable, "-m", "distrl", "play", "run", "--second"]
+    command = [sys.executable, "-m", "distrl", "play", "run", "--second", f"--simulations={SIMULATIONS}"]
     shown = subprocess.run(command, input=typed, capture_output=True, text=True, check=True).stdout
     assert "not one of the legal moves" in shown
     assert shown.endswith("You lose.\n")
