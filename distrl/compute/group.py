@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 from torch import Tensor, distributed
+from torch.distributed.rendezvous import rendezvous
 
 from distrl.compute.summation import Summation
 from distrl.core.errors import DistrlError, InputError, RunError
@@ -35,7 +36,7 @@ class Group(Ranks):
         if is_gpu:
             torch.cuda.set_device(device)
         try:
-            store, self.rank, self.size = next(distributed.rendezvous("env://", timeout=_MEETING))
+            store, self.rank, self.size = next(rendezvous("env://", timeout=_MEETING))
             store = _fresh_corner(store, self.rank, self.size)
             distributed.init_process_group("gloo", None, _MEETING, self.size, self.rank, store)
             if len({gpu for (gpu,) in self.poll(is_gpu)}) > 1:
@@ -150,7 +151,7 @@ def _fresh_corner(store: Any, rank: int, size: int) -> Any:
     if rank:
         store.set(f"distrl/asking/{rank}", name)
         name = store.get(f"distrl/answer/{name}").decode()
-    corner = distributed.PrefixStore(f"distrl/{name}", store)
+    corner = distributed.PrefixStore(f"distrl/{name}", store)  # type: ignore[attr-defined]
     corner.add("present", 1)
     while not rank and corner.add("present", 0) < size:
         if time.monotonic() > deadline:
