@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from distrl import InputError
+from distrl import InputError, load_policy
 from distrl.runtime.storage.array_file import read_arrays, write_arrays
 from distrl.runtime.storage.blocks import BlockFiles
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
@@ -123,6 +123,15 @@ def test_a_forged_checkpoint_is_refused_by_name_or_can_be_written_again(run, tmp
             read.write(tmp_path / "again")
         refused += read is None
     assert 0 < refused < ROUNDS
+
+
+def test_a_policy_with_a_weight_missing_is_refused_by_name(tmp_path):
+    arrays, text = read_arrays(stored("run-format-1"), "checkpoint", 1)
+    del arrays[next(name for name in arrays if name.startswith("policy/") and "bias" in name)]
+    (tmp_path / "checkpoints").mkdir()
+    write_arrays(tmp_path / "checkpoints/step-1.safetensors", 1, arrays, text)
+    with pytest.raises(InputError, match=r"step-1\.safetensors is damaged"):
+        load_policy(tmp_path)
 
 
 @pytest.mark.parametrize(
