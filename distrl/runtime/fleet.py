@@ -62,7 +62,7 @@ class Fleet:
         self._spec, self._demand = parts.fragment_spec, parts.algorithm.demand()
         self._codec, self._most_bytes = find_codec(config.compression), most_message_bytes(config, self._spec)
         lockstep = config.deterministic
-        self._ledger = LockstepLedger(self._demand, config.actors) if lockstep else Ledger(self._demand)
+        self.ledger = LockstepLedger(self._demand, config.actors) if lockstep else Ledger(self._demand)
         self._members: dict[bytes, _Member] = {}
         self._peers: dict[int, bytes] = {}
         self._leavers: deque[bytes] = deque(maxlen=_REMEMBERED_LEAVERS)
@@ -79,20 +79,6 @@ class Fleet:
     @property
     def size(self) -> int:
         return len(self._members)
-
-    @property
-    def working(self) -> int:
-        """The actors that are ready and not overdue."""
-        return self._ledger.working
-
-    @property
-    def share(self) -> int:
-        """How many fragments of a batch this learner's actors make."""
-        return self._ledger.share
-
-    @share.setter
-    def share(self, fragments: int) -> None:
-        self._ledger.share = fragments
 
     def publish(self, parameters: Parameters, env_steps: int = 0) -> None:
         """Parameters travel with the next credit, so versions that an actor would skip are never sent."""
@@ -111,10 +97,10 @@ class Fleet:
         return self.take()
 
     def has_batch(self) -> bool:
-        return self._ledger.has_batch(time.monotonic())
+        return self.ledger.has_batch(time.monotonic())
 
     def take(self) -> list[Fragment]:
-        batch = self._ledger.take()
+        batch = self.ledger.take()
         self._taken += batch
         return batch
 
@@ -124,7 +110,7 @@ class Fleet:
         self._taken = []
 
     def serve(self, timeout: float) -> None:
-        self._ledger.note_away(time.monotonic() - self._served_at)
+        self.ledger.note_away(time.monotonic() - self._served_at)
         for peer, frames in self._hub.receive(timeout):
             try:
                 codec = self._codec if peer in self._members else None
@@ -132,17 +118,17 @@ class Fleet:
             except ProtocolError as error:
                 self._refuse(peer, error)
         if (max_lag := self._demand.max_lag) is not None:
-            self.intake.discard("stale", self._ledger.remove_older_than(self._version - max_lag))
+            self.intake.discard("stale", self.ledger.remove_older_than(self._version - max_lag))
         self._served_at = now = time.monotonic()
         if now - self._heartbeat_at > _HEARTBEAT_SECONDS:
             self._heartbeat_at = now
             self._tell_all(Message("heartbeat"))
-        for number, credit in self._ledger.grant(now):
+        for number, credit in self.ledger.grant(now):
             self._send_credit(number, credit)
             self.first_credit_at = self.first_credit_at or now
 
     def close_books(self) -> None:
-        self.intake.discard("run_ended", self._taken + self._ledger.remove_older_than(math.inf))
+        self.intake.discard("run_ended", self._taken + self.ledger.remove_older_than(math.inf))
         self._taken = []
 
     def dismiss(self) -> None:
@@ -155,12 +141,12 @@ class Fleet:
         return {
             "actors_connected": self.size,
             "actors_wanted": len(range(self._rank, self._config.actors, self._ranks)),
-            "actors_overdue": self._ledger.overdue,
+            "actors_overdue": self.ledger.overdue,
             "actors_lost": self._joined - self.size,
             **({} if self._demand.max_lag is None else {"max_lag": self._demand.max_lag}),
             "refused_messages": self.intake.refusals.count + self._hub.gate.refused_frames.count,
             "refused_connections": self._hub.gate.refused_connections.count,
-            "queue_depth": self._ledger.queue_depth,
+            "queue_depth": self.ledger.queue_depth,
             "received_bytes": self._hub.bytes_received,
             "sent_bytes": self._hub.bytes_sent,
             **self.intake.figures(),
@@ -175,7 +161,7 @@ class Fleet:
             elif peer not in self._leavers:  # whose last messages may come after the news that it is gone
                 raise ProtocolError(f"it sent {message.kind!r} before a hello")
         elif message.kind == "ready":
-            self._ledger.join(member.number)
+            self.ledger.join(member.number)
         elif message.kind == "fragment":
             self._accept(member, Delivery.from_message(message))
         elif message.kind == "episodes" and self._archivist:
@@ -218,7 +204,7 @@ class Fleet:
             delivery.seconds.get(phase, 0.0) for phase in ("policy", "env", "send", "evaluate")
         )
         fragment = Fragment(delivery.fragment.version, delivery.fragment.arrays, member.number)
-        transit = self._ledger.redeem(
+        transit = self.ledger.redeem(
             member.number,
             delivery.credit,
             fragment,
@@ -259,6 +245,6 @@ class Fleet:
         if member := self._members.pop(peer, None):
             del self._peers[member.number]
             self._leavers.append(peer)
-            self._ledger.leave(member.number)
+            self.ledger.leave(member.number)
             if self._config.deterministic:
                 log.warning("With an actor lost, this run will not repeat bit for bit.")

@@ -1,6 +1,5 @@
 """Batches made of the fragments of all learner ranks. Every rank gets the same batch at the same turn."""
 
-import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -16,13 +15,17 @@ from distrl.runtime.fleet import Fleet
 # A rank that waits on its own socket cannot hear that another has a fragment, so it looks up after this
 # share of the time that it has waited already.
 _WAIT_SHARE, _LEAST_WAIT_SECONDS = 0.1, 0.001
+_MILLIONTHS = 1_000_000  # ranks exchange whole numbers
 
 
-def deal(fragments: int, actors: Sequence[int]) -> list[int]:
-    """Each rank's share of a batch, in proportion to its working actors."""
-    totals = [0, *itertools.accumulate(actors if any(actors) else [1] * len(actors))]
-    borders = [math.ceil(fragments * total / totals[-1]) for total in totals]
-    return [end - start for start, end in itertools.pairwise(borders)]
+def deal(fragments: int, strengths: Sequence[int]) -> list[int]:
+    """Each rank's share of a batch, such that the last of them is made soonest."""
+    weights = strengths if any(strengths) else [1] * len(strengths)
+    total = sum(weights)
+    shares = [fragments * weight // total for weight in weights]
+    for _ in range(fragments - sum(shares)):
+        shares[max(range(len(shares)), key=lambda rank: weights[rank] / (shares[rank] + 1))] += 1
+    return shares
 
 
 class Pool:
@@ -42,18 +45,22 @@ class Pool:
         else:
             waited = time.monotonic() - self._idle_since
             fleet.serve(min(max(_WAIT_SHARE * waited, _LEAST_WAIT_SECONDS), timeout))
-        are_ready, working = zip(*self._ranks.poll(fleet.has_batch(), fleet.working), strict=True)
+        ledger = fleet.ledger
+        own = fleet.has_batch(), round(_MILLIONTHS * ledger.strength), round(_MILLIONTHS / ledger.best_pace)
+        are_ready, strengths, best_rates = zip(*self._ranks.poll(*own), strict=True)
+        if self._is_on_policy:
+            ledger.best_pace_anywhere = _MILLIONTHS / max(best_rates) if any(best_rates) else math.inf
         if givers := self._givers(are_ready):
             batch = self._shared(fleet.take() if self._ranks.rank in givers else [])
             self._idle_since = None
         else:
             batch, self._idle_since = None, self._idle_since or time.monotonic()
-        self._deal(working)
+        self._deal(strengths)
         return batch
 
-    def _deal(self, working: Sequence[int]) -> None:
+    def _deal(self, strengths: Sequence[int]) -> None:
         if self._is_on_policy:
-            self._fleet.share = deal(self._demand.fragments, working)[self._ranks.rank]
+            self._fleet.ledger.share = deal(self._demand.fragments, strengths)[self._ranks.rank]
 
     def _givers(self, are_ready: Sequence[int]) -> list[int]:
         ready = [rank for rank, is_ready in enumerate(are_ready) if is_ready]

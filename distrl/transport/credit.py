@@ -9,6 +9,7 @@ import heapq
 import math
 import statistics
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from distrl.core.errors import ProtocolError
@@ -37,6 +38,7 @@ class Ledger:
     def __init__(self, demand: Demand) -> None:
         self._demand = demand
         self.share = demand.fragments  # of a batch; less where other learners bring the rest
+        self.best_pace = self.best_pace_anywhere = math.inf  # here, and among all learners
         self._most_credits = max(2, (demand.max_lag or 0) + 1)  # the rest waits for an actor about to join
         self._accounts: dict[int, _Account] = {}
         self._busy: OrderedDict[int, _Account] = OrderedDict()  # not overdue; the longest at it first
@@ -48,7 +50,7 @@ class Ledger:
         self._next_credit = 0
         self._waits: deque[float] = deque(maxlen=32)
         self._away_seconds = 0.0
-        self._fastest_pace, self._patience = 1.0, _LEAST_PATIENCE_SECONDS
+        self._fastest_pace, self._patience = math.inf, _LEAST_PATIENCE_SECONDS
         self._reviewed_at, self._unreviewed = -math.inf, 0
 
     @property
@@ -65,8 +67,11 @@ class Ledger:
         return len(self._overdue)
 
     @property
-    def working(self) -> int:
-        return len(self._accounts) - len(self._overdue)
+    def strength(self) -> float:
+        """How many of the fastest actor would do the work of those that are not overdue."""
+        return sum(
+            1 / self._slowness(one) for actor, one in self._accounts.items() if actor not in self._overdue
+        )
 
     def join(self, actor: int) -> None:
         self._accounts.setdefault(actor, _Account())
@@ -85,9 +90,7 @@ class Ledger:
         """The credits to send now. Call it only when the newest version is published."""
         self._judge(now)
         granted = []
-        for _ in range(self.window - len(self._arrived) - len(self._awaited)):
-            if (actor := self._choose()) is None:
-                break
+        for actor in self._takers(self.window - len(self._arrived) - len(self._awaited)):
             account = self._accounts[actor]
             account.credits.append(self._next_credit)
             account.last_credit = self._next_credit
@@ -176,7 +179,9 @@ class Ledger:
         self._reviewed_at, self._unreviewed = now, 0
         usual = statistics.median(self._waits) if self._waits else 0.0
         self._patience = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_IN_USUAL_WAITS * usual)
-        self._fastest_pace = min((one.pace for one in self._accounts.values() if one.pace), default=1.0)
+        paces = (one.pace for actor, one in self._accounts.items() if actor not in self._overdue)
+        self.best_pace = min(filter(None, paces), default=math.inf)
+        self._fastest_pace = min(self.best_pace, self.best_pace_anywhere)
         for account in self._accounts.values():
             # An actor that was passed over gets another try, once the wait it could cause is a small share.
             if not account.credits and account.pace and account.pace >= 2 * self._fastest_pace:
@@ -189,21 +194,34 @@ class Ledger:
         account = self._accounts.get(actor)
         if account is None or actor in self._overdue:
             return None
-        # Rounding down keeps noise from mattering: similar actors simply take turns.
-        slowness = int((account.pace or 0.0) / self._fastest_pace) or 1
-        return (len(account.credits) + 1) * slowness, account.last_credit, actor
+        return (len(account.credits) + 1) * self._slowness(account), account.last_credit, actor
+
+    def _slowness(self, account: _Account) -> int:
+        """Rounding down keeps noise from mattering: similar actors simply take turns."""
+        return int((account.pace or 0.0) / self._fastest_pace) or 1
 
     def _list(self, actor: int) -> None:
         if offer := self._offer(actor):
             heapq.heappush(self._offers, offer)
 
-    def _choose(self) -> int | None:
-        while self._offers:
+    def _takers(self, credits: int) -> Iterator[int]:
+        """An actor that has all that it may hold still wins credits. They wait for it, and the rest go on."""
+        full: list[tuple[int, int, int]] = []  # a heap of their further offers
+        while credits > 0 and self._offers:
             *_, actor = offer = self._offers[0]
-            if offer == self._offer(actor):
-                return actor if len(self._accounts[actor].credits) < self._most_credits else None
-            heapq.heappop(self._offers)
-        return None
+            if offer != self._offer(actor):
+                heapq.heappop(self._offers)
+            elif len(self._accounts[actor].credits) >= self._most_credits:
+                heapq.heappush(full, heapq.heappop(self._offers))
+            elif full and full[0] < offer:
+                turn, last_credit, actor = full[0]
+                heapq.heapreplace(full, (turn + self._slowness(self._accounts[actor]), last_credit, actor))
+                credits -= 1
+            else:
+                yield actor
+                credits -= 1
+        for *_, actor in full:
+            self._list(actor)
 
 
 class LockstepLedger(Ledger):
@@ -225,8 +243,8 @@ class LockstepLedger(Ledger):
     def _list(self, actor: int) -> None:
         """Turns are fixed."""
 
-    def _choose(self) -> int | None:
+    def _takers(self, credits: int) -> Iterator[int]:
         seated = sorted(self._accounts)[: self._seats]
-        if not seated or (self._next_credit == 0 and len(seated) < self._seats):
-            return None
-        return seated[self._next_credit % len(seated)]
+        if seated and (self._next_credit or len(seated) == self._seats):
+            for _ in range(credits):
+                yield seated[self._next_credit % len(seated)]

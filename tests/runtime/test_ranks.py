@@ -123,9 +123,15 @@ def test_a_killed_rank_ends_the_other_with_a_message(commands):
 
 @pytest.mark.parametrize(
     ("fragments", "actors", "shares"),
-    [(4, [0, 0], [2, 2]), (4, [0, 3], [0, 4]), (8, [1, 3], [2, 6]), (1, [1, 1, 1], [1, 0, 0])],
+    [
+        (4, [0, 0], [2, 2]),
+        (4, [0, 3], [0, 4]),
+        (8, [1, 3], [2, 6]),
+        (1, [1, 1, 1], [1, 0, 0]),
+        (4, [1, 40], [0, 4]),
+    ],
 )
-def test_a_batch_is_dealt_by_working_actors(fragments, actors, shares):
+def test_a_batch_is_dealt_by_the_strength_of_each_ranks_actors(fragments, actors, shares):
     assert deal(fragments, actors) == shares
 
 

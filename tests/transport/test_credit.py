@@ -124,3 +124,25 @@ def test_time_on_the_way_counts_against_an_actor_but_the_learners_absence_does_n
     assert ledger.redeem(1, 1, Fragment(0, {}), 0.05, 0.9, errands=0.1) == pytest.approx(0.5)
     assert len(take_batch(ledger, 0.9)) == 2
     assert [actor for actor, _ in ledger.grant(0.9)] == [0, 0]
+
+
+@pytest.mark.parametrize("max_lag", [0, 1])
+def test_one_fast_actor_does_not_idle_the_rest(max_lag):
+    even, uneven = (
+        simulate(Ledger(Demand(1, 16, max_lag)), max_lag, [0.4] * 15 + [pace])[2] for pace in (0.4, 0.08)
+    )
+    assert uneven < 1.1 * even
+
+
+def test_an_actor_that_is_slow_beside_another_learners_counts_for_less_until_it_is_tried_again():
+    ledger = Ledger(Demand(1, 1, 0))
+    ledger.join(0)
+    ledger.grant(0.0)
+    ledger.redeem(0, 0, Fragment(0, {}), 0.5, 0.5)
+    ledger.grant(1.0)
+    assert (ledger.best_pace, ledger.strength) == (0.5, 1)
+    ledger.best_pace_anywhere = 0.125
+    ledger.grant(2.0)
+    assert ledger.strength == 1 / 4
+    ledger.grant(6.0)
+    assert ledger.strength == 1
