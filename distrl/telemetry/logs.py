@@ -1,14 +1,19 @@
 """Rows of figures, written to files."""
 
+import contextlib
 import errno
+import functools
 import json
 import os
+import threading
+import time
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from distrl.telemetry.catalog import Figures
 
 ROW_FORMAT = 1
+_REOPEN_SECONDS = 30.0
 
 
 class RowLog(Protocol):
@@ -49,14 +54,45 @@ def _is_after(line: bytes, step: int) -> bool:
 
 class TensorBoard:
     def __init__(self, directory: Path, resume_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self._writer = SummaryWriter(str(directory), purge_step=resume_step + 1, flush_secs=10)
+        self._directory = directory
+        self._writer: Any = self._open(resume_step + 1)
+        self._failed_at = 0.0
 
     def write(self, row: Figures) -> None:
-        for name, value in row.items():
-            if value is not None:
-                self._writer.add_scalar(name, value, row["env_steps"])
+        """A writer that has met a full disk never recovers, so a later row opens another."""
+        if not self._writer and time.monotonic() - self._failed_at < _REOPEN_SECONDS:
+            return
+        try:
+            self._writer = self._writer or self._open(None)
+            for name, value in row.items():
+                if value is not None:
+                    self._writer.add_scalar(name, value, row["env_steps"])
+        except OSError:
+            self._failed_at = time.monotonic()
+            self.close()
+            raise
 
     def close(self) -> None:
-        self._writer.close()
+        writer, self._writer = self._writer, None
+        if writer:
+            with contextlib.suppress(OSError):
+                writer.close()
+
+    def _open(self, purge_step: int | None) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        _quieten_failed_writers()
+        return SummaryWriter(str(self._directory), purge_step=purge_step, flush_secs=10)
+
+
+@functools.cache
+def _quieten_failed_writers() -> None:
+    """TensorBoard's thread prints its error as a traceback, and then hands it to the next `write` too."""
+    print_uncaught = threading.excepthook
+
+    def on_uncaught(uncaught: threading.ExceptHookArgs) -> None:
+        is_writer = type(uncaught.thread).__module__.startswith("tensorboard.")
+        if not (is_writer and isinstance(uncaught.exc_value, OSError)):
+            print_uncaught(uncaught)
+
+    threading.excepthook = on_uncaught
