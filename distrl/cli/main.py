@@ -70,7 +70,9 @@ def actor(
             min=0, metavar="SECONDS", help="Give up after this long with no learner. [default: never]"
         ),
     ] = None,
-    count: Annotated[int, typer.Option(min=1, help="Run this many, and replace those that crash.")] = 1,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="Run this many, and replace those that crash.")
+    ] = None,
     metrics_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 0,
     metrics_host: Annotated[str, typer.Option(help="The address that serves /metrics.")] = "127.0.0.1",
 ) -> None:
@@ -93,7 +95,7 @@ def actor(
     options = ActorOptions(learner, keys, metrics_host, metrics_port, patience)
     raise_on_sigterm()
     try:
-        if count > 1:
+        if count:
             raise typer.Exit(run_group(count, options))
         run_actor(options)
     except Terminated as stopped:

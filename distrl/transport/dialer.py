@@ -53,18 +53,19 @@ class Dialer:
         return [self._address._replace(host=f"[{host}]" if ":" in host else host) for host in hosts]
 
     def _try(self, address: Address, name: str) -> tuple[Link, Welcome] | None:
-        self._obstacle, started = "nothing answers there", time.monotonic()
+        started = time.monotonic()
         with ExitStack() as on_failure:
             link = on_failure.enter_context(closing(Link(address, self._keys, name)))
             try:
                 while (welcome := link.welcome()) is None:
                     self._mind_the_time()
             except HandshakeFailed as failure:
+                self._obstacle = "what answers there is not a learner, or is frozen"
                 if time.monotonic() - started < SILENCE_SECONDS:
                     self._require_fitting_keys(address, failure)
                 return None
             except LearnerLost:
-                self._failed_handshakes = 0
+                self._failed_handshakes, self._obstacle = 0, "nothing answers there"
                 return None
             on_failure.pop_all()
             return link, welcome
@@ -88,8 +89,6 @@ class Dialer:
                 f"{learner} does not have the key that {keys.directory / LEARNER_PUBLIC} names. Copy that "
                 "file from the learner's keys, or check the address."
             )
-        if mechanism is None:
-            self._obstacle = "what answers there is not a learner"
 
     def _mind_the_time(self) -> None:
         pulse.beat()

@@ -30,7 +30,7 @@ class Gate:
     def __init__(self, context: "zmq.Context[Any]", guarded: Socket, keys: LearnerKeys | None) -> None:
         self.refused_connections, self.refused_frames = SparingWarnings(log), SparingWarnings(log)
         self.port = 0  # the guarded socket's, once it is bound
-        self._keys, self._frame_limit = keys, guarded.maxmsgsize
+        self._keys, self._frame_limit = keys, int(guarded.maxmsgsize)
         self._admitted = keys.admitted() if keys else frozenset()
         self._listed_at = time.monotonic()
         self._bad_lists = SparingWarnings(log)
@@ -126,7 +126,7 @@ class Gate:
     def _settle(self, handle: socket.socket, until: float) -> bool:
         try:
             if handle.recv(1, socket.MSG_PEEK):
-                host: str = handle.getpeername()[0]
+                host = handle.getpeername()[0]
                 self.refused_frames.warn(
                     f"A peer at {host} was cut off: it sent a frame that is malformed, is "
                     f"larger than {self._frame_limit:,} bytes, or took over {SILENCE_SECONDS} s to arrive."

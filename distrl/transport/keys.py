@@ -62,24 +62,28 @@ def generate(directory: str) -> None:
     """A learner's keys, and one that all its actors can share."""
     learner, actor = _new_secret(), _new_secret()
     files = {LEARNER_SECRET: key_line("secret", learner), ADMITTED: key_line("public", public_key(actor))}
-    _write_new(Path(directory).expanduser(), files | _actor_files(actor, public_key(learner)))
+    _write_new(directory, files | _actor_files(actor, public_key(learner)))
 
 
 def generate_actor(directory: str, learners_directory: str) -> None:
     """One more key for actors, which the learner then admits."""
+    import filelock  # slow to import, and actors do without
+
     learners, actor = _directory(learners_directory), _new_secret()
     learner = public_key(_read_one(learners / LEARNER_SECRET, "secret"))
-    listed = _text(learners / ADMITTED)
-    _write_new(Path(directory).expanduser(), _actor_files(actor, learner))
+    _text(learners / ADMITTED)  # no key is made for a list that cannot be read
+    _write_new(directory, _actor_files(actor, learner))
     name = "".join(filter(str.isprintable, Path(directory).resolve().name))
+    line = f"{key_line('public', public_key(actor))} {name}"
     unfinished = learners / f".{ADMITTED}.part"  # a running learner must never read half a list
     try:
-        lines = [*listed.splitlines(), f"{key_line('public', public_key(actor))} {name}", ""]
-        unfinished.write_text("\n".join(lines), encoding="utf-8")
-        unfinished.replace(learners / ADMITTED)
+        with filelock.FileLock(learners / ".lock"):
+            lines = [*_text(learners / ADMITTED).splitlines(), line, ""]
+            unfinished.write_text("\n".join(lines), encoding="utf-8")
+            unfinished.replace(learners / ADMITTED)
     except OSError as error:
         raise InputError(
-            f"Cannot write {learners / ADMITTED}: {error.strerror}. Add this line to it: {lines[-2]}"
+            f"Cannot write {learners / ADMITTED}: {error.strerror}. Add this line to it: {line}"
         ) from None
 
 
@@ -91,7 +95,10 @@ def _actor_files(secret: bytes, learner: bytes) -> dict[str, str]:
     return {ACTOR_SECRET: key_line("secret", secret), LEARNER_PUBLIC: key_line("public", learner)}
 
 
-def _write_new(directory: Path, lines: dict[str, str]) -> None:
+def _write_new(text: str, lines: dict[str, str]) -> None:
+    if not text:
+        raise InputError("DIR is empty. Name a directory for the keys.")
+    directory = Path(os.path.expanduser(text))
     if present := [name for name in lines if os.path.lexists(directory / name)]:
         raise InputError(f"{directory / present[0]} exists, and keys are never replaced. Choose another DIR.")
     try:

@@ -17,7 +17,7 @@ SILENCE_SECONDS = 15
 _HEARTBEAT_MS = 1000
 _CURVE_OVERHEAD_BYTES = 64
 # pyzmq's multipart calls spend more on these enums than on moving a small frame.
-_EVENTS, _POLLIN, _NOBLOCK, _MORE = map(int, (zmq.EVENTS, zmq.POLLIN, zmq.NOBLOCK, zmq.SNDMORE))
+_EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 
 def open_socket(context: "zmq.Context[Any]", kind: int, is_ipv6: bool, frame_limit: int) -> Socket:

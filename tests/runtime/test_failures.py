@@ -89,7 +89,8 @@ def test_a_frozen_actor_does_not_stall_the_run_and_is_used_again(commands, max_l
     commands.start("learner", "env=CartPole-v1", *keys, *ENDLESS)
     commands.start("actor", "--learner", address)
     frozen = commands.start("actor", "--learner", address, "--metrics-port", actor_port)
-    wait_until(lambda: scrape(actor_port).get("distrl_actor_env_steps_total"))
+    wait_until(lambda: frozen.poll() is not None or scrape(actor_port).get("distrl_actor_env_steps_total"))
+    assert frozen.poll() is None, frozen.err
     frozen.send_signal(signal.SIGSTOP)
     wait_for_more_steps(port, 10_000)
     version = scrape(port)["distrl_updates_total"]

@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,13 @@ def test_a_further_actor_key_is_admitted_beside_the_first():
     generate_actor("lab", "a")
     assert fit("a", "lab") and fit("a", "a")
     assert sorted(path.name for path in Path("lab").iterdir()) == ["actor.secret", "learner.public"]
+
+
+def test_actor_keys_made_at_once_are_all_admitted():
+    generate("a")
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(generate_actor, map(str, range(24)), ["a"] * 24))
+    assert len(LearnerKeys.read("a").admitted()) == 25
 
 
 @pytest.mark.parametrize(
