@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from benchmarks.fleet.actors import bare_actors, distrl_actors
 from benchmarks.fleet.learners import bare_learner, distrl_learner
 from benchmarks.fleet.works import Work
+from distrl.core.allocator import keep_freed_memory
 
 SIDES = {"distrl": (distrl_learner, distrl_actors), "bare": (bare_learner, bare_actors)}
 _WARM_UP_SECONDS, _WARM_UP_BATCHES = 1.0, 3
@@ -15,6 +16,7 @@ _WARM_UP_SECONDS, _WARM_UP_BATCHES = 1.0, 3
 
 def _time_learner(side: str, work: Work, keys: str, seconds: float, pipe: Connection) -> None:
     logging.disable(logging.WARNING)  # more actors than work is the point here
+    keep_freed_memory()  # as a real learner does, and for both sides
     batches = SIDES[side][0](work, keys, pipe.send)
     next(batches)
     for least_seconds, least_batches in ((_WARM_UP_SECONDS, _WARM_UP_BATCHES), (seconds, 2)):

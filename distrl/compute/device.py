@@ -1,17 +1,14 @@
 """Choosing the learner's device, and setting up its process for speed."""
 
 import contextlib
-import ctypes
-import sys
 from collections.abc import Iterator
 
 import torch
 
+from distrl.core.allocator import keep_freed_memory
 from distrl.core.errors import InputError, RunError
 from distrl.core.interfaces import Precision
 from distrl.core.processor import cpuinfo_line
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str) -> str:
@@ -42,7 +39,7 @@ def convolution_dtype(precision: Precision, device: torch.device) -> torch.dtype
 
 @contextlib.contextmanager
 def computing_on(device: str, threads: int) -> Iterator[None]:
-    _keep_freed_memory()
+    keep_freed_memory()
     threads_before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -62,10 +59,3 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
         yield
-
-
-def _keep_freed_memory() -> None:
-    """Left alone, glibc returns each step's activations to the kernel and faults them in again."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
