@@ -36,6 +36,7 @@ class Node:
         uid, gid = user.split(":")
         words = [*self.image.sandbox(), "--as-pid-1", "--hostname", hostname, "--info-fd", tell]
         for source, target, is_fixed in [*mounts, (container.hosts, "/etc/hosts", True)]:
+            self.image.path(target).parent.mkdir(parents=True, exist_ok=True)  # for all, as engines do
             words += ["--ro-bind" if is_fixed else "--bind", source, target]
         words += ["--block-fd", wait, *(["--remount-ro", "/"] if read_only else [])]
         words += [
