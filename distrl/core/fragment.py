@@ -1,6 +1,7 @@
 """The one unit of data: a stretch of consecutive steps from a batch of environments."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -123,8 +124,13 @@ def _check_array(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtyp
         raise ProtocolError(
             f"a fragment's '{name}' is {array.dtype}{list(array.shape)}, not {dtype}{list(shape)}"
         )
-    if dtype.kind == "f" and not np.isfinite(array).all():
+    if dtype.kind == "f" and array.size and not _is_finite(array):
         raise ProtocolError(f"a fragment's '{name}' holds NaN or infinity")
+
+
+def _is_finite(array: Array) -> bool:
+    """A sum of squares is the fastest single pass, but it may overflow on finite values."""
+    return (array.itemsize == 4 and math.isfinite(np.vdot(array, array))) or bool(np.isfinite(array).all())
 
 
 def merge(fragments: Sequence[Fragment]) -> Fragment:

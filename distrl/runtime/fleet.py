@@ -163,7 +163,7 @@ class Fleet:
         elif message.kind == "ready":
             self.ledger.join(member.number)
         elif message.kind == "fragment":
-            self._accept(member, Delivery.from_message(message))
+            self._accept(member, Delivery.from_message(message, member.number))
         elif message.kind == "episodes" and self._archivist:
             self._archivist.add(message.arrays)
         elif message.kind == "evaluation":
@@ -197,20 +197,14 @@ class Fleet:
         self._send(peer, encode(welcome.to_message()))
 
     def _accept(self, member: _Member, delivery: Delivery) -> None:
-        self._spec.check(delivery.fragment)
-        if delivery.fragment.version > member.version:
+        fragment, spent = delivery.fragment, delivery.seconds.get
+        self._spec.check(fragment)
+        if fragment.version > member.version:
             raise ProtocolError("a fragment claims a policy version that its actor was never sent")
-        policy, env, send, evaluate = (
-            delivery.seconds.get(phase, 0.0) for phase in ("policy", "env", "send", "evaluate")
-        )
-        fragment = Fragment(delivery.fragment.version, delivery.fragment.arrays, member.number)
+        work = max(spent("policy", 0.0) + spent("env", 0.0), 1e-6)
+        errands = spent("send", 0.0) + spent("evaluate", 0.0)
         transit = self.ledger.redeem(
-            member.number,
-            delivery.credit,
-            fragment,
-            max(policy + env, 1e-6),
-            time.monotonic(),
-            send + evaluate,
+            member.number, delivery.credit, fragment, work, time.monotonic(), errands
         )
         self.intake.note_delivery(delivery, transit)
 

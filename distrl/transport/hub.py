@@ -29,6 +29,8 @@ class Hub:
             self._context, zmq.ROUTER, address.is_ipv6, max(frame_limit, MAX_HEADER_BYTES)
         )
         self._socket.backlog = _BACKLOG
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, int(zmq.POLLIN))
         self.gate = Gate(self._context, self._socket, keys)
         self._socket.router_mandatory = True  # sending to a peer that is gone fails, which is how we know
         try:
@@ -46,7 +48,7 @@ class Hub:
     def receive(self, timeout: float) -> Iterator[tuple[bytes, list[memoryview]]]:
         """Wait up to `timeout` seconds, then give the sender and frames of each message that is there."""
         if timeout:
-            self._socket.poll(round(timeout * 1000))
+            self._poller.poll(round(timeout * 1000))
         for _ in range(_MOST_AT_ONCE):
             if (frames := receive_waiting(self._socket)) is None:
                 return

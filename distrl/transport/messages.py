@@ -26,6 +26,7 @@ from distrl.core.tally import Tally
 from distrl.transport.wire import Message
 
 _MOST_SECONDS = 1e9
+_NUMBERS = (float, int)
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,7 @@ class Credit(NamedTuple):
         return Credit(message.get("number", int), message.get("wants_evaluation", bool))
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(NamedTuple):
     """A fragment, the credit it spends, and what the actor noted while making it."""
 
     credit: int
@@ -69,21 +69,22 @@ class Delivery:
     info_overflowed: bool
 
     def to_message(self) -> Message:
-        fields = {name: value for name, value in vars(self).items() if name != "fragment"}
-        return Message("fragment", {**fields, "version": self.fragment.version}, self.fragment.arrays)
+        fields = self._asdict()
+        fields["version"] = fields.pop("fragment").version
+        return Message("fragment", fields, self.fragment.arrays)
 
     @staticmethod
-    def from_message(message: Message) -> "Delivery":
+    def from_message(message: Message, source: int = 0) -> "Delivery":
         seconds, info = message.get("seconds", dict), message.get("info", dict)
-        pairs_fit = all(isinstance(pair, list) and len(pair) == 2 for pair in info.values())
-        if not (pairs_fit and all(isinstance(name, str) for name in (*seconds, *info))):
-            raise ProtocolError("a fragment's timings or info are malformed")
-        numbers = [*seconds.values(), *(number for pair in info.values() for number in pair)]
-        if not all(isinstance(number, int | float) and math.isfinite(number) for number in numbers):
-            raise ProtocolError("a fragment's timings or info are not finite numbers")
-        if not all(0 <= number < _MOST_SECONDS for number in seconds.values()):
-            raise ProtocolError("a fragment's timings are out of range")
-        fragment = Fragment(message.get("version", int), message.arrays)
+        for name, number in seconds.items():
+            if not (type(name) is str and type(number) in _NUMBERS and 0 <= number < _MOST_SECONDS):
+                raise ProtocolError("a fragment's timings are malformed or out of range")
+        for name, pair in info.items():
+            if not (type(name) is str and type(pair) is list and len(pair) == 2):
+                raise ProtocolError("a fragment's info is malformed")
+            if not all(type(number) in _NUMBERS and math.isfinite(number) for number in pair):
+                raise ProtocolError("a fragment's info is not of finite numbers")
+        fragment = Fragment(message.get("version", int), message.arrays, source)
         return Delivery(
             message.get("credit", int), fragment, seconds, info, message.get("info_overflowed", bool)
         )

@@ -1,9 +1,10 @@
-"""A message as ZeroMQ frames: a msgpack header, then each array's bytes, uncopied."""
+"""A message as ZeroMQ frames: a msgpack header, each large array uncopied, and the small ones joined."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 import numpy as np
@@ -17,7 +18,11 @@ MAX_HEADER_BYTES = 4 << 20
 MAX_ARRAY_BYTES = 1 << 30
 MAX_ARRAYS = 1024
 _MAX_RANK = 16
-_LEAST_COMPRESSED_BYTES = 4096
+# Below this, a frame costs more than a copy. `MAX_ARRAYS` such arrays are no larger than a header may be.
+_OWN_FRAME_BYTES = 4096
+_ALIGNMENT = 8
+# A run's fragments differ only in their number of episodes.
+_REMEMBERED_LAYOUTS, _REMEMBERED_LAYOUT_BYTES = 128, 2048
 _DTYPES = {code: np.dtype(code) for code in ("|b1", "|u1", "|i1", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8")}
 
 T = TypeVar("T")
@@ -27,7 +32,7 @@ class VersionError(ProtocolError):
     """The peer speaks another version of the protocol."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Message:
     kind: str
     fields: dict[str, Any] = field(default_factory=dict)
@@ -40,62 +45,107 @@ class Message:
         return value
 
 
+class _Layout(NamedTuple):
+    # Name, type, shape, size in bytes, and the start in the joint frame; None for an array with its own.
+    arrays: list[tuple[str, np.dtype[Any], tuple[int, ...], int, int | None]]
+    frames: int
+    joint_bytes: int | None
+    total_bytes: int
+
+
 def encode(message: Message, codec: Codec | None = None) -> list[Any]:
-    """The frames share the arrays' memory: leave the arrays unchanged from here on."""
-    header = {
-        "protocol": PROTOCOL_VERSION,
-        "kind": message.kind,
-        "fields": message.fields,
-        "arrays": [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()],
-    }
-    frames: list[Any] = [array.ravel().view(np.uint8) for array in message.arrays.values()]
-    if codec:  # a frame that is shorter than its array is compressed
-        frames = [
-            min(frame, codec.compress(frame), key=len) if len(frame) >= _LEAST_COMPRESSED_BYTES else frame
-            for frame in frames
-        ]
-    return [msgpack.packb(header), *frames]
+    """The frames share the large arrays' memory: leave those unchanged from here on."""
+    header = {"protocol": PROTOCOL_VERSION, "kind": message.kind, "fields": message.fields, "arrays": b""}
+    if not message.arrays:
+        return [msgpack.packb(header)]
+    header["arrays"] = msgpack.packb([(name, a.dtype.str, a.shape) for name, a in message.arrays.items()])
+    small, frames = [], []
+    for array in message.arrays.values():
+        if array.nbytes < _OWN_FRAME_BYTES:
+            small += [array.tobytes(), bytes(-array.nbytes % _ALIGNMENT)]
+        else:
+            frame: Any = array.ravel().view(np.uint8)
+            frames.append(min(frame, codec.compress(frame), key=len) if codec else frame)
+    return [msgpack.packb(header), *frames, *([b"".join(small)] if small else ())]
 
 
 def decode(frames: Sequence[Any], codec: Codec | None = None, most_bytes: float = math.inf) -> Message:
-    """The arrays are views of the frames. Compressed ones expand only if all fit in `most_bytes`."""
+    """Large arrays are views of their frames. Compressed ones expand only if all fit in `most_bytes`."""
     if not frames or len(frames[0]) > MAX_HEADER_BYTES:
         raise ProtocolError("a message's header is missing or too large")
-    try:
-        header = msgpack.unpackb(frames[0])
-    except (ValueError, TypeError, msgpack.UnpackException):
-        raise ProtocolError("a message's header is not msgpack") from None
-    match header:
-        case {"protocol": int(version)} if version != PROTOCOL_VERSION:
+    header = _unpack(frames[0])
+    if type(header) is dict and type(version := header.get("protocol")) is int:
+        if version != PROTOCOL_VERSION:
             raise VersionError(
                 f"it speaks protocol {version} and this side {PROTOCOL_VERSION}; install the same version "
                 "of distrl on both"
             )
-        case {"protocol": int(), "kind": str(kind), "fields": dict(fields), "arrays": list(declared)}:
-            if len(declared) != len(frames) - 1 or len(declared) > MAX_ARRAYS:
-                raise ProtocolError(f"a message declares {len(declared)} arrays and has {len(frames) - 1}")
-            forms = list(map(_read_declaration, declared))
-            if (total := sum(form[-1] for form in forms)) > most_bytes:
-                raise ProtocolError(f"a message declares {total:,} bytes; the limit is {most_bytes:,}")
-            arrays: Arrays = {}
-            for (name, dtype, shape, size), frame in zip(forms, frames[1:], strict=True):
-                if codec and len(frame) < size:
-                    frame = codec.expand(frame, size)
-                elif len(frame) != size:
-                    raise ProtocolError(
-                        f"the array {name[:40]!r} is declared {dtype.str}{shape} but has {len(frame)} bytes"
-                    )
-                arrays[name] = np.ndarray(shape, dtype, frame)
-            return Message(kind[:40], fields, arrays)
+        kind, fields, declared = header.get("kind"), header.get("fields"), header.get("arrays")
+        if type(kind) is str and type(fields) is dict and type(declared) is bytes:
+            read = _known_layout if len(declared) <= _REMEMBERED_LAYOUT_BYTES else _read_layout
+            return Message(kind[:40], fields, _read_arrays(read(declared), frames, codec, most_bytes))
     raise ProtocolError("a message's header is not one of distrl's")
 
 
-def _read_declaration(declaration: Any) -> tuple[str, np.dtype[Any], list[int], int]:
+def _read_arrays(layout: _Layout, frames: Sequence[Any], codec: Codec | None, most_bytes: float) -> Arrays:
+    if len(frames) != layout.frames:
+        raise ProtocolError(f"a message declares {layout.frames} frames and has {len(frames)}")
+    if layout.total_bytes > most_bytes:
+        raise ProtocolError(f"a message declares {layout.total_bytes:,} bytes; the limit is {most_bytes:,}")
+    joint = None
+    if layout.joint_bytes is not None:
+        if len(frames[-1]) != layout.joint_bytes:
+            raise ProtocolError("a message's small arrays do not have their declared size")
+        joint = bytearray(frames[-1])  # ZeroMQ leaves a small frame at any address
+    arrays: Arrays = {}
+    index = 0
+    for name, dtype, shape, size, start in layout.arrays:
+        if start is not None:
+            arrays[name] = np.ndarray(shape, dtype, joint, start)
+            continue
+        frame = frames[index := index + 1]
+        if codec and len(frame) < size:  # which is how a compressed frame is known
+            frame = codec.expand(frame, size)
+        elif len(frame) != size:
+            raise ProtocolError(
+                f"the array {name[:40]!r} is declared {dtype.str}{list(shape)} but has {len(frame)} bytes"
+            )
+        arrays[name] = np.ndarray(shape, dtype, frame)
+    return arrays
+
+
+def _read_layout(declared: bytes) -> _Layout:
+    declarations = _unpack(declared) if declared else []
+    if type(declarations) is not list or len(declarations) > MAX_ARRAYS:
+        raise ProtocolError(f"a message's arrays are not a list of up to {MAX_ARRAYS:,}")
+    arrays, frames, joint_bytes, total_bytes = [], 1, None, 0
+    for name, dtype, shape, size in map(_read_declaration, declarations):
+        total_bytes += size
+        if size < _OWN_FRAME_BYTES:
+            start = joint_bytes or 0
+            joint_bytes = start + size + -size % _ALIGNMENT
+        else:
+            start, frames = None, frames + 1
+        arrays.append((name, dtype, shape, size, start))
+    return _Layout(arrays, frames + (joint_bytes is not None), joint_bytes, total_bytes)
+
+
+_known_layout = functools.lru_cache(_REMEMBERED_LAYOUTS)(_read_layout)
+
+
+def _unpack(packed: Any) -> Any:
+    try:
+        return msgpack.unpackb(packed)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise ProtocolError("a message's header is not msgpack") from None
+
+
+def _read_declaration(declaration: Any) -> tuple[str, np.dtype[Any], tuple[int, ...], int]:
     """An array's name, type, shape and size in bytes."""
     if type(declaration) is list and len(declaration) == 3:
         name, code, shape = declaration
         if type(name) is type(code) is str and code in _DTYPES and type(shape) is list and _is_shape(shape):
-            return name, _DTYPES[code], shape, math.prod(shape) * _DTYPES[code].itemsize
+            return name, _DTYPES[code], tuple(shape), math.prod(shape) * _DTYPES[code].itemsize
     raise ProtocolError("an array's name, type or shape is not valid")
 
 

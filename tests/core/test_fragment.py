@@ -38,3 +38,17 @@ def test_a_spoiled_array_is_refused_by_name(name, spoil):
     spec.check(fragment)
     with pytest.raises(ProtocolError, match=f"'{name}'"):
         spec.check(Fragment(0, fragment.arrays | {name: spoil(fragment[name])}))
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_the_largest_floats_pass_and_one_that_is_not_finite_does_not(seed, value):
+    config, spaces = resolve("env=CartPole-v1", "envs_per_actor=3", "ppo.rollout_length=9")
+    spec, rng = Blueprint(config, spaces).fragment_spec, np.random.default_rng(seed)
+    fragment = random_fragment(rng, 9, 3)
+    obs = fragment["obs"].reshape(-1)
+    obs[rng.integers(obs.size, size=seed)] = np.finfo(np.float32).max
+    spec.check(fragment)
+    obs[rng.integers(obs.size)] = value
+    with pytest.raises(ProtocolError, match="'obs' holds NaN or infinity"):
+        spec.check(fragment)

@@ -16,16 +16,15 @@ from distrl.transport.wire import PROTOCOL_VERSION, Message, VersionError, decod
 def random_message(rng):
     arrays = {}
     for index in range(rng.integers(4)):
-        values = rng.integers(0, 100, rng.integers(0, 4, rng.integers(4)))
+        values = rng.integers(0, 100, rng.choice([0, 1, 2, 3, 33, 40], rng.integers(4)))
         array = np.asarray(values).astype(rng.choice(["bool", "uint8", "int64", "float32", "float64"]))
         arrays[f"array{index}"] = array.T if rng.random() < 0.5 else array
     return Message("test", {"n": int(rng.integers(2**60)), "text": "é"}, arrays)
 
 
-def header(**changes):
-    return msgpack.packb(
-        {"protocol": PROTOCOL_VERSION, "kind": "test", "fields": {}, "arrays": [], **changes}
-    )
+def header(arrays=(), **changes):
+    parts = {"protocol": PROTOCOL_VERSION, "kind": "test", "fields": {}, "arrays": msgpack.packb(arrays)}
+    return msgpack.packb(parts | changes)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -39,29 +38,36 @@ def test_a_message_survives_the_wire(seed):
     )
     for name, array in sent.arrays.items():
         np.testing.assert_array_equal(received.arrays[name], array, strict=True)
+        assert received.arrays[name].flags.aligned
 
 
-def test_arrays_are_not_copied():
-    array = np.ones((4, 5), np.float32)
-    assert np.shares_memory(decode(encode(Message("test", {}, {"a": array}))).arrays["a"], array)
+def test_large_arrays_are_not_copied_and_small_ones_share_a_padded_frame():
+    large = np.ones((4, 256), np.float32)
+    arrays = {"flags": np.array([True, False, True]), "large": large, "count": np.array([258], "<i2")}
+    frames = encode(Message("test", {}, arrays))
+    assert list(map(bytes, frames[1:])) == [large.tobytes(), b"\1\0\1\0\0\0\0\0\2\1\0\0\0\0\0\0"]
+    assert np.shares_memory(decode(frames).arrays["large"], large)
 
 
 @pytest.mark.parametrize(
-    "frames",
+    ("frames", "reason"),
     [
-        [],
-        [b"\xc1"],
-        [msgpack.packb([1, 2])],
-        [header(), b"undeclared"],
-        [header(arrays=[["a", "<f4", [10**6, 10**6]]]), b"1234"],
-        [header(arrays=[["a", "<f4", [0, 2**63]]]), b""],
-        [header(arrays=[["a", "<f4", [-1]]]), b"1234"],
-        [header(arrays=[["a", "<f4", [2]]]), b"1234"],
-        [header(arrays=[["a", "|O", [1]]]), b"12345678"],
+        ([], "missing"),
+        ([b"\xc1"], "not msgpack"),
+        ([msgpack.packb([1, 2])], "not one of distrl's"),
+        ([header(), b"undeclared"], "declares 1 frames and has 2"),
+        ([header(arrays={})], "not a list"),
+        ([header(arrays=[["a", "|u1", []]] * 1025), bytes(8200)], "not a list of up to 1,024"),
+        ([header(arrays=[["a", "<f4", [10**6, 10**6]]]), b"1234"], "not valid"),
+        ([header(arrays=[["a", "<f4", [0, 2**63]]]), b""], "not valid"),
+        ([header(arrays=[["a", "<f4", [-1]]]), b"1234"], "not valid"),
+        ([header(arrays=[["a", "|O", [1]]]), b"12345678"], "not valid"),
+        ([header(arrays=[["a", "<f4", [2]]]), b"1234"], "small arrays do not have their declared size"),
+        ([header(arrays=[["a", "<f4", [2000]]]), b"1234"], "but has 4 bytes"),
     ],
 )
-def test_a_malformed_message_is_refused(frames):
-    with pytest.raises(ProtocolError):
+def test_a_malformed_message_is_refused(frames, reason):
+    with pytest.raises(ProtocolError, match=reason):
         decode(frames)
 
 
@@ -118,8 +124,12 @@ def test_a_fuzzed_delivery_is_refused_or_fit_to_train_on(compression):
     accepted = 0
     for _ in range(2000):
         frames = list(map(bytes, sent))
-        if rng.random() < 0.7:
-            frames[0] = msgpack.packb(mutated(rng, msgpack.unpackb(frames[0])))
+        parts, choice = msgpack.unpackb(frames[0]), rng.random()
+        if choice < 0.4:
+            frames[0] = msgpack.packb(mutated(rng, parts))
+        elif choice < 0.7:
+            arrays = msgpack.packb(mutated(rng, msgpack.unpackb(parts["arrays"])))
+            frames[0] = msgpack.packb(parts | {"arrays": arrays})
         else:
             index = rng.integers(len(frames))
             at, length = rng.integers(len(frames[index])), rng.integers(9)
