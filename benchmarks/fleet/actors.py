@@ -4,6 +4,7 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
+import msgpack
 import numpy as np
 import zmq
 
@@ -12,26 +13,30 @@ from distrl.core.fragment import Fragment
 from distrl.core.processes import allow_open_files
 from distrl.runtime.blueprint import Blueprint
 from distrl.transport.keys import ActorKeys, public_key
-from distrl.transport.messages import Credit, Delivery, read_parameters
+from distrl.transport.messages import Delivery
 from distrl.transport.sockets import Socket, open_socket, receive_waiting, send_frames
-from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode
+from distrl.transport.wire import MAX_ARRAY_BYTES, Message, encode
 
 
 def distrl_actors(work: Work, address: str, keys: str) -> None:
     spec, rng = Blueprint(*work.resolve()).fragment_spec, np.random.default_rng(0)
     arrays = {name: np.zeros(*one) for name, one in spec.arrays(0).items()}
-    arrays["obs"][:], arrays["valid"][:] = rng.random(arrays["obs"].shape), True
+    assert arrays["obs"].nbytes == work.fragment_bytes
+    arrays["obs"][:], arrays["valid"][:] = rng.integers(256, size=arrays["obs"].shape), True
+    sample = Delivery(0, Fragment(0, arrays), {"env": 1.0}, {}, False).to_message()
+    packed, *payload = encode(sample)
+    header, payload = msgpack.unpackb(packed), [zmq.Frame(frame) for frame in payload]
     versions = {}
 
     def answer(socket: Socket, frames: list[Any]) -> None:
-        message = decode(frames)
-        if message.kind == "credit":
-            fragment = Fragment(versions[socket], arrays)
-            delivery = Delivery(Credit.from_message(message).number, fragment, {"env": 1.0}, {}, False)
-            send_frames(socket, encode(delivery.to_message()))
-        elif message.kind == "parameters":
-            versions[socket] = read_parameters(message).version
-        elif message.kind == "welcome":
+        """Only the header is made anew. As on the bare side, the cores are left to the learner."""
+        message = msgpack.unpackb(frames[0])
+        if message["kind"] == "credit":
+            header["fields"] |= {"credit": message["fields"]["number"], "version": versions[socket]}
+            send_frames(socket, [msgpack.packb(header), *payload])
+        elif message["kind"] == "parameters":
+            versions[socket] = message["fields"]["version"]
+        elif message["kind"] == "welcome":
             send_frames(socket, encode(Message("ready")))
 
     sockets = _connect(

@@ -21,14 +21,14 @@ def distrl_learner(work: Work, keys: str, announce: Callable[[str], None]) -> It
     hub = open_hub(Address("127.0.0.1", 0), config, spaces)
     fleet, flat = Fleet(hub, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
     announce(str(hub.address))
+    is_whole = False
     for version in itertools.count():
         fleet.publish(Parameters(version, Weights(flat, {"all": flat.shape}), {}))
         while not (fragments := len(fleet.next_batch(0.1) or ())):
             pass
         fleet.note_trained()
-        figures = fleet.figures()
-        assert not (figures["refused_messages"] or figures["actors_lost"])
-        if fleet.size == work.connections:
+        assert not (fleet.intake.refusals.count or (is_whole and fleet.size < work.connections))
+        if is_whole := fleet.size == work.connections:
             yield fragments
 
 
@@ -42,7 +42,7 @@ def bare_learner(work: Work, keys: str, announce: Callable[[str], None]) -> Iter
     announce(f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}")
     peers = itertools.cycle([socket.recv_multipart()[0] for _ in range(work.connections)])
     request = zmq.Frame(b"1" * work.parameter_bytes)
-    for _ in range(work.batch * (work.max_lag + 1)):
+    for _ in range(min(work.batch * (work.max_lag + 1), 2 * work.connections)):
         socket.send_multipart([next(peers), request], copy=False)
     while True:
         socket.recv_multipart(copy=False)

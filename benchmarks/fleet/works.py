@@ -1,5 +1,6 @@
 """What is moved, and between how many."""
 
+import math
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -21,17 +22,20 @@ class Work(NamedTuple):
     fragment_bytes: int = MIB
     parameter_bytes: int = 0  # sent anew for each batch
     has_keys: bool = False
+    dtype: str = "float32"  # of the observations; a float is checked for NaN
 
     @property
     def title(self) -> str:
         size = self.parameter_bytes or self.fragment_bytes
         shown = f"{size // MIB} MiB" if size >= MIB else f"{size >> 10} KiB"
-        return f"{'Broadcast' if self.parameter_bytes else 'Ingest'}, {shown}{', keys' * self.has_keys}"
+        kind = f"Broadcast, {shown}" if self.parameter_bytes else f"Ingest, {shown} of {self.dtype}"
+        return kind + ", keys" * self.has_keys
 
     def resolve(self) -> tuple[Config, Spaces]:
-        """A PPO run whose float32 observations alone make `fragment_bytes`."""
+        """A PPO run whose observations alone make `fragment_bytes`."""
+        size = self.fragment_bytes // (32 * 8 * np.dtype(self.dtype).itemsize)
         keys = [
-            *(f"env={__name__}:Wide", f"env_args.size={self.fragment_bytes // (32 * 8 * 4)}"),
+            *(f"env={__name__}:Wide", f"env_args.size={size}", f"env_args.dtype={self.dtype}"),
             *(f"actors={self.batch}", "envs_per_actor=8", "ppo.rollout_length=31"),
             *(f"ppo.batch_size={self.batch * 8 * 31}", f"ppo.max_lag={self.max_lag}"),
         ]
@@ -45,6 +49,8 @@ WORKS = [
     Work("ingest", 256, 4),
     Work("ingest", 256, 256),
     Work("ingest", 1024, 4),
+    Work("ingest", 4, 4, dtype="uint8"),
+    Work("ingest", 256, 256, dtype="uint8"),
     Work("broadcast", 4, 4, **_BROADCAST),
     Work("broadcast", 256, 4, **_BROADCAST),
     Work("broadcast", 256, 256, **_BROADCAST),
@@ -61,8 +67,11 @@ class Wide(gym.Env[Any, Any]):
 
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, size: int) -> None:
-        self.observation_space = gym.spaces.Box(-1, 1, (size,), np.float32)
+    def __init__(self, size: int, dtype: str) -> None:
+        shape = (
+            (math.isqrt(size), math.isqrt(size), 1) if dtype == "uint8" else (size,)
+        )  # an image stays bytes
+        self.observation_space = gym.spaces.Box(0, 255, shape, np.dtype(dtype).type)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return self.observation_space.sample(), {}
