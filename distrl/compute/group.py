@@ -25,28 +25,28 @@ _MOST_POLLED = 4
 
 
 class Group(Ranks):
-    """Arrays and tensors have links of their own, so that a rank can leave one and say why on the other."""
+    """Arrays and tensors have links of their own, so that a rank can leave one and say why on the other.
+
+    A link's threads end only with the last reference to it, and one that frees a tensor while Python exits
+    aborts the process. So a link is never a variable or an argument, which a traceback would keep, and
+    torch's default group carries nothing: some of torch's modules keep it for good once imported.
+    """
 
     def __init__(self, device: str, timeout_seconds: float) -> None:
         """Waits for the others, which it finds by the variables that torchrun sets."""
         self._timeout = timedelta(seconds=timeout_seconds)
         self._loss: RankLost | None = None
         self._is_explained = False
+        self._arrays: Any = None
+        self._tensors: Any = None
         is_gpu = torch.device(device).type == "cuda"
         if is_gpu:
             torch.cuda.set_device(device)
         try:
-            store, self.rank, self.size = next(rendezvous("env://", timeout=_MEETING))
-            store = _fresh_corner(store, self.rank, self.size)
-            distributed.init_process_group("gloo", None, _MEETING, self.size, self.rank, store)
-            if len({gpu for (gpu,) in self.poll(is_gpu)}) > 1:
-                raise InputError("Some learner ranks have a GPU and some have none. Set device=cpu for all.")
-            self._tensors: Any = distributed.new_group(None, self._timeout, "nccl" if is_gpu else "gloo")
-        except (RuntimeError, ValueError) as error:
-            raise RunError(
-                f"The learner ranks could not meet ({_cause(error)}). Start all of them, with the same "
-                "MASTER_ADDR and MASTER_PORT. If a host has several networks, set GLOO_SOCKET_IFNAME."
-            ) from None
+            self._meet(is_gpu)
+        except BaseException:
+            self.close()
+            raise
         self._summation = Summation(self._sum_in_place, torch.device(device))
 
     def poll(self, *numbers: int) -> list[list[int]]:
@@ -64,7 +64,7 @@ class Group(Ranks):
         for tensor in tensors:
             carried = tensor.detach().contiguous()
             with self._noting_loss():
-                distributed.broadcast(carried, 0, self._tensors)
+                self._tensors.broadcast(carried, 0).wait()
             tensor.detach().copy_(carried)
 
     @contextlib.contextmanager
@@ -83,22 +83,37 @@ class Group(Ranks):
             raise self._loss from None  # not `error`: compiled steps wrap what an operation raises
 
     def close(self) -> None:
-        self._tensors = None
-        distributed.destroy_process_group()
+        self._arrays = self._tensors = None
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+
+    def _meet(self, is_gpu: bool) -> None:
+        try:
+            store, self.rank, self.size = next(rendezvous("env://", timeout=_MEETING))
+            store = _fresh_corner(store, self.rank, self.size)
+            distributed.init_process_group("gloo", None, _MEETING, self.size, self.rank, store)
+            self._arrays = distributed.new_group(None, _MEETING, "gloo")
+            if len({gpu for (gpu,) in self.poll(is_gpu)}) > 1:
+                raise InputError("Some learner ranks have a GPU and some have none. Set device=cpu for all.")
+            self._tensors = distributed.new_group(None, self._timeout, "nccl" if is_gpu else "gloo")
+        except (RuntimeError, ValueError) as error:
+            raise RunError(
+                f"The learner ranks could not meet ({_cause(error)}). Start all of them, with the same "
+                "MASTER_ADDR and MASTER_PORT. If a host has several networks, set GLOO_SOCKET_IFNAME."
+            ) from None
 
     def _exchange(
         self, data: bytes = b"", numbers: Sequence[int] = (), status: int = 0, wait: timedelta | None = None
     ) -> tuple[list[list[int]], list[bytes]]:
         """Every exchange opens alike, so one with a `status` and an error's text can answer any other."""
-        world: Any = distributed.group.WORLD
         heads, wait = np.zeros((self.size, 2 + _MOST_POLLED), np.int64), wait or self._timeout
         heads[self.rank, : 2 + len(numbers)] = len(data), status, *numbers
         with self._noting_loss():
-            world.allreduce(torch.from_numpy(heads), timeout=wait).wait()
+            self._arrays.allreduce(torch.from_numpy(heads), timeout=wait).wait()
             buffers = [np.empty(length, np.uint8) for length in heads[:, 0]]
             buffers[self.rank][:] = np.frombuffer(data, np.uint8)
             for rank in np.flatnonzero(heads[:, 0]).tolist():
-                world.broadcast(torch.from_numpy(buffers[rank]), rank, wait).wait()
+                self._arrays.broadcast(torch.from_numpy(buffers[rank]), rank, wait).wait()
         for rank in np.flatnonzero(heads[:, 1]).tolist():
             self._loss = RankLost(f"Rank {rank} stopped: {buffers[rank].tobytes().decode(errors='replace')}")
             self._loss.exit_status, self._is_explained = int(heads[rank, 1]), True
@@ -126,9 +141,9 @@ class Group(Ranks):
 
     def _leave_tensors(self) -> None:
         """Closing the link wakes the ranks that wait in a sum."""
-        link, self._tensors = self._tensors, None
-        link.abort()
-        distributed.destroy_process_group(link)
+        self._tensors.abort()
+        distributed.destroy_process_group(self._tensors)
+        self._tensors = None
 
     def _say_farewell(self, error: Exception) -> None:
         status, text = 1, f"{type(error).__name__}: {error}"

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -12,6 +13,7 @@ import pytest
 from builders import resolve
 from commands import free_port, rows, scrape, summary, wait_until
 from ranks import start_ranks
+from watched_rank import gloo_threads
 
 import distrl
 from distrl.core.errors import InputError
@@ -30,6 +32,7 @@ from distrl.runtime.training import run_learner
 SMALL = ("network.hidden=[8]", "compile=traced", "learner_threads=1")
 PPO = ("env=toy_envs:SeedLog", *SMALL, "actors=2", "envs_per_actor=2", "ppo={rollout_length: 8, epochs: 1}")
 VARIABLES = {"WORLD_SIZE": "4", "RANK": "3", "MASTER_ADDR": "first", "MASTER_PORT": "29500"}
+CLEAN_EXIT = "Threads left: []\n"  # one that is left can abort the process
 
 
 def probe(port, path):
@@ -55,7 +58,7 @@ def stored_steps(run_dir):
 
 def test_ranks_wait_for_actors_train_with_those_that_work_and_all_stop_on_one_sigterm(commands):
     listen, port, stall = free_port(), free_port(), 10
-    keys = ("-m", "distrl", "learner", *PPO, "ppo.max_lag=0", "steps=1e9", f"stall_seconds={stall}")
+    keys = ("-m", "watched_rank", "learner", *PPO, "ppo.max_lag=0", "steps=1e9", f"stall_seconds={stall}")
     keys += (f"listen=tcp://127.0.0.1:{listen}", f"metrics_port={port}", "checkpoint_seconds=1000")
     ranks = start_ranks(commands, (*keys, "run_dir=run"), (*keys, "run_dir=unused"))
     ports = port, port + 1
@@ -80,8 +83,10 @@ def test_ranks_wait_for_actors_train_with_those_that_work_and_all_stop_on_one_si
     assert len(set(seeds)) == len(seeds) == 4
 
     by_second = trained(port + 1)
+    assert gloo_threads(ranks[0].pid) or sys.platform != "linux"
     ranks[1].terminate()
     first, other = (rank.ends_with(143) for rank in ranks)
+    assert first.out == other.out == CLEAN_EXIT
     assert "Stopped and saved" in first.err
     assert "Stopped and saved" not in other.err
     saved = RunDirectory("run").latest().progress
@@ -112,12 +117,14 @@ def test_a_run_goes_from_one_rank_to_two_under_torchrun_and_back_with_its_replay
 
 def test_a_killed_rank_ends_the_other_with_a_message(commands):
     port = free_port()
-    keys = ("-m", "distrl", "train", *PPO, "actors=1", "steps=1e9", "run_dir=run", f"metrics_port={port}")
+    keys = ("-m", "watched_rank", "train", *PPO, "actors=1", "steps=1e9", "run_dir=run")
+    keys += (f"metrics_port={port}",)
     first, second = start_ranks(commands, keys, keys)
     wait_until(lambda: trained(port))
     second.kill()
     assert "error: Rank 0 lost another learner rank" in first.ends_with(1).err
     assert "Traceback" not in first.err
+    assert first.out == CLEAN_EXIT
     assert summary("run")["status"] == "failed"
 
 
