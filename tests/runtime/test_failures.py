@@ -96,6 +96,7 @@ def test_a_frozen_actor_does_not_stall_the_run_and_is_used_again(commands, max_l
     version = scrape(port)["distrl_updates_total"]
     frozen.send_signal(signal.SIGCONT)
     wait_until(lambda: scrape(actor_port)["distrl_actor_policy_version"] >= version)
+    wait_until(lambda: any(row["updates"] > version for row in rows("run")))  # rows come once a second
     assert max(row["policy_lag"] for row in rows("run")) <= max_lag
 
 
