@@ -1,0 +1,91 @@
+"""`distrl eval` and `distrl play`."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from distrl.cli.terminal import results_only_on_stdout
+from distrl.cli.threads import default_to_one_thread
+from distrl.core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Simulations = Annotated[
+    int | None,
+    typer.Option(
+        min=0, max=100_000, help="Of each search; 0 is the network alone. [default: as in training]"
+    ),
+]
+
+
+def evaluate(
+    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR")],
+    episodes: Annotated[int, typer.Option(min=1, max=1_000_000)] = 20,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Episode i is reset with seed + i.")] = 0,
+    stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as in training.")] = False,
+    checkpoint: Annotated[str, typer.Option(metavar="latest|best")] = "latest",
+    max_steps: Annotated[
+        int | None, typer.Option(min=1, help="Cap on an episode. [default: its time limit, or 10000]")
+    ] = None,
+    simulations: Simulations = None,
+    opponent: Annotated[
+        str | None,
+        typer.Option(metavar="random|rollout[:N]|PATH", help="In a game. [default: the run's eval_opponent]"),
+    ] = None,
+    opening: Annotated[
+        int | None,
+        typer.Option(min=0, help="Random moves that start a game. [default: 2 against a PATH, else 0]"),
+    ] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Add the episodes to this file, for `distrl ope`.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure a run's policy over whole episodes, or in a game against an opponent."""
+    default_to_one_thread()
+    from distrl.cli import verdict
+    from distrl.runtime import evaluation
+    from distrl.runtime.policy import load_checkpoint
+
+    with results_only_on_stdout():
+        stored = load_checkpoint(run_dir, checkpoint)
+        against = opponent or stored.config.eval_opponent or "random"
+        if stored.spaces.is_game and not record:
+            options = {"simulations": simulations, "stochastic": stochastic, "opening": opening}
+            result = evaluation.evaluate_game(stored, against, episodes, seed, max_steps, **options)
+        elif not stored.spaces.is_game and (opponent is not None or opening is not None):
+            raise InputError(
+                f"'{stored.config.env}' is not a game of two players. Leave out --opponent and --opening."
+            )
+        else:
+            result = evaluation.evaluate(
+                stored,
+                episodes,
+                seed,
+                stochastic,
+                max_steps,
+                simulations=simulations,
+                record=record and record.expanduser(),
+            )
+    if result.capped_episodes:
+        log.warning(
+            "%d of %d episodes had not ended and were capped at %d steps. --max-steps changes the cap.",
+            *(result.capped_episodes, episodes, result.max_steps),
+        )
+    print(json.dumps(verdict.as_fields(result)) if as_json else verdict.as_text(result, stored, against))
+
+
+def play(
+    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR")],
+    second: Annotated[bool, typer.Option("--second", help="Let the policy move first.")] = False,
+    simulations: Simulations = None,
+) -> None:
+    """Play a game against a run's policy."""
+    default_to_one_thread()
+    from distrl.cli.play import play
+    from distrl.runtime.policy import load_checkpoint
+
+    play(load_checkpoint(run_dir, "latest"), -1 if second else 1, simulations)

@@ -1,0 +1,84 @@
+"""`distrl actor`, `distrl keygen` and `distrl status`."""
+
+from typing import Annotated
+
+import typer
+
+from distrl.cli.threads import default_to_one_thread
+from distrl.core.errors import InputError
+
+
+def actor(
+    learner: Annotated[str, typer.Option(metavar="tcp://HOST:PORT", help="Where the learner listens.")],
+    keys: Annotated[str | None, typer.Option(metavar="DIR", help="From `distrl keygen`.")] = None,
+    patience: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="SECONDS", help="Give up after this long with no learner. [default: never]"
+        ),
+    ] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="Run this many, and replace those that crash.")
+    ] = None,
+    metrics_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 0,
+    metrics_host: Annotated[str, typer.Option(help="The address that serves /metrics.")] = "127.0.0.1",
+) -> None:
+    """Run an actor. The config comes from the learner."""
+    default_to_one_thread()
+    from distrl.runtime.actor import run_actor
+    from distrl.runtime.launcher import ActorOptions, run_group
+    from distrl.runtime.signals import Terminated, raise_on_sigterm
+    from distrl.transport.address import Address
+    from distrl.transport.keys import ActorKeys
+
+    try:
+        address = Address.parse(learner)
+        if address.port == 0 or not (address.host[0].isalnum() or address.is_ipv6):
+            raise ValueError("should name the learner's host and port")
+    except ValueError as error:
+        raise InputError(f"--learner is '{learner}', but {error}.") from None
+    if keys is not None:
+        keys = str(ActorKeys.read(keys).directory)
+    options = ActorOptions(learner, keys, metrics_host, metrics_port, patience)
+    raise_on_sigterm()
+    try:
+        if count:
+            raise typer.Exit(run_group(count, options))
+        run_actor(options)
+    except Terminated as stopped:
+        raise typer.Exit(stopped.exit_status) from None
+
+
+def keygen(
+    directory: Annotated[str, typer.Argument(metavar="[DIR]")] = "keys",
+    actor_of: Annotated[
+        str | None,
+        typer.Option(metavar="LEARNER_DIR", help="Make one more actor key, and admit it to these keys."),
+    ] = None,
+) -> None:
+    """Make the keys with which a learner and its actors know each other."""
+    from distrl.transport import keys
+
+    if actor_of is None:
+        keys.generate(directory)
+        print(
+            f"The keys are in {directory}. Start the learner with keys={directory}. Actors need only "
+            f"{keys.ACTOR_SECRET} and {keys.LEARNER_PUBLIC}, in a directory that they get with --keys."
+        )
+    else:
+        keys.generate_actor(directory, actor_of)
+        print(f"The learner with keys={actor_of} now admits actors with --keys {directory}.")
+
+
+def status(
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN_DIR | HOST:PORT]", help="[default: the live runs under ./runs]"),
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="How long to watch.")] = 2.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show how a run is doing, and whether actors, learner or network hold it back."""
+    from distrl.cli.status import show
+
+    show(target, seconds, as_json)

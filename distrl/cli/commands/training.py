@@ -1,0 +1,71 @@
+"""`distrl train` and `distrl learner`."""
+
+import contextlib
+import logging
+from typing import TYPE_CHECKING
+
+import typer
+
+import distrl
+from distrl.cli.commands.configs import ConfigArguments
+from distrl.cli.threads import leave_cores_to_torch
+
+if TYPE_CHECKING:
+    from distrl.runtime.config.sources import Given
+    from distrl.runtime.place import Place
+    from distrl.runtime.training import Run
+
+log = logging.getLogger(__name__)
+
+
+def train(arguments: ConfigArguments = None) -> None:
+    """Run the learner and its actors on this machine. The same command resumes."""
+    _learn(arguments or [], local_actors=True)
+
+
+def learner(arguments: ConfigArguments = None) -> None:
+    """Run the learner alone. Actors connect to `listen`."""
+    _learn(arguments or [], local_actors=False)
+
+
+def run_with_display(given: "Given", local_actors: bool, place: "Place | None" = None) -> "Run":
+    from distrl.cli.display import live_display
+    from distrl.runtime.place import ONLY
+    from distrl.runtime.training import Interrupted, run_learner
+
+    place, started = place or ONLY, distrl._IMPORTED_AT
+    try:
+        with contextlib.nullcontext() if place.rank else live_display() as display:
+            return run_learner(
+                given, local_actors=local_actors, started=started, display=display, place=place
+            )
+    except Interrupted as stopped:
+        if not place.rank:
+            steps = f"{stopped.run.summary['env_steps']:,}"
+            log.info("Stopped and saved at step %s in %s. The same command resumes.", steps, stopped.run.dir)
+        raise typer.Exit(128 + stopped.signal) from None
+
+
+def _learn(arguments: list[str], local_actors: bool) -> None:
+    leave_cores_to_torch()
+    from distrl.runtime.config.sources import from_command_line
+    from distrl.runtime.place import Place
+
+    place = Place.from_environment()
+    run = run_with_display(from_command_line(arguments), local_actors, place)
+    if place.rank:
+        return
+    summary = run.summary
+    score = (
+        "no finished episode"
+        if summary["mean_return"] is None
+        else f"mean return {summary['mean_return']:.2f}"
+    )
+    if "eval_score" in summary:
+        score = f"score {summary['eval_score']:.2f} at the last evaluation"
+    elif "eval_return" in summary:
+        score += f" while exploring and {summary['eval_return']:.2f} at the last evaluation"
+    print(
+        f"Finished {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
+        f"({summary['steps_per_second']:,.0f} per second), {score}. The run is in {run.dir}"
+    )
