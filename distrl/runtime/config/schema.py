@@ -69,7 +69,7 @@ MOVABLE_KEYS = frozenset(
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
         *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
         *("keys", "insecure", "compression", "stall_seconds", "linger_seconds"),
-        *("eval_opponent", "ddpg.replay_size", "alphazero.replay_size"),
+        *("init_from", "eval_opponent", "ddpg.replay_size", "alphazero.replay_size"),
     }
 )
 
@@ -112,6 +112,7 @@ class Config(Settings):
     precision: Precision = "float32"
 
     run_dir: Annotated[str, Field(min_length=1)] = "runs"
+    init_from: Annotated[str, Field(min_length=1)] | None = None
     checkpoint_seconds: Positive = 30.0
     listen: str | None = None
     keys: Annotated[str, Field(min_length=1)] | None = None

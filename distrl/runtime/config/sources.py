@@ -13,7 +13,7 @@ from distrl.core.errors import InputError, suggest
 from distrl.runtime.config import yaml_text
 
 _PRESETS = Path(__file__).with_name("presets")
-_TEXT_KEYS = ("env", "run_dir", "metrics_host")  # run_dir=007 names a directory, not a number
+_TEXT_KEYS = ("env", "run_dir", "init_from", "metrics_host")  # run_dir=007 names a directory, not a number
 
 Tree = dict[str, Any]
 
