@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from distrl.cli.commands import capacity, configs, evaluation, fleet, ope, training
+from distrl.cli.commands import capacity, configs, evaluation, export, fleet, ope, training
 from distrl.cli.terminal import log_to_stderr
 from distrl.core.errors import DistrlError
 
@@ -25,6 +25,7 @@ app.command("eval")(evaluation.evaluate)
 app.command("ope")(ope.ope)
 app.command("play")(evaluation.play)
 app.command("capacity")(capacity.capacity)
+app.command("export")(export.export)
 app.command("check")(configs.check)
 app.command("presets")(configs.presets)
 app.command("learner")(training.learner)
