@@ -18,6 +18,7 @@ from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.flat import packed
 from distrl.compute.trainer import Trainer
 from distrl.core.fragment import Fragment
+from distrl.core.inheritance import Misfit, with_networks_of
 from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
 from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
@@ -129,6 +130,15 @@ class AlphaZeroLearning:
             self._ranking.load(section("ranking", state))
         ring.first, ring.head, ring.steps, self._batches = state["counts"].tolist()
         self._owed, self._progress = state["shares"].tolist()
+
+    def inherit(self, state: Arrays) -> None:
+        """The critic's outputs are in units of the moments, or are ranks among the recent returns."""
+        if bool(section("ranking", state)) != bool(self._ranking):
+            raise Misfit("only one of the two ranks its rewards")
+        self._trainer.load(with_networks_of(state, self._trainer.state()))
+        self._moments.load(section("moments", state))
+        if self._ranking:
+            self._ranking.load(section("ranking", state))
 
     def close(self) -> None:
         self._trainer.step.close()

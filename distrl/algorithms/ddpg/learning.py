@@ -15,6 +15,7 @@ from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.flat import packed
 from distrl.compute.step import CompiledStep
 from distrl.core.fragment import Fragment
+from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
 from distrl.core.parameters import Weights
 from distrl.core.specs import Array, Arrays
@@ -66,6 +67,7 @@ class DDPGLearning:
         }
         self._updates, self._owed, self._progress = 0, 0.0, 0.0
         self._stored_priorities: Array | None = None
+        self._began_trained = False  # then its policy fills the replay, and not random actions
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         settings, ring = self._settings, self._ring
@@ -95,7 +97,7 @@ class DDPGLearning:
         policy = {f"policy.{name}": one for name, one in (encoder | update.policy.dense.folded()).items()}
         exploring = {
             "noise_scale": self._settings.noise.sigma.at(self._progress),
-            "warming_up": float(self._ring.steps < self._settings.warmup_steps),
+            "warming_up": float(self._ring.steps < self._settings.warmup_steps and not self._began_trained),
         }
         return packed(
             policy | {name: torch.tensor(value).to(self._device) for name, value in exploring.items()}
@@ -110,13 +112,19 @@ class DDPGLearning:
         }
         if sampler.is_prioritized:
             state["priorities"] = sampler.priorities(np.arange(ring.tail, ring.head))
-        return state
+        return state | ({"began_trained": np.array(True)} if self._began_trained else {})
 
     def load(self, state: Arrays) -> None:
         self._update.load(state)
         self._ring.first, self._ring.head, self._ring.steps, self._updates = state["counts"].tolist()
         self._owed, self._progress, self._sampler.highest_priority = state["shares"].tolist()
         self._stored_priorities = state.get("priorities")
+        self._began_trained = "began_trained" in state
+
+    def inherit(self, state: Arrays) -> None:
+        self._update.load(with_networks_of(state, self._update.state()))
+        *_, updates = state["counts"]
+        self._began_trained = bool(updates) or "began_trained" in state
 
     def close(self) -> None:
         for step in self._steps.values():

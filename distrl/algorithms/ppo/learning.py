@@ -21,6 +21,7 @@ from distrl.compute.cuda import uploader
 from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.trainer import Trainer
 from distrl.core.fragment import Fragment
+from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import Hardware, Sight, Task
 from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
@@ -96,6 +97,10 @@ class PPOLearning:
         self._trainer.load(state)
         self._returns.load(section("returns", state))
         self._rng.bit_generator.state = json.loads(state["rng"].tobytes())
+
+    def inherit(self, state: Arrays) -> None:
+        self._trainer.load(with_networks_of(state, self._trainer.state()))
+        self._returns.load(section("returns", state))  # the critic's outputs are in its units
 
     def close(self) -> None:
         self._trainer.step.close()

@@ -1,0 +1,34 @@
+"""What a new run's learning half takes over from another run's."""
+
+import re
+from typing import Protocol, runtime_checkable
+
+from distrl.core.specs import Arrays
+
+_NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `Descent` and its target store them
+
+
+class Misfit(Exception):
+    """Says how the old run's arrays differ from those that the new run needs."""
+
+
+@runtime_checkable
+class Inheriting(Protocol):
+    """A `Learning` that is not this takes the old run's whole state with `load`."""
+
+    def inherit(self, state: Arrays) -> None:
+        """Take the networks and the scales of their inputs and outputs. May raise `Misfit`."""
+
+
+def with_networks_of(old: Arrays, fresh: Arrays) -> Arrays:
+    """The state `fresh`, with the weights of `old` but not its optimiser's moments."""
+    had, needed = ({name: one[name] for name in filter(_NETWORKS.search, one)} for one in (old, fresh))
+    require_same_shapes(had, needed)
+    return fresh | had
+
+
+def require_same_shapes(old: Arrays, new: Arrays) -> None:
+    for name in new | old:
+        there, here = (list(one[name].shape) if name in one else "absent" for one in (old, new))
+        if there != here:
+            raise Misfit(f"{name} is {there} there and {here} here")
