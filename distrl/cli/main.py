@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from distrl.cli.commands import capacity, configs, evaluation, export, fleet, ope, training
+from distrl.cli.commands import capacity, configs, evaluation, export, fleet, ope, report, training
 from distrl.cli.terminal import log_to_stderr
 from distrl.core.errors import DistrlError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command("train")(training.train)
 app.command("eval")(evaluation.evaluate)
+app.command("report")(report.report)
 app.command("ope")(ope.ope)
 app.command("play")(evaluation.play)
 app.command("capacity")(capacity.capacity)

@@ -1,18 +1,21 @@
-"""Rows of figures, written to files."""
+"""Rows of figures, written to files and read back."""
 
 import contextlib
 import errno
 import functools
+import itertools
 import json
 import os
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 from distrl.telemetry.catalog import Figures
 
 ROW_FORMAT = 1
+MAX_ROW_BYTES = 1 << 16
 _REOPEN_SECONDS = 30.0
 
 
@@ -50,6 +53,45 @@ def _is_after(line: bytes, step: int) -> bool:
         return bool(json.loads(line)["env_steps"] > step)
     except (ValueError, KeyError, TypeError):
         return False
+
+
+class Sample(NamedTuple):
+    rows: list[Figures]
+    unreadable: int  # lines that were skipped
+
+
+def sample_rows(path: Path, most: int) -> Sample:
+    """Every row, or `most` from evenly spaced places, the first and last among them.
+
+    The time that this takes does not grow with the file. A line that is still being written is left out.
+    """
+    with path.open("rb") as file:
+        lines = list(itertools.islice(iter(lambda: file.readline(MAX_ROW_BYTES), b""), most + 1))
+        if len(lines) > most:
+            lines = list(dict.fromkeys([lines[0], *_spaced_lines(file, most - 1)]))
+    read = [(line, _read_row(line)) for line in lines if line.strip()]
+    unreadable = sum(row is None and line.endswith(b"\n") for line, row in read)
+    return Sample([row for _, row in read if row is not None], unreadable)
+
+
+def _spaced_lines(file: IO[bytes], count: int) -> Iterator[bytes]:
+    size = file.seek(0, os.SEEK_END)
+    for place in range(1, count):
+        file.seek(size * place // count)
+        file.readline(MAX_ROW_BYTES)  # the rest of the line that the place falls in
+        yield file.readline(MAX_ROW_BYTES)
+    file.seek(max(size - 2 * MAX_ROW_BYTES, 0))
+    yield from [line for line in file.read(2 * MAX_ROW_BYTES).splitlines(True) if line.endswith(b"\n")][-1:]
+
+
+def _read_row(line: bytes) -> Figures | None:
+    try:
+        row = json.loads(line, parse_int=float)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(row, dict) or not isinstance(row.get("env_steps"), float):
+        return None
+    return {name: value for name, value in row.items() if isinstance(value, float)}
 
 
 class TensorBoard:

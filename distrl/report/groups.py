@@ -1,0 +1,113 @@
+"""Runs that differ only in seed form a group, named by the keys that set it apart."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distrl.report.runs import StoredRun
+from distrl.report.statistics import Estimate, estimate
+
+Keys = dict[str, str]  # dotted key: its value as text
+
+# These change neither what a run learns nor how fast.
+_INCIDENTAL = {
+    *("version", "seed", "run_dir", "listen", "keys", "insecure", "stall_seconds", "linger_seconds"),
+    *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "checkpoint_seconds", "record"),
+}
+_DERIVED = ("envs_per_actor",)  # follows from other keys, which make the better name
+NOT_SET = "not set"
+
+
+@dataclass(frozen=True)
+class Group:
+    env: str
+    name: str  # among the groups of its environment
+    keys: Keys
+    runs: list[StoredRun]  # by seed
+
+    @property
+    def counted(self) -> list[StoredRun]:
+        """The runs that stand for the group's result: those that have finished, if any has."""
+        return [run for run in self.runs if run.status == "finished"] or self.runs
+
+    def final(self, metric: str) -> Estimate | None:
+        values = [value for run in self.counted if (value := run.final(metric)) is not None]
+        return estimate(values) if values else None
+
+
+def group_seeds(runs: Sequence[StoredRun]) -> list[Group]:
+    """In the order of their environments, and then of their names."""
+    members: dict[object, list[StoredRun]] = defaultdict(list)
+    for run in sorted(runs, key=lambda run: _natural(str(run.config.get("seed")))):
+        members[frozenset(_keys(run.config).items()) or run.path].append(run)
+    by_env: dict[str, list[Group]] = defaultdict(list)
+    for alike in members.values():
+        keys = _keys(alike[0].config)
+        env = keys.get("env", "unknown environment")
+        by_env[env].append(Group(env, keys.get("algorithm", alike[0].name), keys, alike))
+    named = [group for groups in by_env.values() for group in _named(groups)]
+    return sorted(named, key=lambda group: (_natural(group.env), _natural(group.name)))
+
+
+def differing_keys(groups: Sequence[Group]) -> list[str]:
+    """A section that a group lacks as a whole, such as another algorithm's, makes no difference."""
+    return [
+        key
+        for key in dict.fromkeys(key for group in groups for key in group.keys)
+        if len({one.keys.get(key) for one in groups if key.partition(".")[0] in one.runs[0].config}) > 1
+    ]
+
+
+def _named(groups: list[Group]) -> list[Group]:
+    """Splits them by one key after another, so that defaults which follow from a key stay out of the name."""
+    named, unnamed = [], [groups]
+    while unnamed:
+        alike = unnamed.pop()
+        keys = [key for key in _by_interest(alike) if len({one.keys.get(key) for one in alike}) > 1]
+        if not keys:
+            named += alike
+            continue
+        parts: dict[str | None, list[Group]] = defaultdict(list)
+        for group in alike:
+            value = group.keys.get(key := keys[0])
+            name = group.name if key in ("algorithm", "env") else f"{group.name} {key}={value or NOT_SET}"
+            parts[value].append(replace(group, name=name))
+        unnamed += parts.values()
+    return named
+
+
+def _by_interest(groups: Sequence[Group]) -> list[str]:
+    """A grid names its cells' directories after the keys that were chosen."""
+    chosen = set(re.findall(r"([\w.]+)=", " ".join(group.runs[0].path.name for group in groups)))
+    keys = dict.fromkeys(key for group in groups for key in group.keys)
+    return sorted(keys, key=lambda key: (key != "algorithm", key not in chosen, key in _DERIVED))
+
+
+def _keys(tree: Mapping[str, Any], prefix: str = "") -> Keys:
+    keys: Keys = {}
+    for key, value in tree.items():
+        if f"{prefix}{key}" in _INCIDENTAL:
+            continue
+        if isinstance(value, dict) and value.keys() == {"start", "end"}:  # a schedule
+            keys[f"{prefix}{key}"] = " → ".join(dict.fromkeys(_text(value[one]) for one in ("start", "end")))
+        elif isinstance(value, dict):
+            keys |= _keys(value, f"{prefix}{key}.")
+        else:
+            keys[f"{prefix}{key}"] = _text(value)
+    return keys
+
+
+def _text(value: Any) -> str:
+    """Text that looks like another kind of value is quoted."""
+    if isinstance(value, str) and re.fullmatch(r"(?!(true|false|null)$)[^\W\d].*", value, re.DOTALL):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+
+
+def _natural(text: str) -> list[str | float]:
+    """So that 4 comes before 10."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)", text)
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)]

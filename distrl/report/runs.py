@@ -1,0 +1,143 @@
+"""Finds runs, and reads what they have written so far. It opens no checkpoint and writes nothing."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distrl.core.errors import InputError
+from distrl.report.history import LARGEST, History
+from distrl.runtime.config import yaml_text
+from distrl.runtime.config.sources import Tree
+from distrl.runtime.storage.claim import is_claimed
+from distrl.telemetry.logs import ROW_FORMAT, sample_rows
+
+MAX_RUNS = 1000
+MAX_DEPTH = 4  # of a run below a directory that is given
+MAX_ROWS = 1000  # that are read of each run
+_MAX_DIRECTORIES = 100_000
+_ENDINGS = ("finished", "interrupted", "failed")
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    name: str  # what sets its path apart from the others'
+    status: str  # an ending, running, or killed
+    config: Tree  # empty if it cannot be read
+    summary: dict[str, Any]
+    history: History
+    notes: list[str]  # on what could not be read
+
+    def final(self, metric: str) -> float | None:
+        """The latest value. The summary of a run that has ended stands in for rows that are missing."""
+        if (value := self.history.last(metric)) is not None:
+            return value
+        stated = self.summary.get(metric)
+        return stated if isinstance(stated, float) and abs(stated) < LARGEST else None
+
+
+def read_runs(places: Iterable[str | os.PathLike[str]]) -> list[StoredRun]:
+    """Each place is a run's directory, or has runs below it."""
+    found: dict[Path, None] = {}
+    for place in places:
+        for path in _find(Path(os.path.expanduser(place))):
+            found[path.resolve()] = None
+            if len(found) > MAX_RUNS:
+                raise InputError(
+                    f"There are more than {MAX_RUNS:,} runs, the limit for a report. Give fewer."
+                )
+    root = (
+        os.path.commonpath([path.parent for path in found]) if len({one.drive for one in found}) == 1 else ""
+    )
+    return [_read(path, str(path.relative_to(root) if root else path)) for path in found]
+
+
+def _find(place: Path) -> list[Path]:
+    if not os.path.isdir(place):
+        problem = "is a file" if os.path.exists(place) else "does not exist"
+        raise InputError(f"{place} {problem}. Give a run's directory, or one that has runs in it.")
+    runs: list[Path] = []
+    level, seen = [place], 0
+    for depth in range(MAX_DEPTH + 1):
+        others: list[Path] = []
+        for path in level:
+            (runs if _is_run(path) else others).append(path)
+        level = [child for path in others for child in _directories(path)] if depth < MAX_DEPTH else []
+        if (seen := seen + len(level)) > _MAX_DIRECTORIES:
+            raise InputError(
+                f"{place} has over {_MAX_DIRECTORIES:,} directories. Give one nearer to the runs."
+            )
+    if not runs:
+        raise InputError(
+            f"{place} holds no run within {MAX_DEPTH} levels. Give the run_dir that `distrl train` printed."
+        )
+    return sorted(runs)
+
+
+def _directories(path: Path) -> Iterator[Path]:
+    try:
+        with os.scandir(path) as entries:
+            yield from (Path(one) for one in entries if not one.name.startswith(".") and one.is_dir())
+    except OSError:
+        return
+
+
+def _is_run(path: Path) -> bool:
+    def has(name: str) -> bool:
+        return os.path.exists(path / name)
+
+    return has("metrics.jsonl") or (has("config.yaml") and (has("checkpoints") or has("summary.json")))
+
+
+def _read(path: Path, name: str) -> StoredRun:
+    notes: list[str] = []
+    is_live = is_claimed(path)
+    summary = _summary(path / "summary.json", notes)
+    status = "running" if is_live else summary["status"] if summary.get("status") in _ENDINGS else "killed"
+    config, history = _config(path / "config.yaml", notes), _history(path / "metrics.jsonl", notes)
+    return StoredRun(path, name, status, config, summary, history, notes)
+
+
+def _config(path: Path, notes: list[str]) -> Tree:
+    try:
+        config = yaml_text.read(path, path.name) if os.path.isfile(path) else None
+    except InputError as error:
+        notes.append(str(error))
+        return {}
+    if not isinstance(config, dict):
+        notes.append(f"{path.name} is missing, or holds no keys.")
+        return {}
+    return {str(key): value for key, value in config.items()}
+
+
+def _summary(path: Path, notes: list[str]) -> dict[str, Any]:
+    if not os.path.isfile(path):
+        return {}
+    try:
+        with path.open("rb") as file:
+            return dict(json.loads(file.read(yaml_text.MAX_FILE_BYTES), parse_int=float))
+    except (OSError, ValueError, TypeError, RecursionError):
+        notes.append(f"{path.name} cannot be read.")
+        return {}
+
+
+def _history(path: Path, notes: list[str]) -> History:
+    try:
+        rows, unreadable = sample_rows(path, MAX_ROWS) if os.path.isfile(path) else ([], 0)
+    except OSError as error:
+        notes.append(f"{path.name} cannot be read: {error.strerror}.")
+        return History([])
+    if any((row.get("format") or 0) > ROW_FORMAT for row in rows):
+        notes.append(f"{path.name} is from a newer distrl. Upgrade to read it.")
+        return History([])
+    history = History(rows)
+    if unreadable:
+        notes.append(f"Lines of {path.name} that are no rows of metrics were skipped: {unreadable:,}.")
+    if not history:
+        notes.append("It has no rows of metrics.")
+    if history.not_finite:
+        notes.append(f"NaN and infinity are left out of {', '.join(history.not_finite[:8])}.")
+    return history
