@@ -29,7 +29,7 @@ class Blocks:
         ring = self._ring
         rows = np.arange(max(number * self._rows, ring.tail), min((number + 1) * self._rows, ring.head))
         rows = rows[ring.kinds(rows) != LOST]
-        places = torch.from_numpy(rows % ring.capacity)
+        places = torch.from_numpy(ring.places(rows))
         arrays = {name: one[places.to(one.device)].cpu().numpy() for name, one in ring.observations.items()}
         return arrays | {name: ring.get(name, rows) for name in ring.columns} | {"row": rows}
 

@@ -42,14 +42,17 @@ class Reader:
         self._forth = max([0, *(int(v.shifts.max()) + (not v.of_observation) for v in self._views.values())])
 
     def can_read(self, rows: Array) -> Array:
-        return self._trail(rows).is_known
+        return self._trail(rows).is_known if self._views else self._ring.kinds(rows) != LOST
 
     def __call__(self, rows: Array) -> Tensors:
         inputs = {}
         if self._sight.plain:
             shown = self._shown(rows)
             inputs = {name: shown[name] for name in self._sight.plain}
-        trail = self._trail(rows)
+        return inputs | self._viewed(self._trail(rows)) if self._views else inputs
+
+    def _viewed(self, trail: _Trail) -> Tensors:
+        inputs = {}
         for name, view in self._views.items():
             wanted = trail.rows[:, self._back + view.shifts]
             if view.of_observation:
@@ -62,10 +65,10 @@ class Reader:
         return inputs
 
     def _trail(self, rows: Array) -> _Trail:
-        ring, is_known = self._ring, self._ring.kinds(rows) != LOST
-        trail, has_step = [rows], [ring.kinds(rows) == STEP]
+        ring, kinds = self._ring, self._ring.kinds(rows)
+        trail, has_step, is_known = [rows], [kinds == STEP], kinds != LOST
         for _ in range(self._forth):
-            is_known &= ring.kinds(trail[-1]) != OPEN
+            is_known &= kinds != OPEN
             trail.append(np.where(has_step[-1], ring.get("next", trail[-1]), trail[-1]))
             kinds = ring.kinds(trail[-1])
             is_known &= kinds != LOST
@@ -80,7 +83,7 @@ class Reader:
 
     def _shown(self, rows: Array) -> Tensors:
         """Through the connectors that learn, with the statistics of the day."""
-        places, upload = self._upload(rows % self._ring.capacity), self._upload
+        places, upload = self._upload(self._ring.places(rows)), self._upload
         obs = {
             name: one.index_select(0, places.to(one.device)) for name, one in self._ring.observations.items()
         }

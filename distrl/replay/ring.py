@@ -62,15 +62,19 @@ class Ring:
     def size(self) -> int:
         return self.head - self.tail - len(self.holes) + int(self.holes.searchsorted(self.tail))
 
+    def places(self, rows: Array) -> Array:
+        """`rows % capacity`. NumPy divides by one number several times faster than it takes a remainder."""
+        places: Array = rows - rows // self.capacity * self.capacity
+        return places
+
     def get(self, name: str, rows: Array) -> Array:
-        values: Array = self.columns[name][rows % self.capacity]
-        return values
+        return self.columns[name].take(self.places(rows), 0)
 
     def kinds(self, rows: Array) -> Array:
         return np.where(rows >= self.tail, self.get("kind", rows), LOST)
 
     def write(self, rows: Array, arrays: Arrays) -> None:
-        places = rows % self.capacity
+        places = self.places(rows)
         for name, values in arrays.items():
             if (tensor := self.observations.get(name)) is None:
                 self.columns[name][places] = values

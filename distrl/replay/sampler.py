@@ -1,5 +1,6 @@
 """Draws n-step transitions from a ring, evenly or by priority (Schaul et al. 2016)."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -61,46 +62,51 @@ class Sampler:
         self.set_priorities(rows, priorities)
 
     def priorities(self, rows: Array) -> Array:
-        return self._tree.get(rows % self._ring.capacity) if self._tree else np.ones(rows.shape)
+        return self._tree.get(self._ring.places(rows)) if self._tree else np.ones(rows.shape)
 
     def set_priorities(self, rows: Array, priorities: Array) -> None:
         if self._tree:
-            self._tree.set(rows % self._ring.capacity, priorities * (self._ring.kinds(rows) == STEP))
+            self._tree.set(self._ring.places(rows), priorities * (self._ring.kinds(rows) == STEP))
 
     def draw(self, rng: np.random.Generator, count: int) -> Array | None:
         """Rows to pass to `transitions`, or None while hardly any step has all that its views need."""
         found = np.zeros(0, np.int64)
         for attempt in range(_ATTEMPTS):
             rows = self._candidates(rng, count if attempt == 0 else (count - len(found)) << attempt)
-            rows = rows[(self._ring.kinds(rows) == STEP) & (self.priorities(rows) > 0)]
-            rows = rows[self._read.can_read(rows) & self._read_next.can_read(self._returns(rows)[2])]
+            rows = rows[self._ring.kinds(rows) == STEP]
+            rows = rows[self._read.can_read(rows) & self._read_next.can_read(self._path(rows)[-1])]
             found = np.concatenate([found, rows])
             if len(found) >= count:
                 return found[:count]
         return np.resize(found, count) if len(found) else None
 
     def transitions(self, rows: Array) -> Transitions:
-        reward, discount, reached = self._returns(rows)
-        columns = map(self._upload, (self._ring.get("action", rows), reward, discount))
-        action, rewards, discounts = columns
-        return Transitions(self._read(rows), action, rewards, discounts, self._read_next(reached))
+        path = self._path(rows)
+        action, reward, discount = map(self._upload, (self._ring.get("action", rows), *self._returns(path)))
+        return Transitions(self._read(rows), action, reward, discount, self._read_next(path[-1]))
 
     def _candidates(self, rng: np.random.Generator, count: int) -> Array:
         ring = self._ring
         if self._tree is None:
             return rng.integers(ring.tail, max(ring.head, ring.tail + 1), count)
         rows: Array = ring.tail + (self._tree.draw(rng, count) - ring.tail) % ring.capacity
-        return rows
+        return rows.compress(self.priorities(rows) > 0)
 
-    def _returns(self, rows: Array) -> tuple[Array, Array, Array]:
-        """Rewards, discounts and the rows reached. It stops early at an episode's newest row."""
-        ring, shape = self._ring, (len(rows), len(self._gammas))
+    def _path(self, rows: Array) -> list[Array]:
+        """The steps `rows`, and where each further step leads. A path stays at its episode's newest row."""
+        ring = self._ring
+        path = [rows, ring.get("next", rows)]
+        for _ in range(self._steps - 1):
+            path.append(np.where(ring.kinds(path[-1]) == STEP, ring.get("next", path[-1]), path[-1]))
+        return path
+
+    def _returns(self, path: list[Array]) -> tuple[Array, Array]:
+        """The rewards along a path, and the discounts at its end, each [row, signal]."""
+        ring, shape = self._ring, (len(path[0]), len(self._gammas))
         reward, discount = np.zeros(shape, np.float32), np.ones(shape, np.float32)
-        for _ in range(self._steps):
-            moves = ring.kinds(rows) == STEP
-            paid = np.stack([ring.get(name, rows) for name in self._reward_columns], 1)
-            reward += discount * paid * moves[:, None]
-            discount *= np.where(moves[:, None], self._gammas, 1)
-            rows = np.where(moves, ring.get("next", rows), rows)
-        discount[(ring.kinds(rows) == TERMINATED)[:, None] & self._is_episodic] = 0
-        return reward, discount, rows
+        for here, there in itertools.pairwise(path):
+            moves = (here != there)[:, None]
+            reward += discount * np.stack([ring.get(name, here) for name in self._reward_columns], 1) * moves
+            discount *= np.where(moves, self._gammas, 1)
+        discount[(ring.kinds(path[-1]) == TERMINATED)[:, None] & self._is_episodic] = 0
+        return reward, discount
