@@ -4,6 +4,8 @@ import logging
 import math
 import time
 
+from distrl.core.printable import printable
+
 _QUIET_SECONDS = 10.0
 
 
@@ -19,5 +21,5 @@ class SparingWarnings:
         if time.monotonic() - self._logged_at > _QUIET_SECONDS:
             skipped = self.count - self._logged_count - 1
             self._logged_count, self._logged_at = self.count, time.monotonic()
-            shown = "".join(filter(str.isprintable, text[:600]))
+            shown = printable(text[:600])
             self._log.warning("%s%s", shown, f" ({skipped:,} more since the last.)" if skipped else "")

@@ -14,6 +14,7 @@ import numpy as np
 
 from distrl.core.errors import DistrlError
 from distrl.core.fragment import Fragment
+from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
 from distrl.runtime.collector import Collector
 from distrl.runtime.config.schema import Config
@@ -31,8 +32,7 @@ from distrl.transport.compression import find_codec
 from distrl.transport.dialer import Dialer
 from distrl.transport.keys import ActorKeys
 from distrl.transport.link import LearnerLost, Link, RunOver
-from distrl.transport.messages import Delivery, Verdict, Welcome
-from distrl.transport.wire import Message
+from distrl.transport.messages import READY, Delivery, Failure, Verdict, Welcome, episodes_message
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Actor:
             self._bytes_sent += link.bytes_sent
             self._bytes_received += link.bytes_received
         except DistrlError as error:
-            link.send_last(Message("failure", {"text": str(error)[-20_000:].encode(errors="replace")}))
+            link.send_last(Failure(str(error)).to_message())
             raise ReportedFailure(f"Actor {welcome.number}: {error}") from None
 
     def _serve(self, link: Link, welcome: Welcome, config: Config) -> None:
@@ -106,7 +106,7 @@ class Actor:
         place = welcome.seat % config.actors / max(config.actors - 1, 1)
         with closing(Collector(config, spaces, welcome.first_seed, self._stopwatch, place)) as collector:
             self._stopwatch.lap("wait")  # setting up is no part of the first fragment's pace
-            link.send(Message("ready"))
+            link.send(READY)
             log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
             while True:
                 self._export(link)
@@ -118,10 +118,7 @@ class Actor:
                 self._deliver(link, credit.number, fragment, collector)
                 self._stopwatch.lap("send")
                 if credit.wants_evaluation:
-                    played = evaluate_in_training(config, spaces, link.parameters)
-                    cut_at = played.max_steps if played.capped_episodes else 0
-                    tally = played.match.tally() if played.match else None
-                    link.send(Verdict(fragment.version, played.mean_return, cut_at, tally).to_message())
+                    link.send(_verdict(config, spaces, link.parameters).to_message())
                     self._stopwatch.lap("evaluate")
 
     def _deliver(self, link: Link, credit: int, fragment: Fragment, collector: Collector) -> None:
@@ -129,7 +126,7 @@ class Actor:
         seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
         info = collector.envs.info
         for chunk in collector.recorder.chunks() if collector.recorder else ():
-            link.send(Message("episodes", {}, chunk))
+            link.send(episodes_message(chunk))
         link.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
         self._version = fragment.version
         self._steps += fragment.steps
@@ -149,3 +146,10 @@ class Actor:
             "actor_sent_bytes": self._bytes_sent + (link.bytes_sent if link else 0),
             **labelled("actor_phase_seconds", self._stopwatch.seconds),
         }
+
+
+def _verdict(config: Config, spaces: Spaces, parameters: Parameters) -> Verdict:
+    played = evaluate_in_training(config, spaces, parameters)
+    cut_at = played.max_steps if played.capped_episodes else 0
+    tally = played.match.tally() if played.match else None
+    return Verdict(parameters.version, played.mean_return, cut_at, tally)

@@ -14,7 +14,8 @@ from distrl.runtime.place import Place
 from distrl.transport.address import Address
 from distrl.transport.hub import Hub
 from distrl.transport.keys import LearnerKeys
-from distrl.transport.wire import Message, encode
+from distrl.transport.messages import FINISH
+from distrl.transport.wire import encode
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def linger_seconds(config: Config, local_actors: bool) -> float:
 
 def turn_away(hub: Hub, seconds: float, must_stop: Callable[[], bool]) -> None:
     """Tell the actors that are waiting for a learner, or just starting, that the run is over."""
-    deadline, finish = time.monotonic() + seconds, encode(Message("finish"))
+    deadline, finish = time.monotonic() + seconds, encode(FINISH)
     while time.monotonic() < deadline and not must_stop():
         pulse.beat()
         for peer, _ in hub.receive(_TICK_SECONDS):

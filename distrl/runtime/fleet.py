@@ -1,12 +1,8 @@
-"""The learner's side of the conversation with its actors."""
+"""The learner's side of the conversation with its actors: parameters and credits out, fragments in."""
 
 import logging
 import math
 import time
-from collections import deque
-from dataclasses import dataclass
-
-import numpy as np
 
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
@@ -17,29 +13,28 @@ from distrl.runtime.config.schema import Config
 from distrl.runtime.door import most_message_bytes
 from distrl.runtime.intake import Intake
 from distrl.runtime.judging.archivist import Archivist
+from distrl.runtime.place import Place
+from distrl.runtime.roster import Member, Roster
 from distrl.telemetry.catalog import Figures
 from distrl.transport.compression import find_codec
 from distrl.transport.credit import Ledger, LockstepLedger
 from distrl.transport.hub import Hub
-from distrl.transport.messages import Credit, Delivery, Verdict, Welcome, parameters_message
+from distrl.transport.messages import (
+    FINISH,
+    HEARTBEAT,
+    Credit,
+    Delivery,
+    Failure,
+    Hello,
+    Refusal,
+    Verdict,
+    parameters_message,
+)
 from distrl.transport.wire import Message, VersionError, decode, encode
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 0.5
-_REMEMBERED_LEAVERS = 4096
-_SEED_RANGE = 2**31 - 2**17  # an actor's last seed still fits the 32-bit integer that some simulators take
-
-
-@dataclass
-class _Member:
-    number: int
-    name: str
-    seat: int
-    version: int = -1  # of the parameters last sent to it
-
-    def __str__(self) -> str:
-        return f"Actor {self.number} ({self.name})"
 
 
 class Fleet:
@@ -56,20 +51,15 @@ class Fleet:
         self.intake = Intake()
         self.first_credit_at: float | None = None
         self._hub, self._archivist = hub, archivist
-        self._config, self._rank, self._ranks = config, rank, ranks
-        self._spaces = spaces
+        self._config, self._place = config, Place(rank, ranks)
         parts = Blueprint(config, spaces)
         self._spec, self._demand = parts.fragment_spec, parts.algorithm.demand()
         self._codec, self._most_bytes = find_codec(config.compression), most_message_bytes(config, self._spec)
         lockstep = config.deterministic
         self.ledger = LockstepLedger(self._demand, config.actors) if lockstep else Ledger(self._demand)
-        self._members: dict[bytes, _Member] = {}
-        self._peers: dict[int, bytes] = {}
-        self._leavers: deque[bytes] = deque(maxlen=_REMEMBERED_LEAVERS)
-        self._joined = 0
+        self._roster = Roster(hub, config, spaces, starts, self._place, self.ledger.leave)
         self._taken: list[Fragment] = []
         self._served_at = time.monotonic()
-        self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
         self._version = -1
         self._parameter_frames: list[object] = []
         self._heartbeat_at = 0.0
@@ -78,7 +68,7 @@ class Fleet:
 
     @property
     def size(self) -> int:
-        return len(self._members)
+        return len(self._roster.by_peer)
 
     def publish(self, parameters: Parameters, env_steps: int = 0) -> None:
         """Parameters travel with the next credit, so versions that an actor would skip are never sent."""
@@ -112,17 +102,20 @@ class Fleet:
     def serve(self, timeout: float) -> None:
         self.ledger.note_away(time.monotonic() - self._served_at)
         for peer, frames in self._hub.receive(timeout):
+            member = self._roster.by_peer.get(peer)
             try:
-                codec = self._codec if peer in self._members else None
-                self._handle(peer, decode(frames, codec, self._most_bytes))
+                if member:
+                    self._hear(member, decode(frames, self._codec, self._most_bytes))
+                else:
+                    self._hear_stranger(peer, decode(frames, None, self._most_bytes))
             except ProtocolError as error:
-                self._refuse(peer, error)
+                self._refuse(peer, member, error)
         if (max_lag := self._demand.max_lag) is not None:
             self.intake.discard("stale", self.ledger.remove_older_than(self._version - max_lag))
         self._served_at = now = time.monotonic()
         if now - self._heartbeat_at > _HEARTBEAT_SECONDS:
             self._heartbeat_at = now
-            self._tell_all(Message("heartbeat"))
+            self._roster.send_to_all(encode(HEARTBEAT))
         for number, credit in self.ledger.grant(now):
             self._send_credit(number, credit)
             self.first_credit_at = self.first_credit_at or now
@@ -133,16 +126,16 @@ class Fleet:
 
     def dismiss(self) -> None:
         """Tell every actor that the run is over, those still at the door too."""
-        finish = encode(Message("finish"))
-        for peer in {*self._members, *(peer for peer, _ in self._hub.receive(0.0))}:
+        finish = encode(FINISH)
+        for peer in {*self._roster.by_peer, *(peer for peer, _ in self._hub.receive(0.0))}:
             self._hub.send(peer, finish)
 
     def figures(self) -> Figures:
         return {
             "actors_connected": self.size,
-            "actors_wanted": len(range(self._rank, self._config.actors, self._ranks)),
+            "actors_wanted": self._place.share(self._config.actors),
             "actors_overdue": self.ledger.overdue,
-            "actors_lost": self._joined - self.size,
+            "actors_lost": self._roster.joined - self.size,
             **({} if self._demand.max_lag is None else {"max_lag": self._demand.max_lag}),
             "refused_messages": self.intake.refusals.count + self._hub.gate.refused_frames.count,
             "refused_connections": self._hub.gate.refused_connections.count,
@@ -153,50 +146,23 @@ class Fleet:
             **({"recorded_episodes": self._archivist.episodes} if self._archivist else {}),
         }
 
-    def _handle(self, peer: bytes, message: Message) -> None:
-        member = self._members.get(peer)
-        if member is None:
-            if message.kind == "hello":
-                self._admit(peer, message.get("name", str))
-            elif peer not in self._leavers:  # whose last messages may come after the news that it is gone
-                raise ProtocolError(f"it sent {message.kind!r} before a hello")
-        elif message.kind == "ready":
-            self.ledger.join(member.number)
-        elif message.kind == "fragment":
-            self._accept(member, Delivery.from_message(message, member.number))
-        elif message.kind == "episodes" and self._archivist:
-            self._archivist.add(message.arrays)
-        elif message.kind == "evaluation":
-            self.intake.note_evaluation(Verdict.from_message(message))
-        elif message.kind == "failure":
-            self.intake.note_failure(str(member), message.get("text", bytes).decode(errors="replace"))
-            self._remove(peer)
-        else:
-            raise ProtocolError(f"{message.kind!r} is not a message that an actor sends")
+    def _hear(self, member: Member, message: Message) -> None:
+        match message.kind:
+            case "fragment":
+                self._accept(member, Delivery.from_message(message, member.number))
+            case "ready":
+                self.ledger.join(member.number)
+            case "episodes" if self._archivist:
+                self._archivist.add(message.arrays)
+            case "evaluation":
+                self.intake.note_evaluation(Verdict.from_message(message))
+            case "failure":
+                self.intake.note_failure(str(member), Failure.from_message(message).text)
+                self._roster.remove(member)
+            case _:
+                raise ProtocolError(f"{message.kind!r} is not a message that an actor sends")
 
-    def _admit(self, peer: bytes, name: str) -> None:
-        config = self._config
-        seat = min(set(range(self.size + 1)) - {member.seat for member in self._members.values()})
-        number, shared_seat = (own * self._ranks + self._rank for own in (self._joined, seat))
-        member = _Member(number, "".join(filter(str.isprintable, name[:100])), seat)
-        self._members[peer], self._peers[member.number] = member, peer
-        self._joined += 1
-        first_seed = (self._first_seed + member.number * config.envs_per_actor) % _SEED_RANGE
-        welcome = Welcome(config.plain(), self._spaces.model_dump(), member.number, first_seed, shared_seat)
-        log.info("%s joined.", member)
-        fleet, max_lag = (self.size - 1) * self._ranks + self._rank + 1, self._demand.max_lag
-        if (
-            max_lag is not None
-            and 0 < fleet - (window := self._demand.fragments * (max_lag + 1)) <= self._ranks
-        ):
-            log.warning(
-                "%d actors are connected, but the batch and lag leave work for only %d at a time. To share "
-                "the batch among all, give the learner actors=%d and leave envs_per_actor unset.",
-                *(fleet, window, fleet),
-            )
-        self._send(peer, encode(welcome.to_message()))
-
-    def _accept(self, member: _Member, delivery: Delivery) -> None:
+    def _accept(self, member: Member, delivery: Delivery) -> None:
         fragment, spent = delivery.fragment, delivery.seconds.get
         self._spec.check(fragment)
         if fragment.version > member.version:
@@ -208,37 +174,37 @@ class Fleet:
         )
         self.intake.note_delivery(delivery, transit)
 
-    def _refuse(self, peer: bytes, error: ProtocolError) -> None:
-        member = self._members.get(peer)
+    def _hear_stranger(self, peer: bytes, message: Message) -> None:
+        if message.kind == "hello":
+            self._roster.admit(peer, Hello.from_message(message))
+            self._warn_of_surplus()
+        elif peer not in self._roster.leavers:  # whose last messages may come after the news that it is gone
+            raise ProtocolError(f"it sent {message.kind!r} before a hello")
+
+    def _warn_of_surplus(self) -> None:
+        """When the first actor joins for which there is no work."""
+        if (max_lag := self._demand.max_lag) is None:
+            return
+        actors = (self.size - 1) * self._place.size + self._place.rank + 1
+        if 0 < actors - (window := self._demand.fragments * (max_lag + 1)) <= self._place.size:
+            log.warning(
+                "%d actors are connected, but the batch and lag leave work for only %d at a time. To share "
+                "the batch among all, give the learner actors=%d and leave envs_per_actor unset.",
+                *(actors, window, actors),
+            )
+
+    def _refuse(self, peer: bytes, member: Member | None, error: ProtocolError) -> None:
         self.intake.refusals.warn(f"{member or 'A peer'} was refused: {error}.")
         if member or isinstance(error, VersionError):
-            self._hub.send(peer, encode(Message("refusal", {"reason": str(error)[:1000]})))
-            self._remove(peer)
+            self._hub.send(peer, encode(Refusal(str(error)).to_message()))
+        if member:
+            self._roster.remove(member)
 
     def _send_credit(self, number: int, credit: int) -> None:
-        if (peer := self._peers.get(number)) is None:
+        if (member := self._roster.by_number.get(number)) is None:
             return  # an earlier send in this round found it gone
-        member = self._members[peer]
         if member.version != self._version:
             member.version = self._version
-            self._send(peer, self._parameter_frames)
-        self._send(peer, encode(Credit(credit, self._wants_evaluation).to_message()))
+            self._roster.send(member, self._parameter_frames)
+        self._roster.send(member, encode(Credit(credit, self._wants_evaluation).to_message()))
         self._wants_evaluation = False
-
-    def _tell_all(self, message: Message) -> None:
-        frames = encode(message)
-        for peer in list(self._members):
-            self._send(peer, frames)
-
-    def _send(self, peer: bytes, frames: list[object]) -> None:
-        if peer in self._members and not self._hub.send(peer, frames):
-            log.warning("%s is gone. The run goes on without it.", self._members[peer])
-            self._remove(peer)
-
-    def _remove(self, peer: bytes) -> None:
-        if member := self._members.pop(peer, None):
-            del self._peers[member.number]
-            self._leavers.append(peer)
-            self.ledger.leave(member.number)
-            if self._config.deterministic:
-                log.warning("With an actor lost, this run will not repeat bit for bit.")

@@ -10,6 +10,7 @@ import zmq
 from zmq.utils import z85
 
 from distrl.core.errors import InputError
+from distrl.core.printable import printable
 
 LEARNER_SECRET, ADMITTED = "learner.secret", "actors.public"
 ACTOR_SECRET, LEARNER_PUBLIC = "actor.secret", "learner.public"
@@ -73,8 +74,7 @@ def generate_actor(directory: str, learners_directory: str) -> None:
     learner = public_key(_read_one(learners / LEARNER_SECRET, "secret"))
     _text(learners / ADMITTED)  # no key is made for a list that cannot be read
     _write_new(directory, _actor_files(actor, learner))
-    name = "".join(filter(str.isprintable, Path(directory).resolve().name))
-    line = f"{key_line('public', public_key(actor))} {name}"
+    line = f"{key_line('public', public_key(actor))} {printable(Path(directory).resolve().name)}"
     unfinished = learners / f".{ADMITTED}.part"  # a running learner must never read half a list
     try:
         with filelock.FileLock(learners / ".lock"):

@@ -13,7 +13,7 @@ from distrl.core.parameters import Parameters
 from distrl.transport.address import Address
 from distrl.transport.compression import Codec
 from distrl.transport.keys import ActorKeys, public_key
-from distrl.transport.messages import Credit, Welcome, read_parameters
+from distrl.transport.messages import Credit, Hello, Refusal, Welcome, read_parameters
 from distrl.transport.sockets import HANDSHAKE_FAILURES, open_socket, receive_waiting, send_frames
 from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode
 
@@ -59,7 +59,7 @@ class Link:
         for watched in (socket, self._endings):
             self._poller.register(watched, zmq.POLLIN)
         socket.connect(str(address))
-        self.send(Message("hello", {"name": name}))
+        self.send(Hello(name).to_message())
 
     def welcome(self) -> Welcome | None:
         """Waits for it for up to a second."""
@@ -122,4 +122,4 @@ class Link:
             case "finish":
                 raise RunOver
             case "refusal":
-                raise ProtocolError(f"it refused this actor, because {message.get('reason', str)}")
+                raise ProtocolError(f"it refused this actor, because {Refusal.from_message(message).reason}")

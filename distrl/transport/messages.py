@@ -22,11 +22,26 @@ from typing import Any, NamedTuple
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters, Weights, prefixed, section
+from distrl.core.specs import Arrays
 from distrl.core.tally import Tally
 from distrl.transport.wire import Message
 
 _MOST_SECONDS = 1e9
 _NUMBERS = (float, int)
+_LONGEST_FAILURE, _LONGEST_REASON = 20_000, 1000  # in characters
+
+READY, HEARTBEAT, FINISH = Message("ready"), Message("heartbeat"), Message("finish")
+
+
+class Hello(NamedTuple):
+    name: str  # for the learner's log
+
+    def to_message(self) -> Message:
+        return Message("hello", self._asdict())
+
+    @staticmethod
+    def from_message(message: Message) -> "Hello":
+        return Hello(message.get("name", str))
 
 
 @dataclass(frozen=True)
@@ -112,6 +127,33 @@ class Verdict(NamedTuple):
             raise ProtocolError("an evaluation's tally is not of wins, draws and losses")
         tally = Tally(*counts) if counts else None
         return Verdict(message.get("version", int), mean_return, message.get("cut_at", int), tally)
+
+
+class Failure(NamedTuple):
+    text: str
+
+    def to_message(self) -> Message:
+        """As bytes, since a traceback may hold what is not UTF-8. Its end says the most."""
+        return Message("failure", {"text": self.text[-_LONGEST_FAILURE:].encode(errors="replace")})
+
+    @staticmethod
+    def from_message(message: Message) -> "Failure":
+        return Failure(message.get("text", bytes).decode(errors="replace"))
+
+
+class Refusal(NamedTuple):
+    reason: str
+
+    def to_message(self) -> Message:
+        return Message("refusal", {"reason": self.reason[:_LONGEST_REASON]})
+
+    @staticmethod
+    def from_message(message: Message) -> "Refusal":
+        return Refusal(message.get("reason", str))
+
+
+def episodes_message(chunk: Arrays) -> Message:
+    return Message("episodes", {}, chunk)
 
 
 def parameters_message(parameters: Parameters) -> Message:

@@ -2,7 +2,7 @@ import pytest
 
 from distrl.core.errors import ProtocolError
 from distrl.core.tally import Tally
-from distrl.transport.messages import Verdict
+from distrl.transport.messages import Failure, Hello, Refusal, Verdict
 from distrl.transport.wire import decode, encode
 
 
@@ -16,3 +16,16 @@ def test_a_verdict_crosses_the_wire(tally):
 def test_a_tally_that_is_not_of_games_is_refused(counts):
     with pytest.raises(ProtocolError, match="tally"):
         Verdict.from_message(Verdict(7, 0.5, 0, counts).to_message())
+
+
+@pytest.mark.parametrize(
+    ("said", "kind", "fields"),
+    [
+        (Hello("é"), "hello", {"name": "é"}),
+        (Failure("é"), "failure", {"text": b"\xc3\xa9"}),
+        (Refusal("é"), "refusal", {"reason": "é"}),
+    ],
+)
+def test_a_text_crosses_the_wire_under_the_names_that_released_peers_read(said, kind, fields):
+    heard = decode(encode(said.to_message()))
+    assert (heard.kind, heard.fields, said.from_message(heard)) == (kind, fields, said)
