@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrl.core.errors import ProtocolError
-from distrl.core.specs import Array, Arrays, ArraySpec, is_observation
+from distrl.core.specs import Array, Arrays, ArraySpec
 
 FLAG = ArraySpec((), "bool")
 
@@ -52,10 +52,6 @@ class Fragment:
     @property
     def steps(self) -> int:
         return int(np.count_nonzero(self["valid"]))
-
-    @property
-    def observation_names(self) -> list[str]:
-        return list(filter(is_observation, self.arrays))
 
     def with_rewards(self, rewards: Arrays) -> "Fragment":
         """With these reward columns to train on. `as_acted` still gives the ones that the actor saw."""

@@ -12,11 +12,10 @@ from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Searching
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
-from distrl.core.specs import MASK, Array, Arrays
+from distrl.core.specs import MASK
 from distrl.envs.agents import AgentBatch
 from distrl.envs.batch import EnvBatch, LoopBatch, Step, VectorBatch
 from distrl.envs.restoring.snapshots import Snapshots
-from distrl.envs.returns import StepError
 from distrl.envs.source import EnvSource
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.schema import Config
@@ -42,8 +41,6 @@ class Collector:
         self._acting = parts.algorithm.acting(np.random.default_rng([first_seed, 1]), place)
         self._stopwatch = stopwatch
         self._version = -1
-        self._returns = np.zeros(parts.slots)
-        self._lengths = np.zeros(parts.slots, np.int64)
         batch_type = AgentBatch if spaces.agents else VectorBatch if config.vectorize else LoopBatch
         with blame_environment(self._name):
             source = EnvSource(config.env, config.env_args)
@@ -78,9 +75,7 @@ class Collector:
     def collect(self) -> Fragment:
         with blame_environment(self._name):
             self._fill()
-            arrays, rewards = self._tape.cut()
-            _require_finite_rewards(arrays)
-        return Fragment(self._version, arrays | self._close_episodes(arrays, rewards))
+            return Fragment(self._version, self._tape.cut())
 
     def close(self) -> None:
         with blame_environment(self._name):
@@ -90,11 +85,8 @@ class Collector:
 
     def _fill(self) -> None:
         tape, connectors, lap = self._tape, self._parts.connectors, self._stopwatch.lap
-        rows, explore, recorder = (
-            tape.wind(self._obs),
-            (self._self_play or self._acting).explore,
-            self.recorder,
-        )
+        explore, recorder = (self._self_play or self._acting).explore, self.recorder
+        rows = tape.wind(self._obs)
         for row in rows:
             mask = {} if self._mask is None else {MASK: self._mask}
             inputs = self._window.inputs(self._obs) | mask
@@ -106,9 +98,9 @@ class Collector:
             tape.write(row, self._obs | mask | chosen)
             lap("policy")
             step = self.envs.step(actions)
-            tape.write(row, step.outcome())
+            tape.write(row, outcome := step.outcome())
             if recorder:
-                recorder.note_outcome(step.outcome(), step.final_obs)
+                recorder.note_outcome(outcome, step.final_obs)
                 self._raw_obs = step.obs
             if self._self_play:
                 self._self_play.note(step)
@@ -128,35 +120,3 @@ class Collector:
         if len(over):
             for part in (self._window, self._parts.connectors, self._parts.action_connectors):
                 part.clear(over)
-
-    def _close_episodes(self, arrays: Arrays, rewards: Array) -> Arrays:
-        done, valid = arrays["terminated"] | arrays["truncated"], arrays["valid"]
-        return {
-            "episode_return": _episode_sums(rewards * valid, done, self._returns),
-            "episode_length": _episode_sums(valid, done, self._lengths),
-        }
-
-
-def _require_finite_rewards(arrays: Arrays) -> None:
-    for name, values in arrays.items():
-        column = name.removeprefix("ahead/")
-        if column.startswith("reward") and not np.isfinite(values).all():
-            what = (
-                "a reward" if column == "reward" else f"the reward signal '{column.removeprefix('reward/')}'"
-            )
-            raise StepError(
-                f"{what} is {'NaN' if np.isnan(values).any() else 'infinite, or too large for float32'}"
-            )
-
-
-def _episode_sums(values: Array, done: Array, carried: Array) -> Array:
-    """The sum of values [time, env] over each episode that ends. Updates the open sums `carried` [env]."""
-    (time, env), length = done.nonzero(), len(values)
-    rows = values.T.astype(carried.dtype, order="C")
-    rows[:, 0] += carried
-    # Laid end to end, each environment's steps fall into the episodes that end and one that is still open.
-    starts = np.union1d(np.arange(len(rows)) * length, (env * length + time + 1)[time + 1 < length])
-    sums: Array = np.add.reduceat(rows.ravel(), starts)
-    last_piece = starts.searchsorted(np.arange(1, len(rows) + 1) * length) - 1
-    carried[:] = np.where(done[-1], 0, sums[last_piece])
-    return sums[starts.searchsorted(env * length + time, "right") - 1]

@@ -4,6 +4,7 @@ import numpy as np
 
 from distrl.core.fragment import FragmentSpec
 from distrl.core.specs import Array, Arrays
+from distrl.envs.returns import StepError
 
 
 class Tape:
@@ -18,6 +19,7 @@ class Tape:
         self._rows = self._before + spec.length + after
         self.arrays: Arrays = {}
         self._finals: list[tuple[int, Arrays]] = []  # by row, the last observations of the episodes it ends
+        self._returns, self._lengths = np.zeros(spec.envs), np.zeros(spec.envs, np.int64)  # of open episodes
 
     def wind(self, obs: Arrays) -> range:
         """Returns the rows to fill, from the current observations on. Observations have one row more."""
@@ -47,8 +49,8 @@ class Tape:
     def note_ends(self, row: int, final_obs: Arrays) -> None:
         self._finals.append((row, final_obs))
 
-    def cut(self) -> tuple[Arrays, Array]:
-        """A fragment's arrays but for the episodes' sums, and its rewards in full precision."""
+    def cut(self) -> Arrays:
+        """A fragment's arrays. Call it once for each `wind`, since it adds to the episodes' sums."""
         spec, first = self._spec, self._before
         end, tape = first + spec.length, dict(self.arrays)
         done = tape["terminated"] | tape["truncated"]
@@ -67,8 +69,37 @@ class Tape:
                 for row, last in self._finals:
                     if end <= row < end + rows:
                         led_to[row - end, done[row]] = last[name]
-        return arrays, self.arrays["reward"][first:end]
+        _require_finite_rewards(arrays)
+        rewards, valid, ends = self.arrays["reward"][first:end], arrays["valid"], done[first:end]
+        arrays["episode_return"] = _episode_sums(rewards * valid, ends, self._returns)
+        arrays["episode_length"] = _episode_sums(valid, ends, self._lengths)
+        return arrays
 
 
 def _is_reward(name: str) -> bool:
     return name.startswith("reward")
+
+
+def _require_finite_rewards(arrays: Arrays) -> None:
+    for name, values in arrays.items():
+        column = name.removeprefix("ahead/")
+        if _is_reward(column) and not np.isfinite(values).all():
+            what = (
+                "a reward" if column == "reward" else f"the reward signal '{column.removeprefix('reward/')}'"
+            )
+            raise StepError(
+                f"{what} is {'NaN' if np.isnan(values).any() else 'infinite, or too large for float32'}"
+            )
+
+
+def _episode_sums(values: Array, done: Array, carried: Array) -> Array:
+    """The sum of values [time, env] over each episode that ends. Updates the open sums `carried` [env]."""
+    (time, env), length = done.nonzero(), len(values)
+    rows = values.T.astype(carried.dtype, order="C")
+    rows[:, 0] += carried
+    # Laid end to end, each environment's steps fall into the episodes that end and one that is still open.
+    starts = np.union1d(np.arange(len(rows)) * length, (env * length + time + 1)[time + 1 < length])
+    sums: Array = np.add.reduceat(rows.ravel(), starts)
+    last_piece = starts.searchsorted(np.arange(1, len(rows) + 1) * length) - 1
+    carried[:] = np.where(done[-1], 0, sums[last_piece])
+    return sums[starts.searchsorted(env * length + time, "right") - 1]
