@@ -8,6 +8,7 @@ import numpy as np
 from distrl.core.specs import Array, Arrays, take
 from distrl.envs.batch import Start, Step
 from distrl.envs.info import InfoTally
+from distrl.envs.masks import LateMaskWatch
 from distrl.envs.reader import Reader
 from distrl.envs.returns import StepError, checked_start, transposed_steps
 from distrl.envs.source import EnvSource
@@ -78,6 +79,8 @@ class AgentBatch:
     def reset(self, first_seed: int) -> Start:
         for index, team in enumerate(self._teams):
             team.reset(first_seed + index)
+        info = next(iter(self._teams[0].infos.values()))
+        self._late_mask = LateMaskWatch(self.spaces.action, self._reader.mask_source, info)
         return self._look()
 
     def step(self, actions: Any) -> Step:
@@ -89,6 +92,7 @@ class AgentBatch:
             ).values()
         observations, reward, terminated, truncated, infos = transposed_steps(results)
         self.info.add_each(infos)
+        self._late_mask.look(infos[0])
         ended = sorted(np.flatnonzero(terminated | truncated).tolist(), key=acted.__getitem__)
         final_obs = self._reader.observations.listed([observations[one] for one in ended]) if ended else None
         signals = self._reader.listed_signals(infos)

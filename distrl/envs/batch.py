@@ -1,20 +1,18 @@
 """Many environments behind one step, with exact episode borders."""
 
-import logging
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from distrl.core.spaces import Spaces
-from distrl.core.specs import MASK, Array, Arrays, take
+from distrl.core.specs import Array, Arrays, take
 from distrl.envs.info import InfoTally
+from distrl.envs.masks import LateMaskWatch
 from distrl.envs.reader import Reader
 from distrl.envs.returns import checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe, describe_env, unbatched
-
-log = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
@@ -63,9 +61,7 @@ class LoopBatch:
         starts = [checked_start(env.reset(seed=first_seed + index)) for index, env in enumerate(self.singles)]
         observations, infos = zip(*starts, strict=True)
         read = self._reader
-        self._may_miss_mask = (
-            bool(self.spaces.layout.branches) and read.masks is None and MASK not in infos[0]
-        )
+        self._late_mask = LateMaskWatch(self.spaces.action, read.mask_source, infos[0])
         return Start(
             read.observations.listed(observations), read.listed_masks(self.singles, observations, infos)
         )
@@ -75,9 +71,7 @@ class LoopBatch:
         results = [env.step(action) for env, action in zip(self.singles, unbatched(actions), strict=True)]
         observations, reward, terminated, truncated, infos = transposed_steps(results)
         self.info.add_each(infos)
-        if self._may_miss_mask and MASK in (infos[0] or ()):
-            self._may_miss_mask = False
-            log.warning("The info's %s is ignored, because reset() gives none. Return one there too.", MASK)
+        self._late_mask.look(infos[0])
         obs, signals, final_obs = read.observations.listed(observations), read.listed_signals(infos), None
         (ended,) = (terminated | truncated).nonzero()
         if len(ended):
@@ -112,7 +106,9 @@ class VectorBatch:
         self.info = InfoTally()
 
     def reset(self, first_seed: int) -> Start:
-        return self._look(*self._envs.reset(seed=first_seed), self._all)
+        observations, info = self._envs.reset(seed=first_seed)
+        self._late_mask = LateMaskWatch(self.spaces.action, self._reader.mask_source, info)
+        return self._look(observations, info, self._all)
 
     def step(self, actions: Any) -> Step:
         observations, reward, terminated, truncated, info = self._envs.step(actions)
@@ -120,6 +116,7 @@ class VectorBatch:
         done = np.logical_or(terminated, truncated)
         signals = self._reader.batched_signals(info, done)
         if info:
+            self._late_mask.look(info)
             # With same-step resets, the info of an ended episode's last step is under "final_info".
             self.info.add_batched(info, valid & ~done if "final_info" in info else valid)
             self.info.add_batched(info.get("final_info", {}), done)

@@ -1,5 +1,6 @@
 """Which discrete actions are legal, from wherever an environment says so."""
 
+import logging
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -10,6 +11,8 @@ import numpy as np
 from distrl.core.spaces import ActionLayout, Actions, NestedActions
 from distrl.core.specs import MASK, Array
 from distrl.envs.returns import StepError
+
+log = logging.getLogger(__name__)
 
 MaskSource = Literal["observation", "info", "method", "none"]
 
@@ -29,6 +32,23 @@ def find_mask(source: MaskSource, env: Any, observation: Any, info: Any) -> Any:
         raise StepError(
             f"the {source} has no '{MASK}'. Give one at every step and reset, or set {MASK}=none"
         ) from None
+
+
+class LateMaskWatch:
+    """A run looks for a mask in the info of a reset, so it would miss one that only steps give."""
+
+    def __init__(self, actions: Actions, source: MaskSource, first_info: Any) -> None:
+        has_choices = bool(ActionLayout.of(actions).branches)
+        self._is_on = has_choices and source == "none" and not _has_mask(first_info)
+
+    def look(self, info: Any) -> None:
+        if self._is_on and _has_mask(info):
+            self._is_on = False
+            log.warning("The info's %s is ignored, because reset() gives none. Return one there too.", MASK)
+
+
+def _has_mask(info: Any) -> bool:
+    return isinstance(info, dict) and MASK in info
 
 
 class MaskReader:

@@ -16,7 +16,9 @@ class Reader:
     def __init__(self, spaces: Spaces, mask_source: MaskSource, signal_keys: Mapping[str, str]) -> None:
         """`signal_keys` has the key in the info for each further reward column."""
         self.mask_source = mask_source
-        self.observations = ObservationReader(spaces.named_parts(mask_source == "observation"))
+        parts = spaces.named_parts(without_mask=mask_source == "observation")
+        self.observations = ObservationReader(parts)
+        self.columns = {name: part.column for name, part in parts.items()}  # what `observations` gives
         self.masks = None if mask_source == "none" else MaskReader(spaces.action)
         self._signal_keys = signal_keys
 
