@@ -12,9 +12,9 @@ from distrl.core.specs import Array
 from distrl.envs.channels.beliefs import first_beliefs, use_channel
 from distrl.envs.channels.channel import Channel
 from distrl.envs.channels.tables import read_channel
-from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.schema import Config
 from distrl.runtime.storage.checkpoint import Checkpoint
+from distrl.runtime.trained import load_acting
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,9 @@ def channel_of(config: Config) -> Channel:
 
 
 def measure_rate(checkpoint: Checkpoint) -> Rate:
-    actions = channel_of(checkpoint.config).allowed.size
-    return settled_rate(_rewards(checkpoint, min(max(_MOST_ACTIONS // actions, _LEAST_CHAINS), _MOST_CHAINS)))
+    channel = channel_of(checkpoint.config)
+    chains = min(max(_MOST_ACTIONS // channel.allowed.size, _LEAST_CHAINS), _MOST_CHAINS)
+    return settled_rate(_rewards(checkpoint, channel, chains))
 
 
 def settled_rate(rewards: Iterator[Array]) -> Rate:
@@ -64,13 +65,10 @@ def _error(means: Array) -> float:
     return math.hypot(means.std(ddof=1) / math.sqrt(len(means)), _LEAST_ERROR)
 
 
-def _rewards(checkpoint: Checkpoint, chains: int) -> Iterator[Array]:
-    channel, rng = channel_of(checkpoint.config), np.random.default_rng(checkpoint.config.seed)
-    parts = Blueprint(checkpoint.config, checkpoint.spaces, chains)
-    parts.load_statistics(checkpoint.statistics)
-    acting, window = parts.algorithm.acting(rng), Window(parts.views, parts.connectors, chains)
-    acting.load(checkpoint.policy)
-    belief = first_beliefs(channel, chains)
+def _rewards(checkpoint: Checkpoint, channel: Channel, chains: int) -> Iterator[Array]:
+    rng = np.random.default_rng(checkpoint.config.seed)
+    parts, acting = load_acting(checkpoint, chains, rng)
+    window, belief = Window(parts.views, parts.connectors, chains), first_beliefs(channel, chains)
     while True:
         obs = parts.connectors.record(parts.reader.observations.batched(belief))
         chosen = acting.exploit(window.inputs(obs))

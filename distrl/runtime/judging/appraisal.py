@@ -12,7 +12,7 @@ from distrl.offline.estimators import ESTIMATORS
 from distrl.offline.models.problem import require_folds
 from distrl.runtime.config.schema import Config
 from distrl.runtime.judging.hearing import Options, hear, load_episodes
-from distrl.runtime.judging.replay import Replay
+from distrl.runtime.judging.retracer import Retracer
 from distrl.runtime.storage.checkpoint import Checkpoint
 from distrl.telemetry.catalog import Figures
 
@@ -20,7 +20,7 @@ from distrl.telemetry.catalog import Figures
 def check_dataset(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     episodes = load_episodes(str(config.ope_dataset), _options(config))
-    Replay(checkpoint, episodes, config.ope_greedy)
+    Retracer(checkpoint, episodes, config.ope_greedy)
     require_folds(episodes, Options.folds)
 
 

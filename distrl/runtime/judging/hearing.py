@@ -21,7 +21,7 @@ from distrl.offline.judgement import Judgement, Method, judge
 from distrl.offline.models.fitting import MODELS
 from distrl.offline.models.own import require_model
 from distrl.offline.models.problem import MAX_FOLDS
-from distrl.runtime.judging.replay import Replay
+from distrl.runtime.judging.retracer import Retracer
 from distrl.runtime.policy import Policy, load_checkpoint
 from distrl.runtime.storage.checkpoint import Checkpoint
 
@@ -83,18 +83,18 @@ def hear(
     method = _method(options, list(candidates.values()))
     actions = None if options.action_space is None else describe_actions(options.action_space)
     episodes = load_episodes(dataset, options, stages)
-    replays = {}
+    retracers = {}
     for name, candidate in candidates.items():
         try:
             if isinstance(candidate, Checkpoint):
-                replays[name] = Replay(candidate, episodes, options.greedy)
+                retracers[name] = Retracer(candidate, episodes, options.greedy)
         except InputError as error:
             raise InputError(f"With the policy {name}: {error}") if len(candidates) > 1 else error from None
     judgements = []
     for name, candidate in candidates.items():
-        advance = stages(f"Replaying {name}")
+        advance = stages(f"Retracing {name}")
         if isinstance(candidate, Checkpoint):
-            target = replays.pop(name).target(np.random.default_rng([options.seed, 1]), advance)
+            target = retracers.pop(name).target(np.random.default_rng([options.seed, 1]), advance)
         else:
             target = callable_target(candidate, episodes, options.greedy, options.batched, advance, actions)
         judged = judge(target, method, stages(f"Fitting {name}"))

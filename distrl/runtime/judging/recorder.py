@@ -27,9 +27,8 @@ _VALUES_AT_ONCE = 1 << 22
 
 def chunk_spec(config: Config, spaces: Spaces, parts: Blueprint) -> ChunkSpec:
     require_one_sided(config, spaces, "Its episodes cannot be recorded")
-    observed = spaces.columns(without_mask=config.action_mask == "observation")
     number, action = ArraySpec((), "float64"), ArraySpec((len(ActionValues(spaces.action)),), "float64")
-    columns = {name: column.spec for name, column in observed.items()} | {"action": action}
+    columns = {name: column.spec for name, column in parts.reader.columns.items()} | {"action": action}
     columns |= dict.fromkeys(
         ("log_prob", "reward", *(f"reward/{key}" for key in parts.signal_keys.values())), number
     )

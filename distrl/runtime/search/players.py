@@ -16,11 +16,11 @@ from distrl.envs.restoring.snapshots import Snapshots
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
 from distrl.exploration.search.settings import MAX_SIMULATIONS, SearchSettings
-from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.search.adviser import inputs_of
 from distrl.runtime.search.lookahead import Lookahead, require_bare_game
 from distrl.runtime.storage.checkpoint import Checkpoint
 from distrl.runtime.storage.directory import RunDirectory
+from distrl.runtime.trained import load_acting
 
 Player = Callable[[Sequence[Game]], Array]  # a move for each of the games
 Opponent = Checkpoint | int  # or the simulations of a rollout search; none of those is random play
@@ -103,11 +103,8 @@ def trained_player(
     rng: np.random.Generator,
 ) -> Player:
     """With no `simulations` it has as many as in training, and with 0 its network plays alone."""
-    parts = Blueprint(checkpoint.config, checkpoint.spaces, 1)
-    parts.load_statistics(checkpoint.statistics)
-    acting = parts.algorithm.acting(rng)
+    parts, acting = load_acting(checkpoint, 1, rng)
     assert isinstance(acting, Searching)
-    acting.load(checkpoint.policy)
     lookahead = Lookahead(parts, Snapshots(lambda: game), game, rng)
     planner = None if simulations == 0 else acting.planner(lookahead, most_games, simulations)
 

@@ -1,4 +1,4 @@
-"""What actors record, against what their environments wrote down; and a policy replayed on it."""
+"""What actors record, against what their environments wrote down; and a policy retraced on it."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ from distrl.offline.callables import callable_target
 from distrl.offline.datasets.recording import RecordingWriter, read_recording
 from distrl.runtime.evaluation import evaluate
 from distrl.runtime.judging import recorder
-from distrl.runtime.judging.replay import Replay
+from distrl.runtime.judging.retracer import Retracer
 from distrl.runtime.policy import Policy
 
 REMEMBERING = (
@@ -56,8 +56,8 @@ def read(name):
     return read_recording(Path(name), lambda share: None)
 
 
-def replayed(checkpoint, episodes, greedy=False):
-    return Replay(checkpoint, episodes, greedy).target(np.random.default_rng(0), lambda share: None)
+def retraced(checkpoint, episodes, greedy=False):
+    return Retracer(checkpoint, episodes, greedy).target(np.random.default_rng(0), lambda share: None)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -97,7 +97,7 @@ def test_recorded_probabilities_are_those_that_ppo_trains_on_in_the_environments
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("env", ["Wanderer", "Crowd"])
-def test_replay_with_connectors_views_masks_and_memory_gives_the_actors_own_probabilities(env, seed):
+def test_retracing_with_connectors_views_masks_and_memory_gives_the_actors_own_probabilities(env, seed):
     checkpoint, collector = trained(
         *(f"env=random_envs:{env}", f"env_args={{layout: {seed}, camera: [24, 22, 3]}}", *REMEMBERING),
         f"network.encoder={['none', 'simple'][seed % 2]}",
@@ -105,7 +105,14 @@ def test_replay_with_connectors_views_masks_and_memory_gives_the_actors_own_prob
     evaluate(checkpoint, 10, 0, True, None, record=Path("played"))
     for logs in (recorded(collector, 4), read("played")):
         assert logs.log_prob.std() > 1e-3
-        np.testing.assert_allclose(replayed(checkpoint, logs).log_ratio, 0, atol=2e-3)
+        np.testing.assert_allclose(retraced(checkpoint, logs).log_ratio, 0, atol=2e-3)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_a_policy_that_sees_its_last_log_prob_is_retraced_with_it(env):
+    view = "views.last={column: log_prob, shift: -1}"
+    checkpoint, collector = trained(f"env={env}", "env_args.max_episode_steps=10", view)
+    np.testing.assert_allclose(retraced(checkpoint, recorded(collector, 2)).log_ratio, 0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -117,20 +124,20 @@ def test_replay_with_connectors_views_masks_and_memory_gives_the_actors_own_prob
         "algorithm=sac ddpg.warmup_steps=1000",
     ],
 )
-def test_off_policy_noise_is_recorded_with_its_true_odds_and_replayed(keys):
+def test_off_policy_noise_is_recorded_with_its_true_odds_and_retraced(keys):
     """For any other distribution of the same actions, the ratios to the true odds have a mean of 1."""
     common = "env=Pendulum-v1", "env_args.max_episode_steps=20", "network.hidden=[8]"
     checkpoint, collector = trained(*common, "ddpg.warmup_steps=16", "ddpg.batch_size=8", *keys.split())
     logs = recorded(collector, 200)
-    np.testing.assert_allclose(replayed(checkpoint, logs).log_ratio, 0, atol=2e-3)
+    np.testing.assert_allclose(retraced(checkpoint, logs).log_ratio, 0, atol=2e-3)
     assert np.mean((np.abs(logs.action[:, 0]) < 1) / 2 / np.exp(logs.log_prob)) == pytest.approx(1, abs=0.08)
 
 
-def test_a_greedy_replay_takes_the_actions_of_the_loaded_policy():
+def test_greedy_retracing_takes_the_actions_of_the_loaded_policy():
     keys = "env=random_envs:Wanderer", "env_args={continuous: true, camera: [24, 22, 3]}", *REMEMBERING
     checkpoint, _ = trained(*keys)
     evaluate(checkpoint, 10, 0, False, None, record=Path("played"))
-    target = replayed(checkpoint, read("played"), greedy=True)
+    target = retraced(checkpoint, read("played"), greedy=True)
     np.testing.assert_allclose(target.draws[:, 0], target.taken, atol=1e-4)
     assert target.log_ratio is None
 
@@ -151,11 +158,11 @@ def test_own_action_connectors_are_recorded_and_weigh_only_a_policy_with_the_sam
     checkpoint, collector = trained(*keys, "action_connectors=random_envs:CountSteps", updates=0)
     logs = recorded(collector, 1)
     assert logs.action[:, 0].tolist() == logs.time.tolist() != logs.choice[:, 0].tolist()
-    np.testing.assert_allclose(replayed(checkpoint, logs).log_ratio, 0, atol=1e-5)
+    np.testing.assert_allclose(retraced(checkpoint, logs).log_ratio, 0, atol=1e-5)
     plain, collector = trained(*keys, updates=0)
-    assert replayed(plain, logs).why_no_ratio == "the policy and the logs have different action connectors"
+    assert retraced(plain, logs).why_no_ratio == "the policy and the logs have different action connectors"
     with pytest.raises(InputError, match="remembers what it gave its action connectors"):
-        replayed(checkpoint, recorded(collector, 1, "plain"))
+        retraced(checkpoint, recorded(collector, 1, "plain"))
 
 
 def test_a_search_is_recorded_and_its_network_is_judged():
@@ -165,7 +172,7 @@ def test_a_search_is_recorded_and_its_network_is_judged():
     evaluate(checkpoint, 2, 0, False, None, record=Path("searched"))
     evaluate(checkpoint, 2, 0, True, None, simulations=0, record=Path("drawn"))
     assert read("searched").log_prob.tolist() == [0] * 10
-    target = replayed(checkpoint, read("drawn"))
+    target = retraced(checkpoint, read("drawn"))
     np.testing.assert_allclose(target.log_ratio, 0, atol=1e-5)
     np.testing.assert_array_equal(target.shares > 0, target.episodes.mask)
 

@@ -18,29 +18,29 @@ from distrl.offline.episodes import Episodes
 from distrl.offline.models.features import pooled
 from distrl.offline.target import AIM, DRAWS, NO_DENSITY, StepArrays, Target, certain_log_prob, shares_of
 from distrl.runtime.blueprint import Blueprint
+from distrl.runtime.config.schema import Config
 from distrl.runtime.judging.recorder import flat_actions, own_action_connectors, require_one_sided
 from distrl.runtime.storage.checkpoint import Checkpoint
+from distrl.runtime.trained import load_acting
 
 log = logging.getLogger(__name__)
 
 _VALUES_AT_ONCE = 1 << 23
 _MOST_SLOTS = 4096
+_LEAST_LOG_PROB = -100.0  # a logged action may be one that the policy never takes, and inputs are finite
 _OTHER_CONNECTORS = "the policy and the logs have different action connectors"
 
 
-class Replay:
+class Retracer:
     """Making one checks that the episodes fit the policy."""
 
     def __init__(self, checkpoint: Checkpoint, episodes: Episodes, greedy: bool) -> None:
         config, spaces = checkpoint.config, checkpoint.spaces
         require_one_sided(config, spaces, "It cannot be judged from logs")
         self._greedy, self._spaces = greedy, spaces
-        inputs = Blueprint(config, spaces, 1).views.inputs.acting | spaces.columns()
-        slots = min(_VALUES_AT_ONCE // sum(one.size for one in inputs.values()) + 1, _MOST_SLOTS)
-        self._parts = parts = Blueprint(config, spaces, min(slots, episodes.steps))
-        parts.load_statistics(checkpoint.statistics)
-        self._acting = parts.algorithm.acting(np.random.default_rng(0))
-        self._acting.load(checkpoint.policy)
+        slots = min(_fitting_slots(checkpoint), episodes.steps)
+        parts, self._acting = load_acting(checkpoint, slots, np.random.default_rng(0))
+        self._parts = parts
         self._window = Window(parts.views, parts.connectors, parts.slots)
         self._is_comparable = list(episodes.action_connectors) == own_action_connectors(config)
         if self._is_comparable and episodes.choice is not None:  # the connectors count as environment
@@ -48,8 +48,7 @@ class Replay:
         self._is_converted = bool(config.action_connectors) and not self._is_comparable
         self._values = ActionValues(spaces.action, config.rescale_actions)
         self._episodes = episodes = conformed(episodes, spaces)
-        self._observed = list(spaces.columns(without_mask=config.action_mask == "observation"))
-        self._require_columns()
+        self._require_columns(config)
 
     def target(self, rng: np.random.Generator, advance: Callable[[float], None]) -> Target:
         episodes, found, done = self._episodes, StepArrays(self._episodes), 0
@@ -91,11 +90,13 @@ class Replay:
         if is_first:
             window.clear()
             parts.connectors.clear()
-        obs = {name: episodes.obs[name][rows] for name in self._observed}
+        obs = {name: episodes.obs[name][rows] for name in parts.reader.columns}
         mask, logged = self._mask(rows), episodes.action[rows]
         inputs = window.inputs(parts.connectors.record(obs, slots), slots)
         action = self._values.to_policy(logged)
         distribution, columns = self._acting.retrace(inputs | mask, action)
+        if "log_prob" in window.noted:
+            columns = self._as_if_drawn(distribution, action) | columns
         if window.has_past:
             signals = {name: episodes.signals.get(key) for name, key in parts.signal_keys.items()}
             paid = take(
@@ -109,6 +110,12 @@ class Replay:
         if self._spaces.layout.continuous:
             seen[AIM] = distribution.best().astype(np.float32)
         return prefixed("seen", seen) | self._choices(distribution, logged, rng)
+
+    def _as_if_drawn(self, distribution: Distribution, action: Array) -> Arrays:
+        """For a view of `log_prob`, which acting notes in the policy's own terms and before any clipping."""
+        unclipped = np.zeros((len(action), self._spaces.layout.continuous), np.int8)
+        log_prob = distribution.log_prob(action, unclipped)
+        return {} if log_prob is None else {"log_prob": np.maximum(log_prob, _LEAST_LOG_PROB)}
 
     def _is_history(self, name: str) -> bool:
         """Whether an input holds more than the observation. Noise does not outlast the action it made."""
@@ -149,10 +156,11 @@ class Replay:
             return {MASK: self._episodes.mask[rows]}
         return {MASK: np.ones((len(rows), masks.size), bool), UNMASKED: np.ones(len(rows), bool)}
 
-    def _require_columns(self) -> None:
+    def _require_columns(self, config: Config) -> None:
         episodes, parts, noted = self._episodes, self._parts, self._window.noted
         fix = "Record the episodes with `distrl eval --record`, from a run with the same"
-        if self._is_converted and (parts.action_connectors.carries or noted & {"action", "noise"}):
+        chosen = parts.algorithm.columns(config.algorithm_settings, self._spaces.layout, config.network)
+        if self._is_converted and (parts.action_connectors.carries or noted & chosen.keys()):
             raise InputError(
                 f"The policy remembers what it gave its action connectors, which {episodes.source} does not "
                 f"say. {fix} action_connectors."
@@ -168,3 +176,11 @@ class Replay:
                 "Add a column %s.",
                 *(episodes.source, MASK),
             )
+
+
+def _fitting_slots(checkpoint: Checkpoint) -> int:
+    """Parts are built for a number of slots, and only built ones know how large a slot's inputs are."""
+    with checkpoint.blamed():
+        inputs = Blueprint(checkpoint.config, checkpoint.spaces, 1).views.inputs.acting
+    values = sum(one.size for one in (inputs | checkpoint.spaces.columns()).values())
+    return min(_VALUES_AT_ONCE // values + 1, _MOST_SLOTS)
