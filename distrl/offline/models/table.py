@@ -1,6 +1,7 @@
 """Fitted Q evaluation with a table, for logs with few distinct states. Each fit is then exact."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,13 @@ _MOST_SWEEPS = 20_000
 _SETTLED = 1e-9  # relative
 
 
-def table_states(problem: Problem, features: Features) -> Array | None:
-    """[step] each one's state, if a table suits the logs."""
+class States(NamedTuple):
+    of_steps: Array  # [step]
+    guessed_share: float
+
+
+def table_states(problem: Problem, features: Features) -> States | None:
+    """None unless a table suits the logs."""
     if (shares := problem.target.shares) is None:
         return None
     most = min(_MOST_CELLS // shares.shape[1], len(shares) // _FEWEST_VISITS)
@@ -31,8 +37,9 @@ def table_states(problem: Problem, features: Features) -> Array | None:
         if len(distinct) > most:
             return None
     elif features.is_one_category:  # a network would have nothing to carry from one state to another
-        return state
-    return state if _guessed_share(problem, state) <= _MOST_GUESSED else None
+        return States(state, _guessed_share(problem, state))
+    guessed = _guessed_share(problem, state)
+    return States(state, guessed) if guessed <= _MOST_GUESSED else None
 
 
 def _guessed_share(problem: Problem, state: Array) -> float:
@@ -69,8 +76,8 @@ def _means(group: Array, values: Array) -> Array:
     return means
 
 
-def fitted_table(problem: Problem, state: Array) -> Scores:
-    episodes, target = problem.episodes, problem.target
+def fitted_table(problem: Problem, states: States) -> Scores:
+    episodes, target, state = problem.episodes, problem.target, states.of_steps
     assert target.shares is not None
     policy = np.stack([np.bincount(state, one) for one in target.shares.T], 1)
     policy = policy / policy.sum(1, keepdims=True)
@@ -89,9 +96,7 @@ def fitted_table(problem: Problem, state: Array) -> Scores:
         has_converged &= has_settled or bool(problem.limit)
         fold_values[fold] = (table * policy).sum(1)[state[episodes.starts]].mean()
         problem.advance((fold + 1) / problem.folds)
-    return Scores(
-        q, v, fold_values, has_converged, "fitted Q evaluation with a table", _guessed_share(problem, state)
-    )
+    return Scores(q, v, fold_values, has_converged, "fitted Q evaluation with a table", states.guessed_share)
 
 
 def _by_steps_left(problem: Problem, rows: Array) -> dict[float, Array]:
