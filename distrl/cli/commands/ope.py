@@ -44,14 +44,15 @@ def ope(
 ) -> None:
     """Estimate a policy's value from logged episodes."""
     default_to_one_thread()
-    from distrl.cli import ope as report
+    from distrl.cli.ope import flags, text
+    from distrl.cli.ope.per_episode import require_writable, write_episodes
     from distrl.cli.stages import shown_stages
     from distrl.runtime.judging.hearing import Options, find_candidate, hear
 
-    dataset, names = report.dataset_and_estimators(words, estimator or ())
-    columns = report.column_names(column or ())
+    dataset, names = flags.dataset_and_estimators(words, estimator or ())
+    columns = flags.column_names(column or ())
     if per_episode:
-        report.require_writable(per_episode)
+        require_writable(per_episode)
     with results_only_on_stdout(), shown_stages() as stages:
         options = Options(names, gamma, folds, greedy, model, columns, skip_unfinished, seed=seed)
         judgements = hear(
@@ -59,9 +60,9 @@ def ope(
         )
     summaries = [one.summary for one in judgements]
     if as_json:
-        print(json.dumps(report.ranked(summaries) if len(summaries) > 1 else summaries[0]))
+        print(json.dumps(text.ranked(summaries) if len(summaries) > 1 else summaries[0]))
     else:
-        print(report.as_text(summaries), flush=True)
-    report.warn(summaries)
+        print(text.as_text(summaries), flush=True)
+    text.warn(summaries)
     if per_episode:
-        report.write_episodes(per_episode, judgements)
+        write_episodes(per_episode, judgements)

@@ -1,39 +1,15 @@
-"""What `distrl ope` reads from its flags, and what it prints."""
+"""What `distrl ope` prints."""
 
-import csv
 import logging
-import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from distrl.core.errors import InputError
+from distrl.core.printable import printable
 from distrl.offline.estimators import ESTIMATORS
-from distrl.offline.judgement import Judgement
 
 log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
-
-
-def dataset_and_estimators(words: Sequence[str], flagged: Sequence[str]) -> tuple[str, Sequence[str]]:
-    """A flag takes one value, so the rest of `--estimator dm dr` arrive among the arguments."""
-    others = [word for word in words if not (flagged and word.lower() in ESTIMATORS)] or [words[0]]
-    if len(others) > 1:
-        raise InputError(
-            f"Both '{others[0]}' and '{others[1]}' stand where the dataset does. Give one, with --policy "
-            f"before each policy, and estimators among {', '.join(ESTIMATORS)}."
-        )
-    names = [name for one in (*flagged, *words) if one is not others[0] for name in one.split(",")]
-    return others[0], names or ESTIMATORS
-
-
-def column_names(flags: Sequence[str]) -> dict[str, str]:
-    pairs = [flag.partition("=") for flag in flags]
-    for flag, (ours, _, theirs) in zip(flags, pairs, strict=True):
-        if not (ours and theirs):
-            raise InputError(f"--column is '{flag}', but should be our name and yours, such as reward=r.")
-    return {ours.strip().lower(): theirs for ours, _, theirs in pairs}
 
 
 def ranked(summaries: list[Summary]) -> Summary:
@@ -70,34 +46,7 @@ def as_text(summaries: list[Summary]) -> str:
         lines.append(f"The intervals of {', '.join(names)} cover {covers}. They do not cover {misses}.")
     if all(one[name]["v_gain"] is None for one in summaries for name in estimators):
         lines.append("There is no ratio, since the logs' return is not clearly positive. Use the difference.")
-    return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
-
-
-def require_writable(path: Path) -> None:
-    if path.exists():
-        raise InputError(f"--per-episode would overwrite {path}. Choose another name.")
-    if not path.parent.is_dir():
-        raise InputError(f"--per-episode is {path}, but there is no directory {path.parent}. Make it first.")
-
-
-def write_episodes(path: Path, judgements: list[Judgement]) -> None:
-    names = list(dict.fromkeys(name for one in judgements for name in one.episodes))
-    try:
-        with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
-            writer = csv.writer(file)
-            writer.writerow(["policy", *names])
-            for one in judgements:
-                blank = [math.nan] * one.summary["episodes"]
-                for row in zip(*(one.episodes.get(name, blank) for name in names), strict=True):
-                    writer.writerow(map(_cell, (one.summary["policy"], *row)))
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, str):  # a spreadsheet must not take it for a formula
-        return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
-    return "" if math.isnan(value) else value
+    return "\n".join(map(printable, lines))
 
 
 def _estimators(summary: Summary) -> list[str]:
