@@ -3,21 +3,29 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.core.errors import InputError
+from distrl.core.exporting import Tensors
 from distrl.core.spaces import (
     LARGEST_REAL_BOUND,
     ActionLayout,
     Actions,
     BoxActions,
     DiscreteActions,
+    MultiDiscreteActions,
     NestedActions,
 )
 from distrl.core.specs import Array, Arrays, Columns
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_Leaf = DiscreteActions | MultiDiscreteActions | BoxActions
+_Build = Callable[[Any], Any]  # from [env, value]
 
 
 class Clip(Connector):
@@ -37,6 +45,9 @@ class Clip(Connector):
     def action(self, actions: Array, carry: Arrays) -> Any:
         return np.minimum(np.maximum(actions, self._low), self._high)
 
+    def export_action(self, actions: "Tensor", carry: Tensors) -> Any:
+        return actions.maximum(actions.new_tensor(self._low)).minimum(actions.new_tensor(self._high))
+
 
 class Unsquash(Clip):
     """[-1, 1] to the bounds of each continuous value that has two. Clips as well."""
@@ -52,6 +63,10 @@ class Unsquash(Clip):
     def action(self, actions: Array, carry: Arrays) -> Any:
         return super().action(actions * self._radius + self._centre, carry)
 
+    def export_action(self, actions: "Tensor", carry: Tensors) -> Any:
+        stretched = actions * actions.new_tensor(self._radius) + actions.new_tensor(self._centre)
+        return super().export_action(stretched, carry)
+
 
 class Rebuild(Connector):
     """To the nesting, shapes, types and first values of the action space. Each leaf is still [env, ...]."""
@@ -59,28 +74,54 @@ class Rebuild(Connector):
     def setup(self, columns: Columns) -> Columns:
         if self.actions is not None:
             first_continuous = len(ActionLayout.of(self.actions).branches)
-            self._build = _builder(self.actions, itertools.count(), itertools.count(first_continuous))
+            self._build, self._export = (
+                _builder(self.actions, leaf, itertools.count(), itertools.count(first_continuous))
+                for leaf in (_array_leaf, _tensor_leaf)
+            )
         return columns
 
     def action(self, actions: Array, carry: Arrays) -> Any:
         return self._build(actions if actions.ndim == 2 else actions[:, None])
 
+    def export_action(self, actions: "Tensor", carry: Tensors) -> Any:
+        return self._export(actions if actions.ndim == 2 else actions[:, None])
 
-def _builder(space: Actions, choices: Iterator[int], continuous: Iterator[int]) -> Callable[[Array], Any]:
+
+def _builder(
+    space: Actions, leaf: Callable[[_Leaf, slice], _Build], choices: Iterator[int], continuous: Iterator[int]
+) -> _Build:
     """The iterators deal out the places of the discrete and of the continuous values."""
     if isinstance(space, NestedActions):
-        parts, keys = [_builder(part, choices, continuous) for part in space.parts], space.keys
+        parts, keys = [_builder(part, leaf, choices, continuous) for part in space.parts], space.keys
         if keys is None:
             return lambda flat: tuple(part(flat) for part in parts)
         return lambda flat: {key: part(flat) for key, part in zip(keys, parts, strict=True)}
+    count = 1 if isinstance(space, DiscreteActions) else math.prod(space.shape)
+    taken = list(itertools.islice(continuous if isinstance(space, BoxActions) else choices, count))
+    return leaf(space, slice(taken[0], taken[-1] + 1) if taken else slice(0))
+
+
+def _array_leaf(space: _Leaf, places: slice) -> _Build:
     if isinstance(space, DiscreteActions):
-        place, start = next(choices), space.start
+        place, start = places.start, space.start
         return lambda flat: flat[:, place].astype(np.int64) + start
-    taken = list(
-        itertools.islice(continuous if isinstance(space, BoxActions) else choices, math.prod(space.shape))
-    )
-    places, shape, dtype = slice(taken[0], taken[-1] + 1) if taken else slice(0), space.shape, space.dtype
+    shape, dtype = space.shape, space.dtype
     if isinstance(space, BoxActions):
         return lambda flat: flat[:, places].astype(dtype).reshape(len(flat), *shape)
     starts = np.array(space.starts)
     return lambda flat: (flat[:, places] + starts).astype(dtype).reshape(len(flat), *shape)
+
+
+def _tensor_leaf(space: _Leaf, places: slice) -> _Build:
+    """Choices are int64, and continuous values keep their type."""
+
+    def build(flat: "Tensor") -> "Tensor":
+        if isinstance(space, DiscreteActions):
+            return flat[:, places.start].long() + space.start
+        values = flat[:, places]
+        if not isinstance(space, BoxActions):
+            values = values.long()
+            values = values + values.new_tensor(space.starts)
+        return values.reshape(flat.shape[0], *space.shape)
+
+    return build

@@ -2,10 +2,14 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from distrl.core.exporting import Tensors
 from distrl.core.spaces import Actions
 from distrl.core.specs import Array, Arrays, Columns
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Connector:
@@ -43,6 +47,14 @@ class Connector:
 
     def action(self, actions: Array, carry: Arrays) -> Any:
         """For `action_connectors`."""
+        return actions
+
+    def export_observation(self, obs: Tensors, carry: Tensors) -> Tensors:
+        """`observation` on torch tensors, for `distrl export`."""
+        return obs
+
+    def export_action(self, actions: "Tensor", carry: Tensors) -> Any:
+        """`action` on torch tensors, for `distrl export`."""
         return actions
 
     def reward(self, steps: Arrays) -> Arrays:

@@ -1,7 +1,7 @@
 """Connectors for images. Bytes stay bytes."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -9,8 +9,12 @@ from pydantic import Field
 from distrl.connectors.connector import Connector
 from distrl.connectors.vectors import chosen_columns
 from distrl.core.errors import InputError
+from distrl.core.exporting import Tensors
 from distrl.core.settings import Count
 from distrl.core.specs import Array, Arrays, Column, Columns
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 
@@ -46,6 +50,10 @@ class ChannelOrder(Connector):
         moved = {name: obs[name].transpose(0, 2, 3, 1) for name in self._channels_first}
         return obs | moved | {name: obs[name][..., None] for name in self._grey}
 
+    def export_observation(self, obs: Tensors, carry: Tensors) -> Tensors:
+        moved = {name: obs[name].permute(0, 2, 3, 1) for name in self._channels_first}
+        return obs | moved | {name: obs[name][..., None] for name in self._grey}
+
     def _are_channels_first(self, shape: tuple[int, ...]) -> bool:
         if self._given_order == "auto":
             return shape[0] < shape[2] and shape[0] <= shape[1]
@@ -79,10 +87,20 @@ class _ImageConnector(Connector):
             changed[name] = pixels if obs[name].dtype.kind == "f" else np.rint(pixels).astype(obs[name].dtype)
         return obs | changed
 
+    def export_observation(self, obs: Tensors, carry: Tensors) -> Tensors:
+        changed = {}
+        for name in self._changed:
+            pixels = self._export_change(name, obs[name].float())
+            changed[name] = pixels if obs[name].is_floating_point() else pixels.round().to(obs[name].dtype)
+        return obs | changed
+
     def _shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         raise NotImplementedError
 
     def _change(self, name: str, pixels: Array) -> Array:
+        raise NotImplementedError
+
+    def _export_change(self, name: str, pixels: "Tensor") -> "Tensor":
         raise NotImplementedError
 
 
@@ -100,6 +118,9 @@ class Grayscale(_ImageConnector):
     def _change(self, name: str, pixels: Array) -> Array:
         grey: Array = pixels.reshape(-1, 3) @ _LUMA
         return grey.reshape(*pixels.shape[:3], 1)
+
+    def _export_change(self, name: str, pixels: "Tensor") -> "Tensor":
+        return pixels @ pixels.new_tensor(_LUMA[:, None])
 
 
 class Resize(_ImageConnector):
@@ -121,6 +142,11 @@ class Resize(_ImageConnector):
         shorter = (down @ pixels.reshape(count, height, -1)).reshape(-1, width, channels)
         narrower: Array = shorter.transpose(0, 2, 1).reshape(-1, width) @ across.T
         return narrower.reshape(count, len(down), channels, len(across)).transpose(0, 1, 3, 2)
+
+    def _export_change(self, name: str, pixels: "Tensor") -> "Tensor":
+        down, across = self._shares[name]
+        resized = pixels.new_tensor(down) @ pixels.permute(0, 3, 1, 2) @ pixels.new_tensor(across.T)
+        return resized.permute(0, 2, 3, 1)
 
 
 def _area_shares(old: int, new: int) -> Array:

@@ -4,6 +4,7 @@ import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.connectors.vectors import chosen_columns
+from distrl.core.exporting import Tensors
 from distrl.core.interfaces import Scaling
 from distrl.core.moments import Moments
 from distrl.core.settings import Positive
@@ -31,6 +32,11 @@ class Normalize(Connector):
         np.minimum(scaled, self._clip, out=scaled)
         np.maximum(scaled, -self._clip, out=scaled)
         return obs | {self.column: scaled}
+
+    def export_observation(self, obs: Tensors, carry: Tensors) -> Tensors:
+        values = obs[self.column]
+        scaled = (values - values.new_tensor(self._mean)) * values.new_tensor(self._scale)
+        return obs | {self.column: scaled.clamp(-self._clip, self._clip)}
 
     @property
     def scaling(self) -> Scaling:

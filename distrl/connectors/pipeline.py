@@ -44,6 +44,10 @@ class Pipeline:
         return [stage.name for stage in self._stages]
 
     @property
+    def stages(self) -> list[Stage]:
+        return list(self._stages)
+
+    @property
     def replayed(self) -> list[Connector]:
         """Those that change an observation after it is stored."""
         return [stage.connector for stage in self._replaying if stage.does("observation")]

@@ -7,6 +7,7 @@ import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.core.errors import InputError, suggest
+from distrl.core.exporting import Tensors
 from distrl.core.specs import Array, Arrays, Column, Columns, one_hot
 
 
@@ -47,6 +48,17 @@ class Preprocess(Connector):
         vector = {"obs": np.ascontiguousarray(pieces[0], np.float32)} if pieces else {}
         return vector | {new: obs[old] for old, new in self._kept.items()}
 
+    def export_observation(self, obs: Tensors, carry: Tensors) -> Tensors:
+        from distrl.connectors import tensors  # actors do without torch
+
+        pieces = [
+            tensors.one_hot(obs[name], column.choices, column.starts) if column.choices else obs[name]
+            for name, column in self._joined.items()
+            if column.size
+        ]
+        vector = {"obs": tensors.joined(pieces)} if pieces else {}
+        return vector | {new: obs[old] for old, new in self._kept.items()}
+
 
 class Flatten(Connector):
     """All columns into the vector `obs`, each value as it is. With `keys`, just those, each on its own."""
@@ -64,6 +76,13 @@ class Flatten(Connector):
     def observation(self, obs: Arrays, carry: Arrays) -> Arrays:
         flat = {name: obs[name].reshape(len(obs[name]), -1).astype(np.float32) for name in self._names}
         return {"obs": np.concatenate(list(flat.values()), axis=1)} if self._keys is None else obs | flat
+
+    def export_observation(self, obs: Tensors, carry: Tensors) -> Tensors:
+        from distrl.connectors.tensors import joined  # actors do without torch
+
+        if self._keys is None:
+            return {"obs": joined([obs[name] for name in self._names])}
+        return obs | {name: joined([obs[name]]) for name in self._names}
 
 
 def _as_vector(values: Array, column: Column) -> Array:

@@ -26,7 +26,7 @@ class TanhBySigmoid(torch.autograd.Function):
 
 def _tanh_on_amd(x: Tensor) -> Tensor:
     """torch leaves tanh to Intel's MKL, which there takes ten times as long as torch's own sigmoid."""
-    y: Tensor = TanhBySigmoid.apply(x) if x.is_cpu else x.tanh()
+    y: Tensor = TanhBySigmoid.apply(x) if x.is_cpu and not torch.jit.is_tracing() else x.tanh()
     return y
 
 

@@ -48,8 +48,7 @@ class ActionDistribution(nn.Module):
         branches, choices = len(self._layout.branches), sum(self._layout.branches)
         if not branches:
             return gaussian(output, self.log_std, action)
-        logits = output[:, :choices] if self._layout.continuous else output
-        logits = (logits if mask is None else logits.masked_fill(~mask, _FORBIDDEN)).t().contiguous()
+        logits = self._logits(output, mask).t().contiguous()
         if self._layout.is_one_choice:
             return categorical(logits, action)
         parts = (
@@ -64,3 +63,19 @@ class ActionDistribution(nn.Module):
             parts.append((log_probs.sum(0), entropies.sum(0)))
         log_prob, entropy = (sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True))
         return log_prob, entropy
+
+    def most_likely(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        """output [batch, size], mask [batch, choice] -> action [batch, ...]"""
+        if not self._layout.branches:
+            return output
+        logits = self._logits(output, mask)
+        if self._layout.is_one_choice:
+            return logits.argmax(1)
+        runs = zip(self._runs, logits.split([count * size for count, size in self._runs], 1), strict=True)
+        parts = [one.reshape(-1, count, size).argmax(2).float() for (count, size), one in runs]
+        means = [output[:, sum(self._layout.branches) :]] if self._layout.continuous else []
+        return torch.cat(parts + means, 1)
+
+    def _logits(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        logits = output[:, : sum(self._layout.branches)] if self._layout.continuous else output
+        return logits if mask is None else logits.masked_fill(~mask, _FORBIDDEN)

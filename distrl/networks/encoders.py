@@ -28,7 +28,9 @@ class Flat(nn.Module):
     def forward(self, inputs: Tensors) -> Tensor:
         pieces = []
         for name, scale in self._scales.items():
-            piece = inputs[name] if inputs[name].dim() == 2 else inputs[name].reshape(len(inputs[name]), -1)
+            piece = inputs[name]
+            if piece.dim() != 2:
+                piece = piece.reshape(piece.shape[0], -1)  # `len` would fix an exported file's batch size
             pieces.append(piece.float() if scale == 1 else piece * scale)
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 

@@ -24,7 +24,7 @@ class LSTM(nn.Module):
         """
         output, cell = state.chunk(2, 1)
         outputs = []
-        for t, projected in enumerate(self.input(inputs).split(len(state))):
+        for t, projected in enumerate(self.input(inputs).chunk(len(inputs) // len(state))):
             if t and continues is not None:
                 keep = continues[t * len(state) : (t + 1) * len(state), None]
                 output, cell = output * keep, cell * keep

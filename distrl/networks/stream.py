@@ -43,6 +43,11 @@ class Stream(MLP):
         )
         return torch.cat([features, recalled], 1), state
 
+    def step(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The outputs [env, output], and the memory's next state if there is one."""
+        features, state = self.recall(self.encoder(inputs), inputs, state)
+        return self(features), state
+
 
 class ActingStream:
     """A `Stream` on NumPy arrays, one step at a time."""
@@ -52,19 +57,27 @@ class ActingStream:
     ) -> None:
         with torch.random.fork_rng(devices=[]):  # an orthogonal start takes long, and `load` replaces it
             quick = settings.model_copy(update={"initializer": "variance_scaling"})
-            self._stream = Stream(inputs, outputs, quick, 1.0, layer_norm=layer_norm).requires_grad_(False)
+            self.module = Stream(inputs, outputs, quick, 1.0, layer_norm=layer_norm).requires_grad_(False)
 
     def load(self, weights: Arrays, name: str) -> None:
-        for key, tensor in itertools.chain(self._stream.named_parameters(), self._stream.named_buffers()):
+        for key, tensor in itertools.chain(self.module.named_parameters(), self.module.named_buffers()):
             if f"{name}.{key}" in weights:
                 tensor.copy_(torch.tensor(weights[f"{name}.{key}"]))
 
     @torch.no_grad()
     def __call__(self, inputs: Arrays, state: Array | None) -> tuple[Array, Array | None]:
         tensors = {name: _tensor(array) for name, array in inputs.items()}
-        encoded = self._stream.encoder(tensors)
-        features, after = self._stream.recall(encoded, tensors, None if state is None else _tensor(state))
-        return self._stream(features).numpy(), None if after is None else after.numpy()
+        output, after = self.module.step(tensors, None if state is None else _tensor(state))
+        return output.numpy(), None if after is None else after.numpy()
+
+
+def loaded_policy(
+    weights: Arrays, inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
+) -> Stream:
+    """The stream that `weights` call `policy`, frozen."""
+    stream = ActingStream(inputs, outputs, settings, layer_norm)
+    stream.load(weights, "policy")
+    return stream.module
 
 
 def _tensor(array: Array) -> Tensor:

@@ -28,7 +28,7 @@ _FLAG = Column((), "bool")
 class Blueprint:
     def __init__(self, config: Config, spaces: Spaces, slots: int | None = None) -> None:
         """`slots` is how many environments or agents act at once; by default, an actor's."""
-        self._config, self._spaces = config, spaces
+        self._config, self.spaces = config, spaces
         actor_slots = config.envs_per_actor * spaces.slots_per_env
         self.slots = slots or actor_slots
         self.connectors = build_connectors(config, spaces, self.slots, config.network.encoder != "none")
@@ -71,7 +71,7 @@ class Blueprint:
 
     def current_views(self) -> Views:
         """Over the connectors as they are now, which a user may have edited."""
-        return Views(self._wanted_views, self.connectors.columns, self._step_columns, self._spaces.layout)
+        return Views(self._wanted_views, self.connectors.columns, self._step_columns, self.spaces.layout)
 
     @property
     def fragment_spec(self) -> FragmentSpec:

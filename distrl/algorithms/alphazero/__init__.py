@@ -1,7 +1,7 @@
 """AlphaZero (Silver et al. 2018), for two-player games and for any environment that can be restored."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -13,9 +13,12 @@ from distrl.core.interfaces import Acting, Demand, Hardware, Learning, Sight, Ta
 from distrl.core.search import JointActions
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
-from distrl.core.specs import Columns
+from distrl.core.specs import Arrays, Columns
 from distrl.core.views import View
 from distrl.networks.settings import NetworkSettings
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _DEFAULT_ENVS = 32
 _WINDOW_BYTES = 1 << 30  # the default window stays below this
@@ -88,6 +91,11 @@ class AlphaZero:
 
     def acting(self, rng: np.random.Generator, place: float = 0.0) -> Acting:
         return AlphaZeroActing(self._settings, self._task, rng)
+
+    def exported(self, weights: Arrays) -> "nn.Module":
+        from distrl.algorithms.alphazero.network import ExportedPolicy
+
+        return ExportedPolicy(self._task, weights)
 
     def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning:
         from distrl.algorithms.alphazero.learning import AlphaZeroLearning  # actors do without torch

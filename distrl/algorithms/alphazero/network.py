@@ -1,13 +1,16 @@
 """The policy and the critic."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from distrl.algorithms.alphazero.layout import critic_inputs
 from distrl.core.interfaces import Task
+from distrl.core.search import JointActions
+from distrl.core.specs import MASK, Arrays
 from distrl.networks.encoders import Tensors
 from distrl.networks.own_encoder import OwnEncoder
-from distrl.networks.stream import Stream
+from distrl.networks.stream import Stream, loaded_policy
 
 _OUTPUT_GAIN = 0.01  # the first searches then follow the rewards, and not the first weights
 
@@ -33,3 +36,21 @@ class PolicyValue(nn.Module):
         if isinstance(encoder, OwnEncoder) and encoder.has_auxiliary_loss:
             auxiliary = encoder.auxiliary_loss(features, inputs)
         return output[:, : self._actions], value.tanh() if self._is_bounded else value, auxiliary
+
+
+class ExportedPolicy(nn.Module):
+    """The legal action that the network alone likes best."""
+
+    def __init__(self, task: Task, weights: Arrays) -> None:
+        super().__init__()
+        joint, branches = JointActions(task.actions), task.actions.branches
+        self.policy = loaded_policy(weights, task.inputs, joint.count + task.network.shared, task.network)
+        actions = joint.split(np.arange(joint.count))
+        in_mask = actions.reshape(joint.count, -1) + np.cumsum(branches) - branches  # [joint action, branch]
+        self._actions, self._in_mask = torch.tensor(actions), torch.tensor(in_mask).long()
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        logits = self.policy.step(inputs)[0][:, : len(self._actions)]
+        if MASK in inputs:
+            logits = logits.masked_fill(~inputs[MASK][:, self._in_mask].all(2), -torch.inf)
+        return {"action": self._actions[logits.argmax(1)]}

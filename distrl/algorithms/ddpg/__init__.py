@@ -1,7 +1,7 @@
 """DDPG (Lillicrap et al. 2016), TD3 (Fujimoto et al. 2018) and SAC (Haarnoja et al. 2018)."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -11,9 +11,12 @@ from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.interfaces import Acting, Demand, Hardware, Learning, Sight, Task
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
-from distrl.core.specs import Column, Columns
+from distrl.core.specs import Arrays, Column, Columns
 from distrl.core.views import View
 from distrl.networks.settings import NetworkSettings
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _DEFAULT_ENVS = 4
 _IMAGE_DEFAULTS = {"replay_size": 100_000, "batch_size": 64, "learning_rate": {"start": 3e-4, "end": 1e-4}}
@@ -80,6 +83,11 @@ class DDPG:
 
     def acting(self, rng: np.random.Generator, place: float = 0.0) -> Acting:
         return DDPGActing(self._settings, self._task, self._is_stochastic, rng, place)
+
+    def exported(self, weights: Arrays) -> "nn.Module":
+        from distrl.algorithms.ddpg.network import ExportedPolicy
+
+        return ExportedPolicy(self._settings, self._task, self._is_stochastic, weights)
 
     def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning:
         from distrl.algorithms.ddpg.learning import DDPGLearning  # actors do without torch

@@ -5,8 +5,10 @@ from torch import Tensor, nn
 
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.interfaces import Task
+from distrl.core.specs import Arrays
 from distrl.networks.dense import Dense, Layer, LayerOptions
-from distrl.networks.encoders import build_encoder
+from distrl.networks.encoders import Tensors, build_encoder
+from distrl.networks.stream import loaded_policy
 
 # Smaller than PPO's: values are not normalised, and start near zero.
 _HIDDEN_GAIN, _POLICY_GAIN, _CRITIC_GAIN = 1.0, 0.01, 0.1
@@ -63,6 +65,19 @@ class Policy(nn.Module):
         self.encoder = None if is_shared else build_encoder(task.inputs, task.network, dtype)
         sizes = (features, *task.network.hidden, outputs)
         self.dense = Dense(sizes, task.network, options, (_HIDDEN_GAIN, _POLICY_GAIN))
+
+
+class ExportedPolicy(nn.Module):
+    """The noise-free action, from the weights in the plain form that actors get."""
+
+    def __init__(self, settings: DDPGSettings, task: Task, is_stochastic: bool, weights: Arrays) -> None:
+        super().__init__()
+        self._size = task.actions.size
+        outputs, layer_norm = self._size * (1 + is_stochastic), settings.normalization == "layer"
+        self.policy = loaded_policy(weights, task.inputs, outputs, task.network, layer_norm)
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        return {"action": self.policy.step(inputs)[0][:, : self._size].tanh()}
 
 
 class Temperature(nn.Module):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -11,10 +11,13 @@ from distrl.algorithms.ppo.settings import PPOSettings
 from distrl.core.interfaces import Acting, Demand, Hardware, Learning, Sight, Task
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
-from distrl.core.specs import Column, Columns
+from distrl.core.specs import Arrays, Column, Columns
 from distrl.core.views import View
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import CONTINUES, LAST_ACTION, MEMORY
+
+if TYPE_CHECKING:
+    from torch import nn
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +92,11 @@ class PPO:
 
     def acting(self, rng: np.random.Generator, place: float = 0.0) -> Acting:
         return PPOActing(self._task, rng)
+
+    def exported(self, weights: Arrays) -> "nn.Module":
+        from distrl.algorithms.ppo.network import ExportedPolicy
+
+        return ExportedPolicy(self._task, weights)
 
     def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning:
         from distrl.algorithms.ppo.learning import PPOLearning  # actors do without torch

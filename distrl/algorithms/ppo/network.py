@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from distrl.algorithms.ppo.acting import policy_outputs, remembering_streams
 from distrl.core.interfaces import Task
-from distrl.core.specs import MASK
+from distrl.core.specs import MASK, Arrays
 from distrl.networks.distributions import ActionDistribution
 from distrl.networks.encoders import Tensors
 from distrl.networks.mlp import MLP
 from distrl.networks.own_encoder import OwnEncoder
 from distrl.networks.shapes import MEMORY
-from distrl.networks.stream import Stream
+from distrl.networks.stream import Stream, loaded_policy
 
 
 class Judgement(NamedTuple):
@@ -70,3 +70,25 @@ class ActorCritic(nn.Module):
             first_states = inputs[MEMORY][: len(features) // length]
             state = first_states.chunk(self._memories, 1)[0 if stream is self.policy else 1]
         return features, stream.hidden(stream.recall(features, inputs, state)[0])
+
+
+class ExportedPolicy(nn.Module):
+    """The noise-free action. No action depends on the critic, so its part of the memory stands still."""
+
+    def __init__(self, task: Task, weights: Arrays) -> None:
+        super().__init__()
+        self.policy = loaded_policy(weights, task.inputs, policy_outputs(task), task.network)
+        self.distribution = ActionDistribution(task.actions, 1.0).requires_grad_(False)
+        if task.actions.continuous:
+            self.distribution.log_std.copy_(torch.tensor(weights["distribution.log_std"]))
+        self._action_outputs, self._state_size = task.actions.size, 2 * task.network.memory
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        memory, mask = inputs.get(MEMORY), inputs.get(MASK)
+        output, state = self.policy.step(inputs, None if memory is None else memory[:, : self._state_size])
+        output = output[:, : self._action_outputs]
+        action = self.distribution.most_likely(output, mask)
+        chosen = {"action": action, "log_prob": self.distribution(output, action, mask)[0]}
+        if memory is not None and state is not None:
+            chosen["memory"] = torch.cat([state, memory[:, self._state_size :]], 1)
+        return chosen

@@ -1,0 +1,119 @@
+"""A pipeline's connectors in their exported forms, with what they carry as state."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrl.connectors.pipeline import Pipeline
+from distrl.connectors.stage import Stage, UsersStage
+from distrl.core.errors import InputError
+from distrl.core.exporting import Tensors
+from distrl.core.faults import blame
+from distrl.core.specs import Columns
+from distrl.export.state import State
+
+Method = Literal["observation", "action"]
+
+_TOLERANCE = 1e-3  # of a column's largest value
+_CARRIES = {"observation": "connectors", "action": "action_connectors"}
+
+
+class Stages:
+    def __init__(self, pipeline: Pipeline, method: Method) -> None:
+        self._method = method
+        self._stages = {index: stage for index, stage in enumerate(pipeline.stages) if stage.does(method)}
+        self.users = [stage.name for stage in self._stages.values() if isinstance(stage, UsersStage)]
+        if lacking := [stage.name for stage in self._stages.values() if not _is_exportable(stage, method)]:
+            raise InputError(
+                f"The connector {' and '.join(map(repr, lacking))} cannot be exported. Add the method "
+                f"export_{method}, which does on torch tensors what {method} does on arrays; if that works "
+                f"on both, write `export_{method} = {method}` in the class. The run needs no new training."
+            )
+
+    def __call__(self, batch: Any, state: State) -> Any:
+        for index, stage in self._stages.items():
+            place = f"{_CARRIES[self._method]}/{index}"
+            recalled = {
+                name: state.recall(f"{place}/{name}", _as_row(first))
+                for name, first in stage.connector.initial_carry().items()
+            }
+            carry = _copies(recalled)
+            with blame("connector", stage.name):
+                batch = self._through(stage, batch, carry)
+                for name, old in recalled.items():
+                    state.keep(f"{place}/{name}", torch.as_tensor(carry[name]).to(old.dtype).expand_as(old))
+        return batch
+
+    def _through(self, stage: Stage, batch: Any, carry: Tensors) -> Any:
+        method = getattr(stage.connector, f"export_{self._method}")
+        if not isinstance(stage, UsersStage):
+            return method(batch, carry)
+        before = _copies(carry)
+        if self._method == "observation":
+            result: Any = _conformed(method(_copies(batch), carry), stage.columns)
+        else:
+            result = _conformed_actions(method(batch.clone(), carry), batch)
+        if not torch.jit.is_tracing():
+            plain = getattr(stage.connector, self._method)(_arrays(batch), _arrays(before))
+            self._require_same(stage, result, plain)
+        return result
+
+    def _require_same(self, stage: Stage, exported: Any, plain: Any) -> None:
+        """Here, since a normaliser that clips, or a choice of action, could hide a difference later on."""
+        method = self._method
+        pairs = (
+            {"action": (exported, plain)}
+            if method == "action"
+            else {n: (exported[n], plain[n]) for n in exported}
+        )
+        for name, (tensor, array) in pairs.items():
+            found, expected = _arrays(tensor), np.asarray(array, float)
+            allowed = 1 if found.dtype == np.uint8 else _TOLERANCE * np.abs(expected).max(initial=0)
+            if not np.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True):
+                raise InputError(
+                    f"The connector '{stage.name}': export_{method}() and {method}() give different values "
+                    f"of '{name}' for the same input. Make them compute the same."
+                )
+
+
+def _is_exportable(stage: Stage, method: Method) -> bool:
+    """An exported form that a class inherits does not stand for a method that it overrides."""
+    kinds = (vars(kind) for kind in type(stage.connector).__mro__)
+    return f"export_{method}" in next(own for own in kinds if method in own or f"export_{method}" in own)
+
+
+def _as_row(value: Any) -> Tensor:
+    """In a type that every runtime knows."""
+    array = np.array(value)[None]
+    if array.dtype.name not in ("bool", "uint8"):
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+    return torch.tensor(array)
+
+
+def _copies(tensors: Tensors) -> Tensors:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def _arrays(tensors: Any) -> Any:
+    """A copy of a tensor, or of a dict of them."""
+    if isinstance(tensors, Tensor):
+        return tensors.numpy().copy()
+    return {name: _arrays(tensor) for name, tensor in tensors.items()}
+
+
+def _conformed_actions(result: Any, given: Tensor) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape != given.shape:
+        raise ValueError(f"export_action() should return a tensor of the shape {list(given.shape)}")
+    return result.to(given.dtype)
+
+
+def _conformed(result: Any, columns: Columns) -> Tensors:
+    if not isinstance(result, Mapping) or result.keys() != columns.keys():
+        raise ValueError(f"export_observation() should return a dict of {list(columns)}")
+    for name, column in columns.items():
+        if not isinstance(result[name], Tensor) or result[name].shape[1:] != column.shape:
+            raise ValueError(f"export_observation() should return '{name}' as a tensor with rows of {column}")
+    return {name: result[name].to(getattr(torch, column.dtype)) for name, column in columns.items()}

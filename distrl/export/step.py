@@ -1,0 +1,99 @@
+"""What an exported file computes: one step of each of a batch of episodes, as `Policy.act` takes it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distrl.core.errors import InputError
+from distrl.core.exporting import Exportable, Tensors
+from distrl.core.faults import blame
+from distrl.core.specs import MASK, Column, is_observation
+from distrl.export.interface import Interface, Port, action_ports, leaf_at, observed_ports
+from distrl.export.past import Past
+from distrl.export.samples import sampled
+from distrl.export.stages import Stages
+from distrl.export.state import State
+from distrl.runtime.blueprint import Blueprint
+from distrl.runtime.storage.checkpoint import Checkpoint
+
+_TRIAL_ROWS, _TRIAL_STEPS = 2, 3
+
+
+class Step(nn.Module):
+    """From the interface's inputs to its outputs, both in order."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        config = checkpoint.config
+        parts = Blueprint(config, checkpoint.spaces, 1)
+        parts.load_statistics(checkpoint.statistics)
+        if not isinstance(parts.algorithm, Exportable):
+            raise InputError(
+                f"The algorithm '{config.algorithm}' does not offer export. Give its class the method "
+                "exported(weights), which returns a torch module that does what its acting half's exploit "
+                "does; or act with distrl.load_policy."
+            )
+        self._connectors = Stages(parts.connectors, "observation")
+        self._action_connectors = Stages(parts.action_connectors, "action")
+        self._views, self._spaces = parts.views, parts.spaces
+        self._algorithm_name = config.algorithm
+        self.network = parts.algorithm.exported(checkpoint.policy).eval().requires_grad_(False)
+        self.users_connectors = self._connectors.users + self._action_connectors.users
+        self.interface = Interface(observed_ports(parts), action_ports(checkpoint.spaces.action))
+        self.interface = replace(self.interface, state=self._find_state())
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        interface = self.interface
+        count, names = len(interface.observed), [str(port.path[0]) for port in interface.state]
+        state = State(dict(zip(names, tensors[count:], strict=True)), tensors[0].shape[0])
+        actions = self._act(dict(zip(interface.observed, tensors[:count], strict=True)), state)
+        return *actions, *(state.kept[name] for name in names)
+
+    def example(self, rows: int) -> Tensors:
+        """Inputs for the first step of some episodes."""
+        drawn = sampled(self.interface.observed, self._spaces, rows)
+        return {
+            name: torch.from_numpy(
+                drawn[name] if name in drawn else np.zeros((rows, *port.shape), port.dtype)
+            )
+            for name, port in self.interface.inputs.items()
+        }
+
+    def _act(self, observed: Tensors, state: State) -> list[Tensor]:
+        obs = {name: one for name, one in observed.items() if is_observation(name)}
+        mask = {MASK: observed[MASK]} if MASK in observed else {}
+        rewards = {name: one for name, one in observed.items() if name not in obs | mask}
+        past = Past(self._views, state)
+        inputs = past.inputs(self._connectors(obs, state), rewards) | mask
+        with blame("algorithm", self._algorithm_name):
+            chosen = self.network(inputs)
+            action = _checked_action(chosen, self._spaces.layout.column)
+        past.note(chosen | mask | {"valid": torch.ones(state.rows)})
+        ports = self.interface.actions.values()
+        if any(port.dtype == "float64" for port in ports):  # float32 could not hold their bounds
+            action = action.double()
+        sent = self._action_connectors(action, state)
+        return [leaf_at(sent, port.path).to(getattr(torch, port.dtype)) for port in ports]
+
+    @torch.no_grad()
+    def _find_state(self) -> tuple[Port, ...]:
+        """By taking a few steps, in which each of the user's connectors is also checked."""
+        state = State({}, _TRIAL_ROWS)
+        for seed in range(_TRIAL_STEPS):
+            state = State(state.kept, _TRIAL_ROWS)
+            drawn = sampled(self.interface.observed, self._spaces, _TRIAL_ROWS, seed)
+            self._act({name: torch.from_numpy(values) for name, values in drawn.items()}, state)
+        return tuple(
+            Port("state", (name,), tuple(kept.shape[1:]), kept.numpy().dtype.name)
+            for name, kept in state.kept.items()
+        )
+
+
+def _checked_action(chosen: object, column: Column) -> Tensor:
+    action = chosen.get("action") if isinstance(chosen, Mapping) else None
+    if not isinstance(action, Tensor) or action.shape[1:] != column.shape:
+        raise ValueError(f"its exported module should return a dict whose 'action' has rows of {column}")
+    return action.to(getattr(torch, column.dtype))
