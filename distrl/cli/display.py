@@ -71,7 +71,10 @@ def _describe(config: Config, figures: Figures) -> str:
     result = "return -" if figures["mean_return"] is None else f"return {figures['mean_return']:.1f}"
     if figures.get("eval_score") is not None:
         result = f"score {figures['eval_score']:.2f}"
+    actors = f"actors {figures['actors_connected']}"
+    if (figures.get("learner_ranks") or 1) > 1:  # a rank knows only its own
+        actors += f" on this rank of {figures['learner_ranks']}"
     return (
         f"{figures['env_steps']:,}/{config.steps:,}  {result}  "
-        f"{figures.get('steps_per_second') or 0:,.0f}/s  actors {figures['actors_connected']}"
+        f"{figures.get('steps_per_second') or 0:,.0f}/s  {actors}"
     )

@@ -1,10 +1,13 @@
 """`distrl check` and `distrl presets`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from distrl.cli.terminal import results_only_on_stdout
+
+if TYPE_CHECKING:
+    from distrl.runtime.config.sources import Given
 
 ConfigArguments = Annotated[
     list[str] | None,
@@ -15,21 +18,18 @@ ConfigArguments = Annotated[
 
 
 def check(arguments: ConfigArguments = None) -> None:
-    """Validate a config, try its environment, and print the resolved config."""
-    from distrl.runtime.config import yaml_text
-    from distrl.runtime.config.sources import from_command_line
-    from distrl.runtime.rehearsal import rehearse
+    """Validate a config, try its environment, and print the resolved config. For a grid, each cell's."""
+    from distrl.runtime.config.grid import Grid, plan
 
-    with results_only_on_stdout():
-        config, parts = rehearse(from_command_line(arguments or []))
-    print(yaml_text.dump(config.plain()), end="")
-    inputs = ", ".join(f"{name} {column}" for name, column in parts.views.inputs.acting.items())
-    for comment in (
-        f"To the policy: {parts.connectors}",
-        f"Its inputs: {inputs}",
-        f"Back: {parts.action_connectors}",
-    ):
-        print("#", "".join(filter(str.isprintable, comment)))
+    asked = plan(arguments or [])
+    if not isinstance(asked, Grid):
+        print(_rehearsed(asked), end="")
+        return
+    documents = []
+    for cell in asked.cells:
+        with cell.named_in_errors():
+            documents.append(f"--- {_comment(cell.label)}{_rehearsed(cell.given)}")
+    print(*documents, sep="", end="")
 
 
 def presets() -> None:
@@ -38,3 +38,18 @@ def presets() -> None:
 
     for name, path in sources.presets().items():
         print(f"{name:<22}{path.read_text().splitlines()[0].removeprefix('# ')}")
+
+
+def _rehearsed(given: "Given") -> str:
+    from distrl.runtime.config import yaml_text
+    from distrl.runtime.rehearsal import rehearse
+
+    with results_only_on_stdout():
+        config, parts = rehearse(given)
+    inputs = ", ".join(f"{name} {column}" for name, column in parts.views.inputs.acting.items())
+    notes = f"To the policy: {parts.connectors}", f"Its inputs: {inputs}", f"Back: {parts.action_connectors}"
+    return yaml_text.dump(config.plain()) + "".join(map(_comment, notes))
+
+
+def _comment(text: str) -> str:
+    return f"# {''.join(filter(str.isprintable, text))}\n"

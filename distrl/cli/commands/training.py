@@ -9,6 +9,7 @@ import typer
 import distrl
 from distrl.cli.commands.configs import ConfigArguments
 from distrl.cli.threads import leave_cores_to_torch
+from distrl.core.errors import InputError
 
 if TYPE_CHECKING:
     from distrl.runtime.config.sources import Given
@@ -19,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def train(arguments: ConfigArguments = None) -> None:
-    """Run the learner and its actors on this machine. The same command resumes."""
+    """Run the learner and its actors on this machine. The same command resumes.
+
+    Lists such as seed=0,1,2 or ppo.epochs=4,10 make a grid: one run for each combination.
+    """
     _learn(arguments or [], local_actors=True)
 
 
@@ -48,11 +52,20 @@ def run_with_display(given: "Given", local_actors: bool, place: "Place | None" =
 
 def _learn(arguments: list[str], local_actors: bool) -> None:
     leave_cores_to_torch()
-    from distrl.runtime.config.sources import from_command_line
+    from distrl.runtime.config.grid import Grid, plan
     from distrl.runtime.place import Place
 
-    place = Place.from_environment()
-    run = run_with_display(from_command_line(arguments), local_actors, place)
+    place, asked = Place.from_environment(), plan(arguments)
+    if isinstance(asked, Grid):
+        if not local_actors or place.size > 1:
+            raise InputError(
+                f"A list of values makes a grid of {len(asked.cells)} runs, which only `distrl train` with "
+                f"one learner can do. Give one value for each key, such as {asked.cells[0].label}."
+            )
+        from distrl.cli.grid import train_grid
+
+        raise typer.Exit(train_grid(asked))
+    run = run_with_display(asked, local_actors, place)
     if place.rank:
         return
     summary = run.summary

@@ -16,6 +16,7 @@ _PRESETS = Path(__file__).with_name("presets")
 _TEXT_KEYS = ("env", "run_dir", "init_from", "metrics_host")  # run_dir=007 names a directory, not a number
 
 Tree = dict[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -29,36 +30,45 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"), key=lambda path: path.stem)}
 
 
-def gather(config: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: Mapping[str, Any]) -> Given:
-    on_top = _nest(overrides)
+def gather(config: Source, overrides: Mapping[str, Any]) -> Given:
+    return gather_each(config, [overrides])[0]
+
+
+def gather_each(config: Source, alternatives: Iterable[Mapping[str, Any]]) -> list[Given]:
+    """One config under each set of overrides. It is read once, as it may be a pipe."""
     if config is None or isinstance(config, Mapping):
-        return Given(merged(_nest(config or {}), on_top))
+        return [Given(merged(_nest(config or {}), _nest(overrides))) for overrides in alternatives]
     name = os.fspath(config)
-    keys, path = _read(name), Path(os.path.expanduser(name))
-    if path.name == "config.yaml" and path.with_name("checkpoints").is_dir():
-        # A run's own config resumes the run it lies in, which may have been moved or copied.
-        keys["run_dir"] = str(path.parent)
-        if "actors" in on_top:
-            keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number
-    return Given(merged(keys, on_top), name, frozenset(flattened(on_top)))
+    keys = _read(name)
+    return [_over_file(keys, name, _nest(overrides)) for overrides in alternatives]
 
 
 def from_command_line(arguments: Iterable[str]) -> Given:
     """`[CONFIG] [key=value ...]`"""
+    config, texts = split_arguments(arguments)
+    return gather(config, {key: read_value(key, text) for key, text in texts.items()})
+
+
+def split_arguments(arguments: Iterable[str]) -> tuple[str | None, dict[str, str]]:
+    """The config's name, and the text of each override."""
     config = None
-    overrides: Tree = {}
+    texts: dict[str, str] = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if equals and key and not os.path.isfile(argument):
-            overrides.pop(key, None)  # the last one wins, and keeps its place in the order
-            overrides[key] = text if key in _TEXT_KEYS else yaml_text.parse(text, f"The value of {key}")
+            texts.pop(key, None)  # the last one wins, and keeps its place in the order
+            texts[key] = text
         elif config is None:
             config = argument
         else:
             raise InputError(
                 f"'{argument}' is not key=value, and '{config}' is already the config. Give one."
             )
-    return gather(config, overrides)
+    return config, texts
+
+
+def read_value(key: str, text: str) -> Any:
+    return text if key in _TEXT_KEYS else yaml_text.parse(text, f"The value of {key}")
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> Tree:
@@ -76,6 +86,16 @@ def flattened(tree: Mapping[str, Any], prefix: str = "") -> Tree:
             flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
         )
     return flat
+
+
+def _over_file(keys: Tree, name: str, on_top: Tree) -> Given:
+    path = Path(os.path.expanduser(name))
+    if path.name == "config.yaml" and path.with_name("checkpoints").is_dir():
+        # A run's own config resumes the run it lies in, which may have been moved or copied.
+        keys = keys | {"run_dir": str(path.parent)}
+        if "actors" in on_top:
+            keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number
+    return Given(merged(keys, on_top), name, frozenset(flattened(on_top)))
 
 
 def _nest(keys: Mapping[Any, Any]) -> Tree:

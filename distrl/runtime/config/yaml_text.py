@@ -77,6 +77,18 @@ def parse(text: str, origin: str) -> Any:
     return documents[0] if documents else None
 
 
+def split_values(text: str) -> list[str]:
+    """`1,[2,3],'a,b'` has three. Text that is no such row of values stays whole."""
+    row = f"[{text}]"
+    try:
+        nodes = yaml.compose(row, _Loader).value
+    except (yaml.YAMLError, RecursionError):
+        return [text]
+    if len(nodes) < 2 or not all(isinstance(node, yaml.Node) for node in nodes):
+        return [text]
+    return [row[node.start_mark.index : node.end_mark.index] for node in nodes]
+
+
 def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 

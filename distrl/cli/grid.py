@@ -1,0 +1,133 @@
+"""`distrl train` on a grid: checks every cell, trains them in turn, and sums them up."""
+
+import contextlib
+import gc
+import logging
+import os
+import shlex
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from distrl.cli.display import live_display
+from distrl.core.errors import DistrlError, InputError, RunError
+from distrl.runtime.config.grid import Cell, Grid
+from distrl.runtime.config.resolution import Request
+from distrl.runtime.launcher import require_launchable
+from distrl.runtime.storage.directory import RunDirectory
+from distrl.runtime.training import Interrupted, run_learner
+
+log = logging.getLogger(__name__)
+
+Summary = dict[str, Any]
+
+_STOP_SIGNALS = {getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP")}
+_COLUMNS = {  # a summary's key: its heading and format
+    "status": ("status", ""),
+    "env_steps": ("steps", ","),
+    "mean_return": ("return", ",.2f"),
+    "eval_return": ("evaluation", ",.2f"),
+    "eval_score": ("score", ".2f"),
+    "wall_seconds": ("seconds", ",.1f"),
+}
+
+
+def train_grid(grid: Grid) -> int:
+    """Returns the exit status."""
+    for cell in grid.cells:
+        with cell.named_in_errors():
+            _require_trainable(cell)
+    summaries: list[Summary] = [{"status": "not run"} for _ in grid.cells]
+    try:
+        with _noting_signals() as stop_signal:
+            for number, cell in enumerate(grid.cells):
+                log.info("Run %d of %d: %s", number + 1, len(grid.cells), cell.label)
+                summaries[number] = {"status": "interrupted"}
+                summaries[number] = _train(cell)
+                gc.collect()  # or a run's replay could still be held while the next fills its own
+                if stopped_by := stop_signal():
+                    break
+    except KeyboardInterrupt:  # before a run has anything to save, or for the second time
+        stopped_by = signal.SIGINT
+    with contextlib.suppress(OSError):  # the terminal is gone
+        print(_table(grid.cells, summaries), flush=True)
+        print(f"\nTo compare them: distrl report {_as_argument(str(grid.directory))}", flush=True)
+    if any(summary["status"] in ("interrupted", "not run") for summary in summaries):
+        log.info("The grid is stopped. The same command resumes it.")
+        return 128 + (stopped_by or signal.SIGINT)
+    if failed := sum(summary["status"] != "finished" for summary in summaries):
+        log.error("%d of %d runs failed. The same command tries them again.", failed, len(summaries))
+        return RunError.exit_status
+    return 0
+
+
+def _require_trainable(cell: Cell) -> None:
+    request = Request(cell.given)
+    directory = RunDirectory(request.run_dir)
+    nearest = next(path for path in directory.path.absolute().parents if os.path.exists(path))
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file. Choose another run_dir.")
+    stored = directory.resume_point()
+    config = request.resumed(stored.config, stored.spaces) if stored else request.new_run
+    require_launchable(config.actors, config.actor_metrics_port)
+    if isinstance(config.record, str):
+        raise InputError(
+            f"every run would record to {config.record}. With record=true each has its own file."
+        )
+
+
+def _train(cell: Cell) -> Summary:
+    try:
+        with live_display() as display:
+            return run_learner(
+                cell.given, local_actors=True, started=time.monotonic(), display=display
+            ).summary
+    except Interrupted as stopped:
+        return stopped.run.summary
+    except DistrlError as error:
+        log.error("%s failed: %s", cell.label, error)
+    except Exception:  # whatever the fault, the other cells may not have it
+        log.error("%s failed:\n%s", cell.label, traceback.format_exc().rstrip())
+    return RunDirectory(cell.given.keys["run_dir"]).summary() | {"status": "failed"}
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[Callable[[], int | None]]:
+    """A run takes the signals itself, and keeps quiet about one that comes as it finishes or fails."""
+
+    def stop_signal() -> int | None:
+        with contextlib.suppress(BlockingIOError):
+            while numbers := reader.recv(4096):
+                if stops := _STOP_SIGNALS.intersection(numbers):
+                    return stops.pop()
+        return None
+
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        reader.setblocking(False)
+        writer.setblocking(False)
+        before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        try:
+            yield stop_signal
+        finally:
+            signal.set_wakeup_fd(before)
+
+
+def _table(cells: Sequence[Cell], summaries: Sequence[Summary]) -> str:
+    columns = [["run", *("".join(filter(str.isprintable, cell.label)) for cell in cells)]]
+    for key, (heading, form) in _COLUMNS.items():
+        values = [summary.get(key) for summary in summaries]
+        if any(value is not None for value in values):
+            columns.append([heading, *("-" if value is None else format(value, form) for value in values)])
+    aligned = [
+        [(text.ljust if place < 2 else text.rjust)(max(map(len, column))) for text in column]
+        for place, column in enumerate(columns)
+    ]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*aligned, strict=True))
+
+
+def _as_argument(path: str) -> str:
+    return shlex.quote(f"./{path}" if path.startswith("-") else path)

@@ -1,0 +1,108 @@
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+from commands import rows, summary
+
+from distrl.cli.commands.configs import check
+from distrl.cli.commands.training import learner, train
+from distrl.core.errors import InputError
+from distrl.runtime.reporter import Reporter
+
+SMALL = ["actors=1", "envs_per_actor=1", "ppo.rollout_length=16", "steps=48", "compile=eager", "run_dir=g"]
+
+
+def exit_status(*arguments):
+    with pytest.raises(typer.Exit) as ending:
+        train([*SMALL, *arguments])
+    return ending.value.exit_code
+
+
+def statuses(capsys):
+    table, _, advice = capsys.readouterr().out.partition("\n\n")
+    assert advice == "To compare them: distrl report g\n"
+    return [line.split("  ", 1)[1].strip().split("  ")[0] for line in table.splitlines()[1:]]
+
+
+def press_ctrl_c_once(monkeypatch, at_step):
+    report = Reporter.report
+
+    def report_and_press(reporter, last=False):
+        report(reporter, last)
+        if reporter._progress.env_steps == at_step:
+            monkeypatch.setattr(Reporter, "report", report)
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Reporter, "report", report_and_press)
+
+
+def test_ctrl_c_stops_the_grid_and_the_same_command_does_what_is_left(monkeypatch, capsys):
+    command = "env=CartPole-v1", "vectorize=false", "deterministic=true", "seed=0,1"
+    handler = signal.getsignal(signal.SIGINT)
+
+    press_ctrl_c_once(monkeypatch, at_step=16)
+    assert (exit_status(*command), statuses(capsys)) == (130, ["interrupted", "not run"])
+    assert summary("g/seed=0")["env_steps"] == 16
+
+    press_ctrl_c_once(monkeypatch, at_step=48)  # too late to stop that run
+    assert (exit_status(*command), statuses(capsys)) == (130, ["finished", "not run"])
+    assert [row["env_steps"] for row in rows("g/seed=0")] == [16, 32, 48]
+    finished = summary("g/seed=0")
+
+    assert (exit_status(*command), statuses(capsys)) == (0, ["finished", "finished"])
+    assert summary("g/seed=0") == finished
+    assert signal.getsignal(signal.SIGINT) is handler
+
+    train([*SMALL, *command, "seed=1", "run_dir=alone"])  # a cell learns what it would outside a grid
+    in_grid, alone = ([row["value_loss"] for row in rows(one)] for one in ("g/seed=1", "alone"))
+    assert in_grid == alone != [row["value_loss"] for row in rows("g/seed=0")]
+
+
+def test_a_failed_cell_does_not_keep_the_next_from_running(capsys, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert exit_status("env=CartPole-v1", f"metrics_port={port},0") == 1
+    assert statuses(capsys) == ["failed", "finished"]
+    assert f"metrics_port={port} failed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["env=CartPole-v1,CartPol-v1"], "cell env=CartPol-v1: .*Did you mean"),
+        (["env=CartPole-v1", "gamma=0,99"], "cell gamma=99: gamma is 99"),
+        (["env=CartPole-v1", "actors=1,300"], "cell actors=300: .*at most 256"),
+        (["env=CartPole-v1", "seed=0,1", "record=all.distrl"], "record=true"),
+        (["env=CartPole-v1", "seed=0,1", f"run_dir={__file__}"], "is a file"),
+    ],
+)
+def test_one_bad_cell_keeps_all_from_starting(arguments, message):
+    with pytest.raises(InputError, match=message):
+        train([*SMALL, *arguments])
+    assert not os.path.exists("g")
+
+
+def test_a_cell_whose_directory_is_taken_keeps_all_from_starting():
+    Path("g/seed=1").mkdir(parents=True)
+    Path("g/seed=1/metrics.jsonl").touch()
+    with pytest.raises(InputError, match="cell seed=1"):
+        train([*SMALL, "env=CartPole-v1", "seed=0,1"])
+    assert os.listdir("g") == ["seed=1"]
+
+
+def test_a_learner_refuses_a_grid():
+    with pytest.raises(InputError, match=r"only `distrl train`.* such as seed=0"):
+        learner(["env=CartPole-v1", "seed=0,1"])
+
+
+def test_check_prints_each_cells_config(capsys):
+    check([*SMALL, "env=CartPole-v1", "network.hidden=[4],[8,8]"])
+    configs = yaml.safe_load_all(capsys.readouterr().out)
+    assert [(one["network"]["hidden"], Path(one["run_dir"]).name) for one in configs] == [
+        ([4], "network.hidden=4"),
+        ([8, 8], "network.hidden=8_8"),
+    ]
