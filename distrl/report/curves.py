@@ -29,13 +29,13 @@ _OF_THE_RUN = (
 )
 _BOOKKEEPING = ("format", "native_step", "replay_fill")
 _OF_BANDS = (
-    "A group's bold line is the mean of its runs, and the band its 95% interval, as far as all reach. "
+    "A bold line is the mean of the same runs as above, and the band its 95% interval, as far as all reach. "
     "Thin lines are single runs."
 )
 _CLOCKS: tuple[Clock, ...] = ("env_steps", "run_seconds")
 
 
-def environment_section(groups: Sequence[Group]) -> Markup:
+def environment_section(heading: str, groups: Sequence[Group]) -> Markup:
     drawn = _best(groups)
     styled = [(group, f"k{n} c{n % COLOURS} d{n // COLOURS}") for n, group in enumerate(drawn)]
     results = [
@@ -47,7 +47,7 @@ def environment_section(groups: Sequence[Group]) -> Markup:
     cut = f"These are the {len(drawn)} of its {len(groups)} groups that have the highest training return."
     return tag(
         "section",
-        tag("h2", groups[0].env),
+        tag("h2", heading),
         tag("p", _OF_BANDS, class_="hint") if any(len(group.runs) > 1 for group in drawn) else None,
         tag("p", cut, class_="hint") if len(drawn) < len(groups) else None,
         tag("div", (_legend_entry(*one) for one in styled), class_="legend"),
@@ -75,8 +75,11 @@ def _legend_entry(group: Group, style: str) -> Markup:
 def _series(styled: Sequence[tuple[Group, str]], metric: str, clock: Clock = "env_steps") -> list[Series]:
     series = []
     for group, style in styled:
-        if curves := {run.name: curve for run in group.runs if (curve := run.history.curve(metric, clock))}:
-            series.append(Series(group.name, style, curves))
+        others = {run.name: curve for run in group.runs if (curve := run.history.curve(metric, clock))}
+        averaged = {run.name: others.pop(run.name) for run in group.counted if run.name in others}
+        if averaged or others:
+            end = max(run.history.last(clock) or 0.0 for run in group.runs)
+            series.append(Series(group.name, style, averaged, others, end))
     return series
 
 
@@ -90,9 +93,7 @@ def _other_metrics(styled: Sequence[tuple[Group, str]]) -> Content:
     constant = []
     for name, meaning in sorted(sharing, key=lambda metric: _place(metric[0]))[:MAX_CHARTS]:
         series = _series(sharing[name, meaning], name)
-        ends = {
-            end for one in series for curve in one.curves.values() for end in (curve.y.min(), curve.y.max())
-        }
+        ends = {end for one in series for curve in one.curves() for end in (curve.y.min(), curve.y.max())}
         if len(ends) == 1:
             constant.append(f"{name} = {ends.pop():.4g}")
         elif ends:

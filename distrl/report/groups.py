@@ -43,12 +43,15 @@ def group_seeds(runs: Sequence[StoredRun]) -> list[Group]:
     members: dict[object, list[StoredRun]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: _natural(str(run.config.get("seed")))):
         members[frozenset(_keys(run.config).items()) or run.path].append(run)
+    has_one_algorithm = len({str(run.config["algorithm"]) for run in runs if "algorithm" in run.config}) == 1
     by_env: dict[str, list[Group]] = defaultdict(list)
     for alike in members.values():
         keys = _keys(alike[0].config)
         env = keys.get("env", "unknown environment")
         by_env[env].append(Group(env, keys.get("algorithm", alike[0].name), keys, alike))
     named = [group for groups in by_env.values() for group in _named(groups)]
+    if has_one_algorithm:  # it need not lead every name
+        named = [replace(one, name=one.name.removeprefix(f"{one.keys.get('algorithm')} ")) for one in named]
     return sorted(named, key=lambda group: (_natural(group.env), _natural(group.name)))
 
 

@@ -14,8 +14,8 @@ from distrl.report.runs import MAX_ROWS, StoredRun
 _OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="distrl">'
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _OF_SEEDS = (
-    "Runs that differ only in seed form a group. Its figures are means over the runs that have finished, or "
-    "over all while none has, and ± is the 95% interval of that mean by Student's t."
+    "Runs that differ only in seed form a group. Its figures are means of the latest values, over the "
+    "runs that have finished or over all while none has. ± is the mean's 95% interval, by Student's t."
 )
 _OF_TIME = "The side that seldom waits sets the pace. Start-up is not counted, here or in the wall time."
 
@@ -25,6 +25,8 @@ def render(runs: Sequence[StoredRun]) -> str:
     by_env = [list(alike) for _, alike in itertools.groupby(groups, key=lambda group: group.env)]
     title = groups[0].env if len(by_env) == 1 else f"{len(by_env)} environments"
     count = "1 run" if len(runs) == 1 else f"{len(runs)} runs"
+    if algorithms := ", ".join(sorted({one.keys["algorithm"] for one in groups if "algorithm" in one.keys})):
+        count += f" of {algorithms}"
     has_seeds = len(groups) < len(runs)
     head = (
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
@@ -37,7 +39,7 @@ def render(runs: Sequence[StoredRun]) -> str:
         tag("h1", title),
         _hint(f"{count}, as of {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}"),
         _section("Results", _hint(_OF_SEEDS) if has_seeds else None, tables.results(groups), _notes(groups)),
-        map(environment_section, by_env),
+        (environment_section("Learning curves" if len(by_env) == 1 else one[0].env, one) for one in by_env),
         _section("Where the time went", _hint(_OF_TIME), spent)
         if (spent := tables.time_spent(groups))
         else None,

@@ -36,8 +36,10 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 def band(curves: Sequence[Curve], points: int) -> Band | None:
     """Over the stretch that all the curves cover: a mean of those that are left would jump as each ends."""
+    if len(curves) < 2:
+        return None
     start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
-    if len(curves) < 2 or start > end:
+    if start > end:
         return None
     x = np.unique(np.concatenate([curve.x for curve in curves]))
     x = x[(start <= x) & (x <= end)]

@@ -47,7 +47,12 @@ def results(groups: Sequence[Group]) -> Content:
         return each
     return (
         _table(["Group", "Runs"], headings, map(of_group, groups)),
-        tag("details", tag("summary", "Each run"), each, open="" if len(runs) <= _OPEN_UP_TO else None),
+        tag(
+            "details",
+            tag("summary", "Each run"),
+            each,
+            open="" if len(groups) < len(runs) <= _OPEN_UP_TO else None,
+        ),
     )
 
 
@@ -61,12 +66,13 @@ def time_spent(groups: Sequence[Group]) -> Content:
 
 
 def configs(groups: Sequence[Group]) -> Content:
-    keys = differing_keys(groups)[:MAX_KEYS]
+    differing = differing_keys(groups)
+    keys = differing[:MAX_KEYS]
     known = [group for group in groups if group.keys]
     shared = [
         (tag("dt", key), tag("dd", value))
         for key, value in {key: value for group in known for key, value in group.keys.items()}.items()
-        if key not in keys
+        if key not in differing
     ]
     differences = (
         tag("p", "These runs differ only in seed.") if len(groups) == 1 < len(groups[0].runs) else None
