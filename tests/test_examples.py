@@ -7,7 +7,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 # Random legal moves deliver under one berry, and without its speeds CartPole falls within about 50 steps.
-LEAST_RETURN = {"forage.yaml": 3, "sensors.yaml": 300, "attention.yaml": 300}
+LEAST_RETURN = {"forage.yaml": 3, "sensors.yaml": 300, "attention.yaml": 300, "a2c.yaml": 200}
 SHORTENED = {"attention.yaml": ["steps=40_000"]}  # `benchmarks.learning attention` has the whole run
 EPISODES = {"forage.yaml": 20}  # its episodes are short, and differ more
 

@@ -85,55 +85,142 @@ class Config(Settings):
     """
 
     version: Literal[1] = 1
+    """Of the config format."""
     env: Annotated[str, Field(min_length=1)]
+    """A Gymnasium id, `module:Id-v0`, `module:callable`, a simulator's task or a game; see
+    [Environments](environments.md). From Python, also a callable that returns an environment.
+    """
     env_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for `env`."""
     algorithm: str = "ppo"
+    """`ppo`, `ddpg`, `td3`, `sac` or `alphazero`; see [Algorithms](algorithms.md). Or [your
+    own](new-algorithm.md), as `module:Class`.
+    Default varies: for a game `alphazero`.
+    """
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    """Of the first weights, the environments and every draw."""
     steps: Count = 1_000_000
+    """Environment steps over all actors. The run ends with the batch that reaches it.
+    Default varies: for AlphaZero with one player 200,000.
+    """
     stop_return: Number | None = None
+    """Ends the run once the last 100 episodes average this."""
     gamma: Fraction = 0.99
+    """The discount.
+    Default varies: for AlphaZero 1.
+    """
     normalize_observations: bool = True
+    """Standardises the vector, and images without a bound, by their running mean and variance.
+    Default varies: false if the space is all Discrete or MultiDiscrete, or a built-in game's.
+    """
     observation_clip: Positive = 5.0
+    """Bound on a normalised observation."""
     rescale_actions: bool = True
+    """The policy's [-1, 1] spans a Box's bounds. Actions are clipped to the bounds either way."""
     action_mask: MaskSource = "none"
+    """Where the legal actions come from; see [Masks](environments.md#masks).
+    Default: where one is found.
+    """
     connectors: Entries = []  # noqa: RUF012 (pydantic copies it)
+    """What observations and rewards pass through; see [Connectors](connectors.md)."""
     action_connectors: Entries = []  # noqa: RUF012
+    """What actions pass through; see [Connectors](connectors.md)."""
     views: ViewSection = Field(default_factory=dict)
+    """By name, [shifted columns](#views) that the network sees."""
     rewards: Annotated[dict[SignalName, Signal], Field(max_length=MAX_SIGNALS)] = Field(default_factory=dict)
+    """By name, the [reward signals](#rewards) to train on."""
     network: NetworkSettings = Field(default_factory=NetworkSettings)
+    """The [networks' shape](#network)."""
 
     actors: Annotated[Count, Field(le=4096)] = 1
+    """How many `train` starts, up to 256, and how many the batch is shared among.
+    Default: 1 with a vector form or `deterministic`; else 1, 2, 4 or 8 to suit the cores, and for DDPG, TD3
+    and SAC at most 4.
+    """
     envs_per_actor: Annotated[Count, Field(le=65536)] = 1
+    """Environments that each actor steps.
+    Default: those of `ppo.batch_size`, or else 16 (DDPG, TD3 and SAC 4, AlphaZero 32), shared among the
+    actors; for a game 64 each, or 256 of a small one.
+    """
     vectorize: bool = True
+    """Uses the environment's own vector form if it has one. Search never does."""
     deterministic: bool = False
+    """See [Repeatable runs](runs.md#repeatable-runs)."""
     device: str = "auto"
+    """The learner's: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if present, else the CPU."""
     learner_threads: Annotated[Count, Field(le=256)] | None = None
+    """Threads of the learner's torch.
+    Default: the cores that local actors leave, from 1 to 4; for DDPG, TD3 and SAC all cores, up to 4; for an
+    image encoder on the CPU all cores, up to 16.
+    """
     compile: CompileMode = "auto"
+    """The form of the gradient step; see [The compiled step](compiled-step.md)."""
     precision: Precision = "float32"
+    """For [image encoders](networks.md#images)."""
 
     run_dir: Annotated[str, Field(min_length=1)] = "runs"
+    """Holds the [run](runs.md). In the default, the hash is of the experiment's keys as you gave them.
+    Default: `runs/ENV-ALGORITHM-HASH`.
+    """
     init_from: Annotated[str, Field(min_length=1)] | None = None
+    """A run directory or checkpoint file whose weights and normaliser a new run starts from; see
+    [Runs](runs.md).
+    """
     checkpoint_seconds: Positive = 30.0
+    """Time between [checkpoints](runs.md#checkpoints)."""
     listen: str | None = None
+    """`tcp://HOST:PORT`, where actors reach the learner. Port 0 takes any free one. Beyond loopback it needs
+    `keys` or `insecure`.
+    Default: `tcp://127.0.0.1:5555` for `learner`; a free loopback port for `train`.
+    """
     keys: Annotated[str, Field(min_length=1)] | None = None
+    """A directory from [`distrl keygen`](security.md)."""
     insecure: bool = False
+    """Consent to listen beyond loopback without `keys`."""
     compression: Compression = "none"
+    """For what actors send. Needs the `compression` extra."""
     stall_seconds: Annotated[Number, Field(ge=1, le=1e6)] = 300.0
+    """After this long in one update or step, the learner's `/healthz` fails and an actor [ends
+    itself](distributed.md#failures).
+    """
     linger_seconds: Annotated[Number, Field(ge=0, le=1e6)] | None = None
+    """How long the learner stays after the end, to tell late actors.
+    Default: 5 for `learner`; 0 for `train`.
+    """
     metrics_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """Where `/metrics` and the probes bind."""
     metrics_port: Port | None = 0
+    """0 takes any free port and prints it; null turns `/metrics` and the probes off."""
     actor_metrics_port: Port | None = None
+    """The actors of `train` serve `/metrics` on this port and the following ones."""
     tensorboard: bool = False
+    """Also writes the metrics for TensorBoard. Needs the `tensorboard` extra."""
     eval_every: Count | None = None
+    """Steps between evaluations of the noise-free policy on an actor.
+    Default varies: for DDPG, TD3 and SAC 10,000; for a game 50,000.
+    """
     eval_episodes: Annotated[Count, Field(le=10_000)] = 3
+    """In each evaluation.
+    Default varies: for a game 20.
+    """
     eval_opponent: Annotated[str, Field(min_length=1)] | None = None
+    """Any [opponent](games.md#matches). A path must be readable on the actors' machines.
+    Default varies: for a game `random`.
+    """
     record: Annotated[
         bool | Annotated[str, Field(min_length=1)] | None, Field(union_mode="left_to_right")
     ] = None
+    """A file that the learner [records](datasets.md#recordings) the actors' episodes to; `true` is one in
+    `run_dir`.
+    """
     record_every: Count = 1
+    """Records one episode in this many."""
     ope_dataset: Annotated[str, Field(min_length=1)] | None = None
+    """Logged episodes by which [each checkpoint is judged](ope.md#during-a-run)."""
     ope_columns: dict[str, str] = Field(default_factory=dict)
+    """As `--column` of `distrl ope`: `ope_columns.reward=r`."""
     ope_greedy: bool = False
+    """As `--greedy` of `distrl ope`."""
 
     @field_validator("device")
     @classmethod
@@ -155,8 +242,11 @@ class Config(Settings):
         return self.model_dump(mode="json")
 
 
-@functools.cache
 def config_type(algorithm: str) -> type[Config]:
-    name, settings = ALGORITHMS[algorithm].section, ALGORITHMS[algorithm].settings_type
+    return _with_section(ALGORITHMS[algorithm].section, ALGORITHMS[algorithm].settings_type)
+
+
+@functools.cache
+def _with_section(name: str, settings: type[Settings]) -> type[Config]:
     section: dict[str, Any] = {name: (settings, Field(default_factory=settings))}
     return create_model("Config", __base__=Config, **section)

@@ -1,5 +1,6 @@
 """Given keys to a typed config, or to a message that names each wrong key."""
 
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
@@ -13,6 +14,7 @@ from distrl.core.rewards import Signal
 from distrl.core.views import View
 from distrl.runtime.config.schema import Config, config_type
 from distrl.runtime.config.sources import Given
+from distrl.telemetry.catalog import is_free
 
 _MOST_PROBLEMS = 10
 _FREE_FORM = (("env_args",), ("network", "encoder_args"), ("connectors",), ("action_connectors",))
@@ -33,10 +35,16 @@ _PLAINER = {
 
 def validate(given: Given) -> Config:
     algorithm = given.keys.get("algorithm", Config.model_fields["algorithm"].default)
-    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
+    if isinstance(algorithm, str) and ":" in algorithm:
+        try:
+            _require_free_names(algorithm)
+        except InputError as error:
+            raise InputError(f"{_origin('algorithm', given)}{error}") from None
+    elif not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise InputError(
             f"{_origin('algorithm', given)}algorithm is {reprlib.repr(algorithm)}, but should be one of: "
-            f"{', '.join(ALGORITHMS)}.{suggest(str(algorithm).lower(), ALGORITHMS)}"
+            f"{', '.join(ALGORITHMS)}, or your own as module:Class."
+            f"{suggest(str(algorithm).lower(), ALGORITHMS)}"
         )
     model = config_type(algorithm)
     # A section whose lines are all commented out reads as null.
@@ -48,6 +56,24 @@ def validate(given: Given) -> Config:
     except ValidationError as error:
         problems = [_explain(problem, model, given) for problem in error.errors()[:_MOST_PROBLEMS]]
         raise InputError("\n".join(problems)) from None
+
+
+def _require_free_names(algorithm: str) -> None:
+    """Of a user's own algorithm, whose section and metrics join ours."""
+    section, metrics = ALGORITHMS[algorithm].section, ALGORITHMS[algorithm].metrics
+    taken = {*dir(Config), *Config.model_fields, *(one.section for one in ALGORITHMS.values())}
+    rule = "up to 64 small letters, digits and _"
+    if section in taken or not re.fullmatch(r"(?!model_)[a-z][a-z0-9_]{0,63}", section):
+        raise InputError(
+            f"algorithm '{algorithm}' has the section {section!r}. Give it a name of {rule} that a config "
+            "does not use yet."
+        )
+    for key in metrics:
+        if not is_free(key):
+            raise InputError(
+                f"algorithm '{algorithm}' has the metric {key!r}. Give it a name of {rule} that the runtime "
+                "does not report."
+            )
 
 
 def _explain(problem: Mapping[str, Any], model: type[Config], given: Given) -> str:

@@ -1,0 +1,31 @@
+"""All that an algorithm outside the package imports. These names are public; see docs/new-algorithm.md."""
+
+from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning
+from distrl.algorithms.plugin.network import Network
+from distrl.algorithms.ppo.advantages import advantages
+from distrl.core.distribution import Retraced
+from distrl.core.errors import InputError
+from distrl.core.interfaces import Demand
+from distrl.core.schedule import Schedule
+from distrl.core.settings import Count, Fraction, NonNegative, Positive, Settings
+from distrl.core.specs import Column
+from distrl.exploration.distributions import Choices
+
+__all__ = [
+    "Acting",
+    "Algorithm",
+    "Choices",
+    "Column",
+    "Count",
+    "Demand",
+    "Fraction",
+    "InputError",
+    "Learning",
+    "Network",
+    "NonNegative",
+    "Positive",
+    "Retraced",
+    "Schedule",
+    "Settings",
+    "advantages",
+]

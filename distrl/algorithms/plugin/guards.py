@@ -1,0 +1,194 @@
+"""The border between the runtime and a user's algorithm: checks what it returns, and names its faults."""
+
+# mypy: disable-error-code="type-abstract"
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+
+from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning
+from distrl.compute.device import seeded
+from distrl.core.distribution import Retraced
+from distrl.core.errors import InputError
+from distrl.core.exporting import Exportable
+from distrl.core.faults import blame
+from distrl.core.fragment import Fragment
+from distrl.core.interfaces import UPDATES, Demand, Hardware, Sight, Task
+from distrl.core.parameters import Weights
+from distrl.core.settings import Settings
+from distrl.core.spaces import ActionLayout, Spaces
+from distrl.core.specs import MASK, Array, Arrays, Column, Columns
+from distrl.core.views import View
+
+T = TypeVar("T")
+
+_RUNTIMES_COLUMNS = {"obs", "reward", "terminated", "truncated", "valid", "continues", "draw", MASK}
+_NUMBER_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+
+
+def _call(name: str, expected: type[T], method: Callable[..., object], *arguments: object) -> T:
+    with blame("algorithm", name):
+        result = method(*arguments)
+    if not isinstance(result, expected):
+        raise _misfit(name, method, f"returned {reprlib.repr(result)}, but should return {expected.__name__}")
+    return result
+
+
+def _misfit(name: str, method: Callable[..., object], problem: str) -> InputError:
+    return InputError(f"algorithm '{name}': {method.__qualname__} {problem}.")
+
+
+class GuardedAlgorithm:
+    """`load_algorithm` makes a subclass for each `kind`."""
+
+    name: ClassVar[str]
+    kind: ClassVar[type[Algorithm]]
+    section: ClassVar[str]
+    settings_type: ClassVar[type[Settings]]
+    metrics: ClassVar[Mapping[str, str]]
+    is_learner_bound: ClassVar[bool]
+    searches: ClassVar[bool] = False
+
+    def __init__(self, settings: Any, task: Task) -> None:
+        self._own = _call(self.name, Algorithm, self.kind, settings, task)
+        self._columns = self.columns(settings, task.actions, task.network)
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, has_images: bool) -> dict[str, Any]:
+        return _call(cls.name, dict, cls.kind.defaults, spaces, has_images)
+
+    @classmethod
+    def columns(cls, settings: Any, actions: ActionLayout, network: Any) -> Columns:
+        method = cls.kind.columns
+        columns = _call(cls.name, dict, method, settings, actions, network)
+        if columns.get("action") != actions.column:
+            raise _misfit(cls.name, method, 'should include {"action": actions.column}')
+        for key, column in columns.items():
+            if not (isinstance(column, Column) and column.dtype in _NUMBER_TYPES):
+                raise _misfit(cls.name, method, f"should give {key!r} a Column of {', '.join(_NUMBER_TYPES)}")
+            if (
+                not str(key).isidentifier()
+                or key in _RUNTIMES_COLUMNS
+                or key.startswith(("final_", "episode_"))
+            ):
+                raise _misfit(cls.name, method, f"has {key!r}, which is taken or not a plain name. Rename it")
+        return columns
+
+    @staticmethod
+    def views(settings: Any, network: Any) -> dict[str, View]:
+        return {}
+
+    @classmethod
+    def total_envs(cls, settings: Any) -> int:
+        return max(_call(cls.name, int, cls.kind.total_envs, settings), 1)
+
+    @staticmethod
+    def derived(settings: Any, total_envs: int) -> dict[str, Any]:
+        return {}
+
+    def demand(self) -> Demand:
+        demand = _call(self.name, Demand, self._own.demand)
+        least = (demand.fragment_length, 1), (demand.fragments, 1), (demand.max_lag or 0, 0)
+        if not all(isinstance(number, int) and number >= bound for number, bound in least):
+            needed = "whole numbers: a length and a count from 1, and a lag from 0 or None"
+            raise _misfit(self.name, self._own.demand, f"returned {demand}, but should have {needed}")
+        return demand
+
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> "GuardedActing":
+        with seeded(0, torch.device("cpu")):  # loading a policy leaves the caller's generator alone
+            own = _call(self.name, Acting, self._own.acting, rng, place)
+        return GuardedActing(self.name, own, self._columns)
+
+    def learning(self, seed: int, sight: Sight, hardware: Hardware) -> "GuardedLearning":
+        with seeded(seed, torch.device(hardware.device)):
+            own = _call(self.name, Learning, self._own.learning, seed, sight, hardware)
+        return GuardedLearning(self.name, own, self.metrics)
+
+
+class ExportableAlgorithm(GuardedAlgorithm):
+    """For a `kind` that is `Exportable`."""
+
+    def exported(self, weights: Arrays) -> torch.nn.Module:
+        assert isinstance(self._own, Exportable)
+        return _call(self.name, torch.nn.Module, self._own.exported, weights)
+
+
+class GuardedActing:
+    def __init__(self, name: str, own: Acting, columns: Columns) -> None:
+        self._name, self._own, self._columns = name, own, columns
+
+    def load(self, weights: Arrays) -> None:
+        _call(self._name, object, self._own.load, weights)
+
+    def explore(self, inputs: Arrays) -> Arrays:
+        return self._choose(self._own.explore, inputs)
+
+    def exploit(self, inputs: Arrays) -> Arrays:
+        return self._choose(self._own.exploit, inputs)
+
+    @torch.no_grad()
+    def retrace(self, inputs: Arrays, action: Array) -> Retraced:
+        return _call(self._name, Retraced, self._own.retrace, inputs, action)
+
+    @torch.no_grad()
+    def _choose(self, method: Callable[[Arrays], Arrays], inputs: Arrays) -> Arrays:
+        given, envs = _call(self._name, dict, method, inputs), len(next(iter(inputs.values())))
+        if given.keys() != self._columns.keys():
+            problem = f"returned {list(given)}, but the algorithm's `columns` are {list(self._columns)}"
+            raise _misfit(self._name, method, problem)
+        with blame("algorithm", self._name):
+            chosen = {key: np.asarray(given[key], one.dtype) for key, one in self._columns.items()}
+        for key, column in self._columns.items():
+            if (shape := list(chosen[key].shape)) != (needed := [envs, *column.shape]):
+                raise _misfit(self._name, method, f"returned '{key}' of the shape {shape}, not {needed}")
+        return chosen
+
+
+class GuardedLearning:
+    archive = None
+
+    def __init__(self, name: str, own: Learning, metrics: Mapping[str, str]) -> None:
+        self._name, self._own = name, own
+        self._declared = {_form(key) for key in (*metrics, UPDATES)}
+
+    def update(self, batch: Fragment, progress: float) -> dict[str, float]:
+        if not batch.steps:
+            return {}
+        method, figures = self._own.update, {}
+        for key, value in _call(self._name, dict, method, batch, progress).items():
+            if _form(str(key)) not in self._declared:
+                raise _misfit(self._name, method, f"returned {key!r}. Add that to the algorithm's `metrics`")
+            try:
+                figures[key] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise _misfit(self._name, method, f"should return one number as {key!r}") from None
+        return figures
+
+    def weights(self) -> Weights:
+        return _call(self._name, Weights, self._own.weights)
+
+    def state(self) -> Arrays:
+        state = _call(self._name, dict, self._own.state)
+        for key, array in state.items():
+            if not (isinstance(array, np.ndarray) and array.dtype.name in _NUMBER_TYPES):
+                problem = f"should give {key!r} as a NumPy array of {', '.join(_NUMBER_TYPES)}"
+                raise _misfit(self._name, self._own.state, problem)
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        return {key: np.require(array, requirements="C") for key, array in state.items()}
+
+    def load(self, state: Arrays) -> None:
+        _call(self._name, object, self._own.load, state)
+
+    def inherit(self, state: Arrays) -> None:
+        _call(self._name, object, self._own.inherit, state)
+
+    def close(self) -> None:
+        _call(self._name, object, self._own.close)
+
+
+def _form(metric: str) -> tuple[str, str]:
+    """Its name, and whether it has a label."""
+    return metric.partition("/")[:2]
