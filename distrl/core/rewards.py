@@ -14,10 +14,22 @@ SignalName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
 class Signal(Settings):
     """In a config, a number alone is the weight."""
 
-    weight: Number | None = None  # 1, unless its connector says otherwise
-    gamma: Fraction | None = None  # the run's, if not set
-    episodic: bool | None = None  # false: the signal's return runs on past a termination
-    info: str | None = None  # its key in the environment's info, if that is not its name
+    weight: Number | None = None
+    """Of the signal's advantages in their sum.
+    Default: 1, unless its connector says otherwise.
+    """
+    gamma: Fraction | None = None
+    """The signal's own discount.
+    Default: the run's.
+    """
+    episodic: bool | None = None
+    """If false, a termination bootstraps like a time limit, so ending an episode forfeits nothing.
+    Default: true, unless its connector says otherwise.
+    """
+    info: str | None = None
+    """Its key in a step's info. Dots lead into nested dicts.
+    Default: the signal's name.
+    """
 
     @model_validator(mode="before")
     @classmethod

@@ -7,6 +7,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Settings(BaseModel):
+    """The text below each of our own fields is its meaning in docs/config.md; run `make docs` after a change.
+
+    A line that starts with `Default:` stands there in place of the field's default, and one that starts with
+    `Default varies:` beside it.
+    """
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )

@@ -36,8 +36,18 @@ class View(Settings):
     """In a config, a shift alone stands for a view of the column that has the view's name."""
 
     column: str | None = None
+    """An observation's [column](connectors.md#columns) after the connectors, `action`, `reward`,
+    `reward/NAME`, `log_prob`, `terminated`, `truncated`, `valid` (1 within the episode) or `action_mask`.
+    Default: the view's name.
+    """
     shift: int | tuple[int, ...] | str = 0
-    use: Literal["acting", "training", "both"] | None = None  # training alone if it looks ahead, else both
+    """A number, a list, or an inclusive range: `"-2:0"` is [-2, -1, 0], `"-4:0:2"` is [-4, -2, 0] and
+    `"-3:0:2"` is [-3, -1]. From -1,024 to 64.
+    """
+    use: Literal["acting", "training", "both"] | None = None
+    """When the network gets it.
+    Default: `training` if it looks ahead, else `both`.
+    """
 
     @property
     def shifts(self) -> tuple[int, ...]:

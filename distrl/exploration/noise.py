@@ -15,12 +15,25 @@ class NoiseSettings(Settings):
     """In units of half an action's range."""
 
     kind: Literal["ou", "gaussian"] = "ou"
+    """`ou` is dx = theta (mean - x) dt + sigma dW. `gaussian` is mean + sigma N(0, 1).
+    Default varies: for TD3 `gaussian`.
+    """
     sigma: Schedule = Schedule(start=0.1, end=0.1)
+    """The scale. It travels with the parameters, so an actor that joins late has the current value."""
     mean: Number = 0.0
+    """What the noise is centred on."""
     theta: NonNegative = 0.15
+    """How fast `ou` returns to the mean."""
     dt: Positive = 1.0
-    start: Number | None = None  # the mean, if not set
+    """The length of a step, for `ou`."""
+    start: Number | None = None
+    """The value of `ou` before an episode's first step.
+    Default: `mean`.
+    """
     ladder: Annotated[Positive, Field(le=100)] = 1.0
+    """The last of `actors` actors has this times sigma; those between are spaced geometrically. The first has
+    sigma itself, so with `actors=1` this does nothing.
+    """
 
     @property
     def first_value(self) -> float:

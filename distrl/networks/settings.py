@@ -16,13 +16,30 @@ NORM_EPSILON = 1e-5
 
 class NetworkSettings(Settings):
     hidden: Annotated[tuple[Width, ...], Field(max_length=32)] = (64, 64)
+    """Sizes of the dense layers.
+    Default varies: with an encoder and images `[256]`.
+    """
     activation: Activation = "tanh"
+    """After each dense layer but the last.
+    Default varies: with an encoder and images `relu`.
+    """
     initializer: Initializer = "orthogonal"
+    """How the first weights are drawn."""
     shared: bool = False
+    """One stream for the policy and the critic.
+    Default varies: with an encoder and images true.
+    """
     memory: Annotated[Integer, Field(ge=0, le=4096)] = 0
+    """Size of the [LSTM](networks.md#memory); 0 for none."""
     encoder: str = "none"
+    """`simple`, `nature_cnn`, `resnet`, `none`, or [your own](networks.md#your-own-encoder) as
+    `module:Class`.
+    Default: to [suit the images](networks.md#images).
+    """
     encoder_width: Width = 256
+    """Features that an image encoder gives for each image, and for the vector."""
     encoder_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for your own encoder."""
 
     @property
     def has_own_encoder(self) -> bool:
