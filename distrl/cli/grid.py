@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import logging
-import os
 import shlex
 import signal
 import socket
@@ -17,6 +16,8 @@ from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.runtime.config.grid import Cell, Grid
 from distrl.runtime.config.resolution import Request
 from distrl.runtime.launcher import require_launchable
+from distrl.runtime.origin import fresh, resumed
+from distrl.runtime.storage.atomic import try_writing
 from distrl.runtime.storage.directory import RunDirectory
 from distrl.runtime.training import Interrupted, run_learner
 
@@ -67,11 +68,14 @@ def train_grid(grid: Grid) -> int:
 def _require_trainable(cell: Cell) -> None:
     request = Request(cell.given)
     directory = RunDirectory(request.run_dir)
-    nearest = next(path for path in directory.path.absolute().parents if os.path.exists(path))
-    if not nearest.is_dir():
-        raise InputError(f"{nearest} is a file. Choose another run_dir.")
+    try:
+        try_writing(directory.metrics)
+    except OSError as error:
+        raise InputError(
+            f"{directory.path} cannot be written: {error.strerror}. Choose another run_dir."
+        ) from None
     stored = directory.resume_point()
-    config = request.resumed(stored.config, stored.spaces) if stored else request.new_run
+    config = (resumed(request, stored) if stored else fresh(request, has_local_actors=True)).config
     require_launchable(config.actors, config.actor_metrics_port)
     if isinstance(config.record, str):
         raise InputError(

@@ -29,8 +29,8 @@ _OF_THE_RUN = (
 )
 _BOOKKEEPING = ("format", "native_step", "replay_fill")
 _OF_BANDS = (
-    "A bold line is the mean of the same runs as above, and the band its 95% interval, as far as all reach. "
-    "Thin lines are single runs."
+    "A bold line is the mean of the runs that Results counts, and the band its 95% interval, as far as "
+    "all of them reach. Thin lines are single runs."
 )
 _CLOCKS: tuple[Clock, ...] = ("env_steps", "run_seconds")
 

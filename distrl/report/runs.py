@@ -1,6 +1,7 @@
 """Finds runs, and reads what they have written so far. It opens no checkpoint and writes nothing."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,13 +12,16 @@ from distrl.core.errors import InputError
 from distrl.report.history import LARGEST, History
 from distrl.runtime.config import yaml_text
 from distrl.runtime.config.sources import Tree
-from distrl.runtime.storage.claim import is_claimed
+from distrl.runtime.storage.claim import LOCK_FILE, is_claimed
 from distrl.telemetry.logs import ROW_FORMAT, sample_rows
+
+log = logging.getLogger(__name__)
 
 MAX_RUNS = 1000
 MAX_DEPTH = 4  # of a run below a directory that is given
 MAX_ROWS = 1000  # that are read of each run
 _MAX_DIRECTORIES = 100_000
+_ADVICE = "Give a run's directory, or one that has runs in it."
 _ENDINGS = ("finished", "interrupted", "failed")
 
 
@@ -41,14 +45,15 @@ class StoredRun:
 
 def read_runs(places: Iterable[str | os.PathLike[str]]) -> list[StoredRun]:
     """Each place is a run's directory, or has runs below it."""
-    found: dict[Path, None] = {}
-    for place in places:
-        for path in _find(Path(os.path.expanduser(place))):
-            found[path.resolve()] = None
-            if len(found) > MAX_RUNS:
-                raise InputError(
-                    f"There are more than {MAX_RUNS:,} runs, the limit for a report. Give fewer."
-                )
+    below = {Path(place): _find(Path(os.path.expanduser(place))) for place in places}
+    found = dict.fromkeys(path.resolve() for paths in below.values() for path in paths)
+    if len(found) > MAX_RUNS:
+        raise InputError(f"There are more than {MAX_RUNS:,} runs, the limit for a report. Give fewer.")
+    for place in (place for place, paths in below.items() if not paths):
+        problem = "is a file" if os.path.isfile(place) else f"holds no run within {MAX_DEPTH} levels"
+        if not found:
+            raise InputError(f"{place} {problem}. {_ADVICE}")
+        log.warning("%s %s, and is left out.", place, problem)  # a shell's pattern matches such things too
     root = (
         os.path.commonpath([path.parent for path in found]) if len({one.drive for one in found}) == 1 else ""
     )
@@ -56,9 +61,8 @@ def read_runs(places: Iterable[str | os.PathLike[str]]) -> list[StoredRun]:
 
 
 def _find(place: Path) -> list[Path]:
-    if not os.path.isdir(place):
-        problem = "is a file" if os.path.exists(place) else "does not exist"
-        raise InputError(f"{place} {problem}. Give a run's directory, or one that has runs in it.")
+    if not os.path.exists(place):
+        raise InputError(f"{place} does not exist. {_ADVICE}")
     runs: list[Path] = []
     level, seen = [place], 0
     for depth in range(MAX_DEPTH + 1):
@@ -70,10 +74,6 @@ def _find(place: Path) -> list[Path]:
             raise InputError(
                 f"{place} has over {_MAX_DIRECTORIES:,} directories. Give one nearer to the runs."
             )
-    if not runs:
-        raise InputError(
-            f"{place} holds no run within {MAX_DEPTH} levels. Give the run_dir that `distrl train` printed."
-        )
     return sorted(runs)
 
 
@@ -89,6 +89,8 @@ def _is_run(path: Path) -> bool:
     def has(name: str) -> bool:
         return os.path.exists(path / name)
 
+    if has(LOCK_FILE) and not any(_directories(path)):  # it is starting, or did not get to
+        return True
     return has("metrics.jsonl") or (has("config.yaml") and (has("checkpoints") or has("summary.json")))
 
 

@@ -77,7 +77,8 @@ def test_a_failed_cell_does_not_keep_the_next_from_running(capsys, caplog):
         (["env=CartPole-v1", "gamma=0,99"], "cell gamma=99: gamma is 99"),
         (["env=CartPole-v1", "actors=1,300"], "cell actors=300: .*at most 256"),
         (["env=CartPole-v1", "seed=0,1", "record=all.distrl"], "record=true"),
-        (["env=CartPole-v1", "seed=0,1", f"run_dir={__file__}"], "is a file"),
+        (["env=CartPole-v1", "seed=0,1", f"run_dir={__file__}"], "cannot be written"),
+        (["env=CartPole-v1", "seed=0,1", "init_from=nowhere"], "cell seed=0: .*nowhere"),
     ],
 )
 def test_one_bad_cell_keeps_all_from_starting(arguments, message):

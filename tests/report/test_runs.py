@@ -46,6 +46,17 @@ def test_a_place_with_no_runs_or_too_many_is_refused(monkeypatch):
             read_runs([place])
 
 
+def test_what_a_pattern_matches_beside_runs_is_left_out_with_a_warning(caplog):
+    write_run("run"), Path("run.log").touch()
+    assert [run.name for run in read_runs(["run.log", "run"])] == ["run"]
+    assert "run.log is a file" in caplog.text
+
+
+def test_a_run_that_has_written_nothing_yet_is_found():
+    with RunDirectory("grid/run").claimed():
+        assert (only("grid").status, len(only("grid").history)) == ("running", 0)
+
+
 def test_a_run_is_live_only_while_a_learner_holds_it():
     path = write_run("run", status=None)
     append(path, b'{"format": 1, "env_steps": 300, "mean_return": 9')

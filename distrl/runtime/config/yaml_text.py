@@ -19,6 +19,7 @@ _NUMBER = re.compile(
 _NUMBER_STARTS = list("-+.0123456789")
 # Text pasted from a web page brings no-break spaces where YAML needs plain ones.
 _PASTED_SPACES = re.compile(r"(?m)^[- \xa0]+|:\xa0+|,\xa0+(?=[\[\d])")
+_FIXES = {"\\t": " Indent with spaces, not tabs.", "'`'": " Remove Markdown's backticks."}
 
 
 class _Loader(yaml.SafeLoader):
@@ -67,7 +68,7 @@ def parse(text: str, origin: str) -> Any:
         documents = [one for one in yaml.load_all(text, _Loader) if one is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        fix = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        fix = next((fix for sign, fix in _FIXES.items() if sign in str(error.problem)), "")
         raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.{fix}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
@@ -81,12 +82,12 @@ def split_values(text: str) -> list[str]:
     """`1,[2,3],'a,b'` has three. Text that is no such row of values stays whole."""
     row = f"[{text}]"
     try:
-        nodes = yaml.compose(row, _Loader).value
+        root = yaml.compose(row, _Loader)
     except (yaml.YAMLError, RecursionError):
         return [text]
-    if len(nodes) < 2 or not all(isinstance(node, yaml.Node) for node in nodes):
+    if not isinstance(root, yaml.SequenceNode) or len(root.value) < 2:
         return [text]
-    return [row[node.start_mark.index : node.end_mark.index] for node in nodes]
+    return [row[node.start_mark.index : node.end_mark.index] for node in root.value]
 
 
 def dump(data: Any) -> str:
