@@ -32,10 +32,10 @@ define new_environment
 endef
 
 .PHONY: help install train learner actors image deploy undeploy monitor manifests
-.PHONY: tools test lint chaos bench bench-ope bench-fleet
+.PHONY: tools test lint chaos scores bench bench-gpu bench-scaling bench-ope bench-fleet
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s%s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s%s\n", $$1, $$2}' Makefile
 
 install: $(VENV)/.base ## Build the environment in .venv; EXTRAS=mujoco,tensorboard adds extras
 	$(if $(EXTRAS),$(BIN)/python $(PIP_INSTALL) -e ".[$(EXTRAS)]")
@@ -81,8 +81,19 @@ lint: $(VENV)/.dev ## Check style, types and the order of the layers
 chaos: $(VENV)/.dev ## Train for 10 minutes under faults
 	$(BIN)/python -m benchmarks.chaos $(CHAOS)
 
+scores: $(VENV)/.bench ## Train the reference scores, and write their figures and plot; STUDIES="ppo lag" picks
+	$(BIN)/python -m benchmarks.scores $(STUDIES)
+
 bench: $(VENV)/.bench $(PEERS)/.peers ## Measure speed beside other libraries; WORKS="W1 W4" picks
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS)/bin/python $(WORKS)
+
+bench-gpu: $(VENV)/.bench $(PEERS)/.peers ## Measure the same with the learners on CUDA
+	@nvidia-smi -L || { echo 'There is no NVIDIA GPU here. Run `make bench`.' >&2; exit 1; }
+	$(PEERS)/bin/python $(PIP_INSTALL) "jax[cuda13]"
+	$(BIN)/python -m benchmarks.speed --peers $(PEERS)/bin/python --device cuda $(WORKS)
+
+bench-scaling: $(VENV)/.bench ## Measure time and memory at ten times the work
+	$(BIN)/python -m benchmarks.scaling
 
 bench-ope: $(VENV)/.bench $(D3RLPY)/.peers ## Measure the fitting of a Q model beside d3rlpy
 	$(BIN)/python -m benchmarks.ope.fitting $(D3RLPY)/bin/python
@@ -90,8 +101,11 @@ bench-ope: $(VENV)/.bench $(D3RLPY)/.peers ## Measure the fitting of a Q model b
 bench-fleet: $(VENV)/.dev ## Measure one learner's ingest and broadcast beside bare ZeroMQ
 	$(BIN)/python -m benchmarks.fleet
 
-$(VENV)/.base: pyproject.toml
+$(VENV)/.torch:
 	$(call new_environment,$(VENV))
+	@touch $@
+
+$(VENV)/.base: pyproject.toml | $(VENV)/.torch
 	$(BIN)/python $(PIP_INSTALL) -e .
 	@touch $@
 

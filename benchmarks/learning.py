@@ -6,7 +6,7 @@ from statistics import fmean
 
 import gymnasium as gym
 
-from benchmarks.scores import SEEDS, score
+from benchmarks.scores.trial import SEEDS, score
 
 _EPISODES = 100
 _MINATAR = "env=minatar.gym:BaseEnv env_args.game=breakout"

@@ -1,8 +1,10 @@
-"""`python -m benchmarks.peer sb3|sbx WORK THREADS SEED`, in the peers' environment. Prints one JSON line."""
+"""`python -m benchmarks.peer sb3|sbx WORK THREADS DEVICE SEED`, in the peers' environment. Prints JSON."""
 
 import json
+import os
 import sys
 import time
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -44,7 +46,6 @@ def ppo_rate(ppo: Any, work: RateWork, seed: int) -> dict[str, float]:
         n_epochs=work.epochs,
         batch_size=work.minibatch_size,
         seed=seed,
-        device="cpu",
     )
     return rate(model, work, work.batch_size)
 
@@ -61,7 +62,6 @@ def ddpg_rate(ddpg: Any, work: ReplayWork, seed: int) -> dict[str, float]:
         learning_starts=1000,
         action_noise=OrnsteinUhlenbeckActionNoise(np.zeros(1), np.full(1, 0.1), dt=1),
         seed=seed,
-        device="cpu",
     )
     model.learn(1024)
     return rate(model, work, 256)
@@ -105,25 +105,26 @@ def solve(ppo: Any, seed: int) -> dict[str, float]:
         learning_rate=decaying(1e-3),
         clip_range=decaying(0.2),
         seed=seed,
-        device="cpu",
     )
     model.learn(most_steps, callback=StopWhenSolved())
     return {"mean_return": mean_return(model)}
 
 
-def main(library: str, work: str, threads: str, seed: str) -> None:
+def main(library: str, work: str, threads: str, device: str, seed: str) -> None:
     torch.set_num_threads(int(threads))
+    os.environ["JAX_PLATFORMS"] = device  # a JAX that lacks it then fails, instead of taking the CPU
     if library == "sb3":
         from stable_baselines3 import DDPG, PPO
     else:
         from sbx import DDPG, PPO
+    ddpg, ppo = (partial(algorithm, device=device) for algorithm in (DDPG, PPO))
     match RATE_WORKS.get(work):
         case ReplayWork() as chosen:
-            report = ddpg_rate(DDPG, chosen, int(seed))
+            report = ddpg_rate(ddpg, chosen, int(seed))
         case RateWork() as chosen:
-            report = ppo_rate(PPO, chosen, int(seed))
+            report = ppo_rate(ppo, chosen, int(seed))
         case _:
-            report = solve(PPO, int(seed))
+            report = solve(ppo, int(seed))
     print(json.dumps(report))
 
 

@@ -5,7 +5,7 @@ import tempfile
 from statistics import fmean
 
 from benchmarks.process import DISTRL, run
-from benchmarks.scores import SEEDS
+from benchmarks.scores.trial import SEEDS
 
 _EPISODES = 500  # the same ones for every policy
 _SIDES = {"Ranked": [], "Raw": ["alphazero.ranked_rewards=false"], "Untrained": ["steps=1"]}

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -66,15 +67,17 @@ def distrl_rate(work: RateWork | ReplayWork, seed: int, **overrides: Any) -> Res
     return Result(rate, outcome.peak_mib, rows[-1].get("mean_return") or math.nan)
 
 
-def distrl_solve(seed: int) -> Result:
+def distrl_solve(device: str, seed: int) -> Result:
     with tempfile.TemporaryDirectory() as run_dir:
-        outcome = run([*DISTRL, "train", "ppo-cartpole", f"seed={seed}", f"run_dir={run_dir}"])
+        outcome = run(
+            [*DISTRL, "train", "ppo-cartpole", f"seed={seed}", f"device={device}", f"run_dir={run_dir}"]
+        )
         summary = json.loads(Path(run_dir, "summary.json").read_text())
     return Result(outcome.seconds, outcome.peak_mib, summary["mean_return"])
 
 
-def peer(python: str, library: str, work: str, threads: int, seed: int) -> Result:
-    outcome = run([python, "-m", "benchmarks.peer", library, work, str(threads), str(seed)])
+def peer(python: str, library: str, work: str, threads: int, device: str, seed: int) -> Result:
+    outcome = run([python, "-m", "benchmarks.peer", library, work, str(threads), device, str(seed)])
     report = json.loads(outcome.stdout.splitlines()[-1])
     return Result(report.get("value", outcome.seconds), outcome.peak_mib, report["mean_return"])
 
@@ -84,28 +87,32 @@ def bound(module: str, work: str, seed: int) -> Result:
     return Result(float(outcome.stdout), outcome.peak_mib, mean_return=math.nan)
 
 
-def measure(name: str, python: str) -> None:
+def own_sides(work: RateWork | ReplayWork | None, device: str) -> dict[str, Side]:
+    """The peers compute in float32, so the first side does."""
+    if work is None:
+        return {"distrl": partial(distrl_solve, device)}
+    rate = partial(distrl_rate, work, device=device, precision="float32")
+    if isinstance(work, RateWork) and work.is_atari:
+        sides = {"distrl": rate, "distrl, precision=auto": partial(rate, precision="auto")}
+        if device != "cpu":
+            sides["distrl, acting on the GPU too"] = partial(rate, precision="auto", actor_device=device)
+        return sides
+    if device != "cpu":
+        return {"distrl": rate, "distrl, no graph": partial(rate, compile="eager")}
+    rate(0, compile="native")  # fills the cache, as an earlier run here would have
+    return {"distrl": rate, "distrl, no compiler": partial(rate, compile="traced")}
+
+
+def measure(name: str, python: str, device: str) -> None:
     work = RATE_WORKS.get(name)
-    sides: dict[str, Side] = {"distrl": distrl_solve}
-    if isinstance(work, RateWork) and work.is_atari:  # the peers compute in float32, so that row comes first
-        sides = {
-            "distrl": partial(distrl_rate, work, precision="float32"),
-            "distrl, precision=auto": partial(distrl_rate, work),
-        }
-    elif work:
-        distrl_rate(work, 0, compile="native")  # fills the cache, as an earlier run here would have
-        sides = {
-            "distrl": partial(distrl_rate, work),
-            "distrl, no compiler": partial(distrl_rate, work, compile="traced"),
-        }
-    sides |= {
-        "SB3, 1 thread": partial(peer, python, "sb3", name, 1),
-        "SB3, 2 threads": partial(peer, python, "sb3", name, 2),
-        "SBX": partial(peer, python, "sbx", name, 1),  # JAX chooses its own threads
+    sides = own_sides(work, device) | {
+        "SB3, 1 thread": partial(peer, python, "sb3", name, 1, device),
+        "SB3, 2 threads": partial(peer, python, "sb3", name, 2, device),
+        "SBX": partial(peer, python, "sbx", name, 1, device),  # JAX chooses its own threads
     }
-    if isinstance(work, ReplayWork):
+    if isinstance(work, ReplayWork) and device == "cpu":
         sides["Arithmetic floor"] = partial(bound, "products", name)
-    elif work and work.simulator_bound:
+    elif isinstance(work, RateWork) and work.simulator_bound:
         sides["Bare simulator, 1 core"] = partial(bound, "simulator", name)
     results: dict[str, list[Result]] = {side: [] for side in sides}
     for seed in range(_REPEATS if work else SOLVE_SEEDS):
@@ -133,19 +140,29 @@ def report(name: str, results: dict[str, list[Result]]) -> None:
         )
 
 
+def require_gpu(peers: str) -> None:
+    """SB3 would quietly take the CPU."""
+    for python in (sys.executable, peers):
+        if subprocess.run([python, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
+            sys.exit(f"The torch of {python} finds no CUDA device. Without a GPU, run `make bench`.")
+
+
 def main() -> None:
     known = sorted([*RATE_WORKS, "W4", "W5"])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python that has the peers installed")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of the learners")
     parser.add_argument("works", nargs="*", default=known, help=f"any of {', '.join(known)}")
     arguments = parser.parse_args()
     if unknown := set(arguments.works) - set(known):
         parser.error(f"unknown works {sorted(unknown)}; choose from {known}")
+    if arguments.device == "cuda":
+        require_gpu(arguments.peers)
     for name in arguments.works:
-        if name == "W5":
+        if name != "W5":
+            measure(name, arguments.peers, arguments.device)
+        elif arguments.device == "cpu":  # a search runs on the actors' CPUs
             measure_search(arguments.peers)
-        else:
-            measure(name, arguments.peers)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,66 @@
+"""The runs that `make scores` makes, and the figures that they are held against."""
+
+from typing import NamedTuple
+
+from benchmarks.scores.trial import SEEDS
+
+
+class Case(NamedTuple):
+    label: str
+    arguments: str  # of `distrl train`. Cases with the same arguments share their runs
+    seeds: int = SEEDS
+    episodes: int = 20
+    published: str = ""
+    goal: float | None = None
+
+
+def _ppo(env: str, more: str = "", actors: int = 2) -> str:
+    return f"ppo-mujoco env={env}-v5 actors={actors} compile=native {more}".strip()
+
+
+def _off_policy(algorithm: str, steps: int) -> str:
+    return f"ddpg-mujoco algorithm={algorithm} steps={steps} learner_threads=1 compile=native"
+
+
+def _by_default(env: str, solved: float, episodes: int = 100) -> Case:
+    return Case(env, f"env={env} stop_return={solved}", episodes=episodes, goal=solved)
+
+
+STUDIES = {
+    "ppo": [
+        Case("PPO, HalfCheetah", _ppo("HalfCheetah"), published="CleanRL 1443", goal=5000),
+        Case("PPO, Hopper", _ppo("Hopper"), published="CleanRL 2383", goal=3000),
+        Case("PPO, Walker2d", _ppo("Walker2d"), published="CleanRL 2288", goal=4000),
+    ],
+    "off-policy-short": [
+        Case("DDPG", _off_policy("ddpg", 200_000), goal=4000),
+        Case("TD3", _off_policy("td3", 200_000), goal=4000),
+        Case("SAC", _off_policy("sac", 200_000), goal=5000),
+    ],
+    "off-policy": [
+        Case("DDPG", _off_policy("ddpg", 10**6), 1, published="TD3 paper 8577; Tianshou 11719", goal=11000),
+        Case("TD3", _off_policy("td3", 10**6), 1, published="TD3 paper 9637; Tianshou 10201", goal=10200),
+        Case("SAC", _off_policy("sac", 10**6), 1, published="SAC paper 10400; Tianshou 12139", goal=12000),
+    ],
+    "lag": [
+        Case(f"`ppo.max_lag={lag}`", _ppo("HalfCheetah", "" if lag == 1 else f"ppo.max_lag={lag}"))
+        for lag in (0, 1, 2, 4)
+    ],
+    "actors": [Case(f"`actors={count}`", _ppo("HalfCheetah", actors=count)) for count in (1, 2, 4, 8)],
+    # Gymnasium's own threshold, where a task has one that can be reached.
+    "defaults": [
+        _by_default("CartPole-v1", 475),
+        _by_default("Acrobot-v1", -100),
+        _by_default("MountainCar-v0", -110),
+        _by_default("MountainCarContinuous-v0", 90),
+        _by_default("Pendulum-v1", -200),
+        _by_default("LunarLander-v3", 200),
+        _by_default("LunarLanderContinuous-v3", 200),
+        _by_default("BipedalWalker-v3", 300, episodes=20),
+        _by_default("FrozenLake-v1", 0.7),
+        _by_default("FrozenLake8x8-v1", 0.85),
+        _by_default("Taxi-v4", 7),
+        _by_default("CliffWalking-v1", -20),
+        Case("Blackjack-v1", "env=Blackjack-v1 steps=2e5", episodes=20_000, goal=-0.06),
+    ],
+}

@@ -1,0 +1,53 @@
+"""One run, and what its last policy scores."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+from typing import Any, TypedDict
+
+from benchmarks.process import DISTRL, run
+
+SEEDS = 3
+_CURVE_POINTS = 20
+
+
+class Trial(TypedDict):
+    score: float  # the noise-free policy's mean return
+    steps: int
+    seconds: float
+    lag: float  # the mean over the run
+    curve: list[tuple[int, float]]  # steps, and the mean return in training
+
+
+def trial(arguments: list[str], seed: int, run_dir: Path, episodes: int) -> Trial:
+    """A run that `run_dir` holds already is resumed."""
+    run([*DISTRL, "train", *arguments, f"seed={seed}", f"run_dir={run_dir}"])
+    evaluation = run([*DISTRL, "eval", str(run_dir), "--episodes", str(episodes), "--json"])
+    rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    result = Trial(
+        score=round(json.loads(evaluation.stdout)["mean_return"], 3),
+        steps=rows[-1]["env_steps"],
+        seconds=round(rows[-1]["run_seconds"]),
+        lag=round(fmean([row["policy_lag"] for row in rows if "policy_lag" in row] or [0]), 2),
+        curve=_curve(rows),
+    )
+    print(f"seed {seed}: {result['score']:.5g} after {result['seconds']} s", file=sys.stderr, flush=True)
+    return result
+
+
+def score(arguments: list[str], seed: int, episodes: int) -> float:
+    with tempfile.TemporaryDirectory() as run_dir:
+        return trial(arguments, seed, Path(run_dir), episodes)["score"]
+
+
+def _curve(rows: list[dict[str, Any]]) -> list[tuple[int, float]]:
+    """The last row in each of some equal parts of the run."""
+    last = rows[-1]["env_steps"]
+    by_part = {
+        (row["env_steps"] - 1) * _CURVE_POINTS // last: (row["env_steps"], round(row["mean_return"], 1))
+        for row in rows
+        if row.get("mean_return") is not None
+    }
+    return list(by_part.values())
