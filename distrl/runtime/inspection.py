@@ -2,17 +2,16 @@
 
 import json
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from distrl.core.errors import DistrlError, InputError
+from distrl.runtime.storage.claim import LOCK_FILE, URL_FILE, is_claimed
 from distrl.telemetry.bottleneck import Finding
 from distrl.telemetry.scrape import Endpoint, NobodyListens
 from distrl.telemetry.status import Status, status_of, watch
 
-_URL_FILE, _LOCK_FILE = ".metrics_url", ".lock"
 _LONGEST_ROW = 1 << 16
 _RESUME = "The same command resumes it."
 _ENDINGS = (
@@ -36,8 +35,8 @@ def live_runs(root: Path, seconds: float) -> list[Status]:
         except DistrlError as error:  # one frozen learner must not hide the others
             return status_of(str(directory), True, {}, _UNREACHABLE._replace(evidence=str(error), advice=""))
 
-    locks = (path for depth in ("", "*/", "*/*/") for path in root.glob(depth + _LOCK_FILE))
-    directories = sorted(filter(_is_claimed, (path.parent for path in locks)))
+    locks = (path for depth in ("", "*/", "*/*/") for path in root.glob(depth + LOCK_FILE))
+    directories = sorted(filter(is_claimed, (path.parent for path in locks)))
     with ThreadPoolExecutor(16) as pool:
         if live := [status for status in pool.map(attempt, directories) if status["live"]]:
             return live
@@ -46,41 +45,23 @@ def live_runs(root: Path, seconds: float) -> list[Status]:
 
 def of_directory(directory: Path, seconds: float) -> Status:
     # A killed learner leaves its address behind, and another run may have taken that since.
-    if _is_claimed(directory) and (url := _tail(directory / _URL_FILE).strip()):
+    if is_claimed(directory) and (url := _tail(directory / URL_FILE).strip()):
         try:
             endpoint = Endpoint.parse(url)
         except InputError:
-            raise InputError(f"{directory / _URL_FILE} holds no address. Give HOST:PORT instead.") from None
+            raise InputError(f"{directory / URL_FILE} holds no address. Give HOST:PORT instead.") from None
         try:
             return watch(endpoint, seconds) | {"run": str(directory)}
         except NobodyListens:
             pass
         except DistrlError:
-            if _is_claimed(directory):  # else it ended while it was watched
+            if is_claimed(directory):  # else it ended while it was watched
                 raise
     return _from_files(directory)
 
 
-def _is_claimed(directory: Path) -> bool:
-    """Whether a learner holds the directory's lock. Unlike taking that, this writes nothing."""
-    if sys.platform == "win32":
-        return os.path.isfile(directory / _URL_FILE)
-    import fcntl
-
-    if not os.path.isfile(directory / _LOCK_FILE):
-        return False
-    try:
-        with (directory / _LOCK_FILE).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:  # no way to tell
-        return os.path.isfile(directory / _URL_FILE)
-    return False
-
-
 def _from_files(directory: Path) -> Status:
-    is_live = _is_claimed(directory)
+    is_live = is_claimed(directory)
     rows = map(_json_object, reversed(_tail(directory / "metrics.jsonl").splitlines()))
     row, summary = next(filter(None, rows), {}), _json_object(_tail(directory / "summary.json"))
     if not (is_live or row or summary or os.path.exists(directory / "config.yaml")):
