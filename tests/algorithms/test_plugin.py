@@ -121,12 +121,10 @@ def test_a_loaded_policy_acts_as_the_learners_network_does(mine):
 
 
 def test_the_example_keeps_to_masks_and_records_its_probabilities(mine):
-    model, collector, _ = trained(mine(), "env=Taxi-v4" if "Taxi-v4" in gymnasium.registry else "env=Taxi-v3")
+    _, collector, _ = trained(mine(), "env=Taxi-v4" if "Taxi-v4" in gymnasium.registry else "env=Taxi-v3")
     batch = collector.collect()
     assert np.take_along_axis(batch["action_mask"], batch["action"][..., None], 2).all()
-    model, collector = model_and_collector(
-        *SMALL, "algorithm=mine:A2C", "record=true", "a2c.rollout_length=99"
-    )
+    _, collector = model_and_collector(*SMALL, "algorithm=mine:A2C", "record=true", "a2c.rollout_length=99")
     collector.collect()
     np.testing.assert_allclose(collector.recorder.chunks()[0]["log_prob"], np.log(0.5), atol=0.05)
 
