@@ -6,7 +6,6 @@ policy = distrl.load_policy(run.dir)
 
 import logging
 import os
-import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,32 +15,34 @@ from distrl.core.errors import DistrlError, InputError, RunError
 # The rest is imported on use, so that the command line answers at once.
 if TYPE_CHECKING:
     from distrl.offline.judgement import Judgement
+    from distrl.runtime.outcome import Run
     from distrl.runtime.policy import Policy
-    from distrl.runtime.training import Run
 
 __all__ = ["DistrlError", "InputError", "RunError", "load_policy", "ope", "train"]
 
 _IMPORTED_AT = time.monotonic()
 
 
-def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **keys: Any) -> "Run":
+def train(
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    *,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    **keys: Any,
+) -> "Run":
     """Train on this machine, or resume if `run_dir` holds this run.
 
     `config` is a YAML file, a preset's name or a mapping, and `keys` override it: `ppo={"epochs": 4}`.
-    The result has `dir` and `summary`. Ctrl-C and SIGTERM save the run, and then take their usual course.
+    `env` may also be a function or class that makes an environment, even one from a script or a notebook.
+    `callback` gets each row of metrics.jsonl, and stops the run by returning True.
+
+    The result has `dir` and `summary`. Ctrl-C, SIGTERM and an exception in the callback save the run, and
+    then take their usual course.
     """
     started = time.monotonic()
+    from distrl.runtime import calling
     from distrl.runtime.config.sources import gather
-    from distrl.runtime.training import ActorsLost, Interrupted, run_learner
 
-    try:
-        return run_learner(gather(config, keys), local_actors=True, started=started)
-    except ActorsLost as lost:
-        raise RunError(f"{lost} {lost.cause or ''}".rstrip()) from None
-    except Interrupted as interrupted:
-        number, run = interrupted.signal, interrupted.run
-    signal.raise_signal(number)
-    return run
+    return calling.train(gather(config, keys), callback, started)
 
 
 def load_policy(

@@ -6,18 +6,18 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_OPEN_FILES = 65_536
+_OPEN_FILES = (65_536, 10_240)  # macOS may refuse more than the second, whatever its hard limit says
 
 
 class Child:
     """`python -m MODULE`, single-threaded, in a process group of its own.
 
     Its standard input is a pipe that only this process holds open, so the pipe closes however this
-    process ends. The module must call `exit_with_parent`.
+    process ends. The module must call `exit_with_parent`. It opens each of the `pipes` with `inherited`.
     """
 
     def __init__(
@@ -25,7 +25,7 @@ class Child:
         module: str,
         arguments: Sequence[str],
         output: IO[Any] | int | None = None,
-        files: Sequence[int] = (),
+        pipes: Sequence[int] = (),
     ) -> None:
         environment = {
             **os.environ,
@@ -40,8 +40,7 @@ class Child:
                 stdout=output,
                 stderr=output,
                 env=environment,
-                pass_fds=files,
-                process_group=None if sys.platform == "win32" else 0,
+                **_apart_with(pipes),
             )
             _kill_group_on_close(childs_end, self._process.pid)
         finally:
@@ -68,6 +67,54 @@ class Child:
         os.close(self._tether)
 
 
+def handle_of(pipe: int) -> int:
+    """The number by which a `Child` knows one of its pipes."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        return msvcrt.get_osfhandle(pipe)
+    return pipe
+
+
+def inherited(handle: int) -> int:
+    """In a `Child`: the descriptor of that pipe. Its own children do not get it."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        handle = msvcrt.open_osfhandle(handle, 0)
+    os.set_inheritable(handle, False)
+    return handle
+
+
+@contextlib.contextmanager
+def piped(data: bytes) -> Iterator[int]:
+    """A pipe for a `Child` to read `data` from. A thread fills it, so that nobody waits for the child."""
+
+    def fill() -> None:
+        with contextlib.suppress(OSError), open(own_end, "wb") as pipe:  # the child may end first
+            pipe.write(data)
+
+    childs_end, own_end = os.pipe()
+    threading.Thread(target=fill, daemon=True).start()
+    try:
+        yield childs_end
+    finally:
+        os.close(childs_end)
+
+
+def _apart_with(pipes: Sequence[int]) -> dict[str, Any]:
+    """Popen's options for a group that the terminal's Ctrl-C does not reach, and that gets these pipes."""
+    if sys.platform == "win32":
+        handles = [handle_of(pipe) for pipe in pipes]
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        return {
+            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
+        }
+    return {"process_group": 0, "pass_fds": pipes}
+
+
 def _kill_group_on_close(pipe: int, group: int) -> None:
     """Have the kernel do it, which also works on a child that is frozen or stuck holding the GIL."""
     if sys.platform == "linux":
@@ -80,9 +127,14 @@ def _kill_group_on_close(pipe: int, group: int) -> None:
 
 def exit_with_parent() -> None:
     """In a `Child`: end this process and its group when the parent is gone."""
+    tether = 0
+    if sys.platform == "win32":  # there, loading a DLL can hang while a thread reads the standard input
+        tether = os.dup(0)
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
 
     def watch() -> None:
-        os.read(0, 1)
+        os.read(tether, 1)
         if sys.platform != "win32":
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(os.getpid(), signal.SIGKILL)
@@ -97,7 +149,9 @@ def allow_open_files() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-        if 0 <= soft < wanted:
+        for most in _OPEN_FILES:
+            wanted = most if hard == resource.RLIM_INFINITY else min(hard, most)
             with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                if 0 <= soft < wanted:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return

@@ -35,6 +35,9 @@ def probe(source: EnvSource, mask_source: MaskSource | None = None) -> Probe:
             observation, info = checked_start(env.reset(seed=0))
             masks = _mask_sources(env, spaces, info) if may_have_mask else ()
             spaces = spaces if spaces.agents else _as_observed(spaces, observation)
+    if source.recipe:  # it may only hand out an environment that the script has made
+        with blame_environment(source.name):
+            source.single().close()
     used = mask_source or next(iter(masks), "none")
     return Probe(spaces, source.has_vector_form and _vector_form_matches(source, spaces, used), masks)
 

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from types import ModuleType
 from typing import Any
 
@@ -12,9 +14,11 @@ import gymnasium as gym
 from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame_environment
 from distrl.core.imports import find_callable, import_module, require_fitting_arguments
+from distrl.envs.recipe import find_recipe
 from distrl.envs.simulators import OneOfVector, VectorEnv, find_simulator, require_free_arguments
 
 _OPENSPIEL = "openspiel:"
+_PICTURES = "rgb_array"
 
 
 class EnvSource:
@@ -24,6 +28,10 @@ class EnvSource:
         self.name = name
         self._arguments = arguments
         module_name, _, self._id = name.rpartition(":")
+        self.recipe = find_recipe(name)
+        self._latest: Any = None
+        if self.recipe:
+            module_name = ""
         if name.startswith(_OPENSPIEL):
             self._arguments = {**arguments, "game": name.removeprefix(_OPENSPIEL)}
             module_name, self._id = "", "distrl/OpenSpiel-v0"
@@ -32,7 +40,7 @@ class EnvSource:
         with blame_environment(name):
             self._simulator = find_simulator(name)
             module = import_module(module_name, "env", name) if module_name and not self._simulator else None
-        self._callable = find_callable(module, self._id)
+        self._callable = self.recipe.make if self.recipe else find_callable(module, self._id)
         if self._simulator:
             require_free_arguments(name, arguments)
         elif self._callable is None:
@@ -52,7 +60,23 @@ class EnvSource:
                 self._require_fitting_arguments()
                 raise
         self._require_usable(env)
+        self._require_new(env)
         return env
+
+    def drawing(self) -> Callable[[], Any]:
+        """What stands for `single`, for the render mode `rgb_array`."""
+        with blame_environment(self.name), closing(self.single()) as env:
+            mode, modes = getattr(env, "render_mode", None), getattr(env, "metadata", {}).get("render_modes")
+        if mode == _PICTURES:
+            return self.single
+        if _PICTURES not in (modes or ()):
+            raise InputError(
+                f"env '{self.name}' draws no pictures: its metadata['render_modes'] is {modes or []}. For a "
+                f"video it needs '{_PICTURES}' there, and a render() that returns the picture."
+            )
+        if self._takes("render_mode"):
+            return EnvSource(self.name, {**self._arguments, "render_mode": _PICTURES}).single
+        return self._switched_to_pictures
 
     def vector(self, count: int) -> VectorEnv:
         with blame_environment(self.name):
@@ -64,6 +88,12 @@ class EnvSource:
     def has_vector_form(self) -> bool:
         spec = None if self._callable else gym.registry.get(self._id)
         return self._simulator is not None or (spec is not None and spec.vector_entry_point is not None)
+
+    def _switched_to_pictures(self) -> Any:
+        """For a callable such as `lambda: gymnasium.make(ID)`."""
+        env = self.single()
+        env.unwrapped.render_mode = _PICTURES
+        return env
 
     def _require_usable(self, env: Any) -> None:
         pettingzoo = sys.modules.get("pettingzoo")  # whoever made such an environment has imported it
@@ -84,6 +114,19 @@ class EnvSource:
             if getattr(env, space, None) is None:
                 raise InputError(f"env '{self.name}' has no {space}. Set it in the constructor.")
 
+    def _require_new(self, env: Any) -> None:
+        if (inner := getattr(env, "unwrapped", env)) is self._latest:
+            raise InputError(
+                f"env '{self.name}' returns the same environment each time, but an actor steps several. "
+                "Create it inside the callable."
+            )
+        self._latest = inner
+
+    def _takes(self, argument: str) -> bool:
+        creator, _ = self._creator()
+        parameters = inspect.signature(creator).parameters.values() if creator else ()
+        return any(one.name == argument or one.kind is one.VAR_KEYWORD for one in parameters)
+
     def _require_registered(self, module: ModuleType | None) -> None:
         unversioned = (spec.id.removesuffix(f"-v{spec.version}") for spec in gym.registry.values())
         if self._id in gym.registry or self._id in unversioned:
@@ -95,6 +138,12 @@ class EnvSource:
         )
 
     def _require_fitting_arguments(self) -> None:
+        creator, arguments = self._creator()
+        if creator is not None:
+            require_fitting_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
+
+    def _creator(self) -> tuple[Any, dict[str, Any]]:
+        """What is called in the end, and its arguments."""
         creator: Any = self._callable
         arguments = dict(self._arguments)
         if creator is None and (spec := gym.registry.get(self._id)):
@@ -102,5 +151,4 @@ class EnvSource:
             creator = gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
             arguments = {**spec.kwargs, **arguments}
             arguments.pop("max_episode_steps", None)
-        if creator is not None:
-            require_fitting_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
+        return creator, arguments

@@ -1,6 +1,7 @@
 """The learner's share of the machine: its device, its threads and the form of its step."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Callable, Iterator
 
@@ -16,11 +17,17 @@ from distrl.runtime.place import Place
 _MOST_THREADS, _MOST_CONVOLVING_THREADS = 4, 16
 
 
-def own_device(config: Config, place: Place, has_local_actors: bool) -> str:
-    """Imports torch, which is slow. The ranks of a host take one GPU each."""
+def load_torch(config: Config, has_local_actors: bool) -> None:
+    """Which is slow, and settles how its threads wait."""
     convolves = config.network.encoder in IMAGE_ENCODERS
     with _sleeping_threads() if convolves and has_local_actors else contextlib.nullcontext():
-        from distrl.compute.device import choose_device
+        importlib.import_module("distrl.compute.device")
+
+
+def own_device(config: Config, place: Place, has_local_actors: bool) -> str:
+    """The ranks of a host take one GPU each."""
+    load_torch(config, has_local_actors)
+    from distrl.compute.device import choose_device
 
     device = choose_device("cpu" if config.deterministic and config.device == "auto" else config.device)
     if place.size > 1 and (device == "mps" or (device.startswith("cuda:") and place.local_size > 1)):

@@ -5,12 +5,14 @@ import json
 import logging
 import os
 import signal
-import sys
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from distrl.core.errors import InputError
-from distrl.core.processes import Child, allow_open_files
+from distrl.core.processes import Child, allow_open_files, handle_of, piped
+
+if TYPE_CHECKING:
+    from distrl.envs.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +53,11 @@ def describe_exit(status: int) -> str:
 class _Post:
     """One actor, and those that follow it."""
 
-    def __init__(self, options: ActorOptions, quiet: bool) -> None:
+    def __init__(self, options: ActorOptions, quiet: bool, recipe: "Recipe | None") -> None:
         self.status: int | None = None  # of the last that ended
         self.is_abandoned = False
         self.restarts = 0
-        self._options, self._quiet = options, quiet
+        self._options, self._quiet, self._recipe = options, quiet, recipe
         self._crashes, self._start_at = 0, 0.0
         self._proofs, self._childs_end = os.pipe()
         self._child: Child | None = self._start()
@@ -89,9 +91,13 @@ class _Post:
         os.close(self._childs_end)
 
     def _start(self) -> Child:
-        pipe = None if sys.platform == "win32" else self._childs_end
-        arguments = json.dumps([self._options, self._quiet, pipe])
-        return Child("distrl.runtime.local_actor", [arguments], files=[] if pipe is None else [pipe])
+        pipes, parcel = [self._childs_end], None
+        with contextlib.ExitStack() as closing:
+            if recipe := self._recipe:
+                pipes.append(closing.enter_context(piped(recipe.pickled)))
+                parcel = recipe.name, handle_of(pipes[1]), len(recipe.pickled)
+            arguments = json.dumps([self._options, self._quiet, handle_of(pipes[0]), parcel])
+            return Child("distrl.runtime.local_actor", [arguments], pipes=pipes)
 
     def _has_proof(self) -> bool:
         os.write(self._childs_end, b"0")  # so that the read never waits
@@ -106,13 +112,14 @@ class Launcher:
         self.last_statuses: list[int] = []  # of each place where an actor has ended
         self.final_statuses: list[int] = []  # of those where no other will follow
 
-    def start(self, count: int, options: ActorOptions, quiet: bool) -> None:
+    def start(self, count: int, options: ActorOptions, quiet: bool, recipe: "Recipe | None" = None) -> None:
         """Metrics ports count up. Actors are `quiet` where their learner speaks for them."""
         first_port = options.metrics_port
         require_launchable(count, first_port)
         allow_open_files()
         for index in range(count):
-            self._posts.append(_Post(options._replace(metrics_port=first_port and first_port + index), quiet))
+            own = options._replace(metrics_port=first_port and first_port + index)
+            self._posts.append(_Post(own, quiet, recipe))
 
     def supervise(self) -> None:
         """Call it often."""

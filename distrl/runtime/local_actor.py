@@ -8,7 +8,8 @@ import sys
 import time
 
 from distrl.core.errors import DistrlError, InputError
-from distrl.core.processes import exit_with_parent
+from distrl.core.processes import exit_with_parent, inherited
+from distrl.envs.recipe import Recipe, using
 from distrl.runtime.actor import ReportedFailure, run_actor
 from distrl.runtime.launcher import NO_LEARNER, SOUND_AFTER_SECONDS, ActorOptions
 from distrl.runtime.signals import Terminated, raise_on_sigterm
@@ -17,8 +18,8 @@ from distrl.runtime.signals import Terminated, raise_on_sigterm
 class _Proof:
     """Tells the launcher, by one byte in a pipe, that this actor has worked for a while."""
 
-    def __init__(self, pipe: int | None) -> None:
-        self._pipe = pipe
+    def __init__(self, pipe: int) -> None:
+        self._pipe: int | None = pipe
         self._first_at: float | None = None
 
     def note_delivery(self) -> None:
@@ -28,13 +29,19 @@ class _Proof:
             self._pipe = None
 
 
-def main(options: ActorOptions, quiet: bool, pipe: int | None) -> None:
+def _receive(name: str, handle: int, size: int) -> Recipe:
+    with open(inherited(handle), "rb") as pipe:
+        return Recipe.received(name, pipe.read(size))
+
+
+def main(options: ActorOptions, quiet: bool, proofs: int, parcel: tuple[str, int, int] | None) -> None:
     exit_with_parent()
     if not quiet:
         logging.basicConfig(level=logging.INFO, format="%(message)s")
     try:
         raise_on_sigterm()
-        run_actor(options, _Proof(pipe).note_delivery)
+        with using(_receive(*parcel) if parcel else None):
+            run_actor(options, _Proof(inherited(proofs)).note_delivery)
     except Terminated as stopped:
         sys.exit(stopped.exit_status)
     except DistrlError as error:

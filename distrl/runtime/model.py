@@ -10,6 +10,7 @@ import numpy as np
 from distrl.connectors.rereading import Rereader
 from distrl.core.errors import RunError
 from distrl.core.fragment import Fragment
+from distrl.core.inheritance import Inheriting, require_same_shapes
 from distrl.core.interfaces import UPDATES, Hardware
 from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.spaces import Spaces
@@ -55,15 +56,36 @@ class Model:
                 self.archive.restore(blocks(self.archive.numbers(), self.archive.block(-1)))
         self._publish(self._learning.weights())
 
+    def inherit(self, old: Checkpoint) -> None:
+        """Take another run's networks and statistics, before the first update. May raise `Misfit`."""
+        parts, statistics = self.parts, self.parameters.statistics
+        require_same_shapes(old.policy, self.parameters.weights.named())
+        shared = statistics.keys() & old.statistics.keys()  # a connector may have no state at first
+        require_same_shapes(*({name: one[name] for name in shared} for one in (old.statistics, statistics)))
+        with old.blamed():
+            parts.connectors.load(section("connectors", old.learning))
+            parts.load_statistics(old.statistics)
+            if isinstance(self._learning, Inheriting):
+                self._learning.inherit(old.learning)
+            else:
+                log.warning("%s takes its optimiser's state along with the weights.", self._config.algorithm)
+                self._learning.load(old.learning)
+                if self.archive:
+                    self.archive.restore(())
+        self._publish(self._learning.weights())
+
     def update(self, batch: Fragment) -> dict[str, float]:
         """Statistics move after the update, so that it sees what an up-to-date actor saw.
 
-        The first batch is the exception: before it there are none, and raw values may have any scale.
+        The first batch is the exception: before it there are none, and raw values may have any scale. A run
+        that starts from another has that one's.
         """
         connectors, is_first = self.parts.connectors, self.progress.version == 0
+        lacks_statistics = is_first and not self._config.init_from
         self.is_whole = False
-        if is_first:
+        if lacks_statistics:
             connectors.learn(batch)
+        if is_first:
             self.warn_of_silent_signals(batch)
         batch = batch.with_rewards(connectors.rewards(batch))
         with np.errstate(all="ignore"):  # what matters of it is named below
@@ -71,7 +93,7 @@ class Model:
             figures |= self._signal_means(batch)
         weights = self._learning.weights()
         self._require_finite(figures, weights)
-        if not is_first:
+        if not lacks_statistics:
             connectors.learn(batch)
         if self._ranks.size > 1:  # a connector may draw at random, or round differently on another host
             state = self._ranks.from_first(connectors.state)

@@ -4,13 +4,15 @@ import logging
 import time
 from collections.abc import Callable
 
+from distrl.algorithms import ALGORITHMS
 from distrl.core.sparing import SparingWarnings
 from distrl.runtime.config.schema import Config
 from distrl.runtime.fleet import Fleet
 from distrl.runtime.judging.appraiser import Appraiser
+from distrl.runtime.place import Place
 from distrl.runtime.progress import Progress
 from distrl.runtime.storage.directory import RunDirectory
-from distrl.telemetry.catalog import Figures, labelled
+from distrl.telemetry.catalog import LEARNER_METRICS, Figures, declared, labelled
 from distrl.telemetry.logs import JsonLines, RowLog, TensorBoard
 from distrl.telemetry.prometheus import Exporter
 from distrl.telemetry.stopwatch import Stopwatch
@@ -24,6 +26,18 @@ _ROW_SECONDS = 1.0
 _ROW_SHARE = 0.01
 
 
+def open_exporter(config: Config, place: Place) -> Exporter:
+    catalog = LEARNER_METRICS | declared(ALGORITHMS[config.algorithm].metrics)
+    port = config.metrics_port and place.port(config.metrics_port, "metrics_port")
+    exporter = Exporter(catalog, config.metrics_host, port)
+    exporter.figures = rank_figures(place)
+    return exporter
+
+
+def rank_figures(place: Place) -> Figures:
+    return {"learner_rank": place.rank, "learner_ranks": place.size}
+
+
 class Reporter:
     def __init__(
         self,
@@ -35,6 +49,7 @@ class Reporter:
         appraiser: Appraiser | None,
         directory: RunDirectory | None,
         more_figures: Callable[[], Figures],
+        callback: RowLog | None = None,
     ) -> None:
         self._more_figures, self._lost_rows = more_figures, SparingWarnings(log)
         self.stopwatch = Stopwatch("wait", "update", "publish", "report")
@@ -50,6 +65,8 @@ class Reporter:
         self._logs: list[RowLog] = [JsonLines(directory.metrics, progress.env_steps)] if directory else []
         if directory and config.tensorboard:
             self._logs.append(TensorBoard(directory.tensorboard, progress.env_steps))
+        if callback:
+            self._logs.append(callback)
 
     def note_update(self, figures: Figures) -> None:
         self._latest |= figures

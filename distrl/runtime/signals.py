@@ -38,7 +38,10 @@ def _resend_swallowed_signals() -> None:
     def resend(number: int, hook: FrameType) -> None:
         while hook in sys._current_frames().values():  # a signal handled in the hook would be lost as well
             time.sleep(0.001)
-        os.kill(os.getpid(), number)
+        if sys.platform == "win32":  # where os.kill would end the process, and run no handler
+            _thread.interrupt_main(signal.Signals(number))
+        else:
+            os.kill(os.getpid(), number)
 
     def on_uncaught(kind: type[BaseException], *details: Any) -> None:
         if kind not in numbers:  # pyzmq's destructors print through this hook too
@@ -49,7 +52,9 @@ def _resend_swallowed_signals() -> None:
 
 def _stop_signals() -> list[int]:
     numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup sets it
+    if sys.platform == "win32":
+        numbers.append(signal.SIGBREAK)
+    elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup sets it
         numbers.append(signal.SIGHUP)
     return numbers
 

@@ -45,7 +45,7 @@ def joining(place: Place, config: Config, has_local_actors: bool) -> Iterator[Ra
         yield ALONE
         return
     require_supported(config)
-    if place.local_size == place.size:  # nothing guards their ports
+    if place.local_size == place.size and sys.platform != "win32":  # nothing guards their ports
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     with _ended_by_ctrl_c():
         device = own_device(config, place, has_local_actors)

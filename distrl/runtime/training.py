@@ -1,101 +1,62 @@
-"""One start of a learner on a run: takes what it needs, learns, and leaves everything in order."""
+"""A learner's way to its run: the other ranks, the directory, and the point to start from."""
 
+import functools
 import logging
-import math
-import time
-from collections.abc import Iterator
+import os
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol, TypeVar
 
-from distrl.algorithms import ALGORITHMS
 from distrl.core import pulse
 from distrl.core.errors import RunError
-from distrl.core.interfaces import Hardware
-from distrl.core.ranks import RankLost
-from distrl.core.spaces import Spaces
-from distrl.core.specs import Arrays
-from distrl.runtime.briefing import brief, relayed, require_same_experiment
+from distrl.runtime.briefing import brief, require_same_experiment
+from distrl.runtime.callback import Callback
 from distrl.runtime.config.resolution import Request
 from distrl.runtime.config.schema import Config
 from distrl.runtime.config.sources import Given
 from distrl.runtime.door import linger_seconds, listen_address, open_hub, turn_away
-from distrl.runtime.fleet import Fleet
-from distrl.runtime.hardware import taking_hardware
-from distrl.runtime.judging.appraiser import Appraiser, require_judgeable
-from distrl.runtime.judging.archivist import Archivist
-from distrl.runtime.launcher import GRACE_SECONDS, ActorOptions, Launcher, describe_exit
-from distrl.runtime.learner import is_finished, learn
-from distrl.runtime.model import Diverged, Model
+from distrl.runtime.learner import is_finished
+from distrl.runtime.origin import Origin, fresh, resumed
+from distrl.runtime.outcome import ActorsLost, Interrupted, Run, summarize
 from distrl.runtime.place import ONLY, Place
-from distrl.runtime.pool import Pool
-from distrl.runtime.progress import Progress
-from distrl.runtime.reporter import Display, Reporter
+from distrl.runtime.reporter import Display, open_exporter
 from distrl.runtime.signals import StopRequest
+from distrl.runtime.start import Start
 from distrl.runtime.storage.checkpoint import Checkpoint
 from distrl.runtime.storage.directory import RunDirectory
-from distrl.runtime.storage.saver import Saver
 from distrl.runtime.team import Team, joining
-from distrl.telemetry.catalog import LEARNER_METRICS, Figures, declared
-from distrl.telemetry.prometheus import Exporter
-from distrl.transport.keys import ActorKeys
+
+__all__ = ["ActorsLost", "Interrupted", "Run", "run_learner"]
 
 log = logging.getLogger(__name__)
 
-_EVALUATED = ("eval_return", "eval_score")
-
-
-@dataclass(frozen=True)
-class Run:
-    """A run's directory, and the contents of its summary.json."""
-
-    dir: Path
-    summary: dict[str, Any]
-
-
-class Interrupted(Exception):
-    """A signal stopped the run, which is saved."""
-
-    def __init__(self, signal: int, run: Run) -> None:
-        self.signal = signal
-        self.run = run
-
-
-class ActorsLost(RunError):
-    """Too few local actors are left. `cause` is the first error that one reported, already logged."""
-
-    def __init__(self, message: str, cause: str | None) -> None:
-        super().__init__(message)
-        self.cause = cause
-
 
 def run_learner(
-    given: Given, *, local_actors: bool, started: float, display: Display | None = None, place: Place = ONLY
+    given: Given,
+    *,
+    local_actors: bool,
+    started: float,
+    display: Display | None = None,
+    place: Place = ONLY,
+    callback: Callback | None = None,
 ) -> Run:
-    """`started` is when the command began, on the monotonic clock."""
+    """`started` is when the command began, on the monotonic clock. A `callback` is for a single learner."""
     request = Request(given, place.size)
     directory = RunDirectory(request.run_dir)
     pulse.rest()  # starting takes as long as it takes
     with ExitStack() as resources:
         # While it waits for the others, a rank answers probes: it is healthy, and not ready.
-        with closing(_open_exporter(request.new_run, place)) if place.size > 1 else nullcontext():
+        with closing(open_exporter(request.new_run, place)) if place.size > 1 else nullcontext():
             ranks = resources.enter_context(joining(place, request.new_run, local_actors))
             team = Team(place, ranks, resources.enter_context(StopRequest()))
             require_same_experiment(ranks, given, request.spaces)
-            stored = None
+            origin = Origin(request.new_run, request.spaces, None)
             if team.is_first:
-                resources.enter_context(directory.claimed())
-                stored = directory.resume_point()
-            config = request.resumed(stored.config, stored.spaces) if stored else request.new_run
-            spaces = stored.spaces if stored else request.spaces
-            config, spaces, stored = brief(ranks, config, spaces, stored)
+                origin = _claim(request, directory, resources, local_actors)
+            config, spaces, stored = brief(ranks, *origin)
         try:
             if stored and is_finished(config, stored.progress):
                 return _already_finished(config, stored, team, local_actors, started)
-            return _Start(config, spaces, directory, team, resources, local_actors).run(
-                stored, started, display
-            )
+            start = Start(config, spaces, directory, team, resources, local_actors, callback)
+            return start.run(stored, started, display)
         except OSError as error:
             raise RunError(
                 f"The run in {directory.path} cannot go on: {error}. Once that is put right, the same "
@@ -103,11 +64,20 @@ def run_learner(
             ) from None
 
 
+def _claim(request: Request, directory: RunDirectory, resources: ExitStack, local_actors: bool) -> Origin:
+    new = functools.cache(lambda: fresh(request, local_actors))
+    if not os.path.exists(directory.path):
+        new()  # so that a refusal leaves no directory behind
+    resources.enter_context(directory.claimed())
+    stored = directory.resume_point()
+    return resumed(request, stored) if stored else new()
+
+
 def _already_finished(
     config: Config, stored: Checkpoint, team: Team, local_actors: bool, started: float
 ) -> Run:
     directory, progress = RunDirectory(config.run_dir), stored.progress
-    summary = _summary("finished", progress, started, None)
+    summary = summarize("finished", progress, started, None)
     if team.is_first:
         limit = "steps" if progress.env_steps >= config.steps else "stop_return"
         log.info(
@@ -119,7 +89,7 @@ def _already_finished(
     if seconds := linger_seconds(config, local_actors):
         with (
             closing(open_hub(listen_address(config, local_actors, team.place), config, stored.spaces)) as hub,
-            closing(_open_exporter(config, team.place)) as exporter,
+            closing(open_exporter(config, team.place)) as exporter,
         ):
             exporter.figures |= {
                 name: getattr(progress, name) for name in ("env_steps", "updates", "episodes")
@@ -128,197 +98,3 @@ def _already_finished(
             exporter.is_ready = True
             turn_away(hub, seconds, team.is_signalled)
     return Run(directory.path, summary)
-
-
-def _open_exporter(config: Config, place: Place) -> Exporter:
-    catalog = LEARNER_METRICS | declared(ALGORITHMS[config.algorithm].metrics)
-    port = config.metrics_port and place.port(config.metrics_port, "metrics_port")
-    exporter = Exporter(catalog, config.metrics_host, port)
-    exporter.figures = _rank_figures(place)
-    return exporter
-
-
-def _rank_figures(place: Place) -> Figures:
-    return {"learner_rank": place.rank, "learner_ranks": place.size}
-
-
-class _Closes(Protocol):
-    def close(self) -> None: ...
-
-
-Closable = TypeVar("Closable", bound=_Closes)
-
-
-class _Start:
-    def __init__(
-        self,
-        config: Config,
-        spaces: Spaces,
-        directory: RunDirectory,
-        team: Team,
-        resources: ExitStack,
-        local_actors: bool,
-    ) -> None:
-        self._config, self._spaces = config, spaces
-        self._directory = directory
-        self._team, place = team, team.place
-        self._resources = resources
-        self._local_actors = place.share(config.actors) if local_actors else 0
-        self._linger_seconds = linger_seconds(config, local_actors)
-        self._is_over = False
-        self._saver: Saver | None = None
-        self._appraiser: Appraiser | None = None
-        self._hub = self._hold(open_hub(listen_address(config, local_actors, place), config, spaces))
-        self._exporter = self._hold(_open_exporter(config, place))
-        self._exporter.stall_seconds = config.stall_seconds
-        if team.is_first:
-            resources.enter_context(directory.advertising(self._exporter.url))
-        self._launcher = self._hold(Launcher())
-        # First, so that the actors start up while this process imports torch.
-        keys = str(ActorKeys.read(config.keys).directory) if config.keys and local_actors else None
-        learner, port = str(self._hub.address.from_this_machine()), config.actor_metrics_port
-        port = port and place.port(port, "actor_metrics_port", math.ceil(config.actors / place.size))
-        self._launcher.start(
-            self._local_actors, ActorOptions(learner, keys, config.metrics_host, port), quiet=True
-        )
-
-    def run(self, stored: Checkpoint | None, started: float, display: Display | None) -> Run:
-        config, spaces, team, ranks = self._config, self._spaces, self._team, self._team.ranks
-        hardware = self._resources.enter_context(
-            taking_hardware(config, self._local_actors, team.must_stop, team.place, ranks)
-        )
-        model = self._hold(Model(config, spaces, hardware, stored, self._stored_blocks))
-        progress = model.progress
-        progress.starts += 1
-        archivist = self._begin_directory(model) if team.is_first else None
-        ranks.poll()  # no rank deals seeds before this start is saved
-        self._announce(progress, hardware)
-        fleet = Fleet(self._hub, config, spaces, progress.starts, archivist, ranks.rank, ranks.size)
-        source = Pool(fleet, ranks, model.parts.algorithm.demand()) if ranks.size > 1 else fleet
-        logs = self._directory if team.is_first else None
-        reporter = self._hold(
-            Reporter(config, progress, fleet, self._exporter, display, self._appraiser, logs, self._figures)
-        )
-        reporter.report()
-        self._exporter.is_ready = True
-        steps_before = progress.env_steps
-        failure: RunError | None = None
-        try:
-            with ranks.explaining():
-                learn(
-                    config,
-                    model,
-                    fleet,
-                    reporter,
-                    self._saver,
-                    source.next_batch,
-                    lambda: self._must_stop(fleet),
-                )
-        except (ActorsLost, Diverged, RankLost) as error:
-            failure = error
-        rate = (progress.env_steps - steps_before) / (time.monotonic() - (fleet.first_credit_at or 0.0))
-        status = "failed" if failure else "finished" if is_finished(config, progress) else "interrupted"
-        self._wind_up(status, model, fleet, reporter)
-        summary = _summary(status, progress, started, rate)
-        summary |= {name: value for name, value in fleet.figures().items() if name in _EVALUATED}
-        if team.is_first:
-            self._directory.end(summary | (self._appraiser.latest if self._appraiser else {}))
-            summary = self._directory.summary()
-            if status == "finished" and not progress.updates:
-                log.warning("The run ended before its first update, so its policy is untrained. Raise steps.")
-        run = Run(self._directory.path, summary)
-        if failure:
-            raise failure
-        if status == "interrupted" and team.signal:
-            raise Interrupted(team.signal, run)
-        turn_away(self._hub, self._linger_seconds, team.is_signalled)
-        return run
-
-    def _stored_blocks(self, numbers: range, like: Arrays) -> Iterator[Arrays]:
-        return relayed(self._team.ranks, self._directory.replay.read(numbers, like))
-
-    def _begin_directory(self, model: Model) -> Archivist | None:
-        config = self._config
-        require_judgeable(model.policy_snapshot())
-        archivist = self._hold(Archivist(config, self._spaces)) if config.record else None
-        self._appraiser = self._hold(Appraiser(self._directory.appraisal))
-        self._saver = Saver(
-            self._directory, config.checkpoint_seconds, model.snapshot, model.archive, self._appraiser.submit
-        )
-        self._saver.save()  # before any actor has its seeds, so that no later start deals the same ones
-        self._directory.begin(config)
-        return archivist
-
-    def _wind_up(self, status: str, model: Model, fleet: Fleet, reporter: Reporter) -> None:
-        fleet.close_books()
-        reporter.report(last=True)
-        pulse.rest()
-        if status != "finished":  # actors started by hand wait for the learner to come back
-            self._launcher.terminate()
-        if self._saver and model.is_whole:
-            self._saver.save()
-        elif self._saver:
-            self._saver.save_best()
-        if status != "failed":
-            self._team.ranks.poll()  # a launcher may kill all ranks as soon as one has ended
-        if status == "finished":  # only now: had the save failed, the next learner would need the actors
-            self._is_over = True
-            fleet.dismiss()
-        self._launcher.close(GRACE_SECONDS)
-        if status == "finished":
-            if self._appraiser:
-                self._appraiser.finish(self._team.is_signalled)
-            reporter.report()
-
-    def _hold(self, resource: Closable) -> Closable:
-        return self._resources.enter_context(closing(resource))
-
-    def _figures(self) -> Figures:
-        return {
-            "run_finished": int(self._is_over),
-            "actor_restarts": self._launcher.restarts,
-            **_rank_figures(self._team.place),
-            **(self._saver.figures() if self._saver else {}),
-        }
-
-    def _must_stop(self, fleet: Fleet) -> bool:
-        if self._team.must_stop():
-            return True
-        self._launcher.supervise()
-        if statuses := self._launcher.last_statuses:
-            all_lost = len(self._launcher.final_statuses) == self._local_actors and fleet.size == 0
-            if all_lost or (self._config.deterministic and fleet.first_credit_at is None):
-                fleet.serve(0.0)  # their last words
-                what = "Every actor has stopped" if all_lost else "A deterministic run needs all its actors"
-                raise ActorsLost(
-                    f"{what}: one {describe_exit(statuses[-1])}. The run is saved in {self._directory.path}.",
-                    fleet.intake.first_failure,
-                )
-        return False
-
-    def _announce(self, progress: Progress, hardware: Hardware) -> None:
-        config = self._config
-        opening = f"Resuming at step {progress.env_steps:,}" if progress.starts > 1 else "Starting"
-        place = self._team.place
-        device = hardware.device + (f", {place.size} ranks" if place.size > 1 else "")
-        if self._team.is_first:
-            log.info(
-                "%s: %s on %s (%s), in %s", opening, config.algorithm, config.env, device, config.run_dir
-            )
-        metrics = f", metrics at {self._exporter.url}" if self._exporter.url else ""
-        who = f"Rank {place.rank} is listening" if place.size > 1 else "Listening"
-        log.info("%s on %s%s", who, self._hub.address, metrics)
-
-
-def _summary(
-    status: str, progress: Progress, started: float, steps_per_second: float | None
-) -> dict[str, Any]:
-    return {
-        "status": status,
-        "env_steps": progress.env_steps,
-        "updates": progress.updates,
-        "episodes": progress.episodes,
-        "mean_return": progress.mean_return,
-        "wall_seconds": time.monotonic() - started,
-        "steps_per_second": steps_per_second or 0.0,
-    }

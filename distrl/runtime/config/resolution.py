@@ -15,9 +15,11 @@ from distrl.core.errors import InputError
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.probe import probe
+from distrl.envs.recipe import MAIN, find_recipe
 from distrl.envs.source import EnvSource
 from distrl.networks.shapes import dense_weights
 from distrl.runtime.blueprint import Blueprint
+from distrl.runtime.config.lineage import kept_keys, origin_on_resuming
 from distrl.runtime.config.schema import Config, experiment_keys
 from distrl.runtime.config.sources import Given, Tree, flattened, merged
 from distrl.runtime.config.suiting import suited_defaults
@@ -58,7 +60,7 @@ class Request:
         self._name = self._algorithm.section
         self._vectorize = asked.vectorize and self._probe.has_vector_form and not self._algorithm.searches
         self._deterministic = asked.deterministic
-        self.new_run = self._resolve({}, None)
+        self.new_run = self._resolve({}, None, {})
         _require_installed(asked)
         if asked.eval_opponent and not self.spaces.is_game:
             raise InputError(f"env '{asked.env}' is not a game of two players. Remove eval_opponent.")
@@ -72,7 +74,10 @@ class Request:
         if stored.algorithm == self._asked.algorithm:
             names = self._algorithm.derived(stored.algorithm_settings, 1)
             inherited = {name: getattr(stored.algorithm_settings, name) for name in names}
-        config = self._resolve(inherited, stored if stored.env == self._asked.env else None)
+        if stored.env.startswith(MAIN) and not self._asked.env.startswith(MAIN):  # it has moved to a module
+            stored = stored.model_copy(update={"env": self._asked.env})
+        kept = kept_keys(stored) if stored.init_from and stored.algorithm == self._asked.algorithm else {}
+        config = self._resolve(inherited, stored if stored.env == self._asked.env else None, kept)
         before, now = (experiment_keys(flattened(one.plain())) for one in (stored, config))
         changes = [
             f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
@@ -86,15 +91,25 @@ class Request:
                 f"{self.run_dir} holds a different experiment: {'; '.join(changes)}. Choose another run_dir, "
                 f"or resume that one with `distrl train {os.path.join(self.run_dir, 'config.yaml')}`."
             )
-        return config
+        return config.model_copy(update={"init_from": origin_on_resuming(config, stored)})
 
-    def _resolve(self, inherited: Tree, stored: Config | None) -> Config:
-        keys = merged(suited_defaults(self._asked, self._probe, stored), {self._name: inherited})
+    def following(self, old: Config) -> Config:
+        """For a new run that starts from the weights of the `old` one, which has the same algorithm."""
+        can_keep_mask = old.action_mask in ("none", *self._probe.mask_sources)
+        return self._resolve({}, old if can_keep_mask else None, kept_keys(old))
+
+    def _resolve(self, inherited: Tree, stored: Config | None, kept: Tree) -> Config:
+        """`kept` keys count as the user's, unless they set them."""
         sections = (self._name, "network")
         asked = {
             key: value for key, value in self._given.keys.items() if value is not None or key not in sections
         }
-        keys = merged(keys, asked) | {"run_dir": self.run_dir, "vectorize": self._vectorize}
+        asked = merged(kept, asked)
+        suited = suited_defaults(self._validate(asked) if kept else self._asked, self._probe, stored)
+        keys = merged(merged(suited, {self._name: inherited}), asked) | {
+            "run_dir": self.run_dir,
+            "vectorize": self._vectorize,
+        }
         config = self._validate(keys)
         slots = self.spaces.slots_per_env
         total_envs = math.ceil(self._algorithm.total_envs(config.algorithm_settings) / slots)
@@ -138,9 +153,14 @@ def _require_no_other_algorithm(given: Given, asked: Config) -> None:
 def _default_run_dir(asked: Config) -> str:
     """The same command finds its run again, and another experiment gets a directory of its own."""
     chosen = experiment_keys(flattened(asked.model_dump(mode="json", exclude_unset=True)))
+    env = asked.env
+    if asked.init_from:
+        chosen["init_from"] = os.path.normpath(asked.init_from)
+    if recipe := find_recipe(env):
+        chosen["env"], env = recipe.fingerprint, env.removeprefix(MAIN).strip("<>")
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
-    env = re.sub(r"[^A-Za-z0-9_-]+", "_", asked.env)[:60]
-    return os.path.join("runs", f"{env}-{asked.algorithm}-{digest}")
+    env, algorithm = (re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60] for name in (env, asked.algorithm))
+    return os.path.join("runs", f"{env}-{algorithm}-{digest}")
 
 
 def _require_guarded(config: Config) -> None:

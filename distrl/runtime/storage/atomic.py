@@ -1,8 +1,16 @@
 """Files that are either whole or absent."""
 
+import contextlib
+import errno
 import os
 import sys
+import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+_READER_PAUSES = (0.05, 0.2, 0.75) if sys.platform == "win32" else ()  # seconds
 
 
 def remove_unfinished(directory: Path, names: str) -> None:
@@ -11,14 +19,37 @@ def remove_unfinished(directory: Path, names: str) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_obsolete(path: Path) -> None:
+    """Windows refuses while a reader has the file open. It is then left for the next time."""
+    with contextlib.suppress(PermissionError) if sys.platform == "win32" else contextlib.nullcontext():
+        path.unlink()
+
+
+def try_writing(path: Path) -> None:
+    """Raises the OSError that making the file and its directories would, and leaves nothing behind."""
+    if os.path.exists(path):
+        if not (path.is_file() or path.is_dir()):  # opening a pipe would wait for ever
+            raise OSError(errno.EINVAL, "Not a regular file")
+        path.open("ab").close()
+    else:
+        nearest = next(one for one in path.absolute().parents if os.path.lexists(one))
+        tempfile.TemporaryFile(dir=nearest).close()
+
+
 def write_atomically(path: Path, data: bytes) -> None:
+    with writing_atomically(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     unfinished = path.with_name(f".{path.name}.part")
     try:
         with unfinished.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
-        unfinished.replace(path)
+        _replace(path, unfinished)
     finally:
         unfinished.unlink(missing_ok=True)
     if sys.platform != "win32":  # the new name survives a power cut only once its directory is synced
@@ -27,3 +58,13 @@ def write_atomically(path: Path, data: bytes) -> None:
             os.fsync(directory)
         finally:
             os.close(directory)
+
+
+def _replace(path: Path, unfinished: Path) -> None:
+    """Windows refuses while a reader has the old file open."""
+    for pause in _READER_PAUSES:
+        with contextlib.suppress(PermissionError):
+            unfinished.replace(path)
+            return
+        time.sleep(pause)
+    unfinished.replace(path)

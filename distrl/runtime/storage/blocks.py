@@ -8,6 +8,7 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Archive
 from distrl.core.specs import Arrays
 from distrl.runtime.storage.array_file import DAMAGE, read_arrays, write_arrays
+from distrl.runtime.storage.atomic import remove_obsolete
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class BlockFiles:
 
     def keep(self, numbers: range) -> None:
         for path in set(self.path.glob("block-*.safetensors")).difference(map(self._file, numbers)):
-            path.unlink()
+            remove_obsolete(path)
 
     def read(self, numbers: range, like: Arrays | None = None) -> Iterator[Arrays]:
         """A run can go on without some of its replay, so a block that is missing or damaged is left out.

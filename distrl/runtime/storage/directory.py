@@ -11,7 +11,7 @@ from typing import Any
 from distrl.core.errors import InputError
 from distrl.runtime.config import yaml_text
 from distrl.runtime.config.schema import Config
-from distrl.runtime.storage.atomic import remove_unfinished, write_atomically
+from distrl.runtime.storage.atomic import remove_obsolete, remove_unfinished, write_atomically
 from distrl.runtime.storage.blocks import BlockFiles
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
 
@@ -113,7 +113,7 @@ class RunDirectory:
         # Files that sort after this one were found damaged when the run resumed.
         kept = [other for other in self._numbered() if other <= path][-_KEPT_CHECKPOINTS:]
         for other in set(self._numbered()).difference(kept):
-            other.unlink()
+            remove_obsolete(other)
 
     def save_best(self, checkpoint: Checkpoint) -> None:
         checkpoint.write(self._best)
