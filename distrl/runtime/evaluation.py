@@ -2,9 +2,9 @@
 
 import math
 import random
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,13 @@ from distrl.core.kernels import require_numba
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
 from distrl.envs.agents import Team
+from distrl.envs.draws import draws_undone
 from distrl.envs.masks import find_mask
+from distrl.envs.recipe import MAIN, Recipe, using
 from distrl.envs.returns import StepError, checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
+from distrl.runtime.camera import Camera, NoPicture, filming
 from distrl.runtime.config.schema import Config
 from distrl.runtime.judging.recording_policy import RecordingPolicy
 from distrl.runtime.policy import Policy
@@ -30,6 +33,7 @@ from distrl.runtime.progress import Progress
 from distrl.runtime.search.match import Match, play_match
 from distrl.runtime.search.players import find_opponent, open_game
 from distrl.runtime.storage.checkpoint import Checkpoint
+from distrl.runtime.video import require_video_path
 
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
 _LEAST_STEPS_IN_TRAINING = 1000
@@ -44,6 +48,19 @@ class Evaluation:
     capped_episodes: int  # cut off at `max_steps` by us, not ended by the environment
     max_steps: int
     match: Match | None = None
+
+
+@contextmanager
+def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoint]:
+    """With `env` in place of its own. A script's is replaced also for an opponent from the same script."""
+    if env is None:
+        yield checkpoint
+        return
+    config = checkpoint.config
+    EnvSource(env, config.env_args)  # refuses a wrong name before it stands for anything
+    stand_in = Recipe(config.env, lambda **arguments: EnvSource(env, arguments).single())
+    with using(stand_in if config.env.startswith(MAIN) else None):
+        yield replace(checkpoint, config=config.model_copy(update={"env": env}))
 
 
 def evaluate_game(
@@ -65,6 +82,7 @@ def evaluate(
     default_max_steps: int = DEFAULT_MAX_STEPS,
     simulations: int | None = None,
     record: Path | None = None,
+    video: Path | None = None,
 ) -> Evaluation:
     """Episode i is reset with `seed + i`. A policy that can search does so, unless `simulations` is 0."""
     config, can_search = checkpoint.config, ALGORITHMS[checkpoint.config.algorithm].searches
@@ -72,15 +90,16 @@ def evaluate(
         raise InputError(f"A policy trained with {config.algorithm} cannot search. Leave out --simulations.")
     if searches := can_search and simulations != 0:
         require_numba()
+    if video:
+        require_video_path(video)
     policy_seed = int(np.random.default_rng(seed).integers(2**63))
     recording = RecordingPolicy(checkpoint, stochastic, policy_seed, record, searches) if record else None
     policy = recording or Policy(checkpoint, stochastic, policy_seed, env_may_differ=False)
-    random.seed(seed)
-    np.random.seed(seed)
     with (
         blame_environment(config.env),
         closing(policy),
-        closing(EnvSource(config.env, config.env_args).single()) as env,
+        closing(_open(config, seed, draws=video is not None)) as env,
+        filming(env, config.env, video) if video else nullcontext() as camera,
     ):
         if not checkpoint.spaces.fit(spaces := describe_env(env)):
             raise InputError(
@@ -96,9 +115,11 @@ def evaluate(
         played = []
         try:
             for episode_seed in range(seed, seed + episodes):
-                played.append(play(env, policy, episode_seed, limit, recording))
+                played.append(play(env, policy, episode_seed, limit, recording, camera))
                 if recording:
                     recording.save(episode_seed)
+        except NoPicture:
+            raise
         except InputError as error:
             raise RunError(f"The environment '{config.env}' failed. {error}") from None
     returns, lengths, capped = np.array(played).T
@@ -114,17 +135,23 @@ def evaluate_in_training(config: Config, spaces: Spaces, parameters: Parameters)
         return evaluate_game(
             checkpoint, config.eval_opponent or "random", config.eval_episodes, parameters.version
         )
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        return evaluate(checkpoint, config.eval_episodes, 0, False, None, min(share, DEFAULT_MAX_STEPS))
+        with draws_undone():
+            return evaluate(checkpoint, config.eval_episodes, 0, False, None, min(share, DEFAULT_MAX_STEPS))
     except RunError as error:
         raise RunError(
             "The evaluation failed. It opens one more copy of the environment; if there cannot be one, set "
             f"eval_every=null. {error}"
         ) from None
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+
+
+def _open(config: Config, seed: int, draws: bool) -> Any:
+    random.seed(seed)
+    np.random.seed(seed)
+    source = EnvSource(config.env, config.env_args)
+    with draws_undone():  # it tries a copy
+        make = source.drawing() if draws else source.single
+    return make()
 
 
 def _act(policy: Policy, env: Any, observation: Any, info: Any, reward: float, asks_for_masks: bool) -> Any:
@@ -138,17 +165,22 @@ def _play(
     seed: int,
     max_steps: int,
     recording: RecordingPolicy | None,
+    camera: Camera | None,
     act: Callable[..., Any],
 ) -> tuple[float, int, bool]:
     """The episode's return and length, and whether it was capped."""
     observation, info = checked_start(env.reset(seed=seed))
     policy.reset()
+    if camera:
+        camera.shoot()
     total = reward = 0.0
     for length in range(1, max_steps + 1):
         pulse.beat()
         result = env.step(act(env, observation, info or {}, reward=reward))
         (observation,), (reward,), terminated, truncated, (info,) = transposed_steps([result])
         total = _finite(total + reward)
+        if camera:
+            camera.shoot()
         if recording:
             recording.note_steps([result], length == max_steps)
         if terminated or truncated:
@@ -157,12 +189,19 @@ def _play(
 
 
 def _play_together(
-    env: Any, policy: Policy, seed: int, max_steps: int, recording: RecordingPolicy | None
+    env: Any,
+    policy: Policy,
+    seed: int,
+    max_steps: int,
+    recording: RecordingPolicy | None,
+    camera: Camera | None,
 ) -> tuple[float, int, bool]:
     """The return is the mean over the agents' lives, as in training."""
     team = Team(env)
     team.reset(seed)
     policy.reset()
+    if camera:
+        camera.shoot()
     total, lives, length = 0.0, 0, 0
     rewards: dict[Any, float] = {}  # of the agents whose lives go on
     while team.observations and length < max_steps:
@@ -171,6 +210,8 @@ def _play_together(
         steps = team.step(policy.act(team.observations, team.infos, reward=rewards))
         _, paid, terminated, truncated, _ = transposed_steps(list(steps.values()))
         total, length, rewards = _finite(total + paid.sum()), length + 1, {}
+        if camera:
+            camera.shoot()
         if recording:
             recording.note_steps(list(steps.values()), length == max_steps)
         for agent, reward, has_ended in zip(steps, paid, terminated | truncated, strict=True):

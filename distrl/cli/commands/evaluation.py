@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,10 @@ Simulations = Annotated[
     typer.Option(
         min=0, max=100_000, help="Of each search; 0 is the network alone. [default: as in training]"
     ),
+]
+Env = Annotated[
+    str | None,
+    typer.Option(metavar="ID|module:callable", help="In place of the run's own; it gets the run's env_args."),
 ]
 
 
@@ -42,25 +47,34 @@ def evaluate(
     record: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Add the episodes to this file, for `distrl ope`.")
     ] = None,
+    video: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Film the episodes to this .mp4, .webm or .gif file.")
+    ] = None,
+    env: Env = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure a run's policy over whole episodes, or in a game against an opponent."""
     default_to_one_thread()
+    if video:  # pygame draws in memory, and would complain of a missing screen or sound card
+        for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+            os.environ.setdefault(name, "dummy")
     from distrl.cli import verdict
     from distrl.runtime import evaluation
     from distrl.runtime.policy import load_checkpoint
 
-    with results_only_on_stdout():
-        stored = load_checkpoint(run_dir, checkpoint)
-        against = opponent or stored.config.eval_opponent or "random"
-        if stored.spaces.is_game and not record:
+    with (
+        results_only_on_stdout(),
+        evaluation.on_environment(load_checkpoint(run_dir, checkpoint), env) as stored,
+    ):
+        name, against = stored.config.env, opponent or stored.config.eval_opponent or "random"
+        if stored.spaces.is_game:
+            _require_fit_for_game(name, record, video)
             options = {"simulations": simulations, "stochastic": stochastic, "opening": opening}
             result = evaluation.evaluate_game(stored, against, episodes, seed, max_steps, **options)
-        elif not stored.spaces.is_game and (opponent is not None or opening is not None):
-            raise InputError(
-                f"'{stored.config.env}' is not a game of two players. Leave out --opponent and --opening."
-            )
+        elif opponent is not None or opening is not None:
+            raise InputError(f"'{name}' is not a game of two players. Leave out --opponent and --opening.")
         else:
+            record, video = (path and path.expanduser() for path in (record, video))
             result = evaluation.evaluate(
                 stored,
                 episodes,
@@ -68,8 +82,11 @@ def evaluate(
                 stochastic,
                 max_steps,
                 simulations=simulations,
-                record=record and record.expanduser(),
+                record=record,
+                video=video,
             )
+    if video:
+        log.info("The video is in %s.", video)
     if result.capped_episodes:
         log.warning(
             "%d of %d episodes had not ended and were capped at %d steps. --max-steps changes the cap.",
@@ -82,10 +99,25 @@ def play(
     run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR")],
     second: Annotated[bool, typer.Option("--second", help="Let the policy move first.")] = False,
     simulations: Simulations = None,
+    env: Env = None,
 ) -> None:
     """Play a game against a run's policy."""
     default_to_one_thread()
     from distrl.cli.play import play
+    from distrl.runtime.evaluation import on_environment
     from distrl.runtime.policy import load_checkpoint
 
-    play(load_checkpoint(run_dir, "latest"), -1 if second else 1, simulations)
+    with on_environment(load_checkpoint(run_dir, "latest"), env) as stored:
+        play(stored, -1 if second else 1, simulations)
+
+
+def _require_fit_for_game(name: str, record: Path | None, video: Path | None) -> None:
+    if record:
+        raise InputError(
+            f"'{name}' is a game, where a policy's value depends on its opponent, so `distrl ope` could not "
+            "use a recording. Leave out --record."
+        )
+    if video:
+        raise InputError(
+            f"'{name}' is a game, which is drawn as text. Leave out --video; `distrl play` shows the board."
+        )
