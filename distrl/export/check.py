@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 
 from distrl.core.errors import RunError
 from distrl.core.spaces import Spaces
@@ -70,11 +70,11 @@ class Check:
         ]
 
     def _act(self, observed: Arrays, episode: int) -> Any:
-        given: dict[str, Any] = {"info": {}}
+        given: dict[Any, Any] = {"info": {}}
         for name, port in self._interface.observed.items():
             *keys, last = port.role, *port.path
             place = given
             for key in keys:
-                place = place.setdefault(key, {})  # type: ignore[arg-type]
-            place[last] = observed[name][episode]  # type: ignore[index]
+                place = place.setdefault(key, {})
+            place[last] = observed[name][episode]
         return self._policy.act(**given, agent=next(iter(self._spaces.agents), None))

@@ -56,7 +56,7 @@ class Stages:
             result: Any = _conformed(method(_copies(batch), carry), stage.columns)
         else:
             result = _conformed_actions(method(batch.clone(), carry), batch)
-        if not torch.jit.is_tracing():
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
             plain = getattr(stage.connector, self._method)(_arrays(batch), _arrays(before))
             self._require_same(stage, result, plain)
         return result

@@ -26,7 +26,8 @@ class TanhBySigmoid(torch.autograd.Function):
 
 def _tanh_on_amd(x: Tensor) -> Tensor:
     """torch leaves tanh to Intel's MKL, which there takes ten times as long as torch's own sigmoid."""
-    y: Tensor = TanhBySigmoid.apply(x) if x.is_cpu and not torch.jit.is_tracing() else x.tanh()
+    is_exported = torch.jit.is_tracing()  # type: ignore[attr-defined]
+    y: Tensor = TanhBySigmoid.apply(x) if x.is_cpu and not is_exported else x.tanh()
     return y
 
 

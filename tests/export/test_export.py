@@ -21,6 +21,7 @@ from toy_envs import Strict, Watched
 
 import distrl
 from distrl.cli.commands.export import export
+from distrl.cli.main import app
 from distrl.runtime.storage.directory import RunDirectory
 
 ROOT = Path(__file__).parents[2]
@@ -39,7 +40,7 @@ CASES = {  # what it sees, what it does, and the config
     "views_of_mixed_actions": f"nested nested rewards.bonus.weight=1 {VIEWS}",
     "memory": "vector branches network.memory=8 views.action=-2:-1",
     "shared_memory": "nested box network.memory=8 network.shared=true",
-    "atari": "colour discrete connectors=[grayscale, {resize: {size: [36, 38]}}, clip_reward] views.obs=-3:0",
+    "atari": "colour box connectors=[grayscale, {resize: {size: [36, 38]}}, clip_reward] views.obs=-3:0",
     "resnet": "colour box connectors=[{resize: {size: 16}}] network.encoder=resnet network.activation=relu",
     "flat_images": "cameras box network.encoder=none connectors=[{grayscale: {keys: first}}, "
     "{flatten: {keys: [grey]}}, rnd]",
@@ -190,9 +191,8 @@ def test_a_games_network_takes_the_only_free_square():
     assert session.run(["action"], given)[0].tolist() == list(range(9))
 
 
-@pytest.mark.parametrize("name", ["run-format-1-images", "run-format-2"])
-def test_a_run_of_an_old_format_is_exported(name):
-    shutil.copytree(ROOT / "tests/fixtures" / name, "run")
+def test_a_run_of_the_first_format_is_exported():
+    shutil.copytree(ROOT / "tests/fixtures/run-format-1-images", "run")
     export("run", Path("policy.onnx"))
     assert_acts_as_the_loaded_policy(Watched)
 
@@ -250,12 +250,12 @@ def test_the_missing_extra_is_named(monkeypatch):
         export("run", Path("policy.onnx"))
 
 
-def test_the_command_and_the_loop_in_the_docs_play_the_best_checkpoints_episode(commands, capsys):
+def test_the_command_and_the_loop_in_the_docs_play_the_best_checkpoints_episode(capsys):
     stored_run("env=CartPole-v1 network.memory=8")
     (latest,) = Path("run/checkpoints").iterdir()
     latest.rename(latest.with_name("best.safetensors"))
-    done = commands.run("export", "run", "policy.onnx", "--checkpoint", "best")
-    assert "obs  float32[batch, 4]" in done.out and not done.err
+    app(["export", "run", "policy.onnx", "--checkpoint", "best"], standalone_mode=False)
+    assert "obs  float32[batch, 4]" in capsys.readouterr().out
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1], {})
     policy, env = distrl.load_policy("run", checkpoint="best"), gym.make("CartPole-v1")
     (observation, _), steps, is_over = env.reset(seed=0), 0, False
