@@ -40,10 +40,15 @@ class CompiledStep:
         self._mode = mode
         self._build: NativeBuild | None = None
         self._seconds = 0.0
-        self._lent_threads = 0
+        self._has_lent_thread = False
         self._run: Callable[..., Tensor] = self._run_eagerly
         if mode != "eager":
             self._run = {"cpu": self._record, "cuda": self._capture}.get(state[0].device.type, self._run)
+
+    @property
+    def is_native(self) -> bool:
+        """On a GPU, a graph counts as that."""
+        return self.form in ("native", "cuda-graph")
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         """The result may be overwritten by the next call."""
@@ -62,15 +67,15 @@ class CompiledStep:
         if self._build is not None:
             self._build.cancel()
             self._build = None
-        if self._lent_threads:
-            torch.set_num_threads(torch.get_num_threads() + self._lent_threads)
-            self._lent_threads = 0
+        if self._has_lent_thread:
+            torch.set_num_threads(torch.get_num_threads() + 1)
+            self._has_lent_thread = False
 
     def _leave_a_core(self) -> None:
         """The build uses only idle time, and threads that wait for each other leave none."""
-        if (threads := torch.get_num_threads()) >= max(usable_cores(), 2) and not self._lent_threads:
+        if (threads := torch.get_num_threads()) >= max(usable_cores(), 2) and not self._has_lent_thread:
             torch.set_num_threads(threads - 1)
-            self._lent_threads = 1
+            self._has_lent_thread = True
 
     def _run_eagerly(self, *inputs: Tensor) -> Tensor:
         return self._function(*self._state, *inputs)

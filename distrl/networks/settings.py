@@ -42,6 +42,10 @@ class NetworkSettings(Settings):
     """Keyword arguments for your own encoder."""
 
     @property
+    def convolves(self) -> bool:
+        return self.encoder in IMAGE_ENCODERS
+
+    @property
     def has_own_encoder(self) -> bool:
         return ":" in self.encoder
 

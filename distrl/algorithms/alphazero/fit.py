@@ -5,6 +5,7 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Task
 from distrl.core.search import JointActions
 from distrl.exploration.search.forest import MAX_FOREST_BYTES, forest_bytes
+from distrl.replay.pace import require_replay_size
 
 MAX_ACTIONS = 65536
 
@@ -34,11 +35,7 @@ def require_fit(settings: AlphaZeroSettings, task: Task) -> None:
                 f"The search '{settings.search}' has no use for alphazero.{key}. Remove it, or set "
                 f"alphazero.search={other}."
             )
-    if (least := 4 * (settings.rollout_length + 1) * task.envs_per_actor) > settings.replay_size:
-        raise InputError(
-            f"alphazero.replay_size is {settings.replay_size:,}, but fragments of this size need {least:,}. "
-            "Raise it, or lower envs_per_actor or alphazero.rollout_length."
-        )
+    require_replay_size("alphazero", settings.replay_size, settings.rollout_length, task.envs_per_actor)
     if (size := forest_bytes(task.envs_per_actor, 2 * settings.simulations + 1, actions)) > MAX_FOREST_BYTES:
         raise InputError(
             f"An actor's trees would take {size / 2**30:,.1f} GiB; the limit is {MAX_FOREST_BYTES >> 30} "

@@ -1,7 +1,6 @@
 """AlphaZero's learning half: each fragment goes into the window, and pays for its updates."""
 
 import logging
-import math
 
 import numpy as np
 import torch
@@ -24,14 +23,13 @@ from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.search import JointActions
 from distrl.core.specs import Array, Arrays
-from distrl.networks.settings import IMAGE_ENCODERS
+from distrl.replay.pace import Pace
 from distrl.replay.reading import Reader
 
 log = logging.getLogger(__name__)
 
 _PATIENT_BATCHES = 500
 _FIGURES = ("total_loss", "policy_loss", "value_loss", "entropy", "auxiliary_loss", "gradient_norm")
-_MOST_BATCHES, _MOST_DRAWN_BYTES = 16, 16 << 20  # drawn at a time
 
 
 class AlphaZeroLearning:
@@ -57,14 +55,14 @@ class AlphaZeroLearning:
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = PolicyValue(task, actions, self._is_bounded, dtype).to(device)
-        convolves = task.network.encoder in IMAGE_ENCODERS
-        mode = "traced" if convolves and hardware.compile == "auto" else hardware.compile
         self._portion = hardware.ranks.portion(settings.batch_size, "alphazero.batch_size")
-        self._trainer = Trainer(self._network, self._loss, (), settings.max_grad_norm, mode, self._portion)
+        self._trainer = Trainer(
+            self._network, self._loss, (), settings.max_grad_norm, hardware.compile, self._portion
+        )
         batch_bytes = settings.batch_size * self._window.ring.row_bytes
-        self._batches_at_once = min(max(_MOST_DRAWN_BYTES // batch_bytes, 1), _MOST_BATCHES)
+        self._pace = Pace(settings.updates_per_step, settings.warmup_steps, batch_bytes)
         self._moments = Moments((3,))  # of value targets, and of the two columns of SO_FAR
-        self._batches, self._owed, self._progress = 0, 0.0, 0.0
+        self._batches, self._progress = 0, 0.0
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         settings, ring = self._settings, self._window.ring
@@ -82,20 +80,19 @@ class AlphaZeroLearning:
                 )
         if batch["policy"].any():
             self._window.add(batch)
-            self._owed += settings.updates_per_step * min(
-                max(ring.steps - settings.warmup_steps, 0), batch.steps
-            )
+            self._pace.earn(batch.steps, ring.steps)
         self._trainer.learning_rate.fill_(settings.learning_rate.at(progress))
         totals, updates = torch.zeros(len(_FIGURES), device=self._device), 0
         with seeded(int(rng.integers(2**63)), self._device):
-            while ring.steps and (count := min(math.floor(self._owed + 1e-9), self._batches_at_once)):
+            while ring.steps and (count := self._pace.due()):
                 if self._is_recalled():
                     break
                 for columns in zip(
                     *(one.split(settings.batch_size) for one in self._draw(rng, count)), strict=True
                 ):
                     totals += self._trainer.step(*(one[self._portion.rows] for one in columns))
-                self._owed, updates = self._owed - count, updates + count
+                self._pace.pay(count)
+                updates += count
         if updates:
             self._trainer.realign()
         return self._figures(totals, updates)
@@ -119,7 +116,7 @@ class AlphaZeroLearning:
             **prefixed("moments", self._moments.state()),
             **prefixed("ranking", self._ranking.state() if self._ranking else {}),
             "counts": np.array([ring.tail, ring.head, ring.steps, self._batches]),
-            "shares": np.array([self._owed, self._progress]),
+            "shares": np.array([self._pace.owed, self._progress]),
         }
 
     def load(self, state: Arrays) -> None:
@@ -129,7 +126,7 @@ class AlphaZeroLearning:
         if self._ranking:
             self._ranking.load(section("ranking", state))
         ring.first, ring.head, ring.steps, self._batches = state["counts"].tolist()
-        self._owed, self._progress = state["shares"].tolist()
+        self._pace.owed, self._progress = state["shares"].tolist()
 
     def inherit(self, state: Arrays) -> None:
         """The critic's outputs are in units of the moments, or are ranks among the recent returns."""
@@ -187,6 +184,6 @@ class AlphaZeroLearning:
             "replay_size": ring.size,
             "replay_fill": ring.size / ring.capacity,
             "learning_rate": settings.learning_rate.at(self._progress),
-            "native_step": float(self._trainer.step.form in ("native", "cuda-graph")),
+            "native_step": float(self._trainer.step.is_native),
             UPDATES: updates,
         }

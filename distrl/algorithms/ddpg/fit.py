@@ -5,6 +5,7 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Task
 from distrl.core.spaces import LARGEST_REAL_BOUND
 from distrl.exploration.noise import NoiseSettings
+from distrl.replay.pace import require_replay_size
 
 
 def require_fit(name: str, settings: DDPGSettings, task: Task, is_stochastic: bool) -> None:
@@ -43,11 +44,7 @@ def require_fit(name: str, settings: DDPGSettings, task: Task, is_stochastic: bo
     _require_effect(name, settings, is_stochastic)
     if max(settings.importance_exponent.start, settings.importance_exponent.end) > 1:
         raise InputError("ddpg.importance_exponent should be from 0 to 1, which undoes all of the bias.")
-    if (least := 4 * (settings.rollout_length + 1) * task.envs_per_actor) > settings.replay_size:
-        raise InputError(
-            f"ddpg.replay_size is {settings.replay_size:,}, but fragments of this size need {least:,}. Raise "
-            "it, or lower envs_per_actor or ddpg.rollout_length."
-        )
+    require_replay_size("ddpg", settings.replay_size, settings.rollout_length, task.envs_per_actor)
     if settings.model:
         _require_model_fit(settings, task, is_stochastic)
 

@@ -1,6 +1,5 @@
 """The learning half of DDPG, TD3 and SAC: each fragment goes into the replay, and pays for its updates."""
 
-import math
 from functools import partial
 
 import numpy as np
@@ -19,12 +18,9 @@ from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
 from distrl.core.parameters import Weights
 from distrl.core.specs import Array, Arrays
-from distrl.networks.settings import IMAGE_ENCODERS
 from distrl.replay.blocks import Blocks
+from distrl.replay.pace import Pace
 from distrl.replay.sampler import Sampler, Transitions
-
-# Batches are drawn several at a time, which spreads the cost of drawing, but delays new priorities.
-_MOST_BATCHES, _MOST_DRAWN_BYTES = 16, 16 << 20
 
 
 class DDPGLearning:
@@ -55,35 +51,32 @@ class DDPGLearning:
             [name for name in task.inputs.training if name in task.inputs.acting],
         )
         batch_bytes = 2 * settings.batch_size * sum(one.spec.nbytes for one in task.inputs.training.values())
-        self._batches_at_once = min(max(_MOST_DRAWN_BYTES // batch_bytes, 1), _MOST_BATCHES)
-        mode = (
-            "traced"
-            if task.network.encoder in IMAGE_ENCODERS and hardware.compile == "auto"
-            else hardware.compile
-        )
+        self._pace = Pace(settings.updates_per_step, settings.warmup_steps, batch_bytes)
         self._steps = {
-            with_policy: CompiledStep(partial(self._step, with_policy), [self._update.critic_totals], mode)
+            with_policy: CompiledStep(
+                partial(self._step, with_policy), [self._update.critic_totals], hardware.compile
+            )
             for with_policy in (True, False)[: 1 + (settings.policy_delay > 1)]
         }
-        self._updates, self._owed, self._progress = 0, 0.0, 0.0
+        self._updates, self._progress = 0, 0.0
         self._stored_priorities: Array | None = None
         self._began_trained = False  # then its policy fills the replay, and not random actions
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
-        settings, ring = self._settings, self._ring
+        ring = self._ring
         self._restore_priorities()
         changed = ring.add(batch)
         self._sampler.admit(changed)
         self.archive.note(changed)
-        self._owed += settings.updates_per_step * min(max(ring.steps - settings.warmup_steps, 0), batch.steps)
+        self._pace.earn(batch.steps, ring.steps)
         figures, first = self._set_schedules(progress), self._updates
         # Seeded by where the run stands, so that a checkpoint needs no generator.
         rng = np.random.default_rng([self._seed, ring.head])
         with seeded(int(rng.integers(2**63)), self._device):
-            while count := min(math.floor(self._owed + 1e-9), self._batches_at_once):
+            while count := self._pace.due():
                 if self._is_recalled() or not self._learn(rng, count):
                     break
-                self._owed -= count
+                self._pace.pay(count)
         if self._updates > first:
             self._update.realign()
         size = ring.size
@@ -108,7 +101,7 @@ class DDPGLearning:
         ring, sampler = self._ring, self._sampler
         state = self._update.state() | {
             "counts": np.array([ring.tail, ring.head, ring.steps, self._updates]),
-            "shares": np.array([self._owed, self._progress, sampler.highest_priority]),
+            "shares": np.array([self._pace.owed, self._progress, sampler.highest_priority]),
         }
         if sampler.is_prioritized:
             state["priorities"] = sampler.priorities(np.arange(ring.tail, ring.head))
@@ -117,7 +110,7 @@ class DDPGLearning:
     def load(self, state: Arrays) -> None:
         self._update.load(state)
         self._ring.first, self._ring.head, self._ring.steps, self._updates = state["counts"].tolist()
-        self._owed, self._progress, self._sampler.highest_priority = state["shares"].tolist()
+        self._pace.owed, self._progress, self._sampler.highest_priority = state["shares"].tolist()
         self._stored_priorities = state.get("priorities")
         self._began_trained = "began_trained" in state
 
@@ -205,5 +198,5 @@ class DDPGLearning:
             means.pop("entropy", None)
         if not getattr(update.critics.encoder, "has_auxiliary_loss", False):
             means.pop("auxiliary_loss", None)
-        is_native = all(step.form in ("native", "cuda-graph") for step in self._steps.values())
+        is_native = all(step.is_native for step in self._steps.values())
         return means | {"native_step": float(is_native)}

@@ -26,7 +26,6 @@ from distrl.core.interfaces import Hardware, Sight, Task
 from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.specs import MASK, Array, Arrays, rows_of, signal_column, take
-from distrl.networks.settings import IMAGE_ENCODERS
 
 MAX_LAG_WEIGHT = 4.0  # bounds the variance that one unlikely sample can add
 _MAX_LOG_RATIO = 20.0  # far outside any clip range; an overflow in exp would turn gradients to NaN
@@ -71,10 +70,9 @@ class PPOLearning:
         self._targets = torch.zeros(3 + 2 * len(task.signals), rows, device=device)  # see `_loss`
         self._schedules = torch.zeros(2, device=device)
         data = (self._action, self._targets, self._schedules, *self._inputs.values())
-        # Convolutions are library calls in either form, and a native build of them measured no faster.
-        is_convolutional = task.network.encoder in IMAGE_ENCODERS
-        mode = "traced" if is_convolutional and hardware.compile == "auto" else hardware.compile
-        self._trainer = Trainer(self._network, self._loss, data, settings.max_grad_norm, mode, self._portion)
+        self._trainer = Trainer(
+            self._network, self._loss, data, settings.max_grad_norm, hardware.compile, self._portion
+        )
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         if not batch.steps:
@@ -83,7 +81,7 @@ class PPOLearning:
             **self._set_schedules(progress),
             **self._set_targets(batch),
             **self._run_epochs(batch["valid"]),
-            "native_step": float(self._trainer.step.form in ("native", "cuda-graph")),
+            "native_step": float(self._trainer.step.is_native),
         }
 
     def weights(self) -> Weights:
