@@ -1,0 +1,36 @@
+"""The ratio of updates to environment steps."""
+
+import math
+
+from distrl.core.errors import InputError
+
+# Batches are drawn several at a time, which spreads the cost of drawing, but delays new priorities.
+_MOST_BATCHES, _MOST_DRAWN_BYTES = 16, 16 << 20
+_LEAST_FRAGMENTS = 4
+
+
+class Pace:
+    """Each step after the warm-up earns `updates_per_step` updates. Fractions carry over."""
+
+    def __init__(self, updates_per_step: float, warmup_steps: int, batch_bytes: int) -> None:
+        self.owed = 0.0
+        self._updates_per_step, self._warmup_steps = updates_per_step, warmup_steps
+        self._at_once = min(max(_MOST_DRAWN_BYTES // batch_bytes, 1), _MOST_BATCHES)
+
+    def earn(self, new_steps: int, all_steps: int) -> None:
+        self.owed += self._updates_per_step * min(max(all_steps - self._warmup_steps, 0), new_steps)
+
+    def due(self) -> int:
+        """How many batches to draw next."""
+        return min(math.floor(self.owed + 1e-9), self._at_once)
+
+    def pay(self, updates: int) -> None:
+        self.owed -= updates
+
+
+def require_replay_size(section: str, size: int, rollout_length: int, envs_per_actor: int) -> None:
+    if (least := _LEAST_FRAGMENTS * (rollout_length + 1) * envs_per_actor) > size:
+        raise InputError(
+            f"{section}.replay_size is {size:,}, but fragments of this size need {least:,}. Raise it, or "
+            f"lower envs_per_actor or {section}.rollout_length."
+        )
