@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import gymnasium as gym
 
 from distrl.core.errors import InputError
@@ -32,7 +32,7 @@ class Named(NamedTuple):
 def name_callable(make: Callable[..., Any]) -> Named:
     arguments = {}
     if type(make) is functools.partial and not make.args and _is_plain(make.keywords):
-        make, arguments = make.func, make.keywords
+        arguments, make = make.keywords, make.func
     if name := _importable_name(make):
         return Named(name, arguments, None)
     inner = make.func if isinstance(make, functools.partial) else make

@@ -134,7 +134,8 @@ class Start:
             self._directory.end(summary | (self._appraiser.latest if self._appraiser else {}))
             summary = self._directory.summary()
             if status == "finished" and not progress.updates:
-                log.warning("The run ended before its first update, so its policy is untrained. Raise steps.")
+                state = "unchanged" if config.init_from else "untrained"
+                log.warning("The run ended before its first update, so its policy is %s. Raise steps.", state)
         run = Run(self._directory.path, summary)
         if failure:
             raise failure

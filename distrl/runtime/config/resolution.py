@@ -106,7 +106,7 @@ class Request:
         }
         asked = merged(kept, asked)
         suited = suited_defaults(self._validate(asked) if kept else self._asked, self._probe, stored)
-        keys = merged(merged(suited, {self._name: inherited}), asked) | {
+        keys: Tree = merged(merged(suited, {self._name: inherited}), asked) | {
             "run_dir": self.run_dir,
             "vectorize": self._vectorize,
         }
