@@ -31,7 +31,7 @@ define new_environment
 	else $(1)/bin/python $(PIP_INSTALL) "torch==$(TORCH_VERSION)"; fi
 endef
 
-.PHONY: help install train learner actors image deploy undeploy monitor manifests
+.PHONY: help install train learner actors image deploy undeploy monitor manifests docs
 .PHONY: tools test lint chaos scores bench bench-gpu bench-scaling bench-ope bench-fleet
 
 help: ## List these targets
@@ -62,6 +62,9 @@ undeploy: $(VENV)/.base ## Stop the run in NAMESPACE, and keep its volume
 
 monitor: ## Run IMAGE on the file CONFIG with N actors, Prometheus and Grafana (localhost:3000) in Compose
 	IMAGE="$(IMAGE)" ACTORS="$(N)" RUN_CONFIG="$(abspath $(CONFIG))" $(COMPOSE) --file deploy/compose.yaml up
+
+docs: $(VENV)/.base ## Write the tables of docs/config.md from the settings
+	$(BIN)/python -m docs.generate_config
 
 manifests: $(VENV)/.base ## Write deploy/monitoring's alerts and dashboard as Kubernetes objects
 	$(BIN)/python deploy/monitoring_objects.py

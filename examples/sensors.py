@@ -19,6 +19,8 @@ class Keep(Connector):
     def observation(self, obs: Batch, carry: Batch) -> Batch:
         return {"obs": obs["obs"][:, self.places]}
 
+    export_observation = observation  # for `distrl export`, which passes torch tensors
+
 
 class Change(Connector):
     """Adds how far each value has moved since the last step; zero at an episode's first."""
@@ -32,5 +34,10 @@ class Change(Connector):
 
     def observation(self, obs: Batch, carry: Batch) -> Batch:
         change = np.nan_to_num(obs["obs"] - carry["last"])
+        carry["last"] = obs["obs"]
+        return obs | {"obs/change": change}
+
+    def export_observation(self, obs: dict, carry: dict) -> dict:
+        change = (obs["obs"] - carry["last"]).nan_to_num()
         carry["last"] = obs["obs"]
         return obs | {"obs/change": change}

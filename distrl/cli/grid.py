@@ -13,10 +13,12 @@ from typing import Any
 
 from distrl.cli.display import live_display
 from distrl.core.errors import DistrlError, InputError, RunError
+from distrl.core.printable import printable
 from distrl.runtime.config.grid import Cell, Grid
 from distrl.runtime.config.resolution import Request
 from distrl.runtime.launcher import require_launchable
 from distrl.runtime.origin import fresh, resumed
+from distrl.runtime.signals import stop_signals
 from distrl.runtime.storage.atomic import try_writing
 from distrl.runtime.storage.directory import RunDirectory
 from distrl.runtime.training import Interrupted, run_learner
@@ -25,7 +27,6 @@ log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
 
-_STOP_SIGNALS = {getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP")}
 _COLUMNS = {  # a summary's key: its heading and format
     "status": ("status", ""),
     "env_steps": ("steps", ","),
@@ -105,7 +106,7 @@ def _noting_signals() -> Iterator[Callable[[], int | None]]:
     def stop_signal() -> int | None:
         with contextlib.suppress(BlockingIOError):
             while numbers := reader.recv(4096):
-                if stops := _STOP_SIGNALS.intersection(numbers):
+                if stops := set(stop_signals()).intersection(numbers):
                     return stops.pop()
         return None
 
@@ -121,7 +122,7 @@ def _noting_signals() -> Iterator[Callable[[], int | None]]:
 
 
 def _table(cells: Sequence[Cell], summaries: Sequence[Summary]) -> str:
-    columns = [["run", *("".join(filter(str.isprintable, cell.label)) for cell in cells)]]
+    columns = [["run", *(printable(cell.label) for cell in cells)]]
     for key, (heading, form) in _COLUMNS.items():
         values = [summary.get(key) for summary in summaries]
         if any(value is not None for value in values):

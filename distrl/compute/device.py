@@ -11,18 +11,18 @@ from distrl.core.interfaces import Precision
 from distrl.core.processor import cpuinfo_line
 
 
-def choose_device(name: str) -> str:
+def choose_device(name: str, key: str = "device") -> str:
     """`auto` never picks `mps`, which has no graph form here and pays for every small kernel."""
     if name == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(
-            f"device is '{name}', but torch {torch.__version__} finds {torch.cuda.device_count()} CUDA "
-            "devices here. Use device=auto, or install a CUDA build of torch on a machine with a GPU."
+            f"{key} is '{name}', but torch {torch.__version__} finds {torch.cuda.device_count()} CUDA "
+            f"devices here. Use {key}=auto, or install a CUDA build of torch on a machine with a GPU."
         )
     if device.type == "mps" and not torch.backends.mps.is_available():
-        raise InputError("device is 'mps', but torch finds no Apple GPU here. Use device=auto.")
+        raise InputError(f"{key} is 'mps', but torch finds no Apple GPU here. Use {key}=auto.")
     return name
 
 

@@ -1,7 +1,6 @@
 """What a new run's learning half takes over from another run's."""
 
 import re
-from typing import Protocol, runtime_checkable
 
 from distrl.core.specs import Arrays
 
@@ -10,14 +9,6 @@ _NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `Descent` an
 
 class Misfit(Exception):
     """Says how the old run's arrays differ from those that the new run needs."""
-
-
-@runtime_checkable
-class Inheriting(Protocol):
-    """A `Learning` that is not this takes the old run's whole state with `load`."""
-
-    def inherit(self, state: Arrays) -> None:
-        """Take the networks and the scales of their inputs and outputs. May raise `Misfit`."""
 
 
 def with_networks_of(old: Arrays, fresh: Arrays) -> Arrays:

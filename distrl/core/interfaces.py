@@ -119,6 +119,9 @@ class Learning(Stateful, Protocol):
     def weights(self) -> Weights:
         """A copy of what the acting half loads."""
 
+    def inherit(self, state: Arrays) -> None:
+        """Take another run's networks and the scales of their outputs, and nothing else of its state."""
+
     def close(self) -> None: ...
 
 
@@ -146,6 +149,7 @@ class Task:
     env_args: Mapping[str, Any] = field(default_factory=dict)
     is_game: bool = False
     symmetries: Sequence[Symmetry] = ()  # of the one input
+    acting_device: str = "cpu"
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from distrl.envs.batch import Start, Step
 from distrl.envs.info import InfoTally
 from distrl.envs.masks import LateMaskWatch
 from distrl.envs.reader import Reader
-from distrl.envs.returns import StepError, checked_start, transposed_steps
+from distrl.envs.results import StepError, checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env, unbatched
 
 
-class Team:
+class Party:
     """One parallel environment, and what its living agents see."""
 
     def __init__(self, env: Any) -> None:
@@ -59,7 +59,7 @@ class Team:
 
 class _Seat(NamedTuple):
     slot: int
-    team: Team
+    party: Party
     agent: Any
 
 
@@ -67,9 +67,9 @@ class AgentBatch:
     """An agent's life is an episode. Its slot is not valid while it is away."""
 
     def __init__(self, source: EnvSource, count: int, reader: Reader) -> None:
-        self._teams = [Team(source.single()) for _ in range(count)]
+        self._parties = [Party(source.single()) for _ in range(count)]
         self._reader = reader
-        self.spaces = describe_env(self._teams[0].env)
+        self.spaces = describe_env(self._parties[0].env)
         self.info = InfoTally()
         self._places = {name: place for place, name in enumerate(self.spaces.agents)}
         self._slots = count * len(self._places)
@@ -77,18 +77,18 @@ class AgentBatch:
         self._obs: Arrays = {}
 
     def reset(self, first_seed: int) -> Start:
-        for index, team in enumerate(self._teams):
-            team.reset(first_seed + index)
-        info = next(iter(self._teams[0].infos.values()))
+        for index, party in enumerate(self._parties):
+            party.reset(first_seed + index)
+        info = next(iter(self._parties[0].infos.values()))
         self._late_mask = LateMaskWatch(self.spaces.action, self._reader.mask_source, info)
         return self._look()
 
     def step(self, actions: Any) -> Step:
         chosen, acted = list(unbatched(actions)), [seat.slot for seat in self._seats]
         results: list[tuple[Any, ...]] = []
-        for index, team in enumerate(self._teams):
-            results += team.step(
-                {agent: chosen[self._slot(index, agent)] for agent in team.observations}
+        for index, party in enumerate(self._parties):
+            results += party.step(
+                {agent: chosen[self._slot(index, agent)] for agent in party.observations}
             ).values()
         observations, reward, terminated, truncated, infos = transposed_steps(results)
         self.info.add_each(infos)
@@ -102,9 +102,9 @@ class AgentBatch:
             full[acted] = values
             return full
 
-        for team in self._teams:
-            if not team.observations:
-                team.reset()
+        for party in self._parties:
+            if not party.observations:
+                party.reset()
         reward, terminated, truncated, valid = map(
             spread, (reward, terminated, truncated, np.ones(len(acted), bool))
         )
@@ -112,8 +112,8 @@ class AgentBatch:
         return Step(*self._look(), reward, terminated, truncated, valid, final_obs, signals)
 
     def close(self) -> None:
-        for team in self._teams:
-            team.env.close()
+        for party in self._parties:
+            party.env.close()
 
     def _slot(self, index: int, agent: Any) -> int:
         if str(agent) not in self._places:
@@ -123,13 +123,13 @@ class AgentBatch:
     def _look(self) -> Start:
         """An empty slot keeps a real observation, which every connector can take."""
         self._seats = [
-            _Seat(self._slot(index, agent), team, agent)
-            for index, team in enumerate(self._teams)
-            for agent in team.observations
+            _Seat(self._slot(index, agent), party, agent)
+            for index, party in enumerate(self._parties)
+            for agent in party.observations
         ]
         slots = [seat.slot for seat in self._seats]
-        observations = [team.observations[agent] for _, team, agent in self._seats]
-        infos = [team.infos[agent] for _, team, agent in self._seats]
+        observations = [party.observations[agent] for _, party, agent in self._seats]
+        infos = [party.infos[agent] for _, party, agent in self._seats]
         seen = self._reader.observations.listed(observations)
         self._obs = take(self._obs, np.arange(self._slots)) or take(seen, np.zeros(self._slots, int))
         for name, values in seen.items():

@@ -10,7 +10,7 @@ from distrl.core.specs import Array, Arrays, take
 from distrl.envs.info import InfoTally
 from distrl.envs.masks import LateMaskWatch
 from distrl.envs.reader import Reader
-from distrl.envs.returns import checked_start, transposed_steps
+from distrl.envs.results import checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe, describe_env, unbatched
 

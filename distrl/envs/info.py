@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distrl.core.specs import Array
-from distrl.envs.returns import StepError
+from distrl.envs.results import StepError
 
 MAX_INFO_NAMES = 32
 MAX_NAME_LENGTH = 100

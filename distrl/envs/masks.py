@@ -10,7 +10,7 @@ import numpy as np
 
 from distrl.core.spaces import ActionLayout, Actions, NestedActions
 from distrl.core.specs import MASK, Array
-from distrl.envs.returns import StepError
+from distrl.envs.results import StepError
 
 log = logging.getLogger(__name__)
 

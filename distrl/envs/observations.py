@@ -7,7 +7,7 @@ import numpy as np
 
 from distrl.core.spaces import ObservationPart
 from distrl.core.specs import Array, Arrays
-from distrl.envs.returns import StepError
+from distrl.envs.results import StepError
 
 
 class NotBytes(StepError):

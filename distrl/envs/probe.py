@@ -11,7 +11,7 @@ from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.masks import MaskReader, MaskSource, find_mask, has_mask_method
 from distrl.envs.observations import NotBytes, ObservationReader
-from distrl.envs.returns import StepError, checked_start
+from distrl.envs.results import StepError, checked_start
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe, describe_env
 

@@ -9,7 +9,7 @@ from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.masks import MaskReader, MaskSource, find_mask
 from distrl.envs.observations import ObservationReader
-from distrl.envs.returns import scalars
+from distrl.envs.results import scalars
 
 
 class Reader:

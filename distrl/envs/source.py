@@ -45,6 +45,7 @@ class EnvSource:
             require_free_arguments(name, arguments)
         elif self._callable is None:
             self._require_registered(module)
+            _require_time_limit(arguments.get("max_episode_steps"))
 
     def single(self) -> Any:
         """A `gymnasium.Env`, or a PettingZoo parallel environment."""
@@ -152,3 +153,9 @@ class EnvSource:
             arguments = {**spec.kwargs, **arguments}
             arguments.pop("max_episode_steps", None)
         return creator, arguments
+
+
+def _require_time_limit(steps: object) -> None:
+    """Gymnasium reads null as the registered limit, and -1 as none."""
+    if steps is not None and not (isinstance(steps, int) and (steps > 0 or steps == -1)):
+        raise InputError(f"env_args.max_episode_steps is {steps!r}, but should be a whole number above 0.")

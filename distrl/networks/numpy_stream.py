@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from distrl.core.interfaces import Task
 from distrl.core.specs import Array, Arrays
 from distrl.core.views import Inputs
 from distrl.networks.settings import NORM_EPSILON, NetworkSettings
@@ -24,13 +25,15 @@ class Forward(Protocol):
 
 
 def acting_stream(
-    inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
+    task: Task, outputs: int, inputs: Inputs | None = None, layer_norm: bool = False
 ) -> Forward:
+    """`inputs` are by default the task's."""
+    inputs, settings = inputs or task.inputs, task.network
     if settings.encoder == "none":
         return NumpyStream(inputs, settings, layer_norm)
     from distrl.networks.stream import ActingStream
 
-    return ActingStream(inputs, outputs, settings, layer_norm)
+    return ActingStream(inputs, outputs, settings, layer_norm, task.acting_device)
 
 
 def _sigmoid(x: Array) -> Array:

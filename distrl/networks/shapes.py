@@ -7,7 +7,7 @@ from typing import NamedTuple
 from distrl.core.errors import InputError
 from distrl.core.specs import MASK, Columns
 from distrl.core.views import Inputs
-from distrl.networks.settings import IMAGE_ENCODERS, NetworkSettings
+from distrl.networks.settings import NetworkSettings
 
 STATE = "state/"  # inputs whose names start so are an algorithm's own, and pass by the encoder
 MEMORY, LAST_ACTION, CONTINUES = "state/memory", "state/action", "state/continues"
@@ -68,7 +68,7 @@ def require_fit(settings: NetworkSettings, inputs: Inputs) -> None:
         raise InputError(
             f"The view '{name}' is for {side} alone, which only your own network.encoder can use. {fix}."
         )
-    if settings.encoder in IMAGE_ENCODERS:
+    if settings.convolves:
         require_images(settings.encoder, encoded_columns(inputs.acting))
 
 
@@ -96,7 +96,7 @@ def dense_weights(settings: NetworkSettings, inputs: Columns, outputs: int) -> i
     """Of one stream, without convolutions and the user's own encoder."""
     columns, weights = encoded_columns(inputs).values(), 0
     size = 0 if settings.has_own_encoder else sum(column.size for column in columns)
-    if settings.encoder in IMAGE_ENCODERS:
+    if settings.convolves:
         sizes = [convolved_size(settings.encoder, c.shape) if c.kind == "image" else c.size for c in columns]
         weights, size = sum(sizes) * settings.encoder_width, len(sizes) * settings.encoder_width
     weights += 4 * settings.memory * (size + outputs + settings.memory)

@@ -53,11 +53,18 @@ class ActingStream:
     """A `Stream` on NumPy arrays, one step at a time."""
 
     def __init__(
-        self, inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
+        self,
+        inputs: Inputs,
+        outputs: int,
+        settings: NetworkSettings,
+        layer_norm: bool = False,
+        device: str = "cpu",
     ) -> None:
         with torch.random.fork_rng(devices=[]):  # an orthogonal start takes long, and `load` replaces it
             quick = settings.model_copy(update={"initializer": "variance_scaling"})
             self.module = Stream(inputs, outputs, quick, 1.0, layer_norm=layer_norm).requires_grad_(False)
+        self.module.to(device)
+        self._device = device
 
     def load(self, weights: Arrays, name: str) -> None:
         for key, tensor in itertools.chain(self.module.named_parameters(), self.module.named_buffers()):
@@ -66,9 +73,12 @@ class ActingStream:
 
     @torch.no_grad()
     def __call__(self, inputs: Arrays, state: Array | None) -> tuple[Array, Array | None]:
-        tensors = {name: _tensor(array) for name, array in inputs.items()}
-        output, after = self.module.step(tensors, None if state is None else _tensor(state))
-        return output.numpy(), None if after is None else after.numpy()
+        tensors = {name: self._tensor(array) for name, array in inputs.items()}
+        output, after = self.module.step(tensors, None if state is None else self._tensor(state))
+        return output.cpu().numpy(), None if after is None else after.cpu().numpy()
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(np.require(array, requirements=["C", "A", "W"])).to(self._device)
 
 
 def loaded_policy(
@@ -78,7 +88,3 @@ def loaded_policy(
     stream = ActingStream(inputs, outputs, settings, layer_norm)
     stream.load(weights, "policy")
     return stream.module
-
-
-def _tensor(array: Array) -> Tensor:
-    return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]))

@@ -22,7 +22,7 @@ MAX_DEPTH = 4  # of a run below a directory that is given
 MAX_ROWS = 1000  # that are read of each run
 _MAX_DIRECTORIES = 100_000
 _ADVICE = "Give a run's directory, or one that has runs in it."
-_ENDINGS = ("finished", "interrupted", "failed")
+_ENDINGS = ("finished", "interrupted", "stopped", "failed")
 
 
 @dataclass(frozen=True)

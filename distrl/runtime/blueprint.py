@@ -26,7 +26,9 @@ _FLAG = Column((), "bool")
 
 
 class Blueprint:
-    def __init__(self, config: Config, spaces: Spaces, slots: int | None = None) -> None:
+    def __init__(
+        self, config: Config, spaces: Spaces, slots: int | None = None, acting_device: str = "cpu"
+    ) -> None:
         """`slots` is how many environments or agents act at once; by default, an actor's."""
         self._config, self.spaces = config, spaces
         actor_slots = config.envs_per_actor * spaces.slots_per_env
@@ -66,6 +68,7 @@ class Blueprint:
             env_args=config.env_args,
             is_game=spaces.is_game,
             symmetries=spaces.symmetries if is_plain else (),
+            acting_device=acting_device,
         )
         self.algorithm = kind(settings, task)
 

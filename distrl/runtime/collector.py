@@ -19,6 +19,7 @@ from distrl.envs.restoring.snapshots import Snapshots
 from distrl.envs.source import EnvSource
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.schema import Config
+from distrl.runtime.hardware import acting_device
 from distrl.runtime.judging.recorder import Recorder
 from distrl.runtime.search.lookahead import Lookahead
 from distrl.runtime.search.self_play import SelfPlay
@@ -33,7 +34,7 @@ class Collector:
         self, config: Config, spaces: Spaces, first_seed: int, stopwatch: Stopwatch, place: float = 0.0
     ) -> None:
         self._name = config.env
-        self._parts = parts = Blueprint(config, spaces)
+        self._parts = parts = Blueprint(config, spaces, acting_device=acting_device(config))
         self._tape = Tape(parts.fragment_spec)
         self._window = Window(parts.views, parts.connectors, parts.slots)
         self._remembers = parts.remembers(self._window)

@@ -22,7 +22,7 @@ from distrl.envs.agents import Team
 from distrl.envs.draws import draws_undone
 from distrl.envs.masks import find_mask
 from distrl.envs.recipe import MAIN, Recipe, using
-from distrl.envs.returns import StepError, checked_start, transposed_steps
+from distrl.envs.results import StepError, checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
 from distrl.runtime.camera import Camera, NoPicture, filming

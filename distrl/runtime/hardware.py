@@ -10,7 +10,6 @@ from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.core.ranks import Ranks
-from distrl.networks.settings import IMAGE_ENCODERS
 from distrl.runtime.config.schema import Config
 from distrl.runtime.place import Place
 
@@ -19,9 +18,17 @@ _MOST_THREADS, _MOST_CONVOLVING_THREADS = 4, 16
 
 def load_torch(config: Config, has_local_actors: bool) -> None:
     """Which is slow, and settles how its threads wait."""
-    convolves = config.network.encoder in IMAGE_ENCODERS
-    with _sleeping_threads() if convolves and has_local_actors else contextlib.nullcontext():
+    with _sleeping_threads() if config.network.convolves and has_local_actors else contextlib.nullcontext():
         importlib.import_module("distrl.compute.device")
+
+
+def acting_device(config: Config) -> str:
+    """An actor's. One that computes in NumPy, or on the CPU, need not import torch for this."""
+    if config.actor_device == "cpu" or config.network.encoder == "none":
+        return "cpu"
+    from distrl.compute.device import choose_device
+
+    return choose_device(config.actor_device, "actor_device")
 
 
 def own_device(config: Config, place: Place, has_local_actors: bool) -> str:
@@ -55,7 +62,7 @@ def taking_hardware(
     from distrl.compute.device import computing_on
 
     cores = max(usable_cores() // place.local_size, 1)
-    if config.network.encoder in IMAGE_ENCODERS and device == "cpu":  # actors wait for the update
+    if config.network.convolves and device == "cpu":  # actors wait for the update
         threads = min(cores, _MOST_CONVOLVING_THREADS)
     elif ALGORITHMS[config.algorithm].is_learner_bound:
         threads = min(cores, _MOST_THREADS)
@@ -66,6 +73,8 @@ def taking_hardware(
         mode = "traced"  # native kernels round differently, and the moment they take over depends on timing
     elif mode == "auto" and place.size > 1 and device != "cpu":
         mode = "eager"  # NCCL's timeout does not watch a sum that a CUDA graph replays
+    elif mode == "auto" and config.network.convolves:
+        mode = "traced"  # convolutions are library calls in either form, and a build measured no faster
     with computing_on(device, config.learner_threads or (1 if config.deterministic else threads)):
         yield Hardware(device, mode, config.precision, is_recalled, ranks, place.local_size)
 

@@ -17,6 +17,7 @@ _RESUME = "The same command resumes it."
 _ENDINGS = (
     Finding("finished", "The run is finished.", ""),
     Finding("interrupted", "The run was interrupted.", "", _RESUME),
+    Finding("stopped", "The run's callback stopped it.", "", _RESUME),
     Finding("failed", "The run failed.", "", _RESUME),
 )
 _KILLED = Finding("killed", "The learner was killed.", "Steps after its last checkpoint are lost.", _RESUME)

@@ -10,7 +10,7 @@ import numpy as np
 from distrl.connectors.rereading import Rereader
 from distrl.core.errors import RunError
 from distrl.core.fragment import Fragment
-from distrl.core.inheritance import Inheriting, require_same_shapes
+from distrl.core.inheritance import require_same_shapes
 from distrl.core.interfaces import UPDATES, Hardware
 from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.spaces import Spaces
@@ -65,13 +65,7 @@ class Model:
         with old.blamed():
             parts.connectors.load(section("connectors", old.learning))
             parts.load_statistics(old.statistics)
-            if isinstance(self._learning, Inheriting):
-                self._learning.inherit(old.learning)
-            else:
-                log.warning("%s takes its optimiser's state along with the weights.", self._config.algorithm)
-                self._learning.load(old.learning)
-                if self.archive:
-                    self.archive.restore(())
+            self._learning.inherit(old.learning)
         self._publish(self._learning.weights())
 
     def update(self, batch: Fragment) -> dict[str, float]:

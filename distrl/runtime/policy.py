@@ -15,12 +15,13 @@ from distrl.core.interfaces import Searching
 from distrl.core.kernels import require_numba
 from distrl.core.specs import ALL, MASK, UNMASKED, Array, Arrays, Index
 from distrl.envs.masks import find_mask
-from distrl.envs.returns import StepError, scalars
+from distrl.envs.results import StepError, scalars
 from distrl.envs.spaces import unbatched
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.search.adviser import Adviser, require_simulations
 from distrl.runtime.storage.checkpoint import Checkpoint
 from distrl.runtime.storage.directory import RunDirectory
+from distrl.runtime.trained import load_acting
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +34,8 @@ class Policy:
     ) -> None:
         spaces = checkpoint.spaces
         rng = np.random.default_rng(seed)
-        with checkpoint.blamed():
-            self._parts = parts = Blueprint(checkpoint.config, spaces, spaces.slots_per_env)
-            parts.load_statistics(checkpoint.statistics)
-            self._acting = acting = parts.algorithm.acting(rng)
-            acting.load(checkpoint.policy)
+        parts, acting = load_acting(checkpoint, spaces.slots_per_env, rng)
+        self._parts, self._acting = parts, acting
         self.connectors, self.action_connectors = parts.connectors, parts.action_connectors
         self._config, self._is_stochastic = checkpoint.config, stochastic
         self._checkpoint = replace(checkpoint, learning={})

@@ -50,7 +50,7 @@ def _resend_swallowed_signals() -> None:
     sys.unraisablehook, sys.excepthook = on_unraisable, on_uncaught
 
 
-def _stop_signals() -> list[int]:
+def stop_signals() -> list[int]:
     numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
     if sys.platform == "win32":
         numbers.append(signal.SIGBREAK)
@@ -68,7 +68,7 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in _stop_signals()}
+            self._previous = {number: signal.signal(number, self._note) for number in stop_signals()}
         return self
 
     def __exit__(self, *exception: object) -> None:

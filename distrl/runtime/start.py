@@ -158,7 +158,7 @@ class Start:
     def _begin_directory(self, model: Model) -> Archivist | None:
         config = self._config
         require_judgeable(model.policy_snapshot())
-        archivist = self._hold(Archivist(config, self._spaces)) if config.record else None
+        archivist = self._hold(Archivist(config, model.parts)) if config.record else None
         self._appraiser = self._hold(Appraiser(self._directory.appraisal))
         self._saver = Saver(
             self._directory, config.checkpoint_seconds, model.snapshot, model.archive, self._appraiser.submit

@@ -4,7 +4,7 @@ import numpy as np
 
 from distrl.core.fragment import FragmentSpec
 from distrl.core.specs import Array, Arrays
-from distrl.envs.returns import StepError
+from distrl.envs.results import StepError
 
 
 class Tape:

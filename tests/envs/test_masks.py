@@ -9,7 +9,7 @@ from toy_envs import LateMask
 
 import distrl
 from distrl.envs.masks import MaskReader
-from distrl.envs.returns import StepError
+from distrl.envs.results import StepError
 from distrl.envs.spaces import describe
 from distrl.runtime.policy import load_checkpoint
 

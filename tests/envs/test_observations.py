@@ -3,7 +3,7 @@ import pytest
 from builders import through
 from gymnasium import spaces
 
-from distrl.envs.returns import StepError
+from distrl.envs.results import StepError
 
 SPACE = spaces.Dict(
     arm=spaces.Box(-1, 1, (2,)), gear=spaces.Discrete(3), eye=spaces.Box(0, 255, (1, 2), np.uint8)

@@ -16,6 +16,7 @@ from distrl.envs.source import EnvSource
         ("envs/mine.py:make", {}, "my_env:make"),
         ("__main__:make", {}, "cannot import '__main__'"),
         ("CartPole-v1", {"gravity": 3}, "'gravity'.*sutton_barto_reward"),
+        ("CartPole-v1", {"max_episode_steps": 0}, "max_episode_steps is 0"),
         ("toy_envs:Faulty", {"falt": 3}, "'falt'.*fault, at"),
         ("toy_envs:Choices", {}, r"action\['say'\] is Text"),
         ("builtins:dict", {}, "returned dict"),

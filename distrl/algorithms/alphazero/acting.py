@@ -16,8 +16,8 @@ class AlphaZeroActing:
     def __init__(self, settings: AlphaZeroSettings, task: Task, rng: np.random.Generator) -> None:
         self.settings, self.task, self.rng = settings, task, rng
         self.actions, self._is_bounded = JointActions(task.actions), is_bounded(settings, task)
-        self._policy = acting_stream(task.inputs, self.actions.count + task.network.shared, task.network)
-        self._critic = None if task.network.shared else acting_stream(critic_inputs(task), 1, task.network)
+        self._policy = acting_stream(task, self.actions.count + task.network.shared)
+        self._critic = None if task.network.shared else acting_stream(task, 1, critic_inputs(task))
 
     def load(self, weights: Arrays) -> None:
         self._policy.load(weights, "policy")

@@ -1,4 +1,4 @@
-"""AlphaZero's learning half: each fragment goes into the window, and pays for its updates."""
+"""AlphaZero's learning half: each fragment goes into the replay, and pays for its updates."""
 
 import logging
 
@@ -10,8 +10,8 @@ from distrl.algorithms.alphazero.layout import SO_FAR, SO_FAR_CLIP, is_bounded
 from distrl.algorithms.alphazero.loss import alphazero_losses
 from distrl.algorithms.alphazero.network import PolicyValue
 from distrl.algorithms.alphazero.ranking import Ranking
+from distrl.algorithms.alphazero.replay import Replay
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
-from distrl.algorithms.alphazero.window import Window
 from distrl.compute.cuda import uploader
 from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.flat import packed
@@ -41,10 +41,10 @@ class AlphaZeroLearning:
         self._upload, self._is_bounded = uploader(device), is_bounded(settings, task)
         actions, gamma = JointActions(task.actions).count, task.signals["env"].gamma
         assert gamma is not None
-        self._window = Window(settings, actions, gamma, sight, device, hardware.local_ranks)
-        self.archive = self._window.archive
+        self._replay = Replay(settings, actions, gamma, sight, device, hardware.local_ranks)
+        self.archive = self._replay.archive
         self._read, self._names = (
-            Reader(self._window.ring, sight, self._upload, False),
+            Reader(self._replay.ring, sight, self._upload, False),
             (*sight.plain, SO_FAR),
         )
         self._ranking = Ranking(settings.ranked_rewards) if settings.ranked_rewards else None
@@ -59,13 +59,13 @@ class AlphaZeroLearning:
         self._trainer = Trainer(
             self._network, self._loss, (), settings.max_grad_norm, hardware.compile, self._portion
         )
-        batch_bytes = settings.batch_size * self._window.ring.row_bytes
+        batch_bytes = settings.batch_size * self._replay.ring.row_bytes
         self._pace = Pace(settings.updates_per_step, settings.warmup_steps, batch_bytes)
         self._moments = Moments((3,))  # of value targets, and of the two columns of SO_FAR
         self._batches, self._progress = 0, 0.0
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
-        settings, ring = self._settings, self._window.ring
+        settings, ring = self._settings, self._replay.ring
         self._batches, self._progress = self._batches + 1, progress
         # Seeded by where the run stands, so that a checkpoint needs no generator.
         rng = np.random.default_rng([self._seed, self._batches])
@@ -79,7 +79,7 @@ class AlphaZeroLearning:
                     "environment a time limit with env_args.max_episode_steps, or turn them off."
                 )
         if batch["policy"].any():
-            self._window.add(batch)
+            self._replay.add(batch)
             self._pace.earn(batch.steps, ring.steps)
         self._trainer.learning_rate.fill_(settings.learning_rate.at(progress))
         totals, updates = torch.zeros(len(_FIGURES), device=self._device), 0
@@ -110,7 +110,7 @@ class AlphaZeroLearning:
         return packed(self._trainer.parameters.tensors() | tensors)
 
     def state(self) -> Arrays:
-        ring = self._window.ring
+        ring = self._replay.ring
         return {
             **self._trainer.state(),
             **prefixed("moments", self._moments.state()),
@@ -120,7 +120,7 @@ class AlphaZeroLearning:
         }
 
     def load(self, state: Arrays) -> None:
-        ring = self._window.ring
+        ring = self._replay.ring
         self._trainer.load(state)
         self._moments.load(section("moments", state))
         if self._ranking:
@@ -148,8 +148,8 @@ class AlphaZeroLearning:
 
     def _draw(self, rng: np.random.Generator, batches: int) -> list[Tensor]:
         """The arguments of `_loss`, for several batches."""
-        ring, size = self._window.ring, self._settings.batch_size
-        rows = self._window.draw(rng, batches * size)
+        ring, size = self._replay.ring, self._settings.batch_size
+        rows = self._replay.draw(rng, batches * size)
         numbers = np.column_stack([ring.get("target", rows) * ring.get("side", rows), ring.get(SO_FAR, rows)])
         self._moments.add(numbers)
         mean, _, scale = self._scaling()
@@ -172,7 +172,7 @@ class AlphaZeroLearning:
         return total, torch.stack([total, *losses, auxiliary])
 
     def _figures(self, totals: Tensor, updates: int) -> dict[str, float]:
-        settings, ring = self._settings, self._window.ring
+        settings, ring = self._settings, self._replay.ring
         figures = dict(zip(_FIGURES, (totals / updates).tolist(), strict=True)) if updates else {}
         if figures and not self._has_auxiliary_loss:
             del figures["auxiliary_loss"]

@@ -21,7 +21,7 @@ class DDPGActing:
         self._size, self._is_stochastic, self._rng = task.actions.size, is_stochastic, rng
         self._noise, self._rung = settings.noise, settings.noise.rung(place)
         outputs = self._size * (1 + is_stochastic)
-        self._stream = acting_stream(task.inputs, outputs, task.network, settings.normalization == "layer")
+        self._stream = acting_stream(task, outputs, layer_norm=settings.normalization == "layer")
 
     def load(self, weights: Arrays) -> None:
         """The learner says how to explore, so an actor that joins late explores as the others do."""

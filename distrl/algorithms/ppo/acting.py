@@ -25,9 +25,9 @@ def remembering_streams(network: NetworkSettings) -> int:
 
 class PPOActing:
     def __init__(self, task: Task, rng: np.random.Generator) -> None:
-        self._streams = {"policy": acting_stream(task.inputs, policy_outputs(task), task.network)}
+        self._streams = {"policy": acting_stream(task, policy_outputs(task))}
         if remembering_streams(task.network) == 2:
-            self._streams["critic"] = acting_stream(task.inputs, len(task.signals), task.network)
+            self._streams["critic"] = acting_stream(task, len(task.signals))
         self._sample = Sampler(task.actions)
         self._rng = rng
         self._guesses_mask, self._action_outputs = task.guesses_mask, task.actions.size

@@ -126,11 +126,13 @@ class PPOLearning:
                 return terms
             return terms.mean() if share is None else (terms * share).sum()
 
-        judged = self._network(inputs, action.index_select(0, rows), self._length)
-        log_ratio = (judged.log_prob - old_log_prob).clamp(max=_MAX_LOG_RATIO)
+        outputs = self._network(inputs, action.index_select(0, rows), self._length)
+        log_ratio = (outputs.log_prob - old_log_prob).clamp(max=_MAX_LOG_RATIO)
         ratio = log_ratio.exp()
-        policy, entropy = mean(policy_loss(ratio, advantage, clip_range)), mean(judged.entropy)
-        values = judged.values.unbind(1) if heads > 1 else [judged.values.squeeze(1)]  # a view needs no copy
+        policy, entropy = mean(policy_loss(ratio, advantage, clip_range)), mean(outputs.entropy)
+        values = (
+            outputs.values.unbind(1) if heads > 1 else [outputs.values.squeeze(1)]
+        )  # a view needs no copy
         first, *others = (
             mean(squared_error(*head, self._settings.value_clip))
             for head in zip(values, by_head[:heads], by_head[heads:], strict=True)
@@ -139,9 +141,9 @@ class PPOLearning:
         loss = policy + self._settings.value_weight * critic - entropy_weight * entropy
         clipped = ((ratio - 1).abs() > clip_range).float()
         figures = [policy, critic, entropy, mean(kl_estimate(ratio, log_ratio)), mean(clipped)]
-        if judged.legality is not None:
-            loss = loss + _GUESS_WEIGHT * mean(guess_error(judged.legality, inputs[MASK]))
-        if (auxiliary := self._network.auxiliary_loss(judged.features, inputs)) is not None:
+        if outputs.legality is not None:
+            loss = loss + _GUESS_WEIGHT * mean(guess_error(outputs.legality, inputs[MASK]))
+        if (auxiliary := self._network.auxiliary_loss(outputs.features, inputs)) is not None:
             figures.append(mean(auxiliary))
             loss = loss + figures[-1]
         return loss, torch.stack(figures)
@@ -208,9 +210,9 @@ class PPOLearning:
                 for name, whole in self._inputs.items()
             }
             if turn % self._ranks.size == self._ranks.rank:
-                judged = self._network(inputs, self._action[chunk], self._length)
-                log_probs.append(judged.log_prob)
-                values.append(judged.values)
+                outputs = self._network(inputs, self._action[chunk], self._length)
+                log_probs.append(outputs.log_prob)
+                values.append(outputs.values)
             else:  # the sum over the ranks fills these in
                 log_probs.append(torch.zeros_like(self._targets[0, chunk]))
                 values.append(self._targets.new_zeros(len(log_probs[-1]), len(self._signals)))

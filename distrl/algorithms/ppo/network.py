@@ -16,7 +16,7 @@ from distrl.networks.shapes import MEMORY
 from distrl.networks.stream import Stream, loaded_policy
 
 
-class Judgement(NamedTuple):
+class Outputs(NamedTuple):
     log_prob: Tensor  # [row]
     entropy: Tensor  # [row], or [] if it is the same for all
     values: Tensor  # [row, signal]
@@ -42,7 +42,7 @@ class ActorCritic(nn.Module):
         self._memories = remembering_streams(settings)
         self.acting_parts = ("policy.", "distribution.", *(["critic."] if self._memories == 2 else []))
 
-    def forward(self, inputs: Tensors, action: Tensor, length: int) -> Judgement:
+    def forward(self, inputs: Tensors, action: Tensor, length: int) -> Outputs:
         features, hidden = self._run(self.policy, inputs, length)
         output, legality = self.policy.output(hidden), None
         if self._guesses_mask:
@@ -50,7 +50,7 @@ class ActorCritic(nn.Module):
         log_prob, entropy = self.distribution(output, action, inputs.get(MASK))
         if isinstance(self.critic, Stream):
             _, hidden = self._run(self.critic, inputs, length)
-        return Judgement(log_prob, entropy, self.critic.output(hidden), features, legality)
+        return Outputs(log_prob, entropy, self.critic.output(hidden), features, legality)
 
     def values(self, inputs: Tensors) -> Tensor:
         """[row, signal], for rows that each stand alone."""

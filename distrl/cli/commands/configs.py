@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from distrl.cli.terminal import results_only_on_stdout
+from distrl.core.printable import printable
 
 if TYPE_CHECKING:
     from distrl.runtime.config.sources import Given
@@ -52,4 +53,4 @@ def _rehearsed(given: "Given") -> str:
 
 
 def _comment(text: str) -> str:
-    return f"# {''.join(filter(str.isprintable, text))}\n"
+    return f"# {printable(text)}\n"

@@ -14,7 +14,7 @@ from distrl.envs.masks import find_mask
 from distrl.envs.reader import Reader
 from distrl.envs.restoring.generators import common_generators, preserved, reseed
 from distrl.envs.restoring.snapshots import Memo, Snapshots, layers, own_generators
-from distrl.envs.returns import StepError, transposed_steps
+from distrl.envs.results import StepError, transposed_steps
 from distrl.envs.spaces import unbatched
 
 # Randomness shows when a step is simulated twice: in all of the first steps, then in some of the rounds.

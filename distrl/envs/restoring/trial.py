@@ -14,7 +14,7 @@ from distrl.envs.reader import Reader
 from distrl.envs.restoring.generators import common_generators, preserved, reseed
 from distrl.envs.restoring.simulator import fingerprints
 from distrl.envs.restoring.snapshots import Snapshot, Snapshots, layers, own_generators, restoring_layer
-from distrl.envs.returns import checked_start, transposed_steps
+from distrl.envs.results import checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 
 log = logging.getLogger(__name__)

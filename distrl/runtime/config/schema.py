@@ -65,7 +65,8 @@ ViewSection = Annotated[
 MOVABLE_KEYS = frozenset(
     {
         *("version", "steps", "stop_return", "actors", "envs_per_actor", "vectorize", "deterministic"),
-        *("device", "learner_threads", "compile", "precision", "run_dir", "checkpoint_seconds", "listen"),
+        *("device", "actor_device", "learner_threads", "compile", "precision"),
+        *("run_dir", "checkpoint_seconds", "listen"),
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
         *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
         *("keys", "insecure", "compression", "stall_seconds", "linger_seconds"),
@@ -148,6 +149,10 @@ class Config(Settings):
     """See [Repeatable runs](runs.md#repeatable-runs)."""
     device: str = "auto"
     """The learner's: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if present, else the CPU."""
+    actor_device: str = "cpu"
+    """The same for actors whose network has an encoder; others compute in NumPy. Each actor sends all of its
+    environments' observations to the device as one batch, so use few actors with many environments.
+    """
     learner_threads: Annotated[Count, Field(le=256)] | None = None
     """Threads of the learner's torch.
     Default: the cores that local actors leave, from 1 to 4; for DDPG, TD3 and SAC all cores, up to 4; for an
@@ -222,7 +227,7 @@ class Config(Settings):
     ope_greedy: bool = False
     """As `--greedy` of `distrl ope`."""
 
-    @field_validator("device")
+    @field_validator("device", "actor_device")
     @classmethod
     def _check_device(cls, name: str) -> str:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):

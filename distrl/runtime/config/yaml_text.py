@@ -19,6 +19,7 @@ _NUMBER = re.compile(
 _NUMBER_STARTS = list("-+.0123456789")
 # Text pasted from a web page brings no-break spaces where YAML needs plain ones.
 _PASTED_SPACES = re.compile(r"(?m)^[- \xa0]+|:\xa0+|,\xa0+(?=[\[\d])")
+_FENCED = re.compile(r"\A(\s*)```\w*(.*\n)```\s*\Z", re.DOTALL)  # copied whole from Markdown
 _FIXES = {"\\t": " Indent with spaces, not tabs.", "'`'": " Remove Markdown's backticks."}
 
 
@@ -59,7 +60,8 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 def read(path: Path, name: str) -> Any:
     """`name` is the path as the user wrote it."""
-    return parse(_PASTED_SPACES.sub(lambda run: run[0].replace("\xa0", " "), _text(path, name)), name)
+    text = _PASTED_SPACES.sub(lambda run: run[0].replace("\xa0", " "), _text(path, name))
+    return parse(_FENCED.sub(r"\1\2", text), name)
 
 
 def parse(text: str, origin: str) -> Any:

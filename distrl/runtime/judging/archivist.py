@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from distrl.core.errors import InputError, ProtocolError
-from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays
 from distrl.offline.datasets.recording import RUN_RECORDING, RecordingWriter
 from distrl.runtime.blueprint import Blueprint
@@ -27,10 +26,8 @@ def recording_path(config: Config) -> Path:
 
 
 class Archivist:
-    def __init__(self, config: Config, spaces: Spaces) -> None:
-        self._file = RecordingWriter(
-            recording_path(config), chunk_spec(config, spaces, Blueprint(config, spaces, 1))
-        )
+    def __init__(self, config: Config, parts: Blueprint) -> None:
+        self._file = RecordingWriter(recording_path(config), chunk_spec(config, parts.spaces, parts))
         self._is_writing = True
         self.episodes = 0
 

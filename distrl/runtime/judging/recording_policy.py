@@ -11,7 +11,7 @@ import numpy as np
 from distrl.core.errors import RunError
 from distrl.core.specs import Array, Arrays
 from distrl.envs.masks import find_mask
-from distrl.envs.returns import transposed_steps
+from distrl.envs.results import transposed_steps
 from distrl.offline.datasets.chunks import fingerprints
 from distrl.offline.datasets.recording import RecordingWriter
 from distrl.runtime.judging.recorder import Recorder

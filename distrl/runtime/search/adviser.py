@@ -13,7 +13,7 @@ from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.games.game import Game
 from distrl.envs.masks import find_mask, has_mask_method
 from distrl.envs.restoring.snapshots import Snapshots, layers, time_limits
-from distrl.envs.returns import StepError, scalars
+from distrl.envs.results import StepError, scalars
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
 from distrl.exploration.search.settings import MAX_SIMULATIONS

@@ -63,7 +63,7 @@ class BlockFiles:
         if not self._has_warned:
             log.warning(
                 "Could not write %s (%s). Checkpoints go on, but a resumed run would lack part of its "
-                "replay. Free some space, or lower ddpg.replay_size.",
+                "replay. Free some space, or lower the replay_size.",
                 *(path, error.strerror),
             )
         self._has_warned = True

@@ -97,8 +97,9 @@ class Checkpoint:
         config = self.config
         is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
         inputs = self.spaces.columns(without_mask=True) if is_plain else {}
+        is_built_in = ":" not in config.algorithm  # another may make a network of any size
         least = max(dense_weights(config.network, inputs, 1), self.spaces.layout.size)
-        if sum(array.size for array in self.policy.values()) < least:
+        if is_built_in and sum(array.size for array in self.policy.values()) < least:
             raise ValueError("it has too few weights for its network and spaces")
 
 

@@ -14,6 +14,7 @@ from distrl.runtime.config.schema import Config
 from distrl.runtime.storage.atomic import remove_obsolete, remove_unfinished, write_atomically
 from distrl.runtime.storage.blocks import BlockFiles
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
+from distrl.runtime.storage.claim import LOCK_FILE, URL_FILE
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class RunDirectory:
         self.tensorboard = self.path / "tensorboard"
         self.replay = BlockFiles(self.path / "replay")
         self.appraisal = self.path / ".appraisal"  # holds a checkpoint while it is judged
-        self._metrics_url = self.path / ".metrics_url"
+        self._metrics_url = self.path / URL_FILE
         self._config = self.path / "config.yaml"
         self._summary = self.path / "summary.json"
         self._checkpoints = self.path / "checkpoints"
@@ -41,7 +42,7 @@ class RunDirectory:
 
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock")
+            lock = filelock.FileLock(self.path / LOCK_FILE)
             lock.acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(
@@ -74,7 +75,7 @@ class RunDirectory:
         own = self.metrics, self.tensorboard, self.appraisal, self._config, self._summary, self._checkpoints
         return any(
             path.resolve().is_relative_to(one.resolve())
-            for one in (*own, self._metrics_url, self.path / ".lock")
+            for one in (*own, self._metrics_url, self.path / LOCK_FILE)
         )
 
     def resume_point(self) -> Checkpoint | None:

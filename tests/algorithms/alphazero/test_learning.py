@@ -54,7 +54,7 @@ def test_a_value_target_is_the_outcome_from_that_step_on(env, gamma, trace, rand
             return reward[t, env]
         return reward[t, env] + gamma * (trace * target(t + 1, env) + (1 - trace) * searched[t + 1, env])
 
-    ring = model._learning._window.ring
+    ring = model._learning._replay.ring
     steps = ring.columns["kind"] == STEP
     stored = sorted(zip(ring.columns["search_value"][steps], ring.columns["target"][steps], strict=True))
     expected = sorted((searched[at], target(*at)) for at in np.ndindex(reward.shape))
@@ -94,7 +94,7 @@ def test_random_play_primes_the_ranks_and_the_threshold_reaches_actors_and_check
     returns = np.concatenate([fragment["episode_return"] for fragment, _ in history])
     threshold = np.sort(returns[-40:])[29]
     assert model.parameters.weights.named()["ranked_threshold"] == np.float32(threshold)
-    ring = model._learning._window.ring
+    ring = model._learning._replay.ring
     assert set(ring.columns["target"][ring.columns["kind"] == STEP]) == {-1, 1}
 
     stored = model.snapshot()

@@ -37,7 +37,7 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, data):
         (b"env: A\nppo:\n\tepochs: 2\n", "line 3 .* not tabs"),
         (b"env: !!python/object/apply:os.getcwd []\n", "line 1 is not valid YAML"),
         (b"env: &loop [*loop]\n", "32 levels"),
-        (b"```yaml\nenv: A\n```\n", "line 1 .* backticks"),
+        (b"```yaml\nenv: A\n", "line 1 .* backticks"),
         (b"env=CartPole-v1\n", "key: value"),
         (b"ppo.epochs: 3\nppo: {epochs: 7}\n", "'ppo.epochs' is given twice"),
         (b"", "env is missing"),

@@ -1,4 +1,4 @@
-"""The replay window: the newest steps, each with its search's policy and its episode's outcome."""
+"""The replay replay: the newest steps, each with its search's policy and its episode's outcome."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ from distrl.replay.room import allocate_ring
 HORIZON = 1000  # steps; beyond it, the search's value stands for the rest of an episode
 
 
-class Window:
+class Replay:
     """Its column `target` is the first player's discounted return from each step on.
 
     Until an episode ends, the newest search's value stands for the rest of it. So its steps can be learned
