@@ -18,7 +18,7 @@ from distrl.core.faults import blame_environment
 from distrl.core.kernels import require_numba
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
-from distrl.envs.agents import Team
+from distrl.envs.agents import Party
 from distrl.envs.draws import draws_undone
 from distrl.envs.masks import find_mask
 from distrl.envs.recipe import MAIN, Recipe, using
@@ -197,17 +197,17 @@ def _play_together(
     camera: Camera | None,
 ) -> tuple[float, int, bool]:
     """The return is the mean over the agents' lives, as in training."""
-    team = Team(env)
-    team.reset(seed)
+    party = Party(env)
+    party.reset(seed)
     policy.reset()
     if camera:
         camera.shoot()
     total, lives, length = 0.0, 0, 0
     rewards: dict[Any, float] = {}  # of the agents whose lives go on
-    while team.observations and length < max_steps:
+    while party.observations and length < max_steps:
         pulse.beat()
-        lives += len(team.observations.keys() - rewards.keys())
-        steps = team.step(policy.act(team.observations, team.infos, reward=rewards))
+        lives += len(party.observations.keys() - rewards.keys())
+        steps = party.step(policy.act(party.observations, party.infos, reward=rewards))
         _, paid, terminated, truncated, _ = transposed_steps(list(steps.values()))
         total, length, rewards = _finite(total + paid.sum()), length + 1, {}
         if camera:
@@ -219,7 +219,7 @@ def _play_together(
                 policy.reset(agent)
             else:
                 rewards[agent] = reward
-    return total / lives, length, bool(team.observations)
+    return total / lives, length, bool(party.observations)
 
 
 def _finite(total: float) -> float:

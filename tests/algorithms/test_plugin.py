@@ -248,3 +248,10 @@ def test_a_new_run_inherits_the_networks_and_not_the_optimisers_moments(mine):
     networks = {name: one for name, one in old.learning.items() if name.startswith(("policy/", "critic/"))}
     assert len(networks) < len(old.learning)
     np.testing.assert_equal(new._learning.state(), networks)
+
+
+def test_a_policy_smaller_than_network_hidden_is_not_taken_for_a_damaged_one(mine):
+    task = "task = replace(task, network=task.network.model_copy(update={'hidden': (2,)}))\n        "
+    built = "super().__init__(settings, task)"
+    model, *_ = trained(mine(built, task + built, "from dataclasses import replace\n"))
+    assert sum(one.size for one in saved(model).latest().policy.values()) == 16

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+import torch
 from builders import model_and_collector
 
-from distrl.core.errors import RunError
+from distrl.core.errors import InputError, RunError
 
 COUNTERS = ["Counter", "CounterNextStep-v0", "CounterSameStep-v0", "CounterDisabled-v0"]
 
@@ -63,3 +64,20 @@ def test_a_wrong_step_is_named_without_a_traceback(fault, message):
     with pytest.raises(RunError, match=message) as failure:
         collector.collect()
     assert "Traceback" not in str(failure.value)
+
+
+IMAGES = ("env=lessons:Stripes", "envs_per_actor=4", "ppo.rollout_length=4")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_actor_on_a_gpu_acts_as_on_the_cpu():
+    on_cpu, on_gpu = (
+        model_and_collector(*IMAGES, f"actor_device={device}")[1].collect() for device in ("cpu", "cuda")
+    )
+    np.testing.assert_array_equal(on_gpu["action"], on_cpu["action"])
+    np.testing.assert_allclose(on_gpu["log_prob"], on_cpu["log_prob"], atol=1e-3)
+
+
+def test_an_actor_names_the_device_that_it_lacks():
+    with pytest.raises(InputError, match="actor_device is 'cuda:99'"):
+        model_and_collector(*IMAGES, "actor_device=cuda:99")

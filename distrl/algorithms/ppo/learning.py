@@ -130,9 +130,7 @@ class PPOLearning:
         log_ratio = (outputs.log_prob - old_log_prob).clamp(max=_MAX_LOG_RATIO)
         ratio = log_ratio.exp()
         policy, entropy = mean(policy_loss(ratio, advantage, clip_range)), mean(outputs.entropy)
-        values = (
-            outputs.values.unbind(1) if heads > 1 else [outputs.values.squeeze(1)]
-        )  # a view needs no copy
+        values = outputs.values.unbind(1) if heads > 1 else [outputs.values.squeeze(1)]  # needs no copy
         first, *others = (
             mean(squared_error(*head, self._settings.value_clip))
             for head in zip(values, by_head[:heads], by_head[heads:], strict=True)

@@ -18,6 +18,7 @@ def read(tmp_path, data):
     [
         *(CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
         CLEAN.replace("\n", "\r\n").encode(),
+        f"```yaml\n{CLEAN}```\n".replace("\n", "\r\n").encode(),
         CLEAN.replace(" ", "\xa0").encode(),
         f"---\n{CLEAN}network:\n  # hidden: [3]\n---\n".encode(),
         CLEAN.replace("1e6", "1_000_000").replace("ppo:\n  ", "ppo.").encode(),
