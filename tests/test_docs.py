@@ -10,6 +10,9 @@ from urllib.parse import unquote
 import pytest
 from markdown_it import MarkdownIt
 
+from benchmarks.scores import page as scores_page
+from benchmarks.scores import results
+from benchmarks.scores.studies import STUDIES
 from distrl.core.settings import Settings
 from distrl.export import interface
 from distrl.offline.datasets import frames, recording
@@ -109,3 +112,9 @@ def test_the_page_of_formats_has_the_versions_and_messages_of_the_code():
     assert f"the {len(frames.MAGIC)} bytes `{repr(frames.MAGIC)[2:-1]}`" in page
     kinds = re.findall(r'Message\("(\w+)"', Path(messages.__file__).read_text())
     assert set(re.findall(r"^\| `(\w+)` \| (?:Actor|Learner) \|", page, re.M)) == set(kinds)
+
+
+def test_the_tables_of_scores_are_those_of_the_stored_results():
+    text = scores_page.PAGE.read_text("utf-8")
+    assert sorted(re.findall(r"<!-- scores: (\S+) -->", text)) == sorted(STUDIES)
+    assert scores_page.with_tables(text, results.read()) == text, "Run `make scores`."

@@ -96,5 +96,5 @@ def plot(results: Results) -> None:
 
 
 def write(results: Results) -> None:
-    PAGE.write_text(with_tables(PAGE.read_text(), results))
+    PAGE.write_text(with_tables(PAGE.read_text("utf-8"), results), "utf-8")
     plot(results)

@@ -22,8 +22,9 @@ def _off_policy(algorithm: str, steps: int) -> str:
     return f"ddpg-mujoco algorithm={algorithm} steps={steps} learner_threads=1 compile=native"
 
 
-def _by_default(env: str, solved: float, episodes: int = 100) -> Case:
-    return Case(env, f"env={env} stop_return={solved}", episodes=episodes, goal=solved)
+def _by_default(env: str, solved: float, more: str = "", episodes: int = 100) -> Case:
+    arguments = f"env={env} stop_return={solved} {more}".strip()
+    return Case(f"{env}, `{more}`" if more else env, arguments, episodes=episodes, goal=solved)
 
 
 STUDIES = {
@@ -47,12 +48,13 @@ STUDIES = {
         for lag in (0, 1, 2, 4)
     ],
     "actors": [Case(f"`actors={count}`", _ppo("HalfCheetah", actors=count)) for count in (1, 2, 4, 8)],
-    # Gymnasium's own threshold, where a task has one that can be reached.
+    # Gymnasium's thresholds. Pendulum, CliffWalking and Blackjack have none, and no policy averages Taxi's 8.
     "defaults": [
         _by_default("CartPole-v1", 475),
         _by_default("Acrobot-v1", -100),
         _by_default("MountainCar-v0", -110),
-        _by_default("MountainCarContinuous-v0", 90),
+        _by_default("MountainCarContinuous-v0", 90, "steps=2e5", episodes=20),
+        _by_default("MountainCarContinuous-v0", 90, "connectors=rnd rewards.rnd=10"),
         _by_default("Pendulum-v1", -200),
         _by_default("LunarLander-v3", 200),
         _by_default("LunarLanderContinuous-v3", 200),
@@ -60,7 +62,8 @@ STUDIES = {
         _by_default("FrozenLake-v1", 0.7),
         _by_default("FrozenLake8x8-v1", 0.85),
         _by_default("Taxi-v4", 7),
-        _by_default("CliffWalking-v1", -20),
-        Case("Blackjack-v1", "env=Blackjack-v1 steps=2e5", episodes=20_000, goal=-0.06),
+        _by_default("CliffWalking-v1", -20, "steps=2e5", episodes=1),
+        _by_default("CliffWalking-v1", -20, "connectors=rnd rewards.rnd=100", episodes=1),
+        Case("Blackjack-v1, `steps=2e5`", "env=Blackjack-v1 steps=2e5", episodes=10_000, goal=-0.06),
     ],
 }
