@@ -11,6 +11,7 @@ from typing import Any
 from distrl.core.errors import InputError
 from distrl.report.history import LARGEST, History
 from distrl.runtime.config import yaml_text
+from distrl.runtime.config.schema import Config
 from distrl.runtime.config.sources import Tree
 from distrl.runtime.storage.claim import LOCK_FILE, is_claimed
 from distrl.telemetry.logs import ROW_FORMAT, sample_rows
@@ -22,6 +23,8 @@ MAX_DEPTH = 4  # of a run below a directory that is given
 MAX_ROWS = 1000  # that are read of each run
 _MAX_DIRECTORIES = 100_000
 _ADVICE = "Give a run's directory, or one that has runs in it."
+# A run's config has every key, but for those that came after it was stored. It ran with their defaults.
+_DEFAULTS = Config(env="unknown").model_dump(mode="json", exclude={"env"})
 _ENDINGS = ("finished", "interrupted", "stopped", "failed")
 
 
@@ -112,7 +115,8 @@ def _config(path: Path, notes: list[str]) -> Tree:
     if not isinstance(config, dict):
         notes.append(f"{path.name} is missing, or holds no keys.")
         return {}
-    return {str(key): value for key, value in config.items()}
+    lacking = {key: value for key, value in _DEFAULTS.items() if key not in config and "version" in config}
+    return {str(key): value for key, value in config.items()} | lacking
 
 
 def _summary(path: Path, notes: list[str]) -> dict[str, Any]:

@@ -17,6 +17,12 @@ def test_runs_that_differ_only_in_seed_and_place_are_one_group():
     ]
 
 
+def test_a_run_from_before_a_key_existed_joins_those_that_have_its_default():
+    write_run("old", version=1), write_run("new", version=1, seed=1, actor_device="cpu", init_from=None)
+    write_run("tuned", version=1, seed=2, actor_device="cpu", init_from="old")
+    assert [(one.name, len(one.runs)) for one in groups()] == [("init_from=null", 2), ("init_from=old", 1)]
+
+
 def test_a_name_holds_only_the_keys_that_set_its_group_apart():
     write_run("a", actors=2, envs_per_actor=8, gamma=0.9, ppo={"epochs": 4})
     write_run("b", actors=16, envs_per_actor=1, gamma=0.9, ppo={"epochs": 4})
