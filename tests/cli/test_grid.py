@@ -8,6 +8,7 @@ import typer
 import yaml
 from commands import rows, summary
 
+import distrl
 from distrl.cli.commands.configs import check
 from distrl.cli.commands.training import learner, train
 from distrl.core.errors import InputError
@@ -93,6 +94,14 @@ def test_a_cell_whose_directory_is_taken_keeps_all_from_starting():
     with pytest.raises(InputError, match="cell seed=1"):
         train([*SMALL, "env=CartPole-v1", "seed=0,1"])
     assert os.listdir("g") == ["seed=1"]
+
+
+def test_a_grids_directory_is_not_taken_for_a_run():
+    Path("g/seed=0/checkpoints").mkdir(parents=True)
+    with pytest.raises(InputError, match=r"g holds a grid of runs.* longer list"):
+        train([*SMALL, "env=CartPole-v1", "seed=2"])
+    with pytest.raises(InputError, match=r"Give one of them, such as g.seed=0"):
+        distrl.load_policy("g")
 
 
 def test_a_learner_refuses_a_grid():

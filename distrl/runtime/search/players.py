@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from distrl.exploration.search.settings import MAX_SIMULATIONS, SearchSettings
 from distrl.runtime.search.adviser import inputs_of
 from distrl.runtime.search.lookahead import Lookahead, require_bare_game
 from distrl.runtime.storage.checkpoint import Checkpoint
-from distrl.runtime.storage.directory import RunDirectory
+from distrl.runtime.storage.directory import checkpoint_at
 from distrl.runtime.trained import load_acting
 
 Player = Callable[[Sequence[Game]], Array]  # a move for each of the games
@@ -48,12 +47,12 @@ def find_opponent(name: str, game: Game) -> Opponent:
         if not 0 < (simulations := int(found[1] or _ROLLOUT_SIMULATIONS)) <= MAX_SIMULATIONS:
             raise InputError(f"The opponent '{name}' should have from 1 to {MAX_SIMULATIONS:,} simulations.")
         return simulations
-    if not os.path.exists(path := os.path.expanduser(name)):
+    if not os.path.exists(os.path.expanduser(name)):
         raise InputError(
             f"The opponent is '{name}', but should be random, rollout, rollout:SIMULATIONS, a run's "
             "directory or a checkpoint's file."
         )
-    other = Checkpoint.read(Path(path)) if os.path.isfile(path) else RunDirectory(path).latest()
+    other = checkpoint_at(name)
     title = open_game(other).title if other.spaces.is_game else other.config.env
     if title != game.title:
         raise InputError(

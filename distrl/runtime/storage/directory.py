@@ -83,6 +83,11 @@ class RunDirectory:
         if self._numbered():
             stored = self.latest()
             return None if stored.progress.version == 0 and self._failed_at_once() else stored
+        if cell := self._a_cell():  # a run here would hide them from the report, and block the grid
+            raise InputError(
+                f"{self.path} holds a grid of runs, such as {cell.name}. Choose another run_dir, or add to "
+                "the grid with a longer list, such as seed=0,1,2."
+            )
         for path in (self._config, self.metrics, self._summary, self._best):
             if os.path.exists(path):
                 raise InputError(
@@ -93,6 +98,8 @@ class RunDirectory:
 
     def latest(self) -> Checkpoint:
         paths = self._numbered()
+        if not paths and (cell := self._a_cell()):
+            raise InputError(f"{self.path} holds a grid of runs. Give one of them, such as {cell}.")
         if not paths:
             raise InputError(
                 f"{self.path} holds no checkpoint. Give the run_dir that `distrl train` printed."
@@ -133,6 +140,12 @@ class RunDirectory:
     def end(self, summary: dict[str, Any]) -> None:
         write_atomically(self._summary, json.dumps({"format": SUMMARY_FORMAT, **summary}, indent=2).encode())
 
+    def _a_cell(self) -> Path | None:
+        """One of the runs of a grid, if this is a grid's directory."""
+        with contextlib.suppress(OSError, ValueError):
+            return min(self.path.glob(f"*=*/{self._checkpoints.name}")).parent
+        return None
+
     def _failed_at_once(self) -> bool:
         summary = self.summary()
         return (summary.get("status"), summary.get("env_steps")) == ("failed", 0)
@@ -141,3 +154,9 @@ class RunDirectory:
         return (
             sorted(self._checkpoints.glob("step-*.safetensors")) if os.path.isdir(self._checkpoints) else []
         )
+
+
+def checkpoint_at(place: str) -> Checkpoint:
+    """A checkpoint's file, or the latest in a run's directory."""
+    path = Path(os.path.expanduser(place))
+    return Checkpoint.read(path) if os.path.isfile(path) else RunDirectory(path).latest()
