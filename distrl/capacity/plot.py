@@ -1,6 +1,5 @@
 """A picture of the beliefs that a policy visits, and of what it sends there."""
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from distrl.capacity.rate import Rate, channel_of
 from distrl.core.errors import InputError
+from distrl.core.imports import require_extra
 from distrl.core.specs import Array
 from distrl.envs.channels.beliefs import first_beliefs, input_probabilities, use_channel
 from distrl.runtime.policy import Policy
@@ -27,8 +27,7 @@ def require_plottable(path: Path) -> None:
         raise InputError(f"--plot is '{path}', but should end in {', '.join(_SUFFIXES)}.")
     if os.path.isdir(path) or not os.path.isdir(path.parent):
         raise InputError(f"--plot is '{path}', but should name a file in a directory that exists.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("--plot needs the plot extra. Run `pip install matplotlib`.")
+    require_extra("--plot", "plot", ["matplotlib"])
 
 
 def plot_policy(checkpoint: Checkpoint, rate: Rate, path: Path) -> None:

@@ -17,11 +17,11 @@ from distrl.core.printable import printable
 from distrl.runtime.config.grid import Cell, Grid
 from distrl.runtime.config.resolution import Request
 from distrl.runtime.launcher import require_launchable
-from distrl.runtime.origin import fresh, resumed
+from distrl.runtime.origin import foreseen
+from distrl.runtime.outcome import Interrupted
 from distrl.runtime.signals import stop_signals
-from distrl.runtime.storage.atomic import try_writing
 from distrl.runtime.storage.directory import RunDirectory
-from distrl.runtime.training import Interrupted, run_learner
+from distrl.runtime.training import run_learner
 
 log = logging.getLogger(__name__)
 
@@ -67,16 +67,7 @@ def train_grid(grid: Grid) -> int:
 
 
 def _require_trainable(cell: Cell) -> None:
-    request = Request(cell.given)
-    directory = RunDirectory(request.run_dir)
-    try:
-        try_writing(directory.metrics)
-    except OSError as error:
-        raise InputError(
-            f"{directory.path} cannot be written: {error.strerror}. Choose another run_dir."
-        ) from None
-    stored = directory.resume_point()
-    config = (resumed(request, stored) if stored else fresh(request, has_local_actors=True)).config
+    config = foreseen(Request(cell.given), has_local_actors=True).config
     require_launchable(config.actors, config.actor_metrics_port)
     if isinstance(config.record, str):
         raise InputError(

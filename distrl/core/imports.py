@@ -1,11 +1,12 @@
-"""The user's own code, named in a config as `module:name`."""
+"""Code that may be missing: the user's own, named in a config as `module:name`, and the extras."""
 
 import contextlib
 import importlib
+import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +21,14 @@ _EXTRAS = {
     "pettingzoo": "pettingzoo",
     "pyspiel": "open_spiel numba",
 }
+
+
+def require_extra(user: str, extra: str, modules: Sequence[str], packages: str = "") -> None:
+    """Imports nothing. `packages` are what pip installs, if those have other names than the modules."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise InputError(
+            f"{user} needs the {extra} extra. Run `pip install {packages or ' '.join(modules)}`."
+        )
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ def export(checkpoint: Checkpoint, path: Path) -> Interface:
         )
     model = _checked_model(step, checkpoint, Check(policy, checkpoint.spaces, step.interface))
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, model)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None

@@ -12,7 +12,7 @@ import numpy as np
 from distrl.core.errors import InputError
 from distrl.core.specs import Array
 from distrl.envs.draws import draws_undone
-from distrl.runtime.video import VIDEO_EXTRA, Video, writing_video
+from distrl.runtime.video import VIDEO_PACKAGES, Video, writing_video
 
 _DEFAULT_FPS = 30.0
 _MOST_SIDE = 8192  # pixels
@@ -36,7 +36,7 @@ class Camera:
         try:
             return self._env.render()
         except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
-            fix = VIDEO_EXTRA if "pygame" in str(error) else "Install it."
+            fix = f"Run `pip install {VIDEO_PACKAGES}`." if "pygame" in str(error) else "Install it."
             raise NoPicture(f"env '{self._name}' needs a package to draw: {error}. {fix}") from None
         except Exception as error:
             if not hasattr(self._env.unwrapped, "mujoco_renderer"):

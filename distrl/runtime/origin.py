@@ -1,8 +1,6 @@
 """Where a learner takes up a run: at its last checkpoint, at another run's weights, or from nothing."""
 
-import os
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
 from distrl.algorithms import ALGORITHMS
@@ -15,8 +13,9 @@ from distrl.runtime.config.resolution import Request
 from distrl.runtime.config.schema import Config
 from distrl.runtime.hardware import load_torch
 from distrl.runtime.model import Model
+from distrl.runtime.storage.atomic import require_writable
 from distrl.runtime.storage.checkpoint import Checkpoint
-from distrl.runtime.storage.directory import RunDirectory
+from distrl.runtime.storage.directory import RunDirectory, checkpoint_at
 
 _SHAPING_KEYS = ("action_mask", "connectors", "action_connectors", "rewards")  # and the algorithm's own
 _MOST_LETTERS = 120  # of a value in a message
@@ -37,7 +36,7 @@ def fresh(request: Request, has_local_actors: bool = False) -> Origin:
     if not (path := request.new_run.init_from):
         return Origin(request.new_run, request.spaces, None)
     try:
-        old = _read(Path(os.path.expanduser(path)))
+        old = _read(path)
         if (algorithm := old.config.algorithm) != request.new_run.algorithm:
             raise InputError(
                 f"algorithm is {algorithm} there and {request.new_run.algorithm} here. Set "
@@ -53,8 +52,16 @@ def fresh(request: Request, has_local_actors: bool = False) -> Origin:
         raise InputError(f"Cannot start from init_from={path}: {error}") from None
 
 
-def _read(path: Path) -> Checkpoint:
-    old = Checkpoint.read(path) if os.path.isfile(path) else RunDirectory(path).latest()
+def foreseen(request: Request, has_local_actors: bool = False) -> Origin:
+    """Where a learner would start. This neither claims the run's directory nor writes to it."""
+    directory = RunDirectory(request.run_dir)
+    require_writable("run_dir", directory.path, directory.metrics)
+    stored = directory.resume_point()
+    return resumed(request, stored) if stored else fresh(request, has_local_actors)
+
+
+def _read(path: str) -> Checkpoint:
+    old = checkpoint_at(path)
     if not old.learning:
         raise InputError(
             "it holds only the policy that acts, and no critic. Give the run's directory, or one of its "

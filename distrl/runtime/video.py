@@ -1,17 +1,17 @@
 """Pictures to a video file, one at a time."""
 
 import contextlib
-import importlib.util
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from distrl.core.errors import InputError, RunError
+from distrl.core.imports import require_extra
 from distrl.core.specs import Array
-from distrl.runtime.storage.atomic import try_writing, writing_atomically
+from distrl.runtime.storage.atomic import require_writable, writing_atomically
 
-VIDEO_EXTRA = "Run `pip install av pygame-ce`, or install distrl's video extra."
+VIDEO_PACKAGES = "av pygame-ce"
 _BT709 = 1  # FFmpeg's code for its matrix, its primaries and its range alike
 
 
@@ -33,14 +33,8 @@ _FORMATS = {
 def require_video_path(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"--video is {path}, but should end in one of: {', '.join(_FORMATS)}.")
-    if importlib.util.find_spec("av") is None:
-        raise InputError(f"--video needs the package av. {VIDEO_EXTRA}")
-    try:
-        try_writing(path)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write the video to {path}: {error.strerror}. Choose another path."
-        ) from None
+    require_extra("--video", "video", ["av"], VIDEO_PACKAGES)
+    require_writable("--video", path)
 
 
 class Video:

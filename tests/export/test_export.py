@@ -235,7 +235,8 @@ def test_what_cannot_be_exported_is_named_and_the_old_file_stays(keys, message):
     ("out", "message"),
     [
         ("config.yaml", "should end in .onnx"),
-        ("no/policy.onnx", "directory that exists"),
+        (f"{__file__}/policy.onnx", "cannot be written"),
+        ("~no-such-user/policy.onnx", "holds no"),
         ("a.onnx", "holds no"),
     ],
 )

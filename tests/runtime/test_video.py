@@ -81,7 +81,7 @@ def test_a_gymnasium_id_and_a_callable_without_arguments_show_what_gymnasium_dra
     ("make", "path", "message"),
     [
         (Fading, "clip.avi", r"should end in one of: \.mp4"),
-        (Fading, "old.mp4/clip.mp4", "Cannot write the video"),
+        (Fading, "old.mp4/clip.mp4", "--video is .* cannot be written"),
         (lambda: Fading(modes=["ansi"]), "old.mp4", r"draws no pictures.*\['ansi'\]"),
         (lambda: Fading(picture=lambda step: None), "old.mp4", "gave NoneType"),
         (lambda: Fading(picture=lambda step: np.zeros((4, 4, 3))), "old.mp4", "gave float64"),

@@ -74,7 +74,7 @@ def evaluate(
         elif opponent is not None or opening is not None:
             raise InputError(f"'{name}' is not a game of two players. Leave out --opponent and --opening.")
         else:
-            record, video = (path and path.expanduser() for path in (record, video))
+            record, video = (path and Path(os.path.expanduser(path)) for path in (record, video))
             result = evaluation.evaluate(
                 stored,
                 episodes,

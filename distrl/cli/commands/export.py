@@ -1,6 +1,6 @@
 """`distrl export`."""
 
-import importlib.util
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -17,13 +17,16 @@ def export(
     checkpoint: Annotated[str, typer.Option(metavar="latest|best")] = "latest",
 ) -> None:
     """Write a run's policy as one ONNX file, from raw observations to actions."""
-    out = out.expanduser()
-    _require_place(out)
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        raise InputError("distrl export needs the export extra. Run `pip install onnx onnxruntime`.")
+    out = Path(os.path.expanduser(out))
+    if out.suffix.lower() != ".onnx":  # keeps a slip from replacing another kind of file
+        raise InputError(f"The file to write is '{out}', but its name should end in .onnx.")
     default_to_one_thread()
+    from distrl.core.imports import require_extra
     from distrl.runtime.policy import load_checkpoint
+    from distrl.runtime.storage.atomic import require_writable
 
+    require_writable("The file to write", out)
+    require_extra("distrl export", "export", ["onnx", "onnxruntime"])
     with results_only_on_stdout():
         stored = load_checkpoint(run_dir, checkpoint)
         from distrl.export import writing  # torch is slow to import, so a wrong RUN_DIR is refused first
@@ -33,15 +36,3 @@ def export(
     for side, ports in (("input", interface.inputs), ("output", interface.outputs)):
         for name, port in ports.items():
             print(f"  {side:6}  {name}  {port.dtype}[{', '.join(map(str, ('batch', *port.shape)))}]")
-
-
-def _require_place(out: Path) -> None:
-    """The suffix keeps a slip from replacing another kind of file."""
-    if out.suffix.lower() != ".onnx":
-        raise InputError(f"The file to write is '{out}', but its name should end in .onnx.")
-    try:
-        is_free = out.parent.is_dir() and not out.is_dir()
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
-    if not is_free:
-        raise InputError(f"Cannot write {out}. Name a file in a directory that exists.")

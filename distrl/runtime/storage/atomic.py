@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from distrl.core.errors import InputError
+
 _READER_PAUSES = (0.05, 0.2, 0.75) if sys.platform == "win32" else ()  # seconds
 
 
@@ -25,8 +27,18 @@ def remove_obsolete(path: Path) -> None:
         path.unlink()
 
 
-def try_writing(path: Path) -> None:
-    """Raises the OSError that making the file and its directories would, and leaves nothing behind."""
+def require_writable(key: str, value: Path, file: Path | None = None) -> None:
+    """That `value`, or a `file` in it, could be made with its directories. It leaves nothing behind."""
+    try:
+        _try_writing(file or value)
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise InputError(
+            f"{key} is {value}, which cannot be written: {reason}. Choose another path."
+        ) from None
+
+
+def _try_writing(path: Path) -> None:
     if os.path.exists(path):
         if not (path.is_file() or path.is_dir()):  # opening a pipe would wait for ever
             raise OSError(errno.EINVAL, "Not a regular file")
