@@ -18,7 +18,7 @@ from typing import Any
 
 from distrl.core.errors import DistrlError, InputError
 from distrl.runtime.config import yaml_text
-from distrl.runtime.config.schema import experiment_keys
+from distrl.runtime.config.schema import naming_keys
 from distrl.runtime.config.sources import (
     Given,
     Tree,
@@ -177,7 +177,7 @@ def _directory(first: Given, axes: Sequence[str]) -> Path:
         return Path(os.path.expanduser(str(path)))
     shared = {
         key: value
-        for key, value in experiment_keys(flattened(first.keys)).items()
+        for key, value in naming_keys(flattened(first.keys)).items()
         if not any(f"{key}.".startswith(f"{axis}.") for axis in axes)
     }
     env = [_slug(shared["env"])[:60]] if "env" in shared else []

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.util
 import json
 import math
 import os
@@ -12,6 +11,7 @@ from dataclasses import replace
 from distrl.algorithms import ALGORITHMS
 from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
+from distrl.core.imports import require_extra
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.probe import probe
@@ -20,7 +20,7 @@ from distrl.envs.source import EnvSource
 from distrl.networks.shapes import dense_weights
 from distrl.runtime.blueprint import Blueprint
 from distrl.runtime.config.lineage import kept_keys, origin_on_resuming
-from distrl.runtime.config.schema import Config, experiment_keys
+from distrl.runtime.config.schema import Config, experiment_keys, naming_keys
 from distrl.runtime.config.sources import Given, Tree, flattened, merged
 from distrl.runtime.config.suiting import suited_defaults
 from distrl.runtime.config.validation import validate
@@ -152,10 +152,8 @@ def _require_no_other_algorithm(given: Given, asked: Config) -> None:
 
 def _default_run_dir(asked: Config) -> str:
     """The same command finds its run again, and another experiment gets a directory of its own."""
-    chosen = experiment_keys(flattened(asked.model_dump(mode="json", exclude_unset=True)))
+    chosen = naming_keys(flattened(asked.model_dump(mode="json", exclude_unset=True)))
     env = asked.env
-    if asked.init_from:
-        chosen["init_from"] = os.path.normpath(asked.init_from)
     if recipe := find_recipe(env):
         chosen["env"], env = recipe.fingerprint, env.removeprefix(MAIN).strip("<>")
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
@@ -175,8 +173,8 @@ def _require_guarded(config: Config) -> None:
 
 def _require_installed(config: Config) -> None:
     find_codec(config.compression)
-    if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise InputError("tensorboard=true needs the tensorboard extra. Run `pip install tensorboard`.")
+    if config.tensorboard:
+        require_extra("tensorboard=true", "tensorboard", ["tensorboard"])
     if config.device not in ("auto", "cpu"):
         from distrl.compute.device import choose_device  # imports torch, which is slow
 

@@ -1,6 +1,7 @@
 """The keys of a config."""
 
 import functools
+import os
 import re
 from typing import Annotated, Any, Literal
 
@@ -77,6 +78,12 @@ MOVABLE_KEYS = frozenset(
 
 def experiment_keys(flattened: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flattened.items() if not MOVABLE_KEYS & {key, key.partition(".")[0]}}
+
+
+def naming_keys(flat: dict[str, Any]) -> dict[str, Any]:
+    """Those that a default `run_dir` follows. A resumed run ignores `init_from`, but a new one does not."""
+    origin = {"init_from": os.path.normpath(str(flat["init_from"]))} if flat.get("init_from") else {}
+    return experiment_keys(flat) | origin
 
 
 class Config(Settings):

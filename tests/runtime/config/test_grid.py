@@ -91,6 +91,11 @@ def test_cells_keep_their_directories_when_values_are_added_or_arguments_reorder
     assert not set(before) & set(directories("env=A-v1", "seed=0,1", "gamma=0.9,0.99", "ppo.epochs=2"))
 
 
+def test_grids_that_start_from_other_runs_have_other_directories():
+    origins = [], ["init_from=a"], ["init_from=b"], ["init_from=./b/"]
+    assert len({plan(["env=A-v1", "seed=0,1", *origin]).directory for origin in origins}) == 3
+
+
 def test_any_values_get_short_distinct_names_inside_the_grids_directory():
     long = "x" * 300
     texts = ["../../a", "a/b", "a_b", "A_b", "", "$(x) <b>", f"{long}1", f"{long}2"]
