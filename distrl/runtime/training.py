@@ -15,7 +15,7 @@ from distrl.runtime.config.sources import Given
 from distrl.runtime.door import linger_seconds, listen_address, open_hub, turn_away
 from distrl.runtime.learner import is_finished
 from distrl.runtime.origin import Origin, fresh, resumed
-from distrl.runtime.outcome import ActorsLost, Interrupted, Run, summarize
+from distrl.runtime.outcome import Run, summarize
 from distrl.runtime.place import ONLY, Place
 from distrl.runtime.reporter import Display, open_exporter
 from distrl.runtime.signals import StopRequest
@@ -23,8 +23,6 @@ from distrl.runtime.start import Start
 from distrl.runtime.storage.checkpoint import Checkpoint
 from distrl.runtime.storage.directory import RunDirectory
 from distrl.runtime.team import Team, joining
-
-__all__ = ["ActorsLost", "Interrupted", "Run", "run_learner"]
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from distrl.core.errors import InputError
 
 if TYPE_CHECKING:
     from distrl.runtime.config.sources import Given
+    from distrl.runtime.outcome import Run
     from distrl.runtime.place import Place
-    from distrl.runtime.training import Run
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,9 @@ def learner(arguments: ConfigArguments = None) -> None:
 
 def run_with_display(given: "Given", local_actors: bool, place: "Place | None" = None) -> "Run":
     from distrl.cli.display import live_display
+    from distrl.runtime.outcome import Interrupted
     from distrl.runtime.place import ONLY
-    from distrl.runtime.training import Interrupted, run_learner
+    from distrl.runtime.training import run_learner
 
     place, started = place or ONLY, distrl._IMPORTED_AT
     try:

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from distrl.core.errors import InputError, RunError
 from distrl.core.parameters import prefixed, section
+from distrl.core.printable import printable
 from distrl.core.spaces import BoxActions, DiscreteActions, Spaces, action_leaves
 from distrl.core.specs import Arrays
 from distrl.networks.shapes import dense_weights
@@ -134,4 +135,4 @@ def _damaged(path: Path, error: Exception) -> DamagedCheckpoint:
 
 
 def _printable(text: str) -> str:
-    return "".join(letter for letter in text if letter.isprintable() or letter == "\n")
+    return "\n".join(map(printable, text.split("\n")))
