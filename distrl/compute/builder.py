@@ -14,15 +14,20 @@ def build(source: Path, package: Path, threads: int) -> None:
     import torch
     import torch._inductor
 
-    from distrl.compute.product import build_options
+    from distrl.compute import perceptron_kernel, product
     from distrl.compute.program import Program
     from distrl.compute.rewrites import REWRITES
 
     program = Program.from_json(source.read_text())
+    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    rewrites, shims = REWRITES, product.shims(threads)
+    if program.fusions and has_vectors:  # the kernel is laid out for their registers
+        rewrites, shims = rewrites | perceptron_kernel.FUSIONS, shims | perceptron_kernel.shims(threads)
+        program = program.fused()
 
     class Step(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-            return program.run(tensors, REWRITES)
+            return program.run(tensors, rewrites)
 
     options = {
         "compile_threads": 1,
@@ -30,9 +35,9 @@ def build(source: Path, package: Path, threads: int) -> None:
         "aot_inductor.precompile_headers": False,  # they would be used once
         "cpp.enable_floating_point_contract_flag": "fast",
         # Every compiler has AVX2 and AVX-512, and the trial builds that would find that out take seconds.
-        "cpp.vec_isa_ok": True if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else None,
+        "cpp.vec_isa_ok": has_vectors or None,
         "fallback_random": True,  # draw from torch's generator, as the other forms do
-        **build_options(threads),
+        "aot_inductor.custom_ops_to_c_shims": shims,
     }
     exported = torch.export.export(Step(), program.example_inputs(), strict=False)
     unfinished = source.with_suffix(".pt2")

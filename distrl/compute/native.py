@@ -23,7 +23,15 @@ log = logging.getLogger(__name__)
 _ABANDONED_SECONDS = 24 * 3600
 _LOWEST_PRIORITY = 19
 _RECIPE_FILES = [
-    Path(__file__).with_name(name) for name in ("builder.py", "rewrites.py", "product.py", "product.hpp")
+    Path(__file__).with_name(name)
+    for name in (
+        "builder.py",
+        "rewrites.py",
+        "product.py",
+        "product.hpp",
+        "perceptron_kernel.py",
+        "perceptron.hpp",
+    )
 ]
 
 

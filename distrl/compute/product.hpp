@@ -76,6 +76,24 @@ inline void pack(Matrix b, long terms, long columns, Panel panel) {
   }
 }
 
+// Adds a[rows, terms] @ b[terms, vectors] to `sums`, which stay in registers.
+template <long rows, long vectors>
+[[gnu::always_inline]] inline void accumulate(Vector (&sums)[rows][vectors], const Matrix& a, const float* b,
+                                              long b_down, long terms) {
+#pragma GCC unroll 4
+  for (long k = 0; k < terms; k++) {
+    Vector row[vectors];
+#pragma GCC unroll 4
+    for (long j = 0; j < vectors; j++) row[j] = ((const Vector*)(b + k * b_down))[j];
+#pragma GCC unroll 8
+    for (long i = 0; i < rows; i++) {
+      const float factor = a.data[i * a.down + k * a.across];
+#pragma GCC unroll 4
+      for (long j = 0; j < vectors; j++) sums[i][j] += factor * row[j];
+    }
+  }
+}
+
 // Writes or adds a[rows, terms] @ panel[terms, columns] to `c`.
 template <long rows>
 inline void tile(const Matrix& a, const Panel panel, long terms, long columns, bool adds, float* c,
@@ -84,16 +102,7 @@ inline void tile(const Matrix& a, const Panel panel, long terms, long columns, b
 #pragma GCC unroll 8
   for (long i = 0; i < rows; i++)
     for (long j = 0; j < kColumns; j += kLine) __builtin_prefetch(c + i * c_down + j, 1);
-#pragma GCC unroll 4
-  for (long k = 0; k < terms; k++) {
-    const Vector left = *(const Vector*)panel[k], right = *(const Vector*)(panel[k] + kLanes);
-#pragma GCC unroll 8
-    for (long i = 0; i < rows; i++) {
-      const float factor = a.data[i * a.down + k * a.across];
-      sums[i][0] += factor * left;
-      sums[i][1] += factor * right;
-    }
-  }
+  accumulate(sums, a, panel[0], kColumns, terms);
 #pragma GCC unroll 8
   for (long i = 0; i < rows; i++, c += c_down) {
     if (columns == kColumns) {

@@ -48,7 +48,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return result
 
 
-def build_options(threads: int) -> dict[str, Any]:
+def shims(threads: int) -> dict[Any, list[str]]:
     """Inductor pastes each text after the word `extern`, so whole definitions can stand for declarations."""
     texts = [f'"C++" {{\n{KERNEL.read_text()}}}', _SHIM % threads]
-    return {"aot_inductor.custom_ops_to_c_shims": {torch.ops.distrl.product.default: texts}}
+    return {torch.ops.distrl.product.default: texts}

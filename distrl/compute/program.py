@@ -6,17 +6,19 @@ is also plain JSON, so it is its own cache key and can be handed to the process 
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 import distrl.compute.summation  # noqa: F401 (defines an operation that a program may name)
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.lift_fresh.default)
+
+Operation = tuple[str, list[Any], dict[str, Any], list[int | None]]  # name, args, kwargs, results
 
 
 class Unrecordable(Exception):
@@ -28,10 +30,17 @@ class Program:
     """Each tensor has a numbered slot; an argument `{"slot": n}` refers to one."""
 
     inputs: list[tuple[int, list[int], list[int], str]]  # slot, shape, strides, dtype
-    operations: list[tuple[str, list[Any], dict[str, Any], list[int | None]]]  # name, args, kwargs, results
+    operations: list[Operation]
     output: int
+    fusions: list[tuple[int, int, Operation]]  # each may stand for the operations from a start to a stop
 
-    def run(self, tensors: Sequence[Tensor], rewrites: Mapping[str, Callable[..., Tensor]]) -> Tensor:
+    def fused(self) -> "Program":
+        operations = list(self.operations)
+        for start, stop, fusion in reversed(self.fusions):
+            operations[start:stop] = [fusion]
+        return replace(self, operations=operations, fusions=[])
+
+    def run(self, tensors: Sequence[Tensor], rewrites: Mapping[str, Callable[..., Any]]) -> Tensor:
         """`rewrites` stand in for the operations of the same name."""
         slots = {slot: tensor for (slot, *_), tensor in zip(self.inputs, tensors, strict=True)}
         for name, args, kwargs, results in self.operations:
@@ -66,7 +75,8 @@ class Recorder(TorchDispatchMode):
         self._slots: dict[int, int] = {}
         self._alive: list[Tensor] = []  # so that no id() is used twice
         self._input_specs: list[tuple[int, list[int], list[int], str]] = []
-        self._operations: list[tuple[str, list[Any], dict[str, Any], list[int | None]]] = []
+        self._operations: list[Operation] = []
+        self._fusions: list[tuple[int, int, Operation]] = []
         self._obstacle = ""
 
     @classmethod
@@ -82,7 +92,14 @@ class Recorder(TorchDispatchMode):
     def program(self, output: Tensor) -> Program:
         if self._obstacle:
             raise Unrecordable(self._obstacle)
-        return Program(self._input_specs, self._operations, self._encode(output)["slot"])
+        return Program(self._input_specs, self._operations, self._encode(output)["slot"], self._fusions)
+
+    def note_fusable(self, name: str, plain: Callable[[], list[Tensor]], arguments: Any) -> list[Tensor]:
+        start, encoded = len(self._operations), self._encode(arguments)
+        results = plain()
+        slots: list[int | None] = [self._slots[id(result)] for result in results]
+        self._fusions.append((start, len(self._operations), (name, encoded, {}, slots)))
+        return results
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -121,6 +138,12 @@ class Recorder(TorchDispatchMode):
         if not isinstance(value, bool | int | float | str | None):
             self._obstacle = f"an operation takes a {type(value).__name__}"
         return value
+
+
+def fusable(name: str, plain: Callable[[], list[Tensor]], *arguments: Any) -> list[Tensor]:
+    """`plain()`. A program notes that the one operation `name(*arguments)` gives the same."""
+    recorder = _get_current_dispatch_mode()
+    return recorder.note_fusable(name, plain, arguments) if isinstance(recorder, Recorder) else plain()
 
 
 def _depends_on_values(operation: Any, args: Any) -> bool:

@@ -5,6 +5,7 @@ pass over memory on either side.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,22 +16,23 @@ from distrl.core.processor import is_amd
 _NARROW = 8
 
 # tanh(x) = x P(x^2) / Q(x^2) to 4e-7: a least-squares fit on [0, 9], beyond which float32 has tanh = 1.
-_TANH_P = (
+TANH_LIMIT = 9.0
+TANH_P = (
     0.9999999832114249,
     0.13392368710903696,
     3.509058014433849e-3,
     2.083067831316179e-5,
     1.366161438e-8,
 )
-_TANH_Q = (1.0, 0.4672568734611763, 2.592823134610594e-2, 3.307660584732442e-4, 7.902210029646692e-7)
+TANH_Q = (1.0, 0.4672568734611763, 2.592823134610594e-2, 3.307660584732442e-4, 7.902210029646692e-7)
 
 
 def tanh(x: Tensor) -> Tensor:
     if x.dtype != torch.float32:
         return x.tanh()
-    x = x.clamp(-9.0, 9.0)
+    x = x.clamp(-TANH_LIMIT, TANH_LIMIT)
     square = x * x
-    return x * _polynomial(_TANH_P, square) / _polynomial(_TANH_Q, square)
+    return x * _polynomial(TANH_P, square) / _polynomial(TANH_Q, square)
 
 
 def sigmoid_in_place(x: Tensor) -> Tensor:
@@ -73,7 +75,7 @@ def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
     return value
 
 
-REWRITES: dict[str, Callable[..., Tensor]] = {
+REWRITES: dict[str, Callable[..., Any]] = {
     "aten.tanh.default": tanh,
     "aten.sigmoid_.default": sigmoid_in_place,
     "aten.expm1.default": expm1,

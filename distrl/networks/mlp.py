@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
+from distrl.compute.perceptron import Perceptron, is_narrow
 from distrl.networks.activations import ACTIVATIONS
 from distrl.networks.initializers import HIDDEN_GAIN, initialized
 from distrl.networks.settings import NORM_EPSILON, NetworkSettings
@@ -24,8 +26,16 @@ class MLP(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(size, NORM_EPSILON) for size in sizes[1:-1] if layer_norm)
         self.hidden_size = sizes[-2]
         self._activation = ACTIVATIONS[settings.activation]
+        self._activation_name = settings.activation
+        self._is_narrow = not layer_norm and is_narrow(sizes, settings.activation)
 
     def forward(self, features: Tensor) -> Tensor:
+        is_trained = torch.is_grad_enabled() and next(self.layers.parameters()).requires_grad
+        is_plain = features.is_cpu and features.dtype == torch.float32 and features.dim() == 2
+        if self._is_narrow and is_trained and is_plain and not features.requires_grad:
+            parameters = self.layers.parameters()
+            output: Tensor = Perceptron.apply(features, self._activation_name, self._activation, *parameters)
+            return output
         return self.output(self.hidden(features))
 
     def hidden(self, features: Tensor) -> Tensor:

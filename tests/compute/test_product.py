@@ -1,12 +1,8 @@
 """The C++ kernel by itself, at both vector widths, whichever this processor has."""
 
-import ctypes
-import shutil
-import subprocess
-import sys
-
 import numpy as np
 import pytest
+from kernels import compiled
 
 from distrl.compute.product import KERNEL
 
@@ -25,12 +21,8 @@ def random_matrix(rng, rows, columns):
 
 
 @pytest.mark.parametrize("lanes", [8, 16])
-def test_products_of_any_shape_and_layout_equal_numpys(lanes, tmp_path, needs_compiler):
-    compiler, library = shutil.which("g++") or "clang++", tmp_path / "product.so"
-    flags = ["-O1", "-shared", "-fPIC", f"-DDISTRL_LANES={lanes}", "-xc++", "-", "-o", library]
-    flags += ["-fopenmp"] if shutil.which("g++") and sys.platform == "linux" else []
-    subprocess.run([compiler, *flags], input=KERNEL.read_text() + ENTRY, text=True, check=True)
-    multiply, rng = ctypes.CDLL(library).multiply, np.random.default_rng(0)
+def test_products_of_any_shape_and_layout_equal_numpys(lanes, needs_compiler):
+    multiply, rng = compiled(KERNEL.read_text() + ENTRY, lanes).multiply, np.random.default_rng(0)
     for _ in range(300):
         rows, terms, columns = rng.choice([*range(1, 18), 31, 32, 33, 64, 100, 256, 257, 516], 3)
         a, b = random_matrix(rng, rows, terms), random_matrix(rng, terms, columns)

@@ -43,19 +43,22 @@ class ActorCritic(nn.Module):
         self.acting_parts = ("policy.", "distribution.", *(["critic."] if self._memories == 2 else []))
 
     def forward(self, inputs: Tensors, action: Tensor, length: int) -> Outputs:
-        features, hidden = self._run(self.policy, inputs, length)
-        output, legality = self.policy.output(hidden), None
+        features, recalled = self._recall(self.policy, inputs, length)
+        if isinstance(self.critic, Stream):
+            output, values = self.policy(recalled), self.critic(self._recall(self.critic, inputs, length)[1])
+        else:
+            hidden = self.policy.hidden(recalled)
+            output, values = self.policy.output(hidden), self.critic(hidden)
+        legality = None
         if self._guesses_mask:
             output, legality = output[:, : self._action_outputs], output[:, self._action_outputs :]
         log_prob, entropy = self.distribution(output, action, inputs.get(MASK))
-        if isinstance(self.critic, Stream):
-            _, hidden = self._run(self.critic, inputs, length)
-        return Outputs(log_prob, entropy, self.critic.output(hidden), features, legality)
+        return Outputs(log_prob, entropy, values, features, legality)
 
     def values(self, inputs: Tensors) -> Tensor:
         """[row, signal], for rows that each stand alone."""
-        _, hidden = self._run(self.critic if isinstance(self.critic, Stream) else self.policy, inputs, 1)
-        return self.critic.output(hidden)
+        stream = self.critic if isinstance(self.critic, Stream) else self.policy
+        return self.critic.output(stream.hidden(self._recall(stream, inputs, 1)[1]))
 
     def auxiliary_loss(self, features: Tensor, inputs: Tensors) -> Tensor | None:
         encoder = self.policy.encoder
@@ -63,13 +66,13 @@ class ActorCritic(nn.Module):
             return encoder.auxiliary_loss(features, inputs)
         return None
 
-    def _run(self, stream: Stream, inputs: Tensors, length: int) -> tuple[Tensor, Tensor]:
-        """The encoder's features, and the last hidden layer."""
+    def _recall(self, stream: Stream, inputs: Tensors, length: int) -> tuple[Tensor, Tensor]:
+        """The encoder's features, and what the dense layers get."""
         features, state = stream.encoder(inputs), None
         if self._memories:
             first_states = inputs[MEMORY][: len(features) // length]
             state = first_states.chunk(self._memories, 1)[0 if stream is self.policy else 1]
-        return features, stream.hidden(stream.recall(features, inputs, state)[0])
+        return features, stream.recall(features, inputs, state)[0]
 
 
 class ExportedPolicy(nn.Module):
