@@ -32,7 +32,7 @@ define new_environment
 endef
 
 .PHONY: help install train learner actors image deploy undeploy monitor manifests docs
-.PHONY: tools test lint chaos scores bench bench-gpu bench-scaling bench-ope bench-fleet
+.PHONY: tools test test-oldest lint chaos scores bench bench-gpu bench-scaling bench-ope bench-fleet
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s%s\n", $$1, $$2}' Makefile
@@ -74,6 +74,9 @@ tools: ## Fetch Prometheus, kube-apiserver and the other programs that some test
 
 test: $(VENV)/.dev ## Run the tests, and list the skipped ones with their reasons
 	$(BIN)/pytest -q -rfEs --numprocesses=auto --maxprocesses=8 --dist=worksteal
+
+test-oldest: ## Run TESTS, or all, on the oldest version of each dependency, in .venv-oldest
+	.ci/oldest $(TESTS)
 
 lint: $(VENV)/.dev ## Check style, types and the order of the layers
 	$(BIN)/ruff check .

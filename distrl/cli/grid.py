@@ -67,7 +67,9 @@ def train_grid(grid: Grid) -> int:
 
 
 def _require_trainable(cell: Cell) -> None:
-    config = foreseen(Request(cell.given), has_local_actors=True).config
+    request = Request(cell.given)
+    RunDirectory(request.run_dir).require_writable()
+    config = foreseen(request, has_local_actors=True).config
     require_launchable(config.actors, config.actor_metrics_port)
     if isinstance(config.record, str):
         raise InputError(

@@ -13,7 +13,6 @@ from distrl.runtime.config.resolution import Request
 from distrl.runtime.config.schema import Config
 from distrl.runtime.hardware import load_torch
 from distrl.runtime.model import Model
-from distrl.runtime.storage.atomic import require_writable
 from distrl.runtime.storage.checkpoint import Checkpoint
 from distrl.runtime.storage.directory import RunDirectory, checkpoint_at
 
@@ -54,9 +53,7 @@ def fresh(request: Request, has_local_actors: bool = False) -> Origin:
 
 def foreseen(request: Request, has_local_actors: bool = False) -> Origin:
     """Where a learner would start. This neither claims the run's directory nor writes to it."""
-    directory = RunDirectory(request.run_dir)
-    require_writable("run_dir", directory.path, directory.metrics)
-    stored = directory.resume_point()
+    stored = RunDirectory(request.run_dir).resume_point()
     return resumed(request, stored) if stored else fresh(request, has_local_actors)
 
 

@@ -1,5 +1,6 @@
 """Tries a config on its environment, and writes nothing."""
 
+import logging
 import os
 from contextlib import closing
 
@@ -16,8 +17,11 @@ from distrl.runtime.judging.archivist import recording_path
 from distrl.runtime.model import Model
 from distrl.runtime.origin import foreseen
 from distrl.runtime.storage.atomic import require_writable
+from distrl.runtime.storage.directory import RunDirectory
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
+
+log = logging.getLogger(__name__)
 
 _MOST_ENVS = 2
 
@@ -26,11 +30,15 @@ def rehearse(given: Given) -> tuple[Config, Blueprint]:
     """The config that `train` would use and its parts, once an untrained policy has made a fragment."""
     request = Request(given)
     config = foreseen(request).config
-    if config.record:
-        path = recording_path(config)
-        require_writable("record", path)
-        if os.path.isfile(path) and path.stat().st_size and not is_recording(path):
-            raise InputError(f"record is {path}, which is not a recording. Choose another path.")
+    recording = recording_path(config) if config.record else None
+    if recording and os.path.isfile(recording) and recording.stat().st_size and not is_recording(recording):
+        raise InputError(f"record is {recording}, which is not a recording. Choose another path.")
+    try:
+        RunDirectory(config.run_dir).require_writable()
+        if recording:
+            require_writable("record", recording)
+    except InputError as obstacle:  # the config may be meant for another machine
+        log.warning("On this machine, %s", obstacle)
     small = config.model_copy(update={"envs_per_actor": min(config.envs_per_actor, _MOST_ENVS)})
     with (
         closing(Model(config, request.spaces, Hardware("cpu", "eager"), None)) as model,

@@ -13,7 +13,7 @@ from distrl.core.errors import ProtocolError
 from distrl.core.specs import Arrays
 from distrl.transport.compression import Codec
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 MAX_HEADER_BYTES = 4 << 20
 MAX_ARRAY_BYTES = 1 << 30
 MAX_ARRAYS = 1024

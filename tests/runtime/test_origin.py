@@ -114,9 +114,6 @@ def test_resuming_needs_neither_the_old_run_nor_the_key(caplog):
         (["init_from=nowhere"], "init_from=nowhere.*holds no checkpoint"),
         (["init_from=run", "run_dir=run"], "already holds one"),
         (["record=run/config.yaml"], "not a recording"),
-        (["record=run"], "record is run, which cannot be written"),
-        (["record=run/summary.json/episodes"], "cannot be written"),
-        (["run_dir=run/summary.json"], "run_dir is .* cannot be written"),
     ],
 )
 def test_check_names_what_does_not_fit_and_writes_nothing(keys, message):
@@ -126,3 +123,12 @@ def test_check_names_what_does_not_fit_and_writes_nothing(keys, message):
     with pytest.raises(InputError, match=message):
         rehearse(from_command_line([*config, *keys]))
     assert sorted(Path().rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("key", "path"), [("record", "."), ("record", "file/episodes"), ("run_dir", "file/run")]
+)
+def test_check_only_warns_of_a_path_that_this_machine_cannot_write(key, path, caplog):
+    Path("file").touch()
+    rehearse(from_command_line(["env=Pendulum-v1", f"{key}={path}"]))
+    assert f"{key} is {path}, which cannot be written" in caplog.text

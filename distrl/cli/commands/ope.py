@@ -45,14 +45,14 @@ def ope(
     """Estimate a policy's value from logged episodes."""
     default_to_one_thread()
     from distrl.cli.ope import flags, text
-    from distrl.cli.ope.per_episode import require_writable, write_episodes
+    from distrl.cli.ope.per_episode import require_new, write_episodes
     from distrl.cli.stages import shown_stages
     from distrl.runtime.judging.hearing import Options, find_candidate, hear
 
     dataset, names = flags.dataset_and_estimators(words, estimator or ())
     columns = flags.column_names(column or ())
     if per_episode:
-        require_writable(per_episode)
+        require_new(per_episode)
     with results_only_on_stdout(), shown_stages() as stages:
         options = Options(names, gamma, folds, greedy, model, columns, skip_unfinished, seed=seed)
         judgements = hear(

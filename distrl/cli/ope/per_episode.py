@@ -9,7 +9,7 @@ from distrl.core.errors import InputError
 from distrl.offline.judgement import Judgement
 
 
-def require_writable(path: Path) -> None:
+def require_new(path: Path) -> None:
     if path.exists():
         raise InputError(f"--per-episode would overwrite {path}. Choose another name.")
     if not path.parent.is_dir():

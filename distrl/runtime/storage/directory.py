@@ -11,7 +11,12 @@ from typing import Any
 from distrl.core.errors import InputError
 from distrl.runtime.config import yaml_text
 from distrl.runtime.config.schema import Config
-from distrl.runtime.storage.atomic import remove_obsolete, remove_unfinished, write_atomically
+from distrl.runtime.storage.atomic import (
+    remove_obsolete,
+    remove_unfinished,
+    require_writable,
+    write_atomically,
+)
 from distrl.runtime.storage.blocks import BlockFiles
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
 from distrl.runtime.storage.claim import LOCK_FILE, URL_FILE
@@ -77,6 +82,9 @@ class RunDirectory:
             path.resolve().is_relative_to(one.resolve())
             for one in (*own, self._metrics_url, self.path / LOCK_FILE)
         )
+
+    def require_writable(self) -> None:
+        require_writable("run_dir", self.path, self.metrics)
 
     def resume_point(self) -> Checkpoint | None:
         """None if a new run would lose nothing: there is none here, or one that failed before any batch."""
