@@ -94,3 +94,15 @@ def require_fitting_arguments(
     except TypeError as error:
         known = ", ".join(list(signature.parameters)[positional:]) or "no arguments"
         raise InputError(f"{problem}: {error}. It takes: {known}.") from None
+
+
+def unquoted_numbers(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, int | float]:
+    """Those `arguments` that are numbers in quotes, where `function` has a number as the default or type."""
+    numbers: dict[str, int | float] = {}
+    with contextlib.suppress(ValueError):  # a function in C may have no signature
+        for name, parameter in inspect.signature(function).parameters.items():
+            is_number = type(parameter.default) in (int, float) or parameter.annotation in (int, float)
+            if is_number and isinstance(text := arguments.get(name), str):
+                with contextlib.suppress(ValueError):
+                    numbers[name] = int(text) if text.lstrip("+-").isdigit() else float(text)
+    return numbers

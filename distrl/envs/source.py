@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +13,7 @@ import gymnasium as gym
 
 from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame_environment
-from distrl.core.imports import find_callable, import_module, require_fitting_arguments
+from distrl.core.imports import find_callable, import_module, require_fitting_arguments, unquoted_numbers
 from distrl.envs.recipe import find_recipe
 from distrl.envs.simulators import OneOfVector, VectorEnv, find_simulator, require_free_arguments
 
@@ -46,6 +46,9 @@ class EnvSource:
         elif self._callable is None:
             self._require_registered(module)
             _require_time_limit(arguments.get("max_episode_steps"))
+        if not self._simulator and any(isinstance(value, str) for value in arguments.values()):
+            with suppress(Exception):  # making the environment will say why it cannot be loaded
+                self._arguments = {**self._arguments, **unquoted_numbers(self._creator()[0], arguments)}
 
     def single(self) -> Any:
         """A `gymnasium.Env`, or a PettingZoo parallel environment."""

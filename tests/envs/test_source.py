@@ -38,3 +38,11 @@ def test_an_error_inside_a_module_in_the_working_directory_shows_the_users_line(
 def test_the_vector_form_is_used_only_where_there_is_one():
     assert probe(EnvSource("CartPole-v1", {})).has_vector_form
     assert not probe(EnvSource("Pendulum-v1", {})).has_vector_form
+
+
+def test_a_number_in_quotes_is_a_number_only_where_the_environment_expects_one():
+    assert EnvSource("Pendulum-v1", {"g": "9.81"}).single().unwrapped.g == 9.81
+    assert EnvSource("toy_envs:Faulty", {"fault": "7", "at": "3"}).single().__dict__.items() >= {
+        ("fault", "7"),
+        ("at", 3),
+    }

@@ -99,7 +99,9 @@ class Config(Settings):
     [Environments](environments.md). From Python, also a callable that returns an environment.
     """
     env_args: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments for `env`."""
+    """Keyword arguments for `env`. A number in quotes stays text, unless `env` has a number as that
+    argument's default or type.
+    """
     algorithm: str = "ppo"
     """`ppo`, `ddpg`, `td3`, `sac` or `alphazero`; see [Algorithms](algorithms.md). Or [your
     own](new-algorithm.md), as `module:Class`.

@@ -1,6 +1,7 @@
 """YAML as people write configs: `3e-4` is a number, a key may not repeat, and a date is only text."""
 
 import codecs
+import contextlib
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ _NUMBER_STARTS = list("-+.0123456789")
 # Text pasted from a web page brings no-break spaces where YAML needs plain ones.
 _PASTED_SPACES = re.compile(r"(?m)^[- \xa0]+|:\xa0+|,\xa0+(?=[\[\d])")
 _FENCED = re.compile(r"\A(\s*)```\w*(.*\n)```\s*\Z", re.DOTALL)  # copied whole from Markdown
+_TAB_WIDTHS = (2, 4, 8)
 _FIXES = {"\\t": " Indent with spaces, not tabs.", "'`'": " Remove Markdown's backticks."}
 
 
@@ -61,7 +63,15 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 def read(path: Path, name: str) -> Any:
     """`name` is the path as the user wrote it."""
     text = _PASTED_SPACES.sub(lambda run: run[0].replace("\xa0", " "), _text(path, name))
-    return parse(_FENCED.sub(r"\1\2", text), name)
+    text = _FENCED.sub(r"\1\2", text)
+    try:
+        return parse(text, name)
+    except InputError:
+        # YAML forbids indenting with tabs, but most such files mean the same whatever a tab's width.
+        readings = _readings_of_tabs(text, name) if "\t" in text else []
+        if readings and all(one == readings[0] for one in readings):
+            return readings[0]
+        raise
 
 
 def parse(text: str, origin: str) -> Any:
@@ -94,6 +104,15 @@ def split_values(text: str) -> list[str]:
 
 def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _readings_of_tabs(text: str, name: str) -> list[Any]:
+    readings, pieces = [], re.split(r"(?m)^([ \t]+)", text)  # every second piece is an indent
+    for width in _TAB_WIDTHS:
+        spaced = (piece.expandtabs(width) if place % 2 else piece for place, piece in enumerate(pieces))
+        with contextlib.suppress(InputError):
+            readings.append(parse("".join(spaced), name))
+    return readings
 
 
 def _text(path: Path, name: str) -> str:

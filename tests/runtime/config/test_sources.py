@@ -19,6 +19,7 @@ def read(tmp_path, data):
         *(CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
         CLEAN.replace("\n", "\r\n").encode(),
         f"```yaml\n{CLEAN}```\n".replace("\n", "\r\n").encode(),
+        f"{CLEAN}\tepochs: 2\nnetwork:\n\tmemory: 0\n".encode(),
         CLEAN.replace(" ", "\xa0").encode(),
         f"---\n{CLEAN}network:\n  # hidden: [3]\n---\n".encode(),
         CLEAN.replace("1e6", "1_000_000").replace("ppo:\n  ", "ppo.").encode(),
@@ -35,7 +36,7 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, data):
     ("data", "message"),
     [
         (b"env: A\nsteps: 1\nsteps: 2\n", "mine.yaml, line 3 .* 'steps' is given twice"),
-        (b"env: A\nppo:\n\tepochs: 2\n", "line 3 .* not tabs"),
+        (b"env_args:\n  a:\n\tb: 2\n", "line 3 .* not tabs"),
         (b"env: !!python/object/apply:os.getcwd []\n", "line 1 is not valid YAML"),
         (b"env: &loop [*loop]\n", "32 levels"),
         (b"```yaml\nenv: A\n", "line 1 .* backticks"),
