@@ -4,12 +4,12 @@ import re
 import sys
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from builders import model_and_collector, resolve
+from toy_envs import TAXI
 
 import distrl
 from distrl.algorithms import ALGORITHMS, plugin
@@ -121,7 +121,7 @@ def test_a_loaded_policy_acts_as_the_learners_network_does(mine):
 
 
 def test_the_example_keeps_to_masks_and_records_its_probabilities(mine):
-    _, collector, _ = trained(mine(), "env=Taxi-v4" if "Taxi-v4" in gymnasium.registry else "env=Taxi-v3")
+    _, collector, _ = trained(mine(), f"env={TAXI}")
     batch = collector.collect()
     assert np.take_along_axis(batch["action_mask"], batch["action"][..., None], 2).all()
     _, collector = model_and_collector(*SMALL, "algorithm=mine:A2C", "record=true", "a2c.rollout_length=99")

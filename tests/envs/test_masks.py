@@ -5,7 +5,7 @@ from builders import mean_return, model_and_collector
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from random_envs import Crowd
-from toy_envs import LateMask
+from toy_envs import TAXI, LateMask
 
 import distrl
 from distrl.envs.masks import MaskReader
@@ -61,8 +61,8 @@ def test_the_entropy_is_that_of_the_legal_actions():
 
 
 def test_a_loaded_policy_that_is_given_no_mask_says_so_once(caplog):
-    policy = distrl.load_policy(distrl.train(env="Taxi-v4", steps=1, actors=1).dir)
-    observation, _ = gym.make("Taxi-v4").reset(seed=0)
+    policy = distrl.load_policy(distrl.train(env=TAXI, steps=1, actors=1).dir)
+    observation, _ = gym.make(TAXI).reset(seed=0)
     assert [policy.act(observation, action_mask=only) for only in np.eye(6)] == list(range(6))
     assert not caplog.text
     policy.act(observation), policy.act(observation)

@@ -140,7 +140,8 @@ def assert_acts_as_the_loaded_policy(make_env, tolerance=1e-4, agent=None):
                 inputs[port["name"].removeprefix("next_")] = found
                 continue
             expected = np.array([at(action, port["path"]) for action in actions])
-            np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, strict=True)
+            np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+            assert (found.shape, found.dtype) == (np.shape(expected), np.asarray(expected).dtype)
             assert all(map(at(players[0].env.action_space, port["path"]).contains, map(np.asarray, found)))
         ended += sum(ends)
         all_actions.update(map(str, actions))

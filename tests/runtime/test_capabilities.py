@@ -3,6 +3,7 @@
 import gymnasium
 import pytest
 from builders import mean_return, trained_here
+from toy_envs import TAXI
 
 import distrl
 from distrl.runtime.evaluation import evaluate
@@ -18,10 +19,10 @@ def score(env, steps, episodes=200, **keys):
 
 def test_masks_learn_taxi():
     """`benchmarks.learning taxi` shows that these steps are too few without them."""
-    masked = trained_here(env="Taxi-v4", steps=8e4, ppo=BRISK | {"minibatch_size": 512})
+    masked = trained_here(env=TAXI, steps=8e4, ppo=BRISK | {"minibatch_size": 512})
     assert evaluate(masked, 50, 0, False, None).mean_return > -20
 
-    policy, env, total = Policy(masked, False, None), gymnasium.make("Taxi-v4"), 0
+    policy, env, total = Policy(masked, False, None), gymnasium.make(TAXI), 0
     for seed in range(50):  # a program that passes no mask relies on the policy's guess
         (observation, _), ended = env.reset(seed=seed), [False]
         while not any(ended):

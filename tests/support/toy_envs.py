@@ -12,6 +12,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"  # in the oldest Gymnasium
+
 
 class Counter(gym.Env):
     """Observes [step, length, is cut by a time limit], in one reused array. Step t pays t."""

@@ -72,7 +72,7 @@ def test_a_malformed_message_is_refused(frames, reason):
 
 
 def test_another_protocol_version_is_named():
-    with pytest.raises(VersionError, match="protocol 9 and this side 6"):
+    with pytest.raises(VersionError, match=f"protocol 9 and this side {PROTOCOL_VERSION}"):
         decode([header(protocol=9)])
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from toy_envs import TAXI
 
 from distrl import InputError
 from distrl.core.specs import ArraySpec
@@ -83,7 +84,7 @@ def test_a_flipped_byte_is_never_read_as_data_or_passed_over_in_silence(caplog):
 def test_nothing_is_written_to_another_file_a_damaged_one_or_one_in_use():
     size, _ = write(1, 2)
     whole = PATH.read_bytes()
-    other = SPEC.model_copy(update={"spaces": describe_env(gym.make("Taxi-v4"))})
+    other = SPEC.model_copy(update={"spaces": describe_env(gym.make(TAXI))})
     for content, spec, message in (
         (b"notes", SPEC, "not a recording"),
         (whole[:size] + b"?" + whole[size + 1 :], SPEC, f"damaged at byte {size:,}"),

@@ -2,6 +2,7 @@ import re
 
 import pytest
 from builders import resolve
+from toy_envs import TAXI
 
 from distrl.core.errors import InputError
 from distrl.runtime.config.resolution import Request
@@ -44,7 +45,7 @@ def test_another_rank_is_refused_with_its_key_and_a_fix_that_works(caplog):
 
 
 def test_a_run_that_began_without_masks_or_an_encoder_resumes_without():
-    for env, key in (("Taxi-v4", "action_mask=none"), ("lessons:Stripes", "network.encoder=none")):
+    for env, key in ((TAXI, "action_mask=none"), ("lessons:Stripes", "network.encoder=none")):
         stored, spaces = resolve(f"env={env}", key)
         assert Request(from_command_line([f"env={env}"])).resumed(stored, spaces).network == stored.network
 

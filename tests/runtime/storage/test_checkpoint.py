@@ -93,7 +93,7 @@ def test_a_run_that_failed_in_its_warm_up_is_not_replaced(tmp_path):
 
 def test_a_newer_replay_format_asks_for_an_upgrade(tmp_path):
     stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
-    safetensors.numpy.save_file({}, next(stored_run.glob("replay/block-*")), {"format": "99"})
+    safetensors.numpy.save_file({"a": np.zeros(1)}, next(stored_run.glob("replay/block-*")), {"format": "99"})
     with pytest.raises(distrl.InputError, match=r"replay format 99.*Upgrade distrl"):
         distrl.train(stored_run / "config.yaml", run_dir=stored_run, steps=1000)
 
@@ -117,7 +117,7 @@ def test_a_torn_checkpoint_leaves_the_one_before_in_use(stored_run, caplog):
 
 
 def test_a_newer_format_asks_for_an_upgrade(stored_run):
-    safetensors.numpy.save_file({}, newest(stored_run), {"format": "99"})
+    safetensors.numpy.save_file({"a": np.zeros(1)}, newest(stored_run), {"format": "99"})
     with pytest.raises(distrl.InputError, match="Upgrade distrl"):
         distrl.load_policy(stored_run)
 
