@@ -48,7 +48,8 @@ class Perceptron(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = *gradients, *context.kept
+        inputs, parameters, name = context.kept
+        arguments = gradients[0], inputs, parameters, name
         return None, None, None, *fusable(BACKWARD, partial(_backward, *arguments), *arguments)
 
 
