@@ -47,9 +47,7 @@ _SHOWN = {
 
 
 def _trials(case: Case, results: Results) -> list[Trial]:
-    """All of them, or none."""
-    found = [results.get((case.arguments, seed)) for seed in range(case.seeds)]
-    return found if all(found) else []
+    return [results[key] for seed in range(case.seeds) if (key := (case.arguments, seed)) in results]
 
 
 def _table(study: str, results: Results) -> str:
