@@ -88,7 +88,7 @@ def plot(results: Results) -> None:
                 axes.plot(steps / 1e6, curves.mean(0), color=_LINE)
             source, published = case.published.split()
             axes.axhline(float(published), color=_INK, linestyle="--", linewidth=0.8)
-            axes.text(1, float(published), f"{source}, published", color=_INK, ha="right", va="bottom")
+            axes.text(0.01, float(published), source, color=_INK, va="bottom")
         figure.axes[0].set_ylabel("Return in training")
         figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
 
