@@ -17,7 +17,7 @@ from distrl.core.settings import Settings
 from distrl.export import interface
 from distrl.offline.datasets import frames, recording
 from distrl.runtime.config.schema import Config
-from distrl.runtime.storage import blocks, checkpoint, directory
+from distrl.runtime.storage import blocks, checkpoint, summary
 from distrl.telemetry import logs
 from distrl.transport import keys, messages, wire
 from docs import generate_config
@@ -103,7 +103,7 @@ def test_the_page_of_formats_has_the_versions_and_messages_of_the_code():
         "Checkpoint": checkpoint.FORMAT_VERSION,
         "Replay block": blocks.FORMAT_VERSION,
         "Metrics row": logs.ROW_FORMAT,
-        "Summary": directory.SUMMARY_FORMAT,
+        "Summary": summary.SUMMARY_FORMAT,
         "Recording": recording.FORMAT_VERSION,
         "Exported policy": interface.FORMAT_VERSION,
         "Key": keys.FORMAT_VERSION,

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from distrl.connectors.connector import Connector
+from distrl.core.action_values import centre_and_radius
 from distrl.core.errors import InputError
 from distrl.core.exporting import Tensors
 from distrl.core.spaces import (
-    LARGEST_REAL_BOUND,
     ActionLayout,
     Actions,
     BoxActions,
@@ -55,9 +55,7 @@ class Unsquash(Clip):
     def setup(self, columns: Columns) -> Columns:
         super().setup(columns)
         if self.actions is not None:
-            stretched = (self._low > -LARGEST_REAL_BOUND) & (self._high < LARGEST_REAL_BOUND)
-            bottom, top = np.where(stretched, self._low, -1.0), np.where(stretched, self._high, 1.0)
-            self._centre, self._radius = (top + bottom) / 2, (top - bottom) / 2
+            self._centre, self._radius = centre_and_radius(self._low, self._high)
         return columns
 
     def action(self, actions: Array, carry: Arrays) -> Any:

@@ -11,6 +11,13 @@ from distrl.core.specs import Array
 _AT_BOUND = 1e-6  # relative; about what float32 and a table's digits keep
 
 
+def centre_and_radius(low: Array, high: Array, wanted: Array | bool = True) -> tuple[Array, Array]:
+    """What maps [-1, 1] onto each `wanted` pair of real bounds. Other values get 0 and 1."""
+    stretched = wanted & (low > -LARGEST_REAL_BOUND) & (high < LARGEST_REAL_BOUND) & (low < high)
+    bottom, top = np.where(stretched, low, -1.0), np.where(stretched, high, 1.0)
+    return (top + bottom) / 2, (top - bottom) / 2
+
+
 class ActionValues:
     """A row holds the leaves of the action space in order. A policy puts choices first, counts them from
     zero, and if it `rescales` spans each pair of bounds with [-1, 1]. Arrays are [row, value].
@@ -29,13 +36,8 @@ class ActionValues:
                 places += [(at, at + n - 1, True) for at, n in zip(starts, leaf.choices, strict=True)]
         self.low, self.high, self.is_choice = (np.array(one) for one in zip(*places, strict=True))
         self._order = np.argsort(~self.is_choice, kind="stable")
-        is_bounded = (self.low > -LARGEST_REAL_BOUND) & (self.high < LARGEST_REAL_BOUND)
-        stretched = rescales & is_bounded & ~self.is_choice & (self.low < self.high)
-        bottom, top = np.where(stretched, self.low, -1.0), np.where(stretched, self.high, 1.0)
-        self._centre, self._radius = (
-            np.where(self.is_choice, self.low, (top + bottom) / 2),
-            (top - bottom) / 2,
-        )
+        centre, self._radius = centre_and_radius(self.low, self.high, rescales & ~self.is_choice)
+        self._centre = np.where(self.is_choice, self.low, centre)
         bounds = np.abs([self.low, self.high])
         self._slack = _AT_BOUND * np.where(bounds < LARGEST_REAL_BOUND, bounds, 0).max(0)
 

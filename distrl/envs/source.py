@@ -4,8 +4,8 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +18,7 @@ from distrl.envs.recipe import find_recipe
 from distrl.envs.simulators import OneOfVector, VectorEnv, find_simulator, require_free_arguments
 
 _OPENSPIEL = "openspiel:"
-_PICTURES = "rgb_array"
+_TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the environment
 
 
 class EnvSource:
@@ -45,10 +45,10 @@ class EnvSource:
             require_free_arguments(name, arguments)
         elif self._callable is None:
             self._require_registered(module)
-            _require_time_limit(arguments.get("max_episode_steps"))
         if not self._simulator and any(isinstance(value, str) for value in arguments.values()):
-            with suppress(Exception):  # making the environment will say why it cannot be loaded
-                self._arguments = {**self._arguments, **unquoted_numbers(self._creator()[0], arguments)}
+            self._arguments = self._with_numbers_unquoted()
+        if not (self._simulator or self._callable):
+            _require_time_limit(self._arguments.get(_TIME_LIMIT))
 
     def single(self) -> Any:
         """A `gymnasium.Env`, or a PettingZoo parallel environment."""
@@ -67,21 +67,6 @@ class EnvSource:
         self._require_new(env)
         return env
 
-    def drawing(self) -> Callable[[], Any]:
-        """What stands for `single`, for the render mode `rgb_array`."""
-        with blame_environment(self.name), closing(self.single()) as env:
-            mode, modes = getattr(env, "render_mode", None), getattr(env, "metadata", {}).get("render_modes")
-        if mode == _PICTURES:
-            return self.single
-        if _PICTURES not in (modes or ()):
-            raise InputError(
-                f"env '{self.name}' draws no pictures: its metadata['render_modes'] is {modes or []}. For a "
-                f"video it needs '{_PICTURES}' there, and a render() that returns the picture."
-            )
-        if self._takes("render_mode"):
-            return EnvSource(self.name, {**self._arguments, "render_mode": _PICTURES}).single
-        return self._switched_to_pictures
-
     def vector(self, count: int) -> VectorEnv:
         with blame_environment(self.name):
             if self._simulator:
@@ -93,11 +78,24 @@ class EnvSource:
         spec = None if self._callable else gym.registry.get(self._id)
         return self._simulator is not None or (spec is not None and spec.vector_entry_point is not None)
 
-    def _switched_to_pictures(self) -> Any:
-        """For a callable such as `lambda: gymnasium.make(ID)`."""
-        env = self.single()
-        env.unwrapped.render_mode = _PICTURES
-        return env
+    def takes(self, argument: str) -> bool:
+        creator, _ = self._creator()
+        parameters = inspect.signature(creator).parameters.values() if creator else ()
+        return any(one.name == argument or one.kind is one.VAR_KEYWORD for one in parameters)
+
+    def given(self, **arguments: Any) -> "EnvSource":
+        return EnvSource(self.name, {**self._arguments, **arguments})
+
+    def _with_numbers_unquoted(self) -> Mapping[str, Any]:
+        arguments = dict(self._arguments)
+        if self._callable is None and isinstance(limit := arguments.get(_TIME_LIMIT), str):
+            with suppress(ValueError):
+                arguments[_TIME_LIMIT] = int(limit)
+        # A package that is missing is named when the environment is made.
+        with blame_environment(self.name), suppress(gym.error.DependencyNotInstalled):
+            if creator := self._creator()[0]:
+                arguments |= unquoted_numbers(creator, arguments)
+        return arguments
 
     def _require_usable(self, env: Any) -> None:
         pettingzoo = sys.modules.get("pettingzoo")  # whoever made such an environment has imported it
@@ -126,11 +124,6 @@ class EnvSource:
             )
         self._latest = inner
 
-    def _takes(self, argument: str) -> bool:
-        creator, _ = self._creator()
-        parameters = inspect.signature(creator).parameters.values() if creator else ()
-        return any(one.name == argument or one.kind is one.VAR_KEYWORD for one in parameters)
-
     def _require_registered(self, module: ModuleType | None) -> None:
         unversioned = (spec.id.removesuffix(f"-v{spec.version}") for spec in gym.registry.values())
         if self._id in gym.registry or self._id in unversioned:
@@ -154,11 +147,11 @@ class EnvSource:
             entry = spec.entry_point
             creator = gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
             arguments = {**spec.kwargs, **arguments}
-            arguments.pop("max_episode_steps", None)
+            arguments.pop(_TIME_LIMIT, None)
         return creator, arguments
 
 
 def _require_time_limit(steps: object) -> None:
     """Gymnasium reads null as the registered limit, and -1 as none."""
     if steps is not None and not (isinstance(steps, int) and (steps > 0 or steps == -1)):
-        raise InputError(f"env_args.max_episode_steps is {steps!r}, but should be a whole number above 0.")
+        raise InputError(f"env_args.{_TIME_LIMIT} is {steps!r}, but should be a whole number above 0.")

@@ -30,9 +30,7 @@ class MLP(nn.Module):
         self._is_narrow = not layer_norm and is_narrow(sizes, settings.activation)
 
     def forward(self, features: Tensor) -> Tensor:
-        is_trained = torch.is_grad_enabled() and next(self.layers.parameters()).requires_grad
-        is_plain = features.is_cpu and features.dtype == torch.float32 and features.dim() == 2
-        if self._is_narrow and is_trained and is_plain and not features.requires_grad:
+        if self._is_narrow and self._may_fuse(features):
             parameters = self.layers.parameters()
             output: Tensor = Perceptron.apply(features, self._activation_name, self._activation, *parameters)
             return output
@@ -46,3 +44,8 @@ class MLP(nn.Module):
     def output(self, hidden: Tensor) -> Tensor:
         output: Tensor = self.layers[-1](hidden)
         return output
+
+    def _may_fuse(self, features: Tensor) -> bool:
+        is_trained = torch.is_grad_enabled() and next(self.layers.parameters()).requires_grad
+        is_plain = features.is_cpu and features.dtype == torch.float32 and features.dim() == 2
+        return is_trained and is_plain and not features.requires_grad

@@ -1,6 +1,5 @@
 """Finds runs, and reads what they have written so far. It opens no checkpoint and writes nothing."""
 
-import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,9 @@ from distrl.report.history import LARGEST, History
 from distrl.runtime.config import yaml_text
 from distrl.runtime.config.schema import Config
 from distrl.runtime.config.sources import Tree
+from distrl.runtime.storage.cells import CHECKPOINTS
 from distrl.runtime.storage.claim import LOCK_FILE, is_claimed
+from distrl.runtime.storage.summary import SUMMARY_FILE, read_summary
 from distrl.telemetry.logs import ROW_FORMAT, sample_rows
 
 log = logging.getLogger(__name__)
@@ -94,13 +95,15 @@ def _is_run(path: Path) -> bool:
 
     if has(LOCK_FILE) and not any(_directories(path)):  # it is starting, or did not get to
         return True
-    return has("metrics.jsonl") or (has("config.yaml") and (has("checkpoints") or has("summary.json")))
+    return has("metrics.jsonl") or (has("config.yaml") and (has(CHECKPOINTS) or has(SUMMARY_FILE)))
 
 
 def _read(path: Path, name: str) -> StoredRun:
     notes: list[str] = []
     is_live = is_claimed(path)
-    summary = _summary(path / "summary.json", notes)
+    if (summary := read_summary(path, float)) is None:
+        notes.append(f"{SUMMARY_FILE} cannot be read.")
+        summary = {}
     status = "running" if is_live else summary["status"] if summary.get("status") in _ENDINGS else "killed"
     config, history = _config(path / "config.yaml", notes), _history(path / "metrics.jsonl", notes)
     return StoredRun(path, name, status, config, summary, history, notes)
@@ -117,17 +120,6 @@ def _config(path: Path, notes: list[str]) -> Tree:
         return {}
     lacking = {key: value for key, value in _DEFAULTS.items() if key not in config and "version" in config}
     return {str(key): value for key, value in config.items()} | lacking
-
-
-def _summary(path: Path, notes: list[str]) -> dict[str, Any]:
-    if not os.path.isfile(path):
-        return {}
-    try:
-        with path.open("rb") as file:
-            return dict(json.loads(file.read(yaml_text.MAX_FILE_BYTES), parse_int=float))
-    except (OSError, ValueError, TypeError, RecursionError):
-        notes.append(f"{path.name} cannot be read.")
-        return {}
 
 
 def _history(path: Path, notes: list[str]) -> History:

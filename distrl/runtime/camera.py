@@ -1,7 +1,7 @@
 """Films an environment without changing what happens in it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,13 @@ import gymnasium as gym
 import numpy as np
 
 from distrl.core.errors import InputError
+from distrl.core.faults import blame_environment
 from distrl.core.specs import Array
 from distrl.envs.draws import draws_undone
+from distrl.envs.source import EnvSource
 from distrl.runtime.video import VIDEO_PACKAGES, Video, writing_video
 
+_PICTURES = "rgb_array"
 _DEFAULT_FPS = 30.0
 _MOST_SIDE = 8192  # pixels
 
@@ -59,6 +62,28 @@ class Camera:
                 f"[height, width, 3], at most {_MOST_SIDE} pixels a side."
             )
         return np.ascontiguousarray(picture[:, :, :3])
+
+
+def drawing(source: EnvSource) -> Callable[[], Any]:
+    """What stands for `source.single`, for the render mode `rgb_array`."""
+    with blame_environment(source.name), contextlib.closing(source.single()) as env:
+        mode, modes = getattr(env, "render_mode", None), getattr(env, "metadata", {}).get("render_modes")
+    if mode == _PICTURES:
+        return source.single
+    if _PICTURES not in (modes or ()):
+        raise InputError(
+            f"env '{source.name}' draws no pictures: its metadata['render_modes'] is {modes or []}. For a "
+            f"video it needs '{_PICTURES}' there, and a render() that returns the picture."
+        )
+    if source.takes("render_mode"):
+        return source.given(render_mode=_PICTURES).single
+
+    def switched() -> Any:  # for a callable such as `lambda: gymnasium.make(ID)`
+        env = source.single()
+        env.unwrapped.render_mode = _PICTURES
+        return env
+
+    return switched
 
 
 @contextlib.contextmanager

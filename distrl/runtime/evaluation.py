@@ -25,7 +25,7 @@ from distrl.envs.recipe import MAIN, Recipe, using
 from distrl.envs.results import StepError, checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
-from distrl.runtime.camera import Camera, NoPicture, filming
+from distrl.runtime.camera import Camera, NoPicture, drawing, filming
 from distrl.runtime.config.schema import Config
 from distrl.runtime.judging.recording_policy import RecordingPolicy
 from distrl.runtime.policy import Policy
@@ -150,7 +150,7 @@ def _open(config: Config, seed: int, draws: bool) -> Any:
     np.random.seed(seed)
     source = EnvSource(config.env, config.env_args)
     with draws_undone():  # it tries a copy
-        make = source.drawing() if draws else source.single
+        make = drawing(source) if draws else source.single
     return make()
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from distrl.core.errors import DistrlError, InputError
+from distrl.runtime.storage.cells import require_no_grid
 from distrl.runtime.storage.claim import LOCK_FILE, URL_FILE, is_claimed
+from distrl.runtime.storage.summary import read_summary
 from distrl.telemetry.bottleneck import Finding
 from distrl.telemetry.scrape import Endpoint, NobodyListens
 from distrl.telemetry.status import Status, status_of, watch
@@ -64,8 +66,9 @@ def of_directory(directory: Path, seconds: float) -> Status:
 def _from_files(directory: Path) -> Status:
     is_live = is_claimed(directory)
     rows = map(_json_object, reversed(_tail(directory / "metrics.jsonl").splitlines()))
-    row, summary = next(filter(None, rows), {}), _json_object(_tail(directory / "summary.json"))
+    row, summary = next(filter(None, rows), {}), read_summary(directory, float) or {}
     if not (is_live or row or summary or os.path.exists(directory / "config.yaml")):
+        require_no_grid(directory)
         raise InputError(f"{directory} holds no run. Give the run_dir that `distrl train` printed.")
     if is_live:
         finding = _UNREACHABLE

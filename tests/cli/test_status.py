@@ -169,6 +169,9 @@ def test_a_bad_target_says_what_to_give_instead(status):
     for target, message in [(".", "holds no run"), ("file", "neither a directory"), (None, "No run is live")]:
         with pytest.raises(InputError, match=message):
             status(target)
+    Path("grid/seed=0/checkpoints").mkdir(parents=True)
+    with pytest.raises(InputError, match=r"such as grid.seed=0"):
+        status("grid")
     for seconds in (0, -1, float("nan"), 1e9):
         with pytest.raises(InputError, match="--seconds"):
             status(".", seconds)

@@ -42,6 +42,7 @@ def test_the_vector_form_is_used_only_where_there_is_one():
 
 def test_a_number_in_quotes_is_a_number_only_where_the_environment_expects_one():
     assert EnvSource("Pendulum-v1", {"g": "9.81"}).single().unwrapped.g == 9.81
+    assert EnvSource("Pendulum-v1", {"max_episode_steps": "7"}).single().spec.max_episode_steps == 7
     assert EnvSource("toy_envs:Faulty", {"fault": "7", "at": "3"}).single().__dict__.items() >= {
         ("fault", "7"),
         ("at", 3),

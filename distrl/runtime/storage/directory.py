@@ -1,7 +1,6 @@
 """A run's directory: which file is where, and who may write."""
 
 import contextlib
-import json
 import logging
 import os
 from collections.abc import Iterator
@@ -18,12 +17,13 @@ from distrl.runtime.storage.atomic import (
     write_atomically,
 )
 from distrl.runtime.storage.blocks import BlockFiles
+from distrl.runtime.storage.cells import CHECKPOINTS, a_cell, require_no_grid
 from distrl.runtime.storage.checkpoint import Checkpoint, DamagedCheckpoint
 from distrl.runtime.storage.claim import LOCK_FILE, URL_FILE
+from distrl.runtime.storage.summary import SUMMARY_FILE, read_summary, write_summary
 
 log = logging.getLogger(__name__)
 
-SUMMARY_FORMAT = 1
 _KEPT_CHECKPOINTS = 2
 
 
@@ -36,8 +36,8 @@ class RunDirectory:
         self.appraisal = self.path / ".appraisal"  # holds a checkpoint while it is judged
         self._metrics_url = self.path / URL_FILE
         self._config = self.path / "config.yaml"
-        self._summary = self.path / "summary.json"
-        self._checkpoints = self.path / "checkpoints"
+        self._summary = self.path / SUMMARY_FILE
+        self._checkpoints = self.path / CHECKPOINTS
         self._best = self._checkpoints / "best.safetensors"
 
     @contextlib.contextmanager
@@ -91,7 +91,7 @@ class RunDirectory:
         if self._numbered():
             stored = self.latest()
             return None if stored.progress.version == 0 and self._failed_at_once() else stored
-        if cell := self._a_cell():  # a run here would hide them from the report, and block the grid
+        if cell := a_cell(self.path):  # a run here would hide them from the report, and block the grid
             raise InputError(
                 f"{self.path} holds a grid of runs, such as {cell.name}. Choose another run_dir, or add to "
                 "the grid with a longer list, such as seed=0,1,2."
@@ -106,9 +106,8 @@ class RunDirectory:
 
     def latest(self) -> Checkpoint:
         paths = self._numbered()
-        if not paths and (cell := self._a_cell()):
-            raise InputError(f"{self.path} holds a grid of runs. Give one of them, such as {cell}.")
         if not paths:
+            require_no_grid(self.path)
             raise InputError(
                 f"{self.path} holds no checkpoint. Give the run_dir that `distrl train` printed."
             )
@@ -140,19 +139,10 @@ class RunDirectory:
 
     def summary(self) -> dict[str, Any]:
         """Empty if there is none to read."""
-        try:
-            return dict(json.loads(self._summary.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
+        return read_summary(self.path) or {}
 
     def end(self, summary: dict[str, Any]) -> None:
-        write_atomically(self._summary, json.dumps({"format": SUMMARY_FORMAT, **summary}, indent=2).encode())
-
-    def _a_cell(self) -> Path | None:
-        """One of the runs of a grid, if this is a grid's directory."""
-        with contextlib.suppress(OSError, ValueError):
-            return min(self.path.glob(f"*=*/{self._checkpoints.name}")).parent
-        return None
+        write_summary(self.path, summary)
 
     def _failed_at_once(self) -> bool:
         summary = self.summary()

@@ -1,0 +1,20 @@
+"""Tells a grid's directory from a run's."""
+
+import contextlib
+from pathlib import Path
+
+from distrl.core.errors import InputError
+
+CHECKPOINTS = "checkpoints"
+
+
+def a_cell(directory: Path) -> Path | None:
+    """One of the runs of a grid, if this is a grid's directory."""
+    with contextlib.suppress(OSError, ValueError):
+        return min(directory.glob(f"*=*/{CHECKPOINTS}")).parent
+    return None
+
+
+def require_no_grid(directory: Path) -> None:
+    if cell := a_cell(directory):
+        raise InputError(f"{directory} holds a grid of runs. Give one of them, such as {cell}.")
