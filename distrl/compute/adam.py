@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distrl.compute.program import fusable
+
+ROOT = "root"
 _BETA_1, _BETA_2 = 0.9, 0.999
 EPSILON = 1e-5
 # The moments of a dead ReLU's weights would decay into subnormal numbers, which are very slow on a CPU.
@@ -41,9 +44,13 @@ def adam_step(
     # -expm1(t log b) is 1 - b^t without the cancellation that float32 suffers in the first steps.
     mean_share = -torch.expm1(state.steps * math.log(_BETA_1))
     square_share = -torch.expm1(state.steps * math.log(_BETA_2))
+    # The corrections go into two numbers (the paper's section 2). Stacked, they are stored, where a compiler
+    # would compute them again for each parameter.
+    scale = square_share.sqrt()
+    rate, floor = torch.stack([learning_rate * scale / mean_share, epsilon * scale])
     # torch leaves sqrt to Intel's MKL, which on AMD takes several times as long as these two of its own.
-    spread = (state.square / square_share).rsqrt().reciprocal() + epsilon
-    parameters.sub_(state.mean / spread * (learning_rate / mean_share))
+    (spread,) = fusable(ROOT, lambda: [state.square.rsqrt().reciprocal()], state.square)
+    parameters.sub_(state.mean / (spread + floor) * rate)
 
 
 def fused_adam_step(parameters: Tensor, gradient: Tensor, state: AdamState, learning_rate: float) -> None:

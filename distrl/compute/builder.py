@@ -19,11 +19,11 @@ def build(source: Path, package: Path, threads: int) -> None:
     from distrl.compute.rewrites import REWRITES
 
     program = Program.from_json(source.read_text())
-    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    has_vectors = product.has_wide_vectors()
     rewrites, shims = REWRITES, product.shims(threads)
-    if program.fusions and has_vectors:  # the kernel is laid out for their registers
+    if has_vectors and any(name in perceptron_kernel.FUSIONS for *_, (name, *_) in program.fusions):
         rewrites, shims = rewrites | perceptron_kernel.FUSIONS, shims | perceptron_kernel.shims(threads)
-        program = program.fused()
+    program = program.fused(rewrites)
 
     class Step(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> torch.Tensor:

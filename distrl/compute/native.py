@@ -29,6 +29,7 @@ _RECIPE_FILES = [
         "rewrites.py",
         "product.py",
         "product.hpp",
+        "sparse.hpp",
         "perceptron.py",
         "perceptron_kernel.py",
         "perceptron.hpp",

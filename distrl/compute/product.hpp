@@ -135,14 +135,14 @@ inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long colu
     }
 }
 
-// c = a[rows, terms] @ b[terms, columns], with `c` contiguous and at least one term. Threads share out the
-// rows as the loops around a product do, so each finds its part of an activation in its own cache. Cores are
-// seldom equally fast, so one that is done takes strips from the others' parts, which changes no sum.
-inline void product(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long threads) {
+// Threads share out the rows as the loops around a product do, so each finds its part of an activation in its
+// own cache. Cores are seldom equally fast, so one that is done takes strips of `width` columns from the
+// others' parts, which changes no sum.
+inline void share(decltype(strip) compute, long width, Matrix a, Matrix b, float* c, long rows, long terms,
+                  long columns, long threads) {
   if (threads == 1 || rows * terms * columns < kLeastSharedWork)
-    return strip(a, b, c, rows, terms, columns, 0, columns);
+    return compute(a, b, c, rows, terms, columns, 0, columns);
   threads = least(threads, kMostThreads);
-  const long width = terms <= kTerms ? kColumns : columns;  // a long `a` is not read again for each strip
   struct alignas(64) { long column; } next[kMostThreads];
   for (long part = 0; part < threads; part++) next[part].column = 0;
 #pragma omp parallel for num_threads(threads)
@@ -151,8 +151,14 @@ inline void product(Matrix a, Matrix b, float* c, long rows, long terms, long co
       const long part = (own + turn) % threads;
       const long top = rows * part / threads, height = rows * (part + 1) / threads - top;
       for (long j; (j = __atomic_fetch_add(&next[part].column, width, __ATOMIC_RELAXED)) < columns;)
-        strip(a.from(top, 0), b, c + top * columns, height, terms, columns, j, least(j + width, columns));
+        compute(a.from(top, 0), b, c + top * columns, height, terms, columns, j, least(j + width, columns));
     }
+}
+
+// c = a[rows, terms] @ b[terms, columns], with `c` contiguous and at least one term.
+inline void product(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long threads) {
+  const long width = terms <= kTerms ? kColumns : columns;  // a long `a` is not read again for each strip
+  share(strip, width, a, b, c, rows, terms, columns, threads);
 }
 
 }  // namespace distrl

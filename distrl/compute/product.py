@@ -1,6 +1,7 @@
-"""`product.hpp` as an operator that a native build can call.
+"""`product.hpp` and `sparse.hpp` as one operator that a native build can call.
 
-torch leaves products to Intel's MKL, which on AMD keeps to AVX2 and shares small ones badly among threads.
+torch leaves products to Intel's MKL, which skips no zeros. On AMD it also keeps to AVX2, and shares small
+products badly among threads.
 """
 
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-KERNEL = Path(__file__).with_suffix(".hpp")
+from distrl.core.processor import is_amd
+
 _LARGEST_SIDE = 1024  # of the weights. The kernel has no blocking for the outer caches
 
 _SHIM = """
@@ -30,7 +32,11 @@ AOTITorchError aoti_torch_cpu_product(AtenTensorHandle a, AtenTensorHandle b, At
   if (error) return error;
   void* result;
   aoti_torch_get_data_ptr(*c, &result);
-  distrl::product(left, right, (float*)result, sizes[0], a_sizes[1], sizes[1], %d);
+  if (distrl::sparse::pays(left, sizes[0], a_sizes[1], sizes[1]))
+    distrl::sparse::product(left, right, (float*)result, sizes[0], a_sizes[1], sizes[1], %(threads)d);
+  else if (%(is_amd)d)
+    distrl::product(left, right, (float*)result, sizes[0], a_sizes[1], sizes[1], %(threads)d);
+  else return aoti_torch_cpu_mm_out(*c, a, b);
   return 0;
 }"""
 
@@ -48,7 +54,16 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return result
 
 
+def has_wide_vectors() -> bool:
+    """The kernels are laid out for their registers."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def kernel_source() -> str:
+    return "".join(Path(__file__).with_name(name).read_text() for name in ("product.hpp", "sparse.hpp"))
+
+
 def shims(threads: int) -> dict[Any, list[str]]:
     """Inductor pastes each text after the word `extern`, so whole definitions can stand for declarations."""
-    texts = [f'"C++" {{\n{KERNEL.read_text()}}}', _SHIM % threads]
+    texts = [f'"C++" {{\n{kernel_source()}}}', _SHIM % {"threads": threads, "is_amd": is_amd()}]
     return {torch.ops.distrl.product.default: texts}

@@ -5,7 +5,7 @@ is also plain JSON, so it is its own cache key and can be handed to the process 
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -34,10 +34,11 @@ class Program:
     output: int
     fusions: list[tuple[int, int, Operation]]  # each may stand for the operations from a start to a stop
 
-    def fused(self) -> "Program":
+    def fused(self, names: Container[str]) -> "Program":
         operations = list(self.operations)
         for start, stop, fusion in reversed(self.fusions):
-            operations[start:stop] = [fusion]
+            if fusion[0] in names:
+                operations[start:stop] = [fusion]
         return replace(self, operations=operations, fusions=[])
 
     def run(self, tensors: Sequence[Tensor], rewrites: Mapping[str, Callable[..., Any]]) -> Tensor:

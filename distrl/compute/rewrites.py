@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distrl.compute.adam import ROOT
+from distrl.compute.product import has_wide_vectors
 from distrl.compute.product import product as own_product
 from distrl.core.processor import is_amd
 
 _NARROW = 8
+_WIDE = 64  # the least side of a product in which skipping zeros can pay
 
 # tanh(x) = x P(x^2) / Q(x^2) to 4e-7: a least-squares fit on [0, 9], beyond which float32 has tanh = 1.
 TANH_LIMIT = 9.0
@@ -49,7 +52,7 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
         product = (a[:, None, :] * b.t().contiguous()).sum(-1)
     elif rows == 1 and b.is_contiguous():
         product = (a.t() * b).sum(0, keepdim=True)
-    elif is_amd():
+    elif is_amd() or (has_wide_vectors() and min(terms, columns) >= _WIDE):
         product = own_product(a, b)
     elif columns <= _NARROW < rows:
         product = torch.mm(b.t(), a.t()).t()  # BLAS is several times quicker with few rows than few columns
@@ -63,11 +66,6 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1)
     return beta * bias + alpha * mm(a, b)
 
 
-def expm1(x: Tensor) -> Tensor:
-    """Adam's corrections. The view has them stored, where they would be computed again for each parameter."""
-    return x.expm1().as_strided([1], [1]).view(()) if x.dim() == 0 else x.expm1()
-
-
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
     value = coefficients[-1] * x + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
@@ -78,7 +76,7 @@ def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
 REWRITES: dict[str, Callable[..., Any]] = {
     "aten.tanh.default": tanh,
     "aten.sigmoid_.default": sigmoid_in_place,
-    "aten.expm1.default": expm1,
+    ROOT: lambda x: [x.sqrt()],
     "aten.mm.default": mm,
     "aten.addmm.default": addmm,
 }

@@ -9,9 +9,9 @@ import torch
 from kernels import compiled
 from torch.nn import functional
 
+from distrl.compute import product
 from distrl.compute.perceptron import Perceptron, is_narrow
 from distrl.compute.perceptron_kernel import kernel_source
-from distrl.compute.product import KERNEL
 
 ENTRY = """
 using namespace distrl::perceptron;
@@ -56,7 +56,8 @@ def test_the_plain_form_equals_autograd_bit_for_bit():
 
 @pytest.mark.parametrize("lanes", [8, 16])
 def test_the_kernel_equals_autograd_for_any_shape_and_thread_count(lanes, needs_compiler):
-    both, rng = compiled(KERNEL.read_text() + kernel_source() + ENTRY, lanes).both, np.random.default_rng(0)
+    source, rng = product.kernel_source() + kernel_source() + ENTRY, np.random.default_rng(0)
+    both = compiled(source, lanes).both
     for _ in range(100):
         sizes, activation, x, parameters, gradient = random_case(rng)
         values = [x, *(torch.full((len(x) + 1, size), torch.nan) for size in sizes[1:])]

@@ -158,7 +158,7 @@ def test_the_whole_update_is_one_graph_that_equals_eager_torch(keys, mode, devic
 
 
 def test_the_native_update_equals_eager_torch(needs_compiler):
-    keys = "algorithm=ddpg", "ddpg.normalization=layer"
+    keys = "algorithm=ddpg", "ddpg.normalization=layer", "network.hidden=[128, 128]"  # zeros are skipped
     with computing_on("cpu", 2):  # PPO's test builds for one thread
         (eager, _), (native, figures) = (trained(*keys, mode=one) for one in ("eager", "native"))
     assert figures["native_step"] == 1
