@@ -1,4 +1,4 @@
-"""`python -m benchmarks.products WORK`: DDPG updates per second, were they only their large products.
+"""`python -m benchmarks.arithmetic WORK`: steps per second, were a work only its large dense operations.
 
 It times one core with the faster of torch's BLAS and distrl's kernel, as if cores added up perfectly.
 """
@@ -13,14 +13,15 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from benchmarks.works import RATE_WORKS, ReplayWork
-from distrl.compute.product import KERNEL
+from benchmarks.works import RATE_WORKS, RateWork, ReplayWork
+from distrl.compute.product import kernel_source
+from distrl.core.allocator import keep_freed_memory
 from distrl.core.cores import usable_cores
 
-# Between two hidden layers, each pass is one product. Forward: both targets, the critic twice, the policy.
-# Backward, for the layer's input: the critic twice, the policy. For its weights: the critic, the policy.
-_FORWARD, _TO_INPUTS, _TO_WEIGHTS = 5, 3, 2
+_ROWS = 256  # of a PPO operation, so that it fits the cache
+_NATURE_CNN = [(84, 4, 32, 8, 4), (20, 32, 64, 4, 2), (9, 64, 64, 3, 1)]  # side, channels, kernel, stride
 _SECONDS = 2.5
 _ENTRY = """
 extern "C" void multiply(float* a, long a0, long a1, float* b, long b0, long b1,
@@ -28,39 +29,69 @@ extern "C" void multiply(float* a, long a0, long a1, float* b, long b0, long b1,
   distrl::product({a, a0, a1}, {b, b0, b1}, c, m, k, n, 1);
 }"""
 
-Binder = Callable[[Tensor, Tensor, Tensor], Callable[[], object]]  # from a, b and c, what computes c = a @ b
+Operation = Callable[[], object]
+Binder = Callable[[Tensor, Tensor, Tensor], Operation]  # from a, b and c, what computes c = a @ b
 
 
 def kernel() -> Binder:
     with tempfile.TemporaryDirectory() as directory:
         command = ["c++", "-O1", "-march=native", "-shared", "-fPIC", "-xc++", "-", "-o", f"{directory}/k.so"]
-        subprocess.run(command, input=KERNEL.read_text() + _ENTRY, text=True, check=True)
+        subprocess.run(command, input=kernel_source() + _ENTRY, text=True, check=True)
         multiply = ctypes.CDLL(f"{directory}/k.so").multiply
     multiply.argtypes = [ctypes.c_long] * 10
-    return lambda a, b, c: partial(
-        multiply, a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), c.data_ptr(), *a.shape, b.shape[1]
+    return lambda a, b, c: (
+        lambda: multiply(
+            a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), c.data_ptr(), *a.shape, b.shape[1]
+        )
     )
 
 
-def rate(work: ReplayWork, bind: Binder) -> float:
-    narrow, wide = work.hidden
-    shapes = (work.batch_size, narrow), (wide, narrow), (work.batch_size, wide)
-    x, weight, gradient = map(torch.randn, shapes)
-    pairs = [(x, weight.T)] * _FORWARD + [(gradient, weight)] * _TO_INPUTS + [(gradient.T, x)] * _TO_WEIGHTS
-    operands = [(a, b, a @ b) for a, b in pairs]
-    products = [bind(*three) for three in operands]
-    started, updates = time.perf_counter(), 0
+def dense(rows: int, inputs: int, outputs: int, bind: Binder) -> list[Operation]:
+    """A layer's products: forward, back to its inputs, and back to its weights."""
+    x, weight, gradient = map(torch.randn, [(rows, inputs), (outputs, inputs), (rows, outputs)])
+    return [bind(a, b, a @ b) for a, b in [(x, weight.T), (gradient, weight), (gradient.T, x)]]
+
+
+def convolution(side: int, inputs: int, outputs: int, size: int, stride: int, inner: bool) -> list[Operation]:
+    """Forward and backward. Only an `inner` layer passes a gradient on."""
+    x = torch.randn(_ROWS, side, side, inputs).permute(0, 3, 1, 2)
+    weight = torch.randn(outputs, inputs, size, size)
+    forward = partial(functional.conv2d, x, weight, None, stride)
+    layout = [stride] * 2, [0, 0], [1, 1], False, [0, 0], 1
+    backward = torch.ops.aten.convolution_backward
+    return [forward, partial(backward, forward(), x, weight, None, *layout, [inner, True, False])]
+
+
+def operations(work: RateWork | ReplayWork, bind: Binder) -> tuple[list[Operation], int]:
+    """And the number of steps that they stand for."""
+    if isinstance(work, ReplayWork):
+        # Forward: both targets, the critic twice, the policy. Back to the inputs: the critic twice, the
+        # policy. Back to the weights: the critic, the policy.
+        forward, to_inputs, to_weights = dense(work.batch_size, work.hidden[0], work.hidden[1], bind)
+        return [forward] * 5 + [to_inputs] * 3 + [to_weights] * 2, 1
+    if work.is_atari:
+        layers = [convolution(*shape, inner=index > 0) for index, shape in enumerate(_NATURE_CNN)]
+        layers.append(dense(_ROWS, 7 * 7 * 64, 512, bind))
+    else:
+        layers = [dense(_ROWS, 64, 64, bind) for _ in ("policy", "critic")]
+    # One forward pass to act or to value, and both passes in each epoch.
+    return [one for passes in layers for one in (passes[0], *passes * work.epochs)], _ROWS
+
+
+def rate(round_: list[Operation], steps: int) -> float:
+    started, rounds = time.perf_counter(), 0
     while (seconds := time.perf_counter() - started) < _SECONDS:
-        for product in products:
-            product()
-        updates += 1
-    return updates / seconds
+        for operation in round_:
+            operation()
+        rounds += 1
+    return rounds * steps / seconds
 
 
-def main(work: ReplayWork) -> None:
+def main(work: RateWork | ReplayWork) -> None:
+    keep_freed_memory()
     torch.set_num_threads(1)
     binders: list[Binder] = [kernel(), lambda a, b, c: partial(torch.mm, a, b, out=c)]
-    print(usable_cores() * max(rate(work, bind) for bind in binders))
+    print(usable_cores() * max(rate(*operations(work, bind)) for bind in binders))
 
 
 if __name__ == "__main__":

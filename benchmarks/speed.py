@@ -87,6 +87,11 @@ def bound(module: str, work: str, seed: int) -> Result:
     return Result(float(outcome.stdout), outcome.peak_mib, mean_return=math.nan)
 
 
+def importing_torch(_: int) -> Result:
+    outcome = run([sys.executable, "-c", "import os, torch; os._exit(0)"])
+    return Result(outcome.seconds, outcome.peak_mib, mean_return=math.nan)
+
+
 def own_sides(work: RateWork | ReplayWork | None, device: str) -> dict[str, Side]:
     """The peers compute in float32, so the first side does."""
     if work is None:
@@ -110,10 +115,12 @@ def measure(name: str, python: str, device: str) -> None:
         "SB3, 2 threads": partial(peer, python, "sb3", name, 2, device),
         "SBX": partial(peer, python, "sbx", name, 1, device),  # JAX chooses its own threads
     }
-    if isinstance(work, ReplayWork) and device == "cpu":
-        sides["Arithmetic floor"] = partial(bound, "products", name)
+    if work is None:
+        sides["Importing torch"] = importing_torch
     elif isinstance(work, RateWork) and work.simulator_bound:
         sides["Bare simulator, 1 core"] = partial(bound, "simulator", name)
+    elif device == "cpu":
+        sides["Arithmetic floor"] = partial(bound, "arithmetic", name)
     results: dict[str, list[Result]] = {side: [] for side in sides}
     for seed in range(_REPEATS if work else SOLVE_SEEDS):
         for side, run_side in sides.items():
