@@ -27,6 +27,9 @@ def _by_default(env: str, solved: float, more: str = "", episodes: int = 100) ->
     return Case(f"{env}, `{more}`" if more else env, arguments, episodes=episodes, goal=solved)
 
 
+# Actors take the newest parameters, so the true lag stays near 1 unless the run is in lockstep.
+_LAGS = {0: "ppo.max_lag=0", 1: ""} | {lag: f"ppo.max_lag={lag} deterministic=true" for lag in (2, 4)}
+
 STUDIES = {
     "ppo": [
         Case("PPO, HalfCheetah", _ppo("HalfCheetah"), published="CleanRL 1443", goal=5000),
@@ -43,10 +46,7 @@ STUDIES = {
         Case("TD3", _off_policy("td3", 10**6), 1, published="TD3 paper 9637; Tianshou 10201", goal=10200),
         Case("SAC", _off_policy("sac", 10**6), 1, published="SAC paper 10400; Tianshou 12139", goal=12000),
     ],
-    "lag": [
-        Case(f"`ppo.max_lag={lag}`", _ppo("HalfCheetah", "" if lag == 1 else f"ppo.max_lag={lag}"))
-        for lag in (0, 1, 2, 4)
-    ],
+    "lag": [Case(f"`ppo.max_lag={lag}`", _ppo("HalfCheetah", more)) for lag, more in _LAGS.items()],
     "actors": [Case(f"`actors={count}`", _ppo("HalfCheetah", actors=count)) for count in (1, 2, 4, 8)],
     # Gymnasium's thresholds. Pendulum, CliffWalking and Blackjack have none, and no policy averages Taxi's 8.
     "defaults": [
@@ -62,6 +62,7 @@ STUDIES = {
         _by_default("FrozenLake-v1", 0.7),
         _by_default("FrozenLake8x8-v1", 0.85),
         _by_default("Taxi-v4", 7),
+        Case("Taxi-v4, `steps=2e5`", "env=Taxi-v4 steps=2e5", episodes=100, goal=7),
         _by_default("CliffWalking-v1", -20, "steps=2e5", episodes=1),
         _by_default("CliffWalking-v1", -20, "connectors=rnd rewards.rnd=100", episodes=1),
         Case("Blackjack-v1, `steps=2e5`", "env=Blackjack-v1 steps=2e5", episodes=10_000, goal=-0.06),
