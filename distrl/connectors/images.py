@@ -16,7 +16,8 @@ from distrl.core.specs import Array, Arrays, Column, Columns
 if TYPE_CHECKING:
     from torch import Tensor
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
+# ITU-R BT.601 in 16 bits. Sums of bytes are then exact in float32, so every processor gives the same grey.
+_LUMA = np.rint(np.array([0.299, 0.587, 0.114], np.float32) * 2**16) / np.float32(2**16)
 
 Side = Annotated[Count, Field(le=4096)]
 

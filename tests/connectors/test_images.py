@@ -33,6 +33,12 @@ def test_grayscale_agrees_with_pillow():
     assert np.abs(grey[..., 0] - expected).mean() < 0.01
 
 
+def test_grayscale_is_exact_in_sixteen_bits():
+    space, given = images(np.random.default_rng(0), (200, 200, 3))
+    grey = through(["channel_order", "grayscale"], space, given)["obs"]
+    np.testing.assert_array_equal(grey[..., 0], np.rint(given.astype(int) @ [19595, 38470, 7471] / 65536))
+
+
 @pytest.mark.parametrize(
     ("shape", "given", "axes"),
     [
