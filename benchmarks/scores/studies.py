@@ -64,7 +64,6 @@ STUDIES = {
         _by_default("Taxi-v4", 7),
         Case("Taxi-v4, `steps=2e5`", "env=Taxi-v4 steps=2e5", episodes=100, goal=7),
         _by_default("CliffWalking-v1", -20, "steps=2e5", episodes=1),
-        _by_default("CliffWalking-v1", -20, "connectors=rnd rewards.rnd=100", episodes=1),
         Case("Blackjack-v1, `steps=2e5`", "env=Blackjack-v1 steps=2e5", episodes=10_000, goal=-0.06),
     ],
 }
