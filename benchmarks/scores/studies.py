@@ -45,6 +45,7 @@ STUDIES = {
         Case("DDPG", _off_policy("ddpg", 10**6), 1, published="TD3 paper 8577; Tianshou 11719", goal=11000),
         Case("TD3", _off_policy("td3", 10**6), 1, published="TD3 paper 9637; Tianshou 10201", goal=10200),
         Case("SAC", _off_policy("sac", 10**6), 1, published="SAC paper 10400; Tianshou 12139", goal=12000),
+        Case("SAC, `ddpg.batch_size=256`", f"{_off_policy('sac', 10**6)} ddpg.batch_size=256", 1, goal=12000),
     ],
     "lag": [Case(f"`ppo.max_lag={lag}`", _ppo("HalfCheetah", more)) for lag, more in _LAGS.items()],
     "actors": [Case(f"`actors={count}`", _ppo("HalfCheetah", actors=count)) for count in (1, 2, 4, 8)],
