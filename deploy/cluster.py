@@ -12,10 +12,10 @@ from typing import Any
 
 import yaml
 
+from distrl.config import yaml_text
+from distrl.config.sources import from_command_line, gather
+from distrl.config.validation import validate
 from distrl.core.errors import DistrlError, InputError, RunError
-from distrl.runtime.config import yaml_text
-from distrl.runtime.config.sources import from_command_line, gather
-from distrl.runtime.config.validation import validate
 from distrl.transport import keys
 
 Object = dict[str, Any]

@@ -14,9 +14,9 @@ from distrl.core.errors import DistrlError, InputError, RunError
 
 # The rest is imported on use, so that the command line answers at once.
 if TYPE_CHECKING:
+    from distrl.agent.policy import Policy
+    from distrl.learner.outcome import Run
     from distrl.offline.judgement import Judgement
-    from distrl.runtime.outcome import Run
-    from distrl.runtime.policy import Policy
 
 __all__ = ["DistrlError", "InputError", "RunError", "load_policy", "ope", "train"]
 
@@ -39,10 +39,10 @@ def train(
     then take their usual course.
     """
     started = time.monotonic()
-    from distrl.runtime import calling
-    from distrl.runtime.config.sources import gather
+    from distrl.config.sources import gather
+    from distrl.learner import api
 
-    return calling.train(gather(config, keys), callback, started)
+    return api.train(gather(config, keys), callback, started)
 
 
 def load_policy(
@@ -56,7 +56,7 @@ def load_policy(
 
     The policy is noise-free unless `stochastic` is set; `seed` then fixes its draws.
     """
-    from distrl.runtime.policy import Policy, load_checkpoint
+    from distrl.agent.policy import Policy, load_checkpoint
 
     return Policy(load_checkpoint(run_dir, checkpoint), stochastic, seed)
 
@@ -86,7 +86,7 @@ def ope(
     and `estimate_v`. `columns` maps our names to a table's. The result has `summary`, and in `episodes` each
     episode's values.
     """
-    from distrl.runtime.judging.hearing import Options, find_candidate, hear
+    from distrl.evaluation.ope.api import Options, find_candidate, hear
 
     if not isinstance(dataset, str | os.PathLike):
         raise InputError(f"dataset is a {type(dataset).__name__}, but should be a path. Save it to a file.")

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from distrl.algorithms import ALGORITHMS
+from distrl.config.schema import MOVABLE_KEYS, Config
 from distrl.core.schedule import Schedule
-from distrl.runtime.config.schema import MOVABLE_KEYS, Config
 
 PAGE = Path(__file__).with_name("config.md")
 

@@ -13,11 +13,12 @@ from markdown_it import MarkdownIt
 from benchmarks.scores import page as scores_page
 from benchmarks.scores import results
 from benchmarks.scores.studies import STUDIES
+from distrl.checkpoint import blocks, summary
+from distrl.checkpoint import file as checkpoint
+from distrl.config.schema import Config
 from distrl.core.settings import Settings
 from distrl.export import interface
 from distrl.offline.datasets import frames, recording
-from distrl.runtime.config.schema import Config
-from distrl.runtime.storage import blocks, checkpoint, summary
 from distrl.telemetry import logs
 from distrl.transport import keys, messages, wire
 from docs import generate_config

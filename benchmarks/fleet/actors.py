@@ -9,9 +9,9 @@ import numpy as np
 import zmq
 
 from benchmarks.fleet.works import Work
+from distrl.agent.spec import Blueprint
 from distrl.core.fragment import Fragment
 from distrl.core.processes import allow_open_files
-from distrl.runtime.blueprint import Blueprint
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Delivery
 from distrl.transport.sockets import Socket, open_socket, receive_waiting, send_frames

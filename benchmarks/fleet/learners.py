@@ -9,8 +9,8 @@ import zmq
 from benchmarks.fleet.works import Work
 from distrl.core.parameters import Parameters, Weights
 from distrl.core.processes import allow_open_files
-from distrl.runtime.door import open_hub
-from distrl.runtime.fleet import Fleet
+from distrl.learner.listening import open_hub
+from distrl.learner.server import Fleet
 from distrl.transport.address import Address
 from distrl.transport.keys import LearnerKeys
 

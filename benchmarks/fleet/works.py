@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from distrl.agent.resolution import Request
+from distrl.config.schema import Config
+from distrl.config.sources import from_command_line
 from distrl.core.spaces import Spaces
-from distrl.runtime.config.resolution import Request
-from distrl.runtime.config.schema import Config
-from distrl.runtime.config.sources import from_command_line
 
 MIB = 1 << 20
 

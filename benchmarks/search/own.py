@@ -5,10 +5,10 @@ import sys
 import numpy as np
 
 from benchmarks.search.method import WORK, Timed, layers, report, seed_and_hidden
+from distrl.actor.rollout import Collector
+from distrl.agent.resolution import Request
+from distrl.config.sources import from_command_line
 from distrl.core.parameters import Parameters, Weights
-from distrl.runtime.collector import Collector
-from distrl.runtime.config.resolution import Request
-from distrl.runtime.config.sources import from_command_line
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from distrl.agent.policy import Policy
 from distrl.capacity.rate import Rate, channel_of
+from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
 from distrl.core.imports import require_extra
 from distrl.core.specs import Array
 from distrl.envs.channels.beliefs import first_beliefs, input_probabilities, use_channel
-from distrl.runtime.policy import Policy
-from distrl.runtime.storage.checkpoint import Checkpoint
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _BURN_IN_STEPS = 200

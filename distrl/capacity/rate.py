@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distrl.agent.loading import load_acting
+from distrl.checkpoint.file import Checkpoint
+from distrl.config.schema import Config
 from distrl.connectors.window import Window
 from distrl.core.specs import Array
 from distrl.envs.channels.beliefs import first_beliefs, use_channel
 from distrl.envs.channels.channel import Channel
 from distrl.envs.channels.tables import read_channel
-from distrl.runtime.config.schema import Config
-from distrl.runtime.storage.checkpoint import Checkpoint
-from distrl.runtime.trained import load_acting
 
 log = logging.getLogger(__name__)
 

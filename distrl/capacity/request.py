@@ -9,12 +9,12 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
+from distrl.config import yaml_text
+from distrl.config.schema import experiment_keys
+from distrl.config.sources import Given, Tree, flattened, from_command_line, merged, presets
 from distrl.core.errors import InputError, suggest
 from distrl.envs.channels.channel import BUILT_IN
 from distrl.envs.channels.tables import NOTES, read_channel
-from distrl.runtime.config import yaml_text
-from distrl.runtime.config.schema import experiment_keys
-from distrl.runtime.config.sources import Given, Tree, flattened, from_command_line, merged, presets
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import sys
 import time
 from collections.abc import Iterator
 
-from distrl.runtime.config.schema import Config
-from distrl.runtime.reporter import Display
+from distrl.config.schema import Config
+from distrl.learner.reporter import Display
 from distrl.telemetry.catalog import Figures
 
 log = logging.getLogger(__name__)

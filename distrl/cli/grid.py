@@ -11,17 +11,17 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from distrl.actor.launcher import require_launchable
+from distrl.agent.resolution import Request
+from distrl.checkpoint.directory import RunDirectory
 from distrl.cli.display import live_display
+from distrl.config.grid import Cell, Grid
 from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.core.printable import printable
-from distrl.runtime.config.grid import Cell, Grid
-from distrl.runtime.config.resolution import Request
-from distrl.runtime.launcher import require_launchable
-from distrl.runtime.origin import foreseen
-from distrl.runtime.outcome import Interrupted
-from distrl.runtime.signals import stop_signals
-from distrl.runtime.storage.directory import RunDirectory
-from distrl.runtime.training import run_learner
+from distrl.core.signals import stop_signals
+from distrl.learner.outcome import Interrupted
+from distrl.learner.resuming import foreseen
+from distrl.learner.startup import run_learner
 
 log = logging.getLogger(__name__)
 

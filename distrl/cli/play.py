@@ -4,11 +4,11 @@ import sys
 
 import numpy as np
 
+from distrl.agent.search.players import open_game, trained_player
+from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
 from distrl.core.specs import MASK
 from distrl.envs.games.game import Game
-from distrl.runtime.search.players import open_game, trained_player
-from distrl.runtime.storage.checkpoint import Checkpoint
 
 _LEAVING = ("q", "quit", "exit")
 

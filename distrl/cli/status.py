@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distrl.core.errors import InputError
 from distrl.core.printable import printable
-from distrl.runtime.inspection import live_runs, of_directory
+from distrl.learner.status import live_runs, of_directory
 from distrl.telemetry.scrape import Endpoint
 from distrl.telemetry.status import Status, watch
 

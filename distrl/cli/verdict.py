@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from distrl.runtime.evaluation import Evaluation
-from distrl.runtime.storage.checkpoint import Checkpoint
+from distrl.checkpoint.file import Checkpoint
+from distrl.evaluation.episodes import Evaluation
 
 _SEATS = ("first", "second")
 

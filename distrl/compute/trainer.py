@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from distrl.compute.descent import Descent
+from distrl.compute.optimizer import Descent
 from distrl.compute.step import CompiledStep
 from distrl.core.interfaces import CompileMode
 from distrl.core.ranks import WHOLE, Portion

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import onnxruntime  # type: ignore[import-untyped]
 
+from distrl.agent.policy import Policy
 from distrl.core.errors import RunError
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays
 from distrl.export.interface import Interface, leaf_at
 from distrl.export.samples import sampled
-from distrl.runtime.policy import Policy
 
 _EPISODES, _STEPS = 8, 5
 _TOLERANCE = 2e-3  # of an action's largest value; a resized pixel may round the other way

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from distrl.agent.spec import Blueprint
 from distrl.core.spaces import Actions, BoxActions, DiscreteActions, NestedActions
 from distrl.core.specs import MASK
-from distrl.runtime.blueprint import Blueprint
 
 FORMAT_VERSION = 1
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from distrl.agent.spec import Blueprint
+from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
 from distrl.core.exporting import Exportable, Tensors
 from distrl.core.faults import blame
@@ -16,8 +18,6 @@ from distrl.export.past import Past
 from distrl.export.samples import sampled
 from distrl.export.stages import Stages
 from distrl.export.state import State
-from distrl.runtime.blueprint import Blueprint
-from distrl.runtime.storage.checkpoint import Checkpoint
 
 _TRIAL_ROWS, _TRIAL_STEPS = 2, 3
 

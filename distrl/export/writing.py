@@ -6,14 +6,14 @@ from pathlib import Path
 
 import onnx
 
+from distrl.agent.policy import Policy
+from distrl.checkpoint.atomic import write_atomically
+from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import DistrlError, InputError
 from distrl.export import tracing
 from distrl.export.check import Check
 from distrl.export.interface import FORMAT_VERSION, Interface
 from distrl.export.step import Step
-from distrl.runtime.policy import Policy
-from distrl.runtime.storage.atomic import write_atomically
-from distrl.runtime.storage.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 

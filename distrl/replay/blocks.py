@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from distrl.core.specs import Array, Arrays
-from distrl.replay.ring import LOST, OPEN, STEP, Ring
+from distrl.replay.buffer import LOST, OPEN, STEP, Ring
 
 BLOCK_BYTES = 16 << 20
 

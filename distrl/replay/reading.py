@@ -10,7 +10,7 @@ from torch import Tensor
 from distrl.core.interfaces import Sight
 from distrl.core.specs import Array, ArraySpec
 from distrl.core.views import BoundView
-from distrl.replay.ring import FIRST, LOST, OPEN, STEP, Ring
+from distrl.replay.buffer import FIRST, LOST, OPEN, STEP, Ring
 
 Tensors = dict[str, Tensor]
 

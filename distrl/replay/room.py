@@ -8,7 +8,7 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Sight
 from distrl.core.memory import usable_memory
 from distrl.core.specs import ArraySpec
-from distrl.replay.ring import LINKS, Ring, row_bytes
+from distrl.replay.buffer import LINKS, Ring, row_bytes
 
 _HOST_SHARE = 0.75  # of the machine's memory
 _DEVICE_SHARE = 0.5  # of what is free on a GPU

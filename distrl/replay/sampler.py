@@ -10,9 +10,9 @@ from torch import Tensor
 from distrl.core.interfaces import Sight
 from distrl.core.rewards import Signal
 from distrl.core.specs import Array, signal_column
+from distrl.replay.buffer import STEP, TERMINATED, Ring
 from distrl.replay.priorities import SumTree
 from distrl.replay.reading import Reader, Tensors
-from distrl.replay.ring import STEP, TERMINATED, Ring
 
 _LEAST_ERROR = 1e-6  # so that every step can be drawn again
 _ATTEMPTS = 8

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from distrl.checkpoint.cells import CHECKPOINTS
+from distrl.checkpoint.claim import LOCK_FILE, is_claimed
+from distrl.checkpoint.summary import SUMMARY_FILE, read_summary
+from distrl.config import yaml_text
+from distrl.config.schema import Config
+from distrl.config.sources import Tree
 from distrl.core.errors import InputError
 from distrl.report.history import LARGEST, History
-from distrl.runtime.config import yaml_text
-from distrl.runtime.config.schema import Config
-from distrl.runtime.config.sources import Tree
-from distrl.runtime.storage.cells import CHECKPOINTS
-from distrl.runtime.storage.claim import LOCK_FILE, is_claimed
-from distrl.runtime.storage.summary import SUMMARY_FILE, read_summary
 from distrl.telemetry.logs import ROW_FORMAT, sample_rows
 
 log = logging.getLogger(__name__)

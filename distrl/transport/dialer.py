@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing
 from distrl.core import pulse
 from distrl.core.errors import InputError, RunError
 from distrl.transport.address import Address
+from distrl.transport.client import HandshakeFailed, LearnerLost, Link
 from distrl.transport.keys import ACTOR_SECRET, ADMITTED, LEARNER_PUBLIC, ActorKeys, key_line, public_key
-from distrl.transport.link import HandshakeFailed, LearnerLost, Link
 from distrl.transport.messages import Welcome
 from distrl.transport.sockets import SILENCE_SECONDS
 

@@ -12,13 +12,13 @@ from builders import model_and_collector, resolve
 from toy_envs import TAXI
 
 import distrl
+from distrl.actor.rollout import Collector
 from distrl.algorithms import ALGORITHMS, plugin
+from distrl.checkpoint.directory import RunDirectory
 from distrl.core.errors import InputError, RunError
 from distrl.core.interfaces import Hardware
 from distrl.export.writing import export
-from distrl.runtime.collector import Collector
-from distrl.runtime.model import Model
-from distrl.runtime.storage.directory import RunDirectory
+from distrl.learner.state import Model
 from distrl.telemetry.catalog import ACTOR_PHASES, declared
 from distrl.telemetry.prometheus import Exporter
 from distrl.telemetry.stopwatch import Stopwatch

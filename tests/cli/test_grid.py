@@ -12,7 +12,7 @@ import distrl
 from distrl.cli.commands.configs import check
 from distrl.cli.commands.training import learner, train
 from distrl.core.errors import InputError
-from distrl.runtime.reporter import Reporter
+from distrl.learner.reporter import Reporter
 
 SMALL = ["actors=1", "envs_per_actor=1", "ppo.rollout_length=16", "steps=48", "compile=eager", "run_dir=g"]
 

@@ -8,9 +8,9 @@ import pytest
 from commands import PATIENCE, free_port, rows, scrape, summary, wait_until
 from sleepy import SLEEPY_RUN
 
+from distrl.checkpoint.directory import RunDirectory
 from distrl.cli.status import show
 from distrl.core.errors import InputError
-from distrl.runtime.storage.directory import RunDirectory
 from distrl.telemetry.catalog import ACTOR_METRICS, LEARNER_METRICS
 from distrl.telemetry.prometheus import Exporter
 

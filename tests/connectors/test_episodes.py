@@ -9,10 +9,10 @@ from gymnasium import spaces
 from naive_reading import ENVS, assert_sees, lives_by_slot, naive_columns, random_views
 from random_envs import Wanderer
 
-from distrl.connectors.rereading import reread
+from distrl.agent.policy import Policy
+from distrl.agent.spec import Blueprint
+from distrl.connectors.inputs import reread
 from distrl.core.fragment import merge
-from distrl.runtime.blueprint import Blueprint
-from distrl.runtime.policy import Policy
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -6,8 +6,8 @@ from builders import model_and_collector, random_fragment
 from random_envs import RunningSum
 
 from distrl import InputError, RunError
+from distrl.agent.policy import Policy
 from distrl.connectors import Column, Connector, Pipeline
-from distrl.runtime.policy import Policy
 
 CARTPOLE = {"obs": Column((4,))}
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from builders import random_fragment, resolve
 
+from distrl.agent.spec import Blueprint
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment, merge
-from distrl.runtime.blueprint import Blueprint
 
 
 def dense_final_obs(fragment):

@@ -5,7 +5,7 @@ from builders import model_and_collector, resolve
 from lessons import Shifts
 
 import distrl
-from distrl.runtime.policy import Policy
+from distrl.agent.policy import Policy
 
 
 def test_a_loaded_policy_plays_by_dicts_or_by_agent_as_eval_does(commands):

@@ -8,10 +8,10 @@ from random_envs import Crowd
 from toy_envs import TAXI, LateMask
 
 import distrl
+from distrl.agent.policy import load_checkpoint
 from distrl.envs.masks import MaskReader
 from distrl.envs.results import StepError
 from distrl.envs.spaces import describe
-from distrl.runtime.policy import load_checkpoint
 
 NESTED = spaces.Dict(aim=spaces.Box(0, 1), move=spaces.MultiDiscrete([2, 3]), say=spaces.Discrete(2))
 

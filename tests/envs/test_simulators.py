@@ -5,7 +5,7 @@ from builders import mean_return, model_and_collector, resolve
 from commands import rows
 
 import distrl
-from distrl.connectors.rereading import reread
+from distrl.connectors.inputs import reread
 
 
 @pytest.mark.parametrize(

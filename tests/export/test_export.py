@@ -20,9 +20,9 @@ from random_envs import Wanderer
 from toy_envs import Strict, Watched
 
 import distrl
+from distrl.checkpoint.directory import RunDirectory
 from distrl.cli.commands.export import export
 from distrl.cli.main import app
-from distrl.runtime.storage.directory import RunDirectory
 
 ROOT = Path(__file__).parents[2]
 VIEWS = (

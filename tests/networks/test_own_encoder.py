@@ -4,10 +4,10 @@ from builders import model_and_collector, resolve
 from commands import rows
 
 import distrl
+from distrl.checkpoint.directory import RunDirectory
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import section
-from distrl.runtime.model import Model
-from distrl.runtime.storage.directory import RunDirectory
+from distrl.learner.state import Model
 
 UNTIDY = {"env": "CartPole-v1", "network": {"encoder": "toy_networks:Untidy"}, "run_dir": "run"}
 

@@ -8,10 +8,10 @@ from distrl.core.views import Inputs
 from distrl.networks.convolutions import ImageEncoder
 from distrl.networks.initializers import initialized
 from distrl.networks.memory import LSTM
-from distrl.networks.numpy_stream import NumpyStream
+from distrl.networks.numpy_tower import NumpyStream
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import smallest_side
-from distrl.networks.stream import ActingStream, Stream
+from distrl.networks.tower import ActingStream, Stream
 
 
 @pytest.fixture(autouse=True)

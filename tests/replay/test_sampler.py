@@ -10,9 +10,9 @@ from builders import model_and_collector
 from naive_reading import ENVS, assert_sees, naive_columns, random_views
 from random_envs import LIVES, Wanderer
 
+from distrl.actor.rollout import Collector
 from distrl.core.interfaces import Hardware
-from distrl.runtime.collector import Collector
-from distrl.runtime.model import Model
+from distrl.learner.state import Model
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 

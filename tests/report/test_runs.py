@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from written_runs import write_run
 
+from distrl.checkpoint.directory import RunDirectory
 from distrl.core.errors import InputError
 from distrl.report import runs
 from distrl.report.runs import MAX_ROWS, read_runs
-from distrl.runtime.storage.directory import RunDirectory
 
 
 def only(path):

@@ -3,19 +3,19 @@
 import gymnasium
 import numpy as np
 
+from distrl.actor.rollout import Collector
+from distrl.agent.policy import load_checkpoint
+from distrl.agent.resolution import Request
 from distrl.compute.device import computing_on
+from distrl.config.sources import from_command_line, gather
 from distrl.connectors import Pipeline
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware
 from distrl.envs.observations import ObservationReader
 from distrl.envs.spaces import describe
-from distrl.runtime.collector import Collector
-from distrl.runtime.config.resolution import Request
-from distrl.runtime.config.sources import from_command_line, gather
-from distrl.runtime.evaluation import evaluate
-from distrl.runtime.learner import is_finished
-from distrl.runtime.model import Model
-from distrl.runtime.policy import load_checkpoint
+from distrl.evaluation.episodes import evaluate
+from distrl.learner.state import Model
+from distrl.learner.updating import is_finished
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 

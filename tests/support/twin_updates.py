@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from builders import resolve
 
+from distrl.actor.rollout import Collector
 from distrl.compute.group import Group
 from distrl.connectors import Connector
 from distrl.core.errors import DistrlError, InputError
 from distrl.core.fragment import merge
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import prefixed
-from distrl.runtime.collector import Collector
-from distrl.runtime.model import Model
+from distrl.learner.state import Model
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 

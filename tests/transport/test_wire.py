@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from builders import random_fragment, resolve
 
+from distrl.agent.spec import Blueprint
 from distrl.core.errors import ProtocolError
-from distrl.runtime.blueprint import Blueprint
 from distrl.transport.compression import find_codec
 from distrl.transport.messages import Delivery
 from distrl.transport.wire import PROTOCOL_VERSION, Message, VersionError, decode, encode

@@ -9,7 +9,7 @@ from distrl.core.interfaces import Task
 from distrl.core.search import JointActions, Planner, Simulator
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.exploration.distributions import JointChoices
-from distrl.networks.numpy_stream import acting_stream
+from distrl.networks.numpy_tower import acting_stream
 
 
 class AlphaZeroActing:

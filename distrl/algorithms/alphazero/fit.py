@@ -5,7 +5,7 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Task
 from distrl.core.search import JointActions
 from distrl.exploration.search.forest import MAX_FOREST_BYTES, forest_bytes
-from distrl.replay.pace import require_replay_size
+from distrl.replay.rate_limiter import require_replay_size
 
 MAX_ACTIONS = 65536
 

@@ -23,7 +23,7 @@ from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.search import JointActions
 from distrl.core.specs import Array, Arrays
-from distrl.replay.pace import Pace
+from distrl.replay.rate_limiter import Pace
 from distrl.replay.reading import Reader
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from distrl.core.search import JointActions
 from distrl.core.specs import MASK, Arrays
 from distrl.networks.encoders import Tensors
 from distrl.networks.own_encoder import OwnEncoder
-from distrl.networks.stream import Stream, loaded_policy
+from distrl.networks.tower import Stream, loaded_policy
 
 _OUTPUT_GAIN = 0.01  # the first searches then follow the rewards, and not the first weights
 

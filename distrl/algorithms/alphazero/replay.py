@@ -11,7 +11,7 @@ from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Sight
 from distrl.core.specs import Array, ArraySpec
 from distrl.replay.blocks import Blocks
-from distrl.replay.ring import STEP, TRUNCATED
+from distrl.replay.buffer import STEP, TRUNCATED
 from distrl.replay.room import allocate_ring
 
 HORIZON = 1000  # steps; beyond it, the search's value stands for the rest of an episode

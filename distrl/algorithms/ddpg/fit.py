@@ -5,7 +5,7 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Task
 from distrl.core.spaces import LARGEST_REAL_BOUND
 from distrl.exploration.noise import NoiseSettings
-from distrl.replay.pace import require_replay_size
+from distrl.replay.rate_limiter import require_replay_size
 
 
 def require_fit(name: str, settings: DDPGSettings, task: Task, is_stochastic: bool) -> None:

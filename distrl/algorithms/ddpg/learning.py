@@ -19,7 +19,7 @@ from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
 from distrl.core.parameters import Weights
 from distrl.core.specs import Array, Arrays
 from distrl.replay.blocks import Blocks
-from distrl.replay.pace import Pace
+from distrl.replay.rate_limiter import Pace
 from distrl.replay.sampler import Sampler, Transitions
 
 

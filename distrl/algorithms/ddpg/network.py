@@ -8,7 +8,7 @@ from distrl.core.interfaces import Task
 from distrl.core.specs import Arrays
 from distrl.networks.dense import Dense, Layer, LayerOptions
 from distrl.networks.encoders import Tensors, build_encoder
-from distrl.networks.stream import loaded_policy
+from distrl.networks.tower import loaded_policy
 
 # Smaller than PPO's: values are not normalised, and start near zero.
 _HIDDEN_GAIN, _POLICY_GAIN, _CRITIC_GAIN = 1.0, 0.01, 0.1

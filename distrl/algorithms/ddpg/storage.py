@@ -8,8 +8,8 @@ from distrl.core.interfaces import Sight, Task
 from distrl.core.memory import usable_memory
 from distrl.core.specs import ArraySpec, signal_column
 from distrl.networks.shapes import dense_weights
+from distrl.replay.buffer import Ring
 from distrl.replay.reading import viewed_steps
-from distrl.replay.ring import Ring
 from distrl.replay.room import allocate_ring
 
 _WEIGHT_COPIES = 5  # themselves, their targets, their gradient and Adam's moments

@@ -9,7 +9,7 @@ from distrl.algorithms.ddpg.known_model import KnownModel
 from distrl.algorithms.ddpg.loss import most_pessimistic, saturation, smoothed, squashed_sample
 from distrl.algorithms.ddpg.network import Critics, Policy, Temperature
 from distrl.algorithms.ddpg.settings import DDPGSettings
-from distrl.compute.descent import Descent
+from distrl.compute.optimizer import Descent
 from distrl.core.interfaces import Task
 from distrl.core.parameters import prefixed, section
 from distrl.core.ranks import WHOLE, Portion

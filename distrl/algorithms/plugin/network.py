@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Task
 from distrl.core.specs import Array
-from distrl.networks.stream import Stream
+from distrl.networks.tower import Stream
 
 
 class Network(nn.Module):

@@ -6,7 +6,7 @@ from distrl.core.distribution import Retraced
 from distrl.core.interfaces import Task
 from distrl.core.specs import MASK, UNMASKED, Array, Arrays
 from distrl.exploration.sampling import Sampler
-from distrl.networks.numpy_stream import acting_stream
+from distrl.networks.numpy_tower import acting_stream
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import MEMORY
 

@@ -13,7 +13,7 @@ from distrl.networks.encoders import Tensors
 from distrl.networks.mlp import MLP
 from distrl.networks.own_encoder import OwnEncoder
 from distrl.networks.shapes import MEMORY
-from distrl.networks.stream import Stream, loaded_policy
+from distrl.networks.tower import Stream, loaded_policy
 
 
 class Outputs(NamedTuple):

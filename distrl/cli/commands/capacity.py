@@ -28,10 +28,10 @@ def capacity(
 ) -> None:
     """Train on a channel with feedback, and print the rate that the policy achieves."""
     leave_cores_to_torch()
+    from distrl.agent.policy import load_checkpoint
     from distrl.capacity.plot import plot_policy, require_plottable
     from distrl.capacity.rate import measure_rate
     from distrl.capacity.request import channel_config
-    from distrl.runtime.policy import load_checkpoint
 
     given = channel_config(channel, overrides or [])
     if plot:

@@ -8,7 +8,7 @@ from distrl.cli.terminal import results_only_on_stdout
 from distrl.core.printable import printable
 
 if TYPE_CHECKING:
-    from distrl.runtime.config.sources import Given
+    from distrl.config.sources import Given
 
 ConfigArguments = Annotated[
     list[str] | None,
@@ -20,7 +20,7 @@ ConfigArguments = Annotated[
 
 def check(arguments: ConfigArguments = None) -> None:
     """Validate a config, try its environment, and print the resolved config. For a grid, each cell's."""
-    from distrl.runtime.config.grid import Grid, plan
+    from distrl.config.grid import Grid, plan
 
     asked = plan(arguments or [])
     if not isinstance(asked, Grid):
@@ -35,15 +35,15 @@ def check(arguments: ConfigArguments = None) -> None:
 
 def presets() -> None:
     """List the configs that ship with distrl."""
-    from distrl.runtime.config import sources
+    from distrl.config import sources
 
     for name, path in sources.presets().items():
         print(f"{name:<22}{path.read_text().splitlines()[0].removeprefix('# ')}")
 
 
 def _rehearsed(given: "Given") -> str:
-    from distrl.runtime.config import yaml_text
-    from distrl.runtime.rehearsal import rehearse
+    from distrl.config import yaml_text
+    from distrl.learner.dry_run import rehearse
 
     with results_only_on_stdout():
         config, parts = rehearse(given)

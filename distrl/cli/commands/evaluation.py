@@ -58,9 +58,9 @@ def evaluate(
     if video:  # pygame draws in memory, and would complain of a missing screen or sound card
         for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
             os.environ.setdefault(name, "dummy")
+    from distrl.agent.policy import load_checkpoint
     from distrl.cli import verdict
-    from distrl.runtime import evaluation
-    from distrl.runtime.policy import load_checkpoint
+    from distrl.evaluation import episodes as evaluation
 
     with (
         results_only_on_stdout(),
@@ -103,9 +103,9 @@ def play(
 ) -> None:
     """Play a game against a run's policy."""
     default_to_one_thread()
+    from distrl.agent.policy import load_checkpoint
     from distrl.cli.play import play
-    from distrl.runtime.evaluation import on_environment
-    from distrl.runtime.policy import load_checkpoint
+    from distrl.evaluation.episodes import on_environment
 
     with on_environment(load_checkpoint(run_dir, "latest"), env) as stored:
         play(stored, -1 if second else 1, simulations)

@@ -21,9 +21,9 @@ def export(
     if out.suffix.lower() != ".onnx":  # keeps a slip from replacing another kind of file
         raise InputError(f"The file to write is '{out}', but its name should end in .onnx.")
     default_to_one_thread()
+    from distrl.agent.policy import load_checkpoint
+    from distrl.checkpoint.atomic import require_writable
     from distrl.core.imports import require_extra
-    from distrl.runtime.policy import load_checkpoint
-    from distrl.runtime.storage.atomic import require_writable
 
     require_writable("The file to write", out)
     require_extra("distrl export", "export", ["onnx", "onnxruntime"])

@@ -25,9 +25,9 @@ def actor(
 ) -> None:
     """Run an actor. The config comes from the learner."""
     default_to_one_thread()
-    from distrl.runtime.actor import run_actor
-    from distrl.runtime.launcher import ActorOptions, run_group
-    from distrl.runtime.signals import Terminated, raise_on_sigterm
+    from distrl.actor.launcher import ActorOptions, run_group
+    from distrl.actor.loop import run_actor
+    from distrl.core.signals import Terminated, raise_on_sigterm
     from distrl.transport.address import Address
     from distrl.transport.keys import ActorKeys
 

@@ -28,9 +28,9 @@ def report(
     path = Path(os.path.expanduser(_DEFAULT_OUT if out is None else out))
     if path.suffix.lower() not in (".html", ".htm") or os.path.isdir(path):
         raise InputError(f"--out is '{path}', but should be a file whose name ends in .html.")
+    from distrl.checkpoint.atomic import write_atomically
     from distrl.report.page import is_report, render
     from distrl.report.runs import read_runs
-    from distrl.runtime.storage.atomic import write_atomically
 
     if out is None and os.path.exists(path) and not is_report(path):
         raise InputError(f"{path} exists, and is no report of distrl's. Name the file to write with --out.")

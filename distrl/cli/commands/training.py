@@ -12,9 +12,9 @@ from distrl.cli.threads import leave_cores_to_torch
 from distrl.core.errors import InputError
 
 if TYPE_CHECKING:
-    from distrl.runtime.config.sources import Given
-    from distrl.runtime.outcome import Run
-    from distrl.runtime.place import Place
+    from distrl.config.sources import Given
+    from distrl.learner.distributed.rank_info import Place
+    from distrl.learner.outcome import Run
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ def learner(arguments: ConfigArguments = None) -> None:
 
 def run_with_display(given: "Given", local_actors: bool, place: "Place | None" = None) -> "Run":
     from distrl.cli.display import live_display
-    from distrl.runtime.outcome import Interrupted
-    from distrl.runtime.place import ONLY
-    from distrl.runtime.training import run_learner
+    from distrl.learner.distributed.rank_info import ONLY
+    from distrl.learner.outcome import Interrupted
+    from distrl.learner.startup import run_learner
 
     place, started = place or ONLY, distrl._IMPORTED_AT
     try:
@@ -53,8 +53,8 @@ def run_with_display(given: "Given", local_actors: bool, place: "Place | None" =
 
 def _learn(arguments: list[str], local_actors: bool) -> None:
     leave_cores_to_torch()
-    from distrl.runtime.config.grid import Grid, plan
-    from distrl.runtime.place import Place
+    from distrl.config.grid import Grid, plan
+    from distrl.learner.distributed.rank_info import Place
 
     place, asked = Place.from_environment(), plan(arguments)
     if isinstance(asked, Grid):

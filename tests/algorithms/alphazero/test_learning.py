@@ -6,11 +6,11 @@ import torch
 from builders import model_and_collector, resolve
 
 from distrl import InputError
+from distrl.agent.policy import Policy
 from distrl.algorithms.alphazero.loss import alphazero_losses
 from distrl.core.interfaces import Hardware
-from distrl.replay.ring import STEP
-from distrl.runtime.model import Model
-from distrl.runtime.policy import Policy
+from distrl.learner.state import Model
+from distrl.replay.buffer import STEP
 
 SMALL = (
     *("algorithm=alphazero", "envs_per_actor=8", "network.hidden=[32]", "alphazero.simulations=8"),

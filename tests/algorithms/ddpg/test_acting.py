@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from builders import model_and_collector
 
-from distrl.runtime.collector import Collector
+from distrl.actor.rollout import Collector
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 

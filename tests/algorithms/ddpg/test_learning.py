@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from builders import model_and_collector
 
-from distrl.runtime.evaluation import evaluate
+from distrl.evaluation.episodes import evaluate
 
 SMALL = ("network.hidden=[32, 32]", "ddpg={batch_size: 64, warmup_steps: 200, tau: 0.1, replay_size: 5000}")
 

@@ -9,12 +9,12 @@ import torch
 from builders import model_and_collector, resolve
 from torch import distributions, nn
 
+from distrl.agent.spec import Blueprint
 from distrl.algorithms.ddpg.loss import squashed_sample
 from distrl.algorithms.ddpg.update import Update
 from distrl.compute.device import computing_on
 from distrl.core.parameters import section
 from distrl.replay.sampler import Transitions
-from distrl.runtime.blueprint import Blueprint
 
 SMALL = ("env=Pendulum-v1", "network.hidden=[16, 8]", "ddpg.batch_size=32", "ddpg.tau=0.1")
 OPTIONS = "ddpg={dropout: 0.2, relu_bias: true, critic_towers: true, critic_weight_norm: true}"

@@ -7,14 +7,14 @@ from builders import model_and_collector, random_fragment, resolve
 from commands import wait_until
 from torch import distributions
 
+from distrl.agent.spec import Blueprint
 from distrl.algorithms.ppo.advantages import advantages
 from distrl.compute import step
 from distrl.compute.native import cache_directory
-from distrl.connectors.rereading import Rereader
+from distrl.connectors.inputs import Rereader
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import section
-from distrl.runtime.blueprint import Blueprint
 
 SMALL = ("envs_per_actor=4", "ppo.rollout_length=16", "ppo.minibatch_size=32", "ppo.epochs=3")
 

@@ -1,0 +1,1 @@
+"""Steps environments with the newest policy, and sends fragments to the learner."""

@@ -1,0 +1,155 @@
+"""The actor: makes one fragment for each credit, for whichever learner answers at an address."""
+
+import logging
+import os
+import random
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from statistics import fmean
+
+import numpy as np
+
+from distrl.actor.launcher import ActorOptions
+from distrl.actor.rollout import Collector
+from distrl.actor.watchdog import Watchdog
+from distrl.checkpoint.progress import RECENT_EPISODES
+from distrl.config.schema import Config
+from distrl.config.sources import Given
+from distrl.config.validation import validate
+from distrl.core.errors import DistrlError
+from distrl.core.fragment import Fragment
+from distrl.core.parameters import Parameters
+from distrl.core.spaces import Spaces
+from distrl.evaluation.episodes import evaluate_in_training
+from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
+from distrl.telemetry.prometheus import Exporter
+from distrl.telemetry.stopwatch import Stopwatch
+from distrl.transport.address import Address
+from distrl.transport.client import LearnerLost, Link, RunOver
+from distrl.transport.compression import find_codec
+from distrl.transport.dialer import Dialer
+from distrl.transport.keys import ActorKeys
+from distrl.transport.messages import READY, Delivery, Failure, Verdict, Welcome, episodes_message
+
+log = logging.getLogger(__name__)
+
+
+_REJOIN_SECONDS = 0.25
+
+
+class ReportedFailure(DistrlError):
+    """A failure that the learner has been told of."""
+
+
+def run_actor(options: ActorOptions, on_delivery: Callable[[], None] = lambda: None) -> None:
+    keys = ActorKeys.read(options.keys) if options.keys else None
+    with closing(Exporter(ACTOR_METRICS, options.metrics_host, options.metrics_port)) as exporter:
+        if exporter.url:
+            log.info("Metrics at %s", exporter.url)
+        Actor(Address.parse(options.learner), keys, options.patience, exporter, on_delivery).run()
+
+
+class Actor:
+    def __init__(
+        self,
+        address: Address,
+        keys: ActorKeys | None,
+        patience: float | None,
+        exporter: Exporter,
+        on_delivery: Callable[[], None],
+    ) -> None:
+        self._address, self._keys, self._patience = address, keys, patience
+        self._exporter, self._on_delivery = exporter, on_delivery
+        self._stopwatch = Stopwatch(*ACTOR_PHASES)
+        self._reported_seconds = dict(self._stopwatch.seconds)
+        self._steps = self._episodes = self._bytes_sent = self._bytes_received = 0
+        self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._version: int | None = None
+
+    def run(self) -> None:
+        """Returns when the run is over. Outlasts a learner that dies, and joins the next."""
+        log.info("Waiting for a learner at %s.", self._address)
+        name = f"{socket.gethostname()}, pid {os.getpid()}"
+        try:
+            while True:
+                self._export(None)
+                link, welcome = Dialer(self._address, self._keys, self._patience).join(name)
+                with closing(link):
+                    self._work_for(link, welcome)
+                log.info("Lost the learner at %s. Waiting for it to return.", self._address)
+                time.sleep(_REJOIN_SECONDS)
+        except RunOver:
+            log.info("The run is over.")
+
+    def _work_for(self, link: Link, welcome: Welcome) -> None:
+        """Returns when the link breaks. Environments, parameters and credits all go with it."""
+        try:
+            config = validate(Given(welcome.config, f"The config from {self._address}"))
+            link.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
+            with closing(Watchdog(config.stall_seconds)):
+                self._serve(link, welcome, config)
+        except LearnerLost:
+            self._bytes_sent += link.bytes_sent
+            self._bytes_received += link.bytes_received
+        except DistrlError as error:
+            link.send_last(Failure(str(error)).to_message())
+            raise ReportedFailure(f"Actor {welcome.number}: {error}") from None
+
+    def _serve(self, link: Link, welcome: Welcome, config: Config) -> None:
+        # Environments that draw from the global generators get a seed of their own too.
+        random.seed(welcome.first_seed)
+        np.random.seed(welcome.first_seed)
+        spaces = Spaces.model_validate(welcome.spaces)
+        place = welcome.seat % config.actors / max(config.actors - 1, 1)
+        with closing(Collector(config, spaces, welcome.first_seed, self._stopwatch, place)) as collector:
+            self._stopwatch.lap("wait")  # setting up is no part of the first fragment's pace
+            link.send(READY)
+            log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
+            while True:
+                self._export(link)
+                credit = link.next_credit(newest=not config.deterministic)
+                self._stopwatch.lap("wait")
+                assert link.parameters, "the learner sends parameters before the first credit"
+                collector.load(link.parameters)
+                fragment = collector.collect()
+                self._deliver(link, credit.number, fragment, collector)
+                self._stopwatch.lap("send")
+                if credit.wants_evaluation:
+                    link.send(_verdict(config, spaces, link.parameters).to_message())
+                    self._stopwatch.lap("evaluate")
+
+    def _deliver(self, link: Link, credit: int, fragment: Fragment, collector: Collector) -> None:
+        before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
+        seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
+        info = collector.envs.info
+        for chunk in collector.recorder.chunks() if collector.recorder else ():
+            link.send(episodes_message(chunk))
+        link.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
+        self._version = fragment.version
+        self._steps += fragment.steps
+        self._episodes += len(fragment["episode_return"])
+        self._returns.extend(fragment["episode_return"].tolist())
+        self._on_delivery()
+
+    def _export(self, link: Link | None) -> None:
+        self._exporter.is_ready = link is not None
+        self._exporter.figures = {
+            "actor_env_steps": self._steps,
+            "actor_episodes": self._episodes,
+            "actor_mean_return": fmean(self._returns) if self._returns else None,
+            "actor_policy_version": self._version,
+            "actor_connected": int(link is not None),
+            "actor_received_bytes": self._bytes_received + (link.bytes_received if link else 0),
+            "actor_sent_bytes": self._bytes_sent + (link.bytes_sent if link else 0),
+            **labelled("actor_phase_seconds", self._stopwatch.seconds),
+        }
+
+
+def _verdict(config: Config, spaces: Spaces, parameters: Parameters) -> Verdict:
+    played = evaluate_in_training(config, spaces, parameters)
+    cut_at = played.max_steps if played.capped_episodes else 0
+    tally = played.match.tally() if played.match else None
+    return Verdict(parameters.version, played.mean_return, cut_at, tally)

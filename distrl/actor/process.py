@@ -1,0 +1,58 @@
+"""`python -m distrl.actor.process OPTIONS`: one of a `Launcher`'s actors."""
+
+import gc
+import json
+import logging
+import os
+import sys
+import time
+
+from distrl.actor.launcher import NO_LEARNER, SOUND_AFTER_SECONDS, ActorOptions
+from distrl.actor.loop import ReportedFailure, run_actor
+from distrl.core.errors import DistrlError, InputError
+from distrl.core.processes import exit_with_parent, inherited
+from distrl.core.signals import Terminated, raise_on_sigterm
+from distrl.envs.recipe import Recipe, using
+
+
+class _Proof:
+    """Tells the launcher, by one byte in a pipe, that this actor has worked for a while."""
+
+    def __init__(self, pipe: int) -> None:
+        self._pipe: int | None = pipe
+        self._first_at: float | None = None
+
+    def note_delivery(self) -> None:
+        self._first_at = self._first_at or time.monotonic()
+        if self._pipe is not None and time.monotonic() - self._first_at >= SOUND_AFTER_SECONDS:
+            os.write(self._pipe, b"1")
+            self._pipe = None
+
+
+def _receive(name: str, handle: int, size: int) -> Recipe:
+    with open(inherited(handle), "rb") as pipe:
+        return Recipe.received(name, pipe.read(size))
+
+
+def main(options: ActorOptions, quiet: bool, proofs: int, parcel: tuple[str, int, int] | None) -> None:
+    exit_with_parent()
+    if not quiet:
+        logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        raise_on_sigterm()
+        with using(_receive(*parcel) if parcel else None):
+            run_actor(options, _Proof(inherited(proofs)).note_delivery)
+    except Terminated as stopped:
+        sys.exit(stopped.exit_status)
+    except DistrlError as error:
+        is_reported = isinstance(error, ReportedFailure)
+        if not (quiet and is_reported):
+            print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status if is_reported or isinstance(error, InputError) else NO_LEARNER)
+    finally:
+        gc.freeze()  # spares the interpreter a last walk over everything imported
+
+
+if __name__ == "__main__":
+    fields, *rest = json.loads(sys.argv[1])
+    main(ActorOptions(*fields), *rest)

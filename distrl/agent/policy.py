@@ -1,0 +1,254 @@
+"""A trained policy, for use outside training."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distrl.agent.loading import load_acting
+from distrl.agent.search.policy import Adviser, require_simulations
+from distrl.agent.spec import Blueprint
+from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.file import Checkpoint
+from distrl.connectors.window import Window
+from distrl.core.errors import InputError, suggest
+from distrl.core.faults import blame_environment
+from distrl.core.interfaces import Searching
+from distrl.core.kernels import require_numba
+from distrl.core.specs import ALL, MASK, UNMASKED, Array, Arrays, Index
+from distrl.envs.masks import find_mask
+from distrl.envs.results import StepError, scalars
+from distrl.envs.spaces import unbatched
+
+log = logging.getLogger(__name__)
+
+
+class Policy:
+    """Raw observations in, the environment's actions out. The connectors learn nothing here."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, stochastic: bool, seed: int | None, env_may_differ: bool = True
+    ) -> None:
+        spaces = checkpoint.spaces
+        rng = np.random.default_rng(seed)
+        parts, acting = load_acting(checkpoint, spaces.slots_per_env, rng)
+        self._parts, self._acting = parts, acting
+        self.connectors, self.action_connectors = parts.connectors, parts.action_connectors
+        self._config, self._is_stochastic = checkpoint.config, stochastic
+        self._checkpoint = replace(checkpoint, learning={})
+        self._adviser: Adviser | None = None
+        if isinstance(acting, Searching):
+            self._adviser = Adviser(checkpoint, parts, acting, rng, env_may_differ)
+        self._choose = acting.explore if stochastic else acting.exploit
+        self._slots = {name: slot for slot, name in enumerate(spaces.agents)}
+        self._has_acted = np.zeros(parts.slots, bool)
+        self._has_warned = False
+        self._open_window()
+
+    def reset(self, agent: Any = None) -> None:
+        """Call at the start of each episode. With `agent`, only that agent starts again."""
+        self._forget(ALL if agent is None else np.array([self._slot(agent)]))
+        if self._adviser:
+            self._adviser.reset()
+
+    def search(
+        self,
+        env: Any,
+        observation: Any = None,
+        info: Any = None,
+        *,
+        reward: Any = None,
+        simulations: int | None = None,
+    ) -> Any:
+        """The action that a tree search finds from the environment's present state, which it leaves alone.
+
+        `observation`, `info` and `reward` are what its last step or reset returned; a game needs none of
+        them. `simulations` are by default as many as in training.
+        """
+        if self._adviser is None:
+            raise InputError(
+                f"A policy trained with {self._config.algorithm} cannot search. Use policy.act, or train "
+                "with algorithm=alphazero."
+            )
+        if simulations is not None:
+            require_simulations(simulations)
+        if simulations != 0:
+            require_numba()
+        if self._stored is not self.connectors.stored:
+            self._open_window()
+        with blame_environment(self._config.env):
+            action = self._adviser.advise(env, observation, info, reward, simulations, self._is_stochastic)
+        sent = self.action_connectors.action(action)
+        self._note_advice(env, observation, info, action, sent)
+        return next(iter(unbatched(sent)))
+
+    def close(self) -> None:
+        """Closes the second instance of the environment that `search` may have opened."""
+        if self._adviser:
+            self._adviser.close()
+
+    def act(
+        self,
+        observation: Any,
+        info: Any = None,
+        *,
+        reward: Any = None,
+        action_mask: Any = None,
+        agent: Any = None,
+    ) -> Any:
+        """The action for one observation, as the action space holds it.
+
+        `info` and `reward` are what came with the observation; they matter to a policy that takes its mask
+        from the info, or has a view of rewards. `action_mask` stands in for the environment's own.
+
+        With several agents, give either one `agent`'s values, or dicts by agent as PettingZoo has them. The
+        result is then a dict too, and an agent that is left out has ended its episode.
+        """
+        if self._stored is not self.connectors.stored:
+            self._open_window()
+        given = observation, info, reward, action_mask
+        if agent is not None or not self._is_by_agent(observation):
+            if agent is None and len(self._slots) > 1 and self._parts.remembers(self._window):
+                raise InputError(
+                    "The policy remembers each agent's episode. Call policy.act(observation, agent=name), or "
+                    "give it a dict of observations by agent."
+                )
+            slots = np.array([0 if agent is None else self._slot(agent)])
+            return self._act(slots, *([one] for one in given))[0]
+        slots = np.array([self._slot(name) for name in observation], int)
+        self._forget(np.setdiff1d(np.arange(len(self._slots)), slots))
+        if not all(isinstance(one, Mapping | None) for one in given):
+            raise InputError("With observations by agent, give info, reward and action_mask by agent too.")
+        columns = ([(one or {}).get(name) for name in observation] for one in given)
+        return dict(zip(observation, self._act(slots, *columns), strict=True)) if observation else {}
+
+    def _as_checkpoint(self) -> Checkpoint:
+        """With the connectors as they are now."""
+        config, trained = self._config, Blueprint(self._config, self._checkpoint.spaces, 1)
+        edited: dict[str, Any] = {
+            name: listed
+            for name in ("connectors", "action_connectors")
+            if (listed := getattr(self, name).to_config()) != getattr(trained, name).to_config()
+        }
+        if "connectors" in edited:
+            edited["normalize_observations"] = False  # the list has each normaliser that is still there
+        return replace(
+            self._checkpoint, config=config.model_copy(update=edited), statistics=self._parts.statistics()
+        )
+
+    def _act(self, slots: Array, *given: Sequence[Any]) -> list[Any]:
+        observations, infos, rewards, masks = given
+        try:
+            obs = self._parts.reader.observations.listed(observations)
+            mask = self._mask(observations, infos, masks)
+            self._note_outcomes(slots, infos, rewards)
+        except StepError as error:
+            raise InputError(f"The policy cannot act: {error}.") from None
+        inputs = self._window.inputs(self.connectors.record(obs, slots), slots) | mask
+        chosen = self._choose(inputs)
+        self._window.note(chosen | mask | {"valid": True}, slots)
+        self._has_acted[slots] = True
+        sent = self.action_connectors.action(chosen["action"], slots)
+        self._note_choice(slots, obs, inputs, chosen, sent)
+        return list(unbatched(sent))
+
+    def _note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: Any) -> None:
+        """For a subclass that records."""
+
+    def _note_advice(self, env: Any, observation: Any, info: Any, action: Array, sent: Any) -> None:
+        """The same for a search."""
+
+    def _mask(self, observations: Sequence[Any], infos: Sequence[Any], masks: Sequence[Any]) -> Arrays:
+        reader = self._parts.reader
+        if reader.masks is None:
+            if any(mask is not None for mask in masks):
+                raise StepError("it was trained without masks, so it takes no action_mask")
+            return {}
+        found, source, unmasked = list(masks), reader.mask_source, np.zeros(len(masks), bool)
+        for index, (observation, info) in enumerate(zip(observations, infos, strict=True)):
+            if not isinstance(info, Mapping | None):
+                raise StepError("info should be a dict; pass a mask alone as action_mask=mask")
+            if found[index] is None and (source == "observation" or (source == "info" and info is not None)):
+                found[index] = find_mask(source, None, observation, info)
+            elif found[index] is None:
+                found[index], unmasked[index] = np.ones(reader.masks.size, bool), True
+                self._warn_of_missing_mask(source)
+        return {MASK: reader.masks.listed(found), UNMASKED: unmasked}
+
+    def _warn_of_missing_mask(self, source: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            call = "info" if source == "info" else "action_mask=env.unwrapped.action_masks()"
+            log.warning(
+                "This policy was trained with masks. Without one it guesses which actions are legal; to be "
+                "sure, call policy.act(observation, %s).",
+                call,
+            )
+
+    def _note_outcomes(self, slots: Array, infos: Sequence[Any], rewards: Sequence[Any]) -> None:
+        """Completes the last step of each episode that is under way."""
+        (running,) = self._has_acted[slots].nonzero()
+        if not (self._window.has_past and len(running)):
+            return
+        infos, rewards = ([column[index] for index in running.tolist()] for column in (infos, rewards))
+        outcome = {}
+        if "reward" in self._window.noted:
+            if any(reward is None for reward in rewards):
+                raise StepError("it has a view of rewards; call policy.act(observation, reward=reward)")
+            outcome["reward"] = scalars(rewards, "a reward")
+        if self._window.noted.intersection(self._parts.signal_keys):
+            if any(info is None for info in infos):
+                raise StepError("it has a view of a reward signal; call policy.act(observation, info)")
+            outcome |= self._parts.reader.listed_signals(infos)
+        self._window.note(outcome, slots[running])
+        self._window.advance(slots[running])
+
+    def _open_window(self) -> None:
+        views = self._parts.current_views()
+        trained, now = (one.inputs.acting for one in (self._parts.views, views))
+        if {name: one.shape for name, one in trained.items()} != {
+            name: one.shape for name, one in now.items()
+        }:
+            trained_on, found = (
+                ", ".join(f"{name} {one}" for name, one in side.items()) for side in (trained, now)
+            )
+            raise InputError(f"The edited connectors give {found}, but the network takes {trained_on}.")
+        self._window = Window(views, self.connectors, self._parts.slots)
+        self._stored = self.connectors.stored
+        self._forget(ALL)
+
+    def _forget(self, slots: Index) -> None:
+        self._has_acted[slots] = False
+        for part in (self._window, self.connectors, self.action_connectors):
+            part.clear(slots)
+
+    def _is_by_agent(self, observation: Any) -> bool:
+        if not (self._slots and isinstance(observation, Mapping)):
+            return False
+        return not observation or any(str(key) in self._slots for key in observation)
+
+    def _slot(self, agent: Any) -> int:
+        if str(agent) not in self._slots:
+            known = f"Its agents are: {', '.join(self._slots)}." if self._slots else "It has only one."
+            raise InputError(
+                f"The policy knows no agent {agent!r}.{suggest(str(agent), self._slots)} {known}"
+            )
+        return self._slots[str(agent)]
+
+
+def load_checkpoint(run_dir: str | os.PathLike[str], which: str) -> Checkpoint:
+    directory = RunDirectory(run_dir)
+    if which == "latest":
+        return directory.latest()
+    if which != "best":
+        raise InputError(f"checkpoint is '{which}', but should be latest or best.")
+    if best := directory.best():
+        return best
+    if directory.latest().spaces.is_game:
+        raise InputError(
+            f"{directory.path} holds self-play, where no return marks a best checkpoint. Use latest."
+        )
+    raise InputError(f"{directory.path} has no best checkpoint, which needs a finished episode. Use latest.")

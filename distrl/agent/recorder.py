@@ -1,0 +1,179 @@
+"""Gathers the steps of many environments or agents into whole episodes, with their probabilities."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from distrl.agent.spec import Blueprint
+from distrl.config.schema import Config
+from distrl.core.action_values import ActionValues
+from distrl.core.distribution import DRAW
+from distrl.core.errors import InputError
+from distrl.core.interfaces import Acting
+from distrl.core.parameters import prefixed, section
+from distrl.core.spaces import Spaces
+from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
+from distrl.offline.datasets.chunks import NO_SEED, ChunkSpec
+
+log = logging.getLogger(__name__)
+
+MAX_EPISODE_BYTES = 256 << 20
+_VALUES_AT_ONCE = 1 << 22
+
+
+def chunk_spec(config: Config, spaces: Spaces, parts: Blueprint) -> ChunkSpec:
+    require_one_sided(config, spaces, "Its episodes cannot be recorded")
+    number, action = ArraySpec((), "float64"), ArraySpec((len(ActionValues(spaces.action)),), "float64")
+    columns = {name: column.spec for name, column in parts.reader.columns.items()} | {"action": action}
+    columns |= dict.fromkeys(
+        ("log_prob", "reward", *(f"reward/{key}" for key in parts.signal_keys.values())), number
+    )
+    if parts.reader.masks:
+        columns[MASK] = ArraySpec((parts.reader.masks.size,), "bool")
+    if config.action_connectors:
+        columns["choice"] = action
+    return ChunkSpec(spaces=spaces, columns=columns, action_connectors=own_action_connectors(config))
+
+
+def own_action_connectors(config: Config) -> list[Any]:
+    """Two policies with the same list mean the same by a choice."""
+    if not config.action_connectors:
+        return []
+    return [*config.action_connectors, {"rescale_actions": config.rescale_actions}]
+
+
+def require_one_sided(config: Config, spaces: Spaces, refusal: str) -> None:
+    if spaces.is_game:
+        raise InputError(
+            f"'{config.env}' is a game, where a policy's value depends on its opponent. {refusal}; "
+            "measure it with `distrl eval --opponent`."
+        )
+
+
+class Recorder:
+    """For each step call `note_choice`, then `note_outcome` for the same slots.
+
+    Probabilities are worked out for many steps at once, so call `chunks` before the policy's weights change.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        spaces: Spaces,
+        parts: Blueprint,
+        acting: Acting,
+        log_prob: float | None,
+        every: int = 1,
+    ) -> None:
+        """Every action has the given `log_prob`, or with None is drawn by `acting.explore`. One in `every`
+        episodes is kept.
+        """
+        self.spec = chunk_spec(config, spaces, parts)
+        self._acting, self._log_prob = acting, log_prob
+        self._values = ActionValues(spaces.action, config.rescale_actions)
+        self._signal_keys = parts.signal_keys
+        self._steps: list[Arrays] = []  # in the order of time, each [slot, ...]
+        self._finals: list[deque[Arrays]] = [deque() for _ in range(parts.slots)]
+        self._open: list[list[Arrays]] = [[] for _ in range(parts.slots)]  # pieces of unfinished episodes
+        self._ended: list[Arrays] = []
+        self._lengths = np.zeros(parts.slots, np.int64)
+        self._every, self._numbers = every, np.arange(parts.slots)  # staggered among the slots
+        self._most_steps = MAX_EPISODE_BYTES // sum(spec.nbytes for spec in self.spec.columns.values())
+        input_size = parts.slots * sum(one.size for one in parts.views.inputs.acting.values())
+        self._steps_at_once = min(_VALUES_AT_ONCE // input_size + 1, 1024)
+
+    def note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: object) -> None:
+        """`obs` is raw, and `sent` is what the environment gets."""
+        step = obs | {"slot": slots, DRAW: chosen.get(DRAW, chosen["action"])}
+        if self._log_prob is None:
+            step |= prefixed("input", inputs)
+        if MASK in inputs:
+            step[MASK] = inputs[MASK]
+        if self.spec.action_connectors:
+            step["action"] = flat_actions(sent)
+        self._steps.append(step)
+
+    def note_outcome(self, outcome: Mapping[str, Any], final_obs: Arrays | None) -> None:
+        """`outcome` has a fragment's columns, and `final_obs` a row for each episode that has ended."""
+        step = self._steps[-1]
+        step["ended"] = np.logical_or(outcome["terminated"], outcome["truncated"])
+        step["reward"] = np.array(outcome["reward"], float)
+        step |= {f"reward/{key}": outcome[name] for name, key in self._signal_keys.items()}
+        if final_obs:
+            finals = {f"final_{name}": one for name, one in final_obs.items()}
+            finals["terminated"] = np.array(outcome["terminated"], bool)[step["ended"]]
+            for row, slot in enumerate(step["slot"][step["ended"]].tolist()):
+                self._finals[slot].append(take(finals, slice(row, row + 1)))
+        if (valid := outcome.get("valid", True)) is not True and not valid.all():
+            self._steps[-1] = take(step, valid)
+        if len(self._steps) == self._steps_at_once:
+            self._sort_steps()
+
+    def chunks(self, seed: int = NO_SEED) -> list[Arrays]:
+        """The episodes that have ended since the last call."""
+        self._sort_steps()
+        groups: list[list[Arrays]] = []
+        room = 0
+        for episode in self._ended:
+            if (room := room - len(episode["reward"])) < 0:
+                groups.append([])
+                room = self._most_steps - len(episode["reward"])
+            groups[-1].append(episode)
+        self._ended = []
+        return [_joined(group) | {"seed": np.full(len(group), seed)} for group in groups]
+
+    def _sort_steps(self) -> None:
+        noted, self._steps = [step for step in self._steps if len(step["slot"])], []
+        if not noted:
+            return
+        steps = self._with_actions(_joined(noted))
+        order = steps["slot"].argsort(kind="stable")
+        slots, ended = steps["slot"][order], steps["ended"][order]
+        ends = (np.flatnonzero(ended | (np.diff(slots, append=-1) != 0)) + 1).tolist()
+        for start, end in itertools.pairwise([0, *ends]):
+            slot, rows = slots[start], order[start:end]
+            self._lengths[slot] += end - start
+            if self._numbers[slot] % self._every == 0 and self._lengths[slot] <= self._most_steps:
+                self._open[slot].append({name: steps[name][rows] for name in self.spec.columns})
+            if ended[end - 1]:
+                self._close(slot)
+
+    def _with_actions(self, steps: Arrays) -> Arrays:
+        drawn = steps[DRAW].reshape(len(steps[DRAW]), -1)
+        values, found = self._values.from_policy(drawn), None
+        if self._log_prob is None:
+            distribution, _ = self._acting.retrace(section("input", steps), drawn)
+            found = self._values.log_prob(distribution, values)
+        fixed = np.full(len(drawn), np.nan if self._log_prob is None else self._log_prob)
+        return {"action": values, "choice": values, "log_prob": fixed if found is None else found} | steps
+
+    def _close(self, slot: int) -> None:
+        pieces, final, length = self._open[slot], self._finals[slot].popleft(), self._lengths[slot]
+        self._open[slot], self._lengths[slot] = [], 0
+        self._numbers[slot] += 1
+        if length > self._most_steps:
+            log.warning("An episode of %d steps is not recorded: the limit is %d.", length, self._most_steps)
+        elif pieces:
+            self._ended.append(_joined(pieces) | final | {"length": np.array([length])})
+
+
+def flat_actions(actions: object) -> Array:
+    """What action connectors give, as `ActionValues` rows."""
+    if isinstance(actions, dict | tuple):
+        return np.hstack(
+            [flat_actions(one) for one in (actions.values() if isinstance(actions, dict) else actions)]
+        )
+    values = np.asarray(actions, float)
+    return values.reshape(len(values), -1)
+
+
+def _joined(pieces: list[Arrays]) -> Arrays:
+    return (
+        pieces[0]
+        if len(pieces) == 1
+        else {name: np.concatenate([one[name] for one in pieces]) for name in pieces[0]}
+    )

@@ -1,0 +1,207 @@
+"""Fills in what the user left out, from the environment, the machine and the run being resumed."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+from dataclasses import replace
+
+from distrl.agent.defaults import suited_defaults
+from distrl.agent.search.trial import try_search
+from distrl.agent.spec import Blueprint
+from distrl.algorithms import ALGORITHMS
+from distrl.config.lineage import kept_keys, origin_on_resuming
+from distrl.config.schema import Config, experiment_keys, naming_keys
+from distrl.config.sources import Given, Tree, flattened, merged
+from distrl.config.validation import validate
+from distrl.core.cores import usable_cores
+from distrl.core.errors import InputError
+from distrl.core.imports import require_extra
+from distrl.core.spaces import Spaces
+from distrl.core.specs import MASK
+from distrl.envs.probe import probe
+from distrl.envs.recipe import MAIN, find_recipe
+from distrl.envs.source import EnvSource
+from distrl.networks.shapes import dense_weights
+from distrl.transport.address import Address
+from distrl.transport.compression import find_codec
+from distrl.transport.keys import LearnerKeys
+from distrl.transport.wire import MAX_ARRAY_BYTES
+
+MAX_BATCH_BYTES = 8 << 30
+MAX_NETWORK_WEIGHTS = 200_000_000
+_SEARCH = "alphazero"
+
+
+class Request:
+    """What a user asked for, checked as far as it can be before anything starts."""
+
+    def __init__(self, given: Given, least_actors: int = 1) -> None:
+        self._least_actors = 1 << (least_actors - 1).bit_length()
+        # Only search can play a game, so a game need not name the algorithm, even beside its keys.
+        is_implied = "algorithm" not in given.keys and ALGORITHMS[_SEARCH].section in given.keys
+        asked = validate(_with_search(given) if is_implied else given)
+        _require_guarded(asked)
+        with contextlib.chdir(os.getcwd()):  # an environment that changes directory must not move run_dir
+            self._probe = probe(
+                EnvSource(asked.env, asked.env_args), asked.action_mask if MASK in given.keys else None
+            )
+        self.spaces = self._probe.spaces
+        if self.spaces.is_game and not ALGORITHMS[asked.algorithm].searches:
+            _require_no_other_algorithm(given, asked)
+        self._given = given = _with_search(given) if self.spaces.is_game else given
+        self._asked = asked = validate(given)
+        self.run_dir = (
+            os.path.expanduser(asked.run_dir) if "run_dir" in given.keys else _default_run_dir(asked)
+        )
+        self._algorithm = ALGORITHMS[asked.algorithm]
+        self._name = self._algorithm.section
+        self._vectorize = asked.vectorize and self._probe.has_vector_form and not self._algorithm.searches
+        self._deterministic = asked.deterministic
+        self.new_run = self._resolve({}, None, {})
+        _require_installed(asked)
+        if asked.eval_opponent and not self.spaces.is_game:
+            raise InputError(f"env '{asked.env}' is not a game of two players. Remove eval_opponent.")
+        if self._algorithm.searches:
+            with contextlib.chdir(os.getcwd()):
+                try_search(self.new_run, self.spaces)
+
+    def resumed(self, stored: Config, stored_spaces: Spaces) -> Config:
+        """Refuses a config that is another experiment than the `stored` one."""
+        inherited = {}
+        if stored.algorithm == self._asked.algorithm:
+            names = self._algorithm.derived(stored.algorithm_settings, 1)
+            inherited = {name: getattr(stored.algorithm_settings, name) for name in names}
+        if stored.env.startswith(MAIN) and not self._asked.env.startswith(MAIN):  # it has moved to a module
+            stored = stored.model_copy(update={"env": self._asked.env})
+        kept = kept_keys(stored) if stored.init_from and stored.algorithm == self._asked.algorithm else {}
+        config = self._resolve(inherited, stored if stored.env == self._asked.env else None, kept)
+        before, now = (experiment_keys(flattened(one.plain())) for one in (stored, config))
+        changes = [
+            f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
+            for key in before | now
+            if before.get(key) != now.get(key)
+        ]
+        if not changes and not stored_spaces.fit(self.spaces):
+            changes = [f"the environment's spaces have changed: it had {stored_spaces}, now {self.spaces}"]
+        if changes:
+            raise InputError(
+                f"{self.run_dir} holds a different experiment: {'; '.join(changes)}. Choose another run_dir, "
+                f"or resume that one with `distrl train {os.path.join(self.run_dir, 'config.yaml')}`."
+            )
+        return config.model_copy(update={"init_from": origin_on_resuming(config, stored)})
+
+    def following(self, old: Config) -> Config:
+        """For a new run that starts from the weights of the `old` one, which has the same algorithm."""
+        can_keep_mask = old.action_mask in ("none", *self._probe.mask_sources)
+        return self._resolve({}, old if can_keep_mask else None, kept_keys(old))
+
+    def _resolve(self, inherited: Tree, stored: Config | None, kept: Tree) -> Config:
+        """`kept` keys count as the user's, unless they set them."""
+        sections = (self._name, "network")
+        asked = {
+            key: value for key, value in self._given.keys.items() if value is not None or key not in sections
+        }
+        asked = merged(kept, asked)
+        suited = suited_defaults(self._validate(asked) if kept else self._asked, self._probe, stored)
+        keys: Tree = merged(merged(suited, {self._name: inherited}), asked) | {
+            "run_dir": self.run_dir,
+            "vectorize": self._vectorize,
+        }
+        config = self._validate(keys)
+        slots = self.spaces.slots_per_env
+        total_envs = math.ceil(self._algorithm.total_envs(config.algorithm_settings) / slots)
+        actors = config.actors if "actors" in keys else self._default_actors()
+        if "actors" not in keys and (slots > 1 or self._algorithm.is_learner_bound):
+            actors = math.gcd(actors, total_envs)
+        envs = config.envs_per_actor if "envs_per_actor" in keys else math.ceil(total_envs / actors)
+        derived = self._algorithm.derived(config.algorithm_settings, actors * envs * slots)
+        left_out = {name: value for name, value in derived.items() if keys[self._name].get(name) is None}
+        config = self._validate(
+            merged(keys, {"actors": actors, "envs_per_actor": envs, self._name: left_out})
+        )
+        _require_within_limits(config, self.spaces)
+        return config
+
+    def _validate(self, keys: Tree) -> Config:
+        return validate(replace(self._given, keys=keys))
+
+    def _default_actors(self) -> int:
+        """A power of two divides the default number of environments, so the batch is the same everywhere.
+
+        A vector form is quickest in one piece, and a run that must repeat cannot depend on the machine.
+        """
+        if self._vectorize or self._deterministic:
+            return self._least_actors
+        return max(min(8, 1 << (usable_cores().bit_length() - 1)), self._least_actors)
+
+
+def _with_search(given: Given) -> Given:
+    return replace(given, keys={**given.keys, "algorithm": _SEARCH})
+
+
+def _require_no_other_algorithm(given: Given, asked: Config) -> None:
+    if given.keys.keys() & {"algorithm", ALGORITHMS[asked.algorithm].section}:
+        raise InputError(
+            f"env '{asked.env}' is a game of two players, which {asked.algorithm} cannot learn. Set "
+            f"algorithm={_SEARCH}."
+        )
+
+
+def _default_run_dir(asked: Config) -> str:
+    """The same command finds its run again, and another experiment gets a directory of its own."""
+    chosen = naming_keys(flattened(asked.model_dump(mode="json", exclude_unset=True)))
+    env = asked.env
+    if recipe := find_recipe(env):
+        chosen["env"], env = recipe.fingerprint, env.removeprefix(MAIN).strip("<>")
+    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
+    env, algorithm = (re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60] for name in (env, asked.algorithm))
+    return os.path.join("runs", f"{env}-{algorithm}-{digest}")
+
+
+def _require_guarded(config: Config) -> None:
+    if config.keys:
+        LearnerKeys.read(config.keys)
+    elif config.listen and not config.insecure and not Address.parse(config.listen).is_loopback:
+        raise InputError(
+            f"listen is {config.listen}, where whoever reaches the port could join the run. Make keys with "
+            "`distrl keygen DIR` and set keys=DIR, or on a network that you trust set insecure=true."
+        )
+
+
+def _require_installed(config: Config) -> None:
+    find_codec(config.compression)
+    if config.tensorboard:
+        require_extra("tensorboard=true", "tensorboard", ["tensorboard"])
+    if config.device not in ("auto", "cpu"):
+        from distrl.compute.device import choose_device  # imports torch, which is slow
+
+        choose_device(config.device)
+
+
+def _require_within_limits(config: Config, spaces: Spaces) -> None:
+    parts = Blueprint(config, spaces, 1)  # one slot, so that nothing large is allocated before the check
+    slots, demand = config.envs_per_actor * spaces.slots_per_env, parts.algorithm.demand()
+    fragment_bytes = slots * sum(spec.nbytes for spec in parts.fragment_spec.step_arrays().values())
+    seen_bytes = (
+        slots * demand.fragment_length * sum(one.spec.nbytes for one in parts.views.inputs.training.values())
+    )
+    batch_bytes = max(fragment_bytes, seen_bytes) * demand.fragments
+    for what, size, limit in (
+        ("fragment", fragment_bytes, MAX_ARRAY_BYTES),
+        ("batch", batch_bytes, MAX_BATCH_BYTES),
+    ):
+        if size > limit:
+            raise InputError(
+                f"A {what} would take {size / 2**30:,.1f} GiB; the limit is {limit >> 30} GiB. Lower "
+                f"envs_per_actor, or the rollout length or batch size under {parts.algorithm.section}."
+            )
+    if (
+        weights := dense_weights(config.network, parts.views.inputs.acting, spaces.layout.size)
+    ) > MAX_NETWORK_WEIGHTS:
+        raise InputError(
+            f"The network would have {weights:,} weights; the limit is {MAX_NETWORK_WEIGHTS:,}. Lower "
+            "network.hidden, or the size of the observation."
+        )

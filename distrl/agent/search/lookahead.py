@@ -1,0 +1,65 @@
+"""A simulator behind a run's connectors, so that a search sees imagined steps as a policy sees real ones."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from distrl.agent.spec import Blueprint
+from distrl.core.errors import InputError
+from distrl.core.search import Reached
+from distrl.core.specs import Array, Arrays
+from distrl.envs.games.game import Game, GameSimulator
+from distrl.envs.restoring.simulator import RestoringSimulator
+from distrl.envs.restoring.snapshots import ONLOOKERS, Snapshots, layers
+
+
+class Lookahead:
+    """A `Simulator` for environments like `env`. A game makes no use of `snapshots`."""
+
+    def __init__(self, parts: Blueprint, snapshots: Snapshots, env: Any, rng: np.random.Generator) -> None:
+        self._parts = parts
+        self._raw: GameSimulator | RestoringSimulator
+        if isinstance(env.unwrapped, Game):
+            self._raw = require_bare_game(env).simulator()
+        else:
+            self._raw = RestoringSimulator(snapshots, parts.reader, rng)
+
+    @property
+    def is_random(self) -> bool:
+        return self._raw.is_random
+
+    def reserve(self, places: int) -> None:
+        self._raw.reserve(places)
+
+    def begin(self, envs: Sequence[Any], places: Array) -> AbstractContextManager[Array]:
+        return self._raw.begin(envs, places)
+
+    def step(self, sources: Array, actions: Array, targets: Array) -> Reached:
+        obs, *rest = self._raw.step(sources, self._parts.action_connectors.action(actions), targets)
+        return Reached(self._parts.connectors.observation(obs), *rest)  # type: ignore[arg-type]
+
+    def foresaw(self, places: Array, obs: Arrays, mask: Array | None) -> Array:
+        """`obs` have not been through the connectors."""
+        return self._raw.foresaw(places, obs, mask)
+
+    def observation(self, env: Any) -> Any:
+        """A real environment's present one as it gives it, or None if there is no way to ask for it."""
+        if isinstance(self._raw, RestoringSimulator):
+            return self._raw.observation(env)
+        return env.unwrapped.observe()
+
+    def close(self) -> None:
+        if isinstance(self._raw, RestoringSimulator):
+            self._raw.close()
+
+
+def require_bare_game(env: Any) -> Game:
+    *wrappers, game = layers(env)
+    assert isinstance(game, Game)
+    if changing := [type(one).__name__ for one in wrappers if not isinstance(one, ONLOOKERS)]:
+        raise InputError(
+            f"Search plays a game by its own rules, and would miss the wrapper {changing[0]}. Remove it."
+        )
+    return game

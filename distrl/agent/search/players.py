@@ -1,0 +1,122 @@
+"""Those who can take a seat in a game."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from distrl.agent.loading import load_acting
+from distrl.agent.search.lookahead import Lookahead, require_bare_game
+from distrl.agent.search.policy import inputs_of
+from distrl.checkpoint.directory import checkpoint_at
+from distrl.checkpoint.file import Checkpoint
+from distrl.core.errors import InputError
+from distrl.core.interfaces import Searching
+from distrl.core.search import random_legal
+from distrl.core.specs import MASK, Array
+from distrl.envs.games.game import Game
+from distrl.envs.restoring.snapshots import Snapshots
+from distrl.envs.source import EnvSource
+from distrl.envs.spaces import describe_env
+from distrl.exploration.search.settings import MAX_SIMULATIONS, SearchSettings
+
+Player = Callable[[Sequence[Game]], Array]  # a move for each of the games
+Opponent = Checkpoint | int  # or the simulations of a rollout search; none of those is random play
+
+_ROLLOUT_SIMULATIONS = 1000
+_ROLLOUT_PUCT_WEIGHT = 2.5  # its priors are even, so it needs more of a push to explore
+
+
+def open_game(checkpoint: Checkpoint) -> Game:
+    config = checkpoint.config
+    game = require_bare_game(EnvSource(config.env, config.env_args).single())
+    if not checkpoint.spaces.fit(spaces := describe_env(game)):
+        raise InputError(
+            f"The game '{config.env}' has changed since training: it had {checkpoint.spaces}, now {spaces}. "
+            "Install the version that the policy was trained on."
+        )
+    return game
+
+
+def find_opponent(name: str, game: Game) -> Opponent:
+    """`random`, `rollout`, `rollout:SIMULATIONS`, a run's directory or a checkpoint's file."""
+    if name == "random":
+        return 0
+    if found := re.fullmatch(r"rollout(?::([0-9]{1,9}))?", name):
+        if not 0 < (simulations := int(found[1] or _ROLLOUT_SIMULATIONS)) <= MAX_SIMULATIONS:
+            raise InputError(f"The opponent '{name}' should have from 1 to {MAX_SIMULATIONS:,} simulations.")
+        return simulations
+    if not os.path.exists(os.path.expanduser(name)):
+        raise InputError(
+            f"The opponent is '{name}', but should be random, rollout, rollout:SIMULATIONS, a run's "
+            "directory or a checkpoint's file."
+        )
+    other = checkpoint_at(name)
+    title = open_game(other).title if other.spaces.is_game else other.config.env
+    if title != game.title:
+        raise InputError(
+            f"The opponent in {name} plays {title}, not {game.title}. Choose a run of the same game."
+        )
+    return other
+
+
+def random_player(rng: np.random.Generator) -> Player:
+    return lambda games: random_legal(_legal(games), rng)
+
+
+def rollout_player(game: Game, most_games: int, simulations: int, rng: np.random.Generator) -> Player:
+    """A search that knows nothing: its priors are even, and a leaf is worth one game of random moves."""
+    from distrl.exploration.search.search import Search  # imports numba, which is slow
+    from distrl.exploration.search.walks import Leaves
+
+    settings = SearchSettings(
+        search="puct", simulations=simulations, reuse_subtree=False, puct_weight=_ROLLOUT_PUCT_WEIGHT
+    )
+    search, simulator = Search(settings, most_games, game.actions, 1.0, is_bounded=True), game.simulator()
+    simulator.reserve(search.places)
+
+    def judged(places: Array, legal: Array, reward: Array, side: Array) -> Leaves:
+        logits = np.asarray(1e-3 * rng.random(legal.shape), np.float32)  # settles ties
+        return Leaves(logits, legal, simulator.play_out(places, rng) * side, reward, side)
+
+    def grow(sources: Array, actions: Array, targets: Array) -> Leaves:
+        _, legal, reward, side = simulator.step(sources, actions, targets)
+        assert legal is not None
+        return judged(targets, legal, reward, side)
+
+    def play(games: Sequence[Game]) -> Array:
+        with simulator.begin(games, places := search.roots(len(games))) as side:
+            roots = judged(places, _legal(games), np.zeros(len(games)), side)
+            return search.run(roots, grow, lambda: False, None).best
+
+    return play
+
+
+def trained_player(
+    checkpoint: Checkpoint,
+    game: Game,
+    most_games: int,
+    simulations: int | None,
+    explores: bool,
+    rng: np.random.Generator,
+) -> Player:
+    """With no `simulations` it has as many as in training, and with 0 its network plays alone."""
+    parts, acting = load_acting(checkpoint, 1, rng)
+    assert isinstance(acting, Searching)
+    lookahead = Lookahead(parts, Snapshots(lambda: game), game, rng)
+    planner = None if simulations == 0 else acting.planner(lookahead, most_games, simulations)
+
+    def play(games: Sequence[Game]) -> Array:
+        observations = [one.observe() for one in games]
+        inputs = inputs_of(parts, observations, [one[MASK] for one in observations])
+        if planner is None:
+            return (acting.explore if explores else acting.exploit)(inputs)["action"]
+        so_far = np.array([[one.moves, 0.0] for one in games])
+        return planner.plan(games, inputs, so_far, explores).columns["action"]
+
+    return play
+
+
+def _legal(games: Sequence[Game]) -> Array:
+    return np.array([game.observe()[MASK] for game in games], bool)

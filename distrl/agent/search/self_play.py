@@ -1,0 +1,27 @@
+"""An actor's searches, from one real step to the next."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distrl.agent.search.lookahead import Lookahead
+from distrl.core.interfaces import Searching
+from distrl.core.specs import Arrays
+from distrl.envs.batch import Step
+
+
+class SelfPlay:
+    def __init__(self, acting: Searching, lookahead: Lookahead, envs: Sequence[Any]) -> None:
+        self._planner, self._envs, self.close = acting.planner(lookahead, len(envs)), envs, lookahead.close
+        self._so_far = np.zeros((len(envs), 2))
+
+    def explore(self, inputs: Arrays) -> Arrays:
+        return self._planner.plan(self._envs, inputs, self._so_far, explores=True).columns
+
+    def note(self, step: Step) -> None:
+        ended = step.terminated | step.truncated
+        self._so_far[:, 0] += 1
+        self._so_far[:, 1] += step.reward
+        self._so_far[ended] = 0
+        self._planner.follow(step.obs, step.mask, ended)

@@ -1,0 +1,161 @@
+"""The parts that a complete config describes, fitted to each other. Training and acting both start here."""
+
+from collections.abc import Mapping
+
+from pydantic import TypeAdapter, ValidationError
+
+from distrl.agent.search.fit import require_searchable
+from distrl.algorithms import ALGORITHMS
+from distrl.config.schema import Config, ViewSection
+from distrl.connectors.defaults import action_pipeline, observation_pipeline
+from distrl.connectors.pipeline import Pipeline
+from distrl.connectors.views import Views
+from distrl.connectors.window import Window
+from distrl.core.errors import InputError
+from distrl.core.fragment import FragmentSpec
+from distrl.core.interfaces import Task
+from distrl.core.parameters import prefixed, section
+from distrl.core.rewards import Signal
+from distrl.core.spaces import Spaces
+from distrl.core.specs import MASK, Arrays, Column, Columns, signal_column
+from distrl.core.views import View
+from distrl.envs.reader import Reader
+from distrl.networks.shapes import require_fit
+
+_FLAG = Column((), "bool")
+
+
+class Blueprint:
+    def __init__(
+        self, config: Config, spaces: Spaces, slots: int | None = None, acting_device: str = "cpu"
+    ) -> None:
+        """`slots` is how many environments or agents act at once; by default, an actor's."""
+        self._config, self.spaces = config, spaces
+        actor_slots = config.envs_per_actor * spaces.slots_per_env
+        self.slots = slots or actor_slots
+        self.connectors = build_connectors(config, spaces, self.slots, config.network.encoder != "none")
+        self.action_connectors = action_pipeline(
+            config.action_connectors,
+            spaces.action,
+            self.slots,
+            seed=config.seed,
+            unsquash=config.rescale_actions,
+        )
+        self.signals, self.signal_keys = _signals(config, self.connectors)
+        self.reader = Reader(spaces, config.action_mask, self.signal_keys)
+        kind, settings, layout = ALGORITHMS[config.algorithm], config.algorithm_settings, spaces.layout
+        self._step_columns: Columns = {
+            **kind.columns(settings, layout, config.network),
+            **dict.fromkeys(("reward", *self.signal_keys), Column(())),
+            **dict.fromkeys(("terminated", "truncated", "valid"), _FLAG),
+            **({MASK: Column((sum(layout.branches),), "bool")} if self.reader.masks else {}),
+        }
+        self._wanted_views = {
+            **_encoders_views(config),
+            **config.views,
+            **kind.views(settings, config.network),
+        }
+        self.views = self.current_views()
+        require_fit(config.network, self.views.inputs)
+        if kind.searches:
+            require_searchable(config, spaces, self.views, (self.connectors, self.action_connectors))
+        is_plain = self.connectors.names == ["preprocess"] and not (config.views or config.action_connectors)
+        task = Task(
+            *(self.views.inputs, layout, config.network, self.signals, actor_slots),
+            guesses_mask=config.action_mask in ("info", "method"),
+            rescales_actions=config.rescale_actions,
+            is_plain=is_plain,
+            env_args=config.env_args,
+            is_game=spaces.is_game,
+            symmetries=spaces.symmetries if is_plain else (),
+            acting_device=acting_device,
+        )
+        self.algorithm = kind(settings, task)
+
+    def current_views(self) -> Views:
+        """Over the connectors as they are now, which a user may have edited."""
+        return Views(self._wanted_views, self.connectors.columns, self._step_columns, self.spaces.layout)
+
+    @property
+    def fragment_spec(self) -> FragmentSpec:
+        stored = self.connectors.stored
+        observations, columns = (
+            {name: one.spec for name, one in side.items()} for side in (stored, self._step_columns)
+        )
+        length = self.algorithm.demand().fragment_length
+        return FragmentSpec(length, self.slots, observations, columns, *self.views.margins(stored))
+
+    def remembers(self, window: Window) -> bool:
+        """Whether acting keeps anything from one step of an episode to the next."""
+        return window.has_past or self.connectors.carries or self.action_connectors.carries
+
+    def statistics(self) -> Arrays:
+        """What the connectors have learned, as far as acting needs it."""
+        return self.connectors.acting_state() | prefixed("actions", self.action_connectors.state())
+
+    def load_statistics(self, statistics: Arrays) -> None:
+        self.connectors.load(statistics)
+        self.action_connectors.load(section("actions", statistics))
+
+
+def build_connectors(config: Config, spaces: Spaces, slots: int, keep_images: bool) -> Pipeline:
+    return observation_pipeline(
+        config.connectors,
+        spaces.columns(without_mask=config.action_mask == "observation"),
+        slots,
+        seed=config.seed,
+        keep_images=keep_images,
+        normalize=config.normalize_observations,
+        clip=config.observation_clip,
+    )
+
+
+def _signals(config: Config, connectors: Pipeline) -> tuple[dict[str, Signal], dict[str, str]]:
+    """Every signal with its discount, and the info's key for each column that no connector makes."""
+    made: dict[str, Mapping[str, object]] = {}
+    for name, connector in zip(connectors.names, connectors, strict=True):
+        if not isinstance(connector.signals, Mapping):
+            raise InputError(
+                f"The connector '{name}': `signals` should be a dict, such as {{'bonus': {{}}}}."
+            )
+        made |= connector.signals
+    signals, keys = {}, {}
+    for name in ("env", *sorted({*made, *config.rewards} - {"env"})):
+        given = config.rewards.get(name, Signal())
+        try:
+            signals[name] = Signal.model_validate(
+                {
+                    "weight": 1.0,
+                    "gamma": config.gamma,
+                    "episodic": True,
+                    **made.get(name, {}),
+                    **given.model_dump(exclude_none=True),
+                }
+            )
+        except (ValidationError, TypeError):
+            raise InputError(
+                f"A connector's `signals['{name}']` should hold keys of rewards.{name}."
+            ) from None
+        if name != "env" and name not in made:
+            keys[signal_column(name)] = given.info or name
+        elif given.info:
+            raise InputError(f"rewards.{name} does not come from the info. Remove rewards.{name}.info.")
+    return signals, keys
+
+
+def _encoders_views(config: Config) -> Mapping[str, View]:
+    """A user's encoder may ask for views in its class attribute `views`."""
+    if not config.network.has_own_encoder:
+        return {}
+    from distrl.networks.own_encoder import encoder_class  # imports torch, which is slow
+
+    try:
+        return TypeAdapter(ViewSection).validate_python(
+            getattr(encoder_class(config.network.encoder), "views", {})
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, ("views", *problem["loc"])))
+        raise InputError(
+            f"The encoder '{config.network.encoder}': {place} {problem['msg'].removeprefix('Value error, ')}."
+        ) from None

@@ -1,0 +1,138 @@
+"""A checkpoint as one safetensors file: named arrays, and JSON for the rest. Nothing is pickled."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+
+from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
+from distrl.checkpoint.progress import Progress
+from distrl.config.schema import Config
+from distrl.config.sources import Given
+from distrl.config.validation import validate
+from distrl.core.errors import InputError, RunError
+from distrl.core.parameters import prefixed, section
+from distrl.core.printable import printable
+from distrl.core.spaces import BoxActions, DiscreteActions, Spaces, action_leaves
+from distrl.core.specs import Arrays
+from distrl.networks.shapes import dense_weights
+
+FORMAT_VERSION = 4  # each only added fields, whose defaults describe a run of the formats before it
+SECTIONS = ("policy", "statistics", "learning")
+_MISFIT = (*DAMAGE, InputError, LookupError, AttributeError, ArithmeticError, MemoryError, RuntimeError)
+_FLOATS, _INTEGERS = (
+    {np.dtype(code).name for code in codes}
+    for codes in (np.typecodes["Float"], np.typecodes["AllInteger"] + "?")
+)
+
+
+class DamagedCheckpoint(InputError):
+    """The file is cut short, altered, or not a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    spaces: Spaces
+    progress: Progress
+    policy: Arrays  # what the acting half loads
+    statistics: Arrays  # the connectors' state
+    learning: Arrays  # the learning half's state; empty in a checkpoint that is only for acting
+    path: Path | None = field(default=None, compare=False)  # where it was read from
+
+    def write(self, path: Path) -> None:
+        arrays: Arrays = {}
+        for name in SECTIONS:
+            arrays |= prefixed(name, getattr(self, name))
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise RunError(f"'{name}' holds NaN or infinity, so {path.name} was not written.")
+        parts = {"spaces": self.spaces.model_dump(), "progress": self.progress.model_dump()}
+        write_arrays(path, FORMAT_VERSION, arrays, json.dumps({"config": self.config.plain(), **parts}))
+
+    @staticmethod
+    def read(path: Path) -> "Checkpoint":
+        try:
+            arrays, text = read_arrays(path, "checkpoint", FORMAT_VERSION)
+            run = json.loads(text)
+            checkpoint = Checkpoint(
+                validate(Given(dict(run["config"]), str(path))),
+                Spaces.model_validate(run["spaces"]),
+                Progress.model_validate(run["progress"]),
+                **{name: section(name, arrays) for name in SECTIONS},
+                path=path,
+            )
+            checkpoint._check()
+            return checkpoint
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error}.") from None
+        except DAMAGE as error:
+            raise _damaged(path, error) from None
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """For loading it into the parts that its config describes, which alone know the arrays they need."""
+        try:
+            yield
+        except _MISFIT as error:
+            if self.path is None:
+                raise
+            if isinstance(error, InputError):  # such as a connector that cannot be imported here
+                raise InputError(f"{self.path}: {_printable(str(error))}") from None
+            raise _damaged(self.path, error) from None
+
+    def _check(self) -> None:
+        """A checksum shows only that the file is as its writer left it."""
+        for name, value in self.progress:
+            low, high = (-1e300, 1e300) if name == "recent_returns" else (0, 2**63)
+            if not all(low <= one < high for one in (value if isinstance(value, tuple) else [value])):
+                raise ValueError(f"progress.{name} is out of range")
+        if not _are_coherent(self.spaces):
+            raise ValueError("its spaces are not those of any environment")
+        # This bounds what is allocated for the network by the size of the file.
+        config = self.config
+        is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
+        inputs = self.spaces.columns(without_mask=True) if is_plain else {}
+        is_built_in = ":" not in config.algorithm  # another may make a network of any size
+        least = max(dense_weights(config.network, inputs, 1), self.spaces.layout.size)
+        if is_built_in and sum(array.size for array in self.policy.values()) < least:
+            raise ValueError("it has too few weights for its network and spaces")
+
+
+def _are_coherent(spaces: Spaces) -> bool:
+    def fits(shape: tuple[int, ...], *flat: tuple[object, ...]) -> bool:
+        return min(shape, default=0) >= 0 and all(len(one) == math.prod(shape) for one in flat)
+
+    for part in spaces.observation:
+        described = (part.choices, part.starts) if part.choices else ()
+        if not fits(part.shape, *described) or min(part.choices, default=1) < 1:
+            return False
+    for leaf in action_leaves(spaces.action):
+        if isinstance(leaf, BoxActions):
+            is_sound = fits(leaf.shape, leaf.low, leaf.high) and leaf.dtype in _FLOATS
+        elif isinstance(leaf, DiscreteActions):
+            is_sound = -(2**63) <= leaf.start < 2**63
+        else:
+            is_sound = fits(leaf.shape, leaf.choices, leaf.starts) and leaf.dtype in _INTEGERS
+            is_sound &= all(-(2**63) <= start < 2**63 for start in leaf.starts)
+        if not is_sound:
+            return False
+    layout = spaces.layout
+    return bool(spaces.observation) and layout.size > 0 and min(layout.branches, default=1) > 0
+
+
+def _damaged(path: Path, error: Exception) -> DamagedCheckpoint:
+    reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    if isinstance(error, ValidationError):
+        problem = error.errors()[0]
+        reason = f"{'.'.join(map(str, (error.title.lower(), *problem['loc'])))}: {problem['msg']}"
+    return DamagedCheckpoint(f"{path} is damaged or is not a distrl checkpoint ({_printable(reason[:200])}).")
+
+
+def _printable(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))

@@ -1,0 +1,206 @@
+"""Lists on the command line, such as `seed=0,1,2`, stand for a grid: one run for each combination."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import math
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from distrl.config import yaml_text
+from distrl.config.schema import naming_keys
+from distrl.config.sources import (
+    Given,
+    Tree,
+    flattened,
+    gather,
+    gather_each,
+    read_value,
+    split_arguments,
+)
+from distrl.config.validation import validate
+from distrl.core.errors import DistrlError, InputError
+
+log = logging.getLogger(__name__)
+
+MAX_CELLS = 256
+_LONGEST_NAME = 120
+# A comma in these is part of the name.
+_PLACES = ("run_dir", "init_from", "keys", "record", "ope_dataset", "ope_columns*", "eval_opponent")
+# In these, bare words with commas between them are one value.
+_FREE_TEXT = ("env_args.*", "network.encoder_args.*", "rewards.*.info", "views.*.column", "*connectors")
+_DIGIT_GROUP = re.compile(r"0\d+")  # of 10,000 or 0,001
+
+
+@dataclass(frozen=True)
+class Cell:
+    label: str  # its own overrides, as they were typed
+    given: Given
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except DistrlError as error:
+            error.args = (f"In the grid's cell {self.label}: {error}",)
+            raise
+
+
+@dataclass(frozen=True)
+class Grid:
+    directory: Path  # holds a run's directory for each cell
+    cells: list[Cell]
+
+
+def plan(arguments: Iterable[str]) -> Given | Grid:
+    """What `[CONFIG] [key=value ...]` asks for."""
+    config, texts = split_arguments(arguments)
+    choices = {key: _choices(key, text) for key, text in texts.items()}
+    axes = [key for key in choices if len(choices[key]) > 1]
+    if (count := math.prod(map(len, choices.values()))) > MAX_CELLS:
+        raise InputError(
+            f"The lists on {', '.join(axes)} make {count:,} runs; the limit for a grid is {MAX_CELLS}. "
+            "Shorten them, or use several commands."
+        )
+    rows = [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
+    overrides = [{key: read_value(key, text) for key, text in row.items()} for row in rows]
+    givens = gather_each(config, overrides)
+    _refuse_lists_for_single_values(givens[0], axes)
+    if not axes:
+        return givens[0]
+    labels = [" ".join(f"{key}={row[key]}" for key in axes) for row in rows]
+    _require_distinct(labels, givens)
+    directory = _directory(givens[0], axes)
+    if os.path.isdir(directory / "checkpoints"):
+        raise InputError(
+            f"{directory} holds one run, but a list on {axes[0]} makes a grid of runs, which needs a "
+            "directory of its own. Choose another run_dir."
+        )
+    names = _names([{key: one[key] for key in axes} for one in overrides])
+    cells = [
+        Cell(label, replace(given, keys=given.keys | {"run_dir": str(directory / name)}))
+        for label, given, name in zip(labels, givens, names, strict=True)
+    ]
+    return Grid(directory, cells)
+
+
+def _choices(key: str, text: str) -> list[str]:
+    if "," not in text or _is_one_of(key, _PLACES):
+        return [text]
+    if key == "env":  # a game's parameters are in parentheses
+        return [name.strip() for name in re.split(r",(?![^(]*\))", text)]
+    if len(choices := yaml_text.split_values(text)) == 1:
+        return choices
+    has_digit_groups = all(map(str.isdigit, choices)) and any(map(_DIGIT_GROUP.fullmatch, choices[1:]))
+    if _is_one_of(key, _FREE_TEXT):
+        return _free_choices(key, text, choices) if not has_digit_groups else [text]
+    if has_digit_groups:
+        raise InputError(
+            f"{key}={text} looks like one number, but a comma separates the values of a grid. Write 10000 or "
+            "10_000, and a point for decimals."
+        )
+    return choices
+
+
+def _free_choices(key: str, text: str, choices: list[str]) -> list[str]:
+    if key.endswith("connectors"):
+        return choices if choices[0].startswith("[") else [text]
+    if choices[0].startswith(tuple("'\"[{")):
+        return choices
+    if any(isinstance(value, str) for value in yaml_text.parse(f"[{text}]", f"The value of {key}")):
+        return [text]
+    # Either reading may be the one that was meant.
+    log.warning("%s=%s makes a grid. To pass it as one text, write \"%s='%s'\".", key, text, key, text)
+    return choices
+
+
+def _is_one_of(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _refuse_lists_for_single_values(given: Given, axes: Sequence[str]) -> None:
+    """`seed: [0, 1]` and `seed: 0,1` in a file, and `seed=[0,1]`, are attempts at a grid."""
+    for key, value in flattened(given.keys).items():
+        if isinstance(value, str) and _is_row_of_values(key, value):
+            value = yaml_text.split_values(value)
+        if not (isinstance(value, list) and value) or key in axes:
+            continue
+        if _is_refused(key, given) and not _is_refused(key, gather(given.keys, {key: value[0]})):
+            texts = (one if isinstance(one, str) else json.dumps(one, default=str) for one in value[:10])
+            argument = f"{key}={','.join(texts)}"
+            origin = f"{given.origin}: " if given.origin and key not in given.overridden else ""
+            raise InputError(
+                f"{origin}{key} has a list, but takes one value. For a grid of runs, put the values on the "
+                f"command line of `distrl train`, without brackets: {shlex.quote(argument)}"
+            )
+
+
+def _is_row_of_values(key: str, text: str) -> bool:
+    """Two whole numbers are more likely one with a decimal comma, unless they are seeds."""
+    is_number = re.fullmatch(r"\d+,\d+|\d+(,\d{3})+", text) and key != "seed"
+    return "," in text and not is_number and not _is_one_of(key, _FREE_TEXT)
+
+
+def _is_refused(key: str, given: Given) -> bool:
+    try:
+        validate(replace(given, origin=""))
+    except InputError as error:
+        return any(line.startswith((f"{key} is ", f"{key}.")) for line in str(error).splitlines())
+    return False
+
+
+def _require_distinct(labels: Sequence[str], givens: Sequence[Given]) -> None:
+    seen: dict[str, str] = {}
+    for label, given in zip(labels, givens, strict=True):
+        if (keys := repr(given.keys)) in seen:
+            raise InputError(
+                f"The grid has the same run twice: {seen[keys]} and {label}. Give each value once. One value "
+                "that is a list goes in brackets, as in network.hidden=[64,64]."
+            )
+        seen[keys] = label
+
+
+def _directory(first: Given, axes: Sequence[str]) -> Path:
+    """The lists' values have no part in the default, so that a grid can be given more of them later."""
+    if "run_dir" in first.keys:
+        if not (isinstance(path := first.keys["run_dir"], str | int) and str(path)):
+            raise InputError(f"run_dir is {path!r}, but should name a directory.")
+        return Path(os.path.expanduser(str(path)))
+    shared = {
+        key: value
+        for key, value in naming_keys(flattened(first.keys)).items()
+        if not any(f"{key}.".startswith(f"{axis}.") for axis in axes)
+    }
+    env = [_slug(shared["env"])[:60]] if "env" in shared else []
+    return Path("runs", "-".join([*env, "grid", _digest([sorted(shared.items()), sorted(axes)])]))
+
+
+def _names(cells: Sequence[Tree]) -> list[str]:
+    """Such as `ppo.epochs=4,seed=0`, whatever the order of the arguments."""
+    pairs = [sorted(cell.items(), key=lambda pair: (pair[0] == "seed", pair[0])) for cell in cells]
+    names = [",".join(f"{_slug(key)}={_slug(value)}" for key, value in cell) for cell in pairs]
+    uses = Counter(name.lower() for name in names)  # some file systems ignore case
+    return [
+        name
+        if uses[name.lower()] == 1 and len(name) <= _LONGEST_NAME
+        else f"{name[:_LONGEST_NAME]}-{_digest(cell)}"
+        for name, cell in zip(names, pairs, strict=True)
+    ]
+
+
+def _slug(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, default=repr, skipkeys=True)
+    return re.sub(r"[^A-Za-z0-9_.+-]+", "_", text).strip("_.") or "empty"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:6]

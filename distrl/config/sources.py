@@ -1,0 +1,139 @@
+"""The keys that a user gave: a file or preset, with overrides on top."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrl.config import yaml_text
+from distrl.core.errors import InputError, suggest
+
+_PRESETS = Path(__file__).with_name("presets")
+_TEXT_KEYS = ("env", "run_dir", "init_from", "metrics_host")  # run_dir=007 names a directory, not a number
+
+Tree = dict[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Given:
+    keys: Tree
+    origin: str = ""  # the file or preset, if there is one
+    overridden: frozenset[str] = frozenset()
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def gather(config: Source, overrides: Mapping[str, Any]) -> Given:
+    return gather_each(config, [overrides])[0]
+
+
+def gather_each(config: Source, alternatives: Iterable[Mapping[str, Any]]) -> list[Given]:
+    """One config under each set of overrides. It is read once, as it may be a pipe."""
+    if config is None or isinstance(config, Mapping):
+        return [Given(merged(_nest(config or {}), _nest(overrides))) for overrides in alternatives]
+    name = os.fspath(config)
+    keys = _read(name)
+    return [_over_file(keys, name, _nest(overrides)) for overrides in alternatives]
+
+
+def from_command_line(arguments: Iterable[str]) -> Given:
+    """`[CONFIG] [key=value ...]`"""
+    config, texts = split_arguments(arguments)
+    return gather(config, {key: read_value(key, text) for key, text in texts.items()})
+
+
+def split_arguments(arguments: Iterable[str]) -> tuple[str | None, dict[str, str]]:
+    """The config's name, and the text of each override."""
+    config = None
+    texts: dict[str, str] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if equals and key and not os.path.isfile(argument):
+            texts.pop(key, None)  # the last one wins, and keeps its place in the order
+            texts[key] = text
+        elif config is None:
+            config = argument
+        else:
+            raise InputError(
+                f"'{argument}' is not key=value, and '{config}' is already the config. Give one."
+            )
+    return config, texts
+
+
+def read_value(key: str, text: str) -> Any:
+    return text if key in _TEXT_KEYS else yaml_text.parse(text, f"The value of {key}")
+
+
+def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> Tree:
+    result = dict(base)
+    for key, value in top.items():
+        both_sections = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_sections else value
+    return result
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> Tree:
+    flat: Tree = {}
+    for key, value in tree.items():
+        flat |= (
+            flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        )
+    return flat
+
+
+def _over_file(keys: Tree, name: str, on_top: Tree) -> Given:
+    path = Path(os.path.expanduser(name))
+    if path.name == "config.yaml" and path.with_name("checkpoints").is_dir():
+        # A run's own config resumes the run it lies in, which may have been moved or copied.
+        keys = keys | {"run_dir": str(path.parent)}
+        if "actors" in on_top:
+            keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number
+    return Given(merged(keys, on_top), name, frozenset(flattened(on_top)))
+
+
+def _nest(keys: Mapping[Any, Any]) -> Tree:
+    """`a.b: 1` to `a: {b: 1}`."""
+    tree: Tree = {}
+    for dotted, value in keys.items():
+        *sections, last = str(dotted).split(".")
+        branch = {last: _plain(value)}
+        for name in reversed(sections):
+            branch = {name: branch}
+        tree = merged(tree, branch)
+    return tree
+
+
+def _plain(value: Any) -> Any:
+    """Values given from Python, as a file would hold them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _read(name: str) -> Tree:
+    path = Path(os.path.expanduser(name))
+    if name in presets() and not os.path.isfile(path):
+        path = presets()[name]
+    if not os.path.exists(path):
+        hint = suggest(name, presets()) or f" To name an environment, write env={name}."
+        raise InputError(f"'{name}' is not a file or a preset (see `distrl presets`).{hint}")
+    if os.path.isdir(path):
+        raise InputError(f"'{name}' is a directory. To resume a run, give its {path / 'config.yaml'}.")
+    keys = yaml_text.read(path, name)
+    if not isinstance(keys, dict | None):
+        raise InputError(f"{name} should hold lines of `key: value`, such as `env: CartPole-v1`.")
+    places = Counter(place for key, value in (keys or {}).items() for place in flattened({key: value}))
+    if repeated := [place for place, count in places.items() if count > 1]:
+        raise InputError(f"{name}: the key '{repeated[0]}' is given twice; keep one.")
+    return _nest(keys or {})

@@ -1,0 +1,1 @@
+"""Plays a policy for whole episodes and matches, and films it."""

@@ -1,0 +1,228 @@
+"""A policy's return over whole episodes."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrl.agent.policy import Policy
+from distrl.agent.search.players import find_opponent, open_game
+from distrl.algorithms import ALGORITHMS
+from distrl.checkpoint.file import Checkpoint
+from distrl.checkpoint.progress import Progress
+from distrl.config.schema import Config
+from distrl.core import pulse
+from distrl.core.errors import InputError, RunError
+from distrl.core.faults import blame_environment
+from distrl.core.kernels import require_numba
+from distrl.core.parameters import Parameters
+from distrl.core.spaces import Spaces
+from distrl.envs.agents import Party
+from distrl.envs.draws import draws_undone
+from distrl.envs.masks import find_mask
+from distrl.envs.recipe import MAIN, Recipe, using
+from distrl.envs.results import StepError, checked_start, transposed_steps
+from distrl.envs.source import EnvSource
+from distrl.envs.spaces import describe_env
+from distrl.evaluation.camera import Camera, NoPicture, drawing, filming
+from distrl.evaluation.match import Match, play_match
+from distrl.evaluation.recording_policy import RecordingPolicy
+from distrl.evaluation.video import require_video_path
+
+DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
+_LEAST_STEPS_IN_TRAINING = 1000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    mean_return: float
+    std_return: float
+    episodes: int
+    mean_length: float
+    capped_episodes: int  # cut off at `max_steps` by us, not ended by the environment
+    max_steps: int
+    match: Match | None = None
+
+
+@contextmanager
+def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoint]:
+    """With `env` in place of its own. A script's is replaced also for an opponent from the same script."""
+    if env is None:
+        yield checkpoint
+        return
+    config = checkpoint.config
+    EnvSource(env, config.env_args)  # refuses a wrong name before it stands for anything
+    stand_in = Recipe(config.env, lambda **arguments: EnvSource(env, arguments).single())
+    with using(stand_in if config.env.startswith(MAIN) else None):
+        yield replace(checkpoint, config=config.model_copy(update={"env": env}))
+
+
+def evaluate_game(
+    checkpoint: Checkpoint, opponent: str, games: int, seed: int, max_steps: int | None = None, **options: Any
+) -> Evaluation:
+    """A return is the policy's outcome, from -1 to 1. `options` are those of `play_match`."""
+    limit, against = max_steps or DEFAULT_MAX_STEPS, find_opponent(opponent, open_game(checkpoint))
+    match = play_match(checkpoint, against, games, seed, max_moves=limit, **options)
+    mean, std, length = float(match.outcomes.mean()), float(match.outcomes.std()), float(match.lengths.mean())
+    return Evaluation(mean, std, games, length, match.capped, limit, match)
+
+
+def evaluate(
+    checkpoint: Checkpoint,
+    episodes: int,
+    seed: int,
+    stochastic: bool,
+    max_steps: int | None,
+    default_max_steps: int = DEFAULT_MAX_STEPS,
+    simulations: int | None = None,
+    record: Path | None = None,
+    video: Path | None = None,
+) -> Evaluation:
+    """Episode i is reset with `seed + i`. A policy that can search does so, unless `simulations` is 0."""
+    config, can_search = checkpoint.config, ALGORITHMS[checkpoint.config.algorithm].searches
+    if simulations and not can_search:
+        raise InputError(f"A policy trained with {config.algorithm} cannot search. Leave out --simulations.")
+    if searches := can_search and simulations != 0:
+        require_numba()
+    if video:
+        require_video_path(video)
+    policy_seed = int(np.random.default_rng(seed).integers(2**63))
+    recording = RecordingPolicy(checkpoint, stochastic, policy_seed, record, searches) if record else None
+    policy = recording or Policy(checkpoint, stochastic, policy_seed, env_may_differ=False)
+    with (
+        blame_environment(config.env),
+        closing(policy),
+        closing(_open(config, seed, draws=video is not None)) as env,
+        filming(env, config.env, video) if video else nullcontext() as camera,
+    ):
+        if not checkpoint.spaces.fit(spaces := describe_env(env)):
+            raise InputError(
+                f"The spaces of '{config.env}' have changed since training: it had {checkpoint.spaces}, now "
+                f"{spaces}. Evaluate on the version that the policy was trained on."
+            )
+        declared = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+        limit = max_steps or declared or default_max_steps
+        act = partial(_act, policy, asks_for_masks=config.action_mask == "method")
+        if searches:
+            act = partial(policy.search, simulations=simulations)
+        play = _play_together if spaces.agents else partial(_play, act=act)
+        played = []
+        try:
+            for episode_seed in range(seed, seed + episodes):
+                played.append(play(env, policy, episode_seed, limit, recording, camera))
+                if recording:
+                    recording.save(episode_seed)
+        except NoPicture:
+            raise
+        except InputError as error:
+            raise RunError(f"The environment '{config.env}' failed. {error}") from None
+    returns, lengths, capped = np.array(played).T
+    mean, std = float(returns.mean()), float(returns.std())
+    return Evaluation(mean, std, episodes, float(lengths.mean()), int(capped.sum()), limit)
+
+
+def evaluate_in_training(config: Config, spaces: Spaces, parameters: Parameters) -> Evaluation:
+    """As `distrl eval` would, but an endless episode is cut sooner. Training's draws go on undisturbed."""
+    share = max((config.eval_every or 0) // config.eval_episodes, _LEAST_STEPS_IN_TRAINING)
+    checkpoint = Checkpoint(config, spaces, Progress(), parameters.weights.named(), parameters.statistics, {})
+    if spaces.is_game:  # each version meets other games, so that the curve is not that of a few lucky ones
+        return evaluate_game(
+            checkpoint, config.eval_opponent or "random", config.eval_episodes, parameters.version
+        )
+    try:
+        with draws_undone():
+            return evaluate(checkpoint, config.eval_episodes, 0, False, None, min(share, DEFAULT_MAX_STEPS))
+    except RunError as error:
+        raise RunError(
+            "The evaluation failed. It opens one more copy of the environment; if there cannot be one, set "
+            f"eval_every=null. {error}"
+        ) from None
+
+
+def _open(config: Config, seed: int, draws: bool) -> Any:
+    random.seed(seed)
+    np.random.seed(seed)
+    source = EnvSource(config.env, config.env_args)
+    with draws_undone():  # it tries a copy
+        make = drawing(source) if draws else source.single
+    return make()
+
+
+def _act(policy: Policy, env: Any, observation: Any, info: Any, reward: float, asks_for_masks: bool) -> Any:
+    mask = find_mask("method", env, None, None) if asks_for_masks else None
+    return policy.act(observation, info, reward=reward, action_mask=mask)
+
+
+def _play(
+    env: Any,
+    policy: Policy,
+    seed: int,
+    max_steps: int,
+    recording: RecordingPolicy | None,
+    camera: Camera | None,
+    act: Callable[..., Any],
+) -> tuple[float, int, bool]:
+    """The episode's return and length, and whether it was capped."""
+    observation, info = checked_start(env.reset(seed=seed))
+    policy.reset()
+    if camera:
+        camera.shoot()
+    total = reward = 0.0
+    for length in range(1, max_steps + 1):
+        pulse.beat()
+        result = env.step(act(env, observation, info or {}, reward=reward))
+        (observation,), (reward,), terminated, truncated, (info,) = transposed_steps([result])
+        total = _finite(total + reward)
+        if camera:
+            camera.shoot()
+        if recording:
+            recording.note_steps([result], length == max_steps)
+        if terminated or truncated:
+            return total, length, False
+    return total, max_steps, True
+
+
+def _play_together(
+    env: Any,
+    policy: Policy,
+    seed: int,
+    max_steps: int,
+    recording: RecordingPolicy | None,
+    camera: Camera | None,
+) -> tuple[float, int, bool]:
+    """The return is the mean over the agents' lives, as in training."""
+    party = Party(env)
+    party.reset(seed)
+    policy.reset()
+    if camera:
+        camera.shoot()
+    total, lives, length = 0.0, 0, 0
+    rewards: dict[Any, float] = {}  # of the agents whose lives go on
+    while party.observations and length < max_steps:
+        pulse.beat()
+        lives += len(party.observations.keys() - rewards.keys())
+        steps = party.step(policy.act(party.observations, party.infos, reward=rewards))
+        _, paid, terminated, truncated, _ = transposed_steps(list(steps.values()))
+        total, length, rewards = _finite(total + paid.sum()), length + 1, {}
+        if camera:
+            camera.shoot()
+        if recording:
+            recording.note_steps(list(steps.values()), length == max_steps)
+        for agent, reward, has_ended in zip(steps, paid, terminated | truncated, strict=True):
+            if has_ended:
+                policy.reset(agent)
+            else:
+                rewards[agent] = reward
+    return total / lives, length, bool(party.observations)
+
+
+def _finite(total: float) -> float:
+    if not math.isfinite(total):
+        raise StepError("a reward is NaN or infinite")
+    return float(total)

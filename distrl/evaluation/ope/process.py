@@ -1,0 +1,60 @@
+"""`python -m distrl.evaluation.ope.process POLICY RESULT`: judges a checkpoint by its `ope_dataset`."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from distrl.checkpoint.file import Checkpoint
+from distrl.config.schema import Config
+from distrl.core.errors import DistrlError
+from distrl.core.processes import exit_with_parent
+from distrl.evaluation.ope.api import Options, hear, load_episodes
+from distrl.evaluation.ope.logged_policy import Retracer
+from distrl.offline.estimators import ESTIMATORS
+from distrl.offline.models.problem import require_folds
+from distrl.telemetry.catalog import Figures
+
+
+def check_dataset(checkpoint: Checkpoint) -> None:
+    config = checkpoint.config
+    episodes = load_episodes(str(config.ope_dataset), _options(config))
+    Retracer(checkpoint, episodes, config.ope_greedy)
+    require_folds(episodes, Options.folds)
+
+
+def _figures(summary: dict[str, Any]) -> Figures:
+    figures: Figures = {
+        "ope_behavior_value": summary["dm"]["v_behavior"],
+        "ope_effective_episodes": summary["diagnostics"]["effective_sample_size"],
+        "ope_unsupported_share": summary["diagnostics"]["unsupported_share"],
+        "ope_converged": int(summary["model"]["converged"]),
+    }
+    for name in ESTIMATORS:
+        if (estimate := summary[name])["interval"]:
+            values = estimate["v_target"], *estimate["interval"]
+            figures |= {
+                f"ope_value{end}/{name}": x for end, x in zip(("", "_low", "_high"), values, strict=True)
+            }
+    return figures
+
+
+def _options(config: Config) -> Options:
+    return Options(greedy=config.ope_greedy, columns=config.ope_columns)
+
+
+def _appraise(policy: Path, result: Path) -> None:
+    logging.disable()  # the learner has said at its start what there is to say of the dataset
+    checkpoint = Checkpoint.read(policy)
+    config = checkpoint.config
+    try:
+        (judgement,) = hear(str(config.ope_dataset), {config.run_dir: checkpoint}, _options(config))
+        result.write_text(json.dumps(_figures(judgement.summary)))
+    except DistrlError as error:
+        result.write_text(json.dumps({"error": str(error)}))
+
+
+if __name__ == "__main__":
+    exit_with_parent()
+    _appraise(*map(Path, sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Receives fragments, updates the policy, and owns the run."""

@@ -1,0 +1,44 @@
+"""A run that Python starts, where `env` may be a callable and a callback may watch."""
+
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from distrl.config.sources import Given
+from distrl.core.errors import RunError
+from distrl.envs.callables import name_callable, require_no_instance
+from distrl.envs.recipe import Recipe, using
+from distrl.learner.callback import Callback
+from distrl.learner.outcome import ActorsLost, Interrupted, Run
+from distrl.learner.startup import run_learner
+
+
+def train(given: Given, function: Callable[[dict[str, Any]], object] | None, started: float) -> Run:
+    callback = None if function is None else Callback(function)
+    given, recipe = with_named_env(given)
+    number = None
+    try:
+        with using(recipe):
+            run = run_learner(given, local_actors=True, started=started, callback=callback)
+    except ActorsLost as lost:
+        raise RunError(f"{lost} {lost.cause or ''}".rstrip()) from None
+    except Interrupted as interrupted:
+        number, run = interrupted.signal, interrupted.run
+    if number:
+        signal.raise_signal(number)
+    if callback and callback.error is not None:
+        callback.error.add_note(f"The run is saved in {run.dir}.")
+        raise callback.error
+    return run
+
+
+def with_named_env(given: Given) -> tuple[Given, Recipe | None]:
+    require_no_instance(env := given.keys.get("env"))
+    if not callable(env):
+        return given, None
+    name, arguments, recipe = name_callable(env)
+    keys = given.keys | {"env": name}
+    if arguments and isinstance(own := keys.get("env_args") or {}, dict):
+        keys["env_args"] = arguments | own
+    return replace(given, keys=keys), recipe

@@ -1,0 +1,1 @@
+"""Several learner ranks that make each update together."""

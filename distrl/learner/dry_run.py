@@ -1,0 +1,53 @@
+"""Tries a config on its environment, and writes nothing."""
+
+import logging
+import os
+from contextlib import closing
+
+from distrl.actor.rollout import Collector
+from distrl.agent.resolution import Request
+from distrl.agent.spec import Blueprint
+from distrl.checkpoint.atomic import require_writable
+from distrl.checkpoint.directory import RunDirectory
+from distrl.config.schema import Config
+from distrl.config.sources import Given
+from distrl.core.errors import InputError
+from distrl.core.interfaces import Hardware
+from distrl.evaluation.ope.background import require_judgeable
+from distrl.learner.episode_writer import recording_path
+from distrl.learner.resuming import foreseen
+from distrl.learner.state import Model
+from distrl.offline.datasets.recording import is_recording
+from distrl.telemetry.catalog import ACTOR_PHASES
+from distrl.telemetry.stopwatch import Stopwatch
+
+log = logging.getLogger(__name__)
+
+_MOST_ENVS = 2
+
+
+def rehearse(given: Given) -> tuple[Config, Blueprint]:
+    """The config that `train` would use and its parts, once an untrained policy has made a fragment."""
+    request = Request(given)
+    config = foreseen(request).config
+    recording = recording_path(config) if config.record else None
+    if recording and os.path.isfile(recording) and recording.stat().st_size and not is_recording(recording):
+        raise InputError(f"record is {recording}, which is not a recording. Choose another path.")
+    try:
+        RunDirectory(config.run_dir).require_writable()
+        if recording:
+            require_writable("record", recording)
+    except InputError as obstacle:  # the config may be meant for another machine
+        log.warning("On this machine, %s", obstacle)
+    small = config.model_copy(update={"envs_per_actor": min(config.envs_per_actor, _MOST_ENVS)})
+    with (
+        closing(Model(config, request.spaces, Hardware("cpu", "eager"), None)) as model,
+        closing(Collector(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as collector,
+    ):
+        require_judgeable(model.policy_snapshot())
+        collector.load(model.parameters)
+        fragment = collector.collect()
+        model.warn_of_silent_signals(fragment)
+        model.parts.connectors.learn(fragment)
+        model.parts.connectors.rewards(fragment)
+    return config, model.parts

@@ -1,0 +1,59 @@
+"""A learner's socket: where it listens, how much it lets in, and its answer once the run is over."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from distrl.agent.recorder import MAX_EPISODE_BYTES
+from distrl.agent.spec import Blueprint
+from distrl.config.schema import Config
+from distrl.core import pulse
+from distrl.core.fragment import FragmentSpec
+from distrl.core.spaces import Spaces
+from distrl.learner.distributed.rank_info import Place
+from distrl.transport.address import Address
+from distrl.transport.keys import LearnerKeys
+from distrl.transport.messages import FINISH
+from distrl.transport.server import Hub
+from distrl.transport.wire import encode
+
+log = logging.getLogger(__name__)
+
+_LEARNER_PORT = 5555
+_LINGER_SECONDS = 5.0  # a waiting actor knocks at least every 2
+_TICK_SECONDS = 0.1
+
+
+def listen_address(config: Config, local_actors: bool, place: Place) -> Address:
+    default = Address("127.0.0.1", 0 if local_actors else _LEARNER_PORT)
+    host, port = Address.parse(config.listen) if config.listen else default
+    return Address(host, place.port(port, "listen"))
+
+
+def open_hub(address: Address, config: Config, spaces: Spaces) -> Hub:
+    keys = LearnerKeys.read(config.keys) if config.keys else None
+    hub = Hub(address, keys, most_message_bytes(config, Blueprint(config, spaces).fragment_spec))
+    if not (keys or hub.address.is_loopback):
+        log.warning("Whoever can reach %s can join this run. Use a network you trust.", hub.address)
+    return hub
+
+
+def most_message_bytes(config: Config, spec: FragmentSpec) -> int:
+    """The arrays of a fragment in which every step ends an episode, or of recorded episodes as short."""
+    fragment = sum(array.nbytes for array in spec.arrays(spec.length * spec.envs).values())
+    return max(fragment, 3 * MAX_EPISODE_BYTES if config.record else 0)
+
+
+def linger_seconds(config: Config, local_actors: bool) -> float:
+    if config.linger_seconds is None:
+        return 0.0 if local_actors else _LINGER_SECONDS
+    return config.linger_seconds
+
+
+def turn_away(hub: Hub, seconds: float, must_stop: Callable[[], bool]) -> None:
+    """Tell the actors that are waiting for a learner, or just starting, that the run is over."""
+    deadline, finish = time.monotonic() + seconds, encode(FINISH)
+    while time.monotonic() < deadline and not must_stop():
+        pulse.beat()
+        for peer, _ in hub.receive(_TICK_SECONDS):
+            hub.send(peer, finish)

@@ -1,0 +1,82 @@
+"""Which actors a learner has: each gets a number, a seat and seeds, and is dropped once it is gone."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from distrl.config.schema import Config
+from distrl.core.printable import printable
+from distrl.core.spaces import Spaces
+from distrl.learner.distributed.rank_info import Place
+from distrl.transport.messages import Hello, Welcome
+from distrl.transport.server import Hub
+from distrl.transport.wire import encode
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED_LEAVERS = 4096
+_SEED_RANGE = 2**31 - 2**17  # an actor's last seed still fits the 32-bit integer that some simulators take
+
+
+@dataclass
+class Member:
+    peer: bytes
+    number: int
+    name: str
+    seat: int
+    version: int = -1  # of the parameters last sent to it
+
+    def __str__(self) -> str:
+        return f"Actor {self.number} ({self.name})"
+
+
+class Roster:
+    """Numbers and seats are dealt among the ranks in turn. `on_leaving` is told a leaver's number."""
+
+    def __init__(
+        self,
+        hub: Hub,
+        config: Config,
+        spaces: Spaces,
+        starts: int,
+        place: Place,
+        on_leaving: Callable[[int], None],
+    ) -> None:
+        self.by_peer: dict[bytes, Member] = {}
+        self.by_number: dict[int, Member] = {}
+        self.leavers: deque[bytes] = deque(maxlen=_REMEMBERED_LEAVERS)
+        self.joined = 0
+        self._hub, self._config, self._spaces = hub, config, spaces
+        self._place, self._on_leaving = place, on_leaving
+        self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
+
+    def admit(self, peer: bytes, hello: Hello) -> None:
+        config, place = self._config, self._place
+        seat = min(set(range(len(self.by_peer) + 1)) - {member.seat for member in self.by_peer.values()})
+        number, shared_seat = (own * place.size + place.rank for own in (self.joined, seat))
+        member = Member(peer, number, printable(hello.name[:100]), seat)
+        self.by_peer[peer] = self.by_number[number] = member
+        self.joined += 1
+        log.info("%s joined.", member)
+        first_seed = (self._first_seed + number * config.envs_per_actor) % _SEED_RANGE
+        welcome = Welcome(config.plain(), self._spaces.model_dump(), number, first_seed, shared_seat)
+        self.send(member, encode(welcome.to_message()))
+
+    def send(self, member: Member, frames: Sequence[object]) -> None:
+        if member.peer in self.by_peer and not self._hub.send(member.peer, frames):
+            log.warning("%s is gone. The run goes on without it.", member)
+            self.remove(member)
+
+    def send_to_all(self, frames: Sequence[object]) -> None:
+        for member in list(self.by_peer.values()):
+            self.send(member, frames)
+
+    def remove(self, member: Member) -> None:
+        del self.by_peer[member.peer], self.by_number[member.number]
+        self.leavers.append(member.peer)
+        self._on_leaving(member.number)
+        if self._config.deterministic:
+            log.warning("With an actor lost, this run will not repeat bit for bit.")

@@ -1,0 +1,113 @@
+"""Sends the learner's figures to Prometheus and the display as they change, and to the logs as rows."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from distrl.algorithms import ALGORITHMS
+from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.progress import Progress
+from distrl.config.schema import Config
+from distrl.core.sparing import SparingWarnings
+from distrl.evaluation.ope.background import Appraiser
+from distrl.learner.distributed.rank_info import Place
+from distrl.learner.server import Fleet
+from distrl.telemetry.catalog import LEARNER_METRICS, Figures, declared, labelled
+from distrl.telemetry.logs import JsonLines, RowLog, TensorBoard
+from distrl.telemetry.prometheus import Exporter
+from distrl.telemetry.stopwatch import Stopwatch
+
+log = logging.getLogger(__name__)
+
+Display = Callable[[Config, Figures], None]
+
+# A row is due after this long, or after this share of the run, so that short runs get a curve too.
+_ROW_SECONDS = 1.0
+_ROW_SHARE = 0.01
+
+
+def open_exporter(config: Config, place: Place) -> Exporter:
+    catalog = LEARNER_METRICS | declared(ALGORITHMS[config.algorithm].metrics)
+    port = config.metrics_port and place.port(config.metrics_port, "metrics_port")
+    exporter = Exporter(catalog, config.metrics_host, port)
+    exporter.figures = rank_figures(place)
+    return exporter
+
+
+def rank_figures(place: Place) -> Figures:
+    return {"learner_rank": place.rank, "learner_ranks": place.size}
+
+
+class Reporter:
+    def __init__(
+        self,
+        config: Config,
+        progress: Progress,
+        fleet: Fleet,
+        exporter: Exporter,
+        display: Display | None,
+        appraiser: Appraiser | None,
+        directory: RunDirectory | None,
+        more_figures: Callable[[], Figures],
+        callback: RowLog | None = None,
+    ) -> None:
+        self._more_figures, self._lost_rows = more_figures, SparingWarnings(log)
+        self.stopwatch = Stopwatch("wait", "update", "publish", "report")
+        self._config = config
+        self._progress = progress
+        self._fleet = fleet
+        self._exporter = exporter
+        self._display = display
+        self._appraiser = appraiser
+        self._latest: Figures = {}
+        self._row_at: float | None = None
+        self._row_steps = progress.env_steps
+        self._logs: list[RowLog] = [JsonLines(directory.metrics, progress.env_steps)] if directory else []
+        if directory and config.tensorboard:
+            self._logs.append(TensorBoard(directory.tensorboard, progress.env_steps))
+        if callback:
+            self._logs.append(callback)
+
+    def note_update(self, figures: Figures) -> None:
+        self._latest |= figures
+
+    def report(self, last: bool = False) -> None:
+        now, steps = time.monotonic(), self._progress.env_steps - self._row_steps
+        seconds = now - (self._row_at or self._fleet.first_credit_at or now)
+        due = steps > 0 and (last or seconds >= _ROW_SECONDS or steps >= _ROW_SHARE * self._config.steps)
+        if due:
+            self._latest |= {
+                "steps_per_second": steps / max(seconds, 1e-9),
+                **self._fleet.intake.info_means(),
+            }
+            self._row_at, self._row_steps = now, self._progress.env_steps
+        estimates = self._appraiser.news() if self._appraiser else {}
+        self._latest |= estimates
+        figures = self._exporter.figures = self._figures()
+        if due or estimates:
+            self._write(figures)
+        if self._display:
+            self._display(self._config, figures)
+
+    def close(self) -> None:
+        for row_log in self._logs:
+            row_log.close()
+
+    def _figures(self) -> Figures:
+        names = ("env_steps", "updates", "episodes", "run_seconds", "mean_return", "mean_episode_length")
+        return {
+            **{name: getattr(self._progress, name) for name in names},
+            "policy_version": self._progress.version,
+            "target_steps": self._config.steps,
+            **self._more_figures(),
+            **self._latest,
+            **self._fleet.figures(),
+            **labelled("phase_seconds", self.stopwatch.seconds),
+        }
+
+    def _write(self, row: Figures) -> None:
+        for row_log in self._logs:
+            try:
+                row_log.write(row)
+            except OSError as error:
+                self._lost_rows.warn(f"Could not write metrics ({error}). The run goes on without that row.")

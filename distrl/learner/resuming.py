@@ -1,0 +1,108 @@
+"""Where a learner takes up a run: at its last checkpoint, at another run's weights, or from nothing."""
+
+from contextlib import closing
+from typing import NamedTuple
+
+from distrl.agent.resolution import Request
+from distrl.algorithms import ALGORITHMS
+from distrl.checkpoint.directory import RunDirectory, checkpoint_at
+from distrl.checkpoint.file import Checkpoint
+from distrl.config.lineage import FIXED_KEYS, differences
+from distrl.config.schema import Config
+from distrl.core.errors import InputError
+from distrl.core.inheritance import Misfit
+from distrl.core.interfaces import Hardware
+from distrl.core.spaces import Spaces, action_leaves
+from distrl.learner.hardware import load_torch
+from distrl.learner.state import Model
+
+_SHAPING_KEYS = ("action_mask", "connectors", "action_connectors", "rewards")  # and the algorithm's own
+_MOST_LETTERS = 120  # of a value in a message
+
+
+class Origin(NamedTuple):
+    config: Config
+    spaces: Spaces
+    stored: Checkpoint | None
+
+
+def resumed(request: Request, stored: Checkpoint) -> Origin:
+    return Origin(request.resumed(stored.config, stored.spaces), stored.spaces, stored)
+
+
+def fresh(request: Request, has_local_actors: bool = False) -> Origin:
+    """With `init_from`, a checkpoint at step 0 that holds the old weights. It is then like any other."""
+    if not (path := request.new_run.init_from):
+        return Origin(request.new_run, request.spaces, None)
+    try:
+        old = _read(path)
+        if (algorithm := old.config.algorithm) != request.new_run.algorithm:
+            raise InputError(
+                f"algorithm is {algorithm} there and {request.new_run.algorithm} here. Set "
+                f"algorithm={algorithm}."
+            )
+        spaces = _shared_spaces(old.spaces, request.spaces)
+        config = request.following(old.config)
+        if changes := differences(old.config, config, FIXED_KEYS):
+            raise InputError(f"{'; '.join(changes)}. Leave that out, and the old run's value is used.")
+        load_torch(config, has_local_actors)
+        return Origin(config, spaces, _inherited(old, config, spaces))
+    except InputError as error:
+        raise InputError(f"Cannot start from init_from={path}: {error}") from None
+
+
+def foreseen(request: Request, has_local_actors: bool = False) -> Origin:
+    """Where a learner would start. This neither claims the run's directory nor writes to it."""
+    stored = RunDirectory(request.run_dir).resume_point()
+    return resumed(request, stored) if stored else fresh(request, has_local_actors)
+
+
+def _read(path: str) -> Checkpoint:
+    old = checkpoint_at(path)
+    if not old.learning:
+        raise InputError(
+            "it holds only the policy that acts, and no critic. Give the run's directory, or one of its "
+            "files checkpoints/step-N.safetensors."
+        )
+    if not (old.progress.version or old.config.init_from):
+        raise InputError("that run ended before its first batch. Train it first, or remove init_from.")
+    return old
+
+
+def _shared_spaces(old: Spaces, found: Spaces) -> Spaces:
+    """All agents share one policy, so their number may change."""
+    if old.observation == found.without_pixels().observation:  # see `Spaces.fit`
+        found = found.model_copy(update={"observation": old.observation})
+    there, here = _described(old), _described(found)
+    if (old.observation, old.action, old.is_game) == (found.observation, found.action, found.is_game):
+        return found
+    what = next((name for name in there if there[name] != here.get(name)), None)
+    values = [str(one.get(what, "absent"))[:_MOST_LETTERS] for one in (there, here)] if what else (old, found)
+    raise InputError(
+        f"the spaces differ: {what or 'the environment'} has {values[0]} there and {values[1]} here. Choose "
+        "a run on an environment with the same spaces, or remove init_from."
+    )
+
+
+def _described(spaces: Spaces) -> dict[str, str]:
+    parts = {
+        part.name: part.model_dump(exclude={"path"}, exclude_defaults=True) for part in spaces.observation
+    }
+    for index, leaf in enumerate(leaves := list(action_leaves(spaces.action))):
+        parts["action" + f"[{index}]" * (len(leaves) > 1)] = leaf.model_dump(exclude_defaults=True)
+    return {name: ", ".join(f"{key} {value}" for key, value in one.items()) for name, one in parts.items()}
+
+
+def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
+    with closing(Model(config, spaces, Hardware("cpu", "eager"), None)) as model:
+        try:
+            model.inherit(old)
+        except Misfit as misfit:
+            changes = differences(old.config, config, (*_SHAPING_KEYS, ALGORITHMS[config.algorithm].section))
+            fix = (
+                f"Of these keys, set those that shape the networks as they were: {'; '.join(changes)}"
+                if changes
+                else "Use the code that the old run was trained with"
+            )
+            raise InputError(f"the networks differ: {misfit}. {fix}.") from None
+        return model.snapshot()

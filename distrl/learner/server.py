@@ -1,0 +1,210 @@
+"""The learner's side of the conversation with its actors: parameters and credits out, fragments in."""
+
+import logging
+import math
+import time
+
+from distrl.agent.spec import Blueprint
+from distrl.config.schema import Config
+from distrl.core.errors import ProtocolError
+from distrl.core.fragment import Fragment
+from distrl.core.parameters import Parameters
+from distrl.core.spaces import Spaces
+from distrl.learner.distributed.rank_info import Place
+from distrl.learner.episode_writer import Archivist
+from distrl.learner.ingest_stats import Intake
+from distrl.learner.listening import most_message_bytes
+from distrl.learner.registry import Member, Roster
+from distrl.telemetry.catalog import Figures
+from distrl.transport.compression import find_codec
+from distrl.transport.credit import Ledger, LockstepLedger
+from distrl.transport.messages import (
+    FINISH,
+    HEARTBEAT,
+    Credit,
+    Delivery,
+    Failure,
+    Hello,
+    Refusal,
+    Verdict,
+    parameters_message,
+)
+from distrl.transport.server import Hub
+from distrl.transport.wire import Message, VersionError, decode, encode
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 0.5
+
+
+class Fleet:
+    def __init__(
+        self,
+        hub: Hub,
+        config: Config,
+        spaces: Spaces,
+        starts: int,
+        archivist: Archivist | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        self.intake = Intake()
+        self.first_credit_at: float | None = None
+        self._hub, self._archivist = hub, archivist
+        self._config, self._place = config, Place(rank, ranks)
+        parts = Blueprint(config, spaces)
+        self._spec, self._demand = parts.fragment_spec, parts.algorithm.demand()
+        self._codec, self._most_bytes = find_codec(config.compression), most_message_bytes(config, self._spec)
+        lockstep = config.deterministic
+        self.ledger = LockstepLedger(self._demand, config.actors) if lockstep else Ledger(self._demand)
+        self._roster = Roster(hub, config, spaces, starts, self._place, self.ledger.leave)
+        self._taken: list[Fragment] = []
+        self._served_at = time.monotonic()
+        self._version = -1
+        self._parameter_frames: list[object] = []
+        self._heartbeat_at = 0.0
+        self._next_evaluation = 0  # in steps
+        self._wants_evaluation = False
+
+    @property
+    def size(self) -> int:
+        return len(self._roster.by_peer)
+
+    def publish(self, parameters: Parameters, env_steps: int = 0) -> None:
+        """Parameters travel with the next credit, so versions that an actor would skip are never sent."""
+        self._version = parameters.version
+        self._parameter_frames = encode(parameters_message(parameters))
+        if (every := self._config.eval_every) and env_steps >= self._next_evaluation:
+            self._next_evaluation, self._wants_evaluation = (env_steps // every + 1) * every, True
+        self.serve(0.0)
+
+    def next_batch(self, timeout: float) -> list[Fragment] | None:
+        """The fragments for one update, or None if they are not all here after the next messages."""
+        if not self.has_batch():
+            self.serve(timeout)
+            if not self.has_batch():
+                return None
+        return self.take()
+
+    def has_batch(self) -> bool:
+        return self.ledger.has_batch(time.monotonic())
+
+    def take(self) -> list[Fragment]:
+        batch = self.ledger.take()
+        self._taken += batch
+        return batch
+
+    def note_trained(self) -> None:
+        """Until this call, the steps that were taken count as queued."""
+        self.intake.note_trained(self._taken)
+        self._taken = []
+
+    def serve(self, timeout: float) -> None:
+        self.ledger.note_away(time.monotonic() - self._served_at)
+        for peer, frames in self._hub.receive(timeout):
+            member = self._roster.by_peer.get(peer)
+            try:
+                if member:
+                    self._hear(member, decode(frames, self._codec, self._most_bytes))
+                else:
+                    self._hear_stranger(peer, decode(frames, None, self._most_bytes))
+            except ProtocolError as error:
+                self._refuse(peer, member, error)
+        if (max_lag := self._demand.max_lag) is not None:
+            self.intake.discard("stale", self.ledger.remove_older_than(self._version - max_lag))
+        self._served_at = now = time.monotonic()
+        if now - self._heartbeat_at > _HEARTBEAT_SECONDS:
+            self._heartbeat_at = now
+            self._roster.send_to_all(encode(HEARTBEAT))
+        for number, credit in self.ledger.grant(now):
+            self._send_credit(number, credit)
+            self.first_credit_at = self.first_credit_at or now
+
+    def close_books(self) -> None:
+        self.intake.discard("run_ended", self._taken + self.ledger.remove_older_than(math.inf))
+        self._taken = []
+
+    def dismiss(self) -> None:
+        """Tell every actor that the run is over, those still at the door too."""
+        finish = encode(FINISH)
+        for peer in {*self._roster.by_peer, *(peer for peer, _ in self._hub.receive(0.0))}:
+            self._hub.send(peer, finish)
+
+    def figures(self) -> Figures:
+        return {
+            "actors_connected": self.size,
+            "actors_wanted": self._place.share(self._config.actors),
+            "actors_overdue": self.ledger.overdue,
+            "actors_lost": self._roster.joined - self.size,
+            **({} if self._demand.max_lag is None else {"max_lag": self._demand.max_lag}),
+            "refused_messages": self.intake.refusals.count + self._hub.gate.refused_frames.count,
+            "refused_connections": self._hub.gate.refused_connections.count,
+            "queue_depth": self.ledger.queue_depth,
+            "received_bytes": self._hub.bytes_received,
+            "sent_bytes": self._hub.bytes_sent,
+            **self.intake.figures(),
+            **({"recorded_episodes": self._archivist.episodes} if self._archivist else {}),
+        }
+
+    def _hear(self, member: Member, message: Message) -> None:
+        match message.kind:
+            case "fragment":
+                self._accept(member, Delivery.from_message(message, member.number))
+            case "ready":
+                self.ledger.join(member.number)
+            case "episodes" if self._archivist:
+                self._archivist.add(message.arrays)
+            case "evaluation":
+                self.intake.note_evaluation(Verdict.from_message(message))
+            case "failure":
+                self.intake.note_failure(str(member), Failure.from_message(message).text)
+                self._roster.remove(member)
+            case _:
+                raise ProtocolError(f"{message.kind!r} is not a message that an actor sends")
+
+    def _accept(self, member: Member, delivery: Delivery) -> None:
+        fragment, spent = delivery.fragment, delivery.seconds.get
+        self._spec.check(fragment)
+        if fragment.version > member.version:
+            raise ProtocolError("a fragment claims a policy version that its actor was never sent")
+        work = max(spent("policy", 0.0) + spent("env", 0.0), 1e-6)
+        errands = spent("send", 0.0) + spent("evaluate", 0.0)
+        transit = self.ledger.redeem(
+            member.number, delivery.credit, fragment, work, time.monotonic(), errands
+        )
+        self.intake.note_delivery(delivery, transit)
+
+    def _hear_stranger(self, peer: bytes, message: Message) -> None:
+        if message.kind == "hello":
+            self._roster.admit(peer, Hello.from_message(message))
+            self._warn_of_surplus()
+        elif peer not in self._roster.leavers:  # whose last messages may come after the news that it is gone
+            raise ProtocolError(f"it sent {message.kind!r} before a hello")
+
+    def _warn_of_surplus(self) -> None:
+        """When the first actor joins for which there is no work."""
+        if (max_lag := self._demand.max_lag) is None:
+            return
+        actors = (self.size - 1) * self._place.size + self._place.rank + 1
+        if 0 < actors - (window := self._demand.fragments * (max_lag + 1)) <= self._place.size:
+            log.warning(
+                "%d actors are connected, but the batch and lag leave work for only %d at a time. To share "
+                "the batch among all, give the learner actors=%d and leave envs_per_actor unset.",
+                *(actors, window, actors),
+            )
+
+    def _refuse(self, peer: bytes, member: Member | None, error: ProtocolError) -> None:
+        self.intake.refusals.warn(f"{member or 'A peer'} was refused: {error}.")
+        if member or isinstance(error, VersionError):
+            self._hub.send(peer, encode(Refusal(str(error)).to_message()))
+        if member:
+            self._roster.remove(member)
+
+    def _send_credit(self, number: int, credit: int) -> None:
+        if (member := self._roster.by_number.get(number)) is None:
+            return  # an earlier send in this round found it gone
+        if member.version != self._version:
+            member.version = self._version
+            self._roster.send(member, self._parameter_frames)
+        self._roster.send(member, encode(Credit(credit, self._wants_evaluation).to_message()))
+        self._wants_evaluation = False

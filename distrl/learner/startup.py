@@ -1,0 +1,98 @@
+"""A learner's way to its run: the other ranks, the directory, and the point to start from."""
+
+import functools
+import logging
+import os
+from contextlib import ExitStack, closing, nullcontext
+
+from distrl.agent.resolution import Request
+from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.file import Checkpoint
+from distrl.config.schema import Config
+from distrl.config.sources import Given
+from distrl.core import pulse
+from distrl.core.errors import RunError
+from distrl.core.signals import StopRequest
+from distrl.learner.callback import Callback
+from distrl.learner.distributed.broadcast import brief, require_same_experiment
+from distrl.learner.distributed.coordinator import Team, joining
+from distrl.learner.distributed.rank_info import ONLY, Place
+from distrl.learner.listening import linger_seconds, listen_address, open_hub, turn_away
+from distrl.learner.loop import Start
+from distrl.learner.outcome import Run, summarize
+from distrl.learner.reporter import Display, open_exporter
+from distrl.learner.resuming import Origin, fresh, resumed
+from distrl.learner.updating import is_finished
+
+log = logging.getLogger(__name__)
+
+
+def run_learner(
+    given: Given,
+    *,
+    local_actors: bool,
+    started: float,
+    display: Display | None = None,
+    place: Place = ONLY,
+    callback: Callback | None = None,
+) -> Run:
+    """`started` is when the command began, on the monotonic clock. A `callback` is for a single learner."""
+    request = Request(given, place.size)
+    directory = RunDirectory(request.run_dir)
+    pulse.rest()  # starting takes as long as it takes
+    with ExitStack() as resources:
+        # While it waits for the others, a rank answers probes: it is healthy, and not ready.
+        with closing(open_exporter(request.new_run, place)) if place.size > 1 else nullcontext():
+            ranks = resources.enter_context(joining(place, request.new_run, local_actors))
+            team = Team(place, ranks, resources.enter_context(StopRequest()))
+            require_same_experiment(ranks, given, request.spaces)
+            origin = Origin(request.new_run, request.spaces, None)
+            if team.is_first:
+                origin = _claim(request, directory, resources, local_actors)
+            config, spaces, stored = brief(ranks, *origin)
+        try:
+            if stored and is_finished(config, stored.progress):
+                return _already_finished(config, stored, team, local_actors, started)
+            start = Start(config, spaces, directory, team, resources, local_actors, callback)
+            return start.run(stored, started, display)
+        except OSError as error:
+            raise RunError(
+                f"The run in {directory.path} cannot go on: {error}. Once that is put right, the same "
+                "command resumes from the last checkpoint."
+            ) from None
+
+
+def _claim(request: Request, directory: RunDirectory, resources: ExitStack, local_actors: bool) -> Origin:
+    new = functools.cache(lambda: fresh(request, local_actors))
+    if not os.path.exists(directory.path):
+        new()  # so that a refusal leaves no directory behind
+    resources.enter_context(directory.claimed())
+    stored = directory.resume_point()
+    return resumed(request, stored) if stored else new()
+
+
+def _already_finished(
+    config: Config, stored: Checkpoint, team: Team, local_actors: bool, started: float
+) -> Run:
+    directory, progress = RunDirectory(config.run_dir), stored.progress
+    summary = summarize("finished", progress, started, None)
+    if team.is_first:
+        limit = "steps" if progress.env_steps >= config.steps else "stop_return"
+        log.info(
+            "%s has reached its %s. To train on, raise that or choose another run_dir.", directory.path, limit
+        )
+        if directory.summary().get("status") != "finished":
+            directory.end(summary)
+        summary = directory.summary()
+    if seconds := linger_seconds(config, local_actors):
+        with (
+            closing(open_hub(listen_address(config, local_actors, team.place), config, stored.spaces)) as hub,
+            closing(open_exporter(config, team.place)) as exporter,
+        ):
+            exporter.figures |= {
+                name: getattr(progress, name) for name in ("env_steps", "updates", "episodes")
+            }
+            exporter.figures |= {"target_steps": config.steps, "run_finished": 1}
+            exporter.is_ready = True
+            turn_away(hub, seconds, team.is_signalled)
+    return Run(directory.path, summary)

@@ -1,0 +1,102 @@
+"""The forward pass of a `Stream` that has no encoder, for acting.
+
+On an actor's small batches NumPy takes a third of torch's time, and an actor that never imports torch
+starts a second sooner and is much smaller.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from distrl.core.interfaces import Task
+from distrl.core.specs import Array, Arrays
+from distrl.core.views import Inputs
+from distrl.networks.settings import NORM_EPSILON, NetworkSettings
+from distrl.networks.shapes import LAST_ACTION, encoded_columns
+
+
+class Forward(Protocol):
+    def load(self, weights: Arrays, name: str) -> None:
+        """Copy the weights of the `Stream` that its parent module calls `name`."""
+
+    def __call__(self, inputs: Arrays, state: Array | None) -> tuple[Array, Array | None]:
+        """One step: the outputs [env, output], and the memory's next state if there is one."""
+
+
+def acting_stream(
+    task: Task, outputs: int, inputs: Inputs | None = None, layer_norm: bool = False
+) -> Forward:
+    """`inputs` are by default the task's."""
+    inputs, settings = inputs or task.inputs, task.network
+    if settings.encoder == "none":
+        return NumpyStream(inputs, settings, layer_norm)
+    from distrl.networks.tower import ActingStream
+
+    return ActingStream(inputs, outputs, settings, layer_norm, task.acting_device)
+
+
+def _sigmoid(x: Array) -> Array:
+    squashed: Array = 0.5 * np.tanh(0.5 * x) + 0.5  # cannot overflow
+    return squashed
+
+
+def _layer_norm(x: Array, scale: Array, shift: Array) -> Array:
+    x = x - x.mean(1, keepdims=True)
+    normalized: Array = x / np.sqrt(np.square(x).mean(1, keepdims=True) + NORM_EPSILON) * scale + shift
+    return normalized
+
+
+_ACTIVATIONS_IN_PLACE: dict[str, Callable[[Array], object]] = {
+    "tanh": lambda x: np.tanh(x, out=x),
+    "relu": lambda x: np.maximum(x, np.zeros(x.shape[1], x.dtype), out=x),  # twice as fast as with a scalar
+    "swish": lambda x: np.multiply(x, _sigmoid(x), out=x),
+    "elu": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0)), out=x),
+}
+
+
+class NumpyStream:
+    def __init__(self, inputs: Inputs, settings: NetworkSettings, layer_norm: bool = False) -> None:
+        columns = encoded_columns(inputs.acting)
+        self._scales = {name: np.float32(column.scale) for name, column in columns.items()}
+        (self._first, first), *others = columns.items()
+        self._is_one_vector = not others and len(first.shape) == 1 and first.dtype == "float32"
+        self._depth = len(settings.hidden) + 1
+        self._norm_count = len(settings.hidden) * layer_norm
+        self._has_memory = settings.memory > 0
+        self._activate = _ACTIVATIONS_IN_PLACE[settings.activation]
+        self._layers: list[tuple[Array, Array]] = []
+
+    def load(self, weights: Arrays, name: str) -> None:
+        layers = (f"{name}.layers.{index}" for index in range(self._depth))
+        self._layers = [(weights[f"{at}.weight"].T.copy(), weights[f"{at}.bias"].copy()) for at in layers]
+        norms = (f"{name}.norms.{index}" for index in range(self._norm_count))
+        self._norms = [(weights[f"{at}.weight"].copy(), weights[f"{at}.bias"].copy()) for at in norms]
+        if self._has_memory:
+            both = [weights[f"{name}.memory.{part}.weight"].T for part in ("input", "recurrent")]
+            self._gates = np.concatenate(both), weights[f"{name}.memory.input.bias"].copy()
+
+    def __call__(self, inputs: Arrays, state: Array | None) -> tuple[Array, Array | None]:
+        features = inputs[self._first] if self._is_one_vector else self._flat(inputs)
+        if state is not None:
+            output, cell = self._recall(features, inputs[LAST_ACTION], state)
+            features, state = np.concatenate([features, output], 1), np.concatenate([output, cell], 1)
+        for index, (weight, bias) in enumerate(self._layers):
+            if index:
+                self._activate(features)
+            features = features @ weight
+            features += bias
+            if index < self._norm_count:
+                features = _layer_norm(features, *self._norms[index])
+        return features, state
+
+    def _flat(self, inputs: Arrays) -> Array:
+        pieces = [inputs[name].reshape(len(inputs[name]), -1) * scale for name, scale in self._scales.items()]
+        return np.concatenate(pieces, 1, dtype=np.float32)
+
+    def _recall(self, features: Array, last_action: Array, state: Array) -> tuple[Array, Array]:
+        size, (weight, bias) = state.shape[1] // 2, self._gates
+        gates = np.concatenate([features, last_action, state[:, :size]], 1) @ weight + bias
+        admit, retain, _, emit = _sigmoid(gates).reshape(-1, 4, size).swapaxes(0, 1)
+        cell = retain * state[:, size:] + admit * np.tanh(gates[:, 2 * size : 3 * size])
+        return emit * np.tanh(cell), cell

@@ -1,1 +1,0 @@
-"""The actor, the learner, and what starts, configures and saves them."""

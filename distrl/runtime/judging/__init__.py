@@ -1,1 +1,0 @@
-"""Recording a run's episodes, and judging its policy from logged ones."""

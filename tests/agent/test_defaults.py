@@ -1,0 +1,55 @@
+import re
+
+import pytest
+from builders import resolve
+from toy_envs import TAXI
+
+from distrl.agent.resolution import Request
+from distrl.config.sources import from_command_line
+from distrl.core.errors import InputError
+
+
+def showing(shapes, *keys):
+    return resolve("env=toy_envs:Showing", f"env_args={{{shapes}}}", *keys)[0]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "encoder"),
+    [
+        ("eye: [36, 40, 3]", "nature_cnn"),
+        ("eye: [3, 35, 40], speed: [2]", "simple"),
+        ("eye: [64, 64, 3], map: [20, 20]", "simple"),
+        ("eye: [19, 40, 3]", "none"),
+    ],
+)
+def test_the_default_encoder_is_the_largest_that_all_images_fit(shapes, encoder):
+    assert showing(shapes).network.encoder == encoder
+
+
+@pytest.mark.parametrize(("encoder", "least"), [("simple", 20), ("nature_cnn", 36), ("resnet", 15)])
+def test_a_small_image_is_refused_with_the_minimum_and_a_fix_that_works(encoder, least):
+    keys = (f"eye: [{least - 1}, 50, 1]", f"network.encoder={encoder}")
+    with pytest.raises(InputError, match=f"'obs/eye'.* at least {least}x{least}") as refusal:
+        showing(*keys)
+    showing(*keys, f"connectors={re.search('Add (.*) to connectors', str(refusal.value))[1]}")
+
+
+def test_another_rank_is_refused_with_its_key_and_a_fix_that_works(caplog):
+    shapes = "eye: [40, 40, 1], voxels: [4, 4, 4, 4]"
+    with pytest.raises(InputError, match="'obs/voxels'") as refusal:
+        showing(shapes, "network.encoder=simple")
+    fix = re.search("add (.*) to connectors", str(refusal.value))[1]
+    assert showing(shapes, f"connectors={fix}").network.encoder == "nature_cnn"
+    assert showing(shapes).network.encoder == "none"
+    assert "'obs/voxels'" in caplog.text
+
+
+def test_a_run_that_began_without_masks_or_an_encoder_resumes_without():
+    for env, key in ((TAXI, "action_mask=none"), ("lessons:Stripes", "network.encoder=none")):
+        stored, spaces = resolve(f"env={env}", key)
+        assert Request(from_command_line([f"env={env}"])).resumed(stored, spaces).network == stored.network
+
+
+def test_frames_that_a_wrapper_has_stacked_get_a_warning(caplog):
+    assert showing("eye: [4, 40, 40, 3]").network.encoder == "none"
+    assert "views.obs=-3:0" in caplog.text

@@ -1,0 +1,45 @@
+import pytest
+from builders import resolve
+
+from distrl.agent.resolution import Request
+from distrl.config.sources import from_command_line
+from distrl.core.errors import InputError
+
+
+def resume(before, now):
+    request = Request(from_command_line(["env=Pendulum-v1", *now]))
+    return request.resumed(*resolve("env=Pendulum-v1", *before))
+
+
+def test_the_default_batch_does_not_depend_on_the_number_of_actors():
+    configs = [resolve("env=Pendulum-v1", f"actors={actors}")[0] for actors in (1, 2, 8)]
+    assert [(config.envs_per_actor, config.ppo.batch_size) for config in configs] == [
+        (16, 2048),
+        (8, 2048),
+        (2, 2048),
+    ]
+
+
+def test_a_run_resumed_with_more_actors_keeps_its_batch():
+    config = resume(["actors=1", "envs_per_actor=12"], ["actors=4", "steps=5e6", "device=cpu"])
+    assert (config.ppo.batch_size, config.envs_per_actor, config.steps) == (12 * 128, 3, 5_000_000)
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "message"),
+    [
+        (["seed=3"], [], "seed was 3, now 0"),
+        ([], ["ppo.epochs=2"], "ppo.epochs was 10, now 2"),
+        ([], ["env_args.g=3"], "env_args.g was not set, now 3"),
+        ([], ["ppo.batch_size=512"], "ppo.batch_size was 2048, now 512"),
+    ],
+)
+def test_another_experiment_is_refused_with_the_difference(before, now, message):
+    with pytest.raises(InputError, match=message):
+        resume(before, now)
+
+
+def test_the_default_directory_follows_the_experiment_and_not_where_it_runs():
+    keys = ["steps=10", "actors=3", "seed=1"]
+    longer, wider, reseeded = (resolve("env=Pendulum-v1", key)[0].run_dir for key in keys)
+    assert longer == wider != reseeded

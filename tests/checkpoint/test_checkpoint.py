@@ -1,0 +1,159 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from commands import rows, summary
+
+import distrl
+from distrl.checkpoint.array_file import write_arrays
+from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
+from distrl.core.interfaces import Hardware
+from distrl.learner.state import Model
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-1"
+
+
+@pytest.fixture
+def stored_run(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "run")
+
+
+def newest(run):
+    return max(run.glob("checkpoints/step-*"))
+
+
+def test_a_run_stored_in_format_1_acts_as_its_weights_say(stored_run):
+    w = safetensors.numpy.load_file(newest(stored_run))
+    obs = np.array([0.6, -0.8, 1.5])
+    x = (obs - w["statistics/normalize/mean"]) / np.sqrt(w["statistics/normalize/variance"])
+    x = np.tanh(w["policy/policy.layers.0.weight"] @ x + w["policy/policy.layers.0.bias"])
+    torque = 2 * (w["policy/policy.layers.1.weight"] @ x + w["policy/policy.layers.1.bias"])
+    np.testing.assert_allclose(distrl.load_policy(stored_run).act(obs), torque, rtol=1e-4)
+    assert distrl.load_policy(stored_run, checkpoint="best").act(obs).shape == (1,)
+
+
+@pytest.mark.parametrize("name", ["run-format-1-images", "run-format-2"])
+def test_a_stored_run_acts_as_it_did_in_the_release_that_made_it(name):
+    recorded, policy = (
+        np.load(FIXTURE.with_name(name) / "played.npz"),
+        distrl.load_policy(FIXTURE.with_name(name)),
+    )
+    seen = [{key: recorded[key][t] for key in ("steps", "action_mask", "camera")} for t in range(20)]
+    assert [policy.act(observation) for observation in seen] == recorded["action"].tolist()
+
+
+@pytest.mark.parametrize("name", ["run-format-1", "run-format-1-images", "run-format-2"])
+def test_a_stored_run_resumes(name, tmp_path):
+    stored_run = shutil.copytree(FIXTURE.with_name(name), tmp_path / "run")
+    before, old_rows = summary(stored_run), rows(stored_run)
+    run = distrl.train(stored_run / "config.yaml", run_dir=stored_run, steps=before["env_steps"] + 1)
+    assert run.summary["updates"] == before["updates"] + 1
+    assert rows(stored_run)[:-1] == old_rows
+
+
+def test_a_run_stored_in_format_3_acts_as_it_did_and_resumes_with_its_replay(tmp_path, caplog):
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
+    recorded, policy = np.load(stored_run / "played.npz"), distrl.load_policy(stored_run)
+    np.testing.assert_allclose([policy.act(obs) for obs in recorded["obs"]], recorded["action"], atol=1e-5)
+    before, held = summary(stored_run), rows(stored_run)[-1]["replay_size"]
+    after = distrl.train(
+        stored_run / "config.yaml", run_dir=stored_run, steps=before["env_steps"] + 1
+    ).summary
+    assert after["updates"] - before["updates"] == after["env_steps"] - before["env_steps"] > 0
+    assert rows(stored_run)[-1]["replay_size"] > held > 128
+    assert "replay" not in caplog.text
+
+
+def test_a_game_stored_in_format_4_plays_as_it_did_and_resumes_with_its_replay(tmp_path, caplog):
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-4"), tmp_path / "run")
+    recorded, policy = np.load(stored_run / "played.npz"), distrl.load_policy(stored_run)
+    positions = zip(recorded["board"], recorded["action_mask"], strict=True)
+    moves = [policy.act({"board": board, "action_mask": mask}) for board, mask in positions]
+    assert moves == recorded["action"].tolist()
+    assert len(RunDirectory(stored_run).latest().spaces.symmetries) == 8
+    before, held = summary(stored_run), rows(stored_run)[-1]["replay_size"]
+    after = distrl.train(stored_run / "config.yaml", run_dir=stored_run, steps=193).summary
+    assert after["updates"] - before["updates"] == (after["env_steps"] - before["env_steps"]) / 32 > 0
+    assert rows(stored_run)[-1]["replay_size"] > held > 192
+    assert "replay" not in caplog.text
+
+
+def test_a_run_that_failed_in_its_warm_up_is_not_replaced(tmp_path):
+    directory = RunDirectory(shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run"))
+    stored = directory.latest()
+    stored.progress.updates = 0
+    directory.save(stored)
+    directory.end({"status": "failed", "updates": 0, "env_steps": stored.progress.env_steps})
+    assert directory.resume_point().progress == stored.progress
+
+
+def test_a_newer_replay_format_asks_for_an_upgrade(tmp_path):
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
+    safetensors.numpy.save_file({"a": np.zeros(1)}, next(stored_run.glob("replay/block-*")), {"format": "99"})
+    with pytest.raises(distrl.InputError, match=r"replay format 99.*Upgrade distrl"):
+        distrl.train(stored_run / "config.yaml", run_dir=stored_run, steps=1000)
+
+
+def test_any_damage_is_found(stored_run):
+    path, rng = newest(stored_run), np.random.default_rng(0)
+    whole = path.read_bytes()
+    for place in rng.integers(len(whole), size=150):
+        flipped = whole[:place] + bytes([whole[place] ^ 0x10]) + whole[place + 1 :]
+        for damaged in (whole[:place], flipped):
+            path.write_bytes(damaged)
+            with pytest.raises(DamagedCheckpoint):
+                Checkpoint.read(path)
+
+
+def test_a_torn_checkpoint_leaves_the_one_before_in_use(stored_run, caplog):
+    torn = newest(stored_run)
+    torn.write_bytes(torn.read_bytes()[:-1])
+    assert RunDirectory(stored_run).latest().progress.env_steps < rows(stored_run)[-1]["env_steps"]
+    assert torn.name in caplog.text
+
+
+def test_a_newer_format_asks_for_an_upgrade(stored_run):
+    safetensors.numpy.save_file({"a": np.zeros(1)}, newest(stored_run), {"format": "99"})
+    with pytest.raises(distrl.InputError, match="Upgrade distrl"):
+        distrl.load_policy(stored_run)
+
+
+def test_a_nan_is_never_written(stored_run):
+    path = newest(stored_run)
+    whole = path.read_bytes()
+    with pytest.raises(distrl.RunError, match="learning/adam"):
+        replace(Checkpoint.read(path), learning={"adam": np.array(np.nan)}).write(path)
+    assert path.read_bytes() == whole
+
+
+def test_the_next_learner_removes_what_a_killed_one_left_half_written(stored_run):
+    (stored_run / "replay").mkdir()
+    (stored_run / ".notes.txt.part").touch()
+    before = set(stored_run.rglob("*"))
+    for name in ("checkpoints/.step-9.safetensors", "replay/.block-3.safetensors", ".summary.json"):
+        (stored_run / f"{name}.part").touch()
+    with RunDirectory(stored_run).claimed():
+        assert set(stored_run.rglob("*")) == before | {stored_run / ".lock"}
+
+
+def test_a_checkpoint_that_does_not_fit_its_config_is_named_on_resuming(stored_run):
+    path = newest(stored_run)
+    stored = Checkpoint.read(path)
+    replace(stored, learning={name: np.zeros(7) for name in stored.learning}).write(path)
+    with pytest.raises(DamagedCheckpoint, match=path.name):
+        distrl.train(stored_run / "config.yaml", run_dir=stored_run, steps=10_000)
+
+
+def test_a_replay_block_of_another_form_is_left_out_on_resuming(tmp_path, caplog):
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
+    (path,) = stored_run.glob("replay/block-*")
+    block = safetensors.numpy.load_file(path)
+    write_arrays(path, 1, block | {"obs": block["obs"][:, :2].copy()})
+    directory = RunDirectory(stored_run)
+    stored = directory.latest()
+    Model(stored.config, stored.spaces, Hardware("cpu", "eager"), stored, directory.replay.read)
+    assert path.name in caplog.text

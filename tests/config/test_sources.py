@@ -1,0 +1,68 @@
+import pytest
+
+from distrl.config import yaml_text
+from distrl.config.sources import from_command_line, presets
+from distrl.config.validation import validate
+from distrl.core.errors import InputError
+
+CLEAN = "# café\nenv: CartPole-v1\nsteps: 1e6\nppo:\n  learning_rate: 3e-4\n"
+
+
+def read(tmp_path, data):
+    (tmp_path / "mine.yaml").write_bytes(data)
+    return validate(from_command_line(["mine.yaml"]))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
+        CLEAN.replace("\n", "\r\n").encode(),
+        f"```yaml\n{CLEAN}```\n".replace("\n", "\r\n").encode(),
+        f"{CLEAN}\tepochs: 2\nnetwork:\n\tmemory: 0\n".encode(),
+        CLEAN.replace(" ", "\xa0").encode(),
+        f"---\n{CLEAN}network:\n  # hidden: [3]\n---\n".encode(),
+        CLEAN.replace("1e6", "1_000_000").replace("ppo:\n  ", "ppo.").encode(),
+        CLEAN.replace("1e6", '"1e6"').replace("3e-4", "'3E-4'").encode(),
+        b'{"env": "CartPole-v1", "steps": 1000000.0, "ppo": {"learning_rate": 0.0003}}',
+    ],
+)
+def test_a_file_as_people_save_it_reads_the_same(tmp_path, data):
+    config = read(tmp_path, data)
+    assert (config.env, config.steps, config.ppo.learning_rate.start) == ("CartPole-v1", 1_000_000, 0.0003)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"env: A\nsteps: 1\nsteps: 2\n", "mine.yaml, line 3 .* 'steps' is given twice"),
+        (b"env_args:\n  a:\n\tb: 2\n", "line 3 .* not tabs"),
+        (b"env: !!python/object/apply:os.getcwd []\n", "line 1 is not valid YAML"),
+        (b"env: &loop [*loop]\n", "32 levels"),
+        (b"```yaml\nenv: A\n", "line 1 .* backticks"),
+        (b"env=CartPole-v1\n", "key: value"),
+        (b"ppo.epochs: 3\nppo: {epochs: 7}\n", "'ppo.epochs' is given twice"),
+        (b"", "env is missing"),
+        pytest.param(b"#" * (2 << 20), "larger than 1 MiB", id="huge"),
+    ],
+)
+def test_an_unreadable_file_is_refused_with_its_place(tmp_path, data, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, data)
+
+
+def test_overrides_merge_into_a_preset_and_keep_text_as_text():
+    given = from_command_line(["ppo-cartpole", "ppo.epochs=3", "run_dir=007", "env_args.day=2026-01-02"])
+    config = validate(given)
+    assert (config.ppo.epochs, config.stop_return, config.run_dir) == (3, 475, "007")
+    assert config.env_args == {"day": "2026-01-02"}
+
+
+def test_what_is_written_reads_back_the_same():
+    values = {"a": [1e-5, 1e22, 3, 2.0, -0.5, None, True], "b": ["1e6", "no", "010", "1_0", "", "é: #"]}
+    assert repr(yaml_text.parse(yaml_text.dump(values), "test")) == repr(values)
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_is_valid(name):
+    assert validate(from_command_line([name])).env

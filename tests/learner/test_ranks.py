@@ -1,0 +1,183 @@
+"""Whole runs with two learner ranks, as real processes."""
+
+import re
+import signal
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builders import resolve
+from commands import free_port, rows, scrape, summary, wait_until
+from ranks import start_ranks
+from watched_rank import gloo_threads
+
+import distrl
+from distrl.checkpoint.directory import RunDirectory
+from distrl.config.sources import Given
+from distrl.core.errors import InputError
+from distrl.core.interfaces import Hardware
+from distrl.core.ranks import Ranks
+from distrl.learner.distributed.batches import deal
+from distrl.learner.distributed.broadcast import require_same_experiment
+from distrl.learner.distributed.rank_info import Place
+from distrl.learner.startup import run_learner
+from distrl.learner.state import Model
+from distrl.replay import room
+from distrl.replay.buffer import STEP
+
+SMALL = ("network.hidden=[8]", "compile=traced", "learner_threads=1")
+PPO = ("env=toy_envs:SeedLog", *SMALL, "actors=2", "envs_per_actor=2", "ppo={rollout_length: 8, epochs: 1}")
+VARIABLES = {"WORLD_SIZE": "4", "RANK": "3", "MASTER_ADDR": "first", "MASTER_PORT": "29500"}
+CLEAN_EXIT = "Threads left: []\n"  # one that is left can abort the process
+
+
+def probe(port, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(f"http://127.0.0.1:{port}/{path}", timeout=10) as response:
+            return response.status
+    except urllib.error.HTTPError as error:
+        return error.code
+    except OSError:
+        return None
+
+
+def trained(port):
+    return scrape(port).get("distrl_trained_steps_total", 0)
+
+
+def stored_steps(run_dir):
+    directory = RunDirectory(run_dir)
+    (block,) = directory.replay.read(range(1))
+    return block["obs"][block["kind"] == STEP]
+
+
+def test_ranks_wait_for_actors_train_with_those_that_work_and_all_stop_on_one_sigterm(commands):
+    listen, port, stall = free_port(), free_port(), 10
+    keys = ("-m", "watched_rank", "learner", *PPO, "ppo.max_lag=0", "steps=1e9", f"stall_seconds={stall}")
+    keys += (f"listen=tcp://127.0.0.1:{listen}", f"metrics_port={port}", "checkpoint_seconds=1000")
+    ranks = start_ranks(commands, (*keys, "run_dir=run"), (*keys, "run_dir=unused"))
+    ports = port, port + 1
+    wait_until(lambda: [probe(one, "readyz") for one in ports] == [200, 200])
+    time.sleep(stall + 1)
+    assert [probe(one, "healthz") for one in ports] == [200, 200]
+
+    second = commands.start("actor", f"--learner=tcp://127.0.0.1:{listen + 1}")
+    wait_until(lambda: trained(port + 1) > 100)
+    assert trained(port) == 0 < scrape(port)["distrl_env_steps_total"]
+    commands.start("actor", f"--learner=tcp://127.0.0.1:{listen}")
+    wait_until(lambda: trained(port) > 100)
+    second.send_signal(signal.SIGSTOP)
+    before = trained(port)
+    wait_until(lambda: trained(port) > before + 500)
+    for rank, figures in enumerate(map(scrape, ports)):
+        assert (figures["distrl_learner_rank"], figures["distrl_learner_ranks"]) == (rank, 2)
+        discarded = sum(value for name, value in figures.items() if "discarded_steps" in name)
+        used = figures["distrl_trained_steps_total"] + figures["distrl_queued_steps"]
+        assert figures["distrl_received_steps_total"] == used + discarded
+    seeds = [seed for seed in Path("seeds.txt").read_text().split() if int(seed) > 100]  # not the probes'
+    assert len(set(seeds)) == len(seeds) == 4
+
+    by_second = trained(port + 1)
+    assert gloo_threads(ranks[0].pid) or sys.platform != "linux"
+    ranks[1].terminate()
+    first, other = (rank.ends_with(143) for rank in ranks)
+    assert first.out == other.out == CLEAN_EXIT
+    assert "Stopped and saved" in first.err
+    assert "Stopped and saved" not in other.err
+    saved = RunDirectory("run").latest().progress
+    assert saved.env_steps == rows("run")[-1]["trained_steps"] + by_second == 32 * saved.updates
+    assert not Path("unused").exists()
+
+
+def test_a_run_goes_from_one_rank_to_two_under_torchrun_and_back_with_its_replay(commands):
+    ddpg = {"warmup_steps": 200, "updates_per_step": 0.25, "batch_size": 8, "prioritized": True}
+    keys = {"env": "Pendulum-v1", "algorithm": "td3", "run_dir": "run", "eval_every": None, "actors": 1}
+    keys |= {"ddpg": ddpg, "network": {"hidden": [8]}, "compile": "traced", "learner_threads": 1}
+    distrl.train(**keys, steps=400)
+    at_first = stored_steps("run")
+
+    launch = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    train = ("-m", "distrl", "train", "run/config.yaml", "actors=2", "steps=4000")
+    two = commands.python(*launch, f"--master-port={free_port()}", *train).ends_with(0)
+    assert two.out.count("Finished") == two.err.count(f"Resuming at step {len(at_first)}") == 1
+    assert 4000 <= summary("run")["env_steps"] < 4000 + 64
+    assert 0 < rows("run")[-1]["trained_steps"] < summary("run")["env_steps"] - len(at_first)
+
+    last = distrl.train(**keys, steps=4400).summary
+    assert last["updates"] == (last["env_steps"] - 200) // 4
+    assert len(stored_steps("run")) == last["env_steps"]
+    assert {*map(bytes, at_first)} < {*map(bytes, stored_steps("run"))}
+    assert np.all(np.diff([row["env_steps"] for row in rows("run")]) > 0)
+
+
+def test_a_killed_rank_ends_the_other_with_a_message(commands):
+    port = free_port()
+    keys = ("-m", "watched_rank", "train", *PPO, "actors=1", "steps=1e9", "run_dir=run")
+    keys += (f"metrics_port={port}",)
+    first, second = start_ranks(commands, keys, keys)
+    wait_until(lambda: trained(port))
+    second.kill()
+    assert "error: Rank 0 lost another learner rank" in first.ends_with(1).err
+    assert "Traceback" not in first.err
+    assert first.out == CLEAN_EXIT
+    assert summary("run")["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("fragments", "actors", "shares"),
+    [
+        (4, [0, 0], [2, 2]),
+        (4, [0, 3], [0, 4]),
+        (8, [1, 3], [2, 6]),
+        (1, [1, 1, 1], [1, 0, 0]),
+        (4, [1, 40], [0, 4]),
+    ],
+)
+def test_a_batch_is_dealt_by_the_strength_of_each_ranks_actors(fragments, actors, shares):
+    assert deal(fragments, actors) == shares
+
+
+def test_ranks_with_different_experiments_are_refused_by_key():
+    class Two(Ranks):
+        size = 2
+
+        def gather(self, arrays):
+            other = arrays["json"].tobytes().replace(b'"seed": 1', b'"seed": 2')
+            return [arrays, {"json": np.frombuffer(other, np.uint8)}]
+
+    require_same_experiment(Two(), Given({"seed": 3}), None)
+    with pytest.raises(InputError, match="differ in seed: 1 on rank 0, 2 on rank 1"):
+        require_same_experiment(Two(), Given({"seed": 1}), None)
+
+
+@pytest.mark.parametrize("key", ["record", "deterministic"])
+def test_what_needs_a_single_learner_is_refused_before_the_ranks_meet(key):
+    with pytest.raises(InputError, match=f"{key} needs a single learner"):
+        run_learner(Given({"env": "CartPole-v1", key: True}), local_actors=True, started=0, place=Place(0, 2))
+
+
+def test_the_ranks_of_a_host_must_have_memory_for_a_replay_each(monkeypatch):
+    monkeypatch.setattr(room, "usable_memory", lambda: 100 << 20)
+    config, spaces = resolve("env=Pendulum-v1", "algorithm=ddpg", "ddpg.replay_size=1e6", *SMALL)
+    Model(config, spaces, Hardware("cpu", "eager"), None)
+    with pytest.raises(InputError, match=r"for 4 ranks.*Set ddpg\.replay_size"):
+        Model(config, spaces, Hardware("cpu", "eager", local_ranks=4), None)
+
+
+def test_torchruns_variables_give_a_rank_its_ports_and_actors():
+    place = Place.from_environment(VARIABLES | {"LOCAL_RANK": "1"})
+    assert (place.port(5555, "listen"), place.port(0, "listen"), place.share(7)) == (5556, 0, 1)
+    assert Place.from_environment({}) == Place.from_environment({"WORLD_SIZE": "1"}) == Place()
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"RANK": "4"}, {"WORLD_SIZE": "two"}, {"MASTER_ADDR": ""}, {"MASTER_PORT": "0"}]
+)
+def test_a_wrong_variable_is_named(wrong):
+    with pytest.raises(InputError, match=re.escape(f"variable {next(iter(wrong))} ")):
+        Place.from_environment(VARIABLES | wrong)
