@@ -16,7 +16,7 @@ from distrl.core.errors import DistrlError, InputError, RunError
 if TYPE_CHECKING:
     from distrl.agent.policy import Policy
     from distrl.learner.outcome import Run
-    from distrl.offline.judgement import Judgement
+    from distrl.offline.judgement import OPEResult
 
 __all__ = ["DistrlError", "InputError", "RunError", "load_policy", "ope", "train"]
 
@@ -76,7 +76,7 @@ def ope(
     batched: bool = False,
     action_space: Any = None,
     seed: int = 0,
-) -> "Judgement":
+) -> "OPEResult":
     """Estimate a policy's discounted return from another's logged episodes, as `distrl ope` does.
 
     `policy` is a run's directory, a loaded policy, or any callable from an observation to an action, to a

@@ -9,7 +9,7 @@ import numpy as np
 import zmq
 
 from benchmarks.fleet.works import Work
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.core.fragment import Fragment
 from distrl.core.processes import allow_open_files
 from distrl.transport.keys import ActorKeys, public_key
@@ -19,7 +19,7 @@ from distrl.transport.wire import MAX_ARRAY_BYTES, Message, encode
 
 
 def distrl_actors(work: Work, address: str, keys: str) -> None:
-    spec, rng = Blueprint(*work.resolve()).fragment_spec, np.random.default_rng(0)
+    spec, rng = AgentSpec(*work.resolve()).fragment_spec, np.random.default_rng(0)
     arrays = {name: np.zeros(*one) for name, one in spec.arrays(0).items()}
     assert arrays["obs"].nbytes == work.fragment_bytes
     arrays["obs"][:], arrays["valid"][:] = rng.integers(256, size=arrays["obs"].shape), True

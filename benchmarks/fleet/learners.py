@@ -9,8 +9,8 @@ import zmq
 from benchmarks.fleet.works import Work
 from distrl.core.parameters import Parameters, Weights
 from distrl.core.processes import allow_open_files
-from distrl.learner.listening import open_hub
-from distrl.learner.server import Fleet
+from distrl.learner.listening import open_server
+from distrl.learner.server import ActorServer
 from distrl.transport.address import Address
 from distrl.transport.keys import LearnerKeys
 
@@ -18,8 +18,8 @@ from distrl.transport.keys import LearnerKeys
 def distrl_learner(work: Work, keys: str, announce: Callable[[str], None]) -> Iterator[int]:
     config, spaces = work.resolve()
     config = config.model_copy(update={"keys": keys if work.has_keys else None})
-    hub = open_hub(Address("127.0.0.1", 0), config, spaces)
-    fleet, flat = Fleet(hub, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
+    hub = open_server(Address("127.0.0.1", 0), config, spaces)
+    fleet, flat = ActorServer(hub, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
     announce(str(hub.address))
     is_whole = False
     for version in itertools.count():
@@ -27,7 +27,7 @@ def distrl_learner(work: Work, keys: str, announce: Callable[[str], None]) -> It
         while not (fragments := len(fleet.next_batch(0.1) or ())):
             pass
         fleet.note_trained()
-        assert not (fleet.intake.refusals.count or (is_whole and fleet.size < work.connections))
+        assert not (fleet.stats.refusals.count or (is_whole and fleet.size < work.connections))
         if is_whole := fleet.size == work.connections:
             yield fragments
 

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from benchmarks.search.method import WORK, Timed, layers, report, seed_and_hidden
-from distrl.actor.rollout import Collector
+from distrl.actor.rollout import Rollout
 from distrl.agent.resolution import Request
 from distrl.config.sources import from_command_line
 from distrl.core.parameters import Parameters, Weights
@@ -34,10 +34,10 @@ def main(seed: int, hidden: list[int], search: str) -> None:
         "alphazero.rollout_length": 2,
     }
     request = Request(from_command_line([f"{key}={value}" for key, value in keys.items()]))
-    collector = Collector(request.new_run, request.spaces, seed, Stopwatch(*ACTOR_PHASES))
-    collector.load(parameters(seed, hidden))
-    network = collector._acting._policy = Timed(collector._acting._policy)
-    report(lambda: collector.collect().steps, network)
+    rollout = Rollout(request.new_run, request.spaces, seed, Stopwatch(*ACTOR_PHASES))
+    rollout.load(parameters(seed, hidden))
+    network = rollout._acting._policy = Timed(rollout._acting._policy)
+    report(lambda: rollout.collect().steps, network)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from distrl.core.specs import Array, Arrays
 from distrl.envs.results import StepError
 
 
-class Tape:
+class RolloutBuffer:
     """Its rows are: the past that views need, a fragment's steps, and the steps ahead that views need.
 
     Rewards are float64 here, so that returns are summed in full precision.

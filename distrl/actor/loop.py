@@ -13,11 +13,11 @@ from statistics import fmean
 import numpy as np
 
 from distrl.actor.launcher import ActorOptions
-from distrl.actor.rollout import Collector
+from distrl.actor.rollout import Rollout
 from distrl.actor.watchdog import Watchdog
 from distrl.checkpoint.progress import RECENT_EPISODES
 from distrl.config.schema import Config
-from distrl.config.sources import Given
+from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
 from distrl.core.errors import DistrlError
 from distrl.core.fragment import Fragment
@@ -28,11 +28,11 @@ from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
 from distrl.telemetry.prometheus import Exporter
 from distrl.telemetry.stopwatch import Stopwatch
 from distrl.transport.address import Address
-from distrl.transport.client import LearnerLost, Link, RunOver
+from distrl.transport.client import Client, LearnerLost, RunOver
 from distrl.transport.compression import find_codec
 from distrl.transport.dialer import Dialer
 from distrl.transport.keys import ActorKeys
-from distrl.transport.messages import READY, Delivery, Failure, Verdict, Welcome, episodes_message
+from distrl.transport.messages import READY, Delivery, EvalResult, Failure, Welcome, episodes_message
 
 log = logging.getLogger(__name__)
 
@@ -84,10 +84,10 @@ class Actor:
         except RunOver:
             log.info("The run is over.")
 
-    def _work_for(self, link: Link, welcome: Welcome) -> None:
+    def _work_for(self, link: Client, welcome: Welcome) -> None:
         """Returns when the link breaks. Environments, parameters and credits all go with it."""
         try:
-            config = validate(Given(welcome.config, f"The config from {self._address}"))
+            config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
             link.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
             with closing(Watchdog(config.stall_seconds)):
                 self._serve(link, welcome, config)
@@ -98,13 +98,13 @@ class Actor:
             link.send_last(Failure(str(error)).to_message())
             raise ReportedFailure(f"Actor {welcome.number}: {error}") from None
 
-    def _serve(self, link: Link, welcome: Welcome, config: Config) -> None:
+    def _serve(self, link: Client, welcome: Welcome, config: Config) -> None:
         # Environments that draw from the global generators get a seed of their own too.
         random.seed(welcome.first_seed)
         np.random.seed(welcome.first_seed)
         spaces = Spaces.model_validate(welcome.spaces)
         place = welcome.seat % config.actors / max(config.actors - 1, 1)
-        with closing(Collector(config, spaces, welcome.first_seed, self._stopwatch, place)) as collector:
+        with closing(Rollout(config, spaces, welcome.first_seed, self._stopwatch, place)) as rollout:
             self._stopwatch.lap("wait")  # setting up is no part of the first fragment's pace
             link.send(READY)
             log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
@@ -113,19 +113,19 @@ class Actor:
                 credit = link.next_credit(newest=not config.deterministic)
                 self._stopwatch.lap("wait")
                 assert link.parameters, "the learner sends parameters before the first credit"
-                collector.load(link.parameters)
-                fragment = collector.collect()
-                self._deliver(link, credit.number, fragment, collector)
+                rollout.load(link.parameters)
+                fragment = rollout.collect()
+                self._deliver(link, credit.number, fragment, rollout)
                 self._stopwatch.lap("send")
                 if credit.wants_evaluation:
                     link.send(_verdict(config, spaces, link.parameters).to_message())
                     self._stopwatch.lap("evaluate")
 
-    def _deliver(self, link: Link, credit: int, fragment: Fragment, collector: Collector) -> None:
+    def _deliver(self, link: Client, credit: int, fragment: Fragment, rollout: Rollout) -> None:
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
         seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
-        info = collector.envs.info
-        for chunk in collector.recorder.chunks() if collector.recorder else ():
+        info = rollout.envs.info
+        for chunk in rollout.recorder.chunks() if rollout.recorder else ():
             link.send(episodes_message(chunk))
         link.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
         self._version = fragment.version
@@ -134,7 +134,7 @@ class Actor:
         self._returns.extend(fragment["episode_return"].tolist())
         self._on_delivery()
 
-    def _export(self, link: Link | None) -> None:
+    def _export(self, link: Client | None) -> None:
         self._exporter.is_ready = link is not None
         self._exporter.figures = {
             "actor_env_steps": self._steps,
@@ -148,8 +148,8 @@ class Actor:
         }
 
 
-def _verdict(config: Config, spaces: Spaces, parameters: Parameters) -> Verdict:
+def _verdict(config: Config, spaces: Spaces, parameters: Parameters) -> EvalResult:
     played = evaluate_in_training(config, spaces, parameters)
     cut_at = played.max_steps if played.capped_episodes else 0
     tally = played.match.tally() if played.match else None
-    return Verdict(parameters.version, played.mean_return, cut_at, tally)
+    return EvalResult(parameters.version, played.mean_return, cut_at, tally)

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from distrl.actor.buffer import Tape
+from distrl.actor.buffer import RolloutBuffer
 from distrl.actor.device import acting_device
 from distrl.agent.recorder import Recorder
 from distrl.agent.search.lookahead import Lookahead
 from distrl.agent.search.self_play import SelfPlay
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.connectors.window import Window
 from distrl.core.distribution import DRAW
@@ -27,15 +27,15 @@ from distrl.envs.source import EnvSource
 from distrl.telemetry.stopwatch import Stopwatch
 
 
-class Collector:
+class Rollout:
     """Episodes run on from one fragment into the next. Charges the phases `policy` and `env`."""
 
     def __init__(
         self, config: Config, spaces: Spaces, first_seed: int, stopwatch: Stopwatch, place: float = 0.0
     ) -> None:
         self._name = config.env
-        self._parts = parts = Blueprint(config, spaces, acting_device=acting_device(config))
-        self._tape = Tape(parts.fragment_spec)
+        self._parts = parts = AgentSpec(config, spaces, acting_device=acting_device(config))
+        self._buffer = RolloutBuffer(parts.fragment_spec)
         self._window = Window(parts.views, parts.connectors, parts.slots)
         self._remembers = parts.remembers(self._window)
         # The second number keeps this stream apart from that of the environment with the same seed.
@@ -76,7 +76,7 @@ class Collector:
     def collect(self) -> Fragment:
         with blame_environment(self._name):
             self._fill()
-            return Fragment(self._version, self._tape.cut())
+            return Fragment(self._version, self._buffer.cut())
 
     def close(self) -> None:
         with blame_environment(self._name):
@@ -85,7 +85,7 @@ class Collector:
                 self._self_play.close()
 
     def _fill(self) -> None:
-        tape, connectors, lap = self._tape, self._parts.connectors, self._stopwatch.lap
+        tape, connectors, lap = self._buffer, self._parts.connectors, self._stopwatch.lap
         explore, recorder = (self._self_play or self._acting).explore, self.recorder
         rows = tape.wind(self._obs)
         for row in rows:
@@ -115,7 +115,7 @@ class Collector:
         tape.write(rows.stop, self._obs)
 
     def _move_on(self, row: int, step: Step) -> None:
-        self._window.note({name: self._tape.arrays[name][row] for name in self._window.noted})
+        self._window.note({name: self._buffer.arrays[name][row] for name in self._window.noted})
         self._window.advance()
         (over,) = (np.logical_or(step.terminated, step.truncated) | np.logical_not(step.valid)).nonzero()
         if len(over):

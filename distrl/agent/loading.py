@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.interfaces import Acting
 
 
-def load_acting(checkpoint: Checkpoint, slots: int, rng: np.random.Generator) -> tuple[Blueprint, Acting]:
+def load_acting(checkpoint: Checkpoint, slots: int, rng: np.random.Generator) -> tuple[AgentSpec, Acting]:
     """For `slots` environments or agents at once. A file whose arrays do not fit is refused by its name."""
     with checkpoint.blamed():
-        parts = Blueprint(checkpoint.config, checkpoint.spaces, slots)
+        parts = AgentSpec(checkpoint.config, checkpoint.spaces, slots)
         parts.load_statistics(checkpoint.statistics)
         acting = parts.algorithm.acting(rng)
         acting.load(checkpoint.policy)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from distrl.agent.loading import load_acting
-from distrl.agent.search.policy import Adviser, require_simulations
-from distrl.agent.spec import Blueprint
+from distrl.agent.search.policy import SearchPolicy, require_simulations
+from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.connectors.window import Window
@@ -39,9 +39,9 @@ class Policy:
         self.connectors, self.action_connectors = parts.connectors, parts.action_connectors
         self._config, self._is_stochastic = checkpoint.config, stochastic
         self._checkpoint = replace(checkpoint, learning={})
-        self._adviser: Adviser | None = None
+        self._search_policy: SearchPolicy | None = None
         if isinstance(acting, Searching):
-            self._adviser = Adviser(checkpoint, parts, acting, rng, env_may_differ)
+            self._search_policy = SearchPolicy(checkpoint, parts, acting, rng, env_may_differ)
         self._choose = acting.explore if stochastic else acting.exploit
         self._slots = {name: slot for slot, name in enumerate(spaces.agents)}
         self._has_acted = np.zeros(parts.slots, bool)
@@ -51,8 +51,8 @@ class Policy:
     def reset(self, agent: Any = None) -> None:
         """Call at the start of each episode. With `agent`, only that agent starts again."""
         self._forget(ALL if agent is None else np.array([self._slot(agent)]))
-        if self._adviser:
-            self._adviser.reset()
+        if self._search_policy:
+            self._search_policy.reset()
 
     def search(
         self,
@@ -68,7 +68,7 @@ class Policy:
         `observation`, `info` and `reward` are what its last step or reset returned; a game needs none of
         them. `simulations` are by default as many as in training.
         """
-        if self._adviser is None:
+        if self._search_policy is None:
             raise InputError(
                 f"A policy trained with {self._config.algorithm} cannot search. Use policy.act, or train "
                 "with algorithm=alphazero."
@@ -80,15 +80,17 @@ class Policy:
         if self._stored is not self.connectors.stored:
             self._open_window()
         with blame_environment(self._config.env):
-            action = self._adviser.advise(env, observation, info, reward, simulations, self._is_stochastic)
+            action = self._search_policy.advise(
+                env, observation, info, reward, simulations, self._is_stochastic
+            )
         sent = self.action_connectors.action(action)
         self._note_advice(env, observation, info, action, sent)
         return next(iter(unbatched(sent)))
 
     def close(self) -> None:
         """Closes the second instance of the environment that `search` may have opened."""
-        if self._adviser:
-            self._adviser.close()
+        if self._search_policy:
+            self._search_policy.close()
 
     def act(
         self,
@@ -127,7 +129,7 @@ class Policy:
 
     def _as_checkpoint(self) -> Checkpoint:
         """With the connectors as they are now."""
-        config, trained = self._config, Blueprint(self._config, self._checkpoint.spaces, 1)
+        config, trained = self._config, AgentSpec(self._config, self._checkpoint.spaces, 1)
         edited: dict[str, Any] = {
             name: listed
             for name in ("connectors", "action_connectors")

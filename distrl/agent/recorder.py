@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core.action_values import ActionValues
 from distrl.core.distribution import DRAW
@@ -25,7 +25,7 @@ MAX_EPISODE_BYTES = 256 << 20
 _VALUES_AT_ONCE = 1 << 22
 
 
-def chunk_spec(config: Config, spaces: Spaces, parts: Blueprint) -> ChunkSpec:
+def chunk_spec(config: Config, spaces: Spaces, parts: AgentSpec) -> ChunkSpec:
     require_one_sided(config, spaces, "Its episodes cannot be recorded")
     number, action = ArraySpec((), "float64"), ArraySpec((len(ActionValues(spaces.action)),), "float64")
     columns = {name: column.spec for name, column in parts.reader.columns.items()} | {"action": action}
@@ -64,7 +64,7 @@ class Recorder:
         self,
         config: Config,
         spaces: Spaces,
-        parts: Blueprint,
+        parts: AgentSpec,
         acting: Acting,
         log_prob: float | None,
         every: int = 1,

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from distrl.agent.defaults import suited_defaults
 from distrl.agent.search.trial import try_search
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.algorithms import ALGORITHMS
 from distrl.config.lineage import kept_keys, origin_on_resuming
 from distrl.config.schema import Config, experiment_keys, naming_keys
-from distrl.config.sources import Given, Tree, flattened, merged
+from distrl.config.sources import Tree, UserConfig, flattened, merged
 from distrl.config.validation import validate
 from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
@@ -38,7 +38,7 @@ _SEARCH = "alphazero"
 class Request:
     """What a user asked for, checked as far as it can be before anything starts."""
 
-    def __init__(self, given: Given, least_actors: int = 1) -> None:
+    def __init__(self, given: UserConfig, least_actors: int = 1) -> None:
         self._least_actors = 1 << (least_actors - 1).bit_length()
         # Only search can play a game, so a game need not name the algorithm, even beside its keys.
         is_implied = "algorithm" not in given.keys and ALGORITHMS[_SEARCH].section in given.keys
@@ -138,11 +138,11 @@ class Request:
         return max(min(8, 1 << (usable_cores().bit_length() - 1)), self._least_actors)
 
 
-def _with_search(given: Given) -> Given:
+def _with_search(given: UserConfig) -> UserConfig:
     return replace(given, keys={**given.keys, "algorithm": _SEARCH})
 
 
-def _require_no_other_algorithm(given: Given, asked: Config) -> None:
+def _require_no_other_algorithm(given: UserConfig, asked: Config) -> None:
     if given.keys.keys() & {"algorithm", ALGORITHMS[asked.algorithm].section}:
         raise InputError(
             f"env '{asked.env}' is a game of two players, which {asked.algorithm} cannot learn. Set "
@@ -182,7 +182,7 @@ def _require_installed(config: Config) -> None:
 
 
 def _require_within_limits(config: Config, spaces: Spaces) -> None:
-    parts = Blueprint(config, spaces, 1)  # one slot, so that nothing large is allocated before the check
+    parts = AgentSpec(config, spaces, 1)  # one slot, so that nothing large is allocated before the check
     slots, demand = config.envs_per_actor * spaces.slots_per_env, parts.algorithm.demand()
     fragment_bytes = slots * sum(spec.nbytes for spec in parts.fragment_spec.step_arrays().values())
     seen_bytes = (

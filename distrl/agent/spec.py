@@ -25,7 +25,7 @@ from distrl.networks.shapes import require_fit
 _FLAG = Column((), "bool")
 
 
-class Blueprint:
+class AgentSpec:
     def __init__(
         self, config: Config, spaces: Spaces, slots: int | None = None, acting_device: str = "cpu"
     ) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from distrl.config import yaml_text
 from distrl.config.schema import experiment_keys
-from distrl.config.sources import Given, Tree, flattened, from_command_line, merged, presets
+from distrl.config.sources import Tree, UserConfig, flattened, from_command_line, merged, presets
 from distrl.core.errors import InputError, suggest
 from distrl.envs.channels.channel import BUILT_IN
 from distrl.envs.channels.tables import NOTES, read_channel
@@ -22,7 +22,7 @@ _PRESET = "ddpg-capacity"
 _SET_BY_THE_COMMAND = ("env", "env_args", "env_args.channel", "env_args.alphabet")
 
 
-def channel_config(name: str, overrides: Sequence[str]) -> Given:
+def channel_config(name: str, overrides: Sequence[str]) -> UserConfig:
     """A file's tables go into the config, so that actors need no copy and an edited file is a new run."""
     for override in overrides:
         key, equals, _ = override.partition("=")

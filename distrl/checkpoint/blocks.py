@@ -7,7 +7,7 @@ from pathlib import Path
 from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
 from distrl.checkpoint.atomic import remove_obsolete
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Archive
+from distrl.core.interfaces import ReplayStore
 from distrl.core.specs import Arrays
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class BlockFiles:
         self.path = path
         self._has_warned = False
 
-    def write(self, archive: Archive) -> None:
+    def write(self, archive: ReplayStore) -> None:
         """The blocks that have changed, as far as they can be written."""
         for number in sorted(archive.unsaved):
             try:

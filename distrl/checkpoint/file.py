@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
-from distrl.config.sources import Given
+from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
 from distrl.core.errors import InputError, RunError
 from distrl.core.parameters import prefixed, section
@@ -61,7 +61,7 @@ class Checkpoint:
             arrays, text = read_arrays(path, "checkpoint", FORMAT_VERSION)
             run = json.loads(text)
             checkpoint = Checkpoint(
-                validate(Given(dict(run["config"]), str(path))),
+                validate(UserConfig(dict(run["config"]), str(path))),
                 Spaces.model_validate(run["spaces"]),
                 Progress.model_validate(run["progress"]),
                 **{name: section(name, arrays) for name in SECTIONS},

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
 from distrl.checkpoint.progress import RECENT_EPISODES, Progress
-from distrl.core.interfaces import Archive
+from distrl.core.interfaces import ReplayStore
 from distrl.core.sparing import SparingWarnings
 from distrl.telemetry.catalog import Figures
 
@@ -22,7 +22,7 @@ class Saver:
         directory: RunDirectory,
         interval: float,
         snapshot: Callable[[], Checkpoint],
-        archive: Archive | None,
+        archive: ReplayStore | None,
         on_saved: Callable[[Checkpoint], None] = lambda checkpoint: None,
     ) -> None:
         self._on_saved = on_saved
@@ -77,7 +77,7 @@ class Saver:
             "checkpoint_failures": self._failures.count,
         }
 
-    def _save_with(self, checkpoint: Checkpoint, archive: Archive) -> None:
+    def _save_with(self, checkpoint: Checkpoint, archive: ReplayStore) -> None:
         """A run can go on without its replay, so the checkpoint has the first claim on the disk."""
         replay = self._directory.replay
         replay.write(archive)

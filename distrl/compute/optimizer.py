@@ -10,24 +10,24 @@ from torch import Tensor, nn
 from distrl.compute.adam import EPSILON, AdamState, adam_step, clip_norm
 from distrl.compute.flat import FlatParameters
 from distrl.core.parameters import prefixed, section
-from distrl.core.ranks import WHOLE, Portion
+from distrl.core.ranks import WHOLE, Shard
 from distrl.core.specs import Arrays
 
 
-class Descent:
+class FlatOptimizer:
     def __init__(
         self,
         module: nn.Module,
         max_grad_norm: float | None,
         optimizer: Literal["adam", "sgd"] = "adam",
         epsilon: float = EPSILON,
-        portion: Portion = WHOLE,
+        shard: Shard = WHOLE,
     ) -> None:
         """With several ranks, a loss and its figures are means over this rank's `portion` of the rows."""
-        self._portion = portion
+        self._shard = shard
         self.parameters = FlatParameters(module)
         self.vector = vector = self.parameters.vector
-        portion.ranks.align(
+        shard.ranks.align(
             [vector, *self.parameters.constants.values()]
         )  # a user's module may ignore the seed
         self.learning_rate = vector.new_zeros(())
@@ -41,8 +41,8 @@ class Descent:
         Returns the second, a vector of figures, followed by the gradient's norm before clipping.
         """
         gradient, figures = self.parameters.gradient(self.vector, loss)
-        if not self._portion.is_whole:
-            both = self._portion.mean(torch.cat([gradient, figures]))
+        if not self._shard.is_whole:
+            both = self._shard.mean(torch.cat([gradient, figures]))
             gradient, figures = both[: len(gradient)], both[len(gradient) :]
         gradient, norm = clip_norm(gradient, self._max_grad_norm)
         if self._optimizer == "sgd":
@@ -53,7 +53,7 @@ class Descent:
 
     def realign(self) -> None:
         """Processors and forms round differently, which adds up in weights and fades in Adam's moments."""
-        self._portion.ranks.align([self.vector])
+        self._shard.ranks.align([self.vector])
 
     def state(self) -> Arrays:
         state = {"adam_steps": np.array(self._adam.steps.item())}

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from distrl.compute.optimizer import Descent
+from distrl.compute.optimizer import FlatOptimizer
 from distrl.compute.step import CompiledStep
 from distrl.core.interfaces import CompileMode
-from distrl.core.ranks import WHOLE, Portion
+from distrl.core.ranks import WHOLE, Shard
 
 
-class Trainer(Descent):
+class Trainer(FlatOptimizer):
     """Forward, backward, clip and Adam for `module`, as one `CompiledStep`.
 
     `loss(*data, *inputs)` calls the module, and returns the scalar to minimise and a vector of figures
@@ -24,9 +24,9 @@ class Trainer(Descent):
         data: Sequence[Tensor],
         max_grad_norm: float,
         mode: CompileMode,
-        portion: Portion = WHOLE,
+        shard: Shard = WHOLE,
     ) -> None:
-        super().__init__(module, max_grad_norm, portion=portion)
+        super().__init__(module, max_grad_norm, shard=shard)
         self.step = CompiledStep(
             lambda _, *arguments: self.descend(lambda: loss(*arguments)), (self.vector, *data), mode
         )

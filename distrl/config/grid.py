@@ -19,8 +19,8 @@ from typing import Any
 from distrl.config import yaml_text
 from distrl.config.schema import naming_keys
 from distrl.config.sources import (
-    Given,
     Tree,
+    UserConfig,
     flattened,
     gather,
     gather_each,
@@ -44,7 +44,7 @@ _DIGIT_GROUP = re.compile(r"0\d+")  # of 10,000 or 0,001
 @dataclass(frozen=True)
 class Cell:
     label: str  # its own overrides, as they were typed
-    given: Given
+    given: UserConfig
 
     @contextlib.contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -61,7 +61,7 @@ class Grid:
     cells: list[Cell]
 
 
-def plan(arguments: Iterable[str]) -> Given | Grid:
+def plan(arguments: Iterable[str]) -> UserConfig | Grid:
     """What `[CONFIG] [key=value ...]` asks for."""
     config, texts = split_arguments(arguments)
     choices = {key: _choices(key, text) for key, text in texts.items()}
@@ -127,7 +127,7 @@ def _is_one_of(key: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def _refuse_lists_for_single_values(given: Given, axes: Sequence[str]) -> None:
+def _refuse_lists_for_single_values(given: UserConfig, axes: Sequence[str]) -> None:
     """`seed: [0, 1]` and `seed: 0,1` in a file, and `seed=[0,1]`, are attempts at a grid."""
     for key, value in flattened(given.keys).items():
         if isinstance(value, str) and _is_row_of_values(key, value):
@@ -150,7 +150,7 @@ def _is_row_of_values(key: str, text: str) -> bool:
     return "," in text and not is_number and not _is_one_of(key, _FREE_TEXT)
 
 
-def _is_refused(key: str, given: Given) -> bool:
+def _is_refused(key: str, given: UserConfig) -> bool:
     try:
         validate(replace(given, origin=""))
     except InputError as error:
@@ -158,7 +158,7 @@ def _is_refused(key: str, given: Given) -> bool:
     return False
 
 
-def _require_distinct(labels: Sequence[str], givens: Sequence[Given]) -> None:
+def _require_distinct(labels: Sequence[str], givens: Sequence[UserConfig]) -> None:
     seen: dict[str, str] = {}
     for label, given in zip(labels, givens, strict=True):
         if (keys := repr(given.keys)) in seen:
@@ -169,7 +169,7 @@ def _require_distinct(labels: Sequence[str], givens: Sequence[Given]) -> None:
         seen[keys] = label
 
 
-def _directory(first: Given, axes: Sequence[str]) -> Path:
+def _directory(first: UserConfig, axes: Sequence[str]) -> Path:
     """The lists' values have no part in the default, so that a grid can be given more of them later."""
     if "run_dir" in first.keys:
         if not (isinstance(path := first.keys["run_dir"], str | int) and str(path)):

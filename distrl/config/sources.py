@@ -20,7 +20,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
-class Given:
+class UserConfig:
     keys: Tree
     origin: str = ""  # the file or preset, if there is one
     overridden: frozenset[str] = frozenset()
@@ -30,20 +30,20 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"), key=lambda path: path.stem)}
 
 
-def gather(config: Source, overrides: Mapping[str, Any]) -> Given:
+def gather(config: Source, overrides: Mapping[str, Any]) -> UserConfig:
     return gather_each(config, [overrides])[0]
 
 
-def gather_each(config: Source, alternatives: Iterable[Mapping[str, Any]]) -> list[Given]:
+def gather_each(config: Source, alternatives: Iterable[Mapping[str, Any]]) -> list[UserConfig]:
     """One config under each set of overrides. It is read once, as it may be a pipe."""
     if config is None or isinstance(config, Mapping):
-        return [Given(merged(_nest(config or {}), _nest(overrides))) for overrides in alternatives]
+        return [UserConfig(merged(_nest(config or {}), _nest(overrides))) for overrides in alternatives]
     name = os.fspath(config)
     keys = _read(name)
     return [_over_file(keys, name, _nest(overrides)) for overrides in alternatives]
 
 
-def from_command_line(arguments: Iterable[str]) -> Given:
+def from_command_line(arguments: Iterable[str]) -> UserConfig:
     """`[CONFIG] [key=value ...]`"""
     config, texts = split_arguments(arguments)
     return gather(config, {key: read_value(key, text) for key, text in texts.items()})
@@ -88,14 +88,14 @@ def flattened(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     return flat
 
 
-def _over_file(keys: Tree, name: str, on_top: Tree) -> Given:
+def _over_file(keys: Tree, name: str, on_top: Tree) -> UserConfig:
     path = Path(os.path.expanduser(name))
     if path.name == "config.yaml" and path.with_name("checkpoints").is_dir():
         # A run's own config resumes the run it lies in, which may have been moved or copied.
         keys = keys | {"run_dir": str(path.parent)}
         if "actors" in on_top:
             keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number
-    return Given(merged(keys, on_top), name, frozenset(flattened(on_top)))
+    return UserConfig(merged(keys, on_top), name, frozenset(flattened(on_top)))
 
 
 def _nest(keys: Mapping[Any, Any]) -> Tree:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config, config_type
-from distrl.config.sources import Given
+from distrl.config.sources import UserConfig
 from distrl.core.errors import InputError, suggest
 from distrl.core.rewards import Signal
 from distrl.core.views import View
@@ -33,7 +33,7 @@ _PLAINER = {
 }
 
 
-def validate(given: Given) -> Config:
+def validate(given: UserConfig) -> Config:
     algorithm = given.keys.get("algorithm", Config.model_fields["algorithm"].default)
     if isinstance(algorithm, str) and ":" in algorithm:
         try:
@@ -76,7 +76,7 @@ def _require_free_names(algorithm: str) -> None:
             )
 
 
-def _explain(problem: Mapping[str, Any], model: type[Config], given: Given) -> str:
+def _explain(problem: Mapping[str, Any], model: type[Config], given: UserConfig) -> str:
     # Below an argument's name, pydantic's location lists the types it tried.
     depth = next((len(head) + 1 for head in _FREE_FORM if problem["loc"][: len(head)] == head), None)
     location = [part for part in problem["loc"][:depth] if part != "[key]"]
@@ -104,7 +104,7 @@ def _explain(problem: Mapping[str, Any], model: type[Config], given: Given) -> s
     return f"{origin}{key} is {found}, but {expected[0].lower()}{expected[1:]}."
 
 
-def _origin(key: str, given: Given) -> str:
+def _origin(key: str, given: UserConfig) -> str:
     overridden = any(f"{one}.".startswith(f"{key}.") or key.startswith(f"{one}.") for one in given.overridden)
     return f"{given.origin}: " if given.origin and not overridden else ""
 

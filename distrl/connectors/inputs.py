@@ -13,7 +13,7 @@ from distrl.core.specs import MASK, Array, Arrays, rows_of
 from distrl.core.views import BoundView
 
 
-class Rereader:
+class InputBuilder:
     """The learner's `Sight`."""
 
     def __init__(self, views: Views, pipeline: Pipeline) -> None:

@@ -4,7 +4,7 @@ import re
 
 from distrl.core.specs import Arrays
 
-_NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `Descent` and its target store them
+_NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `FlatOptimizer` and its target store them
 
 
 class Misfit(Exception):

@@ -95,7 +95,7 @@ class Sight(Protocol):
         """All that `show` does now, if it only scales; then any device can do it."""
 
 
-class Archive(Protocol):
+class ReplayStore(Protocol):
     """State too large to write whole with each checkpoint, in numbered blocks."""
 
     unsaved: set[int]
@@ -111,7 +111,7 @@ class Archive(Protocol):
 
 class Learning(Stateful, Protocol):
     @property
-    def archive(self) -> Archive | None: ...
+    def archive(self) -> ReplayStore | None: ...
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         """Learn from a batch when the share `progress` of the run is done, and return metrics."""

@@ -49,14 +49,14 @@ class Ranks:
         """This rank's part of `range(count)`. The parts differ by one at most."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def portion(self, rows: int, key: str) -> "Portion":
+    def shard(self, rows: int, key: str) -> "Shard":
         """`key` sets `rows` in a config."""
         if rows < self.size:
             raise InputError(f"{key} is too small to share among {self.size} learner ranks. Raise it.")
-        return Portion(self, rows)
+        return Shard(self, rows)
 
 
-class Portion:
+class Shard:
     """This rank's rows of a minibatch. With one rank, no method adds an operation to a step."""
 
     def __init__(self, ranks: Ranks, rows: int) -> None:
@@ -81,4 +81,4 @@ class Portion:
 
 
 ALONE = Ranks()
-WHOLE = Portion(ALONE, 1)
+WHOLE = Shard(ALONE, 1)

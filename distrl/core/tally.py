@@ -6,7 +6,7 @@ from typing import NamedTuple
 _Z = 1.959964  # 95% of a normal distribution lies within so many deviations
 
 
-class Tally(NamedTuple):
+class MatchResult(NamedTuple):
     wins: int
     draws: int
     losses: int

@@ -18,7 +18,7 @@ from distrl.core import pulse
 from distrl.core.errors import InputError
 from distrl.core.faults import blame_environment
 from distrl.core.specs import Array
-from distrl.core.tally import Tally
+from distrl.core.tally import MatchResult
 from distrl.envs.games.game import Game
 from distrl.exploration.search.forest import MAX_FOREST_BYTES, forest_bytes
 
@@ -33,9 +33,9 @@ class Match:
     lengths: Array  # [game]
     capped: int  # games cut off as draws
 
-    def tally(self, seat: int | None = None) -> Tally:
+    def tally(self, seat: int | None = None) -> MatchResult:
         outcomes = self.outcomes if seat is None else self.outcomes[seat::2]
-        return Tally(*(int(np.count_nonzero(np.sign(outcomes) == sign)) for sign in (1, 0, -1)))
+        return MatchResult(*(int(np.count_nonzero(np.sign(outcomes) == sign)) for sign in (1, 0, -1)))
 
 
 def play_match(

@@ -49,7 +49,7 @@ class Video:
         self._rate = min(self._fps, Fraction(self._format.most_fps))
         with _blaming(path):
             self._container = self._av.open(file, "w", format=path.suffix[1:].lower())
-            self._stream = self._container.add_stream(self._format.codec, self._rate, self._format.options)
+            self._tower = self._container.add_stream(self._format.codec, self._rate, self._format.options)
         self._filters: Any = None
         self._size = (0, 0)
         self._offered = self._written = 0
@@ -75,7 +75,7 @@ class Video:
         with _blaming(self._path):
             self._filters.push(None)
             self._encode_filtered()
-            self._container.mux(self._stream.encode())
+            self._container.mux(self._tower.encode())
             self._container.close()
 
     def close(self) -> None:
@@ -101,16 +101,16 @@ class Video:
             width, height = width + width % 2, height + height % 2
             pad, scale = add("pad", f"{width}:{height}"), add("scale", "out_range=tv:out_color_matrix=bt709")
             self._filters.link_nodes(source, pad, scale, last := add("format", self._format.pixels))
-            codec = self._stream.codec_context
+            codec = self._tower.codec_context
             codec.color_range = codec.colorspace = codec.color_primaries = _BT709
         last.link_to(add("buffersink"))
         self._filters.configure()
-        self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, self._format.pixels
+        self._tower.width, self._tower.height, self._tower.pix_fmt = width, height, self._format.pixels
 
     def _encode_filtered(self) -> None:
         with contextlib.suppress(BlockingIOError, EOFError):  # there is no more for now
             while True:
-                self._container.mux(self._stream.encode(self._filters.pull()))
+                self._container.mux(self._tower.encode(self._filters.pull()))
 
 
 @contextlib.contextmanager

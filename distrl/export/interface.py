@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.core.spaces import Actions, BoxActions, DiscreteActions, NestedActions
 from distrl.core.specs import MASK
 
@@ -52,7 +52,7 @@ class Interface:
         }
 
 
-def observed_ports(parts: Blueprint) -> Ports:
+def observed_ports(parts: AgentSpec) -> Ports:
     """What comes from the environment. A reward is an input only if the policy has a view of it."""
     ports = {
         name: Port("observation", part.path, part.shape, part.column.dtype)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
 from distrl.core.exporting import Exportable, Tensors
@@ -28,7 +28,7 @@ class Step(nn.Module):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
         config = checkpoint.config
-        parts = Blueprint(config, checkpoint.spaces, 1)
+        parts = AgentSpec(config, checkpoint.spaces, 1)
         parts.load_statistics(checkpoint.statistics)
         if not isinstance(parts.algorithm, Exportable):
             raise InputError(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from distrl.config.sources import Given
+from distrl.config.sources import UserConfig
 from distrl.core.errors import RunError
 from distrl.envs.callables import name_callable, require_no_instance
 from distrl.envs.recipe import Recipe, using
@@ -14,7 +14,7 @@ from distrl.learner.outcome import ActorsLost, Interrupted, Run
 from distrl.learner.startup import run_learner
 
 
-def train(given: Given, function: Callable[[dict[str, Any]], object] | None, started: float) -> Run:
+def train(given: UserConfig, function: Callable[[dict[str, Any]], object] | None, started: float) -> Run:
     callback = None if function is None else Callback(function)
     given, recipe = with_named_env(given)
     number = None
@@ -33,7 +33,7 @@ def train(given: Given, function: Callable[[dict[str, Any]], object] | None, sta
     return run
 
 
-def with_named_env(given: Given) -> tuple[Given, Recipe | None]:
+def with_named_env(given: UserConfig) -> tuple[UserConfig, Recipe | None]:
     require_no_instance(env := given.keys.get("env"))
     if not callable(env):
         return given, None

@@ -4,19 +4,19 @@ import logging
 import os
 from contextlib import closing
 
-from distrl.actor.rollout import Collector
+from distrl.actor.rollout import Rollout
 from distrl.agent.resolution import Request
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.atomic import require_writable
 from distrl.checkpoint.directory import RunDirectory
 from distrl.config.schema import Config
-from distrl.config.sources import Given
+from distrl.config.sources import UserConfig
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.evaluation.ope.background import require_judgeable
 from distrl.learner.episode_writer import recording_path
 from distrl.learner.resuming import foreseen
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 from distrl.offline.datasets.recording import is_recording
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _MOST_ENVS = 2
 
 
-def rehearse(given: Given) -> tuple[Config, Blueprint]:
+def dry_run(given: UserConfig) -> tuple[Config, AgentSpec]:
     """The config that `train` would use and its parts, once an untrained policy has made a fragment."""
     request = Request(given)
     config = foreseen(request).config
@@ -41,12 +41,12 @@ def rehearse(given: Given) -> tuple[Config, Blueprint]:
         log.warning("On this machine, %s", obstacle)
     small = config.model_copy(update={"envs_per_actor": min(config.envs_per_actor, _MOST_ENVS)})
     with (
-        closing(Model(config, request.spaces, Hardware("cpu", "eager"), None)) as model,
-        closing(Collector(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as collector,
+        closing(TrainState(config, request.spaces, Hardware("cpu", "eager"), None)) as model,
+        closing(Rollout(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as rollout,
     ):
         require_judgeable(model.policy_snapshot())
-        collector.load(model.parameters)
-        fragment = collector.collect()
+        rollout.load(model.parameters)
+        fragment = rollout.collect()
         model.warn_of_silent_signals(fragment)
         model.parts.connectors.learn(fragment)
         model.parts.connectors.rewards(fragment)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from distrl.agent.recorder import chunk_spec
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.directory import RunDirectory
 from distrl.config.schema import Config
 from distrl.core.errors import InputError, ProtocolError
@@ -25,8 +25,8 @@ def recording_path(config: Config) -> Path:
     return path
 
 
-class Archivist:
-    def __init__(self, config: Config, parts: Blueprint) -> None:
+class EpisodeWriter:
+    def __init__(self, config: Config, parts: AgentSpec) -> None:
         self._file = RecordingWriter(recording_path(config), chunk_spec(config, parts.spaces, parts))
         self._is_writing = True
         self.episodes = 0

@@ -11,7 +11,7 @@ from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.core.ranks import Ranks
-from distrl.learner.distributed.rank_info import Place
+from distrl.learner.distributed.rank_info import RankInfo
 
 _MOST_THREADS, _MOST_CONVOLVING_THREADS = 4, 16
 
@@ -22,7 +22,7 @@ def load_torch(config: Config, has_local_actors: bool) -> None:
         importlib.import_module("distrl.compute.device")
 
 
-def own_device(config: Config, place: Place, has_local_actors: bool) -> str:
+def own_device(config: Config, place: RankInfo, has_local_actors: bool) -> str:
     """The ranks of a host take one GPU each."""
     load_torch(config, has_local_actors)
     from distrl.compute.device import choose_device
@@ -46,7 +46,7 @@ def taking_hardware(
     config: Config,
     local_actors: int,
     is_recalled: Callable[[], bool],
-    place: Place,
+    place: RankInfo,
     ranks: Ranks,
 ) -> Iterator[Hardware]:
     device = own_device(config, place, local_actors > 0)

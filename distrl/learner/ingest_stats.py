@@ -6,14 +6,14 @@ from distrl.core.fragment import Fragment
 from distrl.core.sparing import SparingWarnings
 from distrl.envs.info import MAX_INFO_NAMES, MAX_NAME_LENGTH, InfoTally
 from distrl.telemetry.catalog import ACTOR_PHASES, Figures, labelled
-from distrl.transport.messages import Delivery, Verdict
+from distrl.transport.messages import Delivery, EvalResult
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED_FAILURES = 100
 
 
-class Intake:
+class IngestStats:
     def __init__(self) -> None:
         self.first_failure: str | None = None
         self.refusals = SparingWarnings(log)
@@ -44,7 +44,7 @@ class Intake:
                 *(MAX_INFO_NAMES, MAX_NAME_LENGTH),
             )
 
-    def note_evaluation(self, verdict: Verdict) -> None:
+    def note_evaluation(self, verdict: EvalResult) -> None:
         version, mean_return, cut_at, tally = verdict
         if cut_at and not self._has_cut_episodes:
             self._has_cut_episodes = True

@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable
 
 from distrl.agent.recorder import MAX_EPISODE_BYTES
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core import pulse
 from distrl.core.fragment import FragmentSpec
 from distrl.core.spaces import Spaces
-from distrl.learner.distributed.rank_info import Place
+from distrl.learner.distributed.rank_info import RankInfo
 from distrl.transport.address import Address
 from distrl.transport.keys import LearnerKeys
 from distrl.transport.messages import FINISH
-from distrl.transport.server import Hub
+from distrl.transport.server import Server
 from distrl.transport.wire import encode
 
 log = logging.getLogger(__name__)
@@ -24,15 +24,15 @@ _LINGER_SECONDS = 5.0  # a waiting actor knocks at least every 2
 _TICK_SECONDS = 0.1
 
 
-def listen_address(config: Config, local_actors: bool, place: Place) -> Address:
+def listen_address(config: Config, local_actors: bool, place: RankInfo) -> Address:
     default = Address("127.0.0.1", 0 if local_actors else _LEARNER_PORT)
     host, port = Address.parse(config.listen) if config.listen else default
     return Address(host, place.port(port, "listen"))
 
 
-def open_hub(address: Address, config: Config, spaces: Spaces) -> Hub:
+def open_server(address: Address, config: Config, spaces: Spaces) -> Server:
     keys = LearnerKeys.read(config.keys) if config.keys else None
-    hub = Hub(address, keys, most_message_bytes(config, Blueprint(config, spaces).fragment_spec))
+    hub = Server(address, keys, most_message_bytes(config, AgentSpec(config, spaces).fragment_spec))
     if not (keys or hub.address.is_loopback):
         log.warning("Whoever can reach %s can join this run. Use a network you trust.", hub.address)
     return hub
@@ -50,7 +50,7 @@ def linger_seconds(config: Config, local_actors: bool) -> float:
     return config.linger_seconds
 
 
-def turn_away(hub: Hub, seconds: float, must_stop: Callable[[], bool]) -> None:
+def turn_away(hub: Server, seconds: float, must_stop: Callable[[], bool]) -> None:
     """Tell the actors that are waiting for a learner, or just starting, that the run is over."""
     deadline, finish = time.monotonic() + seconds, encode(FINISH)
     while time.monotonic() < deadline and not must_stop():

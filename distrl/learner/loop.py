@@ -20,18 +20,18 @@ from distrl.core.ranks import RankLost
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays
 from distrl.envs.recipe import find_recipe
-from distrl.evaluation.ope.background import Appraiser, require_judgeable
+from distrl.evaluation.ope.background import BackgroundOPE, require_judgeable
 from distrl.learner.callback import Callback
-from distrl.learner.distributed.batches import Pool
+from distrl.learner.distributed.batches import RankBatches
 from distrl.learner.distributed.broadcast import relayed
-from distrl.learner.distributed.coordinator import Team
-from distrl.learner.episode_writer import Archivist
+from distrl.learner.distributed.coordinator import RankCoordinator
+from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.hardware import taking_hardware
-from distrl.learner.listening import linger_seconds, listen_address, open_hub, turn_away
+from distrl.learner.listening import linger_seconds, listen_address, open_server, turn_away
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, summarize
 from distrl.learner.reporter import Display, Reporter, open_exporter, rank_figures
-from distrl.learner.server import Fleet
-from distrl.learner.state import Diverged, Model
+from distrl.learner.server import ActorServer
+from distrl.learner.state import Diverged, TrainState
 from distrl.learner.updating import is_finished, learn
 from distrl.telemetry.catalog import Figures
 from distrl.transport.keys import ActorKeys
@@ -48,30 +48,30 @@ class _Closes(Protocol):
 Closable = TypeVar("Closable", bound=_Closes)
 
 
-class Start:
+class Learner:
     def __init__(
         self,
         config: Config,
         spaces: Spaces,
         directory: RunDirectory,
-        team: Team,
+        coordinator: RankCoordinator,
         resources: ExitStack,
         local_actors: bool,
         callback: Callback | None,
     ) -> None:
         self._config, self._spaces = config, spaces
         self._directory = directory
-        self._team, place = team, team.place
+        self._coordinator, place = coordinator, coordinator.place
         self._resources, self._callback = resources, callback
         self._local_actors = place.share(config.actors) if local_actors else 0
         self._linger_seconds = linger_seconds(config, local_actors)
         self._is_over = False
         self._saver: Saver | None = None
-        self._appraiser: Appraiser | None = None
-        self._hub = self._hold(open_hub(listen_address(config, local_actors, place), config, spaces))
+        self._background_ope: BackgroundOPE | None = None
+        self._hub = self._hold(open_server(listen_address(config, local_actors, place), config, spaces))
         self._exporter = self._hold(open_exporter(config, place))
         self._exporter.stall_seconds = config.stall_seconds
-        if team.is_first:
+        if coordinator.is_first:
             resources.enter_context(directory.advertising(self._exporter.url))
         self._launcher = self._hold(Launcher())
         # First, so that the actors start up while this process imports torch.
@@ -82,19 +82,26 @@ class Start:
         self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
 
     def run(self, stored: Checkpoint | None, started: float, display: Display | None) -> Run:
-        config, spaces, team, ranks = self._config, self._spaces, self._team, self._team.ranks
-        hardware = self._resources.enter_context(
-            taking_hardware(config, self._local_actors, team.must_stop, team.place, ranks)
+        config, spaces, coordinator, ranks = (
+            self._config,
+            self._spaces,
+            self._coordinator,
+            self._coordinator.ranks,
         )
-        model = self._hold(Model(config, spaces, hardware, stored, self._stored_blocks))
+        hardware = self._resources.enter_context(
+            taking_hardware(config, self._local_actors, coordinator.must_stop, coordinator.place, ranks)
+        )
+        model = self._hold(TrainState(config, spaces, hardware, stored, self._stored_blocks))
         progress = model.progress
         progress.starts += 1
-        archivist = self._begin_directory(model) if team.is_first else None
+        episode_writer = self._begin_directory(model) if coordinator.is_first else None
         ranks.poll()  # no rank deals seeds before this start is saved
         self._announce(progress, hardware)
-        fleet = Fleet(self._hub, config, spaces, progress.starts, archivist, ranks.rank, ranks.size)
-        source = Pool(fleet, ranks, model.parts.algorithm.demand()) if ranks.size > 1 else fleet
-        logs = self._directory if team.is_first else None
+        fleet = ActorServer(
+            self._hub, config, spaces, progress.starts, episode_writer, ranks.rank, ranks.size
+        )
+        source = RankBatches(fleet, ranks, model.parts.algorithm.demand()) if ranks.size > 1 else fleet
+        logs = self._directory if coordinator.is_first else None
         reporter = self._hold(
             Reporter(
                 config,
@@ -102,7 +109,7 @@ class Start:
                 fleet,
                 self._exporter,
                 display,
-                self._appraiser,
+                self._background_ope,
                 logs,
                 self._figures,
                 self._callback,
@@ -130,8 +137,8 @@ class Start:
         self._wind_up(status, model, fleet, reporter)
         summary = summarize(status, progress, started, rate)
         summary |= {name: value for name, value in fleet.figures().items() if name in _EVALUATED}
-        if team.is_first:
-            self._directory.end(summary | (self._appraiser.latest if self._appraiser else {}))
+        if coordinator.is_first:
+            self._directory.end(summary | (self._background_ope.latest if self._background_ope else {}))
             summary = self._directory.summary()
             if status == "finished" and not progress.updates:
                 state = "unchanged" if config.init_from else "untrained"
@@ -139,10 +146,10 @@ class Start:
         run = Run(self._directory.path, summary)
         if failure:
             raise failure
-        if status != "finished" and team.signal:
-            raise Interrupted(team.signal, run)
+        if status != "finished" and coordinator.signal:
+            raise Interrupted(coordinator.signal, run)
         if status == "finished":
-            turn_away(self._hub, self._linger_seconds, team.is_signalled)
+            turn_away(self._hub, self._linger_seconds, coordinator.is_signalled)
         return run
 
     def _status(self, progress: Progress) -> str:
@@ -153,21 +160,25 @@ class Start:
         return "interrupted"
 
     def _stored_blocks(self, numbers: range, like: Arrays) -> Iterator[Arrays]:
-        return relayed(self._team.ranks, self._directory.replay.read(numbers, like))
+        return relayed(self._coordinator.ranks, self._directory.replay.read(numbers, like))
 
-    def _begin_directory(self, model: Model) -> Archivist | None:
+    def _begin_directory(self, model: TrainState) -> EpisodeWriter | None:
         config = self._config
         require_judgeable(model.policy_snapshot())
-        archivist = self._hold(Archivist(config, model.parts)) if config.record else None
-        self._appraiser = self._hold(Appraiser(self._directory.appraisal))
+        episode_writer = self._hold(EpisodeWriter(config, model.parts)) if config.record else None
+        self._background_ope = self._hold(BackgroundOPE(self._directory.appraisal))
         self._saver = Saver(
-            self._directory, config.checkpoint_seconds, model.snapshot, model.archive, self._appraiser.submit
+            self._directory,
+            config.checkpoint_seconds,
+            model.snapshot,
+            model.archive,
+            self._background_ope.submit,
         )
         self._saver.save()  # before any actor has its seeds, so that no later start deals the same ones
         self._directory.begin(config)
-        return archivist
+        return episode_writer
 
-    def _wind_up(self, status: str, model: Model, fleet: Fleet, reporter: Reporter) -> None:
+    def _wind_up(self, status: str, model: TrainState, fleet: ActorServer, reporter: Reporter) -> None:
         fleet.close_books()
         reporter.report(last=True)
         pulse.rest()
@@ -178,14 +189,14 @@ class Start:
         elif self._saver:
             self._saver.save_best()
         if status != "failed":
-            self._team.ranks.poll()  # a launcher may kill all ranks as soon as one has ended
+            self._coordinator.ranks.poll()  # a launcher may kill all ranks as soon as one has ended
         if status == "finished":  # only now: had the save failed, the next learner would need the actors
             self._is_over = True
             fleet.dismiss()
         self._launcher.close(GRACE_SECONDS)
         if status == "finished":
-            if self._appraiser:
-                self._appraiser.finish(self._team.is_signalled)
+            if self._background_ope:
+                self._background_ope.finish(self._coordinator.is_signalled)
             reporter.report()
 
     def _hold(self, resource: Closable) -> Closable:
@@ -195,12 +206,12 @@ class Start:
         return {
             "run_finished": int(self._is_over),
             "actor_restarts": self._launcher.restarts,
-            **rank_figures(self._team.place),
+            **rank_figures(self._coordinator.place),
             **(self._saver.figures() if self._saver else {}),
         }
 
-    def _must_stop(self, fleet: Fleet) -> bool:
-        if self._team.must_stop() or (self._callback and self._callback.wants_stop):
+    def _must_stop(self, fleet: ActorServer) -> bool:
+        if self._coordinator.must_stop() or (self._callback and self._callback.wants_stop):
             return True
         self._launcher.supervise()
         if statuses := self._launcher.last_statuses:
@@ -210,7 +221,7 @@ class Start:
                 what = "Every actor has stopped" if all_lost else "A deterministic run needs all its actors"
                 raise ActorsLost(
                     f"{what}: one {describe_exit(statuses[-1])}. The run is saved in {self._directory.path}.",
-                    fleet.intake.first_failure,
+                    fleet.stats.first_failure,
                 )
         return False
 
@@ -219,9 +230,9 @@ class Start:
         opening = f"Resuming at step {progress.env_steps:,}" if progress.starts > 1 else "Starting"
         if config.init_from and progress.starts == 1:
             opening += f" from the weights of {config.init_from}"
-        place = self._team.place
+        place = self._coordinator.place
         device = hardware.device + (f", {place.size} ranks" if place.size > 1 else "")
-        if self._team.is_first:
+        if self._coordinator.is_first:
             log.info(
                 "%s: %s on %s (%s), in %s", opening, config.algorithm, config.env, device, config.run_dir
             )

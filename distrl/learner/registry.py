@@ -10,9 +10,9 @@ import numpy as np
 from distrl.config.schema import Config
 from distrl.core.printable import printable
 from distrl.core.spaces import Spaces
-from distrl.learner.distributed.rank_info import Place
+from distrl.learner.distributed.rank_info import RankInfo
 from distrl.transport.messages import Hello, Welcome
-from distrl.transport.server import Hub
+from distrl.transport.server import Server
 from distrl.transport.wire import encode
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _SEED_RANGE = 2**31 - 2**17  # an actor's last seed still fits the 32-bit intege
 
 
 @dataclass
-class Member:
+class ActorEntry:
     peer: bytes
     number: int
     name: str
@@ -33,20 +33,20 @@ class Member:
         return f"Actor {self.number} ({self.name})"
 
 
-class Roster:
+class ActorRegistry:
     """Numbers and seats are dealt among the ranks in turn. `on_leaving` is told a leaver's number."""
 
     def __init__(
         self,
-        hub: Hub,
+        hub: Server,
         config: Config,
         spaces: Spaces,
         starts: int,
-        place: Place,
+        place: RankInfo,
         on_leaving: Callable[[int], None],
     ) -> None:
-        self.by_peer: dict[bytes, Member] = {}
-        self.by_number: dict[int, Member] = {}
+        self.by_peer: dict[bytes, ActorEntry] = {}
+        self.by_number: dict[int, ActorEntry] = {}
         self.leavers: deque[bytes] = deque(maxlen=_REMEMBERED_LEAVERS)
         self.joined = 0
         self._hub, self._config, self._spaces = hub, config, spaces
@@ -57,7 +57,7 @@ class Roster:
         config, place = self._config, self._place
         seat = min(set(range(len(self.by_peer) + 1)) - {member.seat for member in self.by_peer.values()})
         number, shared_seat = (own * place.size + place.rank for own in (self.joined, seat))
-        member = Member(peer, number, printable(hello.name[:100]), seat)
+        member = ActorEntry(peer, number, printable(hello.name[:100]), seat)
         self.by_peer[peer] = self.by_number[number] = member
         self.joined += 1
         log.info("%s joined.", member)
@@ -65,7 +65,7 @@ class Roster:
         welcome = Welcome(config.plain(), self._spaces.model_dump(), number, first_seed, shared_seat)
         self.send(member, encode(welcome.to_message()))
 
-    def send(self, member: Member, frames: Sequence[object]) -> None:
+    def send(self, member: ActorEntry, frames: Sequence[object]) -> None:
         if member.peer in self.by_peer and not self._hub.send(member.peer, frames):
             log.warning("%s is gone. The run goes on without it.", member)
             self.remove(member)
@@ -74,7 +74,7 @@ class Roster:
         for member in list(self.by_peer.values()):
             self.send(member, frames)
 
-    def remove(self, member: Member) -> None:
+    def remove(self, member: ActorEntry) -> None:
         del self.by_peer[member.peer], self.by_number[member.number]
         self.leavers.append(member.peer)
         self._on_leaving(member.number)

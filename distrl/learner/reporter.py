@@ -9,9 +9,9 @@ from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.core.sparing import SparingWarnings
-from distrl.evaluation.ope.background import Appraiser
-from distrl.learner.distributed.rank_info import Place
-from distrl.learner.server import Fleet
+from distrl.evaluation.ope.background import BackgroundOPE
+from distrl.learner.distributed.rank_info import RankInfo
+from distrl.learner.server import ActorServer
 from distrl.telemetry.catalog import LEARNER_METRICS, Figures, declared, labelled
 from distrl.telemetry.logs import JsonLines, RowLog, TensorBoard
 from distrl.telemetry.prometheus import Exporter
@@ -26,7 +26,7 @@ _ROW_SECONDS = 1.0
 _ROW_SHARE = 0.01
 
 
-def open_exporter(config: Config, place: Place) -> Exporter:
+def open_exporter(config: Config, place: RankInfo) -> Exporter:
     catalog = LEARNER_METRICS | declared(ALGORITHMS[config.algorithm].metrics)
     port = config.metrics_port and place.port(config.metrics_port, "metrics_port")
     exporter = Exporter(catalog, config.metrics_host, port)
@@ -34,7 +34,7 @@ def open_exporter(config: Config, place: Place) -> Exporter:
     return exporter
 
 
-def rank_figures(place: Place) -> Figures:
+def rank_figures(place: RankInfo) -> Figures:
     return {"learner_rank": place.rank, "learner_ranks": place.size}
 
 
@@ -43,10 +43,10 @@ class Reporter:
         self,
         config: Config,
         progress: Progress,
-        fleet: Fleet,
+        fleet: ActorServer,
         exporter: Exporter,
         display: Display | None,
-        appraiser: Appraiser | None,
+        background_ope: BackgroundOPE | None,
         directory: RunDirectory | None,
         more_figures: Callable[[], Figures],
         callback: RowLog | None = None,
@@ -58,7 +58,7 @@ class Reporter:
         self._fleet = fleet
         self._exporter = exporter
         self._display = display
-        self._appraiser = appraiser
+        self._background_ope = background_ope
         self._latest: Figures = {}
         self._row_at: float | None = None
         self._row_steps = progress.env_steps
@@ -78,10 +78,10 @@ class Reporter:
         if due:
             self._latest |= {
                 "steps_per_second": steps / max(seconds, 1e-9),
-                **self._fleet.intake.info_means(),
+                **self._fleet.stats.info_means(),
             }
             self._row_at, self._row_steps = now, self._progress.env_steps
-        estimates = self._appraiser.news() if self._appraiser else {}
+        estimates = self._background_ope.news() if self._background_ope else {}
         self._latest |= estimates
         figures = self._exporter.figures = self._figures()
         if due or estimates:

@@ -14,26 +14,26 @@ from distrl.core.inheritance import Misfit
 from distrl.core.interfaces import Hardware
 from distrl.core.spaces import Spaces, action_leaves
 from distrl.learner.hardware import load_torch
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 
 _SHAPING_KEYS = ("action_mask", "connectors", "action_connectors", "rewards")  # and the algorithm's own
 _MOST_LETTERS = 120  # of a value in a message
 
 
-class Origin(NamedTuple):
+class ResumePoint(NamedTuple):
     config: Config
     spaces: Spaces
     stored: Checkpoint | None
 
 
-def resumed(request: Request, stored: Checkpoint) -> Origin:
-    return Origin(request.resumed(stored.config, stored.spaces), stored.spaces, stored)
+def resumed(request: Request, stored: Checkpoint) -> ResumePoint:
+    return ResumePoint(request.resumed(stored.config, stored.spaces), stored.spaces, stored)
 
 
-def fresh(request: Request, has_local_actors: bool = False) -> Origin:
+def fresh(request: Request, has_local_actors: bool = False) -> ResumePoint:
     """With `init_from`, a checkpoint at step 0 that holds the old weights. It is then like any other."""
     if not (path := request.new_run.init_from):
-        return Origin(request.new_run, request.spaces, None)
+        return ResumePoint(request.new_run, request.spaces, None)
     try:
         old = _read(path)
         if (algorithm := old.config.algorithm) != request.new_run.algorithm:
@@ -46,12 +46,12 @@ def fresh(request: Request, has_local_actors: bool = False) -> Origin:
         if changes := differences(old.config, config, FIXED_KEYS):
             raise InputError(f"{'; '.join(changes)}. Leave that out, and the old run's value is used.")
         load_torch(config, has_local_actors)
-        return Origin(config, spaces, _inherited(old, config, spaces))
+        return ResumePoint(config, spaces, _inherited(old, config, spaces))
     except InputError as error:
         raise InputError(f"Cannot start from init_from={path}: {error}") from None
 
 
-def foreseen(request: Request, has_local_actors: bool = False) -> Origin:
+def foreseen(request: Request, has_local_actors: bool = False) -> ResumePoint:
     """Where a learner would start. This neither claims the run's directory nor writes to it."""
     stored = RunDirectory(request.run_dir).resume_point()
     return resumed(request, stored) if stored else fresh(request, has_local_actors)
@@ -94,7 +94,7 @@ def _described(spaces: Spaces) -> dict[str, str]:
 
 
 def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
-    with closing(Model(config, spaces, Hardware("cpu", "eager"), None)) as model:
+    with closing(TrainState(config, spaces, Hardware("cpu", "eager"), None)) as model:
         try:
             model.inherit(old)
         except Misfit as misfit:

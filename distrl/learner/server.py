@@ -4,32 +4,32 @@ import logging
 import math
 import time
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
-from distrl.learner.distributed.rank_info import Place
-from distrl.learner.episode_writer import Archivist
-from distrl.learner.ingest_stats import Intake
+from distrl.learner.distributed.rank_info import RankInfo
+from distrl.learner.episode_writer import EpisodeWriter
+from distrl.learner.ingest_stats import IngestStats
 from distrl.learner.listening import most_message_bytes
-from distrl.learner.registry import Member, Roster
+from distrl.learner.registry import ActorEntry, ActorRegistry
 from distrl.telemetry.catalog import Figures
 from distrl.transport.compression import find_codec
-from distrl.transport.credit import Ledger, LockstepLedger
+from distrl.transport.credit import CreditScheduler, LockstepScheduler
 from distrl.transport.messages import (
     FINISH,
     HEARTBEAT,
     Credit,
     Delivery,
+    EvalResult,
     Failure,
     Hello,
     Refusal,
-    Verdict,
     parameters_message,
 )
-from distrl.transport.server import Hub
+from distrl.transport.server import Server
 from distrl.transport.wire import Message, VersionError, decode, encode
 
 log = logging.getLogger(__name__)
@@ -37,27 +37,29 @@ log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 0.5
 
 
-class Fleet:
+class ActorServer:
     def __init__(
         self,
-        hub: Hub,
+        hub: Server,
         config: Config,
         spaces: Spaces,
         starts: int,
-        archivist: Archivist | None = None,
+        episode_writer: EpisodeWriter | None = None,
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        self.intake = Intake()
+        self.stats = IngestStats()
         self.first_credit_at: float | None = None
-        self._hub, self._archivist = hub, archivist
-        self._config, self._place = config, Place(rank, ranks)
-        parts = Blueprint(config, spaces)
+        self._hub, self._episode_writer = hub, episode_writer
+        self._config, self._place = config, RankInfo(rank, ranks)
+        parts = AgentSpec(config, spaces)
         self._spec, self._demand = parts.fragment_spec, parts.algorithm.demand()
         self._codec, self._most_bytes = find_codec(config.compression), most_message_bytes(config, self._spec)
         lockstep = config.deterministic
-        self.ledger = LockstepLedger(self._demand, config.actors) if lockstep else Ledger(self._demand)
-        self._roster = Roster(hub, config, spaces, starts, self._place, self.ledger.leave)
+        self.scheduler = (
+            LockstepScheduler(self._demand, config.actors) if lockstep else CreditScheduler(self._demand)
+        )
+        self._registry = ActorRegistry(hub, config, spaces, starts, self._place, self.scheduler.leave)
         self._taken: list[Fragment] = []
         self._served_at = time.monotonic()
         self._version = -1
@@ -68,7 +70,7 @@ class Fleet:
 
     @property
     def size(self) -> int:
-        return len(self._roster.by_peer)
+        return len(self._registry.by_peer)
 
     def publish(self, parameters: Parameters, env_steps: int = 0) -> None:
         """Parameters travel with the next credit, so versions that an actor would skip are never sent."""
@@ -87,22 +89,22 @@ class Fleet:
         return self.take()
 
     def has_batch(self) -> bool:
-        return self.ledger.has_batch(time.monotonic())
+        return self.scheduler.has_batch(time.monotonic())
 
     def take(self) -> list[Fragment]:
-        batch = self.ledger.take()
+        batch = self.scheduler.take()
         self._taken += batch
         return batch
 
     def note_trained(self) -> None:
         """Until this call, the steps that were taken count as queued."""
-        self.intake.note_trained(self._taken)
+        self.stats.note_trained(self._taken)
         self._taken = []
 
     def serve(self, timeout: float) -> None:
-        self.ledger.note_away(time.monotonic() - self._served_at)
+        self.scheduler.note_away(time.monotonic() - self._served_at)
         for peer, frames in self._hub.receive(timeout):
-            member = self._roster.by_peer.get(peer)
+            member = self._registry.by_peer.get(peer)
             try:
                 if member:
                     self._hear(member, decode(frames, self._codec, self._most_bytes))
@@ -111,74 +113,76 @@ class Fleet:
             except ProtocolError as error:
                 self._refuse(peer, member, error)
         if (max_lag := self._demand.max_lag) is not None:
-            self.intake.discard("stale", self.ledger.remove_older_than(self._version - max_lag))
+            self.stats.discard("stale", self.scheduler.remove_older_than(self._version - max_lag))
         self._served_at = now = time.monotonic()
         if now - self._heartbeat_at > _HEARTBEAT_SECONDS:
             self._heartbeat_at = now
-            self._roster.send_to_all(encode(HEARTBEAT))
-        for number, credit in self.ledger.grant(now):
+            self._registry.send_to_all(encode(HEARTBEAT))
+        for number, credit in self.scheduler.grant(now):
             self._send_credit(number, credit)
             self.first_credit_at = self.first_credit_at or now
 
     def close_books(self) -> None:
-        self.intake.discard("run_ended", self._taken + self.ledger.remove_older_than(math.inf))
+        self.stats.discard("run_ended", self._taken + self.scheduler.remove_older_than(math.inf))
         self._taken = []
 
     def dismiss(self) -> None:
         """Tell every actor that the run is over, those still at the door too."""
         finish = encode(FINISH)
-        for peer in {*self._roster.by_peer, *(peer for peer, _ in self._hub.receive(0.0))}:
+        for peer in {*self._registry.by_peer, *(peer for peer, _ in self._hub.receive(0.0))}:
             self._hub.send(peer, finish)
 
     def figures(self) -> Figures:
         return {
             "actors_connected": self.size,
             "actors_wanted": self._place.share(self._config.actors),
-            "actors_overdue": self.ledger.overdue,
-            "actors_lost": self._roster.joined - self.size,
+            "actors_overdue": self.scheduler.overdue,
+            "actors_lost": self._registry.joined - self.size,
             **({} if self._demand.max_lag is None else {"max_lag": self._demand.max_lag}),
-            "refused_messages": self.intake.refusals.count + self._hub.gate.refused_frames.count,
-            "refused_connections": self._hub.gate.refused_connections.count,
-            "queue_depth": self.ledger.queue_depth,
+            "refused_messages": self.stats.refusals.count + self._hub.authenticator.refused_frames.count,
+            "refused_connections": self._hub.authenticator.refused_connections.count,
+            "queue_depth": self.scheduler.queue_depth,
             "received_bytes": self._hub.bytes_received,
             "sent_bytes": self._hub.bytes_sent,
-            **self.intake.figures(),
-            **({"recorded_episodes": self._archivist.episodes} if self._archivist else {}),
+            **self.stats.figures(),
+            **({"recorded_episodes": self._episode_writer.episodes} if self._episode_writer else {}),
         }
 
-    def _hear(self, member: Member, message: Message) -> None:
+    def _hear(self, member: ActorEntry, message: Message) -> None:
         match message.kind:
             case "fragment":
                 self._accept(member, Delivery.from_message(message, member.number))
             case "ready":
-                self.ledger.join(member.number)
-            case "episodes" if self._archivist:
-                self._archivist.add(message.arrays)
+                self.scheduler.join(member.number)
+            case "episodes" if self._episode_writer:
+                self._episode_writer.add(message.arrays)
             case "evaluation":
-                self.intake.note_evaluation(Verdict.from_message(message))
+                self.stats.note_evaluation(EvalResult.from_message(message))
             case "failure":
-                self.intake.note_failure(str(member), Failure.from_message(message).text)
-                self._roster.remove(member)
+                self.stats.note_failure(str(member), Failure.from_message(message).text)
+                self._registry.remove(member)
             case _:
                 raise ProtocolError(f"{message.kind!r} is not a message that an actor sends")
 
-    def _accept(self, member: Member, delivery: Delivery) -> None:
+    def _accept(self, member: ActorEntry, delivery: Delivery) -> None:
         fragment, spent = delivery.fragment, delivery.seconds.get
         self._spec.check(fragment)
         if fragment.version > member.version:
             raise ProtocolError("a fragment claims a policy version that its actor was never sent")
         work = max(spent("policy", 0.0) + spent("env", 0.0), 1e-6)
         errands = spent("send", 0.0) + spent("evaluate", 0.0)
-        transit = self.ledger.redeem(
+        transit = self.scheduler.redeem(
             member.number, delivery.credit, fragment, work, time.monotonic(), errands
         )
-        self.intake.note_delivery(delivery, transit)
+        self.stats.note_delivery(delivery, transit)
 
     def _hear_stranger(self, peer: bytes, message: Message) -> None:
         if message.kind == "hello":
-            self._roster.admit(peer, Hello.from_message(message))
+            self._registry.admit(peer, Hello.from_message(message))
             self._warn_of_surplus()
-        elif peer not in self._roster.leavers:  # whose last messages may come after the news that it is gone
+        elif (
+            peer not in self._registry.leavers
+        ):  # whose last messages may come after the news that it is gone
             raise ProtocolError(f"it sent {message.kind!r} before a hello")
 
     def _warn_of_surplus(self) -> None:
@@ -193,18 +197,18 @@ class Fleet:
                 *(actors, window, actors),
             )
 
-    def _refuse(self, peer: bytes, member: Member | None, error: ProtocolError) -> None:
-        self.intake.refusals.warn(f"{member or 'A peer'} was refused: {error}.")
+    def _refuse(self, peer: bytes, member: ActorEntry | None, error: ProtocolError) -> None:
+        self.stats.refusals.warn(f"{member or 'A peer'} was refused: {error}.")
         if member or isinstance(error, VersionError):
             self._hub.send(peer, encode(Refusal(str(error)).to_message()))
         if member:
-            self._roster.remove(member)
+            self._registry.remove(member)
 
     def _send_credit(self, number: int, credit: int) -> None:
-        if (member := self._roster.by_number.get(number)) is None:
+        if (member := self._registry.by_number.get(number)) is None:
             return  # an earlier send in this round found it gone
         if member.version != self._version:
             member.version = self._version
-            self._roster.send(member, self._parameter_frames)
-        self._roster.send(member, encode(Credit(credit, self._wants_evaluation).to_message()))
+            self._registry.send(member, self._parameter_frames)
+        self._registry.send(member, encode(Credit(credit, self._wants_evaluation).to_message()))
         self._wants_evaluation = False

@@ -9,31 +9,31 @@ from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.schema import Config
-from distrl.config.sources import Given
+from distrl.config.sources import UserConfig
 from distrl.core import pulse
 from distrl.core.errors import RunError
 from distrl.core.signals import StopRequest
 from distrl.learner.callback import Callback
 from distrl.learner.distributed.broadcast import brief, require_same_experiment
-from distrl.learner.distributed.coordinator import Team, joining
-from distrl.learner.distributed.rank_info import ONLY, Place
-from distrl.learner.listening import linger_seconds, listen_address, open_hub, turn_away
-from distrl.learner.loop import Start
+from distrl.learner.distributed.coordinator import RankCoordinator, joining
+from distrl.learner.distributed.rank_info import ONLY, RankInfo
+from distrl.learner.listening import linger_seconds, listen_address, open_server, turn_away
+from distrl.learner.loop import Learner
 from distrl.learner.outcome import Run, summarize
 from distrl.learner.reporter import Display, open_exporter
-from distrl.learner.resuming import Origin, fresh, resumed
+from distrl.learner.resuming import ResumePoint, fresh, resumed
 from distrl.learner.updating import is_finished
 
 log = logging.getLogger(__name__)
 
 
 def run_learner(
-    given: Given,
+    given: UserConfig,
     *,
     local_actors: bool,
     started: float,
     display: Display | None = None,
-    place: Place = ONLY,
+    place: RankInfo = ONLY,
     callback: Callback | None = None,
 ) -> Run:
     """`started` is when the command began, on the monotonic clock. A `callback` is for a single learner."""
@@ -44,16 +44,16 @@ def run_learner(
         # While it waits for the others, a rank answers probes: it is healthy, and not ready.
         with closing(open_exporter(request.new_run, place)) if place.size > 1 else nullcontext():
             ranks = resources.enter_context(joining(place, request.new_run, local_actors))
-            team = Team(place, ranks, resources.enter_context(StopRequest()))
+            coordinator = RankCoordinator(place, ranks, resources.enter_context(StopRequest()))
             require_same_experiment(ranks, given, request.spaces)
-            origin = Origin(request.new_run, request.spaces, None)
-            if team.is_first:
+            origin = ResumePoint(request.new_run, request.spaces, None)
+            if coordinator.is_first:
                 origin = _claim(request, directory, resources, local_actors)
             config, spaces, stored = brief(ranks, *origin)
         try:
             if stored and is_finished(config, stored.progress):
-                return _already_finished(config, stored, team, local_actors, started)
-            start = Start(config, spaces, directory, team, resources, local_actors, callback)
+                return _already_finished(config, stored, coordinator, local_actors, started)
+            start = Learner(config, spaces, directory, coordinator, resources, local_actors, callback)
             return start.run(stored, started, display)
         except OSError as error:
             raise RunError(
@@ -62,7 +62,9 @@ def run_learner(
             ) from None
 
 
-def _claim(request: Request, directory: RunDirectory, resources: ExitStack, local_actors: bool) -> Origin:
+def _claim(
+    request: Request, directory: RunDirectory, resources: ExitStack, local_actors: bool
+) -> ResumePoint:
     new = functools.cache(lambda: fresh(request, local_actors))
     if not os.path.exists(directory.path):
         new()  # so that a refusal leaves no directory behind
@@ -72,11 +74,11 @@ def _claim(request: Request, directory: RunDirectory, resources: ExitStack, loca
 
 
 def _already_finished(
-    config: Config, stored: Checkpoint, team: Team, local_actors: bool, started: float
+    config: Config, stored: Checkpoint, coordinator: RankCoordinator, local_actors: bool, started: float
 ) -> Run:
     directory, progress = RunDirectory(config.run_dir), stored.progress
     summary = summarize("finished", progress, started, None)
-    if team.is_first:
+    if coordinator.is_first:
         limit = "steps" if progress.env_steps >= config.steps else "stop_return"
         log.info(
             "%s has reached its %s. To train on, raise that or choose another run_dir.", directory.path, limit
@@ -86,13 +88,15 @@ def _already_finished(
         summary = directory.summary()
     if seconds := linger_seconds(config, local_actors):
         with (
-            closing(open_hub(listen_address(config, local_actors, team.place), config, stored.spaces)) as hub,
-            closing(open_exporter(config, team.place)) as exporter,
+            closing(
+                open_server(listen_address(config, local_actors, coordinator.place), config, stored.spaces)
+            ) as hub,
+            closing(open_exporter(config, coordinator.place)) as exporter,
         ):
             exporter.figures |= {
                 name: getattr(progress, name) for name in ("env_steps", "updates", "episodes")
             }
             exporter.figures |= {"target_steps": config.steps, "run_finished": 1}
             exporter.is_ready = True
-            turn_away(hub, seconds, team.is_signalled)
+            turn_away(hub, seconds, coordinator.is_signalled)
     return Run(directory.path, summary)

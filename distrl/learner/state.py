@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
-from distrl.connectors.inputs import Rereader
+from distrl.connectors.inputs import InputBuilder
 from distrl.core.errors import RunError
 from distrl.core.fragment import Fragment
 from distrl.core.inheritance import require_same_shapes
@@ -27,7 +27,7 @@ class Diverged(RunError):
     """The weights are no longer fit to be saved."""
 
 
-class Model:
+class TrainState:
     def __init__(
         self,
         config: Config,
@@ -42,9 +42,9 @@ class Model:
         self._spaces, self._ranks = spaces, hardware.ranks
         self.is_whole = True  # false in the middle of an update, and after one that failed
         self.is_ranked_by_return = not spaces.is_game  # against itself, a return says nothing of strength
-        self.parts = parts = Blueprint(config, spaces, 1)
+        self.parts = parts = AgentSpec(config, spaces, 1)
         self._learning = parts.algorithm.learning(
-            config.seed, Rereader(parts.views, parts.connectors), hardware
+            config.seed, InputBuilder(parts.views, parts.connectors), hardware
         )
         self.archive = self._learning.archive
         if stored:

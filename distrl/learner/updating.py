@@ -10,8 +10,8 @@ from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
 from distrl.core.fragment import Fragment, merge
 from distrl.learner.reporter import Reporter
-from distrl.learner.server import Fleet
-from distrl.learner.state import Model
+from distrl.learner.server import ActorServer
+from distrl.learner.state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ def is_finished(config: Config, progress: Progress) -> bool:
 
 def learn(
     config: Config,
-    model: Model,
-    fleet: Fleet,
+    model: TrainState,
+    fleet: ActorServer,
     reporter: Reporter,
     saver: Saver | None,
     next_batch: Callable[[float], list[Fragment] | None],

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from distrl.core.ranks import WHOLE, Portion
+from distrl.core.ranks import WHOLE, Shard
 from distrl.networks.activations import ACTIVATIONS
 from distrl.networks.initializers import initialized
 from distrl.networks.settings import NORM_EPSILON, NetworkSettings
@@ -20,15 +20,15 @@ class LayerOptions(NamedTuple):
     normalization: Literal["none", "batch", "layer"] = "none"
     dropout: float = 0.0
     relu_bias: bool = False
-    portion: Portion = WHOLE  # of a training batch
+    shard: Shard = WHOLE  # of a training batch
 
 
 class BatchNorm(nn.Module):
     """Its running moments are parameters that get no gradient, so that they follow weights into targets."""
 
-    def __init__(self, width: int, portion: Portion = WHOLE) -> None:
+    def __init__(self, width: int, shard: Shard = WHOLE) -> None:
         super().__init__()
-        self._portion = portion
+        self._shard = shard
         self.weight, self.variance = (nn.Parameter(torch.ones(width)) for _ in range(2))
         self.bias, self.mean = (nn.Parameter(torch.zeros(width)) for _ in range(2))
         self._seen: tuple[Tensor, Tensor] | None = None
@@ -36,9 +36,9 @@ class BatchNorm(nn.Module):
     def forward(self, x: Tensor, is_training: bool) -> Tensor:
         mean, variance = self.mean.detach(), self.variance.detach()
         if is_training:
-            portion = self._portion
-            mean, rows = portion.mean(x.mean(0)), len(x) if portion.is_whole else portion.whole
-            variance = portion.mean((x - mean).square().mean(0))
+            shard = self._shard
+            mean, rows = shard.mean(x.mean(0)), len(x) if shard.is_whole else shard.whole
+            variance = shard.mean((x - mean).square().mean(0))
             self._seen = mean.detach(), variance.detach() * (rows / max(rows - 1, 1))
         return (x - mean) * (self.weight * (variance + NORM_EPSILON).rsqrt()) + self.bias
 
@@ -56,11 +56,11 @@ class Layer(nn.Module):
     ) -> None:
         super().__init__()
         self.linear = initialized(nn.Linear(inputs, width), settings.initializer, gain)
-        self.batch_norm = BatchNorm(width, options.portion) if options.normalization == "batch" else None
+        self.batch_norm = BatchNorm(width, options.shard) if options.normalization == "batch" else None
         self.layer_norm = nn.LayerNorm(width, NORM_EPSILON) if options.normalization == "layer" else None
         self.floor = nn.Parameter(torch.zeros(width)) if options.relu_bias else None
         self._activation, self._dropout = ACTIVATIONS[settings.activation], options.dropout
-        self._portion = options.portion
+        self._shard = options.shard
 
     def forward(self, x: Tensor, is_training: bool) -> Tensor:
         x = self.linear(x)
@@ -70,7 +70,7 @@ class Layer(nn.Module):
             x = self.layer_norm(x)
         x = self._activation(x) if self.floor is None else torch.relu(x - self.floor) + self.floor
         if is_training and self._dropout:
-            x = x * ((self._portion.noise(torch.rand_like, x) >= self._dropout) / (1 - self._dropout))
+            x = x * ((self._shard.noise(torch.rand_like, x) >= self._dropout) / (1 - self._dropout))
         return x
 
 

@@ -1,4 +1,4 @@
-"""The forward pass of a `Stream` that has no encoder, for acting.
+"""The forward pass of a `Tower` that has no encoder, for acting.
 
 On an actor's small batches NumPy takes a third of torch's time, and an actor that never imports torch
 starts a second sooner and is much smaller.
@@ -18,22 +18,20 @@ from distrl.networks.shapes import LAST_ACTION, encoded_columns
 
 class Forward(Protocol):
     def load(self, weights: Arrays, name: str) -> None:
-        """Copy the weights of the `Stream` that its parent module calls `name`."""
+        """Copy the weights of the `Tower` that its parent module calls `name`."""
 
     def __call__(self, inputs: Arrays, state: Array | None) -> tuple[Array, Array | None]:
         """One step: the outputs [env, output], and the memory's next state if there is one."""
 
 
-def acting_stream(
-    task: Task, outputs: int, inputs: Inputs | None = None, layer_norm: bool = False
-) -> Forward:
+def acting_tower(task: Task, outputs: int, inputs: Inputs | None = None, layer_norm: bool = False) -> Forward:
     """`inputs` are by default the task's."""
     inputs, settings = inputs or task.inputs, task.network
     if settings.encoder == "none":
-        return NumpyStream(inputs, settings, layer_norm)
-    from distrl.networks.tower import ActingStream
+        return NumpyTower(inputs, settings, layer_norm)
+    from distrl.networks.tower import ActingTower
 
-    return ActingStream(inputs, outputs, settings, layer_norm, task.acting_device)
+    return ActingTower(inputs, outputs, settings, layer_norm, task.acting_device)
 
 
 def _sigmoid(x: Array) -> Array:
@@ -55,7 +53,7 @@ _ACTIVATIONS_IN_PLACE: dict[str, Callable[[Array], object]] = {
 }
 
 
-class NumpyStream:
+class NumpyTower:
     def __init__(self, inputs: Inputs, settings: NetworkSettings, layer_norm: bool = False) -> None:
         columns = encoded_columns(inputs.acting)
         self._scales = {name: np.float32(column.scale) for name, column in columns.items()}

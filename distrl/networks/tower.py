@@ -15,7 +15,7 @@ from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import CONTINUES, LAST_ACTION
 
 
-class Stream(MLP):
+class Tower(MLP):
     def __init__(
         self,
         inputs: Inputs,
@@ -49,8 +49,8 @@ class Stream(MLP):
         return self(features), state
 
 
-class ActingStream:
-    """A `Stream` on NumPy arrays, one step at a time."""
+class ActingTower:
+    """A `Tower` on NumPy arrays, one step at a time."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class ActingStream:
     ) -> None:
         with torch.random.fork_rng(devices=[]):  # an orthogonal start takes long, and `load` replaces it
             quick = settings.model_copy(update={"initializer": "variance_scaling"})
-            self.module = Stream(inputs, outputs, quick, 1.0, layer_norm=layer_norm).requires_grad_(False)
+            self.module = Tower(inputs, outputs, quick, 1.0, layer_norm=layer_norm).requires_grad_(False)
         self.module.to(device)
         self._device = device
 
@@ -83,8 +83,8 @@ class ActingStream:
 
 def loaded_policy(
     weights: Arrays, inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
-) -> Stream:
+) -> Tower:
     """The stream that `weights` call `policy`, frozen."""
-    stream = ActingStream(inputs, outputs, settings, layer_norm)
+    stream = ActingTower(inputs, outputs, settings, layer_norm)
     stream.load(weights, "policy")
     return stream.module

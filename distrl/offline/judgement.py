@@ -22,7 +22,7 @@ _DM_MISSES = "the Q model's bias, which grows where the logs are thin, or a chan
 
 
 @dataclass(frozen=True)
-class Judgement:
+class OPEResult:
     """`summary` is what `distrl ope --json` prints. `episodes` has columns with a row for each episode."""
 
     summary: dict[str, Any]
@@ -38,7 +38,7 @@ class Method:
     seed: int
 
 
-def judge(target: Target, method: Method, advance: Callable[[float], None]) -> Judgement:
+def judge(target: Target, method: Method, advance: Callable[[float], None]) -> OPEResult:
     """`advance` is told the share of the fitting that is done."""
     # Apart, so that each policy of a ranking meets the same folds and resamples.
     fitting_rng, resampling_rng, spread_rng = np.random.default_rng(method.seed).spawn(3)
@@ -95,7 +95,7 @@ def judge(target: Target, method: Method, advance: Callable[[float], None]) -> J
             f"{name}_v_delta": each - behavior.episodes,
             f"{name}_v_gain": each / positive,
         }
-    return Judgement(summary, columns)
+    return OPEResult(summary, columns)
 
 
 def _estimates(

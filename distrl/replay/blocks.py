@@ -6,15 +6,15 @@ import numpy as np
 import torch
 
 from distrl.core.specs import Array, Arrays
-from distrl.replay.buffer import LOST, OPEN, STEP, Ring
+from distrl.replay.buffer import LOST, OPEN, STEP, ReplayBuffer
 
 BLOCK_BYTES = 16 << 20
 
 
 class Blocks:
-    """An `Archive`. A block is written before the checkpoint, so it may hold rows newer than the head."""
+    """An `ReplayStore`. A block is written before the checkpoint, so it may hold rows newer than the head."""
 
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, ring: ReplayBuffer) -> None:
         self._ring = ring
         self._rows = max(1, BLOCK_BYTES // ring.row_bytes)
         self.unsaved: set[int] = set()

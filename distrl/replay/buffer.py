@@ -24,7 +24,7 @@ def row_bytes(*sides: Mapping[str, ArraySpec]) -> int:
     return sum(spec.nbytes for side in sides for spec in side.values())
 
 
-class Ring:
+class ReplayBuffer:
     """Rows are numbered without end, and the row `n` lies at the place `n % capacity`.
 
     Observations lie on `device`. The small columns, which decide what is read, stay on the host.

@@ -9,7 +9,7 @@ _MOST_BATCHES, _MOST_DRAWN_BYTES = 16, 16 << 20
 _LEAST_FRAGMENTS = 4
 
 
-class Pace:
+class RateLimiter:
     """Each step after the warm-up earns `updates_per_step` updates. Fractions carry over."""
 
     def __init__(self, updates_per_step: float, warmup_steps: int, batch_bytes: int) -> None:

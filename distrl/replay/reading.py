@@ -10,7 +10,7 @@ from torch import Tensor
 from distrl.core.interfaces import Sight
 from distrl.core.specs import Array, ArraySpec
 from distrl.core.views import BoundView
-from distrl.replay.buffer import FIRST, LOST, OPEN, STEP, Ring
+from distrl.replay.buffer import FIRST, LOST, OPEN, STEP, ReplayBuffer
 
 Tensors = dict[str, Tensor]
 
@@ -31,7 +31,7 @@ class Reader:
     """With `acting_only` it leaves out the views of the future, which a step's successor need not have."""
 
     def __init__(
-        self, ring: Ring, sight: Sight, upload: Callable[[Array], Tensor], acting_only: bool
+        self, ring: ReplayBuffer, sight: Sight, upload: Callable[[Array], Tensor], acting_only: bool
     ) -> None:
         self._ring, self._sight, self._upload = ring, sight, upload
         self._views: Mapping[str, BoundView] = {

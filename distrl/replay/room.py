@@ -8,13 +8,13 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Sight
 from distrl.core.memory import usable_memory
 from distrl.core.specs import ArraySpec
-from distrl.replay.buffer import LINKS, Ring, row_bytes
+from distrl.replay.buffer import LINKS, ReplayBuffer, row_bytes
 
 _HOST_SHARE = 0.75  # of the machine's memory
 _DEVICE_SHARE = 0.5  # of what is free on a GPU
 
 
-def allocate_ring(
+def allocate_buffer(
     rows: int,
     key: str,
     sight: Sight,
@@ -22,7 +22,7 @@ def allocate_ring(
     device: torch.device,
     extra_bytes: int = 0,
     copies: int = 1,
-) -> Ring:
+) -> ReplayBuffer:
     """`key` sets `rows` in a config. `extra_bytes` are what the caller keeps beside each row.
 
     This host's memory must hold `copies` such rings, one for each of its learner ranks.
@@ -38,4 +38,4 @@ def allocate_ring(
             f"learner has {memory / 2**30:,.1f} GiB of memory in all. Set {key} to "
             f"{int(_HOST_SHARE * memory / on_host)} or less."
         )
-    return Ring(rows, observations, steps, device if fits else torch.device("cpu"))
+    return ReplayBuffer(rows, observations, steps, device if fits else torch.device("cpu"))

@@ -10,7 +10,7 @@ from torch import Tensor
 from distrl.core.interfaces import Sight
 from distrl.core.rewards import Signal
 from distrl.core.specs import Array, signal_column
-from distrl.replay.buffer import STEP, TERMINATED, Ring
+from distrl.replay.buffer import STEP, TERMINATED, ReplayBuffer
 from distrl.replay.priorities import SumTree
 from distrl.replay.reading import Reader, Tensors
 
@@ -33,7 +33,7 @@ class Sampler:
 
     def __init__(
         self,
-        ring: Ring,
+        ring: ReplayBuffer,
         sight: Sight,
         signals: Mapping[str, Signal],
         steps: int,

@@ -26,7 +26,7 @@ _RELIST_SECONDS = 0.5
 _AFTERMATH_SECONDS = 0.25
 
 
-class Gate:
+class Authenticator:
     def __init__(self, context: "zmq.Context[Any]", guarded: Socket, keys: LearnerKeys | None) -> None:
         self.refused_connections, self.refused_frames = SparingWarnings(log), SparingWarnings(log)
         self.port = 0  # the guarded socket's, once it is bound
@@ -48,7 +48,7 @@ class Gate:
             zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_MONITOR_STOPPED | HANDSHAKE_FAILURES
         )
         self._guarded = guarded
-        self._thread = threading.Thread(target=self._keep, name="gate", daemon=True)
+        self._thread = threading.Thread(target=self._keep, name="authenticator", daemon=True)
         self._thread.start()
 
     def close(self) -> None:

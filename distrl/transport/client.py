@@ -37,7 +37,7 @@ class RunOver(Exception):
     """The learner has finished."""
 
 
-class Link:
+class Client:
     def __init__(self, address: Address, keys: ActorKeys | None, name: str) -> None:
         self.bytes_received = self.bytes_sent = 0
         self.parameters: Parameters | None = None

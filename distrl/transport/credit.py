@@ -32,7 +32,7 @@ class _Account:
     pace: float | None = None  # seconds per fragment, of work and on the way
 
 
-class Ledger:
+class CreditScheduler:
     """Gives each credit to the actor that would deliver it first, and stops waiting for one that stalls."""
 
     def __init__(self, demand: Demand) -> None:
@@ -224,7 +224,7 @@ class Ledger:
             self._list(actor)
 
 
-class LockstepLedger(Ledger):
+class LockstepScheduler(CreditScheduler):
     """Deals credits in turn to a fixed number of actors and waits for each: timing changes nothing."""
 
     def __init__(self, demand: Demand, actors: int) -> None:

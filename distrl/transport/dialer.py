@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from distrl.core import pulse
 from distrl.core.errors import InputError, RunError
 from distrl.transport.address import Address
-from distrl.transport.client import HandshakeFailed, LearnerLost, Link
+from distrl.transport.client import Client, HandshakeFailed, LearnerLost
 from distrl.transport.keys import ACTOR_SECRET, ADMITTED, LEARNER_PUBLIC, ActorKeys, key_line, public_key
 from distrl.transport.messages import Welcome
 from distrl.transport.sockets import SILENCE_SECONDS
@@ -32,7 +32,7 @@ class Dialer:
         self._failed_handshakes = 0
         self._obstacle = "nothing answers there"
 
-    def join(self, name: str) -> tuple[Link, Welcome]:
+    def join(self, name: str) -> tuple[Client, Welcome]:
         pause = _FIRST_PAUSE_SECONDS
         while True:
             for address in self._resolve():
@@ -52,10 +52,10 @@ class Dialer:
         hosts = dict.fromkeys(str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0]))
         return [self._address._replace(host=f"[{host}]" if ":" in host else host) for host in hosts]
 
-    def _try(self, address: Address, name: str) -> tuple[Link, Welcome] | None:
+    def _try(self, address: Address, name: str) -> tuple[Client, Welcome] | None:
         started = time.monotonic()
         with ExitStack() as on_failure:
-            link = on_failure.enter_context(closing(Link(address, self._keys, name)))
+            link = on_failure.enter_context(closing(Client(address, self._keys, name)))
             try:
                 while (welcome := link.welcome()) is None:
                     self._mind_the_time()

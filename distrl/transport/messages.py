@@ -23,7 +23,7 @@ from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.specs import Arrays
-from distrl.core.tally import Tally
+from distrl.core.tally import MatchResult
 from distrl.transport.wire import Message
 
 _MOST_SECONDS = 1e9
@@ -105,19 +105,19 @@ class Delivery(NamedTuple):
         )
 
 
-class Verdict(NamedTuple):
+class EvalResult(NamedTuple):
     """An evaluation of one policy version."""
 
     version: int
     mean_return: float
     cut_at: int  # the steps after which episodes were cut off; 0 if none was
-    tally: Tally | None  # of a game
+    tally: MatchResult | None  # of a game
 
     def to_message(self) -> Message:
         return Message("evaluation", self._asdict() | {"tally": list(self.tally or ())})
 
     @staticmethod
-    def from_message(message: Message) -> "Verdict":
+    def from_message(message: Message) -> "EvalResult":
         mean_return, counts = message.get("mean_return", float), message.get("tally", list)
         if not math.isfinite(mean_return):
             raise ProtocolError("an evaluation's return is not finite")
@@ -125,8 +125,8 @@ class Verdict(NamedTuple):
             len(counts) == 3 and all(type(n) is int and n >= 0 for n in counts) and any(counts)
         ):
             raise ProtocolError("an evaluation's tally is not of wins, draws and losses")
-        tally = Tally(*counts) if counts else None
-        return Verdict(message.get("version", int), mean_return, message.get("cut_at", int), tally)
+        tally = MatchResult(*counts) if counts else None
+        return EvalResult(message.get("version", int), mean_return, message.get("cut_at", int), tally)
 
 
 class Failure(NamedTuple):

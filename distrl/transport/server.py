@@ -9,7 +9,7 @@ import zmq
 from distrl.core.errors import InputError
 from distrl.core.processes import allow_open_files
 from distrl.transport.address import Address
-from distrl.transport.authenticator import Gate
+from distrl.transport.authenticator import Authenticator
 from distrl.transport.keys import LearnerKeys
 from distrl.transport.sockets import open_socket, receive_waiting, send_frames
 from distrl.transport.wire import MAX_HEADER_BYTES
@@ -19,7 +19,7 @@ _MOST_AT_ONCE = 10_000  # a flood must not keep the learner from its other work
 _BACKLOG = 4096  # after a restart, the whole fleet knocks at once
 
 
-class Hub:
+class Server:
     def __init__(self, address: Address, keys: LearnerKeys | None = None, frame_limit: int = 0) -> None:
         """ZeroMQ closes a connection on reading the length of a frame that is over the limit."""
         allow_open_files()
@@ -31,7 +31,7 @@ class Hub:
         self._socket.backlog = _BACKLOG
         self._poller = zmq.Poller()
         self._poller.register(self._socket, int(zmq.POLLIN))
-        self.gate = Gate(self._context, self._socket, keys)
+        self.authenticator = Authenticator(self._context, self._socket, keys)
         self._socket.router_mandatory = True  # sending to a peer that is gone fails, which is how we know
         try:
             # ZeroMQ binds to numbers and interfaces only.
@@ -43,7 +43,7 @@ class Hub:
                 f"listen: cannot bind {address}: {error}. Choose a free port on an address of this machine."
             ) from None
         self.address = Address.parse(self._socket.getsockopt_string(zmq.LAST_ENDPOINT))
-        self.gate.port = self.address.port
+        self.authenticator.port = self.address.port
 
     def receive(self, timeout: float) -> Iterator[tuple[bytes, list[memoryview]]]:
         """Wait up to `timeout` seconds, then give the sender and frames of each message that is there."""
@@ -67,6 +67,6 @@ class Hub:
         return True
 
     def close(self) -> None:
-        self.gate.close()
+        self.authenticator.close()
         self._socket.close(_LINGER_MS)
         self._context.term()

@@ -11,12 +11,12 @@ COUNTERS = ["Counter", "CounterNextStep-v0", "CounterSameStep-v0", "CounterDisab
 @pytest.mark.parametrize("length", [1, 4, 25])
 @pytest.mark.parametrize("name", COUNTERS)
 def test_fragments_hold_every_real_step_and_no_other(name, length):
-    _, collector = model_and_collector(
+    _, rollout = model_and_collector(
         f"env=toy_envs:{name}", "envs_per_actor=3", f"ppo.rollout_length={length}"
     )
     expected_step, rewards, ended = np.zeros(3), [], 0
     for _ in range(100 // length):
-        fragment = collector.collect()
+        fragment = rollout.collect()
         episodes = zip(
             fragment["final_obs"], fragment["episode_return"], fragment["episode_length"], strict=True
         )
@@ -38,12 +38,12 @@ def test_fragments_hold_every_real_step_and_no_other(name, length):
                 assert fragment["obs"][t + 1, env, 0] == step + 1
         assert next(episodes, None) is None
     assert ended > 50
-    assert collector.envs.info.drain() == {"step": (sum(rewards), len(rewards))}
+    assert rollout.envs.info.drain() == {"step": (sum(rewards), len(rewards))}
 
 
 def test_cartpoles_vector_form_counts_only_steps_that_pay():
-    _, collector = model_and_collector("env=CartPole-v1")
-    fragment = collector.collect()
+    _, rollout = model_and_collector("env=CartPole-v1")
+    fragment = rollout.collect()
     assert fragment.steps == fragment["reward"].sum() < fragment["reward"].size
     np.testing.assert_array_equal(fragment["episode_return"], fragment["episode_length"])
 
@@ -60,9 +60,9 @@ def test_cartpoles_vector_form_counts_only_steps_that_pay():
     ],
 )
 def test_a_wrong_step_is_named_without_a_traceback(fault, message):
-    _, collector = model_and_collector("env=toy_envs:Faulty", f"env_args={{fault: {fault}, at: 3}}")
+    _, rollout = model_and_collector("env=toy_envs:Faulty", f"env_args={{fault: {fault}, at: 3}}")
     with pytest.raises(RunError, match=message) as failure:
-        collector.collect()
+        rollout.collect()
     assert "Traceback" not in str(failure.value)
 
 

@@ -12,7 +12,7 @@ from distrl import InputError
 from distrl.agent import recorder
 from distrl.agent.policy import Policy
 from distrl.evaluation.episodes import evaluate
-from distrl.evaluation.ope.logged_policy import Retracer
+from distrl.evaluation.ope.logged_policy import LoggedPolicyEvaluator
 from distrl.offline.callables import callable_target
 from distrl.offline.datasets.recording import RecordingWriter, read_recording
 
@@ -32,21 +32,21 @@ def flat(value):
 
 def trained(*keys, updates=2):
     """A checkpoint, and a new collector that records with it."""
-    model, collector = model_and_collector(*keys, mode="eager")
+    model, rollout = model_and_collector(*keys, mode="eager")
     for _ in range(updates):
-        model.update(collector.collect())
-        collector.load(model.parameters)
-    _, collector = model_and_collector(*keys, "record=true", mode="eager")
-    collector._acting.load(model.parameters.weights.named())
-    collector._parts.load_statistics(model.parameters.statistics)
-    return model.policy_snapshot(), collector
+        model.update(rollout.collect())
+        rollout.load(model.parameters)
+    _, rollout = model_and_collector(*keys, "record=true", mode="eager")
+    rollout._acting.load(model.parameters.weights.named())
+    rollout._parts.load_statistics(model.parameters.statistics)
+    return model.policy_snapshot(), rollout
 
 
-def recorded(collector, fragments, name="logs"):
-    file = RecordingWriter(Path(name), collector.recorder.spec)
+def recorded(rollout, fragments, name="logs"):
+    file = RecordingWriter(Path(name), rollout.recorder.spec)
     for _ in range(fragments):
-        collector.collect()
-        for chunk in collector.recorder.chunks():
+        rollout.collect()
+        for chunk in rollout.recorder.chunks():
             file.append(chunk)
     file.close()
     return read(name)
@@ -57,7 +57,9 @@ def read(name):
 
 
 def retraced(checkpoint, episodes, greedy=False):
-    return Retracer(checkpoint, episodes, greedy).target(np.random.default_rng(0), lambda share: None)
+    return LoggedPolicyEvaluator(checkpoint, episodes, greedy).target(
+        np.random.default_rng(0), lambda share: None
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -67,8 +69,8 @@ def test_every_finished_episode_is_recorded_raw_and_whole(env, seed):
     arguments = {"layout": int(rng.integers(1000)), "longest": int(rng.choice([1, 4, 12]))}
     length, count = rng.choice([1, 3, 16]), rng.integers(1, 4)
     keys = f"env_args={json.dumps(arguments)}", f"envs_per_actor={count}", f"ppo.rollout_length={length}"
-    _, collector = model_and_collector(f"env=random_envs:{env}", *keys, "rewards.bonus=1", "record=true")
-    logs = recorded(collector, 48 // length)
+    _, rollout = model_and_collector(f"env=random_envs:{env}", *keys, "rewards.bonus=1", "record=true")
+    logs = recorded(rollout, 48 // length)
     lives = {life.rewards[0]: life for own in lives_by_slot(env, count) for life in own if life.is_over}
     assert logs.count == len(lives)
     for start, steps, is_cut in zip(logs.starts, logs.lengths, logs.is_cut, strict=True):
@@ -77,7 +79,7 @@ def test_every_finished_episode_is_recorded_raw_and_whole(env, seed):
         assert logs.signals["bonus"][rows].tolist() == [info["bonus"] for info in life.infos[1:]]
         obs = np.hstack([one[rows].reshape(steps, -1) for one in logs.obs.values()])
         np.testing.assert_array_equal(obs, [flat(one) for one in life.observations[:-1]])
-        sent = collector.recorder._values.clipped(logs.action[rows])
+        sent = rollout.recorder._values.clipped(logs.action[rows])
         np.testing.assert_allclose(sent, [flat(one) for one in life.actions], atol=1e-6)
         if logs.mask is not None:
             np.testing.assert_array_equal(logs.mask[rows], [one["action_mask"] for one in life.infos[:-1]])
@@ -85,11 +87,11 @@ def test_every_finished_episode_is_recorded_raw_and_whole(env, seed):
 
 @pytest.mark.parametrize(("env", "stretch"), [("CartPole-v1", 0), ("Pendulum-v1", np.log(2))])
 def test_recorded_probabilities_are_those_that_ppo_trains_on_in_the_environments_units(env, stretch):
-    _, collector = model_and_collector(
+    _, rollout = model_and_collector(
         f"env={env}", "envs_per_actor=1", "ppo.rollout_length=200", "record=true"
     )
-    fragment = collector.collect()
-    (chunk,) = collector.recorder.chunks()
+    fragment = rollout.collect()
+    (chunk,) = rollout.recorder.chunks()
     expected = fragment["log_prob"][fragment["valid"]][: len(chunk["log_prob"])] - stretch
     np.testing.assert_allclose(chunk["log_prob"], expected, atol=1e-5)
     np.testing.assert_array_equal(chunk["final_obs"], fragment["final_obs"])
@@ -98,12 +100,12 @@ def test_recorded_probabilities_are_those_that_ppo_trains_on_in_the_environments
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("env", ["Wanderer", "Crowd"])
 def test_retracing_with_connectors_views_masks_and_memory_gives_the_actors_own_probabilities(env, seed):
-    checkpoint, collector = trained(
+    checkpoint, rollout = trained(
         *(f"env=random_envs:{env}", f"env_args={{layout: {seed}, camera: [24, 22, 3]}}", *REMEMBERING),
         f"network.encoder={['none', 'simple'][seed % 2]}",
     )
     evaluate(checkpoint, 10, 0, True, None, record=Path("played"))
-    for logs in (recorded(collector, 4), read("played")):
+    for logs in (recorded(rollout, 4), read("played")):
         assert logs.log_prob.std() > 1e-3
         np.testing.assert_allclose(retraced(checkpoint, logs).log_ratio, 0, atol=2e-3)
 
@@ -111,8 +113,8 @@ def test_retracing_with_connectors_views_masks_and_memory_gives_the_actors_own_p
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_a_policy_that_sees_its_last_log_prob_is_retraced_with_it(env):
     view = "views.last={column: log_prob, shift: -1}"
-    checkpoint, collector = trained(f"env={env}", "env_args.max_episode_steps=10", view)
-    np.testing.assert_allclose(retraced(checkpoint, recorded(collector, 2)).log_ratio, 0, atol=1e-4)
+    checkpoint, rollout = trained(f"env={env}", "env_args.max_episode_steps=10", view)
+    np.testing.assert_allclose(retraced(checkpoint, recorded(rollout, 2)).log_ratio, 0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -127,8 +129,8 @@ def test_a_policy_that_sees_its_last_log_prob_is_retraced_with_it(env):
 def test_off_policy_noise_is_recorded_with_its_true_odds_and_retraced(keys):
     """For any other distribution of the same actions, the ratios to the true odds have a mean of 1."""
     common = "env=Pendulum-v1", "env_args.max_episode_steps=20", "network.hidden=[8]"
-    checkpoint, collector = trained(*common, "ddpg.warmup_steps=16", "ddpg.batch_size=8", *keys.split())
-    logs = recorded(collector, 200)
+    checkpoint, rollout = trained(*common, "ddpg.warmup_steps=16", "ddpg.batch_size=8", *keys.split())
+    logs = recorded(rollout, 200)
     np.testing.assert_allclose(retraced(checkpoint, logs).log_ratio, 0, atol=2e-3)
     assert np.mean((np.abs(logs.action[:, 0]) < 1) / 2 / np.exp(logs.log_prob)) == pytest.approx(1, abs=0.08)
 
@@ -155,14 +157,14 @@ def test_a_callable_gets_nested_observations_as_the_environment_gave_them():
 
 def test_own_action_connectors_are_recorded_and_weigh_only_a_policy_with_the_same():
     keys = "env=CartPole-v1", "env_args.max_episode_steps=2"
-    checkpoint, collector = trained(*keys, "action_connectors=random_envs:CountSteps", updates=0)
-    logs = recorded(collector, 1)
+    checkpoint, rollout = trained(*keys, "action_connectors=random_envs:CountSteps", updates=0)
+    logs = recorded(rollout, 1)
     assert logs.action[:, 0].tolist() == logs.time.tolist() != logs.choice[:, 0].tolist()
     np.testing.assert_allclose(retraced(checkpoint, logs).log_ratio, 0, atol=1e-5)
-    plain, collector = trained(*keys, updates=0)
+    plain, rollout = trained(*keys, updates=0)
     assert retraced(plain, logs).why_no_ratio == "the policy and the logs have different action connectors"
     with pytest.raises(InputError, match="remembers what it gave its action connectors"):
-        retraced(checkpoint, recorded(collector, 1, "plain"))
+        retraced(checkpoint, recorded(rollout, 1, "plain"))
 
 
 def test_a_search_is_recorded_and_its_network_is_judged():
@@ -187,6 +189,6 @@ def test_record_every_keeps_that_share_and_an_oversized_episode_is_reported(monk
     keys = "env=Pendulum-v1", "env_args.max_episode_steps=8", "envs_per_actor=3", "ppo.rollout_length=64"
     assert recorded(model_and_collector(*keys, "record=true", "record_every=4")[1], 1).count == 3 * 8 / 4
     monkeypatch.setattr(recorder, "MAX_EPISODE_BYTES", 200)
-    _, collector = model_and_collector(*keys, "record=true")
-    collector.collect()
-    assert not collector.recorder.chunks() and "An episode of 8 steps is not recorded" in caplog.text
+    _, rollout = model_and_collector(*keys, "record=true")
+    rollout.collect()
+    assert not rollout.recorder.chunks() and "An episode of 8 steps is not recorded" in caplog.text

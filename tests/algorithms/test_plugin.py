@@ -12,13 +12,13 @@ from builders import model_and_collector, resolve
 from toy_envs import TAXI
 
 import distrl
-from distrl.actor.rollout import Collector
+from distrl.actor.rollout import Rollout
 from distrl.algorithms import ALGORITHMS, plugin
 from distrl.checkpoint.directory import RunDirectory
 from distrl.core.errors import InputError, RunError
 from distrl.core.interfaces import Hardware
 from distrl.export.writing import export
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 from distrl.telemetry.catalog import ACTOR_PHASES, declared
 from distrl.telemetry.prometheus import Exporter
 from distrl.telemetry.stopwatch import Stopwatch
@@ -45,11 +45,11 @@ def mine(tmp_path, monkeypatch):
 
 
 def trained(*arguments, updates=2):
-    model, collector = model_and_collector(*SMALL, *arguments)
+    model, rollout = model_and_collector(*SMALL, *arguments)
     for _ in range(updates):
-        figures = model.update(collector.collect())
-        collector.load(model.parameters)
-    return model, collector, figures
+        figures = model.update(rollout.collect())
+        rollout.load(model.parameters)
+    return model, rollout, figures
 
 
 def saved(model):
@@ -91,11 +91,11 @@ def test_its_metrics_reach_prometheus(mine):
 
 def test_a_resumed_learner_makes_the_very_update_that_the_first_would_have(mine):
     drawing = "self.rng = __import__('numpy').random.default_rng(0)\n        self.gamma ="
-    model, collector, _ = trained(mine("self.gamma =", drawing))
+    model, rollout, _ = trained(mine("self.gamma =", drawing))
     model._learning._own.rng.random()
     stored = saved(model).latest()
-    resumed = Model(stored.config, stored.spaces, Hardware("cpu", "eager"), stored)
-    batch = collector.collect()
+    resumed = TrainState(stored.config, stored.spaces, Hardware("cpu", "eager"), stored)
+    batch = rollout.collect()
     assert resumed.update(batch) == model.update(batch)
     np.testing.assert_equal(resumed.snapshot().learning, model.snapshot().learning)
 
@@ -121,12 +121,12 @@ def test_a_loaded_policy_acts_as_the_learners_network_does(mine):
 
 
 def test_the_example_keeps_to_masks_and_records_its_probabilities(mine):
-    _, collector, _ = trained(mine(), f"env={TAXI}")
-    batch = collector.collect()
+    _, rollout, _ = trained(mine(), f"env={TAXI}")
+    batch = rollout.collect()
     assert np.take_along_axis(batch["action_mask"], batch["action"][..., None], 2).all()
-    _, collector = model_and_collector(*SMALL, "algorithm=mine:A2C", "record=true", "a2c.rollout_length=99")
-    collector.collect()
-    np.testing.assert_allclose(collector.recorder.chunks()[0]["log_prob"], np.log(0.5), atol=0.05)
+    _, rollout = model_and_collector(*SMALL, "algorithm=mine:A2C", "record=true", "a2c.rollout_length=99")
+    rollout.collect()
+    np.testing.assert_allclose(rollout.recorder.chunks()[0]["log_prob"], np.log(0.5), atol=0.05)
 
 
 def test_a_stored_run_names_the_code_that_has_changed_or_is_missing(mine):
@@ -222,11 +222,11 @@ def test_a_fault_in_its_code_shows_its_lines_and_not_ours(mine, old, new, messag
 
 def test_without_retrace_recording_says_what_to_add(mine):
     config, spaces = resolve(*SMALL, mine("def retrace(", "def unused("), "record=true")
-    collector = Collector(config, spaces, 0, Stopwatch(*ACTOR_PHASES))
-    collector.load(Model(config, spaces, Hardware("cpu", "eager"), None).parameters)
-    collector.collect()
+    rollout = Rollout(config, spaces, 0, Stopwatch(*ACTOR_PHASES))
+    rollout.load(TrainState(config, spaces, Hardware("cpu", "eager"), None).parameters)
+    rollout.collect()
     with pytest.raises(InputError, match=re.escape("A2CActing has no retrace(inputs, action)")):
-        collector.recorder.chunks()
+        rollout.recorder.chunks()
 
 
 def test_the_manuals_class_can_be_exported_and_the_plain_example_says_what_to_add(mine):
@@ -243,7 +243,7 @@ def test_the_manuals_class_can_be_exported_and_the_plain_example_says_what_to_ad
 
 def test_a_new_run_inherits_the_networks_and_not_the_optimisers_moments(mine):
     old = trained(mine())[0].snapshot()
-    new = Model(old.config, old.spaces, Hardware("cpu", "eager"), None)
+    new = TrainState(old.config, old.spaces, Hardware("cpu", "eager"), None)
     new._learning.inherit(old.learning)
     networks = {name: one for name, one in old.learning.items() if name.startswith(("policy/", "critic/"))}
     assert len(networks) < len(old.learning)

@@ -12,7 +12,7 @@ from distrl.checkpoint.array_file import write_arrays
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
 from distrl.core.interfaces import Hardware
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-1"
 
@@ -155,5 +155,5 @@ def test_a_replay_block_of_another_form_is_left_out_on_resuming(tmp_path, caplog
     write_arrays(path, 1, block | {"obs": block["obs"][:, :2].copy()})
     directory = RunDirectory(stored_run)
     stored = directory.latest()
-    Model(stored.config, stored.spaces, Hardware("cpu", "eager"), stored, directory.replay.read)
+    TrainState(stored.config, stored.spaces, Hardware("cpu", "eager"), stored, directory.replay.read)
     assert path.name in caplog.text

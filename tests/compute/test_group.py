@@ -48,4 +48,4 @@ def test_a_minibatch_with_fewer_rows_than_ranks_is_refused():
     ranks = Ranks()
     ranks.size = 3
     with pytest.raises(InputError, match=r"ddpg\.batch_size is too small to share among 3"):
-        ranks.portion(2, "ddpg.batch_size")
+        ranks.shard(2, "ddpg.batch_size")

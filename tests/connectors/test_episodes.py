@@ -10,7 +10,7 @@ from naive_reading import ENVS, assert_sees, lives_by_slot, naive_columns, rando
 from random_envs import Wanderer
 
 from distrl.agent.policy import Policy
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.connectors.inputs import reread
 from distrl.core.fragment import merge
 
@@ -25,22 +25,22 @@ def test_acting_and_training_see_what_a_naive_reading_of_each_episode_gives(env,
         "longest": int(rng.choice([1, 4, 12])),
         "camera": [2, 3, 4],
     }
-    model, collector = model_and_collector(
+    model, rollout = model_and_collector(
         *(f"env=random_envs:{env}", f"env_args={json.dumps(arguments)}", f"views={json.dumps(views)}"),
         *(f"envs_per_actor={count}", f"ppo.rollout_length={length}", "normalize_observations=true"),
         *("connectors=[preprocess, random_envs:RunningSum]", "rewards.bonus=1", "ppo.epochs=1"),
         "network.encoder=toy_networks:Listener",
         mode="eager",  # there is one update, so a trace would never be run
     )
-    parts, acted_on, explore = model.parts, [], collector._acting.explore
-    collector._acting.explore = lambda inputs: (
+    parts, acted_on, explore = model.parts, [], rollout._acting.explore
+    rollout._acting.explore = lambda inputs: (
         acted_on.append({n: x.copy() for n, x in inputs.items()}) or explore(inputs)
     )
-    fragments = [collector.collect()]
+    fragments = [rollout.collect()]
     first_row = len(acted_on)
     model.update(fragments[0])  # so that the statistics change under the episodes that are running
-    collector.load(model.parameters)
-    fragments += [collector.collect() for _ in range(40 // length)]
+    rollout.load(model.parameters)
+    fragments += [rollout.collect() for _ in range(40 // length)]
     lives, sample = lives_by_slot(env, count), Wanderer(**arguments)
     steps = [
         iter(
@@ -54,7 +54,7 @@ def test_acting_and_training_see_what_a_naive_reading_of_each_episode_gives(env,
         for own in lives
     ]
     for number, fragment in enumerate(fragments):
-        Blueprint(model._config, model._spaces).fragment_spec.check(fragment)
+        AgentSpec(model._config, model._spaces).fragment_spec.check(fragment)
         seen, ends = reread(parts.views, parts.connectors, fragment), len(lives)
         for time, slot in zip(*fragment["valid"].nonzero(), strict=True):
             life, columns, t = next(steps[slot])
@@ -78,7 +78,7 @@ def test_acting_and_training_see_what_a_naive_reading_of_each_episode_gives(env,
 @pytest.mark.parametrize("seed", range(5))
 def test_merged_fragments_read_as_they_do_apart(seed):
     views = random_views(np.random.default_rng(seed)) | {"later": {"column": "obs", "shift": [-2, 3]}}
-    model, collector = model_and_collector(
+    model, rollout = model_and_collector(
         *(
             "env=random_envs:Crowd",
             "env_args.camera=[2, 3, 4]",
@@ -88,7 +88,7 @@ def test_merged_fragments_read_as_they_do_apart(seed):
         *("connectors=[preprocess, random_envs:RunningSum]", "network.encoder=toy_networks:Listener"),
         *("envs_per_actor=1", "ppo.rollout_length=6"),
     )
-    fragments = [collector.collect() for _ in range(3)]
+    fragments = [rollout.collect() for _ in range(3)]
     whole, *apart = (
         reread(model.parts.views, model.parts.connectors, one).steps for one in (merge(fragments), *fragments)
     )
@@ -112,17 +112,17 @@ def test_the_learner_and_a_loaded_policy_agree_with_the_actor_when_all_options_c
         *(f"env=random_envs:{env}", f"env_args={{layout: {seed}, camera: [24, 22, 3]}}", *EVERYTHING),
         *(f"network.encoder={['none', 'simple'][seed % 2]}", f"network.shared={seed < 2}"),
     )
-    model, collector = model_and_collector(*keys)
+    model, rollout = model_and_collector(*keys)
     for _ in range(2):
-        model.update(collector.collect())
-        collector.load(model.parameters)
-    assert model.update(collector.collect())["behavior_kl"] < 1e-9
+        model.update(rollout.collect())
+        rollout.load(model.parameters)
+    assert model.update(rollout.collect())["behavior_kl"] < 1e-9
 
-    _, collector = model_and_collector(*keys)
-    collector._acting.load(model.parameters.weights.named())
-    collector._parts.load_statistics(model.parameters.statistics)
-    collector._acting.explore = collector._acting.exploit
-    collector.collect(), collector.collect()
+    _, rollout = model_and_collector(*keys)
+    rollout._acting.load(model.parameters.weights.named())
+    rollout._parts.load_statistics(model.parameters.statistics)
+    rollout._acting.explore = rollout._acting.exploit
+    rollout.collect(), rollout.collect()
     policy, space = Policy(model.policy_snapshot(), False, None), Wanderer(seed).action_space
     for life in (life for own in lives_by_slot(env, 2) for life in own):
         policy.reset()

@@ -43,8 +43,8 @@ class Halve(Connector):
 
 
 def test_a_loaded_policys_connectors_can_be_edited():
-    model, collector = model_and_collector("env=Pendulum-v1", "envs_per_actor=2", "views.obs=-1:0")
-    model.update(collector.collect())
+    model, rollout = model_and_collector("env=Pendulum-v1", "envs_per_actor=2", "views.obs=-1:0")
+    model.update(rollout.collect())
     plain, edited = (Policy(model.policy_snapshot(), False, None) for _ in range(2))
     assert (edited.connectors.names, edited.action_connectors.names) == (
         ["preprocess", "normalize"],

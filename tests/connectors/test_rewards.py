@@ -17,8 +17,8 @@ def test_rewards_are_clipped_by_sign_or_to_a_limit(arguments, expected):
 
 def test_the_clipped_reward_is_trained_on_and_the_raw_return_is_reported():
     keys = ("env=toy_envs:Counter", "envs_per_actor=2", "rewards.step=0", "connectors=clip_reward")
-    model, collector = model_and_collector(*keys)
-    figures = model.update(batch := collector.collect())
+    model, rollout = model_and_collector(*keys)
+    figures = model.update(batch := rollout.collect())
     assert (figures["signal_reward/env"], figures["signal_reward/step"]) == (1, batch["reward"].mean())
     lengths = np.array(model.progress.recent_lengths)
     np.testing.assert_array_equal(model.progress.recent_returns, lengths * (lengths + 1) / 2)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from builders import random_fragment, resolve
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment, merge
 
@@ -34,7 +34,7 @@ def test_merging_keeps_each_last_observation_with_its_episode(seed):
 )
 def test_a_spoiled_array_is_refused_by_name(name, spoil):
     config, spaces = resolve("env=CartPole-v1", "envs_per_actor=3", "ppo.rollout_length=9")
-    spec, fragment = Blueprint(config, spaces).fragment_spec, random_fragment(np.random.default_rng(0), 9, 3)
+    spec, fragment = AgentSpec(config, spaces).fragment_spec, random_fragment(np.random.default_rng(0), 9, 3)
     spec.check(fragment)
     with pytest.raises(ProtocolError, match=f"'{name}'"):
         spec.check(Fragment(0, fragment.arrays | {name: spoil(fragment[name])}))
@@ -44,7 +44,7 @@ def test_a_spoiled_array_is_refused_by_name(name, spoil):
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
 def test_the_largest_floats_pass_and_one_that_is_not_finite_does_not(seed, value):
     config, spaces = resolve("env=CartPole-v1", "envs_per_actor=3", "ppo.rollout_length=9")
-    spec, rng = Blueprint(config, spaces).fragment_spec, np.random.default_rng(seed)
+    spec, rng = AgentSpec(config, spaces).fragment_spec, np.random.default_rng(seed)
     fragment = random_fragment(rng, 9, 3)
     obs = fragment["obs"].reshape(-1)
     obs[rng.integers(obs.size, size=seed)] = np.finfo(np.float32).max

@@ -28,8 +28,8 @@ def test_a_loaded_policy_plays_by_dicts_or_by_agent_as_eval_does(commands):
 
 
 def test_a_carry_is_cleared_when_its_agent_leaves_in_training_and_after():
-    model, collector = model_and_collector("env=lessons:Shifts", "action_connectors=random_envs:CountSteps")
-    assert set(collector.collect()["episode_return"]) == {0, 1}
+    model, rollout = model_and_collector("env=lessons:Shifts", "action_connectors=random_envs:CountSteps")
+    assert set(rollout.collect()["episode_return"]) == {0, 1}
     policy = Policy(model.policy_snapshot(), False, None)
     present = ["a", "ab", "b", "ab"]
     assert [policy.act(dict.fromkeys(agents, 3)) for agents in present] == [
@@ -41,8 +41,8 @@ def test_a_carry_is_cleared_when_its_agent_leaves_in_training_and_after():
 
 
 def test_steps_and_episodes_count_for_each_agent_who_is_there():
-    _, collector = model_and_collector("env=lessons:Shifts", "envs_per_actor=1", "ppo.rollout_length=12")
-    fragment = collector.collect()
+    _, rollout = model_and_collector("env=lessons:Shifts", "envs_per_actor=1", "ppo.rollout_length=12")
+    fragment = rollout.collect()
     assert fragment["valid"][:6].T.tolist() == [[0 <= t - first < 3 for t in range(6)] for first in range(4)]
     assert (fragment.steps, fragment["episode_length"].tolist()) == (24, [3] * 8)
 

@@ -56,8 +56,8 @@ def test_no_forbidden_action_is_taken_in_training_or_evaluation(source):
 
 
 def test_the_entropy_is_that_of_the_legal_actions():
-    model, collector = model_and_collector("env=toy_envs:Strict", "ppo={learning_rate: 0, epochs: 1}")
-    assert model.update(collector.collect())["entropy"] == pytest.approx(np.log(2), abs=1e-3)
+    model, rollout = model_and_collector("env=toy_envs:Strict", "ppo={learning_rate: 0, epochs: 1}")
+    assert model.update(rollout.collect())["entropy"] == pytest.approx(np.log(2), abs=1e-3)
 
 
 def test_a_loaded_policy_that_is_given_no_mask_says_so_once(caplog):
@@ -84,7 +84,7 @@ gym.register(
     [("toy_envs:LateMask", "Loop"), ("LateMask-v0", "Vector"), (f"{__name__}:LateMaskCrowd", "Agent")],
 )
 def test_a_mask_that_reset_does_not_give_is_pointed_out(env, batch, caplog):
-    _, collector = model_and_collector(f"env={env}", "envs_per_actor=2", "ppo.rollout_length=8")
-    collector.collect()
-    assert type(collector.envs).__name__ == f"{batch}Batch"
+    _, rollout = model_and_collector(f"env={env}", "envs_per_actor=2", "ppo.rollout_length=8")
+    rollout.collect()
+    assert type(rollout.envs).__name__ == f"{batch}Batch"
     assert caplog.text.count("reset() gives none") == 1

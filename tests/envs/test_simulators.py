@@ -20,11 +20,11 @@ def test_an_atari_preset_trains_and_evaluates_and_sends_each_frame_once(preset, 
 
 
 def test_the_stacked_frames_are_those_of_the_simulators_own_stack():
-    model, collector = model_and_collector("ppo-atari", "envs_per_actor=2", "ppo.rollout_length=10")
+    model, rollout = model_and_collector("ppo-atari", "envs_per_actor=2", "ppo.rollout_length=10")
     peer = ale_py.AtariVectorEnv("pong", 2, stack_num=4, num_threads=1)
     stack, _ = peer.reset(seed=7)
     for number in range(3):
-        fragment = collector.collect()
+        fragment = rollout.collect()
         seen = reread(model.parts.views, model.parts.connectors, fragment).steps["obs"]
         assert seen.dtype == np.uint8
         for t, (ours, action) in enumerate(

@@ -64,12 +64,12 @@ def stored_run(keys):
         if "algorithm=" in keys
         else ("ppo.rollout_length=8", "ppo.minibatch_size=16", "ppo.sequence_length=4")
     )
-    model, collector = model_and_collector(*small, *short, *re.split(r" (?=[\w.]+=)", keys), mode="eager")
+    model, rollout = model_and_collector(*small, *short, *re.split(r" (?=[\w.]+=)", keys), mode="eager")
     connectors, rng = model.parts.connectors, np.random.default_rng(0)
     if "alphazero" in keys:  # its collector would first compile the search
         connectors["normalize"].learn({"obs": rng.normal(0.3, 0.5, (9, *connectors.columns["obs"].shape))})
     else:
-        connectors.learn(collector.collect())
+        connectors.learn(rollout.collect())
     snapshot = model.policy_snapshot()
     weights = {
         name: one + rng.normal(0, one[0].size ** -0.5 if one.ndim > 1 else 0.1, one.shape).astype(one.dtype)
@@ -80,7 +80,7 @@ def stored_run(keys):
     directory.path.mkdir()
     directory.save(replace(snapshot, policy=snapshot.policy | weights, statistics=model.parts.statistics()))
     model.close()
-    collector.close()
+    rollout.close()
 
 
 def stored_case(case):

@@ -17,15 +17,15 @@ from watched_rank import gloo_threads
 
 import distrl
 from distrl.checkpoint.directory import RunDirectory
-from distrl.config.sources import Given
+from distrl.config.sources import UserConfig
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.core.ranks import Ranks
 from distrl.learner.distributed.batches import deal
 from distrl.learner.distributed.broadcast import require_same_experiment
-from distrl.learner.distributed.rank_info import Place
+from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.startup import run_learner
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 from distrl.replay import room
 from distrl.replay.buffer import STEP
 
@@ -150,29 +150,31 @@ def test_ranks_with_different_experiments_are_refused_by_key():
             other = arrays["json"].tobytes().replace(b'"seed": 1', b'"seed": 2')
             return [arrays, {"json": np.frombuffer(other, np.uint8)}]
 
-    require_same_experiment(Two(), Given({"seed": 3}), None)
+    require_same_experiment(Two(), UserConfig({"seed": 3}), None)
     with pytest.raises(InputError, match="differ in seed: 1 on rank 0, 2 on rank 1"):
-        require_same_experiment(Two(), Given({"seed": 1}), None)
+        require_same_experiment(Two(), UserConfig({"seed": 1}), None)
 
 
 @pytest.mark.parametrize("key", ["record", "deterministic"])
 def test_what_needs_a_single_learner_is_refused_before_the_ranks_meet(key):
     with pytest.raises(InputError, match=f"{key} needs a single learner"):
-        run_learner(Given({"env": "CartPole-v1", key: True}), local_actors=True, started=0, place=Place(0, 2))
+        run_learner(
+            UserConfig({"env": "CartPole-v1", key: True}), local_actors=True, started=0, place=RankInfo(0, 2)
+        )
 
 
 def test_the_ranks_of_a_host_must_have_memory_for_a_replay_each(monkeypatch):
     monkeypatch.setattr(room, "usable_memory", lambda: 100 << 20)
     config, spaces = resolve("env=Pendulum-v1", "algorithm=ddpg", "ddpg.replay_size=1e6", *SMALL)
-    Model(config, spaces, Hardware("cpu", "eager"), None)
+    TrainState(config, spaces, Hardware("cpu", "eager"), None)
     with pytest.raises(InputError, match=r"for 4 ranks.*Set ddpg\.replay_size"):
-        Model(config, spaces, Hardware("cpu", "eager", local_ranks=4), None)
+        TrainState(config, spaces, Hardware("cpu", "eager", local_ranks=4), None)
 
 
 def test_torchruns_variables_give_a_rank_its_ports_and_actors():
-    place = Place.from_environment(VARIABLES | {"LOCAL_RANK": "1"})
+    place = RankInfo.from_environment(VARIABLES | {"LOCAL_RANK": "1"})
     assert (place.port(5555, "listen"), place.port(0, "listen"), place.share(7)) == (5556, 0, 1)
-    assert Place.from_environment({}) == Place.from_environment({"WORLD_SIZE": "1"}) == Place()
+    assert RankInfo.from_environment({}) == RankInfo.from_environment({"WORLD_SIZE": "1"}) == RankInfo()
 
 
 @pytest.mark.parametrize(
@@ -180,4 +182,4 @@ def test_torchruns_variables_give_a_rank_its_ports_and_actors():
 )
 def test_a_wrong_variable_is_named(wrong):
     with pytest.raises(InputError, match=re.escape(f"variable {next(iter(wrong))} ")):
-        Place.from_environment(VARIABLES | wrong)
+        RankInfo.from_environment(VARIABLES | wrong)

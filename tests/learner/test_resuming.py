@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from builders import model_and_collector
 
-from distrl.actor.rollout import Collector
+from distrl.actor.rollout import Rollout
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.sources import from_command_line
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
-from distrl.learner.dry_run import rehearse
+from distrl.learner.dry_run import dry_run
 from distrl.learner.resuming import fresh, resumed
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
@@ -32,7 +32,7 @@ def request(*arguments):
 
 def started(origin):
     origin.stored.write(Path("first"))
-    return Model(origin.config, origin.spaces, Hardware("cpu", "eager"), Checkpoint.read(Path("first")))
+    return TrainState(origin.config, origin.spaces, Hardware("cpu", "eager"), Checkpoint.read(Path("first")))
 
 
 @pytest.mark.parametrize("name", ["1", "1-images", "2", "3", "4"])
@@ -63,11 +63,11 @@ def test_the_first_policy_is_the_old_one_and_all_else_is_fresh(name):
 
 
 def test_a_trained_policy_fills_the_replay_and_the_targets_come_along():
-    model, collector = model_and_collector(*TD3, "network.hidden=[8]", mode="eager")
+    model, rollout = model_and_collector(*TD3, "network.hidden=[8]", mode="eager")
     model.snapshot().write(Path("untrained"))
     assert model.parameters.weights.named()["warming_up"]
     for _ in range(3):
-        model.update(collector.collect())
+        model.update(rollout.collect())
     (old := model.snapshot()).write(Path("old"))
     heir = started(fresh(request(*TD3, "init_from=old", "actors=1", "seed=1")))
     assert not heir.parameters.weights.named()["warming_up"]
@@ -75,7 +75,7 @@ def test_a_trained_policy_fills_the_replay_and_the_targets_come_along():
     assert targets
     for name in targets:
         np.testing.assert_equal(heir.snapshot().learning[name], old.learning[name])
-    heir.update(collector.collect())
+    heir.update(rollout.collect())
     assert heir.progress.updates == 0  # until the replay has its warm-up
     with pytest.raises(InputError, match="ended before its first batch"):
         fresh(request(*TD3, "init_from=untrained"))
@@ -85,9 +85,9 @@ def test_the_first_update_sees_what_the_first_actor_saw():
     origin = fresh(
         request("env=Pendulum-v1", "env_args.g=3", PPO, "actors=1", "ppo={rollout_length: 8, epochs: 1}")
     )
-    collector = Collector(origin.config, origin.spaces, 0, Stopwatch(*ACTOR_PHASES))
-    collector.load((model := started(origin)).parameters)
-    assert model.update(collector.collect())["behavior_kl"] < 1e-9
+    rollout = Rollout(origin.config, origin.spaces, 0, Stopwatch(*ACTOR_PHASES))
+    rollout.load((model := started(origin)).parameters)
+    assert model.update(rollout.collect())["behavior_kl"] < 1e-9
 
 
 def test_resuming_needs_neither_the_old_run_nor_the_key(caplog):
@@ -121,7 +121,7 @@ def test_check_names_what_does_not_fit_and_writes_nothing(keys, message):
     before = sorted(Path().rglob("*"))
     config = ["run/config.yaml"] if "init_from=run" in keys else ["env=Pendulum-v1"]
     with pytest.raises(InputError, match=message):
-        rehearse(from_command_line([*config, *keys]))
+        dry_run(from_command_line([*config, *keys]))
     assert sorted(Path().rglob("*")) == before
 
 
@@ -130,5 +130,5 @@ def test_check_names_what_does_not_fit_and_writes_nothing(keys, message):
 )
 def test_check_only_warns_of_a_path_that_this_machine_cannot_write(key, path, caplog):
     Path("file").touch()
-    rehearse(from_command_line(["env=Pendulum-v1", f"{key}={path}"]))
+    dry_run(from_command_line(["env=Pendulum-v1", f"{key}={path}"]))
     assert f"{key} is {path}, which cannot be written" in caplog.text

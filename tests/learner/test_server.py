@@ -8,10 +8,10 @@ from builders import random_fragment, resolve
 from commands import wait_until
 
 from distrl.core.parameters import Parameters, Weights
-from distrl.learner.server import Fleet
+from distrl.learner.server import ActorServer
 from distrl.transport.address import Address
 from distrl.transport.messages import Delivery
-from distrl.transport.server import Hub
+from distrl.transport.server import Server
 from distrl.transport.wire import Message, decode, encode
 
 
@@ -20,11 +20,11 @@ def sides():
     """A real fleet at version 5, and a bare socket that plays its actor."""
     config, spaces = resolve("env=CartPole-v1", "envs_per_actor=2", "ppo.rollout_length=8")
     with (
-        closing(Hub(Address("127.0.0.1", 0))) as hub,
+        closing(Server(Address("127.0.0.1", 0))) as hub,
         zmq.Context() as context,
         context.socket(zmq.DEALER) as peer,
     ):
-        fleet = Fleet(hub, config, spaces, 1)
+        fleet = ActorServer(hub, config, spaces, 1)
         fleet.publish(parameters(5))
         peer.linger = 0
         peer.connect(str(hub.address))

@@ -7,7 +7,7 @@ import distrl
 from distrl.checkpoint.directory import RunDirectory
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import section
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 
 UNTIDY = {"env": "CartPole-v1", "network": {"encoder": "toy_networks:Untidy"}, "run_dir": "run"}
 
@@ -32,9 +32,9 @@ def test_actors_compute_what_the_learner_does_also_after_a_resume():
 
 def test_its_traced_update_equals_the_eager_one():
     keys = ("env=CartPole-v1", "network.encoder=toy_networks:Untidy", "network.memory=4", "envs_per_actor=4")
-    traced, collector = model_and_collector(*keys, "ppo.epochs=2")
-    eager = Model(*resolve("actors=1", *keys, "ppo.epochs=2"), Hardware("cpu", "eager"), None)
-    batch = collector.collect()
+    traced, rollout = model_and_collector(*keys, "ppo.epochs=2")
+    eager = TrainState(*resolve("actors=1", *keys, "ppo.epochs=2"), Hardware("cpu", "eager"), None)
+    batch = rollout.collect()
     for model in (traced, eager):
         model.update(batch)
     assert traced._learning._trainer.step.form == "traced"

@@ -8,10 +8,10 @@ from distrl.core.views import Inputs
 from distrl.networks.convolutions import ImageEncoder
 from distrl.networks.initializers import initialized
 from distrl.networks.memory import LSTM
-from distrl.networks.numpy_tower import NumpyStream
+from distrl.networks.numpy_tower import NumpyTower
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import smallest_side
-from distrl.networks.tower import ActingStream, Stream
+from distrl.networks.tower import ActingTower, Tower
 
 
 @pytest.fixture(autouse=True)
@@ -30,11 +30,11 @@ def test_the_network_in_numpy_equals_the_one_in_torch(hidden, activation, memory
         "state/action": Column((2,)),
     }
     inputs, rng = Inputs(columns, columns), np.random.default_rng(0)
-    named = Stream(inputs, 2, settings, 1.0).named_parameters()
+    named = Tower(inputs, 2, settings, 1.0).named_parameters()
     weights = {f"net.{name}": rng.normal(0, 0.5, value.shape).astype(np.float32) for name, value in named}
     given = {name: rng.integers(3, size=(7, *one.shape)).astype(one.dtype) for name, one in columns.items()}
     state, results = rng.normal(size=(7, 6)).astype(np.float32) if memory else None, []
-    for stream in (NumpyStream(inputs, settings), ActingStream(inputs, 2, settings)):
+    for stream in (NumpyTower(inputs, settings), ActingTower(inputs, 2, settings)):
         stream.load(weights, "net")
         results.append(np.hstack([part for part in stream(given, state) if part is not None]))
     np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-5)

@@ -10,9 +10,9 @@ from builders import model_and_collector
 from naive_reading import ENVS, assert_sees, naive_columns, random_views
 from random_envs import LIVES, Wanderer
 
-from distrl.actor.rollout import Collector
+from distrl.actor.rollout import Rollout
 from distrl.core.interfaces import Hardware
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
@@ -43,7 +43,7 @@ def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overw
         ),
         "rewards.bonus={gamma: 0.5}",
     )
-    second = Collector(model._config, model._spaces, 100, Stopwatch(*ACTOR_PHASES))
+    second = Rollout(model._config, model._spaces, 100, Stopwatch(*ACTOR_PHASES))
     second.load(model.parameters)
     arrived = set()
     for source in rng.integers(2, size=rng.choice([40, 200]) // length).tolist():
@@ -81,9 +81,9 @@ def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overw
 
 
 def filled(*keys, fragments=5):
-    model, collector = model_and_collector("env=Pendulum-v1", *NEVER_LEARNS, "envs_per_actor=2", *keys)
+    model, rollout = model_and_collector("env=Pendulum-v1", *NEVER_LEARNS, "envs_per_actor=2", *keys)
     for _ in range(fragments):
-        model.update(collector.collect())
+        model.update(rollout.collect())
     return model
 
 
@@ -114,12 +114,12 @@ def test_importance_weights_undo_the_priorities():
 def test_a_restored_replay_gives_the_same_steps_even_if_its_blocks_are_newer(later_fragments, monkeypatch):
     monkeypatch.setattr("distrl.replay.blocks.BLOCK_BYTES", 1000)
     keys = ("env=Pendulum-v1", *NEVER_LEARNS, "envs_per_actor=2", "ddpg={prioritized: true, n_step: 3}")
-    model, collector = model_and_collector(*keys, "views.obs=-2:0", "env_args.max_episode_steps=20")
+    model, rollout = model_and_collector(*keys, "views.obs=-2:0", "env_args.max_episode_steps=20")
     blocks = {}
 
     def advance(fragments):
         for _ in range(fragments):
-            model.update(collector.collect())
+            model.update(rollout.collect())
             blocks.update({number: model.archive.block(number) for number in model.archive.unsaved})
             model.archive.unsaved.clear()
 
@@ -131,7 +131,7 @@ def test_a_restored_replay_gives_the_same_steps_even_if_its_blocks_are_newer(lat
     advance(4)
     checkpoint, expected = model.snapshot(), draw(model._learning)
     advance(later_fragments)
-    restored = Model(
+    restored = TrainState(
         model._config,
         model._spaces,
         Hardware("cpu", "eager"),
@@ -158,7 +158,7 @@ def test_a_replay_comes_back_at_another_size_or_with_blocks_missing(size, lost, 
     )
     model = filled("ddpg.prioritized=true", "ddpg.replay_size=150")
     model._learning._sampler.set_priorities(np.arange(12, 162), np.arange(12.0, 162))
-    restored = Model(
+    restored = TrainState(
         filled("ddpg.prioritized=true", f"ddpg.replay_size={size}", fragments=0)._config,
         *(model._spaces, Hardware("cpu", "eager"), model.snapshot()),
         lambda numbers, _: [model.archive.block(number) for number in numbers if number not in lost],

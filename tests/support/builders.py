@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 
-from distrl.actor.rollout import Collector
+from distrl.actor.rollout import Rollout
 from distrl.agent.policy import load_checkpoint
 from distrl.agent.resolution import Request
 from distrl.compute.device import computing_on
@@ -14,7 +14,7 @@ from distrl.core.interfaces import Hardware
 from distrl.envs.observations import ObservationReader
 from distrl.envs.spaces import describe
 from distrl.evaluation.episodes import evaluate
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 from distrl.learner.updating import is_finished
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
@@ -27,10 +27,10 @@ def resolve(*arguments):
 
 def model_and_collector(*arguments, mode="traced", device="cpu"):
     config, spaces = resolve("actors=1", *arguments)
-    model = Model(config, spaces, Hardware(device, mode), None)
-    collector = Collector(config, spaces, 7, Stopwatch(*ACTOR_PHASES))
-    collector.load(model.parameters)
-    return model, collector
+    model = TrainState(config, spaces, Hardware(device, mode), None)
+    rollout = Rollout(config, spaces, 7, Stopwatch(*ACTOR_PHASES))
+    rollout.load(model.parameters)
+    return model, rollout
 
 
 def trained_here(config=None, **keys):
@@ -39,12 +39,12 @@ def trained_here(config=None, **keys):
     run, spaces = request.new_run, request.spaces
     first_seed = int(np.random.default_rng([run.seed, 1]).integers(2**31 - 2**17))
     with computing_on("cpu", 1):
-        model = Model(run, spaces, Hardware("cpu", "traced"), None)
-        collector = Collector(run, spaces, first_seed, Stopwatch(*ACTOR_PHASES))
-        collector.load(model.parameters)
+        model = TrainState(run, spaces, Hardware("cpu", "traced"), None)
+        rollout = Rollout(run, spaces, first_seed, Stopwatch(*ACTOR_PHASES))
+        rollout.load(model.parameters)
         while not is_finished(run, model.progress):
-            fragment = collector.collect()
-            collector.load(model.parameters)
+            fragment = rollout.collect()
+            rollout.load(model.parameters)
             model.update(fragment)
     return model.policy_snapshot()
 

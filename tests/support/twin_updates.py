@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from builders import resolve
 
-from distrl.actor.rollout import Collector
+from distrl.actor.rollout import Rollout
 from distrl.compute.group import Group
 from distrl.connectors import Connector
 from distrl.core.errors import DistrlError, InputError
 from distrl.core.fragment import merge
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import prefixed
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
@@ -67,13 +67,13 @@ def train(case, mode, group):
     config, spaces = resolve(
         *CASES[case].split(), f"actors={group.size}", "envs_per_actor=3", "network.hidden=[8]", "steps=1000"
     )
-    together = Model(config, spaces, Hardware("cpu", mode, ranks=group), None)
-    alone = Model(config, spaces, Hardware("cpu", "traced"), None)
-    collector = Collector(config, spaces, 100 * group.rank, Stopwatch(*ACTOR_PHASES))
+    together = TrainState(config, spaces, Hardware("cpu", mode, ranks=group), None)
+    alone = TrainState(config, spaces, Hardware("cpu", "traced"), None)
+    rollout = Rollout(config, spaces, 100 * group.rank, Stopwatch(*ACTOR_PHASES))
     results = prefixed("start", alone.snapshot().policy)
     for turn in range(3):
-        collector.load(together.parameters)
-        own = collector.collect()
+        rollout.load(together.parameters)
+        own = rollout.collect()
         fragments = [replace(own, arrays=one, source=n) for n, one in enumerate(group.gather(own.arrays))]
         if (case, turn, group.rank) == ("mishap", 2, group.size - 1):
             raise InputError("the gearbox jammed")

@@ -13,11 +13,11 @@ from commands import PATIENCE, free_port, wait_until
 
 from distrl.core.errors import InputError, RunError
 from distrl.transport.address import Address
-from distrl.transport.client import LearnerLost, Link, RunOver
+from distrl.transport.client import Client, LearnerLost, RunOver
 from distrl.transport.dialer import Dialer
 from distrl.transport.keys import ActorKeys, LearnerKeys, generate, generate_actor, key_line, public_key
 from distrl.transport.messages import Welcome
-from distrl.transport.server import Hub
+from distrl.transport.server import Server
 from distrl.transport.wire import MAX_HEADER_BYTES, Message, encode
 
 
@@ -30,7 +30,7 @@ def held():
 
 
 def welcoming(held, keys):
-    hub = held.enter_context(closing(Hub(Address("127.0.0.1", 0), keys and LearnerKeys.read(keys))))
+    hub = held.enter_context(closing(Server(Address("127.0.0.1", 0), keys and LearnerKeys.read(keys))))
     closed = threading.Event()
 
     def serve():
@@ -72,7 +72,7 @@ def test_keys_that_do_not_fit_are_explained(held, caplog, learners, replaced, ac
     with pytest.raises(InputError, match=told):
         join(held, hub.address, actors)
     wait_until(lambda: logged in caplog.text)
-    assert hub.gate.refused_connections.count > 0
+    assert hub.authenticator.refused_connections.count > 0
     assert (len(caplog.records), hub.bytes_received) == (1, 0)
 
 
@@ -127,7 +127,7 @@ def test_an_oversized_frame_ends_its_connection_and_is_counted_but_a_goodbye_is_
     wait_until(lambda: "was cut off" in caplog.text)
     assert hub.bytes_received == before
     join(held, hub.address, keys)
-    assert hub.gate.refused_frames.count == 1
+    assert hub.authenticator.refused_frames.count == 1
 
 
 def test_a_frame_is_refused_on_its_claimed_length(held):
@@ -138,13 +138,13 @@ def test_a_frame_is_refused_on_its_claimed_length(held):
         raw.sendall(greeting + bytes([4, len(ready)]) + ready)
         assert b"READY" in answers.read(72)
         raw.sendall(b"\x02" + struct.pack(">Q", 1 << 40) + bytes(20_000))
-        wait_until(lambda: hub.gate.refused_frames.count)
+        wait_until(lambda: hub.authenticator.refused_frames.count)
     join(held, hub.address, None)
 
 
 def test_the_last_word_of_a_learner_that_has_gone_is_still_heard():
-    with closing(Hub(Address("127.0.0.1", 0))) as hub:
-        link = Link(hub.address, None, "test")
+    with closing(Server(Address("127.0.0.1", 0))) as hub:
+        link = Client(hub.address, None, "test")
         ((peer, _),) = wait_until(lambda: list(hub.receive(0.1)))
         hub.send(peer, encode(Message("finish")))
     with closing(link), pytest.raises(RunOver):

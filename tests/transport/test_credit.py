@@ -8,21 +8,21 @@ import pytest
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Demand
-from distrl.transport.credit import Ledger, LockstepLedger
+from distrl.transport.credit import CreditScheduler, LockstepScheduler
 
 
-def take_batch(ledger, now):
-    return ledger.take() if ledger.has_batch(now) else None
+def take_batch(scheduler, now):
+    return scheduler.take() if scheduler.has_batch(now) else None
 
 
-def simulate(ledger, max_lag, paces, seed=0, updates=100):
+def simulate(scheduler, max_lag, paces, seed=0, updates=100):
     """Actors that take about `paces` seconds a fragment, on a clock of our own. Updates take no time."""
     rng, now, version = np.random.default_rng(seed), 0.0, 0
     queues, in_flight, batches, stale = [deque() for _ in paces], [], [], 0
     for actor in range(len(paces)):
-        ledger.join(actor)
+        scheduler.join(actor)
     while version < updates:
-        for actor, credit in ledger.grant(now):
+        for actor, credit in scheduler.grant(now):
             queues[actor].append((credit, version))
         for actor, queue in enumerate(queues):
             if queue and all(actor != busy for _, busy, *_ in in_flight):
@@ -31,11 +31,11 @@ def simulate(ledger, max_lag, paces, seed=0, updates=100):
         now = min(now + 0.1, in_flight[0][0]) if in_flight else now
         while in_flight and in_flight[0][0] <= now:
             _, actor, credit, made_by, seconds = heapq.heappop(in_flight)
-            ledger.redeem(actor, credit, Fragment(made_by, {"actor": actor}), seconds, now)
-        stale += len(ledger.remove_older_than(version - max_lag))
-        assert ledger.queue_depth <= ledger.window + len(paces)
+            scheduler.redeem(actor, credit, Fragment(made_by, {"actor": actor}), seconds, now)
+        stale += len(scheduler.remove_older_than(version - max_lag))
+        assert scheduler.queue_depth <= scheduler.window + len(paces)
         assert now < 1e4, "stalled"
-        if batch := take_batch(ledger, now):
+        if batch := take_batch(scheduler, now):
             batches.append([(fragment["actor"], version - fragment.version) for fragment in batch])
             version += 1
     return batches, stale, now
@@ -45,7 +45,7 @@ def simulate(ledger, max_lag, paces, seed=0, updates=100):
     ("fragments", "max_lag", "actors"), list(itertools.product([1, 3], [0, 1, 3], [1, 2, 7]))
 )
 def test_similar_actors_all_work_within_the_lag_and_nothing_is_wasted(fragments, max_lag, actors):
-    batches, stale, _ = simulate(Ledger(Demand(1, fragments, max_lag)), max_lag, [0.05] * actors)
+    batches, stale, _ = simulate(CreditScheduler(Demand(1, fragments, max_lag)), max_lag, [0.05] * actors)
     used = list(itertools.chain(*batches))
     assert stale == 0
     assert {len(batch) for batch in batches} == {fragments}
@@ -56,93 +56,96 @@ def test_similar_actors_all_work_within_the_lag_and_nothing_is_wasted(fragments,
 
 
 def test_lag_lets_more_actors_buy_speed():
-    seconds = [simulate(Ledger(Demand(1, 4, 1)), 1, [0.05] * actors)[2] for actors in (1, 4, 8)]
+    seconds = [simulate(CreditScheduler(Demand(1, 4, 1)), 1, [0.05] * actors)[2] for actors in (1, 4, 8)]
     assert seconds[0] > 3.5 * seconds[1] > 3.5 * 1.5 * seconds[2]
 
 
 @pytest.mark.parametrize("max_lag", [0, 1])
 @pytest.mark.parametrize("slow_pace", [0.7, 20.0, 1e9])
 def test_a_slow_or_frozen_actor_does_not_hold_up_the_others(max_lag, slow_pace):
-    alone = simulate(Ledger(Demand(1, 3, max_lag)), max_lag, [0.05, 0.05], updates=300)[2]
-    together = simulate(Ledger(Demand(1, 3, max_lag)), max_lag, [0.05, 0.05, slow_pace], updates=300)[2]
+    alone = simulate(CreditScheduler(Demand(1, 3, max_lag)), max_lag, [0.05, 0.05], updates=300)[2]
+    together = simulate(
+        CreditScheduler(Demand(1, 3, max_lag)), max_lag, [0.05, 0.05, slow_pace], updates=300
+    )[2]
     assert together < 1.4 * alone
 
 
 @pytest.mark.parametrize("max_lag", [0, 2])
 def test_lockstep_batches_do_not_depend_on_timing(max_lag):
     outcomes = [
-        simulate(LockstepLedger(Demand(1, 3, max_lag), 3), max_lag, paces, seed)[:2]
+        simulate(LockstepScheduler(Demand(1, 3, max_lag), 3), max_lag, paces, seed)[:2]
         for seed, paces in enumerate([[0.1, 0.1, 0.1], [0.01, 5.0, 0.3]])
     ]
     assert outcomes[0] == outcomes[1]
 
 
 def test_a_credit_is_spent_once_and_a_leavers_share_goes_to_the_rest():
-    ledger = Ledger(Demand(1, 2, 0))
-    ledger.join(0)
-    ledger.join(1)
-    assert ledger.grant(0.0) == [(0, 0), (1, 1)]
-    ledger.redeem(0, 0, Fragment(0, {}), 0.1, 0.1)
+    scheduler = CreditScheduler(Demand(1, 2, 0))
+    scheduler.join(0)
+    scheduler.join(1)
+    assert scheduler.grant(0.0) == [(0, 0), (1, 1)]
+    scheduler.redeem(0, 0, Fragment(0, {}), 0.1, 0.1)
     with pytest.raises(ProtocolError):
-        ledger.redeem(0, 0, Fragment(0, {}), 0.1, 0.1)
-    assert ledger.grant(0.2) == []
-    ledger.leave(1)
-    assert ledger.grant(0.2) == [(0, 2)]
+        scheduler.redeem(0, 0, Fragment(0, {}), 0.1, 0.1)
+    assert scheduler.grant(0.2) == []
+    scheduler.leave(1)
+    assert scheduler.grant(0.2) == [(0, 2)]
 
 
 def test_an_actor_that_hangs_in_the_very_first_fragment_is_not_waited_for():
-    assert len(simulate(Ledger(Demand(1, 2, 0)), 0, [1e9, 0.05])[0]) == 100
+    assert len(simulate(CreditScheduler(Demand(1, 2, 0)), 0, [1e9, 0.05])[0]) == 100
 
 
 @pytest.mark.parametrize("actors", [1, 4])
 def test_with_no_limit_on_lag_actors_stop_when_the_learner_falls_behind(actors):
-    ledger = Ledger(Demand(1, 1, None))
+    scheduler = CreditScheduler(Demand(1, 1, None))
     for actor in range(actors):
-        ledger.join(actor)
-    for actor, credit in ledger.grant(0.0):
-        ledger.redeem(actor, credit, Fragment(0, {}), 0.1, 0.1)
-    assert (ledger.queue_depth, ledger.grant(100.0)) == (actors + 1, [])
-    assert len(take_batch(ledger, 100.0)) == len(ledger.grant(100.0)) == 1
+        scheduler.join(actor)
+    for actor, credit in scheduler.grant(0.0):
+        scheduler.redeem(actor, credit, Fragment(0, {}), 0.1, 0.1)
+    assert (scheduler.queue_depth, scheduler.grant(100.0)) == (actors + 1, [])
+    assert len(take_batch(scheduler, 100.0)) == len(scheduler.grant(100.0)) == 1
 
 
 def test_with_no_limit_on_lag_a_late_fragment_holds_up_no_other():
-    ledger = Ledger(Demand(1, 1, None))
-    ledger.join(0)
-    ledger.join(1)
-    actor, credit = ledger.grant(0.0)[1]
-    ledger.redeem(actor, credit, Fragment(7, {}), 0.1, 0.1)
-    assert [fragment.version for fragment in take_batch(ledger, 0.1)] == [7]
+    scheduler = CreditScheduler(Demand(1, 1, None))
+    scheduler.join(0)
+    scheduler.join(1)
+    actor, credit = scheduler.grant(0.0)[1]
+    scheduler.redeem(actor, credit, Fragment(7, {}), 0.1, 0.1)
+    assert [fragment.version for fragment in take_batch(scheduler, 0.1)] == [7]
 
 
 def test_time_on_the_way_counts_against_an_actor_but_the_learners_absence_does_not():
-    ledger = Ledger(Demand(1, 2, 0))
-    ledger.join(0)
-    ledger.join(1)
-    ledger.grant(0.0)
-    ledger.note_away(0.25)
-    assert ledger.redeem(0, 0, Fragment(0, {}), 0.05, 0.3) == pytest.approx(0)
-    assert ledger.redeem(1, 1, Fragment(0, {}), 0.05, 0.9, errands=0.1) == pytest.approx(0.5)
-    assert len(take_batch(ledger, 0.9)) == 2
-    assert [actor for actor, _ in ledger.grant(0.9)] == [0, 0]
+    scheduler = CreditScheduler(Demand(1, 2, 0))
+    scheduler.join(0)
+    scheduler.join(1)
+    scheduler.grant(0.0)
+    scheduler.note_away(0.25)
+    assert scheduler.redeem(0, 0, Fragment(0, {}), 0.05, 0.3) == pytest.approx(0)
+    assert scheduler.redeem(1, 1, Fragment(0, {}), 0.05, 0.9, errands=0.1) == pytest.approx(0.5)
+    assert len(take_batch(scheduler, 0.9)) == 2
+    assert [actor for actor, _ in scheduler.grant(0.9)] == [0, 0]
 
 
 @pytest.mark.parametrize("max_lag", [0, 1])
 def test_one_fast_actor_does_not_idle_the_rest(max_lag):
     even, uneven = (
-        simulate(Ledger(Demand(1, 16, max_lag)), max_lag, [0.4] * 15 + [pace])[2] for pace in (0.4, 0.08)
+        simulate(CreditScheduler(Demand(1, 16, max_lag)), max_lag, [0.4] * 15 + [pace])[2]
+        for pace in (0.4, 0.08)
     )
     assert uneven < 1.1 * even
 
 
 def test_an_actor_that_is_slow_beside_another_learners_counts_for_less_until_it_is_tried_again():
-    ledger = Ledger(Demand(1, 1, 0))
-    ledger.join(0)
-    ledger.grant(0.0)
-    ledger.redeem(0, 0, Fragment(0, {}), 0.5, 0.5)
-    ledger.grant(1.0)
-    assert (ledger.best_pace, ledger.strength) == (0.5, 1)
-    ledger.best_pace_anywhere = 0.125
-    ledger.grant(2.0)
-    assert ledger.strength == 1 / 4
-    ledger.grant(6.0)
-    assert ledger.strength == 1
+    scheduler = CreditScheduler(Demand(1, 1, 0))
+    scheduler.join(0)
+    scheduler.grant(0.0)
+    scheduler.redeem(0, 0, Fragment(0, {}), 0.5, 0.5)
+    scheduler.grant(1.0)
+    assert (scheduler.best_pace, scheduler.strength) == (0.5, 1)
+    scheduler.best_pace_anywhere = 0.125
+    scheduler.grant(2.0)
+    assert scheduler.strength == 1 / 4
+    scheduler.grant(6.0)
+    assert scheduler.strength == 1

@@ -1,21 +1,21 @@
 import pytest
 
 from distrl.core.errors import ProtocolError
-from distrl.core.tally import Tally
-from distrl.transport.messages import Failure, Hello, Refusal, Verdict
+from distrl.core.tally import MatchResult
+from distrl.transport.messages import EvalResult, Failure, Hello, Refusal
 from distrl.transport.wire import decode, encode
 
 
-@pytest.mark.parametrize("tally", [None, Tally(3, 0, 1)])
+@pytest.mark.parametrize("tally", [None, MatchResult(3, 0, 1)])
 def test_a_verdict_crosses_the_wire(tally):
-    verdict = Verdict(7, 0.5, 0, tally)
-    assert Verdict.from_message(decode(encode(verdict.to_message()))) == verdict
+    verdict = EvalResult(7, 0.5, 0, tally)
+    assert EvalResult.from_message(decode(encode(verdict.to_message()))) == verdict
 
 
 @pytest.mark.parametrize("counts", [(0, 0, 0), (1, 2), (1, -1, 1), (1, 0.5, 1), (1, "2", 3)])
 def test_a_tally_that_is_not_of_games_is_refused(counts):
     with pytest.raises(ProtocolError, match="tally"):
-        Verdict.from_message(Verdict(7, 0.5, 0, counts).to_message())
+        EvalResult.from_message(EvalResult(7, 0.5, 0, counts).to_message())
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from builders import random_fragment, resolve
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.core.errors import ProtocolError
 from distrl.transport.compression import find_codec
 from distrl.transport.messages import Delivery
@@ -114,7 +114,7 @@ def mutated(rng, value):
 def test_a_fuzzed_delivery_is_refused_or_fit_to_train_on(compression):
     config, spaces = resolve("env=CartPole-v1", "envs_per_actor=2", "ppo.rollout_length=200")
     spec, codec, rng = (
-        Blueprint(config, spaces).fragment_spec,
+        AgentSpec(config, spaces).fragment_spec,
         find_codec(compression),
         np.random.default_rng(0),
     )

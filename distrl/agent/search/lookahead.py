@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.core.errors import InputError
 from distrl.core.search import Reached
 from distrl.core.specs import Array, Arrays
@@ -18,7 +18,7 @@ from distrl.envs.restoring.snapshots import ONLOOKERS, Snapshots, layers
 class Lookahead:
     """A `Simulator` for environments like `env`. A game makes no use of `snapshots`."""
 
-    def __init__(self, parts: Blueprint, snapshots: Snapshots, env: Any, rng: np.random.Generator) -> None:
+    def __init__(self, parts: AgentSpec, snapshots: Snapshots, env: Any, rng: np.random.Generator) -> None:
         self._parts = parts
         self._raw: GameSimulator | RestoringSimulator
         if isinstance(env.unwrapped, Game):

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from distrl.agent.search.lookahead import Lookahead
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Searching
@@ -29,7 +29,7 @@ def require_simulations(simulations: Any) -> None:
         raise InputError(f"simulations is {simulations!r}, but should be from 0 to {MAX_SIMULATIONS:,}.")
 
 
-def inputs_of(parts: Blueprint, observations: Sequence[Any], masks: Sequence[Any]) -> Arrays:
+def inputs_of(parts: AgentSpec, observations: Sequence[Any], masks: Sequence[Any]) -> Arrays:
     """With no observations, only the masks."""
     reader, inputs = parts.reader, {}
     if observations:
@@ -37,7 +37,7 @@ def inputs_of(parts: Blueprint, observations: Sequence[Any], masks: Sequence[Any
     return inputs | ({MASK: reader.masks.listed(masks)} if reader.masks else {})
 
 
-class Adviser:
+class SearchPolicy:
     """Each search starts afresh, since the caller may have done anything with the last advice.
 
     The caller's environments `may_differ` from those that the config makes.
@@ -46,7 +46,7 @@ class Adviser:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        parts: Blueprint,
+        parts: AgentSpec,
         acting: Searching,
         rng: np.random.Generator,
         may_differ: bool,

@@ -7,7 +7,7 @@ import numpy as np
 
 from distrl.agent.search.lookahead import require_bare_game
 from distrl.agent.search.players import find_opponent
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core.faults import blame_environment
 from distrl.core.kernels import require_numba
@@ -21,7 +21,7 @@ from distrl.envs.spaces import unbatched
 
 def try_search(config: Config, spaces: Spaces) -> None:
     require_numba()
-    source, parts = EnvSource(config.env, config.env_args), Blueprint(config, spaces, 1)
+    source, parts = EnvSource(config.env, config.env_args), AgentSpec(config, spaces, 1)
     joint, rng = JointActions(spaces.layout), np.random.default_rng(0)
 
     def choose(mask: Array | None) -> Any:

@@ -9,15 +9,15 @@ from distrl.core.interfaces import Task
 from distrl.core.search import JointActions, Planner, Simulator
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.exploration.distributions import JointChoices
-from distrl.networks.numpy_tower import acting_stream
+from distrl.networks.numpy_tower import acting_tower
 
 
 class AlphaZeroActing:
     def __init__(self, settings: AlphaZeroSettings, task: Task, rng: np.random.Generator) -> None:
         self.settings, self.task, self.rng = settings, task, rng
         self.actions, self._is_bounded = JointActions(task.actions), is_bounded(settings, task)
-        self._policy = acting_stream(task, self.actions.count + task.network.shared)
-        self._critic = None if task.network.shared else acting_stream(task, 1, critic_inputs(task))
+        self._policy = acting_tower(task, self.actions.count + task.network.shared)
+        self._critic = None if task.network.shared else acting_tower(task, 1, critic_inputs(task))
 
     def load(self, weights: Arrays) -> None:
         self._policy.load(weights, "policy")

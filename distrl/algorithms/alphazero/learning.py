@@ -23,7 +23,7 @@ from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.search import JointActions
 from distrl.core.specs import Array, Arrays
-from distrl.replay.rate_limiter import Pace
+from distrl.replay.rate_limiter import RateLimiter
 from distrl.replay.reading import Reader
 
 log = logging.getLogger(__name__)
@@ -55,12 +55,12 @@ class AlphaZeroLearning:
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = PolicyValue(task, actions, self._is_bounded, dtype).to(device)
-        self._portion = hardware.ranks.portion(settings.batch_size, "alphazero.batch_size")
+        self._shard = hardware.ranks.shard(settings.batch_size, "alphazero.batch_size")
         self._trainer = Trainer(
-            self._network, self._loss, (), settings.max_grad_norm, hardware.compile, self._portion
+            self._network, self._loss, (), settings.max_grad_norm, hardware.compile, self._shard
         )
         batch_bytes = settings.batch_size * self._replay.ring.row_bytes
-        self._pace = Pace(settings.updates_per_step, settings.warmup_steps, batch_bytes)
+        self._rate_limiter = RateLimiter(settings.updates_per_step, settings.warmup_steps, batch_bytes)
         self._moments = Moments((3,))  # of value targets, and of the two columns of SO_FAR
         self._batches, self._progress = 0, 0.0
 
@@ -80,18 +80,18 @@ class AlphaZeroLearning:
                 )
         if batch["policy"].any():
             self._replay.add(batch)
-            self._pace.earn(batch.steps, ring.steps)
+            self._rate_limiter.earn(batch.steps, ring.steps)
         self._trainer.learning_rate.fill_(settings.learning_rate.at(progress))
         totals, updates = torch.zeros(len(_FIGURES), device=self._device), 0
         with seeded(int(rng.integers(2**63)), self._device):
-            while ring.steps and (count := self._pace.due()):
+            while ring.steps and (count := self._rate_limiter.due()):
                 if self._is_recalled():
                     break
                 for columns in zip(
                     *(one.split(settings.batch_size) for one in self._draw(rng, count)), strict=True
                 ):
-                    totals += self._trainer.step(*(one[self._portion.rows] for one in columns))
-                self._pace.pay(count)
+                    totals += self._trainer.step(*(one[self._shard.rows] for one in columns))
+                self._rate_limiter.pay(count)
                 updates += count
         if updates:
             self._trainer.realign()
@@ -116,7 +116,7 @@ class AlphaZeroLearning:
             **prefixed("moments", self._moments.state()),
             **prefixed("ranking", self._ranking.state() if self._ranking else {}),
             "counts": np.array([ring.tail, ring.head, ring.steps, self._batches]),
-            "shares": np.array([self._pace.owed, self._progress]),
+            "shares": np.array([self._rate_limiter.owed, self._progress]),
         }
 
     def load(self, state: Arrays) -> None:
@@ -126,7 +126,7 @@ class AlphaZeroLearning:
         if self._ranking:
             self._ranking.load(section("ranking", state))
         ring.first, ring.head, ring.steps, self._batches = state["counts"].tolist()
-        self._pace.owed, self._progress = state["shares"].tolist()
+        self._rate_limiter.owed, self._progress = state["shares"].tolist()
 
     def inherit(self, state: Arrays) -> None:
         """The critic's outputs are in units of the moments, or are ranks among the recent returns."""

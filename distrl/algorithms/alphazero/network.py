@@ -10,7 +10,7 @@ from distrl.core.search import JointActions
 from distrl.core.specs import MASK, Arrays
 from distrl.networks.encoders import Tensors
 from distrl.networks.own_encoder import OwnEncoder
-from distrl.networks.tower import Stream, loaded_policy
+from distrl.networks.tower import Tower, loaded_policy
 
 _OUTPUT_GAIN = 0.01  # the first searches then follow the rewards, and not the first weights
 
@@ -21,9 +21,9 @@ class PolicyValue(nn.Module):
     def __init__(self, task: Task, actions: int, is_bounded: bool, dtype: torch.dtype) -> None:
         super().__init__()
         settings, self._actions, self._is_bounded = task.network, actions, is_bounded
-        self.policy = Stream(task.inputs, actions + settings.shared, settings, _OUTPUT_GAIN, dtype)
+        self.policy = Tower(task.inputs, actions + settings.shared, settings, _OUTPUT_GAIN, dtype)
         self.critic = (
-            None if settings.shared else Stream(critic_inputs(task), 1, settings, _OUTPUT_GAIN, dtype)
+            None if settings.shared else Tower(critic_inputs(task), 1, settings, _OUTPUT_GAIN, dtype)
         )
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, Tensor, Tensor | None]:

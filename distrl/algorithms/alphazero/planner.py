@@ -10,7 +10,7 @@ from distrl.algorithms.alphazero.ranking import expected_rank
 from distrl.core.search import NOWHERE, Plan, Simulator, random_legal
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.exploration.sampling import sample_tempered
-from distrl.exploration.search.search import Found, Search
+from distrl.exploration.search.search import Search, SearchOutput
 from distrl.exploration.search.walks import Leaves
 
 if TYPE_CHECKING:
@@ -33,7 +33,9 @@ class AlphaZeroPlanner:
         count, rng = len(envs), self._acting.rng
         legal = self._actions.legal(inputs.get(MASK), count)
         if explores and self._acting.is_priming:
-            found = Found(np.zeros(legal.shape, np.float32), np.zeros(count, np.int64), np.zeros(count))
+            found = SearchOutput(
+                np.zeros(legal.shape, np.float32), np.zeros(count, np.int64), np.zeros(count)
+            )
             side, is_random = np.ones(count), np.ones(count, bool)
         else:
             found, side = self._look_ahead(envs, inputs, legal, so_far, explores)
@@ -55,7 +57,7 @@ class AlphaZeroPlanner:
 
     def _look_ahead(
         self, envs: Sequence[Any], inputs: Arrays, legal: Array, so_far: Array, explores: bool
-    ) -> tuple[Found, Array]:
+    ) -> tuple[SearchOutput, Array]:
         count, simulator = len(envs), self._simulator
         if inputs.keys() - {MASK}:
             logits, value = self._acting.judge(inputs, None if self._is_game else so_far)

@@ -12,7 +12,7 @@ from distrl.core.interfaces import Sight
 from distrl.core.specs import Array, ArraySpec
 from distrl.replay.blocks import Blocks
 from distrl.replay.buffer import STEP, TRUNCATED
-from distrl.replay.room import allocate_ring
+from distrl.replay.room import allocate_buffer
 
 HORIZON = 1000  # steps; beyond it, the search's value stands for the rest of an episode
 
@@ -38,7 +38,7 @@ class Replay:
             **{name: column.spec for name, column in search_columns(actions).items()},
             **dict.fromkeys(("reward", "target"), ArraySpec((), "float32")),
         }
-        self.ring = allocate_ring(
+        self.ring = allocate_buffer(
             settings.replay_size, "alphazero.replay_size", sight, steps, device, copies=copies
         )
         self.archive = Blocks(self.ring)

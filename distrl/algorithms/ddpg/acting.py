@@ -8,7 +8,7 @@ from distrl.core.interfaces import Task
 from distrl.core.specs import Array, Arrays
 from distrl.exploration.distributions import Values
 from distrl.exploration.noise import ornstein_uhlenbeck, ornstein_uhlenbeck_law
-from distrl.networks.numpy_tower import acting_stream
+from distrl.networks.numpy_tower import acting_tower
 
 NOISE = "state/noise"  # less its first value, since a view is zero when an episode starts
 LEAST_LOG_STD, MOST_LOG_STD = -5.0, 2.0
@@ -21,19 +21,19 @@ class DDPGActing:
         self._size, self._is_stochastic, self._rng = task.actions.size, is_stochastic, rng
         self._noise, self._rung = settings.noise, settings.noise.rung(place)
         outputs = self._size * (1 + is_stochastic)
-        self._stream = acting_stream(task, outputs, layer_norm=settings.normalization == "layer")
+        self._tower = acting_tower(task, outputs, layer_norm=settings.normalization == "layer")
 
     def load(self, weights: Arrays) -> None:
         """The learner says how to explore, so an actor that joins late explores as the others do."""
-        self._stream.load(weights, "policy")
+        self._tower.load(weights, "policy")
         self._sigma = self._rung * float(weights["noise_scale"])
         self._is_warming_up = bool(weights["warming_up"])
 
     def exploit(self, inputs: Arrays) -> Arrays:
-        return {"action": np.tanh(self._stream(inputs, None)[0][:, : self._size])}
+        return {"action": np.tanh(self._tower(inputs, None)[0][:, : self._size])}
 
     def explore(self, inputs: Arrays) -> Arrays:
-        output, _ = self._stream(inputs, None)
+        output, _ = self._tower(inputs, None)
         mean, log_std = output[:, : self._size], output[:, self._size :]
         chosen, settings = {}, self._noise
         if self._is_stochastic:
@@ -48,7 +48,7 @@ class DDPGActing:
         return chosen | {"action": action.clip(-1, 1)} | ({DRAW: action} if "noise" in chosen else {})
 
     def retrace(self, inputs: Arrays, action: Array) -> Retraced:
-        mean, log_std = np.hsplit(self._stream(inputs, None)[0], [self._size])
+        mean, log_std = np.hsplit(self._tower(inputs, None)[0], [self._size])
         best, settings = np.tanh(mean), self._noise
         columns = {"action": action.clip(-1, 1)}
         if self._is_stochastic:

@@ -19,7 +19,7 @@ from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
 from distrl.core.parameters import Weights
 from distrl.core.specs import Array, Arrays
 from distrl.replay.blocks import Blocks
-from distrl.replay.rate_limiter import Pace
+from distrl.replay.rate_limiter import RateLimiter
 from distrl.replay.sampler import Sampler, Transitions
 
 
@@ -42,16 +42,16 @@ class DDPGLearning:
         exponent = settings.priority_exponent * settings.prioritized
         self._sampler = Sampler(ring, sight, task.signals, settings.n_step, exponent, self._upload)
         self.archive = Blocks(ring)
-        self._portion = hardware.ranks.portion(settings.batch_size, "ddpg.batch_size")
+        self._shard = hardware.ranks.shard(settings.batch_size, "ddpg.batch_size")
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
-            self._update = Update(settings, task, is_stochastic, device, dtype, self._portion)
+            self._update = Update(settings, task, is_stochastic, device, dtype, self._shard)
         self._names = (
             list(task.inputs.training),
             [name for name in task.inputs.training if name in task.inputs.acting],
         )
         batch_bytes = 2 * settings.batch_size * sum(one.spec.nbytes for one in task.inputs.training.values())
-        self._pace = Pace(settings.updates_per_step, settings.warmup_steps, batch_bytes)
+        self._rate_limiter = RateLimiter(settings.updates_per_step, settings.warmup_steps, batch_bytes)
         self._steps = {
             with_policy: CompiledStep(
                 partial(self._step, with_policy), [self._update.critic_totals], hardware.compile
@@ -68,15 +68,15 @@ class DDPGLearning:
         changed = ring.add(batch)
         self._sampler.admit(changed)
         self.archive.note(changed)
-        self._pace.earn(batch.steps, ring.steps)
+        self._rate_limiter.earn(batch.steps, ring.steps)
         figures, first = self._set_schedules(progress), self._updates
         # Seeded by where the run stands, so that a checkpoint needs no generator.
         rng = np.random.default_rng([self._seed, ring.head])
         with seeded(int(rng.integers(2**63)), self._device):
-            while count := self._pace.due():
+            while count := self._rate_limiter.due():
                 if self._is_recalled() or not self._learn(rng, count):
                     break
-                self._pace.pay(count)
+                self._rate_limiter.pay(count)
         if self._updates > first:
             self._update.realign()
         size = ring.size
@@ -85,7 +85,7 @@ class DDPGLearning:
 
     def weights(self) -> Weights:
         update = self._update
-        owner = update.descents["policy" if update.policy.encoder else "critics"].parameters
+        owner = update.optimizers["policy" if update.policy.encoder else "critics"].parameters
         encoder = {name: tensor for name, tensor in owner.tensors().items() if name.startswith("encoder.")}
         policy = {f"policy.{name}": one for name, one in (encoder | update.policy.dense.folded()).items()}
         exploring = {
@@ -101,7 +101,7 @@ class DDPGLearning:
         ring, sampler = self._ring, self._sampler
         state = self._update.state() | {
             "counts": np.array([ring.tail, ring.head, ring.steps, self._updates]),
-            "shares": np.array([self._pace.owed, self._progress, sampler.highest_priority]),
+            "shares": np.array([self._rate_limiter.owed, self._progress, sampler.highest_priority]),
         }
         if sampler.is_prioritized:
             state["priorities"] = sampler.priorities(np.arange(ring.tail, ring.head))
@@ -110,7 +110,7 @@ class DDPGLearning:
     def load(self, state: Arrays) -> None:
         self._update.load(state)
         self._ring.first, self._ring.head, self._ring.steps, self._updates = state["counts"].tolist()
-        self._pace.owed, self._progress, self._sampler.highest_priority = state["shares"].tolist()
+        self._rate_limiter.owed, self._progress, self._sampler.highest_priority = state["shares"].tolist()
         self._stored_priorities = state.get("priorities")
         self._began_trained = "began_trained" in state
 
@@ -132,9 +132,9 @@ class DDPGLearning:
 
     def _set_schedules(self, progress: float) -> dict[str, float]:
         self._progress, settings = progress, self._settings
-        for name, descent in self._update.descents.items():
+        for name, optimizer in self._update.optimizers.items():
             own = settings.critic_learning_rate if name == "critics" else None
-            descent.learning_rate.fill_((own or settings.learning_rate).at(progress))
+            optimizer.learning_rate.fill_((own or settings.learning_rate).at(progress))
         noise = {} if self._is_stochastic else {"noise_scale": settings.noise.sigma.at(progress)}
         return noise | {"learning_rate": settings.learning_rate.at(progress)}
 
@@ -143,14 +143,12 @@ class DDPGLearning:
         sampler, size = self._sampler, self._settings.batch_size
         if (drawn := sampler.draw(rng, count * size)) is None:
             return False
-        rows = self._portion.of(drawn.reshape(count, size)).ravel()
+        rows = self._shard.of(drawn.reshape(count, size)).ravel()
         inputs, *steps, following = sampler.transitions(rows)
         names, next_names = self._names
         columns = [*(inputs[name] for name in names), *steps, *(following[name] for name in next_names)]
         if sampler.is_prioritized:
-            columns.append(
-                self._upload(self._portion.of(self._importance(drawn.reshape(count, size))).ravel())
-            )
+            columns.append(self._upload(self._shard.of(self._importance(drawn.reshape(count, size))).ravel()))
         errors = []
         for batch in zip(*(column.contiguous().split(len(rows) // count) for column in columns), strict=True):
             self._updates += 1
@@ -159,7 +157,7 @@ class DDPGLearning:
                 errors.append(error.clone())
         if errors:
             own = {"rows": rows, "errors": torch.cat(errors).cpu().numpy()}
-            parts = self._portion.ranks.gather(own)
+            parts = self._shard.ranks.gather(own)
             # In the order drawn, since a row that was drawn twice keeps its later error.
             sampler.note_errors(
                 *(np.hstack([one[n].reshape(count, -1) for one in parts]).ravel() for n in own)

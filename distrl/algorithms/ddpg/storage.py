@@ -8,9 +8,9 @@ from distrl.core.interfaces import Sight, Task
 from distrl.core.memory import usable_memory
 from distrl.core.specs import ArraySpec, signal_column
 from distrl.networks.shapes import dense_weights
-from distrl.replay.buffer import Ring
+from distrl.replay.buffer import ReplayBuffer
 from distrl.replay.reading import viewed_steps
-from distrl.replay.room import allocate_ring
+from distrl.replay.room import allocate_buffer
 
 _WEIGHT_COPIES = 5  # themselves, their targets, their gradient and Adam's moments
 _PRIORITY_BYTES = 32  # for each row, at most
@@ -18,11 +18,13 @@ _PRIORITY_BYTES = 32  # for each row, at most
 
 def allocate_replay(
     settings: DDPGSettings, task: Task, sight: Sight, device: torch.device, copies: int
-) -> Ring:
+) -> ReplayBuffer:
     rewards = {signal_column(name): ArraySpec((), "float32") for name in task.signals}
     steps = {"action": task.actions.column.spec, **rewards, **viewed_steps(sight)}
     extra_bytes = _PRIORITY_BYTES * settings.prioritized
-    return allocate_ring(settings.replay_size, "ddpg.replay_size", sight, steps, device, extra_bytes, copies)
+    return allocate_buffer(
+        settings.replay_size, "ddpg.replay_size", sight, steps, device, extra_bytes, copies
+    )
 
 
 def require_room_to_update(settings: DDPGSettings, task: Task) -> None:

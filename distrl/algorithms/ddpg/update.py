@@ -9,10 +9,10 @@ from distrl.algorithms.ddpg.known_model import KnownModel
 from distrl.algorithms.ddpg.loss import most_pessimistic, saturation, smoothed, squashed_sample
 from distrl.algorithms.ddpg.network import Critics, Policy, Temperature
 from distrl.algorithms.ddpg.settings import DDPGSettings
-from distrl.compute.optimizer import Descent
+from distrl.compute.optimizer import FlatOptimizer
 from distrl.core.interfaces import Task
 from distrl.core.parameters import prefixed, section
-from distrl.core.ranks import WHOLE, Portion
+from distrl.core.ranks import WHOLE, Shard
 from distrl.core.specs import Arrays
 from distrl.networks.dense import LayerOptions, remember_moments
 from distrl.networks.encoders import Tensors
@@ -34,33 +34,33 @@ class Update:
         is_stochastic: bool,
         device: torch.device,
         dtype: torch.dtype,
-        portion: Portion = WHOLE,
+        shard: Shard = WHOLE,
     ) -> None:
         self._settings, self._is_stochastic, self._actions = settings, is_stochastic, task.actions.size
-        self._portion = portion
-        options = LayerOptions(settings.normalization, settings.dropout, settings.relu_bias, portion)
+        self._shard = shard
+        options = LayerOptions(settings.normalization, settings.dropout, settings.relu_bias, shard)
         self.critics = Critics(settings, task, options, dtype).to(device)
         outputs = self._actions * (1 + is_stochastic)
         self.policy = Policy(task, options, self.critics.encoder.size, outputs, dtype).to(device)
         self._model = KnownModel(settings.model, task, device) if settings.model else None
-        self.descents = {
-            name: Descent(module, settings.max_grad_norm, settings.optimizer, _EPSILON, portion)
+        self.optimizers = {
+            name: FlatOptimizer(module, settings.max_grad_norm, settings.optimizer, _EPSILON, shard)
             for name, module in (("critics", self.critics), ("policy", self.policy))
         }
         # SAC draws its next action from the policy itself.
         self._targets = {
-            name: self.descents[name].vector.clone() for name in ("critics", "policy")[: 2 - is_stochastic]
+            name: self.optimizers[name].vector.clone() for name in ("critics", "policy")[: 2 - is_stochastic]
         }
         if is_stochastic:
             self._temperature = Temperature(settings.initial_temperature).to(device)
-            self.descents["temperature"] = Descent(self._temperature, None, epsilon=_EPSILON)
+            self.optimizers["temperature"] = FlatOptimizer(self._temperature, None, epsilon=_EPSILON)
         self._weights = torch.tensor([signal.weight for signal in task.signals.values()], device=device)
         self.critic_totals = torch.zeros(len(CRITIC_FIGURES), device=device)
         self.policy_totals = torch.zeros(len(POLICY_FIGURES), device=device)
 
     @property
     def temperature(self) -> Tensor:
-        return self.descents["temperature"].vector.exp()
+        return self.optimizers["temperature"].vector.exp()
 
     @torch.no_grad()
     def __call__(self, batch: Transitions, importance: Tensor | None, with_policy: bool) -> Tensor:
@@ -73,46 +73,48 @@ class Update:
             figures = self._descend("policy", partial(self._policy_loss, batch.inputs, kept["features"]))
             self.policy_totals += figures
             if self._is_stochastic:
-                self.descents["temperature"].descend(partial(self._temperature_loss, figures[1]))
+                self.optimizers["temperature"].descend(partial(self._temperature_loss, figures[1]))
             for name, vector in self._targets.items():
-                vector.lerp_(self.descents[name].vector, self._settings.tau)
+                vector.lerp_(self.optimizers[name].vector, self._settings.tau)
         return kept["error"]
 
     def realign(self) -> None:
         """A target follows its network, so it cannot drift."""
-        self._portion.ranks.align([descent.vector for descent in self.descents.values()])
+        self._shard.ranks.align([optimizer.vector for optimizer in self.optimizers.values()])
 
     def state(self) -> Arrays:
         state: Arrays = {}
-        for name, descent in self.descents.items():
-            target = descent.parameters.export(self._targets[name]) if name in self._targets else {}
-            state |= prefixed(name, descent.state() | prefixed("target", target))
+        for name, optimizer in self.optimizers.items():
+            target = optimizer.parameters.export(self._targets[name]) if name in self._targets else {}
+            state |= prefixed(name, optimizer.state() | prefixed("target", target))
         return state
 
     def load(self, state: Arrays) -> None:
-        for name, descent in self.descents.items():
-            descent.load(section(name, state))
+        for name, optimizer in self.optimizers.items():
+            optimizer.load(section(name, state))
         for name, vector in self._targets.items():
-            self.descents[name].parameters.restore(vector, section(f"{name}/target", state))
+            self.optimizers[name].parameters.restore(vector, section(f"{name}/target", state))
 
     def _descend(self, name: str, loss: partial[tuple[Tensor, Tensor]]) -> Tensor:
-        descent, module = self.descents[name], getattr(self, name)
-        figures = descent.descend(loss)
+        optimizer, module = self.optimizers[name], getattr(self, name)
+        figures = optimizer.descend(loss)
         if self._settings.normalization == "batch":
-            descent.parameters.call(descent.vector, lambda: remember_moments(module))
+            optimizer.parameters.call(optimizer.vector, lambda: remember_moments(module))
         return figures
 
     def _target(self, batch: Transitions) -> Tensor:
         """[batch, signal]"""
         settings, inputs = self._settings, batch.inputs if self._model else batch.next_inputs
         critics, policy = (
-            partial(self.descents[name].parameters.call, self._targets.get(name, self.descents[name].vector))
+            partial(
+                self.optimizers[name].parameters.call, self._targets.get(name, self.optimizers[name].vector)
+            )
             for name in ("critics", "policy")
         )
         features = critics(lambda: self.critics.encoder(inputs))
         action, log_prob, _ = policy(lambda: self._act(self._policy_features(inputs, features), False))
         if settings.target_noise:
-            noise = self._portion.noise(torch.randn_like, action)
+            noise = self._shard.noise(torch.randn_like, action)
             action = smoothed(action, noise, settings.target_noise, settings.target_noise_clip)
         value = most_pessimistic(critics(lambda: self._values(features, action)), self._weights)
         if log_prob is not None:  # the heads share the bonus so that their weighted sum holds it once
@@ -120,7 +122,7 @@ class Update:
             value = value - (self.temperature * log_prob)[:, None] * share
         target = value if self._model else batch.reward + batch.discount * value
         # Relative value iteration: with the mean taken off, values stay finite even at gamma = 1.
-        return target - self._portion.mean(target.mean(0)) if settings.average_reward else target
+        return target - self._shard.mean(target.mean(0)) if settings.average_reward else target
 
     def _critic_loss(
         self, batch: Transitions, target: Tensor, importance: Tensor | None, kept: dict[str, Tensor]
@@ -136,7 +138,7 @@ class Update:
         return loss + auxiliary, torch.stack([loss, *means, auxiliary])
 
     def _policy_loss(self, inputs: Tensors, critics_features: Tensor) -> tuple[Tensor, Tensor]:
-        features, critics = self._policy_features(inputs, critics_features), self.descents["critics"]
+        features, critics = self._policy_features(inputs, critics_features), self.optimizers["critics"]
         action, log_prob, output = self._act(features, True)
         asked = None if self._is_stochastic else 1  # TD3's policy follows its first critic alone
         values = critics.parameters.call(
@@ -165,7 +167,7 @@ class Update:
         output = self.policy.dense(features, is_training)
         if not self._is_stochastic:
             return output.tanh(), None, output
-        noise = self._portion.noise(torch.randn_like, output[:, : self._actions])
+        noise = self._shard.noise(torch.randn_like, output[:, : self._actions])
         return *squashed_sample(output, noise), output
 
     def _values(self, features: Tensor, action: Tensor, count: int | None = None) -> list[Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Task
 from distrl.core.specs import Array
-from distrl.networks.tower import Stream
+from distrl.networks.tower import Tower
 
 
 class Network(nn.Module):
@@ -19,7 +19,7 @@ class Network(nn.Module):
         super().__init__()
         if task.network.memory:
             raise InputError("This algorithm's network has no memory. Remove network.memory, and use views.")
-        self.stream = Stream(task.inputs, outputs, task.network, output_gain)
+        self.stream = Tower(task.inputs, outputs, task.network, output_gain)
 
     def forward(self, inputs: Mapping[str, Array | Tensor]) -> Tensor:
         """Inputs [row, ...] by name, on any device -> [row, output]"""

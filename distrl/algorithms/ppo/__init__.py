@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from distrl.algorithms.ppo.acting import PPOActing, remembering_streams
+from distrl.algorithms.ppo.acting import PPOActing, remembering_towers
 from distrl.algorithms.ppo.settings import PPOSettings
 from distrl.core.interfaces import Acting, Demand, Hardware, Learning, Sight, Task
 from distrl.core.settings import Settings
@@ -59,7 +59,7 @@ class PPO:
 
     @staticmethod
     def columns(settings: PPOSettings, actions: ActionLayout, network: NetworkSettings) -> Columns:
-        state = 2 * network.memory * remembering_streams(network)
+        state = 2 * network.memory * remembering_towers(network)
         return {"action": actions.column, "log_prob": Column(())} | (
             {"memory": Column((state,))} if state else {}
         )

@@ -6,7 +6,7 @@ from distrl.core.distribution import Retraced
 from distrl.core.interfaces import Task
 from distrl.core.specs import MASK, UNMASKED, Array, Arrays
 from distrl.exploration.sampling import Sampler
-from distrl.networks.numpy_tower import acting_stream
+from distrl.networks.numpy_tower import acting_tower
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import MEMORY
 
@@ -18,22 +18,22 @@ def policy_outputs(task: Task) -> int:
     return task.actions.size + task.guesses_mask * sum(task.actions.branches)
 
 
-def remembering_streams(network: NetworkSettings) -> int:
+def remembering_towers(network: NetworkSettings) -> int:
     """A critic with a memory of its own runs on the actors too, since training starts from stored states."""
     return 0 if not network.memory else 1 if network.shared else 2
 
 
 class PPOActing:
     def __init__(self, task: Task, rng: np.random.Generator) -> None:
-        self._streams = {"policy": acting_stream(task, policy_outputs(task))}
-        if remembering_streams(task.network) == 2:
-            self._streams["critic"] = acting_stream(task, len(task.signals))
+        self._towers = {"policy": acting_tower(task, policy_outputs(task))}
+        if remembering_towers(task.network) == 2:
+            self._towers["critic"] = acting_tower(task, len(task.signals))
         self._sample = Sampler(task.actions)
         self._rng = rng
         self._guesses_mask, self._action_outputs = task.guesses_mask, task.actions.size
 
     def load(self, weights: Arrays) -> None:
-        for name, stream in self._streams.items():
+        for name, stream in self._towers.items():
             stream.load(weights, name)
         if "distribution.log_std" in weights:
             self._sample.set_spread(weights["distribution.log_std"])
@@ -56,13 +56,13 @@ class PPOActing:
     def _forward(self, inputs: Arrays) -> tuple[Array, Arrays]:
         chosen = {}
         if MEMORY in inputs:
-            states = np.hsplit(inputs[MEMORY], len(self._streams))
+            states = np.hsplit(inputs[MEMORY], len(self._towers))
             results = [
-                stream(inputs, state) for stream, state in zip(self._streams.values(), states, strict=True)
+                stream(inputs, state) for stream, state in zip(self._towers.values(), states, strict=True)
             ]
             output, chosen["memory"] = results[0][0], np.hstack([s for _, s in results if s is not None])
         else:
-            output, _ = self._streams["policy"](inputs, None)
+            output, _ = self._towers["policy"](inputs, None)
         if self._guesses_mask:
             output = self._with_guess(output, inputs.get(UNMASKED))
         return output, chosen

@@ -58,7 +58,7 @@ class PPOLearning:
         self._first_rows, self._offsets = sequences[:, 0], sequences[0, :, :1]
         self._minibatch_sequences = max(1, min(settings.minibatch_size, rows) // length)
         self._ranks = hardware.ranks
-        self._portion = hardware.ranks.portion(self._minibatch_sequences, "ppo.minibatch_size")
+        self._shard = hardware.ranks.shard(self._minibatch_sequences, "ppo.minibatch_size")
         self._single_rows = _CHUNK_ROWS if task.network.encoder == "none" else settings.minibatch_size
         self._chunk_rows = length * envs if length > 1 else self._single_rows
         self._inputs = {
@@ -71,7 +71,7 @@ class PPOLearning:
         self._schedules = torch.zeros(2, device=device)
         data = (self._action, self._targets, self._schedules, *self._inputs.values())
         self._trainer = Trainer(
-            self._network, self._loss, data, settings.max_grad_norm, hardware.compile, self._portion
+            self._network, self._loss, data, settings.max_grad_norm, hardware.compile, self._shard
         )
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
@@ -107,11 +107,11 @@ class PPOLearning:
         self, action: Tensor, targets: Tensor, schedules: Tensor, *rest: Tensor
     ) -> tuple[Tensor, Tensor]:
         *columns, rows = rest
-        portion, usual_valid = self._portion, None
-        if not portion.is_whole:
+        shard, usual_valid = self._shard, None
+        if not shard.is_whole:
             if self._length > 1:  # what this rank would have, if the valid rows were spread evenly
-                usual_valid = targets[2].index_select(0, rows).sum() * portion.fraction
-            rows = portion.of(rows.view(self._length, -1)).reshape(-1)
+                usual_valid = targets[2].index_select(0, rows).sum() * shard.fraction
+            rows = shard.of(rows.view(self._length, -1)).reshape(-1)
         inputs = {
             name: column.index_select(0, rows) for name, column in zip(self._inputs, columns, strict=True)
         }

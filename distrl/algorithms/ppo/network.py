@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distrl.algorithms.ppo.acting import policy_outputs, remembering_streams
+from distrl.algorithms.ppo.acting import policy_outputs, remembering_towers
 from distrl.core.interfaces import Task
 from distrl.core.specs import MASK, Arrays
 from distrl.networks.distributions import ActionDistribution
@@ -13,7 +13,7 @@ from distrl.networks.encoders import Tensors
 from distrl.networks.mlp import MLP
 from distrl.networks.own_encoder import OwnEncoder
 from distrl.networks.shapes import MEMORY
-from distrl.networks.tower import Stream, loaded_policy
+from distrl.networks.tower import Tower, loaded_policy
 
 
 class Outputs(NamedTuple):
@@ -31,20 +31,20 @@ class ActorCritic(nn.Module):
         super().__init__()
         settings, heads = task.network, len(task.signals)
         # A small last layer makes the first policy the same everywhere, whatever the observation's scale.
-        self.policy = Stream(task.inputs, policy_outputs(task), settings, 0.01, dtype)
+        self.policy = Tower(task.inputs, policy_outputs(task), settings, 0.01, dtype)
         self.distribution = ActionDistribution(task.actions, initial_std)
         self.critic = (
             MLP((self.policy.hidden_size, heads), settings, 1.0)
             if settings.shared
-            else Stream(task.inputs, heads, settings, 1.0, dtype)
+            else Tower(task.inputs, heads, settings, 1.0, dtype)
         )
         self._guesses_mask, self._action_outputs = task.guesses_mask, task.actions.size
-        self._memories = remembering_streams(settings)
+        self._memories = remembering_towers(settings)
         self.acting_parts = ("policy.", "distribution.", *(["critic."] if self._memories == 2 else []))
 
     def forward(self, inputs: Tensors, action: Tensor, length: int) -> Outputs:
         features, recalled = self._recall(self.policy, inputs, length)
-        if isinstance(self.critic, Stream):
+        if isinstance(self.critic, Tower):
             output, values = self.policy(recalled), self.critic(self._recall(self.critic, inputs, length)[1])
         else:
             hidden = self.policy.hidden(recalled)
@@ -57,7 +57,7 @@ class ActorCritic(nn.Module):
 
     def values(self, inputs: Tensors) -> Tensor:
         """[row, signal], for rows that each stand alone."""
-        stream = self.critic if isinstance(self.critic, Stream) else self.policy
+        stream = self.critic if isinstance(self.critic, Tower) else self.policy
         return self.critic.output(stream.hidden(self._recall(stream, inputs, 1)[1]))
 
     def auxiliary_loss(self, features: Tensor, inputs: Tensors) -> Tensor | None:
@@ -66,7 +66,7 @@ class ActorCritic(nn.Module):
             return encoder.auxiliary_loss(features, inputs)
         return None
 
-    def _recall(self, stream: Stream, inputs: Tensors, length: int) -> tuple[Tensor, Tensor]:
+    def _recall(self, stream: Tower, inputs: Tensors, length: int) -> tuple[Tensor, Tensor]:
         """The encoder's features, and what the dense layers get."""
         features, state = stream.encoder(inputs), None
         if self._memories:

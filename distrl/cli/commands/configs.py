@@ -8,7 +8,7 @@ from distrl.cli.terminal import results_only_on_stdout
 from distrl.core.printable import printable
 
 if TYPE_CHECKING:
-    from distrl.config.sources import Given
+    from distrl.config.sources import UserConfig
 
 ConfigArguments = Annotated[
     list[str] | None,
@@ -41,12 +41,12 @@ def presets() -> None:
         print(f"{name:<22}{path.read_text().splitlines()[0].removeprefix('# ')}")
 
 
-def _rehearsed(given: "Given") -> str:
+def _rehearsed(given: "UserConfig") -> str:
     from distrl.config import yaml_text
-    from distrl.learner.dry_run import rehearse
+    from distrl.learner.dry_run import dry_run
 
     with results_only_on_stdout():
-        config, parts = rehearse(given)
+        config, parts = dry_run(given)
     inputs = ", ".join(f"{name} {column}" for name, column in parts.views.inputs.acting.items())
     notes = f"To the policy: {parts.connectors}", f"Its inputs: {inputs}", f"Back: {parts.action_connectors}"
     return yaml_text.dump(config.plain()) + "".join(map(_comment, notes))

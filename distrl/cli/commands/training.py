@@ -12,8 +12,8 @@ from distrl.cli.threads import leave_cores_to_torch
 from distrl.core.errors import InputError
 
 if TYPE_CHECKING:
-    from distrl.config.sources import Given
-    from distrl.learner.distributed.rank_info import Place
+    from distrl.config.sources import UserConfig
+    from distrl.learner.distributed.rank_info import RankInfo
     from distrl.learner.outcome import Run
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def learner(arguments: ConfigArguments = None) -> None:
     _learn(arguments or [], local_actors=False)
 
 
-def run_with_display(given: "Given", local_actors: bool, place: "Place | None" = None) -> "Run":
+def run_with_display(given: "UserConfig", local_actors: bool, place: "RankInfo | None" = None) -> "Run":
     from distrl.cli.display import live_display
     from distrl.learner.distributed.rank_info import ONLY
     from distrl.learner.outcome import Interrupted
@@ -54,9 +54,9 @@ def run_with_display(given: "Given", local_actors: bool, place: "Place | None" =
 def _learn(arguments: list[str], local_actors: bool) -> None:
     leave_cores_to_torch()
     from distrl.config.grid import Grid, plan
-    from distrl.learner.distributed.rank_info import Place
+    from distrl.learner.distributed.rank_info import RankInfo
 
-    place, asked = Place.from_environment(), plan(arguments)
+    place, asked = RankInfo.from_environment(), plan(arguments)
     if isinstance(asked, Grid):
         if not local_actors or place.size > 1:
             raise InputError(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.core.errors import InputError
-from distrl.offline.judgement import Judgement
+from distrl.offline.judgement import OPEResult
 
 
 def require_new(path: Path) -> None:
@@ -16,7 +16,7 @@ def require_new(path: Path) -> None:
         raise InputError(f"--per-episode is {path}, but there is no directory {path.parent}. Make it first.")
 
 
-def write_episodes(path: Path, judgements: list[Judgement]) -> None:
+def write_episodes(path: Path, judgements: list[OPEResult]) -> None:
     names = list(dict.fromkeys(name for one in judgements for name in one.episodes))
     try:
         with path.open("w", newline="", encoding="utf-8", errors="replace") as file:

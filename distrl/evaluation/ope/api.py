@@ -14,13 +14,13 @@ from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame
 from distrl.core.imports import import_class
 from distrl.envs.spaces import describe_actions
-from distrl.evaluation.ope.logged_policy import Retracer
+from distrl.evaluation.ope.logged_policy import LoggedPolicyEvaluator
 from distrl.offline.callables import callable_target
 from distrl.offline.conformity import require_finite
 from distrl.offline.datasets.opening import open_dataset
 from distrl.offline.episodes import Episodes
 from distrl.offline.estimators import ESTIMATORS
-from distrl.offline.judgement import Judgement, Method, judge
+from distrl.offline.judgement import Method, OPEResult, judge
 from distrl.offline.models.fitting import MODELS
 from distrl.offline.models.own import require_model
 from distrl.offline.models.problem import MAX_FOLDS
@@ -78,7 +78,7 @@ def load_episodes(dataset: str, options: Options, stages: Stages = quietly) -> E
 
 def hear(
     dataset: str, candidates: Mapping[str, Candidate], options: Options, stages: Stages = quietly
-) -> list[Judgement]:
+) -> list[OPEResult]:
     """Whatever is wrong with the options or with a checkpoint's fit is found before any model is fitted."""
     method = _method(options, list(candidates.values()))
     actions = None if options.action_space is None else describe_actions(options.action_space)
@@ -87,7 +87,7 @@ def hear(
     for name, candidate in candidates.items():
         try:
             if isinstance(candidate, Checkpoint):
-                retracers[name] = Retracer(candidate, episodes, options.greedy)
+                retracers[name] = LoggedPolicyEvaluator(candidate, episodes, options.greedy)
         except InputError as error:
             raise InputError(f"With the policy {name}: {error}") if len(candidates) > 1 else error from None
     judgements = []

@@ -25,7 +25,7 @@ def require_judgeable(checkpoint: Checkpoint) -> None:
         check_dataset(checkpoint)
 
 
-class Appraiser:
+class BackgroundOPE:
     """One at a time. Of the checkpoints that are written meanwhile, the newest is next."""
 
     def __init__(self, workspace: Path) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from distrl.agent.loading import load_acting
 from distrl.agent.recorder import flat_actions, own_action_connectors, require_one_sided
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.schema import Config
 from distrl.connectors.window import Window
@@ -31,7 +31,7 @@ _LEAST_LOG_PROB = -100.0  # a logged action may be one that the policy never tak
 _OTHER_CONNECTORS = "the policy and the logs have different action connectors"
 
 
-class Retracer:
+class LoggedPolicyEvaluator:
     """Making one checks that the episodes fit the policy."""
 
     def __init__(self, checkpoint: Checkpoint, episodes: Episodes, greedy: bool) -> None:
@@ -181,6 +181,6 @@ class Retracer:
 def _fitting_slots(checkpoint: Checkpoint) -> int:
     """Parts are built for a number of slots, and only built ones know how large a slot's inputs are."""
     with checkpoint.blamed():
-        inputs = Blueprint(checkpoint.config, checkpoint.spaces, 1).views.inputs.acting
+        inputs = AgentSpec(checkpoint.config, checkpoint.spaces, 1).views.inputs.acting
     values = sum(one.size for one in (inputs | checkpoint.spaces.columns()).values())
     return min(_VALUES_AT_ONCE // values + 1, _MOST_SLOTS)

@@ -11,7 +11,7 @@ from distrl.config.schema import Config
 from distrl.core.errors import DistrlError
 from distrl.core.processes import exit_with_parent
 from distrl.evaluation.ope.api import Options, hear, load_episodes
-from distrl.evaluation.ope.logged_policy import Retracer
+from distrl.evaluation.ope.logged_policy import LoggedPolicyEvaluator
 from distrl.offline.estimators import ESTIMATORS
 from distrl.offline.models.problem import require_folds
 from distrl.telemetry.catalog import Figures
@@ -20,7 +20,7 @@ from distrl.telemetry.catalog import Figures
 def check_dataset(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     episodes = load_episodes(str(config.ope_dataset), _options(config))
-    Retracer(checkpoint, episodes, config.ope_greedy)
+    LoggedPolicyEvaluator(checkpoint, episodes, config.ope_greedy)
     require_folds(episodes, Options.folds)
 
 

@@ -37,7 +37,7 @@ def forest_bytes(trees: int, capacity: int, actions: int) -> int:
     return trees * capacity * (NODE.itemsize + EDGE.itemsize * min(actions, _FIRST_WIDTH))
 
 
-class Forest(NamedTuple):
+class BatchedTree(NamedTuple):
     """Nodes never move, so a node's place also names its state in the simulator."""
 
     trees: Array  # [tree] TREE
@@ -47,16 +47,16 @@ class Forest(NamedTuple):
     edges: Array  # [place, slot] EDGE
 
     @staticmethod
-    def of(trees: int, capacity: int, actions: int) -> "Forest":
+    def of(trees: int, capacity: int, actions: int) -> "BatchedTree":
         places, width = np.arange(trees * capacity).reshape(trees, capacity), min(actions, _FIRST_WIDTH)
         options, edges = np.zeros((trees, width), OPTION), np.zeros((places.size, width), EDGE)
-        return Forest(np.zeros(trees, TREE), places, options, np.zeros(places.size, NODE), edges)
+        return BatchedTree(np.zeros(trees, TREE), places, options, np.zeros(places.size, NODE), edges)
 
     @property
     def width(self) -> int:
         return int(self.edges.shape[1])
 
-    def widened(self, width: int) -> "Forest":
+    def widened(self, width: int) -> "BatchedTree":
         """Most positions allow few of a large game's actions, so slots are added only as they are needed."""
         options, edges = (np.zeros((len(old), width), old.dtype) for old in (self.options, self.edges))
         options[:, : self.width], edges[:, : self.width] = self.options, self.edges

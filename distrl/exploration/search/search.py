@@ -8,7 +8,7 @@ import numpy as np
 from distrl.core.search import NOWHERE
 from distrl.core.specs import Array
 from distrl.exploration.search import walks
-from distrl.exploration.search.forest import Forest
+from distrl.exploration.search.forest import BatchedTree
 from distrl.exploration.search.halving import halving_table
 from distrl.exploration.search.settings import SearchSettings
 from distrl.exploration.search.walks import Leaves, Rule
@@ -16,7 +16,7 @@ from distrl.exploration.search.walks import Leaves, Rule
 Grow = Callable[[Array, Array, Array], Leaves]  # from sources, actions and targets, each [row]
 
 
-class Found(NamedTuple):
+class SearchOutput(NamedTuple):
     policy: Array  # [tree, action]: PUCT's visit shares, or Gumbel's improved policy
     best: Array  # [tree]
     value: Array  # [tree] for the first player
@@ -37,7 +37,7 @@ class Search:
         considered = min(settings.gumbel_actions, actions, settings.simulations) if is_gumbel else 1
         self._halving = np.ascontiguousarray(halving_table(considered, settings.simulations).T)
         self._kept = 1 + settings.simulations * settings.reuse_subtree
-        self._forest = Forest.of(trees, self._kept + settings.simulations, actions)
+        self._forest = BatchedTree.of(trees, self._kept + settings.simulations, actions)
         self._steps = np.zeros((3, trees), np.int64)
         self._is_rerooted = False
         self.places = self._forest.places.size
@@ -48,7 +48,7 @@ class Search:
 
     def run(
         self, roots: Leaves, grow: Grow, is_random: Callable[[], bool], rng: np.random.Generator | None
-    ) -> Found:
+    ) -> SearchOutput:
         """One tree for each root: a new one, unless `reroot` came just before. `rng` adds the noise."""
         count, steps, rule = len(roots.side), self._steps, self._exploring if rng else self._exploiting
         if not self._is_rerooted:
@@ -62,7 +62,7 @@ class Search:
                 leaves = grow(steps[0, :rows], steps[1, :rows], targets)
                 self._make_room(leaves)
                 walks.expand(self._forest, rule, targets, leaves)
-        found = Found(
+        found = SearchOutput(
             np.zeros((count, self._actions), np.float32), np.zeros(count, np.int64), np.zeros(count)
         )
         walks.conclude(self._forest, rule, *found)

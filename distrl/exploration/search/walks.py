@@ -1,4 +1,4 @@
-"""Every walk through a `Forest`, compiled. `tests/support/naive_search.py` is their plain twin."""
+"""Every walk through a `BatchedTree`, compiled. `tests/support/naive_search.py` is their plain twin."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from distrl.core.kernels import kernel
 from distrl.core.search import NOWHERE
 from distrl.core.specs import Array
-from distrl.exploration.search.forest import Forest
+from distrl.exploration.search.forest import BatchedTree
 
 _GUMBEL_VISITS = 50.0  # the paper's c_visit
 _LEAST_PRIOR = 1e-30  # so that its logarithm is finite
@@ -160,7 +160,7 @@ def _outcome(edge: Record, nodes: Array) -> int:
 
 
 @kernel
-def plant(forest: Forest, rule: Rule, roots: Leaves, noise: Array, share: float) -> None:
+def plant(forest: BatchedTree, rule: Rule, roots: Leaves, noise: Array, share: float) -> None:
     """Starts a search in the first trees. A root's value may be NaN: its first simulation then gives it."""
     trees, places, options, nodes, edges = forest
     for index in range(len(roots.side)):
@@ -194,7 +194,9 @@ def plant(forest: Forest, rule: Rule, roots: Leaves, noise: Array, share: float)
 
 
 @kernel
-def descend(forest: Forest, rule: Rule, count: int, halving: Array, is_random: bool, steps: Array) -> int:
+def descend(
+    forest: BatchedTree, rule: Rule, count: int, halving: Array, is_random: bool, steps: Array
+) -> int:
     """One simulation in each of `count` trees. `halving` is this simulation's column of the table.
 
     Fills `steps` [3, row] with the source, action and target of those that need a new state, and returns
@@ -234,7 +236,7 @@ def descend(forest: Forest, rule: Rule, count: int, halving: Array, is_random: b
 
 
 @kernel
-def expand(forest: Forest, rule: Rule, targets: Array, leaves: Leaves) -> None:
+def expand(forest: BatchedTree, rule: Rule, targets: Array, leaves: Leaves) -> None:
     trees, places, _, nodes, edges = forest
     logits, legal, value, reward, side = leaves
     for row, place in enumerate(targets):
@@ -248,7 +250,7 @@ def expand(forest: Forest, rule: Rule, targets: Array, leaves: Leaves) -> None:
 
 
 @kernel
-def conclude(forest: Forest, rule: Rule, policy: Array, best: Array, value: Array) -> None:
+def conclude(forest: BatchedTree, rule: Rule, policy: Array, best: Array, value: Array) -> None:
     """For each of the first trees: the improved `policy`, the `best` action, and the root's `value`."""
     trees, places, options, nodes, edges = forest
     work = np.empty((3, edges.shape[1]))
@@ -275,7 +277,7 @@ def conclude(forest: Forest, rule: Rule, policy: Array, best: Array, value: Arra
 
 
 @kernel
-def find_children(forest: Forest, actions: Array, children: Array) -> None:
+def find_children(forest: BatchedTree, actions: Array, children: Array) -> None:
     _, places, _, nodes, edges = forest
     for index, action in enumerate(actions):
         place, children[index] = places[index, 0], NOWHERE
@@ -285,7 +287,7 @@ def find_children(forest: Forest, actions: Array, children: Array) -> None:
 
 
 @kernel
-def reroot(forest: Forest, roots: Array, most: int) -> None:
+def reroot(forest: BatchedTree, roots: Array, most: int) -> None:
     """Keeps the `most` nodes nearest to each new root. An edge that loses its child keeps its figures."""
     trees, places, _, nodes, edges = forest
     capacity = places.shape[1]

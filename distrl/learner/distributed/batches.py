@@ -10,7 +10,7 @@ from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Demand
 from distrl.core.parameters import prefixed, section
 from distrl.core.ranks import Ranks
-from distrl.learner.server import Fleet
+from distrl.learner.server import ActorServer
 
 # A rank that waits on its own socket cannot hear that another has a fragment, so it looks up after this
 # share of the time that it has waited already.
@@ -28,10 +28,10 @@ def deal(fragments: int, strengths: Sequence[int]) -> list[int]:
     return shares
 
 
-class Pool:
+class RankBatches:
     """On-policy, a batch has each rank's share. Off-policy, the ranks that have a fragment take turns."""
 
-    def __init__(self, fleet: Fleet, ranks: Ranks, demand: Demand) -> None:
+    def __init__(self, fleet: ActorServer, ranks: Ranks, demand: Demand) -> None:
         self._fleet, self._ranks, self._demand = fleet, ranks, demand
         self._is_on_policy = demand.max_lag is not None
         self._last_giver = -1
@@ -45,11 +45,15 @@ class Pool:
         else:
             waited = time.monotonic() - self._idle_since
             fleet.serve(min(max(_WAIT_SHARE * waited, _LEAST_WAIT_SECONDS), timeout))
-        ledger = fleet.ledger
-        own = fleet.has_batch(), round(_MILLIONTHS * ledger.strength), round(_MILLIONTHS / ledger.best_pace)
+        scheduler = fleet.scheduler
+        own = (
+            fleet.has_batch(),
+            round(_MILLIONTHS * scheduler.strength),
+            round(_MILLIONTHS / scheduler.best_pace),
+        )
         are_ready, strengths, best_rates = zip(*self._ranks.poll(*own), strict=True)
         if self._is_on_policy:
-            ledger.best_pace_anywhere = _MILLIONTHS / max(best_rates) if any(best_rates) else math.inf
+            scheduler.best_pace_anywhere = _MILLIONTHS / max(best_rates) if any(best_rates) else math.inf
         if givers := self._givers(are_ready):
             batch = self._shared(fleet.take() if self._ranks.rank in givers else [])
             self._idle_since = None
@@ -60,7 +64,7 @@ class Pool:
 
     def _deal(self, strengths: Sequence[int]) -> None:
         if self._is_on_policy:
-            self._fleet.ledger.share = deal(self._demand.fragments, strengths)[self._ranks.rank]
+            self._fleet.scheduler.share = deal(self._demand.fragments, strengths)[self._ranks.rank]
 
     def _givers(self, are_ready: Sequence[int]) -> list[int]:
         ready = [rank for rank, is_ready in enumerate(are_ready) if is_ready]

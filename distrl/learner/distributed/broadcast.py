@@ -9,7 +9,7 @@ import numpy as np
 from distrl.checkpoint.file import SECTIONS, Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config, experiment_keys
-from distrl.config.sources import Given, flattened
+from distrl.config.sources import UserConfig, flattened
 from distrl.config.validation import validate
 from distrl.core.errors import InputError
 from distrl.core.parameters import prefixed, section
@@ -31,7 +31,7 @@ def require_supported(config: Config) -> None:
             raise InputError(f"{key} needs a single learner. Remove it, or start one rank.")
 
 
-def require_same_experiment(ranks: Ranks, given: Given, spaces: Spaces) -> None:
+def require_same_experiment(ranks: Ranks, given: UserConfig, spaces: Spaces) -> None:
     if ranks.size == 1:
         return
     own = {
@@ -69,7 +69,7 @@ def brief(
         return config, spaces, stored
     keys, described, progress = json.loads(arrays["json"].tobytes())
     keys |= {key: getattr(config, key) for key in _OWN_KEYS} | {"eval_every": None}  # rank 0's actors do that
-    config = validate(Given(keys, "Rank 0's config"))
+    config = validate(UserConfig(keys, "Rank 0's config"))
     spaces, sections = Spaces.model_validate(described), {name: section(name, arrays) for name in SECTIONS}
     if progress is None:
         return config, spaces, None

@@ -13,16 +13,16 @@ from distrl.core import pulse
 from distrl.core.ranks import ALONE, Ranks
 from distrl.core.signals import StopRequest
 from distrl.learner.distributed.broadcast import require_supported
-from distrl.learner.distributed.rank_info import Place
+from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.hardware import own_device
 
 log = logging.getLogger(__name__)
 
 
-class Team:
+class RankCoordinator:
     """A learner that is alone is a team of one."""
 
-    def __init__(self, place: Place, ranks: Ranks, stop: StopRequest) -> None:
+    def __init__(self, place: RankInfo, ranks: Ranks, stop: StopRequest) -> None:
         self.place, self.ranks = place, ranks
         self.is_first = place.rank == 0  # it alone keeps the run's directory
         self.signal: int | None = None  # that all have agreed to stop for
@@ -40,7 +40,7 @@ class Team:
 
 
 @contextlib.contextmanager
-def joining(place: Place, config: Config, has_local_actors: bool) -> Iterator[Ranks]:
+def joining(place: RankInfo, config: Config, has_local_actors: bool) -> Iterator[Ranks]:
     if place.size == 1:
         yield ALONE
         return

@@ -10,14 +10,14 @@ MAX_RANKS = 256
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # among the `local_size` ranks of this host
     local_size: int = 1
 
     @staticmethod
-    def from_environment(variables: Mapping[str, str] = os.environ) -> "Place":
+    def from_environment(variables: Mapping[str, str] = os.environ) -> "RankInfo":
         def number(name: str, default: str, allowed: range) -> int:
             text = variables.get(name, default)
             if not (text.isdecimal() and len(text) < 9 and int(text) in allowed):
@@ -38,7 +38,7 @@ class Place:
         number("MASTER_PORT", "", range(1, 65536))
         if not variables.get("MASTER_ADDR"):
             raise InputError("The variable MASTER_ADDR should name rank 0's host. torchrun sets it.")
-        return Place(rank, size, local_rank, local_size)
+        return RankInfo(rank, size, local_rank, local_size)
 
     def port(self, first: int, key: str, stride: int = 1) -> int:
         """The ranks of a host count up from the port that `key` sets. 0 still takes any that is free."""
@@ -51,4 +51,4 @@ class Place:
         return len(range(self.rank, actors, self.size))
 
 
-ONLY = Place()
+ONLY = RankInfo()

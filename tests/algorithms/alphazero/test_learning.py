@@ -9,7 +9,7 @@ from distrl import InputError
 from distrl.agent.policy import Policy
 from distrl.algorithms.alphazero.loss import alphazero_losses
 from distrl.core.interfaces import Hardware
-from distrl.learner.state import Model
+from distrl.learner.state import TrainState
 from distrl.replay.buffer import STEP
 
 SMALL = (
@@ -20,12 +20,12 @@ PACKING = "env=distrl/BinPacking-v0", "env_args={side: 5, items: 4}"
 
 
 def trained(*arguments, fragments, **hardware):
-    model, collector = model_and_collector(*SMALL, *arguments, **hardware)
+    model, rollout = model_and_collector(*SMALL, *arguments, **hardware)
     history = []
     for _ in range(fragments):
-        collector.load(model.parameters)
-        history.append((fragment := collector.collect(), model.update(fragment)))
-    return model, collector, history
+        rollout.load(model.parameters)
+        history.append((fragment := rollout.collect(), model.update(fragment)))
+    return model, rollout, history
 
 
 def test_the_losses_of_a_worked_example():
@@ -98,7 +98,7 @@ def test_random_play_primes_the_ranks_and_the_threshold_reaches_actors_and_check
     assert set(ring.columns["target"][ring.columns["kind"] == STEP]) == {-1, 1}
 
     stored = model.snapshot()
-    resumed = Model(stored.config, stored.spaces, Hardware("cpu", "eager"), stored)
+    resumed = TrainState(stored.config, stored.spaces, Hardware("cpu", "eager"), stored)
     np.testing.assert_array_equal(resumed.parameters.weights.flat, model.parameters.weights.flat)
     np.testing.assert_array_equal(resumed.snapshot().learning["ranking/returns"], returns[-40:])
 
@@ -111,8 +111,8 @@ def test_ranked_rewards_warn_when_no_episode_ends(caplog):
 
 def test_in_training_a_subtree_is_kept_unless_the_environment_is_random():
     def visits(*keys):
-        _, collector, _ = trained(*keys, "alphazero.search=puct", fragments=1, mode="eager")
-        shares = collector.collect()["policy"]
+        _, rollout, _ = trained(*keys, "alphazero.search=puct", fragments=1, mode="eager")
+        shares = rollout.collect()["policy"]
         return np.allclose(shares * 8, (shares * 8).round())
 
     assert not visits("env=CartPole-v1")

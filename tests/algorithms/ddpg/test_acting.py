@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from builders import model_and_collector
 
-from distrl.actor.rollout import Collector
+from distrl.actor.rollout import Rollout
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
@@ -12,20 +12,20 @@ QUIET = ("algorithm=ddpg", "network.hidden=[4]", "ddpg={warmup_steps: 0, learnin
 STEADY = ("env=lessons:Steady", *QUIET, "envs_per_actor=200")
 
 
-def actions(collector, fragments=1):
-    return np.concatenate([collector.collect()["action"][..., 0] for _ in range(fragments)])
+def actions(rollout, fragments=1):
+    return np.concatenate([rollout.collect()["action"][..., 0] for _ in range(fragments)])
 
 
 def test_noise_runs_on_over_fragments_and_starts_again_with_each_episode():
     noise = "ddpg.noise={sigma: 0, theta: 0.5, mean: 0.2, start: 0.8}"
-    _, collector = model_and_collector(*STEADY, noise, "ddpg.rollout_length=2")
+    _, rollout = model_and_collector(*STEADY, noise, "ddpg.rollout_length=2")
     expected = np.tile(0.2 + 0.6 * np.exp(-0.5 * np.arange(1, 4)), 4)
-    np.testing.assert_allclose(actions(collector, 6)[:, 0], expected, atol=0.02)
+    np.testing.assert_allclose(actions(rollout, 6)[:, 0], expected, atol=0.02)
 
 
 def test_each_environment_has_a_process_of_its_own():
-    _, collector = model_and_collector(*STEADY, "ddpg.noise={theta: 0.1, sigma: 0.2}")
-    found = actions(collector, 3).reshape(16, 3, 200)  # [episode, step, env]
+    _, rollout = model_and_collector(*STEADY, "ddpg.noise={theta: 0.1, sigma: 0.2}")
+    found = actions(rollout, 3).reshape(16, 3, 200)  # [episode, step, env]
     variances = 0.2**2 * (1 - np.exp(-0.2 * np.arange(1, 4))) / 0.2
     np.testing.assert_allclose(found.var(2).mean(0), variances, rtol=0.1)
     assert np.corrcoef(found[:, 0].ravel(), found[:, 1].ravel())[0, 1] > 0.6
@@ -34,22 +34,22 @@ def test_each_environment_has_a_process_of_its_own():
 
 def test_an_actor_that_joins_late_has_the_runs_sigma_times_its_rung():
     noise = "ddpg.noise={kind: gaussian, sigma: {start: 0.3, end: 0.1}, ladder: 0.25}"
-    model, collector = model_and_collector(*STEADY, noise, "steps=6400", "ddpg.updates_per_step=0.001")
-    assert actions(collector).std() == pytest.approx(0.3, rel=0.05)
-    model.update(collector.collect())
-    assert model.update(collector.collect())["noise_scale"] == pytest.approx(0.2)
+    model, rollout = model_and_collector(*STEADY, noise, "steps=6400", "ddpg.updates_per_step=0.001")
+    assert actions(rollout).std() == pytest.approx(0.3, rel=0.05)
+    model.update(rollout.collect())
+    assert model.update(rollout.collect())["noise_scale"] == pytest.approx(0.2)
     for place, sigma in ((0.0, 0.2), (0.5, 0.1), (1.0, 0.05)):
-        late = Collector(model._config, model._spaces, 1, Stopwatch(*ACTOR_PHASES), place)
+        late = Rollout(model._config, model._spaces, 1, Stopwatch(*ACTOR_PHASES), place)
         late.load(model.parameters)
         assert actions(late).std() == pytest.approx(sigma, rel=0.05)
 
 
 def test_actions_are_uniform_until_the_warm_up_is_over():
-    model, collector = model_and_collector(*STEADY, "ddpg.warmup_steps=5000", "ddpg.updates_per_step=0.001")
+    model, rollout = model_and_collector(*STEADY, "ddpg.warmup_steps=5000", "ddpg.updates_per_step=0.001")
     for _ in range(2):
-        fragment = collector.collect()
+        fragment = rollout.collect()
         shares = np.histogram(fragment["action"], 4, (-1, 1))[0] / 3200
         np.testing.assert_allclose(shares, 0.25, atol=0.03)
         model.update(fragment)
-        collector.load(model.parameters)
-    assert actions(collector).std() < 0.2
+        rollout.load(model.parameters)
+    assert actions(rollout).std() < 0.2

@@ -8,10 +8,10 @@ SMALL = ("network.hidden=[32, 32]", "ddpg={batch_size: 64, warmup_steps: 200, ta
 
 
 def learn(*keys, steps):
-    model, collector = model_and_collector(*SMALL, f"steps={steps}", *keys)
+    model, rollout = model_and_collector(*SMALL, f"steps={steps}", *keys)
     while model.progress.env_steps < steps:
-        figures = model.update(collector.collect())
-        collector.load(model.parameters)
+        figures = model.update(rollout.collect())
+        rollout.load(model.parameters)
     return model, figures
 
 

@@ -9,7 +9,7 @@ import torch
 from builders import model_and_collector, resolve
 from torch import distributions, nn
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.algorithms.ddpg.loss import squashed_sample
 from distrl.algorithms.ddpg.update import Update
 from distrl.compute.device import computing_on
@@ -104,10 +104,10 @@ def test_updates_equal_the_textbooks(algorithm, normalization, optimizer):
     options = f"ddpg={{normalization: {normalization}, optimizer: {optimizer}}}"
     config, spaces = resolve(*SMALL, f"algorithm={algorithm}", options)
     torch.manual_seed(0)
-    task = Blueprint(config, spaces).algorithm._task
+    task = AgentSpec(config, spaces).algorithm._task
     update = Update(config.ddpg, task, algorithm == "sac", torch.device("cpu"), torch.float32)
-    for descent in update.descents.values():
-        descent.learning_rate.fill_(RATE)
+    for one in update.optimizers.values():
+        one.learning_rate.fill_(RATE)
     textbook = Textbook(update, algorithm, normalization, optimizer)
     for number in range(1, 13):
         obs, following = ({"obs": 1 + 2 * torch.randn(32, 3)} for _ in range(2))
@@ -133,8 +133,8 @@ def test_the_density_of_a_squashed_action_is_finite_far_out():
 def trained(*keys, fragments=3, **hardware):
     """Every model gets the same fragments, from the first policy."""
     keys = (*SMALL, "envs_per_actor=2", "ddpg.warmup_steps=20", "ddpg.updates_per_step=0.25", *keys)
-    model, collector = model_and_collector(*keys, **hardware)
-    figures = [model.update(collector.collect()) for _ in range(fragments)]
+    model, rollout = model_and_collector(*keys, **hardware)
+    figures = [model.update(rollout.collect()) for _ in range(fragments)]
     return model, figures[-1]
 
 

@@ -7,11 +7,11 @@ from builders import model_and_collector, random_fragment, resolve
 from commands import wait_until
 from torch import distributions
 
-from distrl.agent.spec import Blueprint
+from distrl.agent.spec import AgentSpec
 from distrl.algorithms.ppo.advantages import advantages
 from distrl.compute import step
 from distrl.compute.native import cache_directory
-from distrl.connectors.inputs import Rereader
+from distrl.connectors.inputs import InputBuilder
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import section
@@ -21,8 +21,8 @@ SMALL = ("envs_per_actor=4", "ppo.rollout_length=16", "ppo.minibatch_size=32", "
 
 def learning_for(*arguments, mode="traced", device="cpu"):
     config, spaces = resolve("actors=1", *arguments)
-    parts = Blueprint(config.model_copy(update={"normalize_observations": False}), spaces)
-    return parts.algorithm.learning(0, Rereader(parts.views, parts.connectors), Hardware(device, mode))
+    parts = AgentSpec(config.model_copy(update={"normalize_observations": False}), spaces)
+    return parts.algorithm.learning(0, InputBuilder(parts.views, parts.connectors), Hardware(device, mode))
 
 
 def weights_of(learning):
