@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.works import RATE_WORKS, RateWork, ReplayWork
-from distrl.compute.product import kernel_source
+from distrl.compute.cpu.product import kernel_source
 from distrl.core.allocator import keep_freed_memory
 from distrl.core.cores import usable_cores
 

@@ -1,11 +1,11 @@
-"""What keeps a GPU busy: graph replay, and uploads that overlap with compute."""
+"""The compiled step on a GPU: a CUDA graph."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from distrl.core.specs import Array
+from distrl.core.interfaces import CompileMode
 
 
 class CudaGraph:
@@ -33,20 +33,19 @@ class CudaGraph:
         return self._result
 
 
-def uploader(device: torch.device) -> Callable[[Array], Tensor]:
-    """A function from host arrays to tensors on `device`. On a CPU the two share their memory."""
-    if device.type != "cuda":
-        return lambda array: torch.from_numpy(array).to(device)
-    copy_stream = torch.cuda.Stream(device)
+class CudaStep:
+    def __init__(self, function: Callable[..., Tensor], state: Sequence[Tensor], mode: CompileMode) -> None:
+        self.form = "eager"
+        self._function = lambda *inputs: function(*state, *inputs)
+        self._graph: CudaGraph | None = None
 
-    def upload(array: Array) -> Tensor:
-        # torch pools pinned buffers, and reuses one only after the copy from it has finished.
-        staged = torch.from_numpy(array).pin_memory()
-        with torch.cuda.stream(copy_stream):
-            tensor = staged.to(device, non_blocking=True)
-        compute_stream = torch.cuda.current_stream(device)
-        compute_stream.wait_stream(copy_stream)
-        tensor.record_stream(compute_stream)
-        return tensor
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if self._graph:
+            return self._graph(*inputs)
+        self._graph = CudaGraph(self._function, inputs)
+        self._graph.capture()
+        self.form = "cuda-graph"
+        return self._graph.first_result
 
-    return upload
+    def close(self) -> None:
+        self._graph = None

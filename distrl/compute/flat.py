@@ -1,20 +1,39 @@
 """A module's parameters as one vector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from distrl.compute.transfer import download
 from distrl.core.parameters import Weights
-from distrl.core.specs import Arrays
+from distrl.core.specs import Array, Arrays
 
 Result = TypeVar("Result")
 
 
-def packed(tensors: dict[str, Tensor]) -> Weights:
-    flat = torch.cat([tensor.detach().reshape(-1).float() for tensor in tensors.values()]).cpu().numpy()
-    return Weights(flat, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
+class DownloadedWeights(Weights):
+    """A copy of `tensors` as they are now, which reaches the host while the device goes on.
+
+    The device also tells whether they are finite, in one more number at the buffer's end.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.layout = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        pieces = [tensor.detach().reshape(-1).float() for tensor in tensors.values()]
+        buffer = torch.cat([*pieces, pieces[0].new_zeros(1)])
+        buffer[-1] = buffer.mul(0).sum()  # NaN unless all are finite
+        self.is_ready = buffer.is_cpu
+        self._wait = download(buffer)
+
+    @property
+    def flat(self) -> Array:
+        return self._wait()[:-1]
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self._wait()[-1] == 0)
 
 
 class _Caller(nn.Module):
@@ -70,7 +89,9 @@ class FlatParameters:
 
     def weights(self, prefixes: tuple[str, ...]) -> Weights:
         """A copy on the host of the parameters whose names start with one of `prefixes`."""
-        return packed({name: tensor for name, tensor in self.tensors().items() if name.startswith(prefixes)})
+        return DownloadedWeights(
+            {name: tensor for name, tensor in self.tensors().items() if name.startswith(prefixes)}
+        )
 
     def export(self, vector: Tensor) -> Arrays:
         """Any vector of this layout by parameter name, so that stored state does not depend on the order."""

@@ -2,18 +2,28 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from distrl.core.errors import ProtocolError
 from distrl.core.specs import Array, Arrays, ArraySpec
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 FLAG = ArraySpec((), "bool")
 
 _Form = tuple[tuple[int, ...], np.dtype[Any]]
+
+
+class Upload(NamedTuple):
+    """Arrays on their way to a device."""
+
+    arrays: Mapping[str, Array]
+    tensors: Callable[[], "dict[str, Tensor]"]  # work on the device that follows this call waits for the copy
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Fragment:
     version: int
     arrays: Arrays
     source: int = 0  # the learner's number for its actor, whose fragments follow on from each other
+    upload: Upload | None = field(default=None, compare=False)  # begun while the last batch trained
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]

@@ -13,7 +13,7 @@ Neither half knows about sockets, files or metrics servers.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, SupportsFloat, runtime_checkable
 
 import numpy as np
 
@@ -113,8 +113,14 @@ class Learning(Stateful, Protocol):
     @property
     def archive(self) -> ReplayStore | None: ...
 
-    def update(self, batch: Fragment, progress: float) -> dict[str, float]:
-        """Learn from a batch when the share `progress` of the run is done, and return metrics."""
+    def prepare(self, batch: Fragment) -> Fragment:
+        """The same batch, with its upload begun. Another thread calls this while the last batch trains."""
+
+    def update(self, batch: Fragment, progress: float) -> Mapping[str, SupportsFloat]:
+        """Learn from a batch, prepared or not, when the share `progress` of the run is done.
+
+        Returns metrics. One that is a tensor stays on its device until it is reported, and must not change.
+        """
 
     def weights(self) -> Weights:
         """A copy of what the acting half loads."""

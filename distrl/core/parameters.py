@@ -4,15 +4,26 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from distrl.core.specs import Array, Arrays
 
 
-@dataclass(frozen=True)
 class Weights:
     """One flat buffer, and the names and shapes of the tensors that lie in it, in order."""
 
-    flat: Array
-    layout: Mapping[str, Sequence[int]]
+    is_ready = True  # false where reading `flat` or `is_finite` may wait for a device
+
+    def __init__(self, flat: Array, layout: Mapping[str, Sequence[int]]) -> None:
+        self._flat, self.layout = flat, layout
+
+    @property
+    def flat(self) -> Array:
+        return self._flat
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.flat).all())
 
     def named(self) -> Arrays:
         views, start = {}, 0

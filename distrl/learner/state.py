@@ -83,7 +83,8 @@ class TrainState:
             self.warn_of_silent_signals(batch)
         batch = batch.with_rewards(connectors.rewards(batch))
         with np.errstate(all="ignore"):  # what matters of it is named below
-            figures = self._learning.update(batch, self.progress.schedule_progress)
+            metrics = self._learning.update(batch, self.progress.schedule_progress)
+            figures = {name: float(value) for name, value in metrics.items()}
             figures |= self._signal_means(batch)
         weights = self._learning.weights()
         self._require_finite(figures, weights)
@@ -135,7 +136,7 @@ class TrainState:
 
     def _require_finite(self, figures: dict[str, float], weights: Weights) -> None:
         broken = [name for name, value in figures.items() if not math.isfinite(value)]
-        if not np.isfinite(weights.flat).all():
+        if not weights.is_finite:
             broken.append("the weights")
         if broken:
             raise Diverged(

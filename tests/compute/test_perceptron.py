@@ -9,9 +9,9 @@ import torch
 from kernels import compiled
 from torch.nn import functional
 
-from distrl.compute import product
+from distrl.compute.cpu import product
+from distrl.compute.cpu.perceptron_kernel import kernel_source
 from distrl.compute.perceptron import Perceptron, is_narrow
-from distrl.compute.perceptron_kernel import kernel_source
 
 ENTRY = """
 using namespace distrl::perceptron;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from kernels import compiled
 
-from distrl.compute.product import kernel_source
+from distrl.compute.cpu.product import kernel_source
 
 ENTRY = """
 extern "C" void dense(float* a, float* b, float* c, long* n) {

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from distrl.compute import rewrites
+from distrl.compute.cpu import rewrites
 
 
 def test_tanh_is_right_to_float32_precision():

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from distrl.compute import step
 from distrl.compute.adam import EPSILON, AdamState, fused_adam_step
+from distrl.compute.cpu import step
 from distrl.compute.device import computing_on
+from distrl.compute.step import CompiledStep
 from distrl.compute.trainer import Trainer
 from distrl.core.cores import usable_cores
 
@@ -93,7 +94,7 @@ def test_without_a_compiler_there_is_one_line_of_notice(monkeypatch, caplog):
 
 
 def test_a_function_that_branches_on_values_stays_eager(caplog):
-    compiled = step.CompiledStep(lambda total, x: total.add_(x if x > 0 else 10), [torch.zeros(())], "auto")
+    compiled = CompiledStep(lambda total, x: total.add_(x if x > 0 else 10), [torch.zeros(())], "auto")
     assert [compiled(torch.tensor(x)).item() for x in (1.0, -1.0, 2.0)] == [1, 11, 13]
     assert "runs eagerly" in caplog.text
 

@@ -12,10 +12,10 @@ from distrl.algorithms.alphazero.network import PolicyValue
 from distrl.algorithms.alphazero.ranking import Ranking
 from distrl.algorithms.alphazero.replay import Replay
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
-from distrl.compute.cuda import uploader
 from distrl.compute.device import convolution_dtype, seeded
-from distrl.compute.flat import packed
+from distrl.compute.flat import DownloadedWeights
 from distrl.compute.trainer import Trainer
+from distrl.compute.transfer import Uploader
 from distrl.core.fragment import Fragment
 from distrl.core.inheritance import Misfit, with_networks_of
 from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
@@ -38,7 +38,7 @@ class AlphaZeroLearning:
     ) -> None:
         self._settings, self._seed, self._is_recalled = settings, seed, hardware.is_recalled
         self._device = device = torch.device(hardware.device)
-        self._upload, self._is_bounded = uploader(device), is_bounded(settings, task)
+        self._upload, self._is_bounded = Uploader(device), is_bounded(settings, task)
         actions, gamma = JointActions(task.actions).count, task.signals["env"].gamma
         assert gamma is not None
         self._replay = Replay(settings, actions, gamma, sight, device, hardware.local_ranks)
@@ -63,6 +63,9 @@ class AlphaZeroLearning:
         self._rate_limiter = RateLimiter(settings.updates_per_step, settings.warmup_steps, batch_bytes)
         self._moments = Moments((3,))  # of value targets, and of the two columns of SO_FAR
         self._batches, self._progress = 0, 0.0
+
+    def prepare(self, batch: Fragment) -> Fragment:
+        return batch
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         settings, ring = self._settings, self._replay.ring
@@ -107,7 +110,7 @@ class AlphaZeroLearning:
             "priming": float(bool(self._ranking and self._ranking.is_priming)),
         }
         tensors = {name: self._upload(np.array(one, np.float32)) for name, one in steering.items()}
-        return packed(self._trainer.parameters.tensors() | tensors)
+        return DownloadedWeights(self._trainer.parameters.tensors() | tensors)
 
     def state(self) -> Arrays:
         ring = self._replay.ring

@@ -9,10 +9,10 @@ from torch import Tensor
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.algorithms.ddpg.storage import allocate_replay, require_room_to_update
 from distrl.algorithms.ddpg.update import CRITIC_FIGURES, POLICY_FIGURES, Update
-from distrl.compute.cuda import uploader
 from distrl.compute.device import convolution_dtype, seeded
-from distrl.compute.flat import packed
+from distrl.compute.flat import DownloadedWeights
 from distrl.compute.step import CompiledStep
+from distrl.compute.transfer import Uploader
 from distrl.core.fragment import Fragment
 from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
@@ -35,7 +35,7 @@ class DDPGLearning:
     ) -> None:
         self._settings, self._is_stochastic, self._seed = settings, is_stochastic, seed
         self._device = device = torch.device(hardware.device)
-        self._upload, self._is_recalled = uploader(device), hardware.is_recalled
+        self._upload, self._is_recalled = Uploader(device), hardware.is_recalled
         if device.type == "cpu":
             require_room_to_update(settings, task)
         self._ring = ring = allocate_replay(settings, task, sight, device, hardware.local_ranks)
@@ -61,6 +61,9 @@ class DDPGLearning:
         self._updates, self._progress = 0, 0.0
         self._stored_priorities: Array | None = None
         self._began_trained = False  # then its policy fills the replay, and not random actions
+
+    def prepare(self, batch: Fragment) -> Fragment:
+        return batch
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         ring = self._ring
@@ -92,7 +95,7 @@ class DDPGLearning:
             "noise_scale": self._settings.noise.sigma.at(self._progress),
             "warming_up": float(self._ring.steps < self._settings.warmup_steps and not self._began_trained),
         }
-        return packed(
+        return DownloadedWeights(
             policy | {name: torch.tensor(value).to(self._device) for name, value in exploring.items()}
         )
 

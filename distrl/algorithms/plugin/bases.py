@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from distrl.algorithms.plugin.state import Part, load_module, load_part, module_tensors, part_state
-from distrl.compute.flat import packed
+from distrl.compute.flat import DownloadedWeights
 from distrl.core.distribution import Retraced
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
@@ -56,7 +56,7 @@ class Learning(ABC):
         """Learn from a batch when the share `progress` of the run is done, and return metrics."""
 
     def weights(self) -> Weights:
-        return packed({f"policy/{name}": one for name, one in module_tensors(self.policy).items()})
+        return DownloadedWeights({f"policy/{name}": one for name, one in module_tensors(self.policy).items()})
 
     def state(self) -> Arrays:
         state: Arrays = {}

@@ -154,6 +154,10 @@ class GuardedLearning:
         self._name, self._own = name, own
         self._declared = {_form(key) for key in (*metrics, UPDATES)}
 
+    def prepare(self, batch: Fragment) -> Fragment:
+        """An algorithm from outside takes arrays, and uploads what it needs."""
+        return batch
+
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         if not batch.steps:
             return {}

@@ -17,9 +17,9 @@ from distrl.algorithms.ppo.advantages import advantages
 from distrl.algorithms.ppo.loss import guess_error, kl_estimate, policy_loss, squared_error
 from distrl.algorithms.ppo.network import ActorCritic
 from distrl.algorithms.ppo.settings import PPOSettings
-from distrl.compute.cuda import uploader
 from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.trainer import Trainer
+from distrl.compute.transfer import Uploader
 from distrl.core.fragment import Fragment
 from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import Hardware, Sight, Task
@@ -47,7 +47,7 @@ class PPOLearning:
         self._rng = np.random.default_rng(seed)
         self._returns = Moments((len(task.signals),))
         device = torch.device(hardware.device)
-        self._upload = uploader(device)
+        self._upload = Uploader(device)
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = ActorCritic(task, settings.initial_std, dtype).to(device)
@@ -73,6 +73,9 @@ class PPOLearning:
         self._trainer = Trainer(
             self._network, self._loss, data, settings.max_grad_norm, hardware.compile, self._shard
         )
+
+    def prepare(self, batch: Fragment) -> Fragment:
+        return batch
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         if not batch.steps:

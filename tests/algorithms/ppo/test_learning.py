@@ -9,8 +9,8 @@ from torch import distributions
 
 from distrl.agent.spec import AgentSpec
 from distrl.algorithms.ppo.advantages import advantages
-from distrl.compute import step
-from distrl.compute.native import cache_directory
+from distrl.compute.cpu import step
+from distrl.compute.cpu.native import cache_directory
 from distrl.connectors.inputs import InputBuilder
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distrl.compute.cpu.rewrites import TANH_LIMIT, TANH_P, TANH_Q
 from distrl.compute.perceptron import BACKWARD, FORWARD, MOST_LAYERS, MOST_WIDTH
-from distrl.compute.rewrites import TANH_LIMIT, TANH_P, TANH_Q
 
 _CONSTANTS = {
     "MOST_LAYERS": MOST_LAYERS,

@@ -1,4 +1,4 @@
-"""`python -m distrl.compute.builder PROGRAM.json PACKAGE.pt2 THREADS NICENESS`: compiles with AOTInductor."""
+"""`python -m distrl.compute.cpu.builder PROGRAM.json PACKAGE.pt2 THREADS NICENESS`."""
 
 import gc
 import os
@@ -14,9 +14,9 @@ def build(source: Path, package: Path, threads: int) -> None:
     import torch
     import torch._inductor
 
-    from distrl.compute import perceptron_kernel, product
+    from distrl.compute.cpu import perceptron_kernel, product
+    from distrl.compute.cpu.rewrites import REWRITES
     from distrl.compute.program import Program
-    from distrl.compute.rewrites import REWRITES
 
     program = Program.from_json(source.read_text())
     has_vectors = product.has_wide_vectors()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from distrl.compute.adam import ROOT
-from distrl.compute.product import has_wide_vectors
-from distrl.compute.product import product as own_product
+from distrl.compute.cpu.product import has_wide_vectors
+from distrl.compute.cpu.product import product as own_product
 from distrl.core.processor import is_amd
 
 _NARROW = 8

@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 _ABANDONED_SECONDS = 24 * 3600
 _LOWEST_PRIORITY = 19
 _RECIPE_FILES = [
-    Path(__file__).with_name(name)
+    Path(__file__).parent / name
     for name in (
         "builder.py",
         "rewrites.py",
         "product.py",
         "product.hpp",
         "sparse.hpp",
-        "perceptron.py",
+        "../perceptron.py",
         "perceptron_kernel.py",
         "perceptron.hpp",
     )
@@ -71,7 +71,7 @@ class NativeBuild:
             source.write_text(self._source)
             with self._package.with_suffix(".log").open("w") as output:
                 arguments = [str(source), str(self._package), str(self._threads), str(niceness)]
-                self._child = Child("distrl.compute.builder", arguments, output)
+                self._child = Child("distrl.compute.cpu.builder", arguments, output)
         except OSError as error:
             self._give_up(f"{self._package.parent} cannot be written ({error.strerror}; set DISTRL_CACHE)")
 

@@ -1,0 +1,96 @@
+"""Copies between the host and a device, for which neither of them waits."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrl.core.fragment import Fragment, Upload
+from distrl.core.specs import Array
+
+_ALIGNMENT = 256  # in bytes; kernels read whole vectors from addresses that are multiples of this
+
+
+class Uploader:
+    """Puts arrays on `device`, from any thread. On a CPU an array and its tensor share their memory.
+
+    Elsewhere, the arrays of one call travel in one copy. On a GPU it goes through a pinned buffer and a
+    stream of its own. torch keeps a pool of such buffers, and reuses one once the copy from it has ended.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __call__(self, array: Array) -> Tensor:
+        return self.arrays({"": array})[""]
+
+    def arrays(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+        return self.start(arrays).tensors()
+
+    def ahead(self, batch: Fragment, arrays: Mapping[str, Array]) -> Fragment:
+        """`batch`, with the upload of `arrays` begun. `finish` gives their tensors."""
+        return replace(batch, upload=self.start(arrays))
+
+    def finish(self, batch: Fragment, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+        """All that `ahead` uploaded for `batch`, and those of `arrays` that are new or changed."""
+        sent, tensors = (batch.upload.arrays, batch.upload.tensors()) if batch.upload else ({}, {})
+        return tensors | self.arrays({name: one for name, one in arrays.items() if sent.get(name) is not one})
+
+    def start(self, arrays: Mapping[str, Array]) -> Upload:
+        if self._device.type == "cpu" or not arrays:
+            shared = {name: _shared(array) for name, array in arrays.items()}
+            return Upload(arrays, lambda: shared)
+        staged, places = _staged(arrays, pinned=self._stream is not None)
+        with torch.cuda.stream(self._stream):  # does nothing without one
+            block = staged.to(self._device, non_blocking=self._stream is not None)
+        copied = self._stream.record_event() if self._stream else None
+
+        def tensors() -> dict[str, Tensor]:
+            if copied:
+                stream = torch.cuda.current_stream(self._device)
+                stream.wait_event(copied)
+                block.record_stream(stream)
+            return {
+                name: block[places[name]].view(getattr(torch, array.dtype.name)).view(array.shape)
+                for name, array in arrays.items()
+            }
+
+        return Upload(arrays, tensors)
+
+
+def download(tensor: Tensor) -> Callable[[], Array]:
+    """Begins to copy a tensor that nothing will change. The function waits for the array, in any thread."""
+    if not tensor.is_cuda:
+        return lambda: tensor.cpu().numpy()
+    stream = torch.cuda.Stream(tensor.device)  # from torch's pool
+    stream.wait_stream(torch.cuda.current_stream(tensor.device))
+    with torch.cuda.stream(stream):
+        pinned = tensor.to("cpu", non_blocking=True)
+    tensor.record_stream(stream)
+    copied = torch.cuda.Event(blocking=True)  # a thread that waits for it sleeps
+    copied.record(stream)
+
+    def wait() -> Array:
+        copied.synchronize()
+        return pinned.numpy()
+
+    return wait
+
+
+def _shared(array: Array) -> Tensor:
+    return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]))
+
+
+def _staged(arrays: Mapping[str, Array], pinned: bool) -> tuple[Tensor, dict[str, slice]]:
+    """All arrays in one buffer of bytes, and the place of each."""
+    places, end = {}, 0
+    for name, array in arrays.items():
+        places[name] = slice(end, end + array.nbytes)
+        end += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+    staged = torch.empty(end, dtype=torch.uint8, pin_memory=pinned)
+    for name, array in arrays.items():
+        np.copyto(staged.numpy()[places[name]].view(array.dtype).reshape(array.shape), array)
+    return staged, places
