@@ -41,13 +41,13 @@ def dry_run(given: UserConfig) -> tuple[Config, AgentSpec]:
         log.warning("On this machine, %s", obstacle)
     small = config.model_copy(update={"envs_per_actor": min(config.envs_per_actor, _MOST_ENVS)})
     with (
-        closing(TrainState(config, request.spaces, Hardware("cpu", "eager"), None)) as model,
+        closing(TrainState(config, request.spaces, Hardware("cpu", "eager"), None)) as state,
         closing(Rollout(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as rollout,
     ):
-        require_judgeable(model.policy_snapshot())
-        rollout.load(model.parameters)
+        require_judgeable(state.policy_snapshot())
+        rollout.load(state.parameters)
         fragment = rollout.collect()
-        model.warn_of_silent_signals(fragment)
-        model.parts.connectors.learn(fragment)
-        model.parts.connectors.rewards(fragment)
-    return config, model.parts
+        state.warn_of_silent_signals(fragment)
+        state.parts.connectors.learn(fragment)
+        state.parts.connectors.rewards(fragment)
+    return config, state.parts

@@ -44,8 +44,8 @@ class IngestStats:
                 *(MAX_INFO_NAMES, MAX_NAME_LENGTH),
             )
 
-    def note_evaluation(self, verdict: EvalResult) -> None:
-        version, mean_return, cut_at, tally = verdict
+    def note_evaluation(self, result: EvalResult) -> None:
+        version, mean_return, cut_at, tally = result
         if cut_at and not self._has_cut_episodes:
             self._has_cut_episodes = True
             log.warning(

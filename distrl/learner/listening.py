@@ -32,10 +32,10 @@ def listen_address(config: Config, local_actors: bool, place: RankInfo) -> Addre
 
 def open_server(address: Address, config: Config, spaces: Spaces) -> Server:
     keys = LearnerKeys.read(config.keys) if config.keys else None
-    hub = Server(address, keys, most_message_bytes(config, AgentSpec(config, spaces).fragment_spec))
-    if not (keys or hub.address.is_loopback):
-        log.warning("Whoever can reach %s can join this run. Use a network you trust.", hub.address)
-    return hub
+    server = Server(address, keys, most_message_bytes(config, AgentSpec(config, spaces).fragment_spec))
+    if not (keys or server.address.is_loopback):
+        log.warning("Whoever can reach %s can join this run. Use a network you trust.", server.address)
+    return server
 
 
 def most_message_bytes(config: Config, spec: FragmentSpec) -> int:
@@ -50,10 +50,10 @@ def linger_seconds(config: Config, local_actors: bool) -> float:
     return config.linger_seconds
 
 
-def turn_away(hub: Server, seconds: float, must_stop: Callable[[], bool]) -> None:
+def turn_away(server: Server, seconds: float, must_stop: Callable[[], bool]) -> None:
     """Tell the actors that are waiting for a learner, or just starting, that the run is over."""
     deadline, finish = time.monotonic() + seconds, encode(FINISH)
     while time.monotonic() < deadline and not must_stop():
         pulse.beat()
-        for peer, _ in hub.receive(_TICK_SECONDS):
-            hub.send(peer, finish)
+        for peer, _ in server.receive(_TICK_SECONDS):
+            server.send(peer, finish)

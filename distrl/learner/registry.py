@@ -38,7 +38,7 @@ class ActorRegistry:
 
     def __init__(
         self,
-        hub: Server,
+        server: Server,
         config: Config,
         spaces: Spaces,
         starts: int,
@@ -49,34 +49,34 @@ class ActorRegistry:
         self.by_number: dict[int, ActorEntry] = {}
         self.leavers: deque[bytes] = deque(maxlen=_REMEMBERED_LEAVERS)
         self.joined = 0
-        self._hub, self._config, self._spaces = hub, config, spaces
+        self._server, self._config, self._spaces = server, config, spaces
         self._place, self._on_leaving = place, on_leaving
         self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
 
     def admit(self, peer: bytes, hello: Hello) -> None:
         config, place = self._config, self._place
-        seat = min(set(range(len(self.by_peer) + 1)) - {member.seat for member in self.by_peer.values()})
+        seat = min(set(range(len(self.by_peer) + 1)) - {actor.seat for actor in self.by_peer.values()})
         number, shared_seat = (own * place.size + place.rank for own in (self.joined, seat))
-        member = ActorEntry(peer, number, printable(hello.name[:100]), seat)
-        self.by_peer[peer] = self.by_number[number] = member
+        actor = ActorEntry(peer, number, printable(hello.name[:100]), seat)
+        self.by_peer[peer] = self.by_number[number] = actor
         self.joined += 1
-        log.info("%s joined.", member)
+        log.info("%s joined.", actor)
         first_seed = (self._first_seed + number * config.envs_per_actor) % _SEED_RANGE
         welcome = Welcome(config.plain(), self._spaces.model_dump(), number, first_seed, shared_seat)
-        self.send(member, encode(welcome.to_message()))
+        self.send(actor, encode(welcome.to_message()))
 
-    def send(self, member: ActorEntry, frames: Sequence[object]) -> None:
-        if member.peer in self.by_peer and not self._hub.send(member.peer, frames):
-            log.warning("%s is gone. The run goes on without it.", member)
-            self.remove(member)
+    def send(self, actor: ActorEntry, frames: Sequence[object]) -> None:
+        if actor.peer in self.by_peer and not self._server.send(actor.peer, frames):
+            log.warning("%s is gone. The run goes on without it.", actor)
+            self.remove(actor)
 
     def send_to_all(self, frames: Sequence[object]) -> None:
-        for member in list(self.by_peer.values()):
-            self.send(member, frames)
+        for actor in list(self.by_peer.values()):
+            self.send(actor, frames)
 
-    def remove(self, member: ActorEntry) -> None:
-        del self.by_peer[member.peer], self.by_number[member.number]
-        self.leavers.append(member.peer)
-        self._on_leaving(member.number)
+    def remove(self, actor: ActorEntry) -> None:
+        del self.by_peer[actor.peer], self.by_number[actor.number]
+        self.leavers.append(actor.peer)
+        self._on_leaving(actor.number)
         if self._config.deterministic:
             log.warning("With an actor lost, this run will not repeat bit for bit.")

@@ -43,7 +43,7 @@ class Reporter:
         self,
         config: Config,
         progress: Progress,
-        fleet: ActorServer,
+        actors: ActorServer,
         exporter: Exporter,
         display: Display | None,
         background_ope: BackgroundOPE | None,
@@ -55,7 +55,7 @@ class Reporter:
         self.stopwatch = Stopwatch("wait", "update", "publish", "report")
         self._config = config
         self._progress = progress
-        self._fleet = fleet
+        self._actors = actors
         self._exporter = exporter
         self._display = display
         self._background_ope = background_ope
@@ -73,12 +73,12 @@ class Reporter:
 
     def report(self, last: bool = False) -> None:
         now, steps = time.monotonic(), self._progress.env_steps - self._row_steps
-        seconds = now - (self._row_at or self._fleet.first_credit_at or now)
+        seconds = now - (self._row_at or self._actors.first_credit_at or now)
         due = steps > 0 and (last or seconds >= _ROW_SECONDS or steps >= _ROW_SHARE * self._config.steps)
         if due:
             self._latest |= {
                 "steps_per_second": steps / max(seconds, 1e-9),
-                **self._fleet.stats.info_means(),
+                **self._actors.stats.info_means(),
             }
             self._row_at, self._row_steps = now, self._progress.env_steps
         estimates = self._background_ope.news() if self._background_ope else {}
@@ -101,7 +101,7 @@ class Reporter:
             "target_steps": self._config.steps,
             **self._more_figures(),
             **self._latest,
-            **self._fleet.figures(),
+            **self._actors.figures(),
             **labelled("phase_seconds", self.stopwatch.seconds),
         }
 

@@ -94,9 +94,9 @@ def _described(spaces: Spaces) -> dict[str, str]:
 
 
 def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
-    with closing(TrainState(config, spaces, Hardware("cpu", "eager"), None)) as model:
+    with closing(TrainState(config, spaces, Hardware("cpu", "eager"), None)) as state:
         try:
-            model.inherit(old)
+            state.inherit(old)
         except Misfit as misfit:
             changes = differences(old.config, config, (*_SHAPING_KEYS, ALGORITHMS[config.algorithm].section))
             fix = (
@@ -105,4 +105,4 @@ def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
                 else "Use the code that the old run was trained with"
             )
             raise InputError(f"the networks differ: {misfit}. {fix}.") from None
-        return model.snapshot()
+        return state.snapshot()

@@ -40,7 +40,7 @@ _HEARTBEAT_SECONDS = 0.5
 class ActorServer:
     def __init__(
         self,
-        hub: Server,
+        server: Server,
         config: Config,
         spaces: Spaces,
         starts: int,
@@ -50,7 +50,7 @@ class ActorServer:
     ) -> None:
         self.stats = IngestStats()
         self.first_credit_at: float | None = None
-        self._hub, self._episode_writer = hub, episode_writer
+        self._server, self._episode_writer = server, episode_writer
         self._config, self._place = config, RankInfo(rank, ranks)
         parts = AgentSpec(config, spaces)
         self._spec, self._demand = parts.fragment_spec, parts.algorithm.demand()
@@ -59,7 +59,7 @@ class ActorServer:
         self.scheduler = (
             LockstepScheduler(self._demand, config.actors) if lockstep else CreditScheduler(self._demand)
         )
-        self._registry = ActorRegistry(hub, config, spaces, starts, self._place, self.scheduler.leave)
+        self._registry = ActorRegistry(server, config, spaces, starts, self._place, self.scheduler.leave)
         self._taken: list[Fragment] = []
         self._served_at = time.monotonic()
         self._version = -1
@@ -103,15 +103,15 @@ class ActorServer:
 
     def serve(self, timeout: float) -> None:
         self.scheduler.note_away(time.monotonic() - self._served_at)
-        for peer, frames in self._hub.receive(timeout):
-            member = self._registry.by_peer.get(peer)
+        for peer, frames in self._server.receive(timeout):
+            actor = self._registry.by_peer.get(peer)
             try:
-                if member:
-                    self._hear(member, decode(frames, self._codec, self._most_bytes))
+                if actor:
+                    self._hear(actor, decode(frames, self._codec, self._most_bytes))
                 else:
                     self._hear_stranger(peer, decode(frames, None, self._most_bytes))
             except ProtocolError as error:
-                self._refuse(peer, member, error)
+                self._refuse(peer, actor, error)
         if (max_lag := self._demand.max_lag) is not None:
             self.stats.discard("stale", self.scheduler.remove_older_than(self._version - max_lag))
         self._served_at = now = time.monotonic()
@@ -129,8 +129,8 @@ class ActorServer:
     def dismiss(self) -> None:
         """Tell every actor that the run is over, those still at the door too."""
         finish = encode(FINISH)
-        for peer in {*self._registry.by_peer, *(peer for peer, _ in self._hub.receive(0.0))}:
-            self._hub.send(peer, finish)
+        for peer in {*self._registry.by_peer, *(peer for peer, _ in self._server.receive(0.0))}:
+            self._server.send(peer, finish)
 
     def figures(self) -> Figures:
         return {
@@ -139,40 +139,40 @@ class ActorServer:
             "actors_overdue": self.scheduler.overdue,
             "actors_lost": self._registry.joined - self.size,
             **({} if self._demand.max_lag is None else {"max_lag": self._demand.max_lag}),
-            "refused_messages": self.stats.refusals.count + self._hub.authenticator.refused_frames.count,
-            "refused_connections": self._hub.authenticator.refused_connections.count,
+            "refused_messages": self.stats.refusals.count + self._server.authenticator.refused_frames.count,
+            "refused_connections": self._server.authenticator.refused_connections.count,
             "queue_depth": self.scheduler.queue_depth,
-            "received_bytes": self._hub.bytes_received,
-            "sent_bytes": self._hub.bytes_sent,
+            "received_bytes": self._server.bytes_received,
+            "sent_bytes": self._server.bytes_sent,
             **self.stats.figures(),
             **({"recorded_episodes": self._episode_writer.episodes} if self._episode_writer else {}),
         }
 
-    def _hear(self, member: ActorEntry, message: Message) -> None:
+    def _hear(self, actor: ActorEntry, message: Message) -> None:
         match message.kind:
             case "fragment":
-                self._accept(member, Delivery.from_message(message, member.number))
+                self._accept(actor, Delivery.from_message(message, actor.number))
             case "ready":
-                self.scheduler.join(member.number)
+                self.scheduler.join(actor.number)
             case "episodes" if self._episode_writer:
                 self._episode_writer.add(message.arrays)
             case "evaluation":
                 self.stats.note_evaluation(EvalResult.from_message(message))
             case "failure":
-                self.stats.note_failure(str(member), Failure.from_message(message).text)
-                self._registry.remove(member)
+                self.stats.note_failure(str(actor), Failure.from_message(message).text)
+                self._registry.remove(actor)
             case _:
                 raise ProtocolError(f"{message.kind!r} is not a message that an actor sends")
 
-    def _accept(self, member: ActorEntry, delivery: Delivery) -> None:
+    def _accept(self, actor: ActorEntry, delivery: Delivery) -> None:
         fragment, spent = delivery.fragment, delivery.seconds.get
         self._spec.check(fragment)
-        if fragment.version > member.version:
+        if fragment.version > actor.version:
             raise ProtocolError("a fragment claims a policy version that its actor was never sent")
         work = max(spent("policy", 0.0) + spent("env", 0.0), 1e-6)
         errands = spent("send", 0.0) + spent("evaluate", 0.0)
         transit = self.scheduler.redeem(
-            member.number, delivery.credit, fragment, work, time.monotonic(), errands
+            actor.number, delivery.credit, fragment, work, time.monotonic(), errands
         )
         self.stats.note_delivery(delivery, transit)
 
@@ -197,18 +197,18 @@ class ActorServer:
                 *(actors, window, actors),
             )
 
-    def _refuse(self, peer: bytes, member: ActorEntry | None, error: ProtocolError) -> None:
-        self.stats.refusals.warn(f"{member or 'A peer'} was refused: {error}.")
-        if member or isinstance(error, VersionError):
-            self._hub.send(peer, encode(Refusal(str(error)).to_message()))
-        if member:
-            self._registry.remove(member)
+    def _refuse(self, peer: bytes, actor: ActorEntry | None, error: ProtocolError) -> None:
+        self.stats.refusals.warn(f"{actor or 'A peer'} was refused: {error}.")
+        if actor or isinstance(error, VersionError):
+            self._server.send(peer, encode(Refusal(str(error)).to_message()))
+        if actor:
+            self._registry.remove(actor)
 
     def _send_credit(self, number: int, credit: int) -> None:
-        if (member := self._registry.by_number.get(number)) is None:
+        if (actor := self._registry.by_number.get(number)) is None:
             return  # an earlier send in this round found it gone
-        if member.version != self._version:
-            member.version = self._version
-            self._registry.send(member, self._parameter_frames)
-        self._registry.send(member, encode(Credit(credit, self._wants_evaluation).to_message()))
+        if actor.version != self._version:
+            actor.version = self._version
+            self._registry.send(actor, self._parameter_frames)
+        self._registry.send(actor, encode(Credit(credit, self._wants_evaluation).to_message()))
         self._wants_evaluation = False

@@ -17,12 +17,12 @@ from distrl.learner.callback import Callback
 from distrl.learner.distributed.broadcast import brief, require_same_experiment
 from distrl.learner.distributed.coordinator import RankCoordinator, joining
 from distrl.learner.distributed.rank_info import ONLY, RankInfo
+from distrl.learner.lifecycle import Learner
 from distrl.learner.listening import linger_seconds, listen_address, open_server, turn_away
-from distrl.learner.loop import Learner
+from distrl.learner.loop import is_finished
 from distrl.learner.outcome import Run, summarize
 from distrl.learner.reporter import Display, open_exporter
 from distrl.learner.resuming import ResumePoint, fresh, resumed
-from distrl.learner.updating import is_finished
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ def run_learner(
         try:
             if stored and is_finished(config, stored.progress):
                 return _already_finished(config, stored, coordinator, local_actors, started)
-            start = Learner(config, spaces, directory, coordinator, resources, local_actors, callback)
-            return start.run(stored, started, display)
+            learner = Learner(config, spaces, directory, coordinator, resources, local_actors, callback)
+            return learner.run(stored, started, display)
         except OSError as error:
             raise RunError(
                 f"The run in {directory.path} cannot go on: {error}. Once that is put right, the same "
@@ -90,7 +90,7 @@ def _already_finished(
         with (
             closing(
                 open_server(listen_address(config, local_actors, coordinator.place), config, stored.spaces)
-            ) as hub,
+            ) as server,
             closing(open_exporter(config, coordinator.place)) as exporter,
         ):
             exporter.figures |= {
@@ -98,5 +98,5 @@ def _already_finished(
             }
             exporter.figures |= {"target_steps": config.steps, "run_finished": 1}
             exporter.is_ready = True
-            turn_away(hub, seconds, coordinator.is_signalled)
+            turn_away(server, seconds, coordinator.is_signalled)
     return Run(directory.path, summary)

@@ -55,9 +55,9 @@ class Dialer:
     def _try(self, address: Address, name: str) -> tuple[Client, Welcome] | None:
         started = time.monotonic()
         with ExitStack() as on_failure:
-            link = on_failure.enter_context(closing(Client(address, self._keys, name)))
+            client = on_failure.enter_context(closing(Client(address, self._keys, name)))
             try:
-                while (welcome := link.welcome()) is None:
+                while (welcome := client.welcome()) is None:
                     self._mind_the_time()
             except HandshakeFailed as failure:
                 self._obstacle = "what answers there is not a learner, or is frozen"
@@ -68,7 +68,7 @@ class Dialer:
                 self._failed_handshakes, self._obstacle = 0, "nothing answers there"
                 return None
             on_failure.pop_all()
-            return link, welcome
+            return client, welcome
 
     def _require_fitting_keys(self, address: Address, failure: HandshakeFailed) -> None:
         """A proxy with no learner behind it fails handshakes too, and that is worth waiting out."""

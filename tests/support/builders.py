@@ -14,8 +14,8 @@ from distrl.core.interfaces import Hardware
 from distrl.envs.observations import ObservationReader
 from distrl.envs.spaces import describe
 from distrl.evaluation.episodes import evaluate
+from distrl.learner.loop import is_finished
 from distrl.learner.state import TrainState
-from distrl.learner.updating import is_finished
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 

@@ -31,23 +31,23 @@ def deal(fragments: int, strengths: Sequence[int]) -> list[int]:
 class RankBatches:
     """On-policy, a batch has each rank's share. Off-policy, the ranks that have a fragment take turns."""
 
-    def __init__(self, fleet: ActorServer, ranks: Ranks, demand: Demand) -> None:
-        self._fleet, self._ranks, self._demand = fleet, ranks, demand
+    def __init__(self, actors: ActorServer, ranks: Ranks, demand: Demand) -> None:
+        self._actors, self._ranks, self._demand = actors, ranks, demand
         self._is_on_policy = demand.max_lag is not None
         self._last_giver = -1
         self._idle_since: float | None = None
         self._deal([0] * ranks.size)
 
     def next_batch(self, timeout: float) -> list[Fragment] | None:
-        fleet = self._fleet
-        if self._idle_since is None or fleet.has_batch():
-            fleet.serve(0.0)
+        actors = self._actors
+        if self._idle_since is None or actors.has_batch():
+            actors.serve(0.0)
         else:
             waited = time.monotonic() - self._idle_since
-            fleet.serve(min(max(_WAIT_SHARE * waited, _LEAST_WAIT_SECONDS), timeout))
-        scheduler = fleet.scheduler
+            actors.serve(min(max(_WAIT_SHARE * waited, _LEAST_WAIT_SECONDS), timeout))
+        scheduler = actors.scheduler
         own = (
-            fleet.has_batch(),
+            actors.has_batch(),
             round(_MILLIONTHS * scheduler.strength),
             round(_MILLIONTHS / scheduler.best_pace),
         )
@@ -55,7 +55,7 @@ class RankBatches:
         if self._is_on_policy:
             scheduler.best_pace_anywhere = _MILLIONTHS / max(best_rates) if any(best_rates) else math.inf
         if givers := self._givers(are_ready):
-            batch = self._shared(fleet.take() if self._ranks.rank in givers else [])
+            batch = self._shared(actors.take() if self._ranks.rank in givers else [])
             self._idle_since = None
         else:
             batch, self._idle_since = None, self._idle_since or time.monotonic()
@@ -64,7 +64,7 @@ class RankBatches:
 
     def _deal(self, strengths: Sequence[int]) -> None:
         if self._is_on_policy:
-            self._fleet.scheduler.share = deal(self._demand.fragments, strengths)[self._ranks.rank]
+            self._actors.scheduler.share = deal(self._demand.fragments, strengths)[self._ranks.rank]
 
     def _givers(self, are_ready: Sequence[int]) -> list[int]:
         ready = [rank for rank, is_ready in enumerate(are_ready) if is_ready]

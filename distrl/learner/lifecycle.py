@@ -1,0 +1,241 @@
+"""One start of a learner on a run: takes what it needs, learns, and leaves everything in order."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import Protocol, TypeVar
+
+from distrl.actor.launcher import GRACE_SECONDS, ActorOptions, Launcher, describe_exit
+from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.file import Checkpoint
+from distrl.checkpoint.progress import Progress
+from distrl.checkpoint.saver import Saver
+from distrl.config.schema import Config
+from distrl.core import pulse
+from distrl.core.errors import RunError
+from distrl.core.interfaces import Hardware
+from distrl.core.ranks import RankLost
+from distrl.core.spaces import Spaces
+from distrl.core.specs import Arrays
+from distrl.envs.recipe import find_recipe
+from distrl.evaluation.ope.background import BackgroundOPE, require_judgeable
+from distrl.learner.callback import Callback
+from distrl.learner.distributed.batches import RankBatches
+from distrl.learner.distributed.broadcast import relayed
+from distrl.learner.distributed.coordinator import RankCoordinator
+from distrl.learner.episode_writer import EpisodeWriter
+from distrl.learner.hardware import taking_hardware
+from distrl.learner.listening import linger_seconds, listen_address, open_server, turn_away
+from distrl.learner.loop import is_finished, learn
+from distrl.learner.outcome import ActorsLost, Interrupted, Run, summarize
+from distrl.learner.reporter import Display, Reporter, open_exporter, rank_figures
+from distrl.learner.server import ActorServer
+from distrl.learner.state import Diverged, TrainState
+from distrl.telemetry.catalog import Figures
+from distrl.transport.keys import ActorKeys
+
+log = logging.getLogger(__name__)
+
+_EVALUATED = ("eval_return", "eval_score")
+
+
+class _Closes(Protocol):
+    def close(self) -> None: ...
+
+
+Closable = TypeVar("Closable", bound=_Closes)
+
+
+class Learner:
+    def __init__(
+        self,
+        config: Config,
+        spaces: Spaces,
+        directory: RunDirectory,
+        coordinator: RankCoordinator,
+        resources: ExitStack,
+        local_actors: bool,
+        callback: Callback | None,
+    ) -> None:
+        self._config, self._spaces = config, spaces
+        self._directory = directory
+        self._coordinator, place = coordinator, coordinator.place
+        self._resources, self._callback = resources, callback
+        self._local_actors = place.share(config.actors) if local_actors else 0
+        self._linger_seconds = linger_seconds(config, local_actors)
+        self._is_over = False
+        self._saver: Saver | None = None
+        self._background_ope: BackgroundOPE | None = None
+        self._server = self._hold(open_server(listen_address(config, local_actors, place), config, spaces))
+        self._exporter = self._hold(open_exporter(config, place))
+        self._exporter.stall_seconds = config.stall_seconds
+        if coordinator.is_first:
+            resources.enter_context(directory.advertising(self._exporter.url))
+        self._launcher = self._hold(Launcher())
+        # First, so that the actors start up while this process imports torch.
+        keys = str(ActorKeys.read(config.keys).directory) if config.keys and local_actors else None
+        learner, port = str(self._server.address.from_this_machine()), config.actor_metrics_port
+        port = port and place.port(port, "actor_metrics_port", math.ceil(config.actors / place.size))
+        options = ActorOptions(learner, keys, config.metrics_host, port)
+        self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
+
+    def run(self, stored: Checkpoint | None, started: float, display: Display | None) -> Run:
+        config, spaces, coordinator, ranks = (
+            self._config,
+            self._spaces,
+            self._coordinator,
+            self._coordinator.ranks,
+        )
+        hardware = self._resources.enter_context(
+            taking_hardware(config, self._local_actors, coordinator.must_stop, coordinator.place, ranks)
+        )
+        state = self._hold(TrainState(config, spaces, hardware, stored, self._stored_blocks))
+        progress = state.progress
+        progress.starts += 1
+        episode_writer = self._begin_directory(state) if coordinator.is_first else None
+        ranks.poll()  # no rank deals seeds before this start is saved
+        self._announce(progress, hardware)
+        actors = ActorServer(
+            self._server, config, spaces, progress.starts, episode_writer, ranks.rank, ranks.size
+        )
+        source = RankBatches(actors, ranks, state.parts.algorithm.demand()) if ranks.size > 1 else actors
+        logs = self._directory if coordinator.is_first else None
+        reporter = self._hold(
+            Reporter(
+                config,
+                progress,
+                actors,
+                self._exporter,
+                display,
+                self._background_ope,
+                logs,
+                self._figures,
+                self._callback,
+            )
+        )
+        reporter.report()
+        self._exporter.is_ready = True
+        steps_before = progress.env_steps
+        failure: RunError | None = None
+        try:
+            with ranks.explaining():
+                learn(
+                    config,
+                    state,
+                    actors,
+                    reporter,
+                    self._saver,
+                    source.next_batch,
+                    lambda: self._must_stop(actors),
+                )
+        except (ActorsLost, Diverged, RankLost) as error:
+            failure = error
+        rate = (progress.env_steps - steps_before) / (time.monotonic() - (actors.first_credit_at or 0.0))
+        status = "failed" if failure else self._status(progress)
+        self._wind_up(status, state, actors, reporter)
+        summary = summarize(status, progress, started, rate)
+        summary |= {name: value for name, value in actors.figures().items() if name in _EVALUATED}
+        if coordinator.is_first:
+            self._directory.end(summary | (self._background_ope.latest if self._background_ope else {}))
+            summary = self._directory.summary()
+            if status == "finished" and not progress.updates:
+                what = "unchanged" if config.init_from else "untrained"
+                log.warning("The run ended before its first update, so its policy is %s. Raise steps.", what)
+        run = Run(self._directory.path, summary)
+        if failure:
+            raise failure
+        if status != "finished" and coordinator.signal:
+            raise Interrupted(coordinator.signal, run)
+        if status == "finished":
+            turn_away(self._server, self._linger_seconds, coordinator.is_signalled)
+        return run
+
+    def _status(self, progress: Progress) -> str:
+        if is_finished(self._config, progress):
+            return "finished"
+        if self._callback and self._callback.wants_stop:
+            return "stopped" if self._callback.error is None else "failed"
+        return "interrupted"
+
+    def _stored_blocks(self, numbers: range, like: Arrays) -> Iterator[Arrays]:
+        return relayed(self._coordinator.ranks, self._directory.replay.read(numbers, like))
+
+    def _begin_directory(self, state: TrainState) -> EpisodeWriter | None:
+        config = self._config
+        require_judgeable(state.policy_snapshot())
+        episode_writer = self._hold(EpisodeWriter(config, state.parts)) if config.record else None
+        self._background_ope = self._hold(BackgroundOPE(self._directory.appraisal))
+        self._saver = Saver(
+            self._directory,
+            config.checkpoint_seconds,
+            state.snapshot,
+            state.archive,
+            self._background_ope.submit,
+        )
+        self._saver.save()  # before any actor has its seeds, so that no later start deals the same ones
+        self._directory.begin(config)
+        return episode_writer
+
+    def _wind_up(self, status: str, state: TrainState, actors: ActorServer, reporter: Reporter) -> None:
+        actors.close_books()
+        reporter.report(last=True)
+        pulse.rest()
+        if status != "finished":  # actors started by hand wait for the learner to come back
+            self._launcher.terminate()
+        if self._saver and state.is_whole:
+            self._saver.save()
+        elif self._saver:
+            self._saver.save_best()
+        if status != "failed":
+            self._coordinator.ranks.poll()  # a launcher may kill all ranks as soon as one has ended
+        if status == "finished":  # only now: had the save failed, the next learner would need the actors
+            self._is_over = True
+            actors.dismiss()
+        self._launcher.close(GRACE_SECONDS)
+        if status == "finished":
+            if self._background_ope:
+                self._background_ope.finish(self._coordinator.is_signalled)
+            reporter.report()
+
+    def _hold(self, resource: Closable) -> Closable:
+        return self._resources.enter_context(closing(resource))
+
+    def _figures(self) -> Figures:
+        return {
+            "run_finished": int(self._is_over),
+            "actor_restarts": self._launcher.restarts,
+            **rank_figures(self._coordinator.place),
+            **(self._saver.figures() if self._saver else {}),
+        }
+
+    def _must_stop(self, actors: ActorServer) -> bool:
+        if self._coordinator.must_stop() or (self._callback and self._callback.wants_stop):
+            return True
+        self._launcher.supervise()
+        if statuses := self._launcher.last_statuses:
+            all_lost = len(self._launcher.final_statuses) == self._local_actors and actors.size == 0
+            if all_lost or (self._config.deterministic and actors.first_credit_at is None):
+                actors.serve(0.0)  # their last words
+                what = "Every actor has stopped" if all_lost else "A deterministic run needs all its actors"
+                raise ActorsLost(
+                    f"{what}: one {describe_exit(statuses[-1])}. The run is saved in {self._directory.path}.",
+                    actors.stats.first_failure,
+                )
+        return False
+
+    def _announce(self, progress: Progress, hardware: Hardware) -> None:
+        config = self._config
+        opening = f"Resuming at step {progress.env_steps:,}" if progress.starts > 1 else "Starting"
+        if config.init_from and progress.starts == 1:
+            opening += f" from the weights of {config.init_from}"
+        place = self._coordinator.place
+        device = hardware.device + (f", {place.size} ranks" if place.size > 1 else "")
+        if self._coordinator.is_first:
+            log.info(
+                "%s: %s on %s (%s), in %s", opening, config.algorithm, config.env, device, config.run_dir
+            )
+        metrics = f", metrics at {self._exporter.url}" if self._exporter.url else ""
+        who = f"Rank {place.rank} is listening" if place.size > 1 else "Listening"
+        log.info("%s on %s%s", who, self._server.address, metrics)
