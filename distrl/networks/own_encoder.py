@@ -1,8 +1,9 @@
 """The user's own `nn.Module` as the encoder."""
 
 import copy
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,12 @@ class OwnEncoder(nn.Module):
         )
         shapes = {name: tuple(tensor.shape[1:]) for name, tensor in self._prepared(trial).items()}
         with blame("encoder", self._name):
-            self.module: Any = kind(shapes, **copy.deepcopy(settings.encoder_args)).eval()
+            self.module: Any = kind(shapes, **copy.deepcopy(settings.encoder_args))
+        for part in self.module.modules():
+            if isinstance(part, nn.RNNBase):
+                _prepare_recurrent(part)
+        with blame("encoder", self._name):
+            self.eval()
         self.has_auxiliary_loss = hasattr(self.module, "auxiliary_loss")
         if (unread := training.keys() - acting.keys()) and not self.has_auxiliary_loss:
             raise InputError(
@@ -52,6 +58,14 @@ class OwnEncoder(nn.Module):
             self.size = self({name: trial[name][:1] for name in acting}).shape[1]  # as a loaded policy acts
             if self.has_auxiliary_loss:
                 self.auxiliary_loss(features, {name: trial[name] for name in training})
+
+    def train(self, mode: bool = True) -> Self:
+        """cuDNN has a backward pass for a recurrent layer only in training mode."""
+        super().train(False)
+        for part in self.modules():
+            if isinstance(part, nn.RNNBase):
+                part.training = True
+        return self
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         prepared = self._prepared({name: inputs[name] for name in self._acting_names if name in inputs})
@@ -84,6 +98,21 @@ class OwnEncoder(nn.Module):
                 f"of {rows} returned {found}."
             )
         return result.float()
+
+
+def _prepare_recurrent(layer: nn.RNNBase) -> None:
+    """Without dropout, it computes the same in training mode.
+
+    On a GPU torch would also move its weights into a buffer for cuDNN, out of the vector that the optimiser
+    changes and the graphs read. Instead cuDNN gets a copy in each call, which torch warns of.
+    """
+    layer.dropout = 0.0
+    layer.flatten_parameters = _leave_in_place  # type: ignore[method-assign]
+    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+
+
+def _leave_in_place() -> None:
+    pass
 
 
 def _zeros(columns: Columns) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from builders import model_and_collector, resolve
 from commands import rows
 
@@ -39,6 +40,27 @@ def test_its_traced_update_equals_the_eager_one():
         model.update(batch)
     assert traced._learning._trainer.step.form == "traced"
     np.testing.assert_equal(*(section("weights", model.snapshot().learning) for model in (traced, eager)))
+
+
+on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize(
+    ("mode", "device"), [("eager", "cpu"), ("traced", "cpu"), pytest.param("traced", "cuda", marks=on_gpu)]
+)
+def test_recurrent_layers_train_as_cudnn_needs_and_still_compute_what_the_actors_do(mode, device):
+    keys = "env=CartPole-v1", "network.encoder=toy_networks:Recurrent", "normalize_observations=false"
+    small = "envs_per_actor=4", "ppo.rollout_length=16", "ppo.epochs=2", "ppo.learning_rate=0.02"
+    state, rollout = model_and_collector(*keys, *small, mode=mode, device=device)
+    first = state.parameters.weights.named()
+    for _ in range(3):
+        rollout.load(state.parameters)
+        assert abs(float(state.update(rollout.collect())["behavior_kl"])) < 1e-6
+    name = "policy.encoder.module.gru.weight_hh_l1"
+    assert (state.parameters.weights.named()[name] != first[name]).any()
+    for is_training in (True, False):
+        module = state._learning._network.train(is_training).policy.encoder.module
+        assert (module.gru.training, module.lstm.training, module.dropout.training) == (True, True, False)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,27 @@ class Untidy(nn.Module):
         return (self.predict(features) - inputs["next"]).square().mean(1)
 
 
+class _RelocatingGRU(nn.GRU):
+    def flatten_parameters(self):
+        """Moves the weights to other memory, as torch does for cuDNN."""
+        for weight in self._flat_weights:
+            weight.data = weight.data.clone()
+
+
+class Recurrent(nn.Module):
+    views: ClassVar = {"obs": "-2:0"}
+
+    def __init__(self, shapes):
+        super().__init__()
+        self.gru = _RelocatingGRU(shapes["obs"][1], 8, 2, batch_first=True, dropout=0.5)
+        self.lstm = nn.LSTM(8, 8, 2, batch_first=True, dropout=0.5)
+        self.dropout = nn.Dropout(0.5)
+
+    def forward(self, inputs):
+        self.gru.flatten_parameters()
+        return self.dropout(self.lstm(self.gru(inputs["obs"])[0])[0][:, -1])
+
+
 class Broken(nn.Module):
     def __init__(self, shapes, fault="raise"):
         super().__init__()
