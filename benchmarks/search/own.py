@@ -36,7 +36,7 @@ def main(seed: int, hidden: list[int], search: str) -> None:
     request = Request(from_command_line([f"{key}={value}" for key, value in keys.items()]))
     rollout = Rollout(request.new_run, request.spaces, seed, Stopwatch(*ACTOR_PHASES))
     rollout.load(parameters(seed, hidden))
-    network = rollout._acting._policy = Timed(rollout._acting._policy)
+    network = rollout._acting.network.start = Timed(rollout._acting.network.start)
     report(lambda: rollout.collect().steps, network)
 
 

@@ -1,12 +1,28 @@
 """The device that an actor's policy runs on."""
 
+from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
+from distrl.core.spaces import Spaces
+from distrl.networks.shapes import dense_weights
+
+# Weights times rows. One core takes about half a millisecond for so many, which is several trips to a GPU.
+_LEAST_GPU_PRODUCTS = 1 << 24
 
 
-def acting_device(config: Config) -> str:
-    """An actor's. One that computes in NumPy, or on the CPU, need not import torch for this."""
-    if config.actor_device == "cpu" or config.network.encoder == "none":
+def acting_device(config: Config, spaces: Spaces) -> str:
+    """An actor's. One that stays on the CPU need not import torch for this."""
+    if config.actor_device == "cpu" or (config.actor_device == "auto" and not _gpu_pays(config, spaces)):
         return "cpu"
     from distrl.compute.device import choose_device
 
     return choose_device(config.actor_device, "actor_device")
+
+
+def _gpu_pays(config: Config, spaces: Spaces) -> bool:
+    if config.deterministic:  # a run that must repeat cannot depend on the machine
+        return False
+    if config.network.encoder != "none":
+        return True
+    inputs = AgentSpec(config, spaces, 1).views.inputs.acting
+    rows = config.envs_per_actor * spaces.slots_per_env
+    return rows * dense_weights(config.network, inputs, spaces.layout.size) >= _LEAST_GPU_PRODUCTS

@@ -34,7 +34,7 @@ class Rollout:
         self, config: Config, spaces: Spaces, first_seed: int, stopwatch: Stopwatch, place: float = 0.0
     ) -> None:
         self._name = config.env
-        self._parts = parts = AgentSpec(config, spaces, acting_device=acting_device(config))
+        self._parts = parts = AgentSpec(config, spaces, acting_device=acting_device(config, spaces))
         self._buffer = RolloutBuffer(parts.fragment_spec)
         self._window = Window(parts.views, parts.connectors, parts.slots)
         self._remembers = parts.remembers(self._window)

@@ -27,9 +27,12 @@ _FLAG = Column((), "bool")
 
 class AgentSpec:
     def __init__(
-        self, config: Config, spaces: Spaces, slots: int | None = None, acting_device: str = "cpu"
+        self, config: Config, spaces: Spaces, slots: int | None = None, acting_device: str | None = None
     ) -> None:
-        """`slots` is how many environments or agents act at once; by default, an actor's."""
+        """`slots` is how many environments or agents act at once; by default, an actor's.
+
+        An actor names its `acting_device`. Any other policy acts on the CPU, in float32.
+        """
         self._config, self.spaces = config, spaces
         actor_slots = config.envs_per_actor * spaces.slots_per_env
         self.slots = slots or actor_slots
@@ -68,7 +71,9 @@ class AgentSpec:
             env_args=config.env_args,
             is_game=spaces.is_game,
             symmetries=spaces.symmetries if is_plain else (),
-            acting_device=acting_device,
+            acting_device=acting_device or "cpu",
+            acting_precision=config.precision if acting_device else "float32",
+            acting_mode="eager" if config.compile == "eager" else "traced",
         )
         self.algorithm = kind(settings, task)
 

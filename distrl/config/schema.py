@@ -159,8 +159,8 @@ class Config(Settings):
     device: str = "auto"
     """The learner's: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if present, else the CPU."""
     actor_device: str = "cpu"
-    """The same for actors whose network has an encoder; others compute in NumPy. Each actor sends all of its
-    environments' observations to the device as one batch, so use few actors with many environments.
+    """The same for [the actors' network](networks.md#acting-on-a-gpu). `auto` takes a GPU only for an
+    encoder, or for a large network and batch.
     """
     learner_threads: Annotated[Count, Field(le=256)] | None = None
     """Threads of the learner's torch.

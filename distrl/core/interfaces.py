@@ -156,6 +156,8 @@ class Task:
     is_game: bool = False
     symmetries: Sequence[Symmetry] = ()  # of the one input
     acting_device: str = "cpu"
+    acting_precision: Precision = "float32"
+    acting_mode: CompileMode = "traced"  # on a GPU that is a CUDA graph, with no compiler to wait for
 
 
 @dataclass(frozen=True)

@@ -5,33 +5,14 @@ starts a second sooner and is much smaller.
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 
-from distrl.core.interfaces import Task
 from distrl.core.specs import Array, Arrays
 from distrl.core.views import Inputs
+from distrl.networks.forward import Forward, Result
 from distrl.networks.settings import NORM_EPSILON, NetworkSettings
 from distrl.networks.shapes import LAST_ACTION, encoded_columns
-
-
-class Forward(Protocol):
-    def load(self, weights: Arrays, name: str) -> None:
-        """Copy the weights of the `Tower` that its parent module calls `name`."""
-
-    def __call__(self, inputs: Arrays, state: Array | None) -> tuple[Array, Array | None]:
-        """One step: the outputs [env, output], and the memory's next state if there is one."""
-
-
-def acting_tower(task: Task, outputs: int, inputs: Inputs | None = None, layer_norm: bool = False) -> Forward:
-    """`inputs` are by default the task's."""
-    inputs, settings = inputs or task.inputs, task.network
-    if settings.encoder == "none":
-        return NumpyTower(inputs, settings, layer_norm)
-    from distrl.networks.tower import ActingTower
-
-    return ActingTower(inputs, outputs, settings, layer_norm, task.acting_device)
 
 
 def _sigmoid(x: Array) -> Array:
@@ -53,7 +34,7 @@ _ACTIVATIONS_IN_PLACE: dict[str, Callable[[Array], object]] = {
 }
 
 
-class NumpyTower:
+class NumpyTower(Forward):
     def __init__(self, inputs: Inputs, settings: NetworkSettings, layer_norm: bool = False) -> None:
         columns = encoded_columns(inputs.acting)
         self._scales = {name: np.float32(column.scale) for name, column in columns.items()}
@@ -65,7 +46,8 @@ class NumpyTower:
         self._activate = _ACTIVATIONS_IN_PLACE[settings.activation]
         self._layers: list[tuple[Array, Array]] = []
 
-    def load(self, weights: Arrays, name: str) -> None:
+    def load(self, weights: Arrays, *names: str) -> None:
+        (name,) = names
         layers = (f"{name}.layers.{index}" for index in range(self._depth))
         self._layers = [(weights[f"{at}.weight"].T.copy(), weights[f"{at}.bias"].copy()) for at in layers]
         norms = (f"{name}.norms.{index}" for index in range(self._norm_count))
@@ -74,7 +56,7 @@ class NumpyTower:
             both = [weights[f"{name}.memory.{part}.weight"].T for part in ("input", "recurrent")]
             self._gates = np.concatenate(both), weights[f"{name}.memory.input.bias"].copy()
 
-    def __call__(self, inputs: Arrays, state: Array | None) -> tuple[Array, Array | None]:
+    def __call__(self, inputs: Arrays, state: Array | None) -> Result:
         features = inputs[self._first] if self._is_one_vector else self._flat(inputs)
         if state is not None:
             output, cell = self._recall(features, inputs[LAST_ACTION], state)

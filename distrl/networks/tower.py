@@ -2,17 +2,16 @@
 
 import itertools
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.core.specs import Array, Arrays
+from distrl.core.specs import Arrays
 from distrl.core.views import Inputs
-from distrl.networks.encoders import Tensors, build_encoder
+from distrl.networks.encoders import Joined, Tensors, build_encoder
 from distrl.networks.memory import LSTM
 from distrl.networks.mlp import MLP
 from distrl.networks.settings import NetworkSettings
-from distrl.networks.shapes import CONTINUES, LAST_ACTION
+from distrl.networks.shapes import CONTINUES, LAST_ACTION, encoded_columns
 
 
 class Tower(MLP):
@@ -30,6 +29,7 @@ class Tower(MLP):
             (encoder.size + settings.memory, *settings.hidden, outputs), settings, output_gain, layer_norm
         )
         self.encoder = encoder
+        self.input_names = [*encoded_columns(inputs.acting), *([LAST_ACTION] if settings.memory else [])]
         self.memory = (
             LSTM(encoder.size + inputs.acting[LAST_ACTION].size, settings) if settings.memory else None
         )
@@ -49,42 +49,40 @@ class Tower(MLP):
         return self(features), state
 
 
-class ActingTower:
-    """A `Tower` on NumPy arrays, one step at a time."""
+def frozen_tower(
+    inputs: Inputs,
+    outputs: int,
+    settings: NetworkSettings,
+    layer_norm: bool = False,
+    dtype: torch.dtype = torch.float32,
+) -> Tower:
+    """For `load_tower` to fill. Its image encoders keep their weights in the form that they compute with."""
+    with torch.random.fork_rng(devices=[]):  # an orthogonal start takes long, and loading replaces it
+        quick = settings.model_copy(update={"initializer": "variance_scaling"})
+        tower = Tower(inputs, outputs, quick, 1.0, dtype, layer_norm).requires_grad_(False)
+    for encoder in tower.encoder.images if isinstance(tower.encoder, Joined) else ():
+        _, *others = encoder.parameters()  # the first is scaled before it is rounded
+        for tensor in others:
+            layout = torch.channels_last if tensor.dim() == 4 else torch.preserve_format
+            tensor.data = tensor.to(dtype, memory_format=layout)
+    return tower
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        outputs: int,
-        settings: NetworkSettings,
-        layer_norm: bool = False,
-        device: str = "cpu",
-    ) -> None:
-        with torch.random.fork_rng(devices=[]):  # an orthogonal start takes long, and `load` replaces it
-            quick = settings.model_copy(update={"initializer": "variance_scaling"})
-            self.module = Tower(inputs, outputs, quick, 1.0, layer_norm=layer_norm).requires_grad_(False)
-        self.module.to(device)
-        self._device = device
 
-    def load(self, weights: Arrays, name: str) -> None:
-        for key, tensor in itertools.chain(self.module.named_parameters(), self.module.named_buffers()):
-            if f"{name}.{key}" in weights:
-                tensor.copy_(torch.tensor(weights[f"{name}.{key}"]))
+def tower_tensors(tower: Tower, name: str, weights: Arrays) -> dict[str, Tensor]:
+    """Those that `weights` have values for, by their keys there."""
+    tensors = itertools.chain(tower.named_parameters(name), tower.named_buffers(name))
+    return {key: tensor.detach() for key, tensor in tensors if key in weights}
 
-    @torch.no_grad()
-    def __call__(self, inputs: Arrays, state: Array | None) -> tuple[Array, Array | None]:
-        tensors = {name: self._tensor(array) for name, array in inputs.items()}
-        output, after = self.module.step(tensors, None if state is None else self._tensor(state))
-        return output.cpu().numpy(), None if after is None else after.cpu().numpy()
 
-    def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(np.require(array, requirements=["C", "A", "W"])).to(self._device)
+def load_tower(tower: Tower, weights: Arrays, name: str) -> None:
+    for key, tensor in tower_tensors(tower, name, weights).items():
+        tensor.copy_(torch.tensor(weights[key]))
 
 
 def loaded_policy(
     weights: Arrays, inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
 ) -> Tower:
-    """The stream that `weights` call `policy`, frozen."""
-    stream = ActingTower(inputs, outputs, settings, layer_norm)
-    stream.load(weights, "policy")
-    return stream.module
+    """The tower that `weights` call `policy`, frozen."""
+    tower = frozen_tower(inputs, outputs, settings, layer_norm)
+    load_tower(tower, weights, "policy")
+    return tower

@@ -13,8 +13,8 @@ from distrl.exploration.search.walks import Leaves
 class Searcher:
     """A `Search` over states that are Python objects: `look(state)` gives a leaf, `step` the next state."""
 
-    def __init__(self, look, step, states, actions, gamma=1.0, is_bounded=False, **settings):
-        self.search = Search(SearchSettings(**settings), len(states), actions, gamma, is_bounded)
+    def __init__(self, look, step, states, actions, gamma=1.0, is_bounded=False, parts=1, **settings):
+        self.search = Search(SearchSettings(**settings), len(states), actions, gamma, is_bounded, parts)
         self.look, self.step, self.roots, self.states = look, step, states, {}
 
     def run(self, rng=None, is_random=False):
@@ -28,7 +28,7 @@ class Searcher:
     def grow(self, sources, actions, targets):
         for source, action, target in zip(sources.tolist(), actions.tolist(), targets.tolist(), strict=True):
             self.states[target] = self.step(self.states[source], action)
-        return self.leaves([self.states[target] for target in targets.tolist()])
+        return lambda: self.leaves([self.states[target] for target in targets.tolist()])
 
     def leaves(self, states):
         columns = zip(*map(self.look, states), strict=True)
@@ -82,6 +82,21 @@ def test_gumbel_search_chooses_and_improves_as_a_naive_one_does(
         best, improved = NaiveSearch(game, gamma, is_bounded, 0.1).gumbel(simulations, 16)
         assert found.best[index] == best
         np.testing.assert_allclose(found.policy[index], dense(improved, actions), atol=1e-5)
+
+
+@pytest.mark.parametrize("search", ["puct", "gumbel"])
+def test_trees_searched_in_halves_that_take_turns_end_as_they_do_together(search):
+    games, events = [RandomGame(seed, 50, 2) for seed in range(7)], []
+    whole, halved = (of_games(games, search=search, simulations=20, parts=parts) for parts in (1, 2))
+
+    def noted(*moves, grow=halved.grow):
+        events.append("start")
+        wait = grow(*moves)
+        return lambda: events.append("wait") or wait()
+
+    halved.grow = noted
+    np.testing.assert_equal(*(tuple(one.run(np.random.default_rng(0))) for one in (whole, halved)))
+    assert events[:6] == ["start", "start", "wait", "start", "wait", "start"]
 
 
 def test_halving_shares_out_200_simulations_as_in_the_gumbel_paper():

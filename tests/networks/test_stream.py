@@ -6,12 +6,13 @@ from torch import nn
 from distrl.core.specs import Column
 from distrl.core.views import Inputs
 from distrl.networks.convolutions import ImageEncoder
+from distrl.networks.cpu_tower import CpuTower
 from distrl.networks.initializers import initialized
 from distrl.networks.memory import LSTM
 from distrl.networks.numpy_tower import NumpyTower
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import smallest_side
-from distrl.networks.tower import ActingTower, Tower
+from distrl.networks.tower import Tower, frozen_tower
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,7 @@ def test_the_network_in_numpy_equals_the_one_in_torch(hidden, activation, memory
     weights = {f"net.{name}": rng.normal(0, 0.5, value.shape).astype(np.float32) for name, value in named}
     given = {name: rng.integers(3, size=(7, *one.shape)).astype(one.dtype) for name, one in columns.items()}
     state, results = rng.normal(size=(7, 6)).astype(np.float32) if memory else None, []
-    for stream in (NumpyTower(inputs, settings), ActingTower(inputs, 2, settings)):
+    for stream in (NumpyTower(inputs, settings), CpuTower(frozen_tower(inputs, 2, settings))):
         stream.load(weights, "net")
         results.append(np.hstack([part for part in stream(given, state) if part is not None]))
     np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-5)

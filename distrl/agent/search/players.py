@@ -80,10 +80,10 @@ def rollout_player(game: Game, most_games: int, simulations: int, rng: np.random
         logits = np.asarray(1e-3 * rng.random(legal.shape), np.float32)  # settles ties
         return Leaves(logits, legal, simulator.play_out(places, rng) * side, reward, side)
 
-    def grow(sources: Array, actions: Array, targets: Array) -> Leaves:
+    def grow(sources: Array, actions: Array, targets: Array) -> Callable[[], Leaves]:
         _, legal, reward, side = simulator.step(sources, actions, targets)
         assert legal is not None
-        return judged(targets, legal, reward, side)
+        return lambda: judged(targets, legal, reward, side)
 
     def play(games: Sequence[Game]) -> Array:
         with simulator.begin(games, places := search.roots(len(games))) as side:

@@ -1,5 +1,7 @@
 """AlphaZero's acting half: the network, alone or as the judge of a search."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from distrl.algorithms.alphazero.layout import SO_FAR, SO_FAR_CLIP, critic_inputs, is_bounded
@@ -9,35 +11,39 @@ from distrl.core.interfaces import Task
 from distrl.core.search import JointActions, Planner, Simulator
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.exploration.distributions import JointChoices
-from distrl.networks.numpy_tower import acting_tower
+from distrl.networks.acting import acting_tower
+from distrl.networks.forward import TowerShape
 
 
 class AlphaZeroActing:
     def __init__(self, settings: AlphaZeroSettings, task: Task, rng: np.random.Generator) -> None:
         self.settings, self.task, self.rng = settings, task, rng
         self.actions, self._is_bounded = JointActions(task.actions), is_bounded(settings, task)
-        self._policy = acting_tower(task, self.actions.count + task.network.shared)
-        self._critic = None if task.network.shared else acting_tower(task, 1, critic_inputs(task))
+        critic = None if task.network.shared else TowerShape(critic_inputs(task), 1)
+        self.network = acting_tower(task, self.actions.count + task.network.shared, critic)
+        self._names = ("policy", "critic") if critic else ("policy",)
+        self._policy = self.network.without_critic()
 
     def load(self, weights: Arrays) -> None:
-        self._policy.load(weights, "policy")
-        if self._critic:
-            self._critic.load(weights, "critic")
+        self.network.load(weights, *self._names)
         self._value_mean, self._value_std = weights["value_moments"].astype(float)
         self._so_far_mean, self._so_far_scale = weights["so_far_scaling"].astype(float)
         self.temperature, self.threshold = float(weights["temperature"]), float(weights["ranked_threshold"])
         self.is_priming = bool(weights["priming"])
 
-    def judge(self, inputs: Arrays, so_far: Array | None) -> tuple[Array, Array]:
-        """Logits [row, action or more], and values [row] for the side to move."""
-        logits = values = self._policy(inputs, None)[0]
-        if self._critic:
-            if so_far is not None:
-                scaled = ((so_far - self._so_far_mean) * self._so_far_scale).clip(-SO_FAR_CLIP, SO_FAR_CLIP)
-                inputs = inputs | {SO_FAR: scaled.astype(np.float32)}
-            values = self._critic(inputs, None)[0]
-        value = values[:, -1].astype(float)
-        return logits, np.tanh(value) if self._is_bounded else value * self._value_std + self._value_mean
+    def judge(self, inputs: Arrays, so_far: Array | None) -> Callable[[], tuple[Array, Array]]:
+        """The function waits for logits [row, action or more], and values [row] for the side to move."""
+        if so_far is not None and not self.task.network.shared:
+            scaled = ((so_far - self._so_far_mean) * self._so_far_scale).clip(-SO_FAR_CLIP, SO_FAR_CLIP)
+            inputs = inputs | {SO_FAR: scaled.astype(np.float32)}
+        wait = self.network.start(inputs, None)
+
+        def judged() -> tuple[Array, Array]:
+            output, _ = wait()
+            value = output[:, -1].astype(float)
+            return output, np.tanh(value) if self._is_bounded else value * self._value_std + self._value_mean
+
+        return judged
 
     def explore(self, inputs: Arrays) -> Arrays:
         return self._choose(inputs, is_noisy=True)

@@ -1,6 +1,6 @@
 """One move in each of many episodes: a search with the network as its judge, and the choice from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from distrl.exploration.search.walks import Leaves
 if TYPE_CHECKING:
     from distrl.algorithms.alphazero.acting import AlphaZeroActing
 
+_LEAST_HALVED = 128  # trees; walking through half as many takes less time than another trip to a GPU
+
 
 class AlphaZeroPlanner:
     def __init__(self, acting: "AlphaZeroActing", simulator: Simulator, envs: int, simulations: int) -> None:
@@ -23,7 +25,8 @@ class AlphaZeroPlanner:
         self._settings = settings = acting.settings.model_copy(update={"simulations": simulations})
         gamma = task.signals["env"].gamma
         assert gamma is not None
-        self._search = Search(settings, envs, self._actions.count, gamma, is_bounded(settings, task))
+        parts = 2 if acting.network.is_asynchronous and envs >= _LEAST_HALVED else 1
+        self._search = Search(settings, envs, self._actions.count, gamma, is_bounded(settings, task), parts)
         simulator.reserve(self._search.places)
         self._is_game = task.is_game
         self._so_far = np.zeros((self._search.places, 2))
@@ -60,7 +63,7 @@ class AlphaZeroPlanner:
     ) -> tuple[SearchOutput, Array]:
         count, simulator = len(envs), self._simulator
         if inputs.keys() - {MASK}:
-            logits, value = self._acting.judge(inputs, None if self._is_game else so_far)
+            logits, value = self._acting.judge(inputs, None if self._is_game else so_far)()
         else:
             logits, value = np.zeros(legal.shape, np.float32), np.full(count, np.nan)
         places = self._search.roots(count)
@@ -70,12 +73,17 @@ class AlphaZeroPlanner:
             rng = self._acting.rng if explores else None
             return self._search.run(roots, self._grow, lambda: simulator.is_random, rng), side
 
-    def _grow(self, sources: Array, actions: Array, targets: Array) -> Leaves:
+    def _grow(self, sources: Array, actions: Array, targets: Array) -> Callable[[], Leaves]:
         obs, mask, reward, side = self._simulator.step(sources, self._actions.split(actions), targets)
         so_far = None
         if not self._is_game:
             so_far = self._so_far[targets] = self._so_far[sources] + np.stack([np.ones(len(side)), reward], 1)
             if ranked := self._settings.ranked_rewards:
                 reward = expected_rank(so_far[:, 1], self._acting.threshold, ranked.best_return) * (side == 0)
-        logits, value = self._acting.judge(obs if mask is None else obs | {MASK: mask}, so_far)
-        return Leaves(logits, self._actions.legal(mask, len(side)), value, reward, side)
+        wait = self._acting.judge(obs if mask is None else obs | {MASK: mask}, so_far)
+
+        def leaves() -> Leaves:
+            logits, value = wait()
+            return Leaves(logits, self._actions.legal(mask, len(side)), value, reward, side)
+
+        return leaves

@@ -8,7 +8,7 @@ from distrl.core.interfaces import Task
 from distrl.core.specs import Array, Arrays
 from distrl.exploration.distributions import Values
 from distrl.exploration.noise import ornstein_uhlenbeck, ornstein_uhlenbeck_law
-from distrl.networks.numpy_tower import acting_tower
+from distrl.networks.acting import acting_tower
 
 NOISE = "state/noise"  # less its first value, since a view is zero when an episode starts
 LEAST_LOG_STD, MOST_LOG_STD = -5.0, 2.0

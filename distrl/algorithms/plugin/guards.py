@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="type-abstract"
 
+import logging
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning
+from distrl.algorithms.plugin.network import Network
 from distrl.compute.device import seeded
 from distrl.core.distribution import Retraced
 from distrl.core.errors import InputError
@@ -22,6 +24,8 @@ from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import MASK, Array, Arrays, Column, Columns
 from distrl.core.views import View
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -54,7 +58,7 @@ class GuardedAlgorithm:
 
     def __init__(self, settings: Any, task: Task) -> None:
         self._own = _call(self.name, Algorithm, self.kind, settings, task)
-        self._columns = self.columns(settings, task.actions, task.network)
+        self._task, self._columns = task, self.columns(settings, task.actions, task.network)
 
     @classmethod
     def defaults(cls, spaces: Spaces, has_images: bool) -> dict[str, Any]:
@@ -100,12 +104,28 @@ class GuardedAlgorithm:
     def acting(self, rng: np.random.Generator, place: float = 0.0) -> "GuardedActing":
         with seeded(0, torch.device("cpu")):  # loading a policy leaves the caller's generator alone
             own = _call(self.name, Acting, self._own.acting, rng, place)
+        if self._task.acting_device != "cpu":
+            self._move_networks(own)
         return GuardedActing(self.name, own, self._columns)
 
     def learning(self, seed: int, sight: Sight, hardware: Hardware) -> "GuardedLearning":
         with seeded(seed, torch.device(hardware.device)):
             own = _call(self.name, Learning, self._own.learning, seed, sight, hardware)
         return GuardedLearning(self.name, own, self.metrics)
+
+    def _move_networks(self, acting: Acting) -> None:
+        """Any other module is the acting half's to move, as are the inputs for it."""
+        modules = [one for one in vars(acting).values() if isinstance(one, torch.nn.Module)]
+        parts = torch.nn.ModuleList(modules)
+        for part in parts.modules():
+            if isinstance(part, Network) and next(part.parameters()).is_cpu:
+                part.act_on(torch.device(self._task.acting_device), self._task.acting_mode)
+        if all(one.is_cpu for one in parts.parameters()):
+            log.warning(
+                "algorithm '%s' acts on the CPU in spite of actor_device. Build its policy from "
+                "plugin.Network, or move it to task.acting_device.",
+                self.name,
+            )
 
 
 class ExportableAlgorithm(GuardedAlgorithm):

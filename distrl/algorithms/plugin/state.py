@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from distrl.compute.transfer import Uploader
 from distrl.core.errors import InputError
 from distrl.core.specs import Arrays
 
@@ -28,8 +29,10 @@ def load_module(module: nn.Module, arrays: Arrays) -> None:
                 f"'{name}' is {given} in the weights, but {own} in this {type(module).__name__}. Both halves "
                 "must build the same network, and stored weights need the code and config that made them."
             )
-    for name, tensor in tensors.items():
-        tensor.copy_(torch.tensor(arrays[name]))
+    for device in {tensor.device for tensor in tensors.values()}:
+        there = {name: arrays[name] for name, tensor in tensors.items() if tensor.device == device}
+        for name, uploaded in Uploader(device).arrays(there).items():
+            tensors[name].copy_(uploaded)
 
 
 def part_state(part: Part) -> Arrays:

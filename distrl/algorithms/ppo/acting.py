@@ -6,7 +6,8 @@ from distrl.core.distribution import Retraced
 from distrl.core.interfaces import Task
 from distrl.core.specs import MASK, UNMASKED, Array, Arrays
 from distrl.exploration.sampling import Sampler
-from distrl.networks.numpy_tower import acting_tower
+from distrl.networks.acting import acting_tower
+from distrl.networks.forward import TowerShape
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import MEMORY
 
@@ -25,16 +26,16 @@ def remembering_towers(network: NetworkSettings) -> int:
 
 class PPOActing:
     def __init__(self, task: Task, rng: np.random.Generator) -> None:
-        self._towers = {"policy": acting_tower(task, policy_outputs(task))}
-        if remembering_towers(task.network) == 2:
-            self._towers["critic"] = acting_tower(task, len(task.signals))
+        self._outputs = policy_outputs(task)
+        critic = TowerShape(task.inputs, len(task.signals)) if remembering_towers(task.network) == 2 else None
+        self._network = acting_tower(task, self._outputs, critic)
+        self._names = ("policy", "critic") if critic else ("policy",)
         self._sample = Sampler(task.actions)
         self._rng = rng
         self._guesses_mask, self._action_outputs = task.guesses_mask, task.actions.size
 
     def load(self, weights: Arrays) -> None:
-        for name, stream in self._towers.items():
-            stream.load(weights, name)
+        self._network.load(weights, *self._names)
         if "distribution.log_std" in weights:
             self._sample.set_spread(weights["distribution.log_std"])
 
@@ -54,15 +55,10 @@ class PPOActing:
         return chosen
 
     def _forward(self, inputs: Arrays) -> tuple[Array, Arrays]:
+        output, state = self._network(inputs, inputs.get(MEMORY))
         chosen = {}
-        if MEMORY in inputs:
-            states = np.hsplit(inputs[MEMORY], len(self._towers))
-            results = [
-                stream(inputs, state) for stream, state in zip(self._towers.values(), states, strict=True)
-            ]
-            output, chosen["memory"] = results[0][0], np.hstack([s for _, s in results if s is not None])
-        else:
-            output, _ = self._towers["policy"](inputs, None)
+        if state is not None:
+            output, chosen["memory"] = output[:, : self._outputs], state
         if self._guesses_mask:
             output = self._with_guess(output, inputs.get(UNMASKED))
         return output, chosen

@@ -13,7 +13,8 @@ from distrl.exploration.search.halving import halving_table
 from distrl.exploration.search.settings import SearchSettings
 from distrl.exploration.search.walks import Leaves, Rule
 
-Grow = Callable[[Array, Array, Array], Leaves]  # from sources, actions and targets, each [row]
+# Takes sources, actions and targets, each [row], and returns a function that waits for the leaves.
+Grow = Callable[[Array, Array, Array], Callable[[], Leaves]]
 
 
 class SearchOutput(NamedTuple):
@@ -24,9 +25,18 @@ class SearchOutput(NamedTuple):
 
 class Search:
     def __init__(
-        self, settings: SearchSettings, trees: int, actions: int, gamma: float, is_bounded: bool
+        self,
+        settings: SearchSettings,
+        trees: int,
+        actions: int,
+        gamma: float,
+        is_bounded: bool,
+        parts: int = 1,
     ) -> None:
-        """`is_bounded` says that all values lie in [-1, 1]."""
+        """`is_bounded` says that all values lie in [-1, 1].
+
+        With several `parts`, the trees of one are walked while the leaves of the others are judged.
+        """
         self._settings, self._actions = settings, actions
         is_gumbel = settings.search == "gumbel"
         weight = float(settings.gumbel_scale if is_gumbel else settings.puct_weight)
@@ -38,7 +48,7 @@ class Search:
         self._halving = np.ascontiguousarray(halving_table(considered, settings.simulations).T)
         self._kept = 1 + settings.simulations * settings.reuse_subtree
         self._forest = BatchedTree.of(trees, self._kept + settings.simulations, actions)
-        self._steps = np.zeros((3, trees), np.int64)
+        self._steps = np.zeros((parts, 3, -(-trees // parts)), np.int64)
         self._is_rerooted = False
         self.places = self._forest.places.size
 
@@ -50,18 +60,24 @@ class Search:
         self, roots: Leaves, grow: Grow, is_random: Callable[[], bool], rng: np.random.Generator | None
     ) -> SearchOutput:
         """One tree for each root: a new one, unless `reroot` came just before. `rng` adds the noise."""
-        count, steps, rule = len(roots.side), self._steps, self._exploring if rng else self._exploiting
+        count, rule = len(roots.side), self._exploring if rng else self._exploiting
         if not self._is_rerooted:
             self._forest.trees["used"] = 0
         self._is_rerooted = False
         self._make_room(roots)
         walks.plant(self._forest, rule, roots, self._noise(count, rng), self._settings.dirichlet_share)
+        size = -(-count // len(self._steps))
+        parts = [(at * size, min((at + 1) * size, count), steps) for at, steps in enumerate(self._steps)]
+        growing: dict[int, tuple[Array, Callable[[], Leaves]]] = {}  # by part
         for halving in self._halving:
-            if rows := walks.descend(self._forest, rule, count, halving, is_random(), steps):
-                targets = steps[2, :rows]
-                leaves = grow(steps[0, :rows], steps[1, :rows], targets)
-                self._make_room(leaves)
-                walks.expand(self._forest, rule, targets, leaves)
+            for part, (start, stop, steps) in enumerate(parts):
+                if part in growing:
+                    self._expand(rule, *growing.pop(part))
+                if rows := walks.descend(self._forest, rule, start, stop, halving, is_random(), steps):
+                    targets = steps[2, :rows]
+                    growing[part] = targets, grow(steps[0, :rows], steps[1, :rows], targets)
+        for targets, wait in growing.values():
+            self._expand(rule, targets, wait)
         found = SearchOutput(
             np.zeros((count, self._actions), np.float32), np.zeros(count, np.int64), np.zeros(count)
         )
@@ -79,6 +95,10 @@ class Search:
         if self._settings.reuse_subtree:
             walks.reroot(self._forest, places, self._kept)
             self._is_rerooted = True
+
+    def _expand(self, rule: Rule, targets: Array, wait: Callable[[], Leaves]) -> None:
+        self._make_room(leaves := wait())
+        walks.expand(self._forest, rule, targets, leaves)
 
     def _noise(self, count: int, rng: np.random.Generator | None) -> Array:
         shape = count, self._forest.width

@@ -195,16 +195,16 @@ def plant(forest: BatchedTree, rule: Rule, roots: Leaves, noise: Array, share: f
 
 @kernel
 def descend(
-    forest: BatchedTree, rule: Rule, count: int, halving: Array, is_random: bool, steps: Array
+    forest: BatchedTree, rule: Rule, start: int, stop: int, halving: Array, is_random: bool, steps: Array
 ) -> int:
-    """One simulation in each of `count` trees. `halving` is this simulation's column of the table.
+    """One simulation in each tree from `start` to `stop`. `halving` is its column of the table.
 
     Fills `steps` [3, row] with the source, action and target of those that need a new state, and returns
     their number. The others met the end of the game, and are backed up already.
     """
     trees, places, options, nodes, edges = forest
     work, rows = np.empty((3, edges.shape[1])), 0
-    for index in range(count):
+    for index in range(start, stop):
         tree, place = trees[index], places[index, 0]
         unit = _unit(tree, rule)
         while nodes[place].side:
