@@ -37,12 +37,13 @@ def suited_defaults(asked: Config, probe: Probe, stored: Config | None) -> Tree:
     encoder = asked.network.encoder if is_chosen else stored.network.encoder if stored else None
     columns = {} if encoder == "none" else build_connectors(plain, spaces, 1, keep_images=True).columns
     encoder = encoder or _fitting_encoder(columns)
-    has_images = encoder != "none" and any(column.kind == "image" for column in columns.values())
+    board = {"board_shape": probe.board_shape} if encoder == "board" else {}
+    has_images = bool(board) or (encoder != "none" and any(one.kind == "image" for one in columns.values()))
     parts = spaces.named_parts(without_mask=mask == "observation").values()
     usual = {
         MASK: mask,
         "normalize_observations": not all(part.choices for part in parts),
-        "network": {"encoder": encoder, **(_IMAGE_NETWORK if has_images else {})},
+        "network": {"encoder": encoder, **board, **(_IMAGE_NETWORK if has_images else {})},
     }
     return merged(usual, ALGORITHMS[asked.algorithm].defaults(spaces, has_images))
 

@@ -62,7 +62,9 @@ class AgentSpec:
         require_fit(config.network, self.views.inputs)
         if kind.searches:
             require_searchable(config, spaces, self.views, (self.connectors, self.action_connectors))
-        is_plain = self.connectors.names == ["preprocess"] and not (config.views or config.action_connectors)
+        names, is_edited = self.connectors.names, bool(config.views or config.action_connectors)
+        is_plain = names == ["preprocess"] and not is_edited
+        keeps_order = {*names} <= {"channel_order", "preprocess"} and not is_edited  # of a game's vector
         task = Task(
             *(self.views.inputs, layout, config.network, self.signals, actor_slots),
             guesses_mask=config.action_mask in ("info", "method"),
@@ -70,7 +72,7 @@ class AgentSpec:
             is_plain=is_plain,
             env_args=config.env_args,
             is_game=spaces.is_game,
-            symmetries=spaces.symmetries if is_plain else (),
+            symmetries=spaces.symmetries if keeps_order else (),
             acting_device=acting_device or "cpu",
             acting_precision=config.precision if acting_device else "float32",
             acting_mode="eager" if config.compile == "eager" else "traced",

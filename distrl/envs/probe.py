@@ -23,12 +23,14 @@ class Probe:
     spaces: Spaces
     has_vector_form: bool
     mask_sources: tuple[MaskSource, ...]  # where it gives a mask, the best place first
+    board_shape: tuple[int, ...] | None = None  # a game's
 
 
 def probe(source: EnvSource, mask_source: MaskSource | None = None) -> Probe:
     """`mask_source` is the one that the user chose, if any."""
     with blame_environment(source.name), closing(source.single()) as env:
         spaces = describe_env(env)
+        board_shape = env.unwrapped.board_shape if spaces.is_game else None
         may_have_mask = bool(spaces.layout.branches) and mask_source != "none"
         masks: tuple[MaskSource, ...] = ()
         if may_have_mask or any(part.is_bytes for part in spaces.observation):
@@ -39,7 +41,8 @@ def probe(source: EnvSource, mask_source: MaskSource | None = None) -> Probe:
         with blame_environment(source.name):
             source.single().close()
     used = mask_source or next(iter(masks), "none")
-    return Probe(spaces, source.has_vector_form and _vector_form_matches(source, spaces, used), masks)
+    has_vector_form = source.has_vector_form and _vector_form_matches(source, spaces, used)
+    return Probe(spaces, has_vector_form, masks, board_shape)
 
 
 def _as_observed(spaces: Spaces, observation: Any) -> Spaces:

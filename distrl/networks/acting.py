@@ -16,14 +16,12 @@ def acting_tower(
     else:
         import torch  # takes a second and much memory, which an actor in NumPy is spared
 
-        from distrl.compute.device import convolution_dtype
         from distrl.networks.cpu_tower import CpuTower
         from distrl.networks.device_towers import DeviceTowers
-        from distrl.networks.tower import frozen_tower
+        from distrl.networks.tower import acting_dtype, frozen_tower
 
         device = torch.device(task.acting_device)
-        # An actor's device may lack the instructions that the learner's has.
-        dtype = convolution_dtype("float32" if task.acting_precision == "float32" else "auto", device)
+        dtype = acting_dtype(task.acting_precision, device)
         modules = [frozen_tower(*shape, settings, layer_norm, dtype) for shape in shapes]
         if device.type != "cpu":
             return DeviceTowers(modules, device, task.acting_mode)

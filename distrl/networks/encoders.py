@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from distrl.core.specs import Columns
 from distrl.core.views import Inputs
 from distrl.networks.activations import ACTIVATIONS
+from distrl.networks.board import BoardEncoder, as_board
 from distrl.networks.convolutions import ImageEncoder
 from distrl.networks.initializers import initialized
 from distrl.networks.own_encoder import OwnEncoder
 from distrl.networks.settings import NetworkSettings
-from distrl.networks.shapes import encoded_columns
+from distrl.networks.shapes import encoded_columns, with_board
 
 Tensors = Mapping[str, Tensor]
 
@@ -40,10 +41,10 @@ class Joined(nn.Module):
 
     def __init__(self, columns: Columns, settings: NetworkSettings, dtype: torch.dtype) -> None:
         super().__init__()
+        self._board_shape, columns = settings.board_shape, with_board(columns, settings)
+        kind = BoardEncoder if settings.encoder == "board" else ImageEncoder
         self._image_names = [name for name, column in columns.items() if column.kind == "image"]
-        self.images = nn.ModuleList(
-            ImageEncoder(columns[name], settings, dtype) for name in self._image_names
-        )
+        self.images = nn.ModuleList(kind(columns[name], settings, dtype) for name in self._image_names)
         self.flat = Flat({name: column for name, column in columns.items() if column.kind != "image"})
         self._activation = ACTIVATIONS[settings.activation]
         if self.flat.size:
@@ -53,6 +54,8 @@ class Joined(nn.Module):
         self.size = settings.encoder_width * (len(self.images) + bool(self.flat.size))
 
     def forward(self, inputs: Tensors) -> Tensor:
+        if self._board_shape:
+            inputs = {**inputs, "obs": as_board(inputs["obs"], self._board_shape)}
         pieces = [encode(inputs[name]) for name, encode in zip(self._image_names, self.images, strict=True)]
         if self.flat.size:
             pieces.append(self._activation(self.vectors(self.flat(inputs))))

@@ -10,7 +10,7 @@ Activation = Literal["tanh", "relu", "swish", "elu"]
 Initializer = Literal["orthogonal", "variance_scaling"]
 Width = Annotated[Count, Field(le=16384)]
 
-IMAGE_ENCODERS = ("simple", "nature_cnn", "resnet")
+IMAGE_ENCODERS = ("simple", "nature_cnn", "resnet", "board")
 NORM_EPSILON = 1e-5
 
 
@@ -32,12 +32,20 @@ class NetworkSettings(Settings):
     memory: Annotated[Integer, Field(ge=0, le=4096)] = 0
     """Size of the [LSTM](networks.md#memory); 0 for none."""
     encoder: str = "none"
-    """`simple`, `nature_cnn`, `resnet`, `none`, or [your own](networks.md#your-own-encoder) as
-    `module:Class`.
+    """`simple`, `nature_cnn`, `resnet`, [`board`](networks.md#boards-and-small-grids), `none`, or
+    [your own](networks.md#your-own-encoder) as `module:Class`.
     Default: to [suit the images](networks.md#images).
     """
     encoder_width: Width = 256
     """Features that an image encoder gives for each image, and for the vector."""
+    blocks: Annotated[Count, Field(le=64)] = 4
+    """Residual blocks of the encoder `board`."""
+    channels: Annotated[Count, Field(le=1024)] = 64
+    """Of each of its convolutions."""
+    board_shape: tuple[Width, Width, Width] | None = None
+    """Planes, rows and columns of a board that the observation's vector starts with, for that encoder.
+    Default: a game's own.
+    """
     encoder_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for your own encoder."""
 

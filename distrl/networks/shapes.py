@@ -5,12 +5,15 @@ import math
 from typing import NamedTuple
 
 from distrl.core.errors import InputError
-from distrl.core.specs import MASK, Columns
+from distrl.core.specs import MASK, Column, Columns
 from distrl.core.views import Inputs
 from distrl.networks.settings import NetworkSettings
 
 STATE = "state/"  # inputs whose names start so are an algorithm's own, and pass by the encoder
 MEMORY, LAST_ACTION, CONTINUES = "state/memory", "state/action", "state/continues"
+
+_BOARD_KEYS = ("blocks", "channels", "board_shape")
+_MOST_HEAD_CHANNELS = 32
 
 _TO_AN_IMAGE = {  # by an array's rank
     2: " To use it as an image, give it an axis for its channel.",
@@ -37,9 +40,23 @@ def encoded_columns(columns: Columns) -> Columns:
     return {name: column for name, column in columns.items() if name != MASK and not name.startswith(STATE)}
 
 
+def with_board(columns: Columns, settings: NetworkSettings) -> Columns:
+    """With the vector `obs` as the image that `network.board_shape` makes of it."""
+    if not settings.board_shape or "obs" not in columns:
+        return columns
+    planes, *sides = settings.board_shape
+    others = columns["obs"].size - math.prod(settings.board_shape)
+    return columns | {"obs": Column((*sides, planes + others), kind="image")}
+
+
+def head_channels(settings: NetworkSettings) -> int:
+    """`board` ends with so many for each cell, which keeps its dense layer small."""
+    return min(settings.channels, _MOST_HEAD_CHANNELS)
+
+
 def smallest_side(encoder: str) -> int:
     side = 1
-    for reduction in reversed(REDUCTIONS[encoder]):
+    for reduction in reversed(REDUCTIONS.get(encoder, ())):
         side = (side - 1) * reduction.stride + reduction.kernel
     return side
 
@@ -54,6 +71,12 @@ def convolved_size(encoder: str, shape: tuple[int, ...]) -> int:
 
 def require_fit(settings: NetworkSettings, inputs: Inputs) -> None:
     """Refuse inputs that a built-in encoder cannot take."""
+    for key in _BOARD_KEYS:
+        if (
+            settings.encoder != "board"
+            and getattr(settings, key) != NetworkSettings.model_fields[key].default
+        ):
+            raise InputError(f"network.{key} is for network.encoder=board. Set that, or remove the key.")
     if settings.has_own_encoder:
         return
     if settings.encoder_args:
@@ -69,7 +92,19 @@ def require_fit(settings: NetworkSettings, inputs: Inputs) -> None:
             f"The view '{name}' is for {side} alone, which only your own network.encoder can use. {fix}."
         )
     if settings.convolves:
-        require_images(settings.encoder, encoded_columns(inputs.acting))
+        _require_board(settings, columns := encoded_columns(inputs.acting))
+        require_images(settings.encoder, with_board(columns, settings))
+
+
+def _require_board(settings: NetworkSettings, columns: Columns) -> None:
+    if not (shape := settings.board_shape):
+        return
+    vector = columns.get("obs")
+    if not vector or len(vector.shape) != 1 or vector.size < math.prod(shape):
+        raise InputError(
+            f"network.board_shape is {list(shape)}, which takes a vector 'obs' of {math.prod(shape)} values "
+            f"or more, but there is {_listing(columns)}. Correct it, or for an image remove it."
+        )
 
 
 def require_images(encoder: str, columns: Columns) -> None:
@@ -88,18 +123,34 @@ def require_images(encoder: str, columns: Columns) -> None:
                 "set network.encoder=none to use it as a vector."
             )
     if not any(column.kind == "image" for column in columns.values()):
-        found = ", ".join(f"'{name}' {column}" for name, column in columns.items())
-        raise InputError(f"network.encoder={encoder} is for images, but there is only {found}. Remove it.")
+        fix = ", or say in network.board_shape how the vector holds a board" if encoder == "board" else ""
+        raise InputError(
+            f"network.encoder={encoder} is for images, but there is only {_listing(columns)}. Remove it{fix}."
+        )
+
+
+def _listing(columns: Columns) -> str:
+    return ", ".join(f"'{name}' {column}" for name, column in columns.items())
 
 
 def dense_weights(settings: NetworkSettings, inputs: Columns, outputs: int) -> int:
-    """Of one stream, without convolutions and the user's own encoder."""
-    columns, weights = encoded_columns(inputs).values(), 0
+    """Of one tower, without the user's own encoder and the convolutions whose size no key sets."""
+    columns, weights = with_board(encoded_columns(inputs), settings).values(), 0
     size = 0 if settings.has_own_encoder else sum(column.size for column in columns)
     if settings.convolves:
-        sizes = [convolved_size(settings.encoder, c.shape) if c.kind == "image" else c.size for c in columns]
+        sizes = [_encoded_size(settings, column) for column in columns]
         weights, size = sum(sizes) * settings.encoder_width, len(sizes) * settings.encoder_width
+    if settings.encoder == "board":
+        weights += 2 * settings.blocks * 9 * settings.channels**2
     weights += 4 * settings.memory * (size + outputs + settings.memory)
     return weights + sum(
         a * b for a, b in itertools.pairwise((size + settings.memory, *settings.hidden, outputs))
     )
+
+
+def _encoded_size(settings: NetworkSettings, column: Column) -> int:
+    if column.kind != "image":
+        return column.size
+    if settings.encoder == "board":
+        return math.prod(column.shape[:2]) * head_channels(settings)
+    return convolved_size(settings.encoder, column.shape)

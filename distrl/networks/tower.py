@@ -5,6 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
+from distrl.compute.device import convolution_dtype
+from distrl.core.interfaces import Precision
 from distrl.core.specs import Arrays
 from distrl.core.views import Inputs
 from distrl.networks.encoders import Joined, Tensors, build_encoder
@@ -47,6 +49,11 @@ class Tower(MLP):
         """The outputs [env, output], and the memory's next state if there is one."""
         features, state = self.recall(self.encoder(inputs), inputs, state)
         return self(features), state
+
+
+def acting_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """An actor's device may lack the instructions for bfloat16 that the learner's has."""
+    return convolution_dtype("float32" if precision == "float32" else "auto", device)
 
 
 def frozen_tower(

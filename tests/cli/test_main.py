@@ -42,6 +42,7 @@ def test_presets_are_listed(commands):
     assert [line.split()[0] for line in commands.run("presets").out.splitlines()] == [
         "alphazero-binpacking",
         "alphazero-connect4",
+        "alphazero-connect4-gpu",
         "alphazero-tictactoe",
         "ddpg-capacity",
         "ddpg-mujoco",

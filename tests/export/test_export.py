@@ -42,6 +42,8 @@ CASES = {  # what it sees, what it does, and the config
     "shared_memory": "nested box network.memory=8 network.shared=true",
     "atari": "colour box connectors=[grayscale, {resize: {size: [36, 38]}}, clip_reward] views.obs=-3:0",
     "resnet": "colour box connectors=[{resize: {size: 16}}] network.encoder=resnet network.activation=relu",
+    "board": "colour box network.encoder=board network.blocks=1 network.channels=4",
+    "flat_board": "vector box network.encoder=board network.channels=4 network.board_shape=[1, 1, 2]",
     "flat_images": "cameras box network.encoder=none connectors=[{grayscale: {keys: first}}, "
     "{flatten: {keys: [grey]}}, rnd]",
     "ddpg": "vector box algorithm=ddpg ddpg.replay_size=1000 ddpg.normalization=batch ddpg.relu_bias=true",

@@ -61,9 +61,9 @@ class AlphaZero:
             return {"gamma": 1.0, "steps": 200_000, "network": network, "alphazero": {"replay_size": window}}
         return {
             "gamma": 1.0,
-            "normalize_observations": not spaces.symmetries,
+            "normalize_observations": not (spaces.symmetries or has_images),
             "envs_per_actor": 256 if observed <= _SMALL_GAME else 64,
-            "network": {"hidden": [256, 256], "activation": "relu", "shared": True},
+            "network": {"hidden": [] if has_images else [256, 256], "activation": "relu", "shared": True},
             "eval_every": 50_000,
             "eval_episodes": 20,
             "eval_opponent": "random",

@@ -19,13 +19,18 @@ if TYPE_CHECKING:
 _LEAST_HALVED = 128  # trees; walking through half as many takes less time than another trip to a GPU
 
 
+def tree_parts(is_asynchronous: bool, trees: int) -> int:
+    """Two halves take turns where the host is free while the network computes."""
+    return 2 if is_asynchronous and trees >= _LEAST_HALVED else 1
+
+
 class AlphaZeroPlanner:
     def __init__(self, acting: "AlphaZeroActing", simulator: Simulator, envs: int, simulations: int) -> None:
         self._acting, self._simulator, self._actions, task = acting, simulator, acting.actions, acting.task
         self._settings = settings = acting.settings.model_copy(update={"simulations": simulations})
         gamma = task.signals["env"].gamma
         assert gamma is not None
-        parts = 2 if acting.network.is_asynchronous and envs >= _LEAST_HALVED else 1
+        parts = tree_parts(acting.network.is_asynchronous, envs)
         self._search = Search(settings, envs, self._actions.count, gamma, is_bounded(settings, task), parts)
         simulator.reserve(self._search.places)
         self._is_game = task.is_game

@@ -48,6 +48,7 @@ class Game(gym.Env[Any, Any], ABC):
     """Observations are for the player to move. Rewards are the first player's, and sum to -1 up to 1."""
 
     symmetries: tuple[Symmetry, ...] = ()
+    board_shape: tuple[int, ...] | None = None  # planes, rows and columns, if `board` starts with those
 
     def __init__(self, board: gym.Space[Any], actions: int) -> None:
         self.metadata, self.render_mode = {"render_modes": ["ansi"], "render_fps": 1}, "ansi"

@@ -43,6 +43,7 @@ class LineGame(Game):
         cells = board.rows * board.columns
         super().__init__(gym.spaces.MultiBinary(2 * cells), board.actions)
         self._board, self._own = board, LineSimulator(board)
+        self.board_shape = 2, board.rows, board.columns
         orders = (turn(np.arange(cells).reshape(board.rows, -1)).ravel().tolist() for turn in turns)
         self.symmetries = tuple(
             Symmetry(observation=(*order, *(cells + cell for cell in order)), action=order[: board.actions])

@@ -88,6 +88,8 @@ class OpenSpiel(Game):
             raise InputError(f"env_args.max_moves is {max_moves!r}, but should be a whole number above 0.")
         self._rules = rules = Rules(_load(game, parameters), max_moves)
         super().__init__(gym.spaces.Box(-np.inf, np.inf, (rules.size,)), rules.actions)
+        shape = tuple(rules.game.observation_tensor_shape())
+        self.board_shape = shape if len(shape) == 3 else None
         self._start()
 
     @property
