@@ -1,6 +1,7 @@
 """Learner ranks joined by torch.distributed: gloo for arrays, and for tensors NCCL if they are on a GPU."""
 
 import contextlib
+import os
 import re
 import time
 import uuid
@@ -42,6 +43,8 @@ class Group(Ranks):
         is_gpu = torch.device(device).type == "cuda"
         if is_gpu:
             torch.cuda.set_device(device)
+            # Otherwise `wait` returns at once, and on an error another thread aborts the process.
+            os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
         try:
             self._meet(is_gpu)
         except BaseException:
@@ -130,7 +133,7 @@ class Group(Ranks):
             yield
         except RuntimeError as error:
             what = "has ended or cannot be reached"
-            if "timed out" in str(error).lower():
+            if re.search("tim(ed|ing) out", str(error), re.IGNORECASE):  # gloo's words, and NCCL's
                 self._is_explained = True
                 what = f"has not answered for {self._timeout.total_seconds():g} s (stall_seconds)"
             self._loss = self._loss or RankLost(

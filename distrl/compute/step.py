@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from distrl.compute.cpu.step import CpuStep
-from distrl.compute.cuda import CudaStep
+from distrl.compute.cuda.step import CudaStep
 from distrl.core.interfaces import CompileMode
 
 
@@ -35,7 +36,9 @@ class CompiledStep:
     traced      on a CPU, at once: the same kernels with no Python between them, equal bit for bit;
     native      on a CPU, once found in the cache or built: fused C++ kernels. The mode "auto" builds in
                 the background, and the mode "native" waits;
-    cuda-graph  on a GPU;
+    cuda-graph  on a GPU, from the second call: the same kernels in one launch;
+    fused-cuda-graph  the same after `torch.compile`, which the mode "auto" calls in a run that lasts, the
+                mode "native" at once, and the mode "traced" never;
     eager       elsewhere, or when the function cannot be a graph.
     """
 
@@ -55,6 +58,12 @@ class CompiledStep:
     def __call__(self, *inputs: Tensor) -> Tensor:
         """The result may be overwritten by the next call."""
         return self._step(*inputs)
+
+    def each(self, *inputs: Tensor) -> Tensor:
+        """A call for each row of inputs [call, ...], with stacked results. A GPU launches many at once."""
+        if isinstance(self._step, CudaStep):
+            return self._step.each(*inputs)
+        return torch.stack([self._step(*row).clone() for row in zip(*inputs, strict=True)])
 
     def close(self) -> None:
         self._step.close()

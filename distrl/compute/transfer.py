@@ -1,5 +1,6 @@
 """Copies between the host and a device, for which neither of them waits."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _copy_stream(device, "up") if device.type == "cuda" else None
 
     def __call__(self, array: Array) -> Tensor:
         return self.arrays({"": array})[""]
@@ -43,8 +44,8 @@ class Uploader:
         if self._device.type == "cpu" or not arrays:
             shared = {name: _shared(array) for name, array in arrays.items()}
             return Upload(arrays, lambda: shared)
-        staged, places = _staged(arrays, pinned=self._stream is not None)
         with torch.cuda.stream(self._stream):  # does nothing without one
+            staged, places = _staged(arrays, pinned=self._stream is not None)
             block = staged.to(self._device, non_blocking=self._stream is not None)
         copied = self._stream.record_event() if self._stream else None
 
@@ -65,7 +66,7 @@ def download(tensor: Tensor) -> Callable[[], Array]:
     """Begins to copy a tensor that nothing will change. The function waits for the array, in any thread."""
     if not tensor.is_cuda:
         return lambda: tensor.cpu().numpy()
-    stream = torch.cuda.Stream(tensor.device)  # from torch's pool
+    stream = _copy_stream(tensor.device, "down")
     stream.wait_stream(torch.cuda.current_stream(tensor.device))
     with torch.cuda.stream(stream):
         pinned = tensor.to("cpu", non_blocking=True)
@@ -78,6 +79,12 @@ def download(tensor: Tensor) -> Callable[[], Array]:
         return pinned.numpy()
 
     return wait
+
+
+@functools.cache
+def _copy_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+    """torch deals streams from a pool for each priority, so none of these is one that captures a graph."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _shared(array: Array) -> Tensor:

@@ -8,7 +8,7 @@ from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Scaling, Seen
+from distrl.core.interfaces import Lookup, Scaling, Seen
 from distrl.core.specs import MASK, Array, Arrays, rows_of
 from distrl.core.views import BoundView
 
@@ -20,10 +20,40 @@ class InputBuilder:
         self.stored = pipeline.stored
         self.plain: Sequence[str] = views.plain
         self.views: Mapping[str, BoundView] = views.bound
-        self._views, self._pipeline = views, pipeline
+        self._pipeline = pipeline
 
     def __call__(self, fragment: Fragment) -> Seen:
-        return reread(self._views, self._pipeline, fragment)
+        """Views that are not for acting are left out of the bootstraps, where the future is unknown."""
+        found, steps = self.look_up(fragment), fragment["valid"].size
+        shown = self.show({name: np.concatenate(pieces) for name, pieces in found.observations.items()})
+        inputs = {name: shown[name][found.points] for name in self.plain}
+        if MASK in fragment.arrays:
+            inputs[MASK] = rows_of(fragment[MASK])
+        for name, rows in found.rows.items():
+            view = self.views[name]
+            table = (shown if view.of_observation else found.steps)[view.column]
+            inputs[name] = view.present(table[rows], found.in_episode.get(name))
+        return Seen(
+            {name: values[:steps] for name, values in inputs.items()},
+            {name: values[steps:] for name, values in inputs.items() if len(values) > steps},
+        )
+
+    def look_up(self, fragment: Fragment) -> Lookup:
+        sample, (length, envs) = next(iter(self.stored)), fragment["valid"].shape
+        first = sum(len(rows_of(one)) for one in _margin(fragment, f"past/{sample}"))
+        every_point = (length + 1) * envs + len(fragment[f"final_{sample}"])
+        observations = {name: _observation_pieces(fragment, name) for name in self.stored}
+        found = Lookup(observations, {}, slice(first, first + every_point), {}, {})
+        if wanted := {name: view for name, view in self.views.items() if view.training}:
+            points = _Points(fragment, first)
+            for name, view in wanted.items():
+                count = every_point if view.acting else length * envs
+                if view.of_observation:
+                    found.rows[name] = points.observation_rows(view.shifts, count)
+                else:
+                    found.steps[view.column] = _step_table(fragment, view.column)
+                    found.rows[name], found.in_episode[name] = points.step_rows(view, count)
+        return found
 
     def show(self, stored: Arrays) -> Arrays:
         return self._pipeline.replay(stored)
@@ -34,44 +64,19 @@ class InputBuilder:
         return scalings if len(scalings) == len(connectors) else None
 
 
-def reread(views: Views, pipeline: Pipeline, fragment: Fragment) -> Seen:
-    """Views that are not for acting are left out of the bootstraps, where the future is unknown."""
-    steps = fragment["valid"].size
-    shown = pipeline.replay({name: _observation_rows(fragment, name) for name in pipeline.stored})
-    sample = next(iter(pipeline.stored))
-    first = _margin_rows(fragment, f"past/{sample}")
-    own = slice(first, first + steps + fragment["valid"].shape[1] + len(fragment[f"final_{sample}"]))
-    inputs = {name: shown[name][own] for name in views.plain}
-    if MASK in fragment.arrays:
-        inputs[MASK] = rows_of(fragment[MASK])
-    if wanted := {name: view for name, view in views.bound.items() if view.training}:
-        points = _Points(fragment, first)
-        for name, view in wanted.items():
-            count = len(points.time) if view.acting else steps
-            if view.of_observation:
-                inputs[name] = view.present(shown[view.column][points.observation_rows(view.shifts, count)])
-            else:
-                inputs[name] = points.step_values(view, count)
-    return Seen(
-        {name: values[:steps] for name, values in inputs.items()},
-        {name: values[steps:] for name, values in inputs.items() if len(values) > steps},
-    )
+def _observation_pieces(fragment: Fragment, name: str) -> list[Array]:
+    """The rows of the past, the fragment's own, the episodes' last, and those ahead."""
+    past, ahead = (map(rows_of, _margin(fragment, f"{side}/{name}")) for side in ("past", "ahead"))
+    return [*past, rows_of(fragment[name]), fragment[f"final_{name}"], *ahead]
 
 
-def _observation_rows(fragment: Fragment, name: str) -> Array:
-    """One row each for the past, the fragment's own, the episodes' last, and those ahead."""
-    past, ahead = (
-        [rows_of(one) for one in _margin(fragment, f"{side}/{name}")] for side in ("past", "ahead")
-    )
-    return np.concatenate([*past, rows_of(fragment[name]), fragment[f"final_{name}"], *ahead])
+def _step_table(fragment: Fragment, name: str) -> Array:
+    past, ahead = (_margin(fragment, f"{side}/{name}") for side in ("past", "ahead"))
+    return rows_of(np.concatenate([*past, fragment.as_acted(name), *ahead]))
 
 
 def _margin(fragment: Fragment, name: str) -> list[Array]:
     return [fragment[name]] if name in fragment.arrays else []
-
-
-def _margin_rows(fragment: Fragment, name: str) -> int:
-    return sum(len(rows_of(one)) for one in _margin(fragment, name))
 
 
 class _Points:
@@ -109,10 +114,12 @@ class _Points:
         rows: Array = np.select([wanted < time, wanted > time], [earlier, later], own)
         return rows
 
-    def step_values(self, view: BoundView, count: int) -> Array:
-        past, ahead = (_margin(self._fragment, f"{side}/{view.column}") for side in ("past", "ahead"))
-        tape = np.concatenate([*past, self._fragment.as_acted(view.column), *ahead])
+    def step_rows(self, view: BoundView, count: int) -> tuple[Array, Array]:
+        """[point, shift], and whether each lies within the point's episode."""
+        before, after = (
+            sum(map(len, _margin(self._fragment, f"{side}/{view.column}"))) for side in ("past", "ahead")
+        )
         wanted = self.time[:count, None] + view.shifts
         in_episode = (wanted >= self._start[:count, None]) & (wanted <= self._end[:count, None])
-        places = (wanted + sum(map(len, past))).clip(0, len(tape) - 1)
-        return view.present(tape[places, self._env[:count, None]], in_episode)
+        times = (wanted + before).clip(0, before + len(self._fragment["valid"]) + after - 1)
+        return times * self._envs + self._env[:count, None], in_episode

@@ -1,4 +1,4 @@
-"""A run's views, checked against its columns. `window` serves them to acting, `rereading` to training."""
+"""A run's views, checked against its columns. `window` serves them to acting, `inputs` to training."""
 
 from collections.abc import Mapping
 

@@ -70,6 +70,16 @@ class Seen(NamedTuple):
     bootstraps: Arrays  # [env + episode, ...] at the fragment's last row, then at each episode's end
 
 
+class Lookup(NamedTuple):
+    """Where a fragment holds each input. A point is a step or, after all steps, a bootstrap (see `Seen`)."""
+
+    observations: dict[str, list[Array]]  # by stored column, the pieces [row, ...] that make its table
+    steps: Arrays  # by column, a table [row, ...] of what was done and paid
+    points: slice  # of an observation's table
+    rows: Arrays  # by view, [point, shift] of its column's table
+    in_episode: Arrays  # by view of `steps`, [point, shift]
+
+
 class Scaling(NamedTuple):
     """A column becomes (value - mean) * scale, within plus and minus `clip`."""
 
@@ -87,6 +97,9 @@ class Sight(Protocol):
     views: Mapping[str, BoundView]
 
     def __call__(self, fragment: Fragment) -> Seen: ...
+
+    def look_up(self, fragment: Fragment) -> Lookup:
+        """Copies no observation and calls no connector, so any thread can."""
 
     def show(self, stored: Arrays) -> Arrays:
         """Stored observations [row, ...] through the remaining connectors."""

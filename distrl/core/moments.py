@@ -4,7 +4,7 @@ import numpy as np
 
 from distrl.core.specs import Array, Arrays
 
-_VARIANCE_FLOOR = 1e-8
+VARIANCE_FLOOR = 1e-8
 
 
 class Moments:
@@ -17,7 +17,7 @@ class Moments:
 
     @property
     def std(self) -> Array:
-        return np.asarray(np.sqrt(self.variance + _VARIANCE_FLOOR))
+        return np.asarray(np.sqrt(self.variance + VARIANCE_FLOOR))
 
     def add(self, samples: Array) -> None:
         """samples: [sample, *shape]"""

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from distrl.core.specs import Array, Arrays
+
+Value = TypeVar("Value")  # an array or a tensor
 
 
 class Weights:
@@ -43,11 +46,11 @@ class Parameters:
     statistics: Arrays
 
 
-def prefixed(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+def prefixed(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
-def section(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+def section(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
     """The inverse of `prefixed`."""
     head = f"{prefix}/"
     return {name.removeprefix(head): array for name, array in arrays.items() if name.startswith(head)}

@@ -1,4 +1,7 @@
-"""What Linux says of this machine's processor."""
+"""What Linux says of this machine's processors."""
+
+import glob
+import os
 
 
 def cpuinfo_line(*names: str) -> str:
@@ -12,3 +15,8 @@ def cpuinfo_line(*names: str) -> str:
 
 def is_amd() -> bool:
     return cpuinfo_line("vendor_id").endswith("AMD\n")
+
+
+def has_nvidia_card() -> bool:
+    """Whether one is there and not hidden, which does not mean that torch can use it."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and bool(glob.glob("/dev/nvidia[0-9]*"))

@@ -12,8 +12,13 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.core.ranks import Ranks
 from distrl.learner.distributed.rank_info import RankInfo
+from distrl.networks.shapes import dense_weights
 
 _MOST_THREADS, _MOST_CONVOLVING_THREADS = 4, 16
+_USUAL_ROWS = 256  # of a gradient step, for an algorithm from outside whose settings do not say
+# Multiplications in one forward pass between hidden layers: 256 rows through 256x256. A CPU takes over a
+# millisecond for such a step, and a graph of 150 to 300 small kernels should take less.
+_GPU_PRODUCTS = 2**24
 
 
 def load_torch(config: Config, has_local_actors: bool) -> None:
@@ -22,12 +27,24 @@ def load_torch(config: Config, has_local_actors: bool) -> None:
         importlib.import_module("distrl.compute.device")
 
 
+def gpu_pays(config: Config) -> bool:
+    """Whether a gradient step has so much arithmetic that launching its kernels on a GPU takes less time."""
+    settings = config.algorithm_settings
+    rows = getattr(settings, "minibatch_size", None) or getattr(settings, "batch_size", None) or _USUAL_ROWS
+    return config.network.encoder != "none" or rows * dense_weights(config.network, {}, 0) >= _GPU_PRODUCTS
+
+
 def own_device(config: Config, place: RankInfo, has_local_actors: bool) -> str:
     """The ranks of a host take one GPU each."""
     load_torch(config, has_local_actors)
     from distrl.compute.device import choose_device
 
-    device = choose_device("cpu" if config.deterministic and config.device == "auto" else config.device)
+    is_better_on_cpu = config.deterministic or (place.size == 1 and not gpu_pays(config))
+    if config.device == "auto" and is_better_on_cpu:
+        return "cpu"
+    device = choose_device(config.device)
+    if config.device == "auto" and place.size > 1:
+        device = device.partition(":")[0]
     if place.size > 1 and (device == "mps" or (device.startswith("cuda:") and place.local_size > 1)):
         raise InputError(f"Learner ranks cannot share device={device}. Set device to auto, cuda or cpu.")
     if place.size > 1 and device == "cuda":
@@ -55,18 +72,21 @@ def taking_hardware(
     cores = max(usable_cores() // place.local_size, 1)
     if config.network.convolves and device == "cpu":  # actors wait for the update
         threads = min(cores, _MOST_CONVOLVING_THREADS)
+    elif device != "cpu":  # the host only launches kernels, and the cores are the simulators'
+        threads = 1
     elif ALGORITHMS[config.algorithm].is_learner_bound:
         threads = min(cores, _MOST_THREADS)
     else:
         threads = min(max(cores - local_actors, 1), _MOST_THREADS)
     mode = config.compile
-    if mode == "auto" and config.deterministic:
-        mode = "traced"  # native kernels round differently, and the moment they take over depends on timing
-    elif mode == "auto" and place.size > 1 and device != "cpu":
-        mode = "eager"  # NCCL's timeout does not watch a sum that a CUDA graph replays
-    elif mode == "auto" and config.network.convolves:
+    if place.size > 1 and device != "cpu":
+        mode = "eager"  # a rank waits for each sum, so that it notices a lost one; a CUDA graph cannot wait
+    elif mode == "auto" and config.deterministic:
+        mode = "traced"  # fused kernels round differently, and the moment they take over depends on timing
+    elif mode == "auto" and config.network.convolves and device == "cpu":
         mode = "traced"  # convolutions are library calls in either form, and a build measured no faster
-    with computing_on(device, config.learner_threads or (1 if config.deterministic else threads)):
+    threads = config.learner_threads or (1 if config.deterministic else threads)
+    with computing_on(device, threads, config.precision):
         yield Hardware(device, mode, config.precision, is_recalled, ranks, place.local_size)
 
 

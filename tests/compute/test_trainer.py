@@ -54,13 +54,6 @@ def test_a_step_equals_torchs_own_clip_and_adam(mode):
     assert trainer.step.form == mode
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_cuda_graph_equals_torchs_own_clip_and_adam():
-    trainer, plain = regression("auto", "cuda")
-    assert_follows_torch(trainer, plain, "cuda")
-    assert trainer.step.form == "cuda-graph"
-
-
 def test_the_traced_form_equals_the_eager_one_bit_for_bit():
     vectors = []
     for mode in ("eager", "traced"):

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from builders import model_and_collector
 from gymnasium import spaces
 from naive_reading import ENVS, assert_sees, lives_by_slot, naive_columns, random_views
@@ -11,8 +12,19 @@ from random_envs import Wanderer
 
 from distrl.agent.policy import Policy
 from distrl.agent.spec import AgentSpec
-from distrl.connectors.inputs import reread
+from distrl.compute.inputs import DeviceInputs
+from distrl.compute.transfer import Uploader
+from distrl.connectors.inputs import InputBuilder
 from distrl.core.fragment import merge
+
+
+def assert_a_device_builds_the_same(sight, fragment):
+    seen, inputs = sight(fragment), DeviceInputs(sight)
+    uploaded = Uploader(torch.device("cpu")).arrays(inputs.stored(fragment) | inputs.current(fragment))
+    steps = {name: torch.zeros_like(torch.tensor(values)) for name, values in seen.steps.items()}
+    bootstraps = inputs(uploaded, steps)
+    for built, expected in ((steps, seen.steps), (bootstraps, seen.bootstraps)):
+        np.testing.assert_equal({name: tensor.numpy() for name, tensor in built.items()}, expected)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -55,7 +67,8 @@ def test_acting_and_training_see_what_a_naive_reading_of_each_episode_gives(env,
     ]
     for number, fragment in enumerate(fragments):
         AgentSpec(model._config, model._spaces).fragment_spec.check(fragment)
-        seen, ends = reread(parts.views, parts.connectors, fragment), len(lives)
+        seen, ends = InputBuilder(parts.views, parts.connectors)(fragment), len(lives)
+        assert_a_device_builds_the_same(InputBuilder(parts.views, parts.connectors), fragment)
         for time, slot in zip(*fragment["valid"].nonzero(), strict=True):
             life, columns, t = next(steps[slot])
             assert seen.steps.keys() >= views.keys()
@@ -90,7 +103,8 @@ def test_merged_fragments_read_as_they_do_apart(seed):
     )
     fragments = [rollout.collect() for _ in range(3)]
     whole, *apart = (
-        reread(model.parts.views, model.parts.connectors, one).steps for one in (merge(fragments), *fragments)
+        InputBuilder(model.parts.views, model.parts.connectors)(one).steps
+        for one in (merge(fragments), *fragments)
     )
     for name, values in whole.items():
         side_by_side = np.hstack([one[name].reshape(6, 3, -1) for one in apart])

@@ -5,7 +5,7 @@ from builders import mean_return, model_and_collector, resolve
 from commands import rows
 
 import distrl
-from distrl.connectors.inputs import reread
+from distrl.connectors.inputs import InputBuilder
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_the_stacked_frames_are_those_of_the_simulators_own_stack():
     stack, _ = peer.reset(seed=7)
     for number in range(3):
         fragment = rollout.collect()
-        seen = reread(model.parts.views, model.parts.connectors, fragment).steps["obs"]
+        seen = InputBuilder(model.parts.views, model.parts.connectors)(fragment).steps["obs"]
         assert seen.dtype == np.uint8
         for t, (ours, action) in enumerate(
             zip(seen.reshape(10, 2, 84, 84, 4), fragment["action"], strict=True)

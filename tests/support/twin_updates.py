@@ -31,7 +31,7 @@ _DDPG = "env=Pendulum-v1 ddpg.batch_size=33 ddpg.warmup_steps=70 ddpg.updates_pe
 _SGD = f"{_DDPG} ddpg.optimizer=sgd ddpg.learning_rate=0.003"
 CASES = {
     "ppo": f"env=CartPole-v1 {_PPO}",
-    "ppo-kl-stop": f"env=Pendulum-v1 {_PPO} ppo.epochs=9 ppo.target_kl=0.004 ppo.learning_rate=0.003",
+    "ppo-kl-stop": f"env=Pendulum-v1 {_PPO} ppo.epochs=9 ppo.target_kl=0.001 ppo.learning_rate=0.003",
     "ppo-memory": f"env=CartPole-v1 {_PPO} network.memory=4 ppo.sequence_length=4",
     "ppo-novelty": f"env=CartPole-v1 {_PPO} connectors=rnd",
     "ddpg": f"algorithm=ddpg {_DDPG} ddpg.max_grad_norm=0.1",

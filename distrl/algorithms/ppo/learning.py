@@ -8,29 +8,32 @@ own version, so moving statistics are corrected along with moving weights.
 
 import json
 import math
+from typing import SupportsFloat
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.algorithms.ppo.advantages import advantages
+from distrl.algorithms.ppo.advantages import following_rows, generalized_advantages
 from distrl.algorithms.ppo.loss import guess_error, kl_estimate, policy_loss, squared_error
 from distrl.algorithms.ppo.network import ActorCritic
 from distrl.algorithms.ppo.settings import PPOSettings
-from distrl.compute.device import convolution_dtype, seeded
+from distrl.compute.device import convolution_dtype, seeded, shuffled
+from distrl.compute.inputs import DeviceInputs, Tensors
+from distrl.compute.moments import DeviceMoments, masked_moments
 from distrl.compute.trainer import Trainer
 from distrl.compute.transfer import Uploader
 from distrl.core.fragment import Fragment
 from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import Hardware, Sight, Task
-from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
-from distrl.core.specs import MASK, Array, Arrays, rows_of, signal_column, take
+from distrl.core.specs import MASK, Arrays, rows_of, signal_column
 
 MAX_LAG_WEIGHT = 4.0  # bounds the variance that one unlikely sample can add
 _MAX_LOG_RATIO = 20.0  # far outside any clip range; an overflow in exp would turn gradients to NaN
 _GUESS_WEIGHT = 0.25  # small, since a mask need not follow from the observation
-_CHUNK_ROWS = 2048  # fits a CPU's cache; on a GPU, one chunk is uploaded while the last is evaluated
+_CHUNK_ROWS = 2048  # of a dense network that is evaluated at once; they fit a CPU's cache
+_BOOTSTRAP_STEP = 32  # libraries tune and keep a kernel for each shape, so there should be few
 _STEP_FIGURES = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "auxiliary_loss")
 
 
@@ -38,28 +41,25 @@ class PPOLearning:
     archive = None
 
     def __init__(
-        self, settings: PPOSettings, task: Task, envs: int, seed: int, see: Sight, hardware: Hardware
+        self, settings: PPOSettings, task: Task, envs: int, seed: int, sight: Sight, hardware: Hardware
     ) -> None:
         """A batch has `envs` environments. A row is one step of one of them, and rows go time first."""
-        self._settings = settings
-        self._signals = task.signals
-        self._see = see
+        self._settings, self._signals, self._ranks = settings, task.signals, hardware.ranks
         self._rng = np.random.default_rng(seed)
-        self._returns = Moments((len(task.signals),))
         device = torch.device(hardware.device)
-        self._upload = Uploader(device)
+        self._upload, self._build_inputs = Uploader(device), DeviceInputs(sight)
+        self._returns = DeviceMoments(len(task.signals), device)
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = ActorCritic(task, settings.initial_std, dtype).to(device)
         self._rows = rows = envs * settings.rollout_length
         self._length = length = settings.steps_in_sequence if task.network.memory else 1
         # A sequence is a stretch of one environment's rows that is trained on as one.
-        sequences = np.arange(rows).reshape(-1, length, envs)
-        self._first_rows, self._offsets = sequences[:, 0], sequences[0, :, :1]
+        self._first_rows = np.arange(rows).reshape(-1, length, envs)[:, 0]
+        self._offsets = torch.arange(length, device=device)[:, None] * envs
         self._minibatch_sequences = max(1, min(settings.minibatch_size, rows) // length)
-        self._ranks = hardware.ranks
         self._shard = hardware.ranks.shard(self._minibatch_sequences, "ppo.minibatch_size")
-        self._single_rows = _CHUNK_ROWS if task.network.encoder == "none" else settings.minibatch_size
+        self._single_rows = max(settings.minibatch_size, _CHUNK_ROWS * (task.network.encoder == "none"))
         self._chunk_rows = length * envs if length > 1 else self._single_rows
         self._inputs = {
             name: torch.zeros(rows, *column.shape, dtype=getattr(torch, column.dtype), device=device)
@@ -75,15 +75,36 @@ class PPOLearning:
         )
 
     def prepare(self, batch: Fragment) -> Fragment:
-        return batch
+        valid, done = batch["valid"], batch.done
+        arrays = {
+            **prefixed("inputs", self._build_inputs.stored(batch)),
+            **{name: rows_of(batch[name]) for name in ("action", "log_prob", "valid")},
+            **self._rewards(batch),
+            "terminated": batch["terminated"],
+            "done": done,
+            "following": following_rows(done),
+            "sequences": self._first_rows[valid.reshape(-1, self._length, valid.shape[1]).any(1)],
+        }
+        return self._upload.ahead(batch, arrays)
 
-    def update(self, batch: Fragment, progress: float) -> dict[str, float]:
+    def update(self, batch: Fragment, progress: float) -> dict[str, SupportsFloat]:
+        """Nothing here waits for the device, unless `target_kl` is set."""
         if not batch.steps:
             return {}
+        names = "learning_rate", "clip_range", "entropy_weight"
+        schedules = {name: getattr(self._settings, name).at(progress) for name in names}
+        current = {
+            **prefixed("inputs", self._build_inputs.current(batch)),
+            **self._rewards(batch),  # connectors may have changed them
+            "schedules": np.array(list(schedules.values()), np.float32),
+        }
+        data = self._upload.finish(batch if batch.upload else self.prepare(batch), current)
+        self._trainer.learning_rate.copy_(data["schedules"][0])
+        self._schedules.copy_(data["schedules"][1:])
         return {
-            **self._set_schedules(progress),
-            **self._set_targets(batch),
-            **self._run_epochs(batch["valid"]),
+            **schedules,
+            **self._set_targets(data, batch.steps),
+            **self._run_epochs(data["sequences"]),
             "native_step": float(self._trainer.step.is_native),
         }
 
@@ -149,68 +170,66 @@ class PPOLearning:
             loss = loss + figures[-1]
         return loss, torch.stack(figures)
 
-    def _set_schedules(self, progress: float) -> dict[str, float]:
-        settings = self._settings
-        rate = settings.learning_rate.at(progress)
-        clip_range, entropy_weight = settings.clip_range.at(progress), settings.entropy_weight.at(progress)
-        self._trainer.learning_rate.fill_(rate)
-        self._schedules.copy_(self._upload(np.array([clip_range, entropy_weight], np.float32)))
-        return {"learning_rate": rate, "clip_range": clip_range, "entropy_weight": entropy_weight}
-
-    def _set_targets(self, batch: Fragment) -> dict[str, float]:
-        valid = batch["valid"].ravel()
-        log_prob, values = self._evaluate(batch)
-        by_signal, old_value = self._advantages(batch, values), values[: self._rows]
-        returns = old_value + by_signal
-        old_output = self._standardized(old_value)  # the value clip's centre, so before the scale moves
-        if self._settings.normalize_returns:
-            self._returns.add(returns.compress(valid, 0))
-        advantage = by_signal.dot(np.array([signal.weight for signal in self._signals.values()]))
-        lag_log_ratio = np.minimum(log_prob - batch["log_prob"].ravel(), _MAX_LOG_RATIO).astype(np.float64)
-        lag_ratio = np.exp(lag_log_ratio)
-        mean, std = advantage[valid].mean(), advantage[valid].std()
-        # The surrogate is linear in a positive factor of the advantage, so the weight can be folded in.
-        weighted = np.minimum(lag_ratio, MAX_LAG_WEIGHT) * (advantage - mean) / (std + 1e-8)
-        targets = [log_prob, weighted, valid, *self._standardized(returns).T, *old_output.T]
-        self._targets.copy_(self._upload(np.array(targets, np.float32)))
-        explained = [
-            float(1 - a[valid].var() / (r[valid].var() + 1e-12))
-            for a, r in zip(by_signal.T, returns.T, strict=True)
-        ]
-        heads = dict(zip(self._signals, explained, strict=True)) if len(explained) > 1 else {}
-        return {
-            "behavior_kl": float(kl_estimate(lag_ratio, lag_log_ratio)[valid].mean()),
-            "explained_variance": explained[0],
-            **{f"signal_explained_variance/{name}": share for name, share in heads.items()},
-        }
-
-    def _advantages(self, batch: Fragment, values: Array) -> Array:
-        """values [row + env + episode, signal] -> [row, signal]"""
-        envs, by_signal = batch["valid"].shape[1], []
-        for (name, signal), own in zip(self._signals.items(), values.T, strict=True):
-            in_fragment, final = own[: self._rows + envs].reshape(-1, envs), own[self._rows + envs :]
-            assert signal.gamma is not None
-            gae = signal.gamma, self._settings.gae_lambda, signal_column(name), bool(signal.episodic)
-            by_signal.append(advantages(batch, in_fragment, final, *gae).ravel())
-        return np.stack(by_signal, 1)
-
-    def _standardized(self, returns: Array) -> Array:
-        standardized: Array = (returns - self._returns.mean) / self._returns.std
-        return standardized
+    def _rewards(self, batch: Fragment) -> Arrays:
+        return {name: batch[name] for name in map(signal_column, self._signals) if name in batch.arrays}
 
     @torch.no_grad()
-    def _evaluate(self, batch: Fragment) -> tuple[Array, Array]:
-        """Put the batch on the device. Returns log_prob [row], and the values of rows, then bootstraps."""
-        steps, bootstraps = self._see(batch)
-        self._action.copy_(self._to_device(rows_of(batch["action"])))
+    def _set_targets(self, data: Tensors, steps: int) -> Tensors:
+        valid, returns_so_far = data["valid"], self._returns
+        log_prob, outputs = self._evaluate(data)
+        values = outputs.t() * returns_so_far.std + returns_so_far.mean  # [signal, row + env + episode]
+        by_signal = self._advantages(data, values)
+        returns = values[:, : self._rows] + by_signal
+        returns_mean, returns_variance = masked_moments(returns, valid)
+        if self._settings.normalize_returns:
+            returns_so_far.add(returns_mean, returns_variance, steps)
+        standardized = (returns - returns_so_far.mean) / returns_so_far.std
+        first, *others = (
+            own * one.weight for own, one in zip(by_signal, self._signals.values(), strict=True)
+        )
+        advantage = sum(others, first)
+        mean, variance = masked_moments(advantage, valid)
+        lag_log_ratio = (log_prob - data["log_prob"]).clamp(max=_MAX_LOG_RATIO).to(values.dtype)
+        lag_ratio = lag_log_ratio.exp()
+        # The surrogate is linear in a positive factor of the advantage, so the weight can be folded in.
+        weighted = lag_ratio.clamp(max=MAX_LAG_WEIGHT) * (advantage - mean) / (variance.sqrt() + 1e-8)
+        old_outputs = outputs[: self._rows].unbind(1)  # the value clip's centre
+        for row, target in zip(
+            self._targets, (log_prob, weighted, valid, *standardized, *old_outputs), strict=True
+        ):
+            row.copy_(target)
+        explained = (1 - masked_moments(by_signal, valid)[1] / (returns_variance + 1e-12))[:, 0]
+        heads = dict(zip(self._signals, explained, strict=True)) if len(explained) > 1 else {}
+        return {
+            "behavior_kl": (kl_estimate(lag_ratio, lag_log_ratio) * valid).sum() / steps,
+            "explained_variance": explained[0],
+            **prefixed("signal_explained_variance", heads),
+        }
+
+    def _advantages(self, data: Tensors, values: Tensor) -> Tensor:
+        """values [signal, row + env + episode] -> [signal, row]"""
+        done, by_signal = data["done"], []
+        for (name, signal), own in zip(self._signals.items(), values, strict=True):
+            assert signal.gamma is not None
+            following = own.take(data["following"])  # a time limit bootstraps from the last observation
+            if signal.episodic:
+                following = following.masked_fill(data["terminated"], 0.0)
+            reward, now = data[signal_column(name)], own[: self._rows].view(done.shape)
+            gae = generalized_advantages(
+                reward, now, following, done, signal.gamma, self._settings.gae_lambda
+            )
+            by_signal.append(gae.flatten())
+        return torch.stack(by_signal)
+
+    def _evaluate(self, data: Tensors) -> tuple[Tensor, Tensor]:
+        """Returns log_prob [row], and the critic's outputs [row + env + episode, signal]."""
+        bootstraps = self._build_inputs(section("inputs", data), self._inputs)
+        self._action.copy_(data["action"])
         log_probs, values = [], []
         for turn, start in enumerate(range(0, self._rows, self._chunk_rows)):
             chunk = slice(start, start + self._chunk_rows)
-            inputs = {
-                name: whole[chunk].copy_(self._to_device(steps[name][chunk]))
-                for name, whole in self._inputs.items()
-            }
             if turn % self._ranks.size == self._ranks.rank:
+                inputs = {name: whole[chunk] for name, whole in self._inputs.items()}
                 outputs = self._network(inputs, self._action[chunk], self._length)
                 log_probs.append(outputs.log_prob)
                 values.append(outputs.values)
@@ -218,32 +237,33 @@ class PPOLearning:
                 log_probs.append(torch.zeros_like(self._targets[0, chunk]))
                 values.append(self._targets.new_zeros(len(log_probs[-1]), len(self._signals)))
         log_prob, values = self._ranks.sum(torch.cat(log_probs)), [self._ranks.sum(torch.cat(values))]
-        for start in range(0, len(next(iter(bootstraps.values()))), self._single_rows):
-            some = take(bootstraps, slice(start, start + self._single_rows))
-            values.append(self._network.values({name: self._to_device(one) for name, one in some.items()}))
-        unscaled = torch.cat(values).cpu().numpy() * self._returns.std + self._returns.mean
-        return log_prob.cpu().numpy(), unscaled
+        count = len(next(iter(bootstraps.values())))
+        padded = torch.arange(count + -count % _BOOTSTRAP_STEP, device=log_prob.device) % count
+        for rows in padded.split(self._single_rows):
+            values.append(
+                self._network.values({n: one.index_select(0, rows) for n, one in bootstraps.items()})
+            )
+        return log_prob, torch.cat(values)[: self._rows + count]
 
-    def _to_device(self, array: Array) -> Tensor:
-        return self._upload(np.require(array, requirements=["C", "A", "W"]))
-
-    def _run_epochs(self, valid: Array) -> dict[str, float]:
-        settings = self._settings
-        useful = self._first_rows[valid.reshape(-1, self._length, valid.shape[1]).any(1)]
-        shape = (math.ceil(len(useful) / self._minibatch_sequences), self._minibatch_sequences)
+    def _run_epochs(self, sequences: Tensor) -> dict[str, SupportsFloat]:
+        """`sequences` are the first rows of those that hold a valid step."""
+        settings, size = self._settings, self._minibatch_sequences
+        # A graph has one shape, so the last minibatch is filled up from the start of the shuffle.
+        places = torch.arange(math.ceil(len(sequences) / size) * size, device=sequences.device) % len(
+            sequences
+        )
         figures, kl = [], _STEP_FIGURES.index("kl")
         for _ in range(settings.epochs):
-            # A graph has one shape, so the last minibatch is filled up from the start of the shuffle.
-            drawn = np.resize(self._rng.permutation(useful), shape)
-            minibatches = self._upload((drawn[:, None] + self._offsets).reshape(len(drawn), -1))
-            figures.append(torch.stack([self._trainer.step(rows).clone() for rows in minibatches]).mean(0))
+            drawn = shuffled(sequences, int(self._rng.integers(2**62))).index_select(0, places)
+            minibatches = (drawn.view(-1, 1, size) + self._offsets).flatten(1)
+            figures.append(self._trainer.step.each(minibatches).mean(0))
             if settings.target_kl and figures[-1][kl] > settings.target_kl:
                 break
         self._trainer.realign()
-        *means, gradient_norm = torch.stack(figures).mean(0).tolist()
+        *means, gradient_norm = torch.stack(figures).mean(0)
         return {
             **dict(zip(_STEP_FIGURES, means, strict=False)),
             "gradient_norm": gradient_norm,
-            "kl": float(figures[-1][kl]),
+            "kl": figures[-1][kl],
             "epochs": len(figures),
         }

@@ -1,13 +1,7 @@
 """PPO's losses, as pure functions of tensors shaped [..., batch]. Each returns a term for every sample."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor
-
-from distrl.core.specs import Array
-
-Samples = TypeVar("Samples", Tensor, Array)
 
 
 def policy_loss(ratio: Tensor, advantage: Tensor, clip_range: Tensor) -> Tensor:
@@ -37,7 +31,6 @@ def guess_error(legality: Tensor, mask: Tensor) -> Tensor:
     return torch.relu(0.5 - torch.where(mask, legality, -legality)).square().mean(1)
 
 
-def kl_estimate(ratio: Samples, log_ratio: Samples) -> Samples:
+def kl_estimate(ratio: Tensor, log_ratio: Tensor) -> Tensor:
     """r - 1 - log r with r = new / old: over samples of old, its mean is KL(old || new). Never negative."""
-    terms: Samples = ratio - 1 - log_ratio
-    return terms
+    return ratio - 1 - log_ratio

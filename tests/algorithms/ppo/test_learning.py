@@ -11,6 +11,7 @@ from distrl.agent.spec import AgentSpec
 from distrl.algorithms.ppo.advantages import advantages
 from distrl.compute.cpu import step
 from distrl.compute.cpu.native import cache_directory
+from distrl.compute.device import shuffled
 from distrl.connectors.inputs import InputBuilder
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware
@@ -29,7 +30,7 @@ def weights_of(learning):
     return section("weights", learning.state())
 
 
-def plain_ppo(weights, batch):
+def plain_ppo(weights, batch, device):
     """The same update from textbook parts: torch.distributions, the paper's clip, torch.optim."""
     w = {name: torch.tensor(value, requires_grad=True) for name, value in weights.items()}
 
@@ -62,7 +63,7 @@ def plain_ppo(weights, batch):
         proximal = policy(obs).log_prob(action)
     adam, rng = torch.optim.Adam(w.values(), 3e-3, eps=1e-5), np.random.default_rng(0)
     for _ in range(3):
-        for rows in rng.permutation(64).reshape(2, 32):
+        for rows in shuffled(torch.arange(64, device=device), int(rng.integers(2**62))).cpu().view(2, 32):
             ratio = (policy(obs[rows]).log_prob(action[rows]) - proximal[rows]).exp()
             surrogate = torch.min(ratio * advantage[rows], ratio.clamp(0.98, 1.02) * advantage[rows])
             value = net("critic", obs[rows])[:, 0]
@@ -92,7 +93,7 @@ def assert_updates_as_plain_ppo(env, mode, is_native, device="cpu"):
     batch = model_and_collector(*keys)[1].collect()
     batch["log_prob"][:] += np.random.default_rng(0).normal(0, 1, (16, 4))  # as if it lagged
     learning = learning_for(*keys, mode=mode, device=device)
-    expected = plain_ppo(weights_of(learning), batch)
+    expected = plain_ppo(weights_of(learning), batch, device)
     figures = learning.update(batch, 0.0)
     assert figures["native_step"] == is_native
     assert 0.05 < figures["clip_fraction"] < 0.95

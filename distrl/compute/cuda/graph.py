@@ -1,0 +1,54 @@
+"""Launches all the kernels of some calls of a function at once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distrl.core.errors import RunError
+
+
+class CudaGraph:
+    """For inputs [call, ...], `graph(*inputs)` is the stacked result of a call of `function` on each row.
+
+    Making one runs the calls for real, which gives `first_result`. Graphs that never run at the same time,
+    and whose results are used at once, can share a `pool` of memory.
+    """
+
+    def __init__(
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], calls: int, pool: Any
+    ) -> None:
+        self._inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+        self._graph = torch.cuda.CUDAGraph()
+        device_stream, own_stream = torch.cuda.current_stream(), torch.cuda.Stream()
+
+        def call_on_each_row() -> Tensor:
+            return torch.stack(
+                [function(*(one[row] for one in self._inputs)).clone() for row in range(calls)]
+            )
+
+        # Libraries set themselves up on first use, which must happen outside the capture, on its stream.
+        own_stream.wait_stream(device_stream)
+        with torch.cuda.stream(own_stream):
+            self.first_result = call_on_each_row()
+        device_stream.wait_stream(own_stream)
+        self.first_result.record_stream(device_stream)
+        try:
+            # Other threads go on uploading and downloading meanwhile.
+            with torch.cuda.graph(self._graph, pool, own_stream, capture_error_mode="thread_local"):
+                self._result = call_on_each_row()  # notes the kernels; runs none
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            # torch's current stream, allocator and generator may all be left in the middle of the capture.
+            raise RunError(
+                f"A CUDA graph could not be captured ({str(error).splitlines()[0]}), and this process cannot "
+                "use the GPU after that. Run the same command with compile=eager to resume."
+            ) from None
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        for fixed, given in zip(self._inputs, inputs, strict=True):
+            fixed.copy_(given)
+        self._graph.replay()
+        return self._result.clone()

@@ -1,0 +1,30 @@
+import pytest
+import torch
+from builders import resolve
+
+from distrl.compute import device
+from distrl.learner.hardware import gpu_pays
+
+
+@pytest.mark.parametrize(
+    ("keys", "pays"),
+    [
+        (["ppo-cartpole"], False),
+        (["env=CartPole-v1", "ppo.minibatch_size=2048"], False),
+        (["env=CartPole-v1", "ppo.minibatch_size=2048", "network.hidden=[256, 256]"], True),
+        (["env=Pendulum-v1", "algorithm=sac", "network.hidden=[256, 256]"], True),
+        (["env=Pendulum-v1", "algorithm=sac", "network.hidden=[64, 64]"], False),
+        (["ppo-atari"], True),
+    ],
+)
+def test_auto_leaves_small_steps_on_the_cpu(keys, pays):
+    assert gpu_pays(resolve(*keys)[0]) == pays
+
+
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a torch without CUDA")
+def test_auto_says_why_it_passes_over_a_card(monkeypatch, caplog):
+    monkeypatch.setattr(device, "has_nvidia_card", lambda: True)
+    assert device.choose_device("auto", "some_device") == "cpu"
+    (message,) = caplog.messages
+    assert "some_device=auto passes over GPU 0" in message
+    assert "built without CUDA" in message
