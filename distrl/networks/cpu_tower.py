@@ -14,6 +14,8 @@ from distrl.networks.forward import Forward, Result
 from distrl.networks.tower import Tower, load_tower
 
 _LEAST_PACKED = 1 << 14  # weights; the layout of fewer takes no time worth saving
+# oneDNN generates and keeps code for each batch size. A search has hundreds, so later ones are rounded up.
+_EXACT_SIZES, _SIZE_STEP = 4, 8
 _onednn: Any = torch.ops.mkldnn
 
 
@@ -21,6 +23,7 @@ class CpuTower(Forward):
     def __init__(self, tower: Tower) -> None:
         """`tower` is frozen."""
         self._tower, self._packed = tower, []
+        self._sizes: set[int] = set()
         for layer in tower.modules() if isinstance(tower.encoder, Joined) else ():
             if isinstance(layer, nn.Linear | nn.Conv2d) and _is_worth_packing(layer.weight):
                 layer.weight = PackedWeight(layer.weight.data, requires_grad=False)
@@ -33,9 +36,13 @@ class CpuTower(Forward):
 
     @torch.no_grad()
     def __call__(self, inputs: Arrays, state: Array | None) -> Result:
-        tensors = {name: _shared(array) for name, array in inputs.items()}
-        output, after = self._tower.step(tensors, None if state is None else _shared(state))
-        return output.numpy(), None if after is None else after.numpy()
+        rows = len(inputs[self._tower.input_names[0]])
+        if len(self._sizes) < _EXACT_SIZES:
+            self._sizes.add(rows)
+        padding = 0 if rows in self._sizes else -rows % _SIZE_STEP
+        tensors = {name: _tensor(inputs[name], padding) for name in self._tower.input_names}
+        output, after = self._tower.step(tensors, None if state is None else _tensor(state, padding))
+        return output.numpy()[:rows], None if after is None else after.numpy()[:rows]
 
 
 class PackedWeight(nn.Parameter):
@@ -79,5 +86,7 @@ def _is_worth_packing(weight: Tensor) -> bool:
     return is_x86 and torch.backends.mkldnn.is_available() and weight.numel() >= _LEAST_PACKED
 
 
-def _shared(array: Array) -> Tensor:
+def _tensor(array: Array, padding: int) -> Tensor:
+    if padding:
+        array = np.concatenate([array, np.zeros((padding, *array.shape[1:]), array.dtype)])
     return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]))

@@ -75,7 +75,7 @@ def test_each_form_computes_what_the_learners_towers_do_also_with_calls_under_wa
     for seed in range(2):
         towers, weights = trained(settings, seed)
         network.load(weights, *NAMES)
-        batches = [batch(settings, rows) for rows in (7, 5, 1, 9)]
+        batches = [batch(settings, rows) for rows in (7, 5, 1, 9, 3)]
         for given, wait in [(given, network.start(*given)) for given in batches]:
             tolerance = 5e-3 if form == "cuda" else 1e-5  # cuDNN convolves in TF32
             np.testing.assert_allclose(joined(wait()), plain(towers, *given), atol=tolerance)
