@@ -108,6 +108,8 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if _depends_on_values(func, args):
             self._obstacle = f"{func} depends on the values in a tensor"
+        if any(isinstance(one, list) for one in _as_list(result)):  # as cuDNN's recurrent backward pass does
+            self._obstacle = f"{func} returns a list among its results"
         if func in _ALIASES:
             self._assign(result, encoded[0][0]["slot"])
         else:
