@@ -19,13 +19,13 @@ class Recording(NamedTuple):
 class DeviceRecorder(Recorder):
     """Also notes work on the host, which a graph would not repeat. It finds that out before any capture."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._host_operation = ""
+        self._device, self._host_operation = device, ""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if any(isinstance(one, Tensor) and one.is_cpu for one in tree_leaves((args, result))):
+        if any(isinstance(one, Tensor) and one.device != self._device for one in tree_leaves((args, result))):
             self._host_operation = str(func)
         return result
 

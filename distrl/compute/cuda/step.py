@@ -61,7 +61,7 @@ class CudaStep:
         return self._graphs[calls](*inputs)
 
     def _record(self, inputs: Sequence[Tensor]) -> Tensor:
-        recorder, given = DeviceRecorder(), (*self._tensors, *inputs)
+        recorder, given = DeviceRecorder(self._tensors[0].device), (*self._tensors, *inputs)
         result = recorder.run(self._function, given)
         self._first_call_at = time.monotonic()
         try:

@@ -1,0 +1,20 @@
+"""A small run of each algorithm, in which each of the first fragments already leads to updates."""
+
+# One minibatch holds the whole batch, so that it does not matter how a device shuffles.
+_PPO = "envs_per_actor=2 ppo.rollout_length=16 ppo.batch_size=32 ppo.minibatch_size=32 ppo.epochs=3"
+_DDPG = (
+    "env=Pendulum-v1 envs_per_actor=2 network.hidden=[16] ddpg.warmup_steps=8 ddpg.batch_size=8 "
+    "ddpg.updates_per_step=0.2"
+)
+_CASES = {
+    "ppo": f"env=CartPole-v1 {_PPO}",
+    "ppo with continuous actions": f"env=Pendulum-v1 {_PPO}",
+    "ppo with memory": f"env=CartPole-v1 {_PPO} network.memory=8 ppo.sequence_length=4",
+    "ppo with images": f"ppo-atari {_PPO} precision=float32 network.encoder_width=16",
+    "ddpg": f"algorithm=ddpg {_DDPG} ddpg.prioritized=true ddpg.n_step=3",
+    "td3": f"algorithm=td3 {_DDPG} ddpg.normalization=layer",
+    "sac": f"algorithm=sac {_DDPG}",
+    "alphazero": "alphazero-tictactoe envs_per_actor=4 network.hidden=[16] alphazero.batch_size=8 "
+    "alphazero.warmup_steps=8 alphazero.updates_per_step=0.1 alphazero.simulations=2",
+}
+CASES = {name: keys.split() for name, keys in _CASES.items()}
