@@ -15,6 +15,7 @@ TORCH_VERSION ?= 2.13.0
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(VENV)/bin
+GPU_PYTHON := $(if $(INSTALLED),$(PYTHON),$(BIN)/python)
 CLUSTER := PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python deploy/cluster.py --namespace "$(NAMESPACE)"
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
@@ -32,7 +33,7 @@ define new_environment
 endef
 
 .PHONY: help install train learner actors image deploy undeploy monitor manifests docs
-.PHONY: tools test test-oldest lint chaos scores bench bench-gpu bench-scaling bench-ope bench-fleet
+.PHONY: tools test test-gpu test-oldest lint chaos scores bench bench-gpu bench-scaling bench-ope bench-fleet
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s%s\n", $$1, $$2}' Makefile
@@ -75,6 +76,10 @@ tools: ## Fetch Prometheus, kube-apiserver and the other programs that some test
 test: $(VENV)/.dev ## Run the tests, and list the skipped ones with their reasons
 	$(BIN)/pytest -q -rfEs --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
+test-gpu: $(if $(INSTALLED),,$(VENV)/.dev) ## Run the tests that need a GPU; INSTALLED=1 uses PYTHON as it is
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device here.")'
+	$(GPU_PYTHON) -m pytest -q -rfEs tests/gpu
+
 test-oldest: ## Run TESTS, or all, on the oldest version of each dependency, in .venv-oldest
 	.ci/oldest $(TESTS)
 
@@ -93,10 +98,8 @@ scores: $(VENV)/.bench ## Train the reference scores, and write their figures an
 bench: $(VENV)/.bench $(PEERS)/.peers ## Measure speed beside other libraries; WORKS="W1 W4" picks
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS)/bin/python $(WORKS)
 
-bench-gpu: $(VENV)/.bench $(PEERS)/.peers ## Measure the same with the learners on CUDA
-	@nvidia-smi -L || { echo 'There is no NVIDIA GPU here. Run `make bench`.' >&2; exit 1; }
-	$(PEERS)/bin/python $(PIP_INSTALL) "jax[cuda13]"
-	$(BIN)/python -m benchmarks.speed --peers $(PEERS)/bin/python --device cuda $(WORKS)
+bench-gpu: $(if $(INSTALLED),,$(VENV)/.bench $(PEERS)/.peers) ## Measure G1, G2, G3 and G5; INSTALLED=1 uses PYTHON as it is
+	$(GPU_PYTHON) -m benchmarks.gpu $(if $(INSTALLED),,--peers $(PEERS)/bin/python) $(WORKS)
 
 bench-scaling: $(VENV)/.bench ## Measure time and memory at ten times the work
 	$(BIN)/python -m benchmarks.scaling

@@ -6,7 +6,7 @@ FROM ${BASE} AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ENV TORCH_INDEX=${TORCH_INDEX}
 
-# PyPI's torch brings the CUDA libraries. The node's driver is mounted when the container starts.
+# PyPI's torch 2.13 brings CUDA 13.0. The node's driver, 580 or later, is mounted when the container starts.
 FROM ${BASE} AS cuda
 ARG TORCH_INDEX=https://pypi.org/simple
 ENV TORCH_INDEX=${TORCH_INDEX}

@@ -37,8 +37,8 @@ class CompiledStep:
     native      on a CPU, once found in the cache or built: fused C++ kernels. The mode "auto" builds in
                 the background, and the mode "native" waits;
     cuda-graph  on a GPU, from the second call: the same kernels in one launch;
-    fused-cuda-graph  the same after `torch.compile`, which the mode "auto" calls in a run that lasts, the
-                mode "native" at once, and the mode "traced" never;
+    fused-cuda-graph  the same after `torch.compile`, which the mode "auto" calls once the step is what
+                takes the time, the mode "native" at once, and "traced" never;
     eager       elsewhere, or when the function cannot be a graph.
     """
 

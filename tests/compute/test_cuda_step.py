@@ -18,6 +18,8 @@ def launches(monkeypatch):
     noted = []
 
     class Uncaptured:
+        seconds = 4.0
+
         def __init__(self, function, inputs, calls, pool):
             self._function, self._calls = function, calls
             self.first_result = self(*inputs)
@@ -70,6 +72,13 @@ def test_work_on_the_host_is_found_before_any_capture(launches, caplog):
     mixed(), mixed()
     assert (mixed.form, launches) == ("eager", [])
     assert "uses a tensor on the host" in caplog.text
+
+
+def test_auto_fuses_once_the_device_has_been_busy_with_the_step_for_long(launches, monkeypatch):
+    monkeypatch.setattr(cuda_step, "fused", lambda module: module)
+    counter = step.CompiledStep(lambda count: count.add_(1), [torch.zeros(())], "auto")
+    forms = [(counter().item(), counter.form) for _ in range(8)]
+    assert forms == list(enumerate(["eager", *["cuda-graph"] * 5, *["fused-cuda-graph"] * 2], 1))
 
 
 def test_a_step_that_cannot_be_fused_is_still_made_once(launches, monkeypatch, caplog):

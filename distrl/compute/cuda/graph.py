@@ -21,6 +21,7 @@ class CudaGraph:
     ) -> None:
         self._inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
         self._graph = torch.cuda.CUDAGraph()
+        self.seconds = 0.0  # that the device took for the first replay
         device_stream, own_stream = torch.cuda.current_stream(), torch.cuda.Stream()
 
         def call_on_each_row() -> Tensor:
@@ -50,5 +51,16 @@ class CudaGraph:
     def __call__(self, *inputs: Tensor) -> Tensor:
         for fixed, given in zip(self._inputs, inputs, strict=True):
             fixed.copy_(given)
-        self._graph.replay()
+        if self.seconds:
+            self._graph.replay()
+        else:
+            self.seconds = self._timed_replay()
         return self._result.clone()
+
+    def _timed_replay(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        self._graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000

@@ -1,7 +1,6 @@
 """The compiled step on a GPU: recorded, then replayed as a CUDA graph, and fused once that is worth it."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -15,8 +14,8 @@ from distrl.core.interfaces import CompileMode
 
 log = logging.getLogger(__name__)
 
-# Fusing holds up the run for about this long, so a run that ends sooner is better off without.
-FUSE_AFTER_SECONDS = 20.0
+# Fusing holds up a run for tens of seconds. It pays only in one that lasts, and that waits for this step.
+_FUSE_AFTER_SECONDS, _FUSE_AT_BUSY_SHARE = 15.0, 0.5
 _CALLS_IN_A_GRAPH = 16
 
 
@@ -27,7 +26,8 @@ class CudaStep:
         self._found: list[Tensor] = []
         self._module: Callable[..., Tensor] | None = None
         self._first_call_at: float | None = None
-        self._fuse_after = {"native": 0.0, "auto": FUSE_AFTER_SECONDS}.get(mode, math.inf)
+        self._mode, self._may_fuse = mode, mode != "traced"
+        self._busy_seconds = 0.0  # the device's, in replays
         self._graphs: dict[int, CudaGraph] = {}  # by their number of calls
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -51,13 +51,15 @@ class CudaStep:
             return self._record([one[0].contiguous() for one in inputs]).clone()[None]
         if self._module is None:
             return self._function(*self._tensors, *(one[0] for one in inputs)).clone()[None]
-        if time.monotonic() - self._first_call_at >= self._fuse_after:
-            self._fuse_after = math.inf
+        worth_it = max(_FUSE_AFTER_SECONDS, _FUSE_AT_BUSY_SHARE * (time.monotonic() - self._first_call_at))
+        if self._may_fuse and (self._mode == "native" or self._busy_seconds > worth_it):
+            self._may_fuse = False
             return self._fuse(self._module, calls, inputs)
         if calls not in self._graphs:
             self._graphs[calls] = CudaGraph(self._bound(self._module), inputs, calls, self._pool)
             self.form = "cuda-graph" if self.form == "eager" else self.form
             return self._graphs[calls].first_result
+        self._busy_seconds += self._graphs[calls].seconds
         return self._graphs[calls](*inputs)
 
     def _record(self, inputs: Sequence[Tensor]) -> Tensor:
