@@ -10,6 +10,7 @@ from benchmarks.fleet.works import Work
 from distrl.core.parameters import Parameters, Weights
 from distrl.core.processes import allow_open_files
 from distrl.learner.listening import open_server
+from distrl.learner.receiver import Receiver
 from distrl.learner.server import ActorServer
 from distrl.transport.address import Address
 from distrl.transport.keys import LearnerKeys
@@ -18,18 +19,19 @@ from distrl.transport.keys import LearnerKeys
 def distrl_learner(work: Work, keys: str, announce: Callable[[str], None]) -> Iterator[int]:
     config, spaces = work.resolve()
     config = config.model_copy(update={"keys": keys if work.has_keys else None})
-    hub = open_server(Address("127.0.0.1", 0), config, spaces)
-    fleet, flat = ActorServer(hub, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
-    announce(str(hub.address))
-    is_whole = False
+    server = open_server(Address("127.0.0.1", 0), config, spaces)
+    actors, flat = ActorServer(server, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
+    announce(str(server.address))
+    receiver, is_whole = Receiver(actors, lambda batch: batch), False
     for version in itertools.count():
-        fleet.publish(Parameters(version, Weights(flat, {"all": flat.shape}), {}))
-        while not (fragments := len(fleet.next_batch(0.1) or ())):
+        receiver.publish(Parameters(version, Weights(flat, {"all": flat.shape}), {}), 0)
+        while not (batch := receiver.next_batch(0.1)):
             pass
-        fleet.note_trained()
-        assert not (fleet.stats.refusals.count or (is_whole and fleet.size < work.connections))
-        if is_whole := fleet.size == work.connections:
-            yield fragments
+        receiver.note_trained(batch)
+        del batch
+        assert not (actors.stats.refusals.count or (is_whole and actors.size < work.connections))
+        if is_whole := actors.size == work.connections:
+            yield work.batch
 
 
 def bare_learner(work: Work, keys: str, announce: Callable[[str], None]) -> Iterator[int]:

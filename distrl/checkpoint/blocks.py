@@ -7,7 +7,6 @@ from pathlib import Path
 from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
 from distrl.checkpoint.atomic import remove_obsolete
 from distrl.core.errors import InputError
-from distrl.core.interfaces import ReplayStore
 from distrl.core.specs import Arrays
 
 log = logging.getLogger(__name__)
@@ -20,17 +19,17 @@ class BlockFiles:
         self.path = path
         self._has_warned = False
 
-    def write(self, archive: ReplayStore) -> None:
-        """The blocks that have changed, as far as they can be written."""
-        for number in sorted(archive.unsaved):
+    def write(self, blocks: dict[int, Arrays]) -> list[int]:
+        """As far as they can be written, letting go of each. Returns the numbers of the others."""
+        for number in sorted(blocks):
             try:
-                if number in archive.numbers():
-                    self.path.mkdir(exist_ok=True)
-                    write_arrays(self._file(number), FORMAT_VERSION, archive.block(number))
+                self.path.mkdir(exist_ok=True)
+                write_arrays(self._file(number), FORMAT_VERSION, blocks[number])
             except OSError as error:
                 self._warn_once(self._file(number), error)
-                return
-            archive.unsaved.remove(number)
+                break
+            del blocks[number]
+        return list(blocks)
 
     def keep(self, numbers: range) -> None:
         for path in set(self.path.glob("block-*.safetensors")).difference(map(self._file, numbers)):

@@ -1,19 +1,25 @@
-"""When checkpoints are written, and which policy is the best so far."""
+"""Checkpoints, copied on the training thread and written on another, and the best policy so far."""
 
 import errno
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
 from distrl.checkpoint.progress import RECENT_EPISODES, Progress
 from distrl.core.interfaces import ReplayStore
 from distrl.core.sparing import SparingWarnings
+from distrl.core.specs import Arrays
 from distrl.telemetry.catalog import Figures
 
 log = logging.getLogger(__name__)
+
+_COPIED_BYTES = 8 << 20  # once this much of the replay is copied, the rest waits until that is written
 
 
 class Saver:
@@ -32,6 +38,10 @@ class Saver:
         self._snapshot = snapshot
         self._saved_at = time.monotonic()
         self._changed_at: float | None = None  # of the oldest update that is not saved
+        self._changed_since_copy_at: float | None = None
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._steps: Iterator[Future[Any]] = iter(())  # of the save that is under way
+        self._write: Future[Any] | None = None  # that it waits for
         self._failures = SparingWarnings(log)
         self._unsaved_best: Checkpoint | None = None
         try:
@@ -43,32 +53,33 @@ class Saver:
 
     def note_update(self, progress: Progress, policy: Callable[[], Checkpoint] | None) -> None:
         """The best policy waits in memory, so that a peak between two checkpoints is not missed."""
-        self._changed_at = self._changed_at or time.monotonic()
+        self._changed_since_copy_at = self._changed_since_copy_at or time.monotonic()
+        self._changed_at = self._changed_at or self._changed_since_copy_at
         if policy and _rank(progress) > self._best_rank:
             self._best_rank, self._unsaved_best = _rank(progress), policy()
 
     def save_if_due(self) -> None:
-        if self._changed_at and time.monotonic() - self._saved_at >= self._interval:
-            try:
-                self.save()
-            except OSError as error:
-                self._failures.warn(f"Could not write a checkpoint ({error}). The last one stays in use.")
+        """Begins a save, or takes it a step further. It never waits for the disk."""
+        if self._write and self._write.done():
+            self._advance()
+        if not self._write and self._changed_at and time.monotonic() - self._saved_at >= self._interval:
+            self._steps = self._saving()
+            self._advance()
 
     def save(self) -> None:
-        self._saved_at = time.monotonic()
-        checkpoint = self._snapshot()
-        if self._archive:
-            self._save_with(checkpoint, self._archive)
-        else:
-            self._directory.save(checkpoint)
-        self._on_saved(checkpoint)
-        self._changed_at = None
-        self.save_best()
+        """Returns once the present state is on the disk."""
+        self._finish()
+        for write in self._saving():
+            wait([write])
 
-    def save_best(self) -> None:
-        if self._unsaved_best:
+    def save_best(self, last_version: int) -> None:
+        """For a run whose versions after `last_version` are not fit to be saved."""
+        self._finish()
+        if self._unsaved_best and self._unsaved_best.progress.version <= last_version:
             self._directory.save_best(self._unsaved_best)
-            self._unsaved_best = None
+
+    def close(self) -> None:
+        self._writer.shutdown(cancel_futures=True)
 
     def figures(self) -> Figures:
         return {
@@ -77,19 +88,71 @@ class Saver:
             "checkpoint_failures": self._failures.count,
         }
 
-    def _save_with(self, checkpoint: Checkpoint, archive: ReplayStore) -> None:
+    def _advance(self) -> None:
+        self._write = None
+        try:
+            self._write = next(self._steps, None)
+        except OSError as error:
+            self._failures.warn(f"Could not write a checkpoint ({error}). The last one stays in use.")
+
+    def _finish(self) -> None:
+        while self._write:
+            wait([self._write])
+            self._advance()
+
+    def _saving(self) -> Iterator[Future[Any]]:
+        """Yields each write that must end before it goes on.
+
+        The replay is written first, a few blocks at a time, so a block may be newer than its checkpoint.
+        """
+        self._saved_at = time.monotonic()
+        checkpoint = self._snapshot()
+        best, self._changed_since_copy_at = self._unsaved_best, None
+        archive, submit = self._archive, self._writer.submit
+        kept, waiting = (archive.numbers(), deque(sorted(archive.unsaved))) if archive else (None, deque())
+        copying = None
+        while archive and waiting:
+            copying = submit(self._directory.replay.write, _copy_blocks(archive, waiting))
+            if waiting:  # the last blocks are followed by the checkpoint without a pause
+                yield copying
+                if copying.result():
+                    break
+        write = submit(self._write_checkpoint, checkpoint, kept)
+        best_write = submit(self._directory.save_best, best) if best else write
+        yield best_write
+        if archive and copying:
+            archive.unsaved.update(copying.result())
+        write.result()
+        self._on_saved(checkpoint)
+        self._changed_at = self._changed_since_copy_at
+        best_write.result()
+        if self._unsaved_best is best:
+            self._unsaved_best = None
+
+    def _write_checkpoint(self, checkpoint: Checkpoint, kept_blocks: range | None) -> None:
         """A run can go on without its replay, so the checkpoint has the first claim on the disk."""
         replay = self._directory.replay
-        replay.write(archive)
         try:
             self._directory.save(checkpoint)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if kept_blocks is None or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             log.warning("The disk is full, so the stored replay is deleted to make room for the checkpoint.")
             replay.keep(range(0))
             self._directory.save(checkpoint)
-        replay.keep(archive.numbers())
+        if kept_blocks is not None:
+            replay.keep(kept_blocks)
+
+
+def _copy_blocks(archive: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]:
+    """The first few, which then count as saved."""
+    blocks, size = {}, 0
+    while waiting and size < _COPIED_BYTES:
+        archive.unsaved.discard(number := waiting.popleft())
+        if number in archive.numbers():
+            blocks[number] = archive.block(number)
+            size += sum(array.nbytes for array in blocks[number].values())
+    return blocks
 
 
 def _rank(progress: Progress) -> tuple[int, float]:

@@ -1,6 +1,7 @@
 """The learner's books on what actors send: counted always, logged sparingly."""
 
 import logging
+import threading
 
 from distrl.core.fragment import Fragment
 from distrl.core.sparing import SparingWarnings
@@ -14,10 +15,13 @@ _REMEMBERED_FAILURES = 100
 
 
 class IngestStats:
+    """The receiver's thread and the training thread both use it."""
+
     def __init__(self) -> None:
         self.first_failure: str | None = None
+        self._lock = threading.Lock()
         self.refusals = SparingWarnings(log)
-        self._received_steps = self._queued_steps = self._trained_steps = self._failures = 0
+        self._received_steps = self._trained_steps = self._failures = 0
         self._transit_seconds = 0.0
         self._discarded_steps: dict[str, float] = {"stale": 0, "run_ended": 0}
         self._seconds = dict.fromkeys(ACTOR_PHASES, 0.0)
@@ -29,13 +33,13 @@ class IngestStats:
 
     def note_delivery(self, delivery: Delivery, transit_seconds: float) -> None:
         steps = delivery.fragment.steps
-        self._received_steps += steps
-        self._queued_steps += steps
-        self._transit_seconds += transit_seconds
-        for phase in self._seconds:
-            self._seconds[phase] += delivery.seconds.get(phase, 0.0)
-        for name, (total, count) in delivery.info.items():
-            self._info.add(name, total, count)
+        with self._lock:
+            self._received_steps += steps
+            self._transit_seconds += transit_seconds
+            for phase in self._seconds:
+                self._seconds[phase] += delivery.seconds.get(phase, 0.0)
+            for name, (total, count) in delivery.info.items():
+                self._info.add(name, total, count)
         if (delivery.info_overflowed or self._info.overflowed) and not self._info_overflow_logged:
             self._info_overflow_logged = True
             log.warning(
@@ -54,16 +58,24 @@ class IngestStats:
                 cut_at,
             )
         if version >= (self._evaluation.get("eval_version") or 0):
-            self._evaluation = {"eval_return": mean_return, "eval_version": version}
+            figures: Figures = {"eval_return": mean_return, "eval_version": version}
             if tally:
-                self._evaluation |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
-                self._evaluation["eval_score_low"], self._evaluation["eval_score_high"] = tally.interval
+                figures |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
+                figures["eval_score_low"], figures["eval_score_high"] = tally.interval
+            self._evaluation = figures
 
-    def note_trained(self, fragments: list[Fragment]) -> None:
-        self._trained_steps += self._dequeue(fragments)
+    def note_trained(self, steps: int) -> None:
+        """Until this call, the steps of a batch count as queued."""
+        with self._lock:
+            self._trained_steps += steps
 
-    def discard(self, reason: str, fragments: list[Fragment]) -> None:
-        self._discarded_steps[reason] += self._dequeue(fragments)
+    def discard_stale(self, fragments: list[Fragment]) -> None:
+        with self._lock:
+            self._discarded_steps["stale"] += sum(fragment.steps for fragment in fragments)
+
+    def discard_queued(self) -> None:
+        with self._lock:
+            self._discarded_steps["run_ended"] += self._queued_steps()
 
     def note_failure(self, actor: str, text: str) -> None:
         """A traceback is shown once, however many actors meet it and whatever values its message holds."""
@@ -78,23 +90,22 @@ class IngestStats:
 
     def info_means(self) -> Figures:
         """Over the steps received since the last call."""
-        return labelled(
-            "env_info", {name: total / count for name, (total, count) in self._info.drain().items()}
-        )
+        with self._lock:
+            sums = self._info.drain()
+        return labelled("env_info", {name: total / count for name, (total, count) in sums.items()})
 
     def figures(self) -> Figures:
-        return {
-            "received_steps": self._received_steps,
-            "trained_steps": self._trained_steps,
-            "queued_steps": self._queued_steps,
-            "transit_seconds": self._transit_seconds,
-            "actor_failures": self._failures,
-            **self._evaluation,
-            **labelled("discarded_steps", self._discarded_steps),
-            **labelled("fleet_phase_seconds", self._seconds),
-        }
+        with self._lock:
+            return {
+                "received_steps": self._received_steps,
+                "trained_steps": self._trained_steps,
+                "queued_steps": self._queued_steps(),
+                "transit_seconds": self._transit_seconds,
+                "actor_failures": self._failures,
+                **self._evaluation,
+                **labelled("discarded_steps", self._discarded_steps),
+                **labelled("fleet_phase_seconds", self._seconds),
+            }
 
-    def _dequeue(self, fragments: list[Fragment]) -> int:
-        steps = sum(fragment.steps for fragment in fragments)
-        self._queued_steps -= steps
-        return steps
+    def _queued_steps(self) -> float:
+        return self._received_steps - self._trained_steps - sum(self._discarded_steps.values())

@@ -1,10 +1,11 @@
 """One start of a learner on a run: takes what it needs, learns, and leaves everything in order."""
 
+import functools
 import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Protocol, TypeVar
 
 from distrl.actor.launcher import GRACE_SECONDS, ActorOptions, Launcher, describe_exit
@@ -22,7 +23,7 @@ from distrl.core.specs import Arrays
 from distrl.envs.recipe import find_recipe
 from distrl.evaluation.ope.background import BackgroundOPE, require_judgeable
 from distrl.learner.callback import Callback
-from distrl.learner.distributed.batches import RankBatches
+from distrl.learner.distributed.batches import RankReceiver
 from distrl.learner.distributed.broadcast import relayed
 from distrl.learner.distributed.coordinator import RankCoordinator
 from distrl.learner.episode_writer import EpisodeWriter
@@ -30,6 +31,8 @@ from distrl.learner.hardware import taking_hardware
 from distrl.learner.listening import linger_seconds, listen_address, open_server, turn_away
 from distrl.learner.loop import is_finished, learn
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, summarize
+from distrl.learner.pending import PendingUpdates
+from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Display, Reporter, open_exporter, rank_figures
 from distrl.learner.server import ActorServer
 from distrl.learner.state import Diverged, TrainState
@@ -82,30 +85,32 @@ class Learner:
         self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
 
     def run(self, stored: Checkpoint | None, started: float, display: Display | None) -> Run:
-        config, spaces, coordinator, ranks = (
-            self._config,
-            self._spaces,
-            self._coordinator,
-            self._coordinator.ranks,
-        )
+        config, spaces = self._config, self._spaces
+        coordinator, ranks = self._coordinator, self._coordinator.ranks
         hardware = self._resources.enter_context(
             taking_hardware(config, self._local_actors, coordinator.must_stop, coordinator.place, ranks)
         )
         state = self._hold(TrainState(config, spaces, hardware, stored, self._stored_blocks))
         progress = state.progress
         progress.starts += 1
-        episode_writer = self._begin_directory(state) if coordinator.is_first else None
+        pending = PendingUpdates(state)
+        episode_writer = self._begin_directory(state, pending) if coordinator.is_first else None
         ranks.poll()  # no rank deals seeds before this start is saved
         self._announce(progress, hardware)
         actors = ActorServer(
             self._server, config, spaces, progress.starts, episode_writer, ranks.rank, ranks.size
         )
-        source = RankBatches(actors, ranks, state.parts.algorithm.demand()) if ranks.size > 1 else actors
+        receiver = self._hold(
+            RankReceiver(actors, state.prepare, ranks, state.parts.algorithm.demand())
+            if ranks.size > 1
+            else Receiver(actors, state.prepare)
+        )
         logs = self._directory if coordinator.is_first else None
         reporter = self._hold(
             Reporter(
                 config,
                 progress,
+                pending,
                 actors,
                 self._exporter,
                 display,
@@ -121,17 +126,14 @@ class Learner:
         failure: RunError | None = None
         try:
             with ranks.explaining():
-                learn(
-                    config,
-                    state,
-                    actors,
-                    reporter,
-                    self._saver,
-                    source.next_batch,
-                    lambda: self._must_stop(actors),
-                )
+                must_stop = functools.partial(self._must_stop, actors, receiver)
+                learn(config, state, pending, receiver, reporter, self._saver, must_stop)
+                pending.read()
         except (ActorsLost, Diverged, RankLost) as error:
             failure = error
+            with suppress(Diverged):  # the first error is the one to show, but nothing unchecked is saved
+                pending.read()
+        receiver.close()
         rate = (progress.env_steps - steps_before) / (time.monotonic() - (actors.first_credit_at or 0.0))
         status = "failed" if failure else self._status(progress)
         self._wind_up(status, state, actors, reporter)
@@ -162,18 +164,21 @@ class Learner:
     def _stored_blocks(self, numbers: range, like: Arrays) -> Iterator[Arrays]:
         return relayed(self._coordinator.ranks, self._directory.replay.read(numbers, like))
 
-    def _begin_directory(self, state: TrainState) -> EpisodeWriter | None:
+    def _begin_directory(self, state: TrainState, pending: PendingUpdates) -> EpisodeWriter | None:
         config = self._config
         require_judgeable(state.policy_snapshot())
         episode_writer = self._hold(EpisodeWriter(config, state.parts)) if config.record else None
         self._background_ope = self._hold(BackgroundOPE(self._directory.appraisal))
-        self._saver = Saver(
-            self._directory,
-            config.checkpoint_seconds,
-            state.snapshot,
-            state.archive,
-            self._background_ope.submit,
+        self._saver = self._hold(
+            Saver(
+                self._directory,
+                config.checkpoint_seconds,
+                pending.snapshot,
+                state.archive,
+                self._background_ope.submit,
+            )
         )
+        pending.on_checked = self._saver.note_update
         self._saver.save()  # before any actor has its seeds, so that no later start deals the same ones
         self._directory.begin(config)
         return episode_writer
@@ -187,7 +192,7 @@ class Learner:
         if self._saver and state.is_whole:
             self._saver.save()
         elif self._saver:
-            self._saver.save_best()
+            self._saver.save_best(state.progress.version)
         if status != "failed":
             self._coordinator.ranks.poll()  # a launcher may kill all ranks as soon as one has ended
         if status == "finished":  # only now: had the save failed, the next learner would need the actors
@@ -210,14 +215,15 @@ class Learner:
             **(self._saver.figures() if self._saver else {}),
         }
 
-    def _must_stop(self, actors: ActorServer) -> bool:
+    def _must_stop(self, actors: ActorServer, receiver: Receiver) -> bool:
         if self._coordinator.must_stop() or (self._callback and self._callback.wants_stop):
             return True
         self._launcher.supervise()
         if statuses := self._launcher.last_statuses:
             all_lost = len(self._launcher.final_statuses) == self._local_actors and actors.size == 0
             if all_lost or (self._config.deterministic and actors.first_credit_at is None):
-                actors.serve(0.0)  # their last words
+                receiver.close()
+                actors.serve()  # their last words
                 what = "Every actor has stopped" if all_lost else "A deterministic run needs all its actors"
                 raise ActorsLost(
                     f"{what}: one {describe_exit(statuses[-1])}. The run is saved in {self._directory.path}.",

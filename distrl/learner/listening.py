@@ -55,5 +55,6 @@ def turn_away(server: Server, seconds: float, must_stop: Callable[[], bool]) -> 
     deadline, finish = time.monotonic() + seconds, encode(FINISH)
     while time.monotonic() < deadline and not must_stop():
         pulse.beat()
-        for peer, _ in server.receive(_TICK_SECONDS):
+        server.wait(_TICK_SECONDS)
+        for peer, _ in server.receive():
             server.send(peer, finish)

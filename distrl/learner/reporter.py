@@ -11,11 +11,11 @@ from distrl.config.schema import Config
 from distrl.core.sparing import SparingWarnings
 from distrl.evaluation.ope.background import BackgroundOPE
 from distrl.learner.distributed.rank_info import RankInfo
+from distrl.learner.pending import PendingUpdates
 from distrl.learner.server import ActorServer
 from distrl.telemetry.catalog import LEARNER_METRICS, Figures, declared, labelled
 from distrl.telemetry.logs import JsonLines, RowLog, TensorBoard
 from distrl.telemetry.prometheus import Exporter
-from distrl.telemetry.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class Reporter:
         self,
         config: Config,
         progress: Progress,
+        pending: PendingUpdates,
         actors: ActorServer,
         exporter: Exporter,
         display: Display | None,
@@ -52,9 +53,8 @@ class Reporter:
         callback: RowLog | None = None,
     ) -> None:
         self._more_figures, self._lost_rows = more_figures, SparingWarnings(log)
-        self.stopwatch = Stopwatch("wait", "update", "publish", "report")
         self._config = config
-        self._progress = progress
+        self._progress, self._pending = progress, pending
         self._actors = actors
         self._exporter = exporter
         self._display = display
@@ -68,14 +68,12 @@ class Reporter:
         if callback:
             self._logs.append(callback)
 
-    def note_update(self, figures: Figures) -> None:
-        self._latest |= figures
-
     def report(self, last: bool = False) -> None:
         now, steps = time.monotonic(), self._progress.env_steps - self._row_steps
         seconds = now - (self._row_at or self._actors.first_credit_at or now)
         due = steps > 0 and (last or seconds >= _ROW_SECONDS or steps >= _ROW_SHARE * self._config.steps)
         if due:
+            self._pending.read()
             self._latest |= {
                 "steps_per_second": steps / max(seconds, 1e-9),
                 **self._actors.stats.info_means(),
@@ -100,9 +98,10 @@ class Reporter:
             "policy_version": self._progress.version,
             "target_steps": self._config.steps,
             **self._more_figures(),
+            **self._pending.latest,
             **self._latest,
             **self._actors.figures(),
-            **labelled("phase_seconds", self.stopwatch.seconds),
+            **labelled("phase_seconds", self._pending.stopwatch.seconds),
         }
 
     def _write(self, row: Figures) -> None:

@@ -48,8 +48,9 @@ class ActorServer:
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        self.stats = IngestStats()
+        self.stats, self.wanted = IngestStats(), config.actors
         self.first_credit_at: float | None = None
+        self.prepared_fragments = 0  # taken, and still waiting for their update
         self._server, self._episode_writer = server, episode_writer
         self._config, self._place = config, RankInfo(rank, ranks)
         parts = AgentSpec(config, spaces)
@@ -60,8 +61,7 @@ class ActorServer:
             LockstepScheduler(self._demand, config.actors) if lockstep else CreditScheduler(self._demand)
         )
         self._registry = ActorRegistry(server, config, spaces, starts, self._place, self.scheduler.leave)
-        self._taken: list[Fragment] = []
-        self._served_at = time.monotonic()
+        self._served_at, self._listened_seconds = time.monotonic(), 0.0
         self._version = -1
         self._parameter_frames: list[object] = []
         self._heartbeat_at = 0.0
@@ -75,35 +75,37 @@ class ActorServer:
     def publish(self, parameters: Parameters, env_steps: int = 0) -> None:
         """Parameters travel with the next credit, so versions that an actor would skip are never sent."""
         self._version = parameters.version
+        self.scheduler.note_published()
         self._parameter_frames = encode(parameters_message(parameters))
         if (every := self._config.eval_every) and env_steps >= self._next_evaluation:
             self._next_evaluation, self._wants_evaluation = (env_steps // every + 1) * every, True
-        self.serve(0.0)
-
-    def next_batch(self, timeout: float) -> list[Fragment] | None:
-        """The fragments for one update, or None if they are not all here after the next messages."""
-        if not self.has_batch():
-            self.serve(timeout)
-            if not self.has_batch():
-                return None
-        return self.take()
+        self.serve()
 
     def has_batch(self) -> bool:
         return self.scheduler.has_batch(time.monotonic())
 
     def take(self) -> list[Fragment]:
+        """The fragments for one update. Their credits come free when its version is published."""
         batch = self.scheduler.take()
-        self._taken += batch
+        self.scheduler.in_training += 1
+        self._discard_stale()
         return batch
 
-    def note_trained(self) -> None:
-        """Until this call, the steps that were taken count as queued."""
-        self.stats.note_trained(self._taken)
-        self._taken = []
+    def wait(self, timeout: float) -> None:
+        """Until a message is there, or another thread calls `wake`."""
+        started, is_idle = time.monotonic(), not self.scheduler.in_training
+        self._server.wait(timeout)
+        if is_idle:  # an update competes for the cores and the GIL, and that delay is not the network's
+            self._listened_seconds += time.monotonic() - started
 
-    def serve(self, timeout: float) -> None:
-        self.scheduler.note_away(time.monotonic() - self._served_at)
-        for peer, frames in self._server.receive(timeout):
+    def wake(self) -> None:
+        self._server.wake()
+
+    def serve(self) -> None:
+        """Hears what has arrived, and sends what is due."""
+        self.scheduler.note_away(time.monotonic() - self._served_at - self._listened_seconds)
+        self._listened_seconds = 0.0
+        for peer, frames in self._server.receive():
             actor = self._registry.by_peer.get(peer)
             try:
                 if actor:
@@ -112,8 +114,7 @@ class ActorServer:
                     self._hear_stranger(peer, decode(frames, None, self._most_bytes))
             except ProtocolError as error:
                 self._refuse(peer, actor, error)
-        if (max_lag := self._demand.max_lag) is not None:
-            self.stats.discard("stale", self.scheduler.remove_older_than(self._version - max_lag))
+        self._discard_stale()
         self._served_at = now = time.monotonic()
         if now - self._heartbeat_at > _HEARTBEAT_SECONDS:
             self._heartbeat_at = now
@@ -123,13 +124,14 @@ class ActorServer:
             self.first_credit_at = self.first_credit_at or now
 
     def close_books(self) -> None:
-        self.stats.discard("run_ended", self._taken + self.scheduler.remove_older_than(math.inf))
-        self._taken = []
+        self.scheduler.remove_older_than(math.inf)
+        self.stats.discard_queued()
+        self.prepared_fragments = 0
 
     def dismiss(self) -> None:
-        """Tell every actor that the run is over, those still at the door too."""
+        """Tell every actor that the run is over, also those that have not joined yet."""
         finish = encode(FINISH)
-        for peer in {*self._registry.by_peer, *(peer for peer, _ in self._server.receive(0.0))}:
+        for peer in {*self._registry.by_peer, *(peer for peer, _ in self._server.receive())}:
             self._server.send(peer, finish)
 
     def figures(self) -> Figures:
@@ -141,12 +143,20 @@ class ActorServer:
             **({} if self._demand.max_lag is None else {"max_lag": self._demand.max_lag}),
             "refused_messages": self.stats.refusals.count + self._server.authenticator.refused_frames.count,
             "refused_connections": self._server.authenticator.refused_connections.count,
-            "queue_depth": self.scheduler.queue_depth,
+            "queue_depth": self.scheduler.queue_depth + self.prepared_fragments,
             "received_bytes": self._server.bytes_received,
             "sent_bytes": self._server.bytes_sent,
             **self.stats.figures(),
             **({"recorded_episodes": self._episode_writer.episodes} if self._episode_writer else {}),
         }
+
+    def _discard_stale(self) -> None:
+        """By the version that the next batch will meet."""
+        scheduler, max_lag = self.scheduler, self._demand.max_lag
+        if max_lag is not None and (
+            stale := scheduler.remove_older_than(self._version + scheduler.in_training - max_lag)
+        ):
+            self.stats.discard_stale(stale)
 
     def _hear(self, actor: ActorEntry, message: Message) -> None:
         match message.kind:

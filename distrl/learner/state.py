@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +19,7 @@ from distrl.core.interfaces import UPDATES, Hardware
 from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays, signal_column
+from distrl.learner.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class TrainState:
         self._learning = parts.algorithm.learning(
             config.seed, InputBuilder(parts.views, parts.connectors), hardware
         )
-        self.archive = self._learning.archive
+        self.archive, self.prepare = self._learning.archive, self._learning.prepare
         if stored:
             with stored.blamed():
                 parts.connectors.load(section("connectors", stored.learning))
@@ -68,11 +69,13 @@ class TrainState:
             self._learning.inherit(old.learning)
         self._publish(self._learning.weights())
 
-    def update(self, batch: Fragment) -> dict[str, float]:
+    def update(self, batch: Fragment) -> Metrics:
         """Statistics move after the update, so that it sees what an up-to-date actor saw.
 
         The first batch is the exception: before it there are none, and raw values may have any scale. A run
         that starts from another has that one's.
+
+        From a device that works on after this returns, nothing is read. `PendingUpdates` checks it later.
         """
         connectors, is_first = self.parts.connectors, self.progress.version == 0
         lacks_statistics = is_first and not self._config.init_from
@@ -83,25 +86,35 @@ class TrainState:
             self.warn_of_silent_signals(batch)
         batch = batch.with_rewards(connectors.rewards(batch))
         with np.errstate(all="ignore"):  # what matters of it is named below
-            metrics = self._learning.update(batch, self.progress.schedule_progress)
-            figures = {name: float(value) for name, value in metrics.items()}
-            figures |= self._signal_means(batch)
+            figures = dict(self._learning.update(batch, self.progress.schedule_progress))
+            updates = int(float(figures.pop(UPDATES, 1)))
+            metrics = Metrics({**figures, **self._signal_means(batch)})
         weights = self._learning.weights()
-        self._require_finite(figures, weights)
+        if weights.is_ready:
+            require_finite(self.progress, metrics, weights.is_finite)
         if not lacks_statistics:
             connectors.learn(batch)
         if self._ranks.size > 1:  # a connector may draw at random, or round differently on another host
             state = self._ranks.from_first(connectors.state)
             if self._ranks.rank:
                 connectors.load(state)
-        self.progress.add(batch, self._config.steps, int(figures.pop(UPDATES, 1)))
+        self.progress.add(batch, self._config.steps, updates)
         self._publish(weights)
         self.is_whole = True
-        return figures
+        return metrics
+
+    def fail_at(self, before: Progress) -> None:
+        """The update that began at `before` has proved bad, so it and those after it do not count."""
+        self.is_whole = False
+        for name, value in before:
+            setattr(self.progress, name, value)
 
     def policy_snapshot(self) -> Checkpoint:
-        policy, statistics = self.parameters.weights.named(), self.parameters.statistics
-        return Checkpoint(self._config, self._spaces, self.progress.model_copy(), policy, statistics, {})
+        return self.policy_at(self.progress.model_copy(), self.parameters)
+
+    def policy_at(self, progress: Progress, parameters: Parameters) -> Checkpoint:
+        policy, statistics = parameters.weights.named(), parameters.statistics
+        return Checkpoint(self._config, self._spaces, progress, policy, statistics, {})
 
     def snapshot(self) -> Checkpoint:
         policy = self.policy_snapshot()
@@ -134,13 +147,13 @@ class TrainState:
                     key,
                 )
 
-    def _require_finite(self, figures: dict[str, float], weights: Weights) -> None:
-        broken = [name for name, value in figures.items() if not math.isfinite(value)]
-        if not weights.is_finite:
-            broken.append("the weights")
-        if broken:
-            raise Diverged(
-                f"Update {self.progress.updates + 1} gave NaN or infinity in {', '.join(broken)}. "
-                "Nothing of it was saved. Lower the learning rate, or check the scale of rewards and "
-                "observations."
-            )
+
+def require_finite(before: Progress, metrics: Mapping[str, float], has_finite_weights: bool) -> None:
+    broken = [name for name, value in metrics.items() if not math.isfinite(value)]
+    if not has_finite_weights:
+        broken.append("the weights")
+    if broken:
+        raise Diverged(
+            f"Update {before.updates + 1} gave NaN or infinity in {', '.join(broken)}. Nothing of it was "
+            "saved. Lower the learning rate, or check the scale of rewards and observations."
+        )

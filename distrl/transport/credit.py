@@ -1,8 +1,8 @@
 """Flow control: who may send a fragment, and which fragments make the next batch.
 
-Credits are numbered, and batches take them in order. At most `max_lag + 1` batches' worth are out or
-waiting, so a fragment is at most `max_lag` versions old when its turn comes. With no limit on lag, there
-is one for each actor and one more, and a batch takes what has arrived. No sockets or clocks here.
+Credits are numbered, and batches take them in order. At most `max_lag + 1` batches' worth are out, waiting
+or in training, so a fragment is at most `max_lag` versions old when its turn comes. With no limit on lag,
+there is one for each actor and one more, and a batch takes what has arrived. No sockets or clocks here.
 """
 
 import heapq
@@ -38,6 +38,8 @@ class CreditScheduler:
     def __init__(self, demand: Demand) -> None:
         self._demand = demand
         self.share = demand.fragments  # of a batch; less where other learners bring the rest
+        self.in_training = 0  # batches that were taken, and whose version is not published yet
+        self._has_just_published = False
         self.best_pace = self.best_pace_anywhere = math.inf  # here, and among all learners
         self._most_credits = max(2, (demand.max_lag or 0) + 1)  # the rest waits for an actor about to join
         self._accounts: dict[int, _Account] = {}
@@ -86,11 +88,15 @@ class CreditScheduler:
         """The learner was not listening, so a fragment may have lain here for that long."""
         self._away_seconds += seconds
 
+    def note_published(self) -> None:
+        self.in_training, self._has_just_published = max(self.in_training - 1, 0), True
+
     def grant(self, now: float) -> list[tuple[int, int]]:
-        """The credits to send now. Call it only when the newest version is published."""
+        """The credits to send now."""
         self._judge(now)
         granted = []
-        for actor in self._takers(self.window - len(self._arrived) - len(self._awaited)):
+        in_use = len(self._arrived) + len(self._awaited) + self.in_training * self.share
+        for actor in self._takers(self.window - in_use):
             account = self._accounts[actor]
             account.credits.append(self._next_credit)
             account.last_credit = self._next_credit
@@ -168,6 +174,9 @@ class CreditScheduler:
             or now - self._reviewed_at > _REVIEW_SECONDS
         ):
             self._review(now)
+        if self.in_training and not self._has_just_published:
+            return  # nobody waits for it yet, and its credits could make a fragment too many
+        self._has_just_published = False
         while self._busy:
             actor, account = next(iter(self._busy.items()))
             if now - account.busy_since <= self._patience:

@@ -1,5 +1,6 @@
 """The learner's end: one socket for all actors."""
 
+import contextlib
 import socket as os_socket
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,6 +32,9 @@ class Server:
         self._socket.backlog = _BACKLOG
         self._poller = zmq.Poller()
         self._poller.register(self._socket, int(zmq.POLLIN))
+        self._wakes, self._waker = os_socket.socketpair()
+        self._waker.setblocking(False)
+        self._poller.register(self._wakes.fileno(), int(zmq.POLLIN))
         self.authenticator = Authenticator(self._context, self._socket, keys)
         self._socket.router_mandatory = True  # sending to a peer that is gone fails, which is how we know
         try:
@@ -45,10 +49,18 @@ class Server:
         self.address = Address.parse(self._socket.getsockopt_string(zmq.LAST_ENDPOINT))
         self.authenticator.port = self.address.port
 
-    def receive(self, timeout: float) -> Iterator[tuple[bytes, list[memoryview]]]:
-        """Wait up to `timeout` seconds, then give the sender and frames of each message that is there."""
-        if timeout:
-            self._poller.poll(round(timeout * 1000))
+    def wait(self, timeout: float) -> None:
+        """Up to `timeout` seconds, until a message is there or `wake` is called."""
+        if self._wakes.fileno() in dict(self._poller.poll(round(timeout * 1000))):
+            self._wakes.recv(4096)
+
+    def wake(self) -> None:
+        """The one method that any thread may call."""
+        with contextlib.suppress(BlockingIOError):  # enough are waiting
+            self._waker.send(b"\0")
+
+    def receive(self) -> Iterator[tuple[bytes, list[memoryview]]]:
+        """The sender and frames of each message that is there."""
         for _ in range(_MOST_AT_ONCE):
             if (frames := receive_waiting(self._socket)) is None:
                 return
@@ -70,3 +82,5 @@ class Server:
         self.authenticator.close()
         self._socket.close(_LINGER_MS)
         self._context.term()
+        self._wakes.close()
+        self._waker.close()

@@ -17,36 +17,36 @@ from distrl.transport.wire import Message, decode, encode
 
 @pytest.fixture
 def sides():
-    """A real fleet at version 5, and a bare socket that plays its actor."""
+    """A real server at version 5, and a bare socket that plays its actor."""
     config, spaces = resolve("env=CartPole-v1", "envs_per_actor=2", "ppo.rollout_length=8")
     with (
-        closing(Server(Address("127.0.0.1", 0))) as hub,
+        closing(Server(Address("127.0.0.1", 0))) as server,
         zmq.Context() as context,
         context.socket(zmq.DEALER) as peer,
     ):
-        fleet = ActorServer(hub, config, spaces, 1)
-        fleet.publish(parameters(5))
+        actors = ActorServer(server, config, spaces, 1)
+        actors.publish(parameters(5))
         peer.linger = 0
-        peer.connect(str(hub.address))
-        yield fleet, peer
+        peer.connect(str(server.address))
+        yield actors, peer
 
 
 def parameters(version):
     return Parameters(version, Weights(np.zeros(3, np.float32), {"w": (3,)}), {})
 
 
-def hear(fleet, peer):
+def hear(actors, peer):
     while True:
-        wait_until(lambda: fleet.serve(0.01) or peer.poll(10))
+        wait_until(lambda: actors.serve() or peer.poll(10))
         if (message := decode(peer.recv_multipart())).kind != "heartbeat":
             return message
 
 
-def join(fleet, peer):
+def join(actors, peer):
     peer.send_multipart(encode(Message("hello", {"name": "test"})))
-    assert hear(fleet, peer).kind == "welcome"
+    assert hear(actors, peer).kind == "welcome"
     peer.send_multipart(encode(Message("ready")))
-    return [hear(fleet, peer) for _ in range(3)]
+    return [hear(actors, peer) for _ in range(3)]
 
 
 def deliver(peer, credit, version, length=8):
@@ -61,12 +61,13 @@ def test_a_late_joiner_gets_the_current_version_and_then_its_credits(sides):
 
 
 def test_a_stale_fragment_is_counted_and_not_trained_on(sides):
-    fleet, peer = sides
-    join(fleet, peer)
+    actors, peer = sides
+    join(actors, peer)
     deliver(peer, 0, version=3)
     deliver(peer, 1, version=4)
-    assert [fragment.version for fragment in wait_until(lambda: fleet.next_batch(0.1))] == [4]
-    assert (fleet.figures()["received_steps"], fleet.figures()["discarded_steps/stale"]) == (32, 16)
+    wait_until(lambda: actors.serve() or actors.has_batch())
+    assert [fragment.version for fragment in actors.take()] == [4]
+    assert (actors.figures()["received_steps"], actors.figures()["discarded_steps/stale"]) == (32, 16)
 
 
 @pytest.mark.parametrize(
@@ -74,43 +75,43 @@ def test_a_stale_fragment_is_counted_and_not_trained_on(sides):
     [(9, 5, 8, "without a credit"), (0, 6, 8, "never sent"), (0, 5, 7, "'obs' is float32[8, 2, 4]")],
 )
 def test_a_wrong_fragment_gets_its_actor_refused(sides, credit, version, length, reason):
-    fleet, peer = sides
-    join(fleet, peer)
+    actors, peer = sides
+    join(actors, peer)
     deliver(peer, credit, version, length)
-    assert reason in hear(fleet, peer).fields["reason"]
-    assert (fleet.size, fleet.figures()["received_steps"]) == (0, 0)
+    assert reason in hear(actors, peer).fields["reason"]
+    assert (actors.size, actors.figures()["received_steps"]) == (0, 0)
 
 
 def test_garbage_is_counted_and_logged_once_and_another_protocol_is_told_so(sides, caplog):
-    fleet, peer = sides
+    actors, peer = sides
     for _ in range(20):
         peer.send(b"garbage")
     peer.send(msgpack.packb({"protocol": 99}))
-    assert "protocol 99" in hear(fleet, peer).fields["reason"]
-    assert (fleet.figures()["refused_messages"], caplog.text.count("was refused")) == (21, 1)
-    assert join(fleet, peer)[0].kind == "parameters"
+    assert "protocol 99" in hear(actors, peer).fields["reason"]
+    assert (actors.figures()["refused_messages"], caplog.text.count("was refused")) == (21, 1)
+    assert join(actors, peer)[0].kind == "parameters"
 
 
 def test_every_step_received_is_queued_trained_on_or_discarded(sides):
-    fleet, peer = sides
-    join(fleet, peer)
+    actors, peer = sides
+    join(actors, peer)
     deliver(peer, 0, version=5)
     deliver(peer, 1, version=5)
-    wait_until(lambda: fleet.serve(0.1) or fleet.figures()["queue_depth"] == 2)
+    wait_until(lambda: actors.serve() or actors.figures()["queue_depth"] == 2)
 
     def books():
         names = "received_steps", "queued_steps", "trained_steps", "discarded_steps/run_ended"
-        return [fleet.figures()[name] for name in names]
+        return [actors.figures()[name] for name in names]
 
-    assert fleet.next_batch(0) and books() == [32, 32, 0, 0]
-    fleet.note_trained()
-    assert fleet.next_batch(0) and books() == [32, 16, 16, 0]
-    fleet.close_books()
+    assert actors.take() and books() == [32, 32, 0, 0]
+    actors.stats.note_trained(16)
+    assert actors.take() and books() == [32, 16, 16, 0]
+    actors.close_books()
     assert books() == [32, 0, 16, 16]
 
 
 def test_a_fragment_from_a_stranger_is_counted(sides):
-    fleet, peer = sides
+    actors, peer = sides
     deliver(peer, 0, version=5)
-    wait_until(lambda: fleet.serve(0.1) or fleet.figures()["refused_messages"])
-    assert fleet.figures()["received_steps"] == 0
+    wait_until(lambda: actors.serve() or actors.figures()["refused_messages"])
+    assert actors.figures()["received_steps"] == 0

@@ -35,7 +35,8 @@ def welcoming(held, keys):
 
     def serve():
         while not closed.is_set():
-            for peer, _ in hub.receive(0.02):
+            hub.wait(0.02)
+            for peer, _ in hub.receive():
                 hub.send(peer, encode(Welcome({"env": "in plain sight"}, {}, 7, 0, 0).to_message()))
 
     thread = threading.Thread(target=serve)
@@ -145,7 +146,7 @@ def test_a_frame_is_refused_on_its_claimed_length(held):
 def test_the_last_word_of_a_learner_that_has_gone_is_still_heard():
     with closing(Server(Address("127.0.0.1", 0))) as hub:
         link = Client(hub.address, None, "test")
-        ((peer, _),) = wait_until(lambda: list(hub.receive(0.1)))
+        ((peer, _),) = wait_until(lambda: list(hub.receive()))
         hub.send(peer, encode(Message("finish")))
     with closing(link), pytest.raises(RunOver):
         for _ in range(20):

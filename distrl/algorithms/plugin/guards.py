@@ -200,8 +200,8 @@ class GuardedLearning:
             if not (isinstance(array, np.ndarray) and array.dtype.name in _NUMBER_TYPES):
                 problem = f"should give {key!r} as a NumPy array of {', '.join(_NUMBER_TYPES)}"
                 raise _misfit(self._name, self._own.state, problem)
-        # safetensors writes an array's memory as it lies, whatever its strides.
-        return {key: np.require(array, requirements="C") for key, array in state.items()}
+        # Copies, as training goes on while they are written. safetensors ignores an array's strides.
+        return {key: np.array(array, order="C") for key, array in state.items()}
 
     def load(self, state: Arrays) -> None:
         _call(self._name, object, self._own.load, state)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Demand
 from distrl.core.parameters import prefixed, section
 from distrl.core.ranks import Ranks
+from distrl.learner.receiver import Batch, Receiver
 from distrl.learner.server import ActorServer
 
-# A rank that waits on its own socket cannot hear that another has a fragment, so it looks up after this
+# A rank that waits for its own actors cannot hear that another has a fragment, so it looks up after this
 # share of the time that it has waited already.
 _WAIT_SHARE, _LEAST_WAIT_SECONDS = 0.1, 0.001
 _MILLIONTHS = 1_000_000  # ranks exchange whole numbers
@@ -28,43 +29,62 @@ def deal(fragments: int, strengths: Sequence[int]) -> list[int]:
     return shares
 
 
-class RankBatches:
-    """On-policy, a batch has each rank's share. Off-policy, the ranks that have a fragment take turns."""
+class RankReceiver(Receiver):
+    """On-policy, a batch has each rank's share. Off-policy, the ranks that have a fragment take turns.
 
-    def __init__(self, actors: ActorServer, ranks: Ranks, demand: Demand) -> None:
-        self._actors, self._ranks, self._demand = actors, ranks, demand
+    The thread receives and checks. The training thread, which makes all collectives, gathers the batch.
+    """
+
+    def __init__(
+        self, actors: ActorServer, prepare: Callable[[Fragment], Fragment], ranks: Ranks, demand: Demand
+    ) -> None:
+        super().__init__(actors, prepare)
+        self._ranks, self._demand = ranks, demand
         self._is_on_policy = demand.max_lag is not None
+        self._has_share = False
         self._last_giver = -1
         self._idle_since: float | None = None
         self._deal([0] * ranks.size)
 
-    def next_batch(self, timeout: float) -> list[Fragment] | None:
-        actors = self._actors
-        if self._idle_since is None or actors.has_batch():
-            actors.serve(0.0)
-        else:
-            waited = time.monotonic() - self._idle_since
-            actors.serve(min(max(_WAIT_SHARE * waited, _LEAST_WAIT_SECONDS), timeout))
-        scheduler = actors.scheduler
-        own = (
-            actors.has_batch(),
-            round(_MILLIONTHS * scheduler.strength),
-            round(_MILLIONTHS / scheduler.best_pace),
+    def next_batch(self, timeout: float) -> Batch | None:
+        waited = time.monotonic() - (self._idle_since or 0.0)
+        patience = min(max(_WAIT_SHARE * waited, _LEAST_WAIT_SECONDS), timeout) if self._idle_since else 0.0
+        self._wait(self._has_batch, patience)
+        actors, scheduler = self._actors, self._actors.scheduler
+        with self._serving:
+            is_ready, strength, pace = actors.has_batch(), scheduler.strength, scheduler.best_pace
+        are_ready, strengths, best_rates = zip(
+            *self._ranks.poll(is_ready, round(_MILLIONTHS * strength), round(_MILLIONTHS / pace)), strict=True
         )
-        are_ready, strengths, best_rates = zip(*self._ranks.poll(*own), strict=True)
-        if self._is_on_policy:
-            scheduler.best_pace_anywhere = _MILLIONTHS / max(best_rates) if any(best_rates) else math.inf
-        if givers := self._givers(are_ready):
-            batch = self._shared(actors.take() if self._ranks.rank in givers else [])
-            self._idle_since = None
-        else:
-            batch, self._idle_since = None, self._idle_since or time.monotonic()
-        self._deal(strengths)
-        return batch
+        givers = self._givers(are_ready)
+        with self._serving:
+            own = actors.take() if self._ranks.rank in givers else []
+            if self._is_on_policy:
+                scheduler.best_pace_anywhere = _MILLIONTHS / max(best_rates) if any(best_rates) else math.inf
+            self._deal(strengths)
+            self._has_share = actors.has_batch()
+        if not givers:
+            self._idle_since = self._idle_since or time.monotonic()
+            self._note_no_batch()
+            return None
+        self._idle_since = None
+        return self._prepared(self._shared(own), own)
+
+    def _offer(self) -> None:
+        with self._news:
+            self._has_share = self._actors.has_batch()
+            if self._has_share:
+                self._news.notify()
+
+    def _has_batch(self) -> bool:
+        return self._has_share
 
     def _deal(self, strengths: Sequence[int]) -> None:
         if self._is_on_policy:
-            self._actors.scheduler.share = deal(self._demand.fragments, strengths)[self._ranks.rank]
+            share = deal(self._demand.fragments, strengths)[self._ranks.rank]
+            before, self._actors.scheduler.share = self._actors.scheduler.share, share
+            if share > before:  # there are credits to grant
+                self._actors.wake()
 
     def _givers(self, are_ready: Sequence[int]) -> list[int]:
         ready = [rank for rank, is_ready in enumerate(are_ready) if is_ready]

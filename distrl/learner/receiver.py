@@ -1,0 +1,158 @@
+"""The thread that serves the actors, and has the next batch ready while the last one trains."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from statistics import fmean
+from typing import NamedTuple
+
+from distrl.core.fragment import Fragment, merge
+from distrl.core.parameters import Parameters
+from distrl.learner.server import ActorServer
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1  # between looks at heartbeats and overdue actors, when no message comes
+_REMINDER_SECONDS = 30.0
+
+
+class Batch(NamedTuple):
+    fragment: Fragment
+    mean_version: float
+    own_steps: int  # that this learner rank received
+
+
+class _Publication(NamedTuple):
+    parameters: Parameters
+    env_steps: int
+    is_finite: Future[bool] | None  # while the weights are on their way from a device
+
+
+class Receiver:
+    """From the first `publish` until `close`, only its thread uses the socket. Its methods are the loop's."""
+
+    def __init__(self, actors: ActorServer, prepare: Callable[[Fragment], Fragment]) -> None:
+        self._actors, self._prepare = actors, prepare
+        self._serving = threading.Lock()  # held by whoever uses `actors`
+        self._news = threading.Condition(threading.Lock())  # of a batch, a finished download or an error
+        self._batch: Batch | None = None
+        self._has_more = False  # another batch has arrived than the one that is prepared
+        self._publications: deque[_Publication] = deque()
+        self._downloads = 0  # that have not ended
+        self._downloader = ThreadPoolExecutor(1, "weights")  # only waits, so that the receiver need not
+        self._error: BaseException | None = None
+        self._is_closing = False
+        self._remind_at = time.monotonic() + _REMINDER_SECONDS
+        self._thread = threading.Thread(target=self._run, name="receiver", daemon=True)
+
+    def publish(self, parameters: Parameters, env_steps: int) -> None:
+        """Once at the start and once for each batch. Weights that `is_ready` must be known to be finite."""
+        weights, is_finite = parameters.weights, None
+        if not weights.is_ready:
+            with self._news:
+                self._downloads += 1
+            is_finite = self._downloader.submit(lambda: weights.is_finite)
+        self._publications.append(_Publication(parameters, env_steps, is_finite))
+        self._remind_at = time.monotonic() + _REMINDER_SECONDS
+        if is_finite:
+            is_finite.add_done_callback(self._note_download)
+        else:
+            self._actors.wake()
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def next_batch(self, timeout: float) -> Batch | None:
+        self._wait(self._has_batch, timeout)
+        with self._news:
+            batch, self._batch, self._actors.prepared_fragments = self._batch, None, 0
+            if batch and self._has_more:
+                self._actors.wake()
+        if batch is None:
+            self._note_no_batch()
+        return batch
+
+    def note_trained(self, batch: Batch) -> None:
+        self._actors.stats.note_trained(batch.own_steps)
+
+    def wait_for_device(self) -> int:
+        """Until it has ended all updates, or all but one with the next batch here. Returns 0 or 1."""
+        self._wait(lambda: self._downloads <= self._has_batch(), None)
+        return self._downloads
+
+    def close(self) -> None:
+        """From here on, the caller's thread may use the socket."""
+        self._is_closing = True
+        if self._thread.is_alive():
+            self._actors.wake()
+            self._thread.join()
+        self._downloader.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self) -> None:
+        try:
+            while not self._is_closing:
+                with self._serving:
+                    self._serve()
+                    self._offer()
+                self._actors.wait(_TICK_SECONDS)
+        except BaseException as error:
+            with self._news:
+                self._error = error
+                self._news.notify()
+
+    def _serve(self) -> None:
+        """Versions go out in order, each with its credits. After weights that are not finite, none does."""
+        has_served = False
+        while self._publications:
+            parameters, env_steps, is_finite = self._publications[0]
+            if is_finite and not (is_finite.done() and is_finite.result()):
+                break
+            self._publications.popleft()
+            self._actors.publish(parameters, env_steps)
+            has_served = True
+        if not has_served:
+            self._actors.serve()
+
+    def _offer(self) -> None:
+        if not self._actors.has_batch():
+            return
+        with self._news:
+            self._has_more = self._batch is not None
+            if self._has_more:
+                return
+        fragments = self._actors.take()
+        batch, has_more = self._prepared(fragments, fragments), self._actors.has_batch()
+        with self._news:
+            self._batch, self._has_more, self._actors.prepared_fragments = batch, has_more, len(fragments)
+            self._news.notify()
+
+    def _prepared(self, fragments: Sequence[Fragment], own: Sequence[Fragment]) -> Batch:
+        mean_version = fmean(fragment.version for fragment in fragments)
+        return Batch(self._prepare(merge(fragments)), mean_version, sum(fragment.steps for fragment in own))
+
+    def _has_batch(self) -> bool:
+        return self._batch is not None
+
+    def _wait(self, is_met: Callable[[], bool], timeout: float | None) -> None:
+        with self._news:
+            self._news.wait_for(lambda: self._error is not None or is_met(), timeout)
+        if self._error is not None:
+            raise self._error
+
+    def _note_download(self, _: Future[bool]) -> None:
+        with self._news:
+            self._downloads -= 1
+            self._news.notify()
+        if not self._is_closing:
+            self._actors.wake()
+
+    def _note_no_batch(self) -> None:
+        with self._serving:  # a receiver that hangs stops the loop too, so that the stall is seen
+            if time.monotonic() > self._remind_at:
+                self._remind_at = time.monotonic() + _REMINDER_SECONDS
+                log.info(
+                    "Waiting for fragments from %d connected actors (actors=%d).",
+                    *(self._actors.size, self._actors.wanted),
+                )
