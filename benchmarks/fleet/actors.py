@@ -14,8 +14,9 @@ from distrl.core.fragment import Fragment
 from distrl.core.processes import allow_open_files
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Delivery
+from distrl.transport.shared_memory import open_memory
 from distrl.transport.sockets import Socket, open_socket, receive_waiting, send_frames
-from distrl.transport.wire import MAX_ARRAY_BYTES, Message, encode
+from distrl.transport.wire import MAX_ARRAY_BYTES, Message, encode, encode_shared
 
 
 def distrl_actors(work: Work, address: str, keys: str) -> None:
@@ -26,14 +27,19 @@ def distrl_actors(work: Work, address: str, keys: str) -> None:
     sample = Delivery(0, Fragment(0, arrays), {"env": 1.0}, {}, False).to_message()
     packed, *payload = encode(sample)
     header, payload = msgpack.unpackb(packed), [zmq.Frame(frame) for frame in payload]
-    versions = {}
+    versions, memories = {}, {}
 
     def answer(socket: Socket, frames: list[Any]) -> None:
-        """Only the header is made anew. As on the bare side, the cores are left to the learner."""
+        """Over TCP only the header is made anew, as on the bare side. Shared memory is filled each time."""
         message = msgpack.unpackb(frames[0])
         if message["kind"] == "credit":
-            header["fields"] |= {"credit": message["fields"]["number"], "version": versions[socket]}
-            send_frames(socket, [msgpack.packb(header), *payload])
+            sample.fields |= {"credit": message["fields"]["number"], "version": versions[socket]}
+            shared = socket in memories and encode_shared(sample, memories[socket])
+            send_frames(
+                socket, shared[0] if shared else [msgpack.packb(header | {"fields": sample.fields}), *payload]
+            )
+        elif message["kind"] == "memory":
+            memories[socket] = open_memory(message["fields"]["path"])
         elif message["kind"] == "parameters":
             versions[socket] = message["fields"]["version"]
         elif message["kind"] == "welcome":

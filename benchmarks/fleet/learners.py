@@ -1,4 +1,4 @@
-"""A learner that makes no update. Each side yields the number of fragments in each batch that it takes."""
+"""A learner that makes no update. Each side yields the number of fragments in each batch that it gets."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,19 +9,21 @@ import zmq
 from benchmarks.fleet.works import Work
 from distrl.core.parameters import Parameters, Weights
 from distrl.core.processes import allow_open_files
+from distrl.learner.distributed.rank_info import ONLY
 from distrl.learner.listening import open_server
 from distrl.learner.receiver import Receiver
 from distrl.learner.server import ActorServer
-from distrl.transport.address import Address
 from distrl.transport.keys import LearnerKeys
 
 
 def distrl_learner(work: Work, keys: str, announce: Callable[[str], None]) -> Iterator[int]:
     config, spaces = work.resolve()
     config = config.model_copy(update={"keys": keys if work.has_keys else None})
-    server = open_server(Address("127.0.0.1", 0), config, spaces)
+    if not work.is_local:
+        config = config.model_copy(update={"listen": "tcp://127.0.0.1:0"})
+    server = open_server(config, spaces, work.is_local, ONLY)
     actors, flat = ActorServer(server, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
-    announce(str(server.address))
+    announce(str(server.local_address or server.address))
     receiver, is_whole = Receiver(actors, lambda batch: batch), False
     for version in itertools.count():
         receiver.publish(Parameters(version, Weights(flat, {"all": flat.shape}), {}), 0)

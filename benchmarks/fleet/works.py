@@ -21,6 +21,7 @@ class Work(NamedTuple):
     max_lag: int = 1
     fragment_bytes: int = MIB
     parameter_bytes: int = 0  # sent anew for each batch
+    is_local: bool = True  # the actors come as those of `train` do, and else over TCP
     has_keys: bool = False
     dtype: str = "float32"  # of the observations; a float is checked for NaN
 
@@ -29,7 +30,7 @@ class Work(NamedTuple):
         size = self.parameter_bytes or self.fragment_bytes
         shown = f"{size // MIB} MiB" if size >= MIB else f"{size >> 10} KiB"
         kind = f"Broadcast, {shown}" if self.parameter_bytes else f"Ingest, {shown} of {self.dtype}"
-        return kind + ", keys" * self.has_keys
+        return kind + ", TCP" * (not self.is_local) + ", keys" * self.has_keys
 
     def resolve(self) -> tuple[Config, Spaces]:
         """A PPO run whose observations alone make `fragment_bytes`."""
@@ -48,17 +49,20 @@ WORKS = [
     Work("ingest", 4, 4),
     Work("ingest", 256, 4),
     Work("ingest", 256, 256),
-    Work("ingest", 1024, 4),
+    Work("ingest", 16, 16),
     Work("ingest", 4, 4, dtype="uint8"),
     Work("ingest", 256, 256, dtype="uint8"),
+    Work("tcp", 4, 4, is_local=False),
+    Work("tcp", 256, 256, is_local=False),
+    Work("tcp", 1024, 4, is_local=False),
     Work("broadcast", 4, 4, **_BROADCAST),
     Work("broadcast", 256, 4, **_BROADCAST),
     Work("broadcast", 256, 256, **_BROADCAST),
     Work("small", 4, 4, fragment_bytes=4096),
     Work("small", 256, 256, fragment_bytes=4096),
-    Work("keys", 4, 4, has_keys=True),
-    Work("keys", 256, 256, has_keys=True),
-    Work("keys", 4, 4, has_keys=True, **_BROADCAST),
+    Work("keys", 4, 4, is_local=False, has_keys=True),
+    Work("keys", 256, 256, is_local=False, has_keys=True),
+    Work("keys", 4, 4, is_local=False, has_keys=True, **_BROADCAST),
 ]
 
 

@@ -49,7 +49,9 @@ def run_actor(options: ActorOptions, on_delivery: Callable[[], None] = lambda: N
     with closing(Exporter(ACTOR_METRICS, options.metrics_host, options.metrics_port)) as exporter:
         if exporter.url:
             log.info("Metrics at %s", exporter.url)
-        Actor(Address.parse(options.learner), keys, options.patience, exporter, on_delivery).run()
+        Actor(
+            Address.parse(options.learner, may_be_local=True), keys, options.patience, exporter, on_delivery
+        ).run()
 
 
 class Actor:

@@ -185,7 +185,7 @@ class Config(Settings):
     listen: str | None = None
     """`tcp://HOST:PORT`, where actors reach the learner. Port 0 takes any free one. Beyond loopback it needs
     `keys` or `insecure`.
-    Default: `tcp://127.0.0.1:5555` for `learner`; a free loopback port for `train`.
+    Default: `tcp://127.0.0.1:5555` for `learner`; none for `train`, whose own actors use a private socket.
     """
     keys: Annotated[str, Field(min_length=1)] | None = None
     """A directory from [`distrl keygen`](security.md)."""

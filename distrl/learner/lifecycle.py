@@ -28,7 +28,7 @@ from distrl.learner.distributed.broadcast import relayed
 from distrl.learner.distributed.coordinator import RankCoordinator
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.hardware import taking_hardware
-from distrl.learner.listening import linger_seconds, listen_address, open_server, turn_away
+from distrl.learner.listening import linger_seconds, open_server, own_actors_access, turn_away
 from distrl.learner.loop import is_finished, learn
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, summarize
 from distrl.learner.pending import PendingUpdates
@@ -37,7 +37,6 @@ from distrl.learner.reporter import Display, Reporter, open_exporter, rank_figur
 from distrl.learner.server import ActorServer
 from distrl.learner.state import Diverged, TrainState
 from distrl.telemetry.catalog import Figures
-from distrl.transport.keys import ActorKeys
 
 log = logging.getLogger(__name__)
 
@@ -71,15 +70,15 @@ class Learner:
         self._is_over = False
         self._saver: Saver | None = None
         self._background_ope: BackgroundOPE | None = None
-        self._server = self._hold(open_server(listen_address(config, local_actors, place), config, spaces))
+        self._server = self._hold(open_server(config, spaces, local_actors, place))
         self._exporter = self._hold(open_exporter(config, place))
         self._exporter.stall_seconds = config.stall_seconds
         if coordinator.is_first:
             resources.enter_context(directory.advertising(self._exporter.url))
         self._launcher = self._hold(Launcher())
         # First, so that the actors start up while this process imports torch.
-        keys = str(ActorKeys.read(config.keys).directory) if config.keys and local_actors else None
-        learner, port = str(self._server.address.from_this_machine()), config.actor_metrics_port
+        learner, keys = own_actors_access(self._server, config) if local_actors else ("", None)
+        port = config.actor_metrics_port
         port = port and place.port(port, "actor_metrics_port", math.ceil(config.actors / place.size))
         options = ActorOptions(learner, keys, config.metrics_host, port)
         self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
@@ -244,4 +243,4 @@ class Learner:
             )
         metrics = f", metrics at {self._exporter.url}" if self._exporter.url else ""
         who = f"Rank {place.rank} is listening" if place.size > 1 else "Listening"
-        log.info("%s on %s%s", who, self._server.address, metrics)
+        log.info("%s on %s%s", who, self._server.address or "a private local socket", metrics)

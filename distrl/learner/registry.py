@@ -77,6 +77,7 @@ class ActorRegistry:
     def remove(self, actor: ActorEntry) -> None:
         del self.by_peer[actor.peer], self.by_number[actor.number]
         self.leavers.append(actor.peer)
+        self._server.forget(actor.peer)
         self._on_leaving(actor.number)
         if self._config.deterministic:
             log.warning("With an actor lost, this run will not repeat bit for bit.")

@@ -13,7 +13,7 @@ from distrl.core.spaces import Spaces
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.ingest_stats import IngestStats
-from distrl.learner.listening import most_message_bytes
+from distrl.learner.listening import most_fragment_bytes, most_message_bytes
 from distrl.learner.registry import ActorEntry, ActorRegistry
 from distrl.telemetry.catalog import Figures
 from distrl.transport.compression import find_codec
@@ -30,7 +30,7 @@ from distrl.transport.messages import (
     parameters_message,
 )
 from distrl.transport.server import Server
-from distrl.transport.wire import Message, VersionError, decode, encode
+from distrl.transport.wire import SHARED_ALIGNMENT, Message, VersionError, encode
 
 log = logging.getLogger(__name__)
 
@@ -109,9 +109,9 @@ class ActorServer:
             actor = self._registry.by_peer.get(peer)
             try:
                 if actor:
-                    self._hear(actor, decode(frames, self._codec, self._most_bytes))
+                    self._hear(actor, self._server.decode(peer, frames, self._codec, self._most_bytes))
                 else:
-                    self._hear_stranger(peer, decode(frames, None, self._most_bytes))
+                    self._hear_stranger(peer, self._server.decode(peer, frames, None, self._most_bytes))
             except ProtocolError as error:
                 self._refuse(peer, actor, error)
         self._discard_stale()
@@ -135,14 +135,15 @@ class ActorServer:
             self._server.send(peer, finish)
 
     def figures(self) -> Figures:
+        refused_connections, refused_frames = self._server.refusals
         return {
             "actors_connected": self.size,
             "actors_wanted": self._place.share(self._config.actors),
             "actors_overdue": self.scheduler.overdue,
             "actors_lost": self._registry.joined - self.size,
             **({} if self._demand.max_lag is None else {"max_lag": self._demand.max_lag}),
-            "refused_messages": self.stats.refusals.count + self._server.authenticator.refused_frames.count,
-            "refused_connections": self._server.authenticator.refused_connections.count,
+            "refused_messages": self.stats.refusals.count + refused_frames,
+            "refused_connections": refused_connections,
             "queue_depth": self.scheduler.queue_depth + self.prepared_fragments,
             "received_bytes": self._server.bytes_received,
             "sent_bytes": self._server.bytes_sent,
@@ -187,13 +188,13 @@ class ActorServer:
         self.stats.note_delivery(delivery, transit)
 
     def _hear_stranger(self, peer: bytes, message: Message) -> None:
-        if message.kind == "hello":
-            self._registry.admit(peer, Hello.from_message(message))
-            self._warn_of_surplus()
-        elif (
-            peer not in self._registry.leavers
-        ):  # whose last messages may come after the news that it is gone
+        if message.kind != "hello":
             raise ProtocolError(f"it sent {message.kind!r} before a hello")
+        self._registry.admit(peer, Hello.from_message(message))
+        if peer in self._registry.by_peer:
+            padding = SHARED_ALIGNMENT * len(self._spec.arrays(0))
+            self._server.share_memory(peer, most_fragment_bytes(self._spec) + padding)
+        self._warn_of_surplus()
 
     def _warn_of_surplus(self) -> None:
         """When the first actor joins for which there is no work."""
@@ -208,6 +209,8 @@ class ActorServer:
             )
 
     def _refuse(self, peer: bytes, actor: ActorEntry | None, error: ProtocolError) -> None:
+        if not actor and peer in self._registry.leavers:
+            return  # its last messages may come after the news that it is gone
         self.stats.refusals.warn(f"{actor or 'A peer'} was refused: {error}.")
         if actor or isinstance(error, VersionError):
             self._server.send(peer, encode(Refusal(str(error)).to_message()))

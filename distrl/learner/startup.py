@@ -18,7 +18,7 @@ from distrl.learner.distributed.broadcast import brief, require_same_experiment
 from distrl.learner.distributed.coordinator import RankCoordinator, joining
 from distrl.learner.distributed.rank_info import ONLY, RankInfo
 from distrl.learner.lifecycle import Learner
-from distrl.learner.listening import linger_seconds, listen_address, open_server, turn_away
+from distrl.learner.listening import linger_seconds, open_server, turn_away
 from distrl.learner.loop import is_finished
 from distrl.learner.outcome import Run, summarize
 from distrl.learner.reporter import Display, open_exporter
@@ -88,9 +88,7 @@ def _already_finished(
         summary = directory.summary()
     if seconds := linger_seconds(config, local_actors):
         with (
-            closing(
-                open_server(listen_address(config, local_actors, coordinator.place), config, stored.spaces)
-            ) as server,
+            closing(open_server(config, stored.spaces, local_actors, coordinator.place)) as server,
             closing(open_exporter(config, coordinator.place)) as exporter,
         ):
             exporter.figures |= {

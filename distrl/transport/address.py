@@ -1,11 +1,15 @@
-"""`tcp://HOST:PORT`."""
+"""`tcp://HOST:PORT`, or `ipc://@NAME` for the private socket between a learner and its own actors."""
 
 import ipaddress
 import re
+import sys
 from typing import NamedTuple
 
 _FORM = re.compile(r"tcp://(?P<host>\*|[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>[0-9]{1,5})")
 _LOOPBACK_OF_WILDCARD = {"*": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+_LOCAL_FORM = re.compile(r"ipc://(@[a-z0-9-]+)")
+
+HAS_LOCAL_SOCKETS = sys.platform == "linux"
 
 
 class Address(NamedTuple):
@@ -13,14 +17,20 @@ class Address(NamedTuple):
     port: int
 
     @staticmethod
-    def parse(text: str) -> "Address":
+    def parse(text: str, may_be_local: bool = False) -> "Address":
+        if may_be_local and (local := _LOCAL_FORM.fullmatch(text)):
+            return Address(local[1], 0)
         match = _FORM.fullmatch(text)
         if not match or int(match["port"]) > 65535:
             raise ValueError("should look like tcp://HOST:PORT, such as tcp://127.0.0.1:5555")
         return Address(match["host"], int(match["port"]))
 
     def __str__(self) -> str:
-        return f"tcp://{self.host}:{self.port}"
+        return f"ipc://{self.host}" if self.is_local else f"tcp://{self.host}:{self.port}"
+
+    @property
+    def is_local(self) -> bool:
+        return self.host.startswith("@")
 
     @property
     def is_ipv6(self) -> bool:

@@ -14,8 +14,9 @@ from distrl.transport.address import Address
 from distrl.transport.compression import Codec
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Credit, Hello, Refusal, Welcome, read_parameters
+from distrl.transport.shared_memory import SharedMemory, open_memory
 from distrl.transport.sockets import HANDSHAKE_FAILURES, open_socket, receive_waiting, send_frames
-from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode
+from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode, encode_shared
 
 _RECEIVE_QUEUE = 100_000  # half a day of heartbeats, for an actor that is deep in one fragment
 _CONNECT_MS = 4000
@@ -43,6 +44,7 @@ class Client:
         self.parameters: Parameters | None = None
         self.codec: Codec | None = None
         self._address = address
+        self._memory: SharedMemory | None = None
         self._welcome: Welcome | None = None
         self._credits: deque[Credit] = deque()
         self._context: zmq.Context[Any] = zmq.Context()
@@ -75,10 +77,13 @@ class Client:
         return self._credits.popleft()
 
     def send(self, message: Message) -> None:
-        frames = encode(message, self.codec)
+        if self._memory and message.arrays and (shared := encode_shared(message, self._memory)):
+            frames, shared_bytes = shared
+        else:
+            frames, shared_bytes = encode(message, self.codec), 0
         with contextlib.suppress(zmq.Again):  # the connection has ended, and the next read says how
             send_frames(self._socket, frames)
-        self.bytes_sent += sum(map(len, frames))
+        self.bytes_sent += sum(map(len, frames)) + shared_bytes
 
     def send_last(self, message: Message) -> None:
         """Send a message that `close` will wait for, briefly."""
@@ -115,6 +120,8 @@ class Client:
         match message.kind:
             case "welcome":
                 self._welcome = Welcome.from_message(message)
+            case "memory" if self._address.is_local:
+                self._memory = open_memory(message.get("path", str))
             case "parameters":
                 self.parameters = read_parameters(message)
             case "credit":

@@ -44,6 +44,8 @@ class Dialer:
             pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
 
     def _resolve(self) -> list[Address]:
+        if self._address.is_local:
+            return [self._address]
         try:
             found = socket.getaddrinfo(self._address.host.strip("[]"), None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
@@ -61,7 +63,7 @@ class Dialer:
                     self._mind_the_time()
             except HandshakeFailed as failure:
                 self._obstacle = "what answers there is not a learner, or is frozen"
-                if time.monotonic() - started < SILENCE_SECONDS:
+                if time.monotonic() - started < SILENCE_SECONDS and not address.is_local:
                     self._require_fitting_keys(address, failure)
                 return None
             except LearnerLost:

@@ -3,6 +3,7 @@
 actor                     learner
 hello       ------------>
             <------------ welcome      the config, the spaces and this actor's seeds
+            <------------ memory       on the local socket: where to put the arrays that it sends
 ready       ------------>              its environments are built
             <------------ parameters   before a credit, if the actor's are not the newest
             <------------ credit       the right to send one fragment
@@ -150,6 +151,10 @@ class Refusal(NamedTuple):
     @staticmethod
     def from_message(message: Message) -> "Refusal":
         return Refusal(message.get("reason", str))
+
+
+def memory_message(path: str) -> Message:
+    return Message("memory", {"path": path})
 
 
 def episodes_message(chunk: Arrays) -> Message:

@@ -1,4 +1,7 @@
-"""A message as ZeroMQ frames: a msgpack header, each large array uncopied, and the small ones joined."""
+"""A message as ZeroMQ frames: a msgpack header, each large array uncopied, and the small ones joined.
+
+With shared memory the arrays lie there, and the header is the only frame.
+"""
 
 import functools
 import math
@@ -10,8 +13,9 @@ import msgpack
 import numpy as np
 
 from distrl.core.errors import ProtocolError
-from distrl.core.specs import Arrays
+from distrl.core.specs import Array, Arrays
 from distrl.transport.compression import Codec
+from distrl.transport.shared_memory import SharedMemory
 
 PROTOCOL_VERSION = 7
 MAX_HEADER_BYTES = 4 << 20
@@ -20,7 +24,7 @@ MAX_ARRAYS = 1024
 _MAX_RANK = 16
 # Below this, a frame costs more than a copy. `MAX_ARRAYS` such arrays are no larger than a header may be.
 _OWN_FRAME_BYTES = 4096
-_ALIGNMENT = 8
+_ALIGNMENT, SHARED_ALIGNMENT = 8, 64
 # A run's fragments differ only in their number of episodes.
 _REMEMBERED_LAYOUTS, _REMEMBERED_LAYOUT_BYTES = 128, 2048
 _DTYPES = {code: np.dtype(code) for code in ("|b1", "|u1", "|i1", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8")}
@@ -37,6 +41,7 @@ class Message:
     kind: str
     fields: dict[str, Any] = field(default_factory=dict)
     arrays: Arrays = field(default_factory=dict)
+    shared_bytes: int = field(default=0, compare=False)  # that it arrived with, beside its frames
 
     def get(self, name: str, expected: type[T]) -> T:
         value = self.fields.get(name)
@@ -51,14 +56,14 @@ class _Layout(NamedTuple):
     frames: int
     joint_bytes: int | None
     total_bytes: int
+    shared_starts: list[int]  # of each array in shared memory, and their end
 
 
 def encode(message: Message, codec: Codec | None = None) -> list[Any]:
     """The frames share the large arrays' memory: leave those unchanged from here on."""
-    header = {"protocol": PROTOCOL_VERSION, "kind": message.kind, "fields": message.fields, "arrays": b""}
+    header = _header(message)
     if not message.arrays:
         return [msgpack.packb(header)]
-    header["arrays"] = msgpack.packb([(name, a.dtype.str, a.shape) for name, a in message.arrays.items()])
     small, frames = [], []
     for array in message.arrays.values():
         if array.nbytes < _OWN_FRAME_BYTES:
@@ -69,7 +74,24 @@ def encode(message: Message, codec: Codec | None = None) -> list[Any]:
     return [msgpack.packb(header), *frames, *([b"".join(small)] if small else ())]
 
 
-def decode(frames: Sequence[Any], codec: Codec | None = None, most_bytes: float = math.inf) -> Message:
+def encode_shared(message: Message, memory: SharedMemory) -> tuple[list[Any], int] | None:
+    """Copies the arrays to `memory`, if it has room. Returns the frames, and the bytes that it took."""
+    header = _header(message)
+    *starts, size = _layout(header["arrays"]).shared_starts
+    if (claimed := memory.claim(size)) is None:
+        return None
+    header["slot"], slot = claimed
+    for array, start in zip(message.arrays.values(), starts, strict=True):
+        np.ndarray(array.shape, array.dtype, slot, start)[...] = array
+    return [msgpack.packb(header)], size
+
+
+def decode(
+    frames: Sequence[Any],
+    codec: Codec | None = None,
+    most_bytes: float = math.inf,
+    memory: SharedMemory | None = None,
+) -> Message:
     """Large arrays are views of their frames. Compressed ones expand only if all fit in `most_bytes`."""
     if not frames or len(frames[0]) > MAX_HEADER_BYTES:
         raise ProtocolError("a message's header is missing or too large")
@@ -82,16 +104,31 @@ def decode(frames: Sequence[Any], codec: Codec | None = None, most_bytes: float 
             )
         kind, fields, declared = header.get("kind"), header.get("fields"), header.get("arrays")
         if type(kind) is str and type(fields) is dict and type(declared) is bytes:
-            read = _known_layout if len(declared) <= _REMEMBERED_LAYOUT_BYTES else _read_layout
-            return Message(kind[:40], fields, _read_arrays(read(declared), frames, codec, most_bytes))
+            if (layout := _layout(declared)).total_bytes > most_bytes:
+                raise ProtocolError(
+                    f"a message declares {layout.total_bytes:,} bytes; the limit is {most_bytes:,}"
+                )
+            if memory and "slot" in header:
+                block = memory.take(header["slot"], layout.shared_starts[-1])
+                return Message(kind[:40], fields, _read_block(layout, block), len(block))
+            return Message(kind[:40], fields, _read_frames(layout, frames, codec))
     raise ProtocolError("a message's header is not one of distrl's")
 
 
-def _read_arrays(layout: _Layout, frames: Sequence[Any], codec: Codec | None, most_bytes: float) -> Arrays:
+def _header(message: Message) -> dict[str, Any]:
+    declarations = [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()]
+    declared = msgpack.packb(declarations) if declarations else b""
+    return {"protocol": PROTOCOL_VERSION, "kind": message.kind, "fields": message.fields, "arrays": declared}
+
+
+def _read_block(layout: _Layout, block: Array) -> Arrays:
+    places = zip(layout.arrays, layout.shared_starts, strict=False)
+    return {name: np.ndarray(shape, dtype, block, start) for (name, dtype, shape, _, _), start in places}
+
+
+def _read_frames(layout: _Layout, frames: Sequence[Any], codec: Codec | None) -> Arrays:
     if len(frames) != layout.frames:
         raise ProtocolError(f"a message declares {layout.frames} frames and has {len(frames)}")
-    if layout.total_bytes > most_bytes:
-        raise ProtocolError(f"a message declares {layout.total_bytes:,} bytes; the limit is {most_bytes:,}")
     joint = None
     if layout.joint_bytes is not None:
         if len(frames[-1]) != layout.joint_bytes:
@@ -118,19 +155,24 @@ def _read_layout(declared: bytes) -> _Layout:
     declarations = _unpack(declared) if declared else []
     if type(declarations) is not list or len(declarations) > MAX_ARRAYS:
         raise ProtocolError(f"a message's arrays are not a list of up to {MAX_ARRAYS:,}")
-    arrays, frames, joint_bytes, total_bytes = [], 1, None, 0
+    arrays, frames, joint_bytes, total_bytes, shared_starts = [], 1, None, 0, [0]
     for name, dtype, shape, size in map(_read_declaration, declarations):
         total_bytes += size
+        shared_starts.append(shared_starts[-1] + size + -size % SHARED_ALIGNMENT)
         if size < _OWN_FRAME_BYTES:
             start = joint_bytes or 0
             joint_bytes = start + size + -size % _ALIGNMENT
         else:
             start, frames = None, frames + 1
         arrays.append((name, dtype, shape, size, start))
-    return _Layout(arrays, frames + (joint_bytes is not None), joint_bytes, total_bytes)
+    return _Layout(arrays, frames + (joint_bytes is not None), joint_bytes, total_bytes, shared_starts)
 
 
 _known_layout = functools.lru_cache(_REMEMBERED_LAYOUTS)(_read_layout)
+
+
+def _layout(declared: bytes) -> _Layout:
+    return _known_layout(declared) if len(declared) <= _REMEMBERED_LAYOUT_BYTES else _read_layout(declared)
 
 
 def _unpack(packed: Any) -> Any:

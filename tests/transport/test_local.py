@@ -1,0 +1,95 @@
+import os
+import sys
+from contextlib import ExitStack, closing
+
+import msgpack
+import numpy as np
+import psutil
+import pytest
+from commands import rows, wait_until
+
+from distrl.core.errors import ProtocolError, RunError
+from distrl.transport.address import Address
+from distrl.transport.client import Client
+from distrl.transport.dialer import Dialer
+from distrl.transport.messages import Welcome
+from distrl.transport.server import Server
+from distrl.transport.shared_memory import OwnedMemory, open_memory
+from distrl.transport.wire import Message, decode, encode, encode_shared
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use TCP")
+
+
+@pytest.fixture
+def memories():
+    with closing(OwnedMemory(1 << 16)) as learners:
+        yield learners, open_memory(learners.path)
+
+
+def message(value, size=5000):
+    arrays = {"flags": np.array([True, False, True]), "none": np.zeros((0, 3)), "one": np.array(2.5)}
+    return Message("test", {}, arrays | {"strided": np.arange(size, dtype="f4").reshape(2, -1).T + value})
+
+
+def test_an_actor_cannot_change_a_message_that_was_read(memories):
+    learners, actors = memories
+    received = decode(encode_shared(message(1), actors)[0], memory=learners)
+    for value in (2, 3):  # fills both slots
+        assert encode_shared(message(value), actors)
+    np.testing.assert_equal(received.arrays, message(1).arrays)
+    assert all(array.flags.aligned and array.flags.writeable for array in received.arrays.values())
+
+
+def test_an_actor_cannot_cut_the_memory_short(memories):
+    with pytest.raises(PermissionError):
+        os.truncate(memories[0].path, 0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"slot": 2}, {"slot": -1}, {"slot": "0"}, {"arrays": msgpack.packb([["a", "|u1", [1 << 17]]])}],
+)
+def test_a_message_outside_the_memory_is_refused(memories, changes):
+    learners, actors = memories
+    (header,), _ = encode_shared(message(1), actors)
+    with pytest.raises(ProtocolError, match="outside its shared memory"):
+        decode([msgpack.packb(msgpack.unpackb(header) | changes)], memory=learners)
+
+
+@pytest.mark.parametrize(("is_local", "frame_counts"), [(True, [3, 1, 1, 3]), (False, [3] * 4)])
+def test_the_socket_carries_what_finds_no_room_in_shared_memory(is_local, frame_counts):
+    with ExitStack() as stack:
+        server = stack.enter_context(closing(Server(Address("127.0.0.1", 0), has_local_socket=True)))
+        address = server.local_address if is_local else server.address
+        client = stack.enter_context(closing(Client(address, None, "test")))
+        ((peer, _),) = wait_until(lambda: list(server.receive()))
+        server.share_memory(peer, 1 << 16)
+        server.send(peer, encode(Welcome({}, {}, 0, 0, 0).to_message()))
+        wait_until(client.welcome)
+        sent, received = [message(0, size=50_000), message(1), message(2), message(3)], []
+        for one in sent:
+            client.send(one)
+        wait_until(lambda: received.extend(frames for _, frames in server.receive()) or len(received) == 4)
+        assert list(map(len, received)) == frame_counts
+        for one, frames in zip(sent, received, strict=True):
+            np.testing.assert_equal(server.decode(peer, frames, None, 1 << 20).arrays, one.arrays)
+        assert server.bytes_received == client.bytes_sent
+
+
+def test_the_local_socket_admits_only_its_own_user(monkeypatch):
+    other_user = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other_user)
+    with closing(Server(None, has_local_socket=True)) as server:
+        with pytest.raises(RunError, match="No learner"):
+            Dialer(server.local_address, None, 0.3).join("test")
+        assert not list(server.receive())
+
+
+def test_train_opens_no_port_and_its_actor_shares_memory(commands):
+    train = commands.start(
+        "train", "env=CartPole-v1", "run_dir=run", "metrics_port=null", "compile=traced", "steps=1e9"
+    )
+    wait_until(lambda: rows("run") or train.poll() is not None)
+    learner = psutil.Process(train.pid)
+    assert not learner.net_connections("inet")
+    assert any("memfd:distrl" in one.path for one in learner.children()[0].memory_maps())
