@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.works import RATE_WORKS, RateWork, ReplayWork
-from distrl.compute.cpu.product import kernel_source
+from distrl.compute.cpu.build import FLAGS, SOURCES
 from distrl.core.allocator import keep_freed_memory
 from distrl.core.cores import usable_cores
 
@@ -24,8 +24,10 @@ _ROWS = 256  # of a PPO operation, so that it fits the cache
 _NATURE_CNN = [(84, 4, 32, 8, 4), (20, 32, 64, 4, 2), (9, 64, 64, 3, 1)]  # side, channels, kernel, stride
 _SECONDS = 2.5
 _ENTRY = """
-extern "C" void multiply(float* a, long a0, long a1, float* b, long b0, long b1,
-                         float* c, long m, long k, long n) {
+#include "product.hpp"
+#include "run.cpp"
+EXPORT void multiply(float* a, long a0, long a1, float* b, long b0, long b1,
+                     float* c, long m, long k, long n) {
   distrl::product({a, a0, a1}, {b, b0, b1}, c, m, k, n, 1);
 }"""
 
@@ -35,8 +37,8 @@ Binder = Callable[[Tensor, Tensor, Tensor], Operation]  # from a, b and c, what 
 
 def kernel() -> Binder:
     with tempfile.TemporaryDirectory() as directory:
-        command = ["c++", "-O1", "-march=native", "-shared", "-fPIC", "-xc++", "-", "-o", f"{directory}/k.so"]
-        subprocess.run(command, input=kernel_source() + _ENTRY, text=True, check=True)
+        command = ["c++", *FLAGS, f"-I{SOURCES}", "-xc++", "-", "-o", f"{directory}/k.so"]
+        subprocess.run(command, input=_ENTRY, text=True, check=True)
         multiply = ctypes.CDLL(f"{directory}/k.so").multiply
     multiply.argtypes = [ctypes.c_long] * 10
     return lambda a, b, c: (

@@ -36,3 +36,10 @@ def commands(tmp_path):
 def needs_compiler():
     if not (shutil.which("g++") or shutil.which("clang++")):
         pytest.skip("needs a C++ compiler")
+
+
+@pytest.fixture
+def kernels(request, needs_compiler, tmp_path_factory, monkeypatch):
+    from kernels import built_by  # imports torch
+
+    return built_by(getattr(request, "param", ""), tmp_path_factory.getbasetemp(), monkeypatch)

@@ -1,19 +1,15 @@
 """A function of tensors, backward pass included, written down as a list of ATen operations.
 
-`make_fx` does the same, but imports Dynamo, which takes longer than a whole short run trains. A program
-is also plain JSON, so it is its own cache key and can be handed to the process that compiles it.
+`make_fx` does the same, but imports Dynamo, which takes longer than a whole short run trains.
 """
 
-import json
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
-
-import distrl.compute.summation  # noqa: F401 (defines an operation that a program may name)
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.lift_fresh.default)
@@ -25,46 +21,34 @@ class Unrecordable(Exception):
     """The function does something that a fixed list of operations cannot repeat."""
 
 
+class Layout(NamedTuple):
+    """Where a tensor lies. Views of one another have the same `storage`."""
+
+    storage: int
+    storage_bytes: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)
 class Program:
     """Each tensor has a numbered slot; an argument `{"slot": n}` refers to one."""
 
-    inputs: list[tuple[int, list[int], list[int], str]]  # slot, shape, strides, dtype
+    inputs: list[int]
     operations: list[Operation]
     output: int
     fusions: list[tuple[int, int, Operation]]  # each may stand for the operations from a start to a stop
+    layouts: dict[int, Layout]
+    is_plain: bool  # if so, the layouts say all about every tensor
 
-    def fused(self, names: Container[str]) -> "Program":
+    def fused(self, suits: Callable[[Operation], bool]) -> "Program":
         operations = list(self.operations)
         for start, stop, fusion in reversed(self.fusions):
-            if fusion[0] in names:
+            if suits(fusion):
                 operations[start:stop] = [fusion]
         return replace(self, operations=operations, fusions=[])
-
-    def run(self, tensors: Sequence[Tensor], rewrites: Mapping[str, Callable[..., Any]]) -> Tensor:
-        """`rewrites` stand in for the operations of the same name."""
-        slots = {slot: tensor for (slot, *_), tensor in zip(self.inputs, tensors, strict=True)}
-        for name, args, kwargs, results in self.operations:
-            operation = rewrites.get(name) or operation_named(name)
-            named = {key: decode(value, slots) for key, value in kwargs.items()}
-            values = _as_list(operation(*decode(args, slots), **named))
-            slots.update(
-                (slot, value) for slot, value in zip(results, values, strict=True) if slot is not None
-            )
-        return slots[self.output]
-
-    def example_inputs(self) -> tuple[Tensor, ...]:
-        return tuple(
-            torch.empty_strided(shape, strides, dtype=getattr(torch, dtype)).zero_()
-            for _, shape, strides, dtype in self.inputs
-        )
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @staticmethod
-    def from_json(text: str) -> "Program":
-        return Program(**json.loads(text))
 
 
 class Recorder(TorchDispatchMode):
@@ -75,7 +59,9 @@ class Recorder(TorchDispatchMode):
         self.inputs: list[Tensor] = []
         self._slots: dict[int, int] = {}
         self._alive: list[Tensor] = []  # so that no id() is used twice
-        self._input_specs: list[tuple[int, list[int], list[int], str]] = []
+        self._input_slots: list[int] = []
+        self._layouts: dict[int, Layout] = {}
+        self._is_plain = True
         self._operations: list[Operation] = []
         self._fusions: list[tuple[int, int, Operation]] = []
         self._obstacle = ""
@@ -93,7 +79,10 @@ class Recorder(TorchDispatchMode):
     def program(self, output: Tensor) -> Program:
         if self._obstacle:
             raise Unrecordable(self._obstacle)
-        return Program(self._input_specs, self._operations, self._encode(output)["slot"], self._fusions)
+        slot = self._encode(output)["slot"]
+        return Program(
+            self._input_slots, self._operations, slot, self._fusions, self._layouts, self._is_plain
+        )
 
     def note_fusable(self, name: str, plain: Callable[[], list[Tensor]], arguments: Any) -> list[Tensor]:
         start, encoded = len(self._operations), self._encode(arguments)
@@ -106,26 +95,48 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         encoded = self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}
         result = func(*args, **kwargs)
+        if func.__name__.startswith(("resize_", "set_")) or any(
+            self._is_resized(one) for one in kwargs.values()
+        ):
+            self._is_plain = False
         if _depends_on_values(func, args):
             self._obstacle = f"{func} depends on the values in a tensor"
-        if any(isinstance(one, list) for one in _as_list(result)):  # as cuDNN's recurrent backward pass does
+        if any(isinstance(one, list) for one in as_list(result)):  # as cuDNN's recurrent backward pass does
             self._obstacle = f"{func} returns a list among its results"
         if func in _ALIASES:
             self._assign(result, encoded[0][0]["slot"])
         else:
-            slots = [self._assign(value) if isinstance(value, Tensor) else None for value in _as_list(result)]
+            slots = [self._assign(value) if isinstance(value, Tensor) else None for value in as_list(result)]
             self._operations.append((str(func), *encoded, slots))
         return result
 
     def _assign(self, tensor: Tensor, slot: int | None = None) -> int:
-        self._slots[id(tensor)] = len(self._alive) if slot is None else slot
+        if slot is None:
+            slot = len(self._alive)
+            self._note_layout(slot, tensor)
+        self._slots[id(tensor)] = slot
         self._alive.append(tensor)
-        return self._slots[id(tensor)]
+        return slot
+
+    def _note_layout(self, slot: int, tensor: Tensor) -> None:
+        is_ordinary = (
+            type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.is_cpu
+        )
+        if not is_ordinary or tensor.is_complex() or tensor.is_quantized or tensor._is_zerotensor():
+            self._is_plain = False
+            return
+        storage, place = tensor.untyped_storage(), int(tensor.storage_offset())
+        sizes = tuple(tensor.shape), tensor.stride()
+        self._layouts[slot] = Layout(storage._cdata, storage.nbytes(), place, *sizes, tensor.dtype)
+
+    def _is_resized(self, value: Any) -> bool:
+        """As an `out` argument may be."""
+        layout = self._layouts.get(self._slots[id(value)]) if isinstance(value, Tensor) else None
+        return layout is not None and layout.shape != value.shape
 
     def _add_input(self, tensor: Tensor) -> None:
         self.inputs.append(tensor)
-        spec = self._assign(tensor), list(tensor.shape), list(tensor.stride()), _name(tensor.dtype)
-        self._input_specs.append(spec)
+        self._input_slots.append(self._assign(tensor))
 
     def _encode(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -160,6 +171,12 @@ def operation_named(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 
 
+def in_schema_order(operation: Any, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """All arguments, with the defaults of those that were left out."""
+    rest = operation._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
 def decode(value: Any, slots: Mapping[Any, Any]) -> Any:
     match value:
         case {"slot": slot}:
@@ -173,7 +190,7 @@ def decode(value: Any, slots: Mapping[Any, Any]) -> Any:
     return value
 
 
-def _as_list(result: Any) -> list[Any]:
+def as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
 
 

@@ -34,8 +34,8 @@ class CompiledStep:
     reads: a number that changes belongs in a tensor. The first call runs eagerly. After it, `form` is
 
     traced      on a CPU, at once: the same kernels with no Python between them, equal bit for bit;
-    native      on a CPU, once found in the cache or built: fused C++ kernels. The mode "auto" builds in
-                the background, and the mode "native" waits;
+    native      on a CPU, once this machine's C++ kernels are built: fused loops and tuned products. The
+                mode "auto" builds in the background, and the mode "native" waits;
     cuda-graph  on a GPU, from the second call: the same kernels in one launch;
     fused-cuda-graph  the same after `torch.compile`, which the mode "auto" calls once the step is what
                 takes the time, the mode "native" at once, and "traced" never;

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from distrl.algorithms import ALGORITHMS
+from distrl.compute.cpu.build import kernel_build
 from distrl.config.schema import Config
 from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
@@ -22,7 +23,10 @@ _GPU_PRODUCTS = 2**24
 
 
 def load_torch(config: Config, has_local_actors: bool) -> None:
-    """Which is slow, and settles how its threads wait."""
+    """Which is slow, and settles how its threads wait. On a new machine, the kernels build meanwhile."""
+    is_auto_native = config.compile == "auto" and not (config.deterministic or config.network.convolves)
+    if config.device in ("auto", "cpu") and (config.compile == "native" or is_auto_native):
+        kernel_build().start()
     with _sleeping_threads() if config.network.convolves and has_local_actors else contextlib.nullcontext():
         importlib.import_module("distrl.compute.device")
 

@@ -1,27 +1,15 @@
-"""The narrow perceptron, and its C++ kernel by itself at both vector widths, against autograd."""
+"""The narrow perceptron, and its C++ kernel at both vector widths, against autograd."""
 
-import ctypes
 import itertools
 
 import numpy as np
-import pytest
 import torch
-from kernels import compiled
+from kernels import each_build, native
 from torch.nn import functional
 
-from distrl.compute.cpu import product
-from distrl.compute.cpu.perceptron_kernel import kernel_source
+from distrl.compute.cpu.products import has_wide_vectors
+from distrl.compute.device import computing_on
 from distrl.compute.perceptron import Perceptron, is_narrow
-
-ENTRY = """
-using namespace distrl::perceptron;
-extern "C" void both(long* n, float** parameters, float** values, float* gradient, float* result) {
-  Network net{{}, n[0] - 1, n[1] > 0};
-  for (long l = 0; l < n[0]; l++)
-    net.layers[l] = {n[4 + l], n[5 + l], parameters[2 * l], parameters[2 * l + 1]};
-  forward(net, values[0], n[2], values + 1, n[3]);
-  backward(net, values, gradient, n[2], result, n[3]);
-}"""
 
 
 def random_case(rng):
@@ -54,19 +42,22 @@ def test_the_plain_form_equals_autograd_bit_for_bit():
         torch.testing.assert_close(own, by_autograd(activation, x, parameters, gradient), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("lanes", [8, 16])
-def test_the_kernel_equals_autograd_for_any_shape_and_thread_count(lanes, needs_compiler):
-    source, rng = product.kernel_source() + kernel_source() + ENTRY, np.random.default_rng(0)
-    both = compiled(source, lanes).both
-    for _ in range(100):
-        sizes, activation, x, parameters, gradient = random_case(rng)
-        values = [x, *(torch.full((len(x) + 1, size), torch.nan) for size in sizes[1:])]
-        result = torch.full((sum(map(torch.numel, parameters)) + 1,), torch.nan)
-        numbers = np.array([len(sizes) - 1, activation == "relu", len(x), rng.integers(1, 4), *sizes])
-        lists = [np.array([one.data_ptr() for one in tensors]) for tensors in (parameters, values)]
-        pointers = [ctypes.c_void_p(one.data_ptr()) for one in (gradient, result)]
-        both(numbers.ctypes, *(one.ctypes for one in lists), *pointers)
-        output, *gradients = by_autograd(activation, x, parameters, gradient)
-        for own, expected in ((values[-1], output), (result, torch.cat([g.ravel() for g in gradients]))):
-            torch.testing.assert_close(own[:-1], expected, rtol=0, atol=3e-5 * expected.abs().max().item())
-        assert all(one[-1].isnan().all() for one in (*values[1:], result))
+@each_build
+def test_the_kernel_equals_autograd_for_any_shape_and_thread_count(kernels):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        _, activation, x, parameters, gradient = random_case(rng)
+
+        def both(x, gradient, *parameters, name=activation):
+            output = Perceptron.apply(x, name, getattr(torch, name), *parameters)
+            return torch.cat(
+                [one.ravel() for one in (output, *torch.autograd.grad(output, parameters, gradient))]
+            )
+
+        program = native(kernels, both, x, gradient, *parameters)
+        assert ("perceptron_backward" in [one.kernel for one in program.instructions]) == has_wide_vectors()
+        with computing_on("cpu", int(rng.integers(1, 4))):
+            result = program()
+        output, *gradients = (one.ravel() for one in by_autograd(activation, x, parameters, gradient))
+        for own, expected in ((result[: len(output)], output), (result[len(output) :], torch.cat(gradients))):
+            torch.testing.assert_close(own, expected, rtol=0, atol=3e-5 * expected.abs().max().item())

@@ -5,11 +5,8 @@ import torch
 from torch import nn
 
 from distrl.compute.adam import EPSILON, AdamState, fused_adam_step
-from distrl.compute.cpu import step
-from distrl.compute.device import computing_on
 from distrl.compute.step import CompiledStep
 from distrl.compute.trainer import Trainer
-from distrl.core.cores import usable_cores
 
 
 def regression(mode, device="cpu", width=12):
@@ -47,8 +44,8 @@ def assert_follows_torch(trainer, plain, device="cpu"):
     torch.testing.assert_close(trainer.parameters.vector, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("mode", ["eager", "traced"])
-def test_a_step_equals_torchs_own_clip_and_adam(mode):
+@pytest.mark.parametrize("mode", ["eager", "traced", "native"])
+def test_a_step_equals_torchs_own_clip_and_adam(mode, needs_compiler):
     trainer, plain = regression(mode)
     assert_follows_torch(trainer, plain)
     assert trainer.step.form == mode
@@ -63,27 +60,6 @@ def test_the_traced_form_equals_the_eager_one_bit_for_bit():
             trainer.step(torch.randn(16, 3))
         vectors.append(trainer.parameters.vector)
     assert torch.equal(*vectors)
-
-
-def test_a_build_gets_a_core_from_a_learner_that_has_them_all(monkeypatch, needs_compiler):
-    monkeypatch.setattr(step, "BUILD_AFTER_SECONDS", 0.0)
-    threads = max(usable_cores(), 2)
-    with computing_on("cpu", threads):
-        trainer, plain = regression("auto", width=6)
-        assert_follows_torch(trainer, plain)
-        assert torch.get_num_threads() == threads - 1
-        trainer.step.close()
-        assert torch.get_num_threads() == threads
-
-
-def test_without_a_compiler_there_is_one_line_of_notice(monkeypatch, caplog):
-    monkeypatch.setattr(step, "BUILD_AFTER_SECONDS", 0.0)
-    monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setenv("PATH", "")
-    trainer, plain = regression("auto", width=5)
-    assert_follows_torch(trainer, plain)
-    assert trainer.step.form == "traced"
-    assert ["no C++ compiler" in message for message in caplog.messages] == [True]
 
 
 def test_a_function_that_branches_on_values_stays_eager(caplog):
@@ -104,9 +80,9 @@ class Mixed(nn.Module):
         return (1 - masked.exp() + torch.randn_like(masked) * torch.tensor(0.1) * hidden[:, 1]).mean()
 
 
-def test_convolutions_memory_indexing_and_noise_are_traced_too():
+def test_convolutions_memory_indexing_and_noise_run_in_every_form(needs_compiler):
     vectors = []
-    for mode in ("eager", "traced"):
+    for mode in ("eager", "traced", "native"):
         torch.manual_seed(0)
         model = Mixed()
         trainer = Trainer(model, lambda x, model=model: (loss := model(x), loss[None]), (), 0.5, mode)
@@ -115,7 +91,8 @@ def test_convolutions_memory_indexing_and_noise_are_traced_too():
             trainer.step(torch.randint(256, (5, 1, 6, 6), dtype=torch.uint8))
         assert trainer.step.form == mode
         vectors.append(trainer.parameters.vector)
-    assert torch.equal(*vectors)
+    assert torch.equal(*vectors[:2])
+    torch.testing.assert_close(vectors[2], vectors[0])
 
 
 def test_the_fused_adam_step_matches_torchs_adam():

@@ -1,127 +1,112 @@
-"""The cache of natively compiled programs, and the background build that fills it."""
+"""A program as calls of the compiled kernels, on memory that is planned once."""
 
 import contextlib
-import hashlib
-import logging
-import os
-import platform
-import shutil
-import tempfile
-import time
-from collections.abc import Callable
+import ctypes
+import itertools
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from distrl.compute.cpu.instructions import Call, Loop, TorchCall, Word
+from distrl.compute.cpu.lowering import lowered
+from distrl.compute.cpu.schedule import Instruction
+from distrl.compute.cpu.views import Buffer, View
 from distrl.compute.program import Program
-from distrl.core.processes import Child
-from distrl.core.processor import cpuinfo_line
 
-log = logging.getLogger(__name__)
-
-_ABANDONED_SECONDS = 24 * 3600
-_LOWEST_PRIORITY = 19
-_RECIPE_FILES = [
-    Path(__file__).parent / name
-    for name in (
-        "builder.py",
-        "rewrites.py",
-        "product.py",
-        "product.hpp",
-        "sparse.hpp",
-        "../perceptron.py",
-        "perceptron_kernel.py",
-        "perceptron.hpp",
-    )
-]
+_OPEN_MP = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"  # as in kernel.hpp
 
 
-def cache_directory() -> Path:
-    if chosen := os.environ.get("DISTRL_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "distrl")
+class Kernels:
+    """The loaded library. A call of it releases the GIL."""
+
+    def __init__(self, path: Path) -> None:
+        # A search in torch's extension covers the libraries that it has loaded.
+        self._libraries = own, _ = ctypes.CDLL(str(path)), ctypes.CDLL(torch._C.__file__)
+        self.address = cache(self._find)
+        self.run = own.run
+        self.run.argtypes, self.run.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int], ctypes.c_bool
+        (ctypes.c_void_p * len(_OPEN_MP)).in_dll(own, "open_mp")[:] = [self.address(one) for one in _OPEN_MP]
+
+    def _find(self, symbol: str) -> int:
+        """0 for a function that this build of torch lacks. The kernels then do without."""
+        for library in self._libraries:
+            with contextlib.suppress(AttributeError):
+                return ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
+        return 0
 
 
-class NativeBuild:
-    """A program's native form. The compiler runs in another process."""
+class NativeProgram:
+    """Each call runs `program` on `inputs`, and overwrites the result of the call before."""
 
-    def __init__(self, program: Program) -> None:
-        self.failed = False
-        self._source = program.to_json()
-        self._threads = torch.get_num_threads()
-        recipe = [self._source, self._threads, torch.__version__, _processor()]
-        recipe += [path.read_text() for path in _RECIPE_FILES]
-        self._package = cache_directory() / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.pt2"
-        self._child: Child | None = None
-        self._workspace: Path | None = None
+    def __init__(self, program: Program, inputs: Sequence[Tensor], kernels: Kernels) -> None:
+        instructions, result = lowered(program, inputs)
+        # These also keep alive the memory whose addresses the kernels get.
+        self.instructions = _placed(instructions, result.buffer)
+        self._result = result.tensor()
+        self._parts: list[Callable[[], None]] = []
+        for is_native, group in itertools.groupby(self.instructions, lambda one: isinstance(one, Call)):
+            calls = list(group)
+            self._parts += [one.bound() for one in calls if isinstance(one, TorchCall)]
+            if is_native:
+                self._parts.append(_bound((one for one in calls if isinstance(one, Call)), kernels))
 
-    def start(self, niceness: int = _LOWEST_PRIORITY) -> None:
-        if self._child or self.failed:
-            return
-        compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-        if not any(map(shutil.which, compilers)):
-            self._give_up("no C++ compiler was found (install g++ or clang++)")
-            return
-        try:
-            self._package.parent.mkdir(parents=True, exist_ok=True)
-            _remove_abandoned_workspaces(self._package.parent)
-            self._workspace = Path(tempfile.mkdtemp(prefix="building-", dir=self._package.parent))
-            source = self._workspace / "program.json"
-            source.write_text(self._source)
-            with self._package.with_suffix(".log").open("w") as output:
-                arguments = [str(source), str(self._package), str(self._threads), str(niceness)]
-                self._child = Child("distrl.compute.cpu.builder", arguments, output)
-        except OSError as error:
-            self._give_up(f"{self._package.parent} cannot be written ({error.strerror}; set DISTRL_CACHE)")
-
-    def finish(self) -> None:
-        """Build now, unless the cache has it."""
-        if not os.path.exists(self._package):
-            self.start(niceness=0)  # the run waits for it, so it must not yield to the whole machine
-        if self._child:
-            log.info("Compiling the update to native code. This is done once, and takes about half a minute.")
-            self._child.wait()
-
-    def result(self) -> Callable[..., Tensor] | None:
-        """The compiled program, if it is ready."""
-        if self.failed or (self._child and self._child.exit_status() is None):
-            return None
-        if os.path.exists(self._package):
-            return self._load()
-        if self._child:
-            self._give_up(f"the build failed (see {self._package.with_suffix('.log')})")
-        return None
-
-    def cancel(self) -> None:
-        if self._child:
-            self._child.stop()
-        if self._workspace:
-            shutil.rmtree(self._workspace, ignore_errors=True)
-
-    def _load(self) -> Callable[..., Tensor] | None:
-        try:
-            # torch's Python wrapper of this loader imports all of Inductor, which takes seconds.
-            loader = torch._C._aoti.AOTIModelPackageLoader(str(self._package), "model", True, 1, -1)
-        except (RuntimeError, TypeError, AttributeError):
-            self._give_up(f"{self._package} does not load (delete it)")
-            return None
-        return lambda *tensors: loader.boxed_run(list(tensors))[0]
-
-    def _give_up(self, reason: str) -> None:
-        self.failed = True
-        log.warning("The update stays in its traced form, which is slower: %s.", reason)
+    def __call__(self) -> Tensor:
+        for part in self._parts:
+            part()
+        return self._result
 
 
-def _remove_abandoned_workspaces(cache: Path) -> None:
-    """A learner that is killed in the middle of a build leaves its workspace behind."""
-    for workspace in cache.glob("building-*"):
-        with contextlib.suppress(OSError):
-            if time.time() - workspace.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(workspace)
+def _placed(instructions: list[Instruction], result: Buffer) -> list[Call | TorchCall]:
+    """Each buffer that needs memory gets the last freed of its size, which is likely still in a cache."""
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for index, instruction in enumerate(instructions):
+        for view in instruction.views():
+            first.setdefault(view.buffer, index)
+            last[view.buffer] = index
+    first.setdefault(result, 0)
+    last[result] = len(instructions)
+    temporary = {buffer for buffer in first if buffer.storage is None}
+    in_memory = {
+        buffer
+        for buffer, index in first.items()
+        if buffer not in temporary or last[buffer] > index or not isinstance(instructions[index], Loop)
+    }
+    calls = [one.as_call(in_memory) if isinstance(one, Loop) else one for one in instructions]
+    free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
+    for index, call in enumerate(calls):
+        own = [
+            buffer for buffer in dict.fromkeys(view.buffer for view in call.views()) if buffer in temporary
+        ]
+        for buffer in own:
+            if buffer.storage is None:
+                buffer.storage = (
+                    free[buffer.size].pop() if free[buffer.size] else torch.UntypedStorage(buffer.size)
+                )
+        for buffer in own:
+            if last[buffer] == index and buffer.storage is not None:
+                free[buffer.size].append(buffer.storage)
+    return calls
 
 
-def _processor() -> str:
-    """Kernels use this processor's instructions, and a home directory may be shared among machines."""
-    flags = cpuinfo_line("flags", "Features")
-    return flags or f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+def _bound(calls: Iterable[Call], kernels: Kernels) -> Callable[[], None]:
+    def number(word: Word) -> int:
+        if isinstance(word, View):
+            return word.address()
+        return kernels.address(word) if isinstance(word, str) else word
+
+    words = array("q")
+    for call in calls:
+        words.extend(map(number, [call.kernel, len(call.arguments), *call.arguments]))
+
+    def run() -> None:
+        start, count = words.buffer_info()
+        if not kernels.run(start, start + count * words.itemsize, torch.get_num_threads()):
+            raise IndexError("index out of range in the compiled step; compile=eager shows where")
+
+    return run

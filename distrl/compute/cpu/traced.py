@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distrl.compute.program import Program, decode, operation_named
+from distrl.compute.program import Program, decode, in_schema_order, operation_named
 
 _ir: Any = torch._C
 # In the order of the C++ enum, whose number is what a graph holds.
@@ -24,13 +24,15 @@ _MEMORY_FORMATS = (
 
 def traced(program: Program) -> Callable[..., Tensor]:
     graph = _ir.Graph()
-    slots: dict[int | None, Any] = {slot: graph.addInput() for slot, *_ in program.inputs}
+    slots: dict[int | None, Any] = {slot: graph.addInput() for slot in program.inputs}
     for name, args, kwargs, results in program.operations:
-        schema = operation_named(name)._schema
-        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+        operation = operation_named(name)
+        schema = operation._schema
         inputs = [
-            _value(graph, decode(given.get(argument.name, argument.default_value), slots), argument.type)
-            for argument in schema.arguments
+            _value(graph, decode(given, slots), argument.type)
+            for given, argument in zip(
+                in_schema_order(operation, args, kwargs), schema.arguments, strict=True
+            )
         ]
         outputs = _add_node(graph, schema.name, inputs, [result.type for result in schema.returns])
         if outputs and isinstance(outputs[0].type(), _ir.ListType):

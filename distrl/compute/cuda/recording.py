@@ -38,7 +38,7 @@ class DeviceRecorder(Recorder):
 def as_module(program: Program) -> fx.GraphModule:
     """It needs neither autograd nor the Python that made the program, and frees each tensor after its use."""
     graph = fx.Graph()
-    slots = {slot: graph.placeholder(f"input_{slot}") for slot, *_ in program.inputs}
+    slots = {slot: graph.placeholder(f"input_{slot}") for slot in program.inputs}
     for name, args, kwargs, results in program.operations:
         operation, named = operation_named(name), {key: decode(one, slots) for key, one in kwargs.items()}
         node = graph.call_function(operation, tuple(decode(args, slots)), named)

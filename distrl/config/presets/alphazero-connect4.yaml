@@ -2,7 +2,6 @@
 env: distrl/ConnectFour-v0
 algorithm: alphazero
 steps: 4_000_000
-compile: native # the actors leave no idle time for a build in the background
 eval_every: 250_000
 eval_episodes: 50
 eval_opponent: rollout

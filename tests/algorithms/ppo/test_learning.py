@@ -1,16 +1,11 @@
-import time
-
 import numpy as np
 import pytest
 import torch
 from builders import model_and_collector, random_fragment, resolve
-from commands import wait_until
 from torch import distributions
 
 from distrl.agent.spec import AgentSpec
 from distrl.algorithms.ppo.advantages import advantages
-from distrl.compute.cpu import step
-from distrl.compute.cpu.native import cache_directory
 from distrl.compute.device import shuffled
 from distrl.connectors.inputs import InputBuilder
 from distrl.core.fragment import Fragment
@@ -110,23 +105,9 @@ def test_an_update_equals_plain_eager_ppo(env, mode, device):
     assert_updates_as_plain_ppo(env, mode, mode == "auto", device)
 
 
-def test_updates_go_on_while_the_native_form_builds_and_the_next_run_finds_it(monkeypatch, needs_compiler):
-    """A build is slow, so there are two in all. DDPG's is waited for, and has continuous actions."""
-    monkeypatch.setattr(step, "BUILD_AFTER_SECONDS", 0.0)
-    monkeypatch.setenv("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")  # not the kernels: what calls them
-    learning, batch = assert_updates_as_plain_ppo("CartPole-v1", "auto", is_native=False)
-
-    def has_turned_native():
-        time.sleep(0.5)  # the build uses only idle time
-        figures = learning.update(batch, 0.0)
-        assert np.isfinite(list(figures.values())).all()
-        return figures["native_step"]
-
-    wait_until(has_turned_native, 600)
-    assert not list(cache_directory().glob("building-*"))
-
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert_updates_as_plain_ppo("CartPole-v1", "auto", is_native=True)
+@pytest.mark.parametrize("env", ENVS)
+def test_a_native_update_equals_plain_eager_ppo(env, needs_compiler):
+    assert_updates_as_plain_ppo(env, "native", is_native=True)
 
 
 def test_lagged_data_moves_the_policy_along_the_true_gradient():

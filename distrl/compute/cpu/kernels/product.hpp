@@ -1,26 +1,16 @@
-// A float32 matrix product for matrices that fit a core's cache. It includes nothing, because it is pasted
-// into the middle of generated code.
+// A float32 matrix product for matrices that fit a core's cache.
+#pragma once
 
-#pragma GCC push_options
-#pragma GCC optimize("O2", "fp-contract=fast")  // the code around it is built with O1, which has no FMA
+#include "kernel.hpp"
 
 namespace distrl {
 
-#if !defined(DISTRL_LANES) && defined(__AVX512F__)
-#define DISTRL_LANES 16
-#elif !defined(DISTRL_LANES)
-#define DISTRL_LANES 8
-#endif
-
-constexpr long kLanes = DISTRL_LANES, kLine = 16;  // floats in a register, and in a line of the cache
 // A tile of the result stays in registers, of which AVX-512 has more, and a panel of the right side in the
 // first cache.
 constexpr long kRows = kLanes == 16 ? 8 : 6, kColumns = 2 * kLanes, kTerms = 256;
 constexpr long kLinesPerTile = 16 * kColumns / kLine;
-constexpr long kMostThreads = 64;
 constexpr long kLeastSharedWork = 1 << 18;  // in multiplications; less is done before a second thread wakes
 
-typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 typedef float Panel[kTerms][kColumns];
 
@@ -28,9 +18,8 @@ struct Matrix {
   const float* data;
   long down, across;  // strides
   Matrix from(long row, long column) const { return {data + row * down + column * across, down, across}; }
+  Matrix transposed() const { return {data, across, down}; }
 };
-
-inline long least(long a, long b) { return a < b ? a : b; }
 
 // Copies four by four values of a matrix whose columns are contiguous.
 inline void pack_square(Matrix b, float* out) {
@@ -140,19 +129,18 @@ inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long colu
 // others' parts, which changes no sum.
 inline void share(decltype(strip) compute, long width, Matrix a, Matrix b, float* c, long rows, long terms,
                   long columns, long threads) {
-  if (threads == 1 || rows * terms * columns < kLeastSharedWork)
+  if (threads == 1 || rows * (terms < kLine ? kLine : terms) * columns < kLeastSharedWork)
     return compute(a, b, c, rows, terms, columns, 0, columns);
-  threads = least(threads, kMostThreads);
   struct alignas(64) { long column; } next[kMostThreads];
   for (long part = 0; part < threads; part++) next[part].column = 0;
-#pragma omp parallel for num_threads(threads)
-  for (long own = 0; own < threads; own++)
+  in_parallel(threads, [&](long own) {
     for (long turn = 0; turn < threads; turn++) {
       const long part = (own + turn) % threads;
       const long top = rows * part / threads, height = rows * (part + 1) / threads - top;
       for (long j; (j = __atomic_fetch_add(&next[part].column, width, __ATOMIC_RELAXED)) < columns;)
         compute(a.from(top, 0), b, c + top * columns, height, terms, columns, j, least(j + width, columns));
     }
+  });
 }
 
 // c = a[rows, terms] @ b[terms, columns], with `c` contiguous and at least one term.
@@ -162,5 +150,3 @@ inline void product(Matrix a, Matrix b, float* c, long rows, long terms, long co
 }
 
 }  // namespace distrl
-
-#pragma GCC pop_options

@@ -1,8 +1,8 @@
 // A matrix product that skips the zeros of its left side. Behind a ReLU, most activations and most of their
-// gradients are zero. product.hpp must come before it.
+// gradients are zero.
+#pragma once
 
-#pragma GCC push_options
-#pragma GCC optimize("O2", "fp-contract=fast")
+#include "product.hpp"
 
 namespace distrl::sparse {
 
@@ -99,5 +99,3 @@ inline void product(Matrix a, Matrix b, float* c, long rows, long terms, long co
 }
 
 }  // namespace distrl::sparse
-
-#pragma GCC pop_options

@@ -1,0 +1,96 @@
+"""ATen's operations that join tensors or pick from them, as copies and for the kernel in gather.cpp."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from distrl.compute.cpu.instructions import Call, Word
+from distrl.compute.cpu.schedule import Schedule
+from distrl.compute.cpu.views import WORD, Unsupported, View, coalesced
+
+
+def _cat(schedule: Schedule, outs: list[View], pieces: list[View], axis: int) -> None:
+    (out,), start = outs, 0
+    axis %= len(out.shape)
+    for piece in pieces:
+        schedule.assign(out.narrowed(axis, start, piece.shape[axis]), piece)
+        start += piece.shape[axis]
+
+
+def _stack(schedule: Schedule, outs: list[View], pieces: list[View], axis: int) -> None:
+    for index, piece in enumerate(pieces):
+        schedule.assign(outs[0].selected(axis % len(outs[0].shape), index), piece)
+
+
+def _select_backward(
+    schedule: Schedule, outs: list[View], g: View, shape: list[int], axis: int, index: int
+) -> None:
+    schedule.assign(outs[0], 0)
+    schedule.assign(outs[0].selected(axis % len(shape), index % shape[axis]), g)
+
+
+def _slice_backward(
+    schedule: Schedule,
+    outs: list[View],
+    g: View,
+    shape: list[int],
+    axis: int,
+    start: int,
+    stop: int,
+    step: int,
+) -> None:
+    if step != 1:
+        raise Unsupported
+    first = range(shape[axis])[start:stop][0]
+    schedule.assign(outs[0], 0)
+    schedule.assign(outs[0].narrowed(axis % len(shape), first, g.shape[axis]), g)
+
+
+def _gather(schedule: Schedule, out: View, x: View, axis: int, index: View, span: int, wraps: bool) -> None:
+    """`index` is shaped like `out`, where `span` axes stand for that one of `x`."""
+    if index.dtype != WORD or not x.shape:
+        raise Unsupported
+    source = replace(x.spliced(axis, axis + 1, out.shape[axis : axis + span]), shape=out.shape)
+    (*shape, run), strides = coalesced([out, source, index], 4)
+    if [own.pop() for own in strides] != [1, 1, 0]:  # the last axis is not one item to copy
+        (shape, strides), run = coalesced([out, source, index], 3), 1
+    words: list[Word] = [*shape]
+    for view, own in zip((out, source, index), strides, strict=True):
+        words += [view, *(stride * view.dtype.itemsize for stride in own)]
+    size, length = x.dtype.itemsize, x.shape[axis]
+    words += [x.strides[axis] * size, -length if wraps else 0, length, run * size]
+    schedule.append(Call("gather", words, [x, index], [out]))
+
+
+def _take(schedule: Schedule, out: View, x: View, axis: int, index: View, wraps: bool) -> None:
+    """The axes of `index` take the place of `axis`."""
+    span = len(index.shape)
+    spread = index.spliced(span, span, x.shape[axis + 1 :]).spliced(0, 0, x.shape[:axis])
+    _gather(schedule, out, x, axis, spread, span, wraps)
+
+
+def _index_select(schedule: Schedule, outs: list[View], x: View, axis: int, index: View) -> None:
+    _take(schedule, outs[0], x, axis % max(len(x.shape), 1), index.expanded([index.size]), False)
+
+
+def _index(schedule: Schedule, outs: list[View], x: View, indices: list[View | None]) -> None:
+    given = [(axis, index) for axis, index in enumerate(indices) if index]
+    if len(given) > 1:
+        raise Unsupported
+    _take(schedule, outs[0], x, *given[0], True)
+
+
+def _gather_along(schedule: Schedule, outs: list[View], x: View, axis: int, index: View, _: bool) -> None:
+    if len(x.shape) != len(index.shape):
+        raise Unsupported
+    _gather(schedule, outs[0], x, axis % max(len(x.shape), 1), index, 1, False)
+
+
+RULES: dict[str, Callable[..., None]] = {
+    "aten.cat.default": _cat,
+    "aten.stack.default": _stack,
+    "aten.select_backward.default": _select_backward,
+    "aten.slice_backward.default": _slice_backward,
+    "aten.index_select.default": _index_select,
+    "aten.index.Tensor": _index,
+    "aten.gather.default": _gather_along,
+}

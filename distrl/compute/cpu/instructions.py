@@ -1,0 +1,94 @@
+"""What a native step is made of: fused loops, calls of other kernels, and operations left to torch."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from distrl.compute.cpu.views import Buffer, View, coalesced
+from distrl.compute.program import as_list
+
+LOOP_AXES = 4
+
+# An argument of a kernel: a number, or the address of a view or of a symbol in the library.
+Word = int | View | str
+
+
+@dataclass
+class Call:
+    kernel: str
+    arguments: Sequence[Word]
+    reads: Sequence[View]
+    writes: Sequence[View]
+
+    def views(self) -> list[View]:
+        return [*self.reads, *self.writes]
+
+
+@dataclass
+class Loop:
+    """Element-wise steps on views of one shape. Two of its views are equal, or apart, or both only read."""
+
+    shape: tuple[int, ...]
+    steps: list[tuple[str, View, Sequence[View]]] = field(default_factory=list)  # name, result, operands
+
+    def views(self) -> list[View]:
+        return [view for _, out, operands in self.steps for view in (*operands, out)]
+
+    def as_call(self, in_memory: Container[Buffer]) -> Call:
+        """Views of the other buffers exist only as registers. See `Loop` in loop.cpp."""
+        is_read: dict[View, bool] = {}
+        last_use: dict[View, int] = {}
+        for index, (_, out, operands) in enumerate(self.steps):
+            for view in (*operands, out):
+                is_read.setdefault(view, view in operands)
+                last_use[view] = index
+        bound = [view for view in is_read if view.buffer in in_memory]
+        written = {out for _, out, _ in self.steps}
+        shape, strides = coalesced(bound or [View.new(())], LOOP_AXES)
+        words: list[Word] = []
+        for view, own in zip(bound, strides, strict=False):
+            words += [view, *own, view.dtype.itemsize, is_read[view], view in written]
+        registers, free, count = {view: n for n, view in enumerate(bound)}, list[int](), len(bound)
+        for index, (name, out, operands) in enumerate(self.steps):
+            for view in (*operands, out):
+                if view not in registers:
+                    registers[view], count = (free.pop(), count) if free else (count, count + 1)
+            words += [f"step_{name}", *(registers[view] for view in (out, *operands, out, out)[:4])]
+            done = [view for view in dict.fromkeys((*operands, out)) if last_use[view] == index]
+            free += [registers[view] for view in done if registers[view] >= len(bound)]
+        return Call("loop", [*shape, len(bound), count, len(self.steps), *words], bound, [])
+
+
+@dataclass
+class TorchCall:
+    operation: Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: Sequence[View | None]  # None for one that needs no copy
+
+    def views(self) -> list[View]:
+        return views_in([self.args, list(self.kwargs.values()), list(self.results)])
+
+    def bound(self) -> Callable[[], None]:
+        """Once the buffers are placed."""
+        args, kwargs = _tensors(self.args), {key: _tensors(value) for key, value in self.kwargs.items()}
+        targets = [(index, view.tensor()) for index, view in enumerate(self.results) if view]
+
+        def run() -> None:
+            results = as_list(self.operation(*args, **kwargs))
+            for index, target in targets:
+                target.copy_(results[index])
+
+        return run
+
+
+def views_in(value: Any) -> list[View]:
+    if isinstance(value, list):
+        return [view for item in value for view in views_in(item)]
+    return [value] if isinstance(value, View) else []
+
+
+def _tensors(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_tensors(item) for item in value]
+    return value.tensor() if isinstance(value, View) else value

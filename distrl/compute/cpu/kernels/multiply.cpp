@@ -1,0 +1,44 @@
+// A matrix product, by whichever way suits its shape and its values.
+#include "narrow.hpp"
+#include "sparse.hpp"
+
+namespace distrl {
+
+typedef void Sgemm(const char*, const char*, const int*, const int*, const int*, const float*, const float*,
+                   const int*, const float*, const int*, const float*, float*, const int*);
+
+struct Product {
+  float* c;  // contiguous
+  const float* a;
+  Word a_down, a_across;
+  const float* b;
+  Word b_down, b_across, rows, terms, columns;
+  Sgemm* sgemm;  // torch's BLAS, where it is the faster for dense products
+};
+
+// Returns whether BLAS takes these strides. It counts by columns, so it is asked for the transpose.
+static bool by_blas(Sgemm* sgemm, Matrix a, Matrix b, float* c, int rows, int terms, int columns) {
+  const auto pitch = [](Matrix m, long height, long width) {
+    return m.across == 1 && m.down >= width ? m.down : m.down == 1 && m.across >= height ? -m.across : 0;
+  };
+  const int of_a = pitch(a, rows, terms), of_b = pitch(b, terms, columns);
+  const int a_pitch = __builtin_abs(of_a), b_pitch = __builtin_abs(of_b);
+  const float one = 1, zero = 0;
+  if (!sgemm || !of_a || !of_b) return false;
+  sgemm(of_b > 0 ? "N" : "T", of_a > 0 ? "N" : "T", &columns, &rows, &terms, &one, b.data, &b_pitch, a.data,
+        &a_pitch, &zero, c, &columns);
+  return true;
+}
+
+KERNEL(multiply, Product) {
+  const Matrix a = {the.a, (long)the.a_down, (long)the.a_across};
+  const Matrix b = {the.b, (long)the.b_down, (long)the.b_across};
+  const long rows = the.rows, terms = the.terms, columns = the.columns;
+  if (narrow::product(a, b, the.c, rows, terms, columns, threads)) return true;
+  if (sparse::pays(a, rows, terms, columns)) sparse::product(a, b, the.c, rows, terms, columns, threads);
+  else if (!by_blas(the.sgemm, a, b, the.c, rows, terms, columns))
+    product(a, b, the.c, rows, terms, columns, threads);
+  return true;
+}
+
+}  // namespace distrl

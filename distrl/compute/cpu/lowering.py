@@ -1,0 +1,67 @@
+"""Turns a recorded program into instructions. What no kernel can do is left to torch, on the same buffers."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distrl.compute.adam import ROOT
+from distrl.compute.cpu import indexing, products, reductions
+from distrl.compute.cpu.formulas import formula_for, sqrt
+from distrl.compute.cpu.instructions import TorchCall, views_in
+from distrl.compute.cpu.schedule import Instruction, Schedule
+from distrl.compute.cpu.views import Buffer, Unsupported, View
+from distrl.compute.program import Operation, Program, decode, in_schema_order, operation_named
+
+# Each gets the schedule, the views of its results, and all arguments of its operation's schema.
+_RULES: dict[str, Callable[..., None]] = {
+    **indexing.RULES,
+    **products.RULES,
+    **reductions.RULES,
+    ROOT: lambda schedule, outs, x: schedule.assign(outs[0], sqrt(x)),
+}
+
+
+def lowered(program: Program, inputs: Sequence[Tensor]) -> tuple[list[Instruction], View]:
+    """The instructions, which work in the memory of `inputs`, and the view of the result."""
+    buffers = {layout.storage: Buffer(layout.storage_bytes) for layout in program.layouts.values()}
+    for slot, tensor in zip(program.inputs, inputs, strict=True):
+        buffers[program.layouts[slot].storage].storage = tensor.untyped_storage()
+    views = {
+        slot: View(buffers[one.storage], one.offset, one.shape, one.strides, one.dtype)
+        for slot, one in program.layouts.items()
+    }
+
+    def suits(fusion: Operation) -> bool:
+        used = views_in(decode(fusion[1], views))
+        return fusion[0] in _RULES and all(view.dtype == torch.float32 and view.size for view in used)
+
+    schedule = Schedule()
+    for name, args, kwargs, results in program.fused(suits).operations:
+        named = {key: decode(value, views) for key, value in kwargs.items()}
+        _lower(schedule, name, decode(args, views), named, [views.get(slot) for slot in results])  # type: ignore[arg-type]
+    return schedule.instructions, views[program.output]
+
+
+def _lower(schedule: Schedule, name: str, args: list[Any], kwargs: dict[str, Any], outs: list[Any]) -> None:
+    if "." not in name:  # a fusion
+        _RULES[name](schedule, outs, *args)
+        return
+    operation = operation_named(name)
+    arguments = in_schema_order(operation, args, kwargs)
+    given = {view.buffer for view in views_in(arguments)}
+    new = [out if out and out.buffer not in given else None for out in outs]
+    only_views = not operation._schema.is_mutable or torch.Tag.inplace_view in operation.tags
+    if only_views and any(outs) and not any(new):
+        return
+    if all(view.size for view in views_in([arguments, outs])):
+        with contextlib.suppress(Unsupported):  # until its last step, a rule changes only new buffers
+            if formula := formula_for(name):
+                schedule.assign(outs[0], formula(*arguments))
+                return
+            if name in _RULES:
+                _RULES[name](schedule, outs, *arguments)
+                return
+    schedule.append(TorchCall(operation, args, kwargs, new))

@@ -1,0 +1,136 @@
+"""ATen's reductions, and the operations built on them, for the kernels in reduce.cpp."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from distrl.compute.cpu.formulas import exp, log, sqrt
+from distrl.compute.cpu.instructions import Call
+from distrl.compute.cpu.schedule import Schedule
+from distrl.compute.cpu.views import FLOAT, Term, Unsupported, View
+
+
+def _reduced(schedule: Schedule, kind: str, x: Term, like: View, axes: Sequence[int] | None) -> View:
+    """`x` has the shape of `like`. The result keeps the reduced axes, which are all if none is named."""
+    rank = len(like.shape)
+    gone = {axis % rank for axis in axes} if axes and rank else set(range(rank))
+    if x.dtype != FLOAT:
+        raise Unsupported
+    order = like.memory_order()
+    places = [place for place, axis in enumerate(order) if axis in gone]
+    if places and places[-1] - places[0] >= len(places):  # the kernel reduces one run of axes
+        order.sort(key=gone.__contains__)
+        places = list(range(len(order) - len(places), len(order)))
+    if not (isinstance(x, View) and x.along(order).is_contiguous):
+        schedule.assign(copy := _dense(like.shape, order), x)
+        x = copy
+    if not places and kind != "squares":
+        return x
+    out = _dense([1 if axis in gone else length for axis, length in enumerate(like.shape)], order)
+    outer = math.prod(like.shape[axis] for axis in order[: places[0] if places else 0])
+    sizes = outer, like.size // out.size, out.size // outer
+    schedule.append(Call(f"reduce_{kind}", [out, x, *sizes], [x], [out]))
+    return out
+
+
+def _dense(shape: Sequence[int], order: Sequence[int]) -> View:
+    """A new view whose axes lie in memory in this order."""
+    ordered = View.new([shape[axis] for axis in order])
+    strides = dict(zip(order, ordered.strides, strict=True))
+    return replace(ordered, shape=tuple(shape), strides=tuple(strides.get(n, 0) for n in range(len(shape))))
+
+
+def _like(out: View, reduced: View) -> View:
+    """With or without the reduced axes, as `out` is."""
+    strides = iter(reduced.along(sorted(reduced.memory_order())).strides)
+    return replace(reduced, shape=out.shape, strides=tuple(0 if n == 1 else next(strides) for n in out.shape))
+
+
+def _total(kind: str, is_mean: bool, schedule: Schedule, outs: list[View], x: View, *rest: Any) -> None:
+    (out,), axes = outs, rest[0] if len(rest) > 1 else None
+    if out.dtype != FLOAT:
+        raise Unsupported
+    total = _like(out, _reduced(schedule, kind, x, x, axes))
+    schedule.assign(out, total / (x.size // out.size) if is_mean else total)
+
+
+def _norm(
+    schedule: Schedule, outs: list[View], x: View, order: float, axes: list[int] | None, *_: Any
+) -> None:
+    if order != 2:
+        raise Unsupported
+    schedule.assign(outs[0], sqrt(_like(outs[0], _reduced(schedule, "squares", x, x, axes))))
+
+
+def _softmax(is_log: bool, schedule: Schedule, outs: list[View], x: View, axis: int, _: bool) -> None:
+    shifted = x - _reduced(schedule, "maximum", x, x, [axis])
+    powers = schedule.stored(exp(shifted), x.shape)
+    total = _reduced(schedule, "sum", powers, powers, [axis])
+    schedule.assign(outs[0], shifted - schedule.stored(log(total), total.shape) if is_log else powers / total)
+
+
+def _softmax_backward(schedule: Schedule, outs: list[View], g: View, y: View, axis: int, _: Any) -> None:
+    schedule.assign(outs[0], y * (g - _reduced(schedule, "sum", g * y, y, [axis])))
+
+
+def _log_softmax_backward(schedule: Schedule, outs: list[View], g: View, y: View, axis: int, _: Any) -> None:
+    schedule.assign(outs[0], g - exp(y) * _reduced(schedule, "sum", g, g, [axis]))
+
+
+def _mean(schedule: Schedule, kind: str, x: Term, like: View, axes: Sequence[int]) -> Term:
+    total = _reduced(schedule, kind, x, like, axes)
+    return total / (like.size // total.size)
+
+
+def _layer_norm(
+    schedule: Schedule, outs: list[View], x: View, shape: list[int], weight: Any, bias: Any, epsilon: float
+) -> None:
+    (out, mean, scale), axes = outs, range(-len(shape), 0)
+    schedule.assign(mean, _mean(schedule, "sum", x, x, axes))
+    centered = schedule.stored(x - mean, x.shape)
+    schedule.assign(scale, 1 / sqrt(_mean(schedule, "squares", centered, centered, axes) + epsilon))
+    scaled = centered * scale * weight if weight else centered * scale
+    schedule.assign(out, scaled + bias if bias else scaled)
+
+
+def _layer_norm_backward(
+    schedule: Schedule,
+    outs: list[Any],
+    g: View,
+    x: View,
+    shape: list[int],
+    mean: View,
+    scale: View,
+    *rest: Any,
+) -> None:
+    (to_x, to_weight, to_bias), weight = outs, rest[0]
+    axes, rows = range(-len(shape), 0), range(len(x.shape) - len(shape))
+    if not rows:
+        raise Unsupported
+    normal = schedule.stored((x - mean) * scale, x.shape)
+    if to_x:
+        inner = schedule.stored(g * weight if weight else g, x.shape)
+        slope, level = (
+            schedule.stored(_mean(schedule, "sum", one, normal, axes), mean.shape)
+            for one in (inner * normal, inner)
+        )
+        schedule.assign(to_x, (inner - level - normal * slope) * scale)
+    for out, summed in ((to_weight, g * normal), (to_bias, g)):
+        if out:
+            schedule.assign(out, _like(out, _reduced(schedule, "sum", summed, normal, rows)))
+
+
+RULES: dict[str, Callable[..., None]] = {
+    **dict.fromkeys(["aten.sum.default", "aten.sum.dim_IntList"], partial(_total, "sum", False)),
+    **dict.fromkeys(["aten.mean.default", "aten.mean.dim"], partial(_total, "sum", True)),
+    **dict.fromkeys(["aten.max.default", "aten.amax.default"], partial(_total, "maximum", False)),
+    "aten.linalg_vector_norm.default": _norm,
+    "aten._softmax.default": partial(_softmax, False),
+    "aten._log_softmax.default": partial(_softmax, True),
+    "aten._softmax_backward_data.default": _softmax_backward,
+    "aten._log_softmax_backward_data.default": _log_softmax_backward,
+    "aten.native_layer_norm.default": _layer_norm,
+    "aten.native_layer_norm_backward.default": _layer_norm_backward,
+}

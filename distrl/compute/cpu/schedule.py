@@ -1,0 +1,91 @@
+"""Puts instructions in order, and fuses element-wise steps into loops."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from distrl.compute.cpu.instructions import LOOP_AXES, Call, Loop, TorchCall
+from distrl.compute.cpu.views import WORD, Buffer, Formula, Operand, Unsupported, View, cast, dtype_of
+
+Instruction = Call | Loop | TorchCall
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        # The instruction's index, the view, and whether it is written.
+        self._uses: dict[Buffer, list[tuple[int, View, bool]]] = defaultdict(list)
+        self._constants: dict[str, View] = {}
+
+    def append(self, call: Call | TorchCall) -> None:
+        # Some of torch's operations change an argument without saying so.
+        reads, writes = (call.reads, call.writes) if isinstance(call, Call) else ([], call.views())
+        self._note(len(self.instructions), reads, writes)
+        self.instructions.append(call)
+
+    def assign(self, out: View, value: Operand) -> None:
+        """`out[...] = value`, which is broadcast and cast."""
+        axes, known = out.memory_order(), dict[Formula, View]()
+        if len(axes) > LOOP_AXES:
+            raise Unsupported
+        target = out.along(axes)
+
+        def computed(x: Operand, into: View | None = None) -> View:
+            if not isinstance(x, Formula):
+                return self._in_memory(x).expanded(out.shape).along(axes)
+            if x not in known:
+                operands = [computed(operand) for operand in x.operands]
+                known[x] = into or View.new(target.shape, x.dtype)
+                self._add_step(x.step, known[x], operands)
+            return known[x]
+
+        value = cast(value, out.dtype)
+        if not isinstance(value, Formula):
+            value = Formula("copy_words" if out.dtype == WORD else "copy", (value,), out.dtype)
+        if out.size:
+            computed(value, target)
+
+    def stored(self, value: Operand, shape: Sequence[int]) -> View:
+        """`value` as a contiguous view of this shape."""
+        if isinstance(value, View) and value.shape == tuple(shape) and value.is_contiguous:
+            return value
+        self.assign(out := View.new(shape, dtype_of(value)), value)
+        return out
+
+    def _in_memory(self, x: Operand) -> View:
+        if isinstance(x, View):
+            return x
+        if (key := repr(x)) not in self._constants:
+            self._constants[key] = View.of(torch.tensor(x, dtype=dtype_of(x)))
+        return self._constants[key]
+
+    def _add_step(self, name: str, out: View, operands: Sequence[View]) -> None:
+        """It joins the last instruction that it must follow, or else the very last, if that loop fits.
+
+        A single number is computed as early as it can be, so that it does not come between two loops.
+        """
+        earlier = list(self._dependencies(operands, out))
+        barrier = max((index for index, is_same in earlier if not is_same), default=-1)
+        latest, last = max((index for index, _ in earlier), default=-1), len(self.instructions) - 1
+        for index in (latest, last) if out.shape else range(latest, last + 1):
+            loop = self.instructions[index] if index > barrier else None
+            if isinstance(loop, Loop) and loop.shape == out.shape:
+                break
+        else:
+            index, loop = last + 1, Loop(out.shape)
+            self.instructions.append(loop)
+        loop.steps.append((name, out, operands))
+        self._note(index, operands, [out])
+
+    def _dependencies(self, reads: Sequence[View], write: View) -> Iterator[tuple[int, bool]]:
+        """Each instruction that must come first, and whether it uses the memory through the same view."""
+        for view, is_written in ((write, True), *((view, False) for view in reads)):
+            for index, other, was_written in self._uses[view.buffer]:
+                if (is_written or was_written) and view.may_overlap(other):
+                    yield index, view == other
+
+    def _note(self, index: int, reads: Sequence[View], writes: Sequence[View]) -> None:
+        for views, is_written in ((reads, False), (writes, True)):
+            for view in views:
+                self._uses[view.buffer].append((index, view, is_written))
