@@ -23,7 +23,7 @@ class FlatOptimizer:
         epsilon: float = EPSILON,
         shard: Shard = WHOLE,
     ) -> None:
-        """With several ranks, a loss and its figures are means over this rank's `portion` of the rows."""
+        """With several ranks, a loss and its figures are means over this rank's `shard` of the rows."""
         self._shard = shard
         self.parameters = FlatParameters(module)
         self.vector = vector = self.parameters.vector
@@ -58,7 +58,7 @@ class FlatOptimizer:
     def state(self) -> Arrays:
         state = {"adam_steps": np.array(self._adam.steps.item())}
         for name, vector in self._vectors.items():
-            state |= prefixed(name, self.parameters.export(vector))
+            state |= prefixed(name, self.parameters.export(vector.cpu()))  # one read-back
         constants = {name: tensor.cpu().numpy().copy() for name, tensor in self.parameters.constants.items()}
         return state | prefixed("constants", constants)
 

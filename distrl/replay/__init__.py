@@ -1,1 +1,1 @@
-"""The learner's store of past steps: `ring` holds them, `sampler` draws them, `blocks` saves them."""
+"""The learner's store of past steps: `buffer` holds them, `sampler` draws them, `blocks` saves them."""

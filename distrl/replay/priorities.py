@@ -1,36 +1,52 @@
 """Draws places in proportion to their priorities."""
 
-import numpy as np
+import itertools
 
-from distrl.core.specs import Array
+import torch
+from torch import Tensor
+
+from distrl.core.specs import ArraySpec
+from distrl.replay.buffer import lazy_zeros
+
+# Each level costs a GPU several kernel launches, and each further child costs a CPU arithmetic.
+_BITS = 4
+_CHILDREN = 1 << _BITS
+_MOST_ROOTS = 4096
 
 
 class SumTree:
-    """The node `n` holds the sum of the nodes `2n` and `2n + 1`. Sums are made anew, so they never drift."""
+    """A row of roots, under which each node holds the sum of 16. Sums are made anew, so they never drift."""
 
-    def __init__(self, places: int) -> None:
-        self._depth = (places - 1).bit_length()
-        self._first_leaf = 1 << self._depth
-        self._nodes = np.zeros(2 * self._first_leaf)
+    def __init__(self, places: int, device: torch.device) -> None:
+        roots, depth = places, 0
+        while roots > _MOST_ROOTS:
+            roots, depth = -(-roots // _CHILDREN), depth + 1
+        self._levels = [  # from the roots down to the leaves
+            lazy_zeros(roots * _CHILDREN**level, ArraySpec((), "float64"), device)
+            for level in range(depth + 1)
+        ]
 
-    def get(self, places: Array) -> Array:
-        priorities: Array = self._nodes[self._first_leaf + places]
-        return priorities
+    def get(self, places: Tensor) -> Tensor:
+        return self._levels[-1].take(places)
 
-    def set(self, places: Array, priorities: Array) -> None:
-        nodes = self._first_leaf + places
-        self._nodes[nodes] = priorities
-        for _ in range(self._depth):
-            nodes = nodes >> 1
-            self._nodes[nodes] = self._nodes[2 * nodes] + self._nodes[2 * nodes + 1]
+    def set(self, places: Tensor, priorities: Tensor) -> None:
+        """A place that is given twice takes the higher of its priorities, in whatever order threads run."""
+        self._levels[-1].scatter_reduce_(0, places, priorities, "amax", include_self=False)
+        for below, above in itertools.pairwise(reversed(self._levels)):
+            places = places >> _BITS
+            above.scatter_(0, places, below.view(-1, _CHILDREN).index_select(0, places).sum(1))
 
-    def draw(self, rng: np.random.Generator, count: int) -> Array:
-        """Rounding may, rarely, give a place whose priority is zero."""
-        mass, nodes = rng.random(count) * self._nodes[1], np.ones(count, np.int64)
-        for _ in range(self._depth):
-            left = self._nodes[2 * nodes]
-            goes_right = mass >= left
-            mass -= left * goes_right
-            nodes = 2 * nodes + goes_right
-        places: Array = nodes - self._first_leaf
-        return places
+    def draw(self, uniform: Tensor) -> Tensor:
+        """A place for each number [count] from 0 to 1. Rounding may, rarely, give one of priority zero."""
+        roots, *levels = self._levels
+        ends = roots.cumsum(0)
+        mass = uniform * ends[-1]
+        nodes = torch.searchsorted(ends, mass, right=True).clamp(max=len(roots) - 1)
+        mass = (mass - (ends - roots).take(nodes))[:, None]
+        for level in levels:
+            children = level.view(-1, _CHILDREN).index_select(0, nodes)
+            ends = children.cumsum(1)
+            child = torch.searchsorted(ends, mass, right=True).clamp(max=_CHILDREN - 1)
+            mass = mass - ends.gather(1, child) + children.gather(1, child)
+            nodes = nodes * _CHILDREN + child[:, 0]
+        return nodes

@@ -1,21 +1,28 @@
-"""Draws n-step transitions from a ring, evenly or by priority (Schaul et al. 2016)."""
+"""Draws n-step transitions from a replay, evenly or by priority (Schaul et al. 2016).
+
+All of it is tensor code on the replay's device, with shapes that do not depend on the data.
+"""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
+from distrl.compute.transfer import Uploader
 from distrl.core.interfaces import Sight
 from distrl.core.rewards import Signal
 from distrl.core.specs import Array, signal_column
 from distrl.replay.buffer import STEP, TERMINATED, ReplayBuffer
 from distrl.replay.priorities import SumTree
-from distrl.replay.reading import Reader, Tensors
+from distrl.replay.randomness import CountedRandom
+from distrl.replay.reading import Reader, Tensors, delivered
 
 _LEAST_ERROR = 1e-6  # so that every step can be drawn again
-_ATTEMPTS = 8
+_SPARE = 96  # candidates beyond a batch's size. If one row in four will do, none does once in 10^12 batches
+_EFFORTS = (1, 8, 64)  # multiples of the candidates, tried in turn while usable steps may be rare
+_ROWS_PER_UNUSABLE = 8
 
 
 class Transitions(NamedTuple):
@@ -29,24 +36,29 @@ class Transitions(NamedTuple):
 
 
 class Sampler:
-    """A step's priority is its error to the power of `exponent`, so 0 draws evenly."""
+    """A step's priority is its error to the power of `exponent`, so 0 draws evenly.
+
+    Rows, errors and priorities are on the replay's device, and transitions on that of `upload`.
+    """
 
     def __init__(
         self,
-        ring: ReplayBuffer,
+        buffer: ReplayBuffer,
         sight: Sight,
         signals: Mapping[str, Signal],
         steps: int,
         exponent: float,
-        upload: Callable[[Array], Tensor],
+        seed: int,
+        upload: Uploader,
     ) -> None:
-        self._ring, self._steps, self._exponent, self._upload = ring, steps, exponent, upload
-        self._read, self._read_next = (Reader(ring, sight, upload, acting) for acting in (False, True))
-        self._reward_columns = list(map(signal_column, signals))
-        self._gammas = np.array([signal.gamma for signal in signals.values()], np.float32)
-        self._is_episodic = np.array([signal.episodic for signal in signals.values()], bool)
-        self._tree = SumTree(ring.capacity) if exponent else None
-        self.highest_priority = 1.0
+        self._buffer, self._steps, self._exponent, self._upload = buffer, steps, exponent, upload
+        self._read, self._read_next = (Reader(buffer, sight, upload, acting) for acting in (False, True))
+        self._reward_columns, device = list(map(signal_column, signals)), buffer.device
+        self._gammas = torch.tensor([one.gamma for one in signals.values()], dtype=torch.float32).to(device)
+        self._is_episodic = torch.tensor([bool(one.episodic) for one in signals.values()]).to(device)
+        self._random = CountedRandom((seed, 0), device)
+        self._tree = SumTree(buffer.capacity, device) if exponent else None
+        self.highest_priority = torch.ones((), dtype=torch.float64, device=device)
 
     @property
     def is_prioritized(self) -> bool:
@@ -54,59 +66,94 @@ class Sampler:
 
     def admit(self, rows: Array) -> None:
         """New steps get the highest priority so far, so that each is soon drawn."""
-        self.set_priorities(rows, np.array(self.highest_priority))
-
-    def note_errors(self, rows: Array, errors: Array) -> None:
-        priorities = (np.nan_to_num(errors) + _LEAST_ERROR) ** self._exponent
-        self.highest_priority = max(self.highest_priority, float(priorities.max()))
-        self.set_priorities(rows, priorities)
-
-    def priorities(self, rows: Array) -> Array:
-        return self._tree.get(self._ring.places(rows)) if self._tree else np.ones(rows.shape)
-
-    def set_priorities(self, rows: Array, priorities: Array) -> None:
         if self._tree:
-            self._tree.set(self._ring.places(rows), priorities * (self._ring.kinds(rows) == STEP))
+            self.set_priorities(self._buffer.upload(rows), self.highest_priority)
 
-    def draw(self, rng: np.random.Generator, count: int) -> Array | None:
-        """Rows to pass to `transitions`, or None while hardly any step has all that its views need."""
-        found = np.zeros(0, np.int64)
-        for attempt in range(_ATTEMPTS):
-            rows = self._candidates(rng, count if attempt == 0 else (count - len(found)) << attempt)
-            rows = rows[self._ring.kinds(rows) == STEP]
-            rows = rows[self._read.can_read(rows) & self._read_next.can_read(self._path(rows)[-1])]
-            found = np.concatenate([found, rows])
-            if len(found) >= count:
-                return found[:count]
-        return np.resize(found, count) if len(found) else None
+    def note_errors(self, rows: Tensor, errors: Tensor) -> None:
+        priorities = (errors.nan_to_num().double() + _LEAST_ERROR) ** self._exponent
+        self.highest_priority = self.highest_priority.maximum(priorities.amax())
+        self.set_priorities(rows.flatten(), priorities.flatten())
 
-    def transitions(self, rows: Array) -> Transitions:
-        path = self._path(rows)
-        action, reward, discount = map(self._upload, (self._ring.get("action", rows), *self._returns(path)))
-        return Transitions(self._read(rows), action, reward, discount, self._read_next(path[-1]))
+    def priorities(self, rows: Tensor) -> Tensor:
+        assert self._tree
+        return self._tree.get(rows % self._buffer.capacity)
 
-    def _candidates(self, rng: np.random.Generator, count: int) -> Array:
-        ring = self._ring
-        if self._tree is None:
-            return rng.integers(ring.tail, max(ring.head, ring.tail + 1), count)
-        rows: Array = ring.tail + (self._tree.draw(rng, count) - ring.tail) % ring.capacity
-        return rows.compress(self.priorities(rows) > 0)
+    def set_priorities(self, rows: Tensor, priorities: Tensor) -> None:
+        if self._tree:
+            self._tree.set(rows % self._buffer.capacity, priorities * (self._buffer.read_kinds(rows) == STEP))
 
-    def _path(self, rows: Array) -> list[Array]:
-        """The steps `rows`, and where each further step leads. A path stays at its episode's newest row."""
-        ring = self._ring
-        path = [rows, ring.get("next", rows)]
-        for _ in range(self._steps - 1):
-            path.append(np.where(ring.kinds(path[-1]) == STEP, ring.get("next", path[-1]), path[-1]))
-        return path
+    def importance(self, rows: Tensor, exponent: float) -> Tensor:
+        """For rows [batch, row], weights that undo their priorities' bias. Each batch's largest is 1."""
+        priorities = self.priorities(rows)
+        return ((priorities.amin(1, keepdim=True) / priorities) ** exponent).float()
 
-    def _returns(self, path: list[Array]) -> tuple[Array, Array]:
-        """The rewards along a path, and the discounts at its end, each [row, signal]."""
-        ring, shape = self._ring, (len(path[0]), len(self._gammas))
-        reward, discount = np.zeros(shape, np.float32), np.ones(shape, np.float32)
+    def draw(self, updates: range, size: int) -> Tensor | None:
+        """The rows [batch, size] for these updates, or None while hardly any step has all its views need.
+
+        A batch takes the first of its candidates that are such steps, and repeats them if they are too few.
+        """
+        # A row that is no step has no priority. Drawn evenly, up to half of the rows are episodes' ends.
+        candidates = _SPARE + size + (0 if self._tree else size // 2)
+        is_sure = self._usable_steps_are_common()
+        for effort in _EFFORTS:
+            rows, is_usable = self._candidates(self._random.uniform(updates, candidates * effort))
+            count = is_usable.cumsum(1)
+            found = count[:, -1:]
+            if is_sure or (least := int(found.min())) >= size or (least and effort == _EFFORTS[-1]):
+                # The n-th usable row goes to the column n, and all others to the column 0.
+                packed = rows.new_zeros(len(rows), 1 + rows.shape[1]).scatter_(1, count * is_usable, rows)
+                return packed[:, 1:].gather(1, torch.arange(size, device=rows.device) % found.clamp(min=1))
+        return None
+
+    def transitions(self, rows: Tensor) -> Transitions:
+        """The n-step return stops early at its episode's newest row."""
+        buffer = self._buffer
+        first = buffer.read_all(["action", "next", *self._reward_columns], rows)
+        path = self._path(first["next"])
+        reward, discount = self._rewards(first), self._gammas
         for here, there in itertools.pairwise(path):
             moves = (here != there)[:, None]
-            reward += discount * np.stack([ring.get(name, here) for name in self._reward_columns], 1) * moves
-            discount *= np.where(moves, self._gammas, 1)
-        discount[(ring.kinds(path[-1]) == TERMINATED)[:, None] & self._is_episodic] = 0
-        return reward, discount
+            reward = reward + discount * self._rewards(buffer.read_all(self._reward_columns, here)) * moves
+            discount = torch.where(moves, discount * self._gammas, discount)
+        has_ended = (buffer.read("kind", path[-1]) == TERMINATED)[:, None] & self._is_episodic
+        steps = {"action": first["action"], "reward": reward, "discount": discount * ~has_ended}
+        action, reward, discount = delivered(steps, self._upload).values()
+        return Transitions(self._read(rows), action, reward, discount, self._read_next(path[-1]))
+
+    def _usable_steps_are_common(self) -> bool:
+        """What the host can tell by itself. If it cannot, a draw has to wait for the device's count.
+
+        Views spoil only steps near the ends of episodes that are held in part. But the newest steps have
+        the highest priority, so if they lack a future they may be nearly all that is drawn.
+        """
+        buffer, read = self._buffer, self._read
+        if buffer.size < buffer.head - buffer.tail or (self._tree and read.forth):
+            return False
+        return 0 < _ROWS_PER_UNUSABLE * buffer.streams * (read.back + read.forth + 1) <= buffer.size
+
+    def _candidates(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        """A row for each number, and whether it is a step that has all that its views need."""
+        buffer, tail = self._buffer, self._buffer.tail
+        if self._tree:
+            rows = (self._tree.draw(uniform.flatten()) - tail) % buffer.capacity + tail
+            is_usable = self.priorities(rows) > 0
+        else:
+            rows = uniform.flatten().mul_(buffer.head - tail).long().add_(tail)
+            is_usable = buffer.read("kind", rows) == STEP
+        # A step's successor is newer, so only a missing block can have taken it.
+        if self._read.back or self._read.forth or buffer.size < buffer.head - tail:
+            last = self._path(buffer.read("next", rows))[-1]
+            is_usable &= self._read.can_read(rows) & self._read_next.can_read(last)
+        return rows.view_as(uniform), is_usable.view_as(uniform)
+
+    def _path(self, following: Tensor) -> list[Tensor]:
+        """The rows that first steps lead to, and where each further step leads."""
+        path = [following]
+        for _ in range(self._steps - 1):
+            links = self._buffer.read_all(["kind", "next"], path[-1])
+            path.append(torch.where(links["kind"] == STEP, links["next"], path[-1]))
+        return path
+
+    def _rewards(self, columns: Tensors) -> Tensor:
+        """[row, signal]"""
+        return torch.stack([columns[name] for name in self._reward_columns], 1)

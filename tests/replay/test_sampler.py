@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from builders import model_and_collector
 from naive_reading import ENVS, assert_sees, naive_columns, random_views
 from random_envs import LIVES, Wanderer
@@ -13,6 +14,8 @@ from random_envs import LIVES, Wanderer
 from distrl.actor.rollout import Rollout
 from distrl.core.interfaces import Hardware
 from distrl.learner.state import TrainState
+from distrl.replay.buffer import STEP
+from distrl.replay.reading import _step_values
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
@@ -59,7 +62,7 @@ def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overw
         for t, action in enumerate(life.actions)
     }
     sampler, sample = model._learning._sampler, Wanderer(**arguments)
-    drawn = sampler.transitions(sampler.draw(rng, 60))
+    drawn = sampler.transitions(sampler.draw(range(2), 30).flatten())
     inputs, next_inputs = (
         {n: x.numpy() for n, x in side.items()} for side in (drawn.inputs, drawn.next_inputs)
     )
@@ -88,26 +91,48 @@ def filled(*keys, fragments=5):
 
 
 def test_an_observation_is_stored_once_however_many_views_show_it():
-    ring = filled("views.obs=-3:0", "env_args.max_episode_steps=30")._learning._ring
-    assert [tuple(one.shape[1:]) for one in ring.observations.values()] == [(3,)]
-    assert ring.head == 2 * (80 + 3)  # each of three episodes has one more observation than steps
-    assert len(np.unique(ring.observations["obs"][: ring.head], axis=0)) == ring.head
+    buffer = filled("views.obs=-3:0", "env_args.max_episode_steps=30")._learning._buffer
+    assert [tuple(one.shape[1:]) for one in buffer.observations.values()] == [(3,)]
+    assert buffer.head == 2 * (80 + 3)  # each of three episodes has one more observation than steps
+    assert len(np.unique(buffer.observations["obs"][: buffer.head], axis=0)) == buffer.head
 
 
 def test_every_step_is_drawn_equally_often():
-    counts = Counter(filled()._learning._sampler.draw(np.random.default_rng(0), 160_000).tolist())
+    counts = Counter(filled()._learning._sampler.draw(range(1600), 100).flatten().tolist())
     assert len(counts) == 160
     np.testing.assert_allclose(list(counts.values()), 1000, rtol=0.15)
 
 
 def test_importance_weights_undo_the_priorities():
-    keys = ("ddpg.prioritized=true", "ddpg.priority_exponent=0.5", "ddpg.importance_exponent=1")
-    learning, rng = filled(*keys)._learning, np.random.default_rng(0)
-    steps = np.unique(learning._sampler.draw(rng, 10_000))
-    learning._sampler.note_errors(steps, np.where(steps % 2, 9.0, 1.0))
-    rows = learning._sampler.draw(rng, 100_000)
-    assert (rows % 2).mean() == pytest.approx(0.75, abs=0.01)
-    assert np.average(rows % 2, weights=learning._importance(rows[None])[0]) == pytest.approx(0.5, abs=0.01)
+    keys = ("ddpg.prioritized=true", "ddpg.priority_exponent=0.5")
+    sampler = filled(*keys)._learning._sampler
+    steps = sampler.draw(range(1), 10_000).unique()
+    sampler.note_errors(steps, torch.where(steps % 2 == 1, 9.0, 1.0))
+    rows = sampler.draw(range(1), 100_000)
+    assert np.mean(rows.numpy() % 2) == pytest.approx(0.75, abs=0.01)
+    assert np.average(rows.numpy() % 2, weights=sampler.importance(rows, 1)) == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_batch_is_the_same_however_many_are_drawn_at_once():
+    sampler = filled("env_args.max_episode_steps=1")._learning._sampler  # half of the rows are no steps
+    together = sampler.draw(range(3, 9), 500)
+    torch.testing.assert_close(together, torch.cat([sampler.draw(range(n, n + 1), 500) for n in range(3, 9)]))
+    assert (sampler._buffer.read("kind", together.flatten()) == STEP).all()
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_nothing_is_drawn_until_a_step_has_the_future_that_a_view_shows(prioritized):
+    keys = ("views.later={column: obs, shift: 31}", "network.encoder=toy_networks:Listener")
+    early, later = (filled(*keys, f"ddpg.prioritized={prioritized}", fragments=n)._learning for n in (1, 2))
+    assert early._sampler.draw(range(2), 64) is None
+    assert later._sampler.draw(range(2), 64).unique().tolist() == [0, 1, 2, 3]
+
+
+def test_a_view_of_discrete_actions_is_what_the_policy_saw():
+    model, _ = model_and_collector("env=CartPole-v1", "views.action=-2:-1")
+    view, actions = model.parts.views.bound["action"], np.random.default_rng(0).integers(2, size=(5, 2))
+    values = _step_values(torch.tensor(actions).flatten(), view).unflatten(0, (5, 2))
+    np.testing.assert_array_equal(values, view.present(actions))
 
 
 @pytest.mark.parametrize("later_fragments", [0, 2])
@@ -125,7 +150,7 @@ def test_a_restored_replay_gives_the_same_steps_even_if_its_blocks_are_newer(lat
 
     def draw(learning):
         learning._restore_priorities()
-        drawn = learning._sampler.transitions(learning._sampler.draw(np.random.default_rng(0), 500))
+        drawn = learning._sampler.transitions(learning._sampler.draw(range(1), 500)[0])
         return [one.numpy() for one in (drawn.inputs["obs"], *drawn[1:4], drawn.next_inputs["obs"])]
 
     advance(4)
@@ -154,16 +179,16 @@ def test_a_restored_replay_gives_the_same_steps_even_if_its_blocks_are_newer(lat
 def test_a_replay_comes_back_at_another_size_or_with_blocks_missing(size, lost, held, monkeypatch):
     """Of 162 rows the last 150 were held, in blocks of 20. A row's step leads two rows on."""
     monkeypatch.setattr(
-        "distrl.replay.blocks.BLOCK_BYTES", 20 * filled(fragments=0)._learning._ring.row_bytes
+        "distrl.replay.blocks.BLOCK_BYTES", 20 * filled(fragments=0)._learning._buffer.row_bytes
     )
     model = filled("ddpg.prioritized=true", "ddpg.replay_size=150")
-    model._learning._sampler.set_priorities(np.arange(12, 162), np.arange(12.0, 162))
+    model._learning._sampler.set_priorities(torch.arange(12, 162), torch.arange(12, 162).double())
     restored = TrainState(
         filled("ddpg.prioritized=true", f"ddpg.replay_size={size}", fragments=0)._config,
         *(model._spaces, Hardware("cpu", "eager"), model.snapshot()),
         lambda numbers, _: [model.archive.block(number) for number in numbers if number not in lost],
     )._learning
     restored._restore_priorities()
-    drawn = np.unique(restored._sampler.draw(np.random.default_rng(0), 20_000))
-    assert (restored._ring.size, drawn.tolist()) == (len(held), [row for row in held if row + 2 in held])
+    drawn = restored._sampler.draw(range(1), 20_000).unique()
+    assert (restored._buffer.size, drawn.tolist()) == (len(held), [row for row in held if row + 2 in held])
     np.testing.assert_array_equal(restored._sampler.priorities(drawn), drawn)

@@ -1,6 +1,8 @@
 """The learning half of DDPG, TD3 and SAC: each fragment goes into the replay, and pays for its updates."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import SupportsFloat
 
 import numpy as np
 import torch
@@ -12,15 +14,30 @@ from distrl.algorithms.ddpg.update import CRITIC_FIGURES, POLICY_FIGURES, Update
 from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.flat import DownloadedWeights
 from distrl.compute.step import CompiledStep
-from distrl.compute.transfer import Uploader
+from distrl.compute.transfer import Uploader, download
 from distrl.core.fragment import Fragment
 from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
 from distrl.core.parameters import Weights
 from distrl.core.specs import Array, Arrays
 from distrl.replay.blocks import Blocks
-from distrl.replay.rate_limiter import RateLimiter
+from distrl.replay.randomness import CountedRandom
+from distrl.replay.rate_limiter import MOST_BATCHES, RateLimiter
+from distrl.replay.reading import delivered
 from distrl.replay.sampler import Sampler, Transitions
+
+# A draw and a call of a graph take the same operations whatever their size, so several updates share them.
+_EVEN_BATCHES = 64  # drawn at once, when no priorities wait for them
+_GPU_GROUP = 4  # updates in a graph. The time to compile it grows with them
+_SMALL_BATCH_BYTES = 1 << 20
+
+
+def updates_per_call(settings: DDPGSettings, task: Task, device: torch.device) -> int:
+    """A multiple of `policy_delay`, so that one graph serves all calls, and no more than a fragment earns."""
+    if device.type in ("cpu", "mps") or _batch_bytes(settings, task) > _SMALL_BATCH_BYTES:
+        return 1
+    earned = int(settings.updates_per_step * settings.rollout_length * task.envs_per_actor)
+    return min(_GPU_GROUP, earned) // settings.policy_delay * settings.policy_delay or 1
 
 
 class DDPGLearning:
@@ -35,56 +52,57 @@ class DDPGLearning:
     ) -> None:
         self._settings, self._is_stochastic, self._seed = settings, is_stochastic, seed
         self._device = device = torch.device(hardware.device)
-        self._upload, self._is_recalled = Uploader(device), hardware.is_recalled
+        self._upload, self._hardware = Uploader(device), hardware
         if device.type == "cpu":
             require_room_to_update(settings, task)
-        self._ring = ring = allocate_replay(settings, task, sight, device, hardware.local_ranks)
+        self._buffer = buffer = allocate_replay(settings, task, sight, hardware)
         exponent = settings.priority_exponent * settings.prioritized
-        self._sampler = Sampler(ring, sight, task.signals, settings.n_step, exponent, self._upload)
-        self.archive = Blocks(ring)
+        self._sampler = Sampler(buffer, sight, task.signals, settings.n_step, exponent, seed, self._upload)
+        self.archive = Blocks(buffer)
         self._shard = hardware.ranks.shard(settings.batch_size, "ddpg.batch_size")
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._update = Update(settings, task, is_stochastic, device, dtype, self._shard)
-        self._names = (
-            list(task.inputs.training),
-            [name for name in task.inputs.training if name in task.inputs.acting],
+        self._random, self._actions = CountedRandom((seed, 1), device), task.actions.size
+        self._names = list(task.inputs.training)
+        self._next_names = [name for name in self._names if name in task.inputs.acting]
+        self._group = updates_per_call(settings, task, device)
+        self._rate_limiter = RateLimiter(
+            settings.updates_per_step,
+            settings.warmup_steps,
+            _batch_bytes(settings, task),
+            MOST_BATCHES if exponent else _EVEN_BATCHES,
+            self._group,
         )
-        batch_bytes = 2 * settings.batch_size * sum(one.spec.nbytes for one in task.inputs.training.values())
-        self._rate_limiter = RateLimiter(settings.updates_per_step, settings.warmup_steps, batch_bytes)
-        self._steps = {
-            with_policy: CompiledStep(
-                partial(self._step, with_policy), [self._update.critic_totals], hardware.compile
-            )
-            for with_policy in (True, False)[: 1 + (settings.policy_delay > 1)]
-        }
+        self._steps: dict[tuple[bool, ...], CompiledStep] = {}  # by which of their updates train the policy
         self._updates, self._progress = 0, 0.0
+        self._awaited: tuple[Tensor, Callable[[], Array]] | None = None  # rows, and their errors' download
         self._stored_priorities: Array | None = None
         self._began_trained = False  # then its policy fills the replay, and not random actions
 
     def prepare(self, batch: Fragment) -> Fragment:
-        return batch
+        return self._buffer.prepare(batch)
 
-    def update(self, batch: Fragment, progress: float) -> dict[str, float]:
-        ring = self._ring
+    def update(self, batch: Fragment, progress: float) -> dict[str, SupportsFloat]:
+        buffer = self._buffer
         self._restore_priorities()
-        changed = ring.add(batch)
+        changed = buffer.add(batch)
         self._sampler.admit(changed)
         self.archive.note(changed)
-        self._rate_limiter.earn(batch.steps, ring.steps)
+        self._rate_limiter.earn(batch.steps, buffer.steps)
         figures, first = self._set_schedules(progress), self._updates
-        # Seeded by where the run stands, so that a checkpoint needs no generator.
-        rng = np.random.default_rng([self._seed, ring.head])
-        with seeded(int(rng.integers(2**63)), self._device):
+        # For dropout and a user's encoder. By where the run stands, so that a checkpoint needs no generator.
+        with seeded(int(np.random.default_rng([self._seed, buffer.head]).integers(2**63)), self._device):
             while count := self._rate_limiter.due():
-                if self._is_recalled() or not self._learn(rng, count):
+                if self._hardware.is_recalled() or not self._learn(count):
                     break
                 self._rate_limiter.pay(count)
+        self._await_errors()
         if self._updates > first:
             self._update.realign()
-        size = ring.size
-        figures |= {"replay_size": size, "replay_fill": size / ring.capacity, UPDATES: self._updates - first}
-        return figures | self._means(first)
+        size = buffer.size
+        counts = {"replay_size": size, "replay_fill": size / buffer.capacity, UPDATES: self._updates - first}
+        return {**figures, **counts, **self._means(first)}
 
     def weights(self) -> Weights:
         update = self._update
@@ -93,27 +111,29 @@ class DDPGLearning:
         policy = {f"policy.{name}": one for name, one in (encoder | update.policy.dense.folded()).items()}
         exploring = {
             "noise_scale": self._settings.noise.sigma.at(self._progress),
-            "warming_up": float(self._ring.steps < self._settings.warmup_steps and not self._began_trained),
+            "warming_up": float(self._buffer.steps < self._settings.warmup_steps and not self._began_trained),
         }
         return DownloadedWeights(
-            policy | {name: torch.tensor(value).to(self._device) for name, value in exploring.items()}
+            policy | {name: owner.vector.new_full((), value) for name, value in exploring.items()}
         )
 
     def state(self) -> Arrays:
         self._restore_priorities()
-        ring, sampler = self._ring, self._sampler
+        buffer, sampler = self._buffer, self._sampler
         state = self._update.state() | {
-            "counts": np.array([ring.tail, ring.head, ring.steps, self._updates]),
-            "shares": np.array([self._rate_limiter.owed, self._progress, sampler.highest_priority]),
+            "counts": np.array([buffer.tail, buffer.head, buffer.steps, self._updates]),
+            "shares": np.array([self._rate_limiter.owed, self._progress, float(sampler.highest_priority)]),
         }
         if sampler.is_prioritized:
-            state["priorities"] = sampler.priorities(np.arange(ring.tail, ring.head))
+            rows = torch.arange(buffer.tail, buffer.head, device=buffer.device)
+            state["priorities"] = sampler.priorities(rows).cpu().numpy()
         return state | ({"began_trained": np.array(True)} if self._began_trained else {})
 
     def load(self, state: Arrays) -> None:
         self._update.load(state)
-        self._ring.first, self._ring.head, self._ring.steps, self._updates = state["counts"].tolist()
-        self._rate_limiter.owed, self._progress, self._sampler.highest_priority = state["shares"].tolist()
+        self._buffer.first, self._buffer.head, self._buffer.steps, self._updates = state["counts"].tolist()
+        self._rate_limiter.owed, self._progress, highest_priority = state["shares"].tolist()
+        self._sampler.highest_priority.fill_(highest_priority)
         self._stored_priorities = state.get("priorities")
         self._began_trained = "began_trained" in state
 
@@ -129,8 +149,10 @@ class DDPGLearning:
     def _restore_priorities(self) -> None:
         """Once the archive is back, which tells which rows are steps."""
         if self._stored_priorities is not None:
-            rows = np.arange(self._ring.tail, self._ring.head)
-            self._sampler.set_priorities(rows, self._stored_priorities[rows - self._ring.head])
+            buffer = self._buffer
+            rows = np.arange(buffer.tail, buffer.head)
+            priorities = self._stored_priorities[rows - buffer.head].astype(np.float64)
+            self._sampler.set_priorities(buffer.upload(rows), buffer.upload(priorities))
             self._stored_priorities = None
 
     def _set_schedules(self, progress: float) -> dict[str, float]:
@@ -141,63 +163,98 @@ class DDPGLearning:
         noise = {} if self._is_stochastic else {"noise_scale": settings.noise.sigma.at(progress)}
         return noise | {"learning_rate": settings.learning_rate.at(progress)}
 
-    def _learn(self, rng: np.random.Generator, count: int) -> bool:
+    def _learn(self, count: int) -> bool:
         """Makes `count` updates, unless the replay has nothing to give yet."""
-        sampler, size = self._sampler, self._settings.batch_size
-        if (drawn := sampler.draw(rng, count * size)) is None:
+        updates = range(self._updates, self._updates + count)
+        if (rows := self._sampler.draw(updates, self._settings.batch_size)) is None:
             return False
-        rows = self._shard.of(drawn.reshape(count, size)).ravel()
-        inputs, *steps, following = sampler.transitions(rows)
-        names, next_names = self._names
-        columns = [*(inputs[name] for name in names), *steps, *(following[name] for name in next_names)]
-        if sampler.is_prioritized:
-            columns.append(self._upload(self._shard.of(self._importance(drawn.reshape(count, size))).ravel()))
-        errors = []
-        for batch in zip(*(column.contiguous().split(len(rows) // count) for column in columns), strict=True):
-            self._updates += 1
-            error = self._steps[self._updates % self._settings.policy_delay == 0](*batch)
-            if sampler.is_prioritized:
-                errors.append(error.clone())
-        if errors:
-            own = {"rows": rows, "errors": torch.cat(errors).cpu().numpy()}
-            parts = self._shard.ranks.gather(own)
-            # In the order drawn, since a row that was drawn twice keeps its later error.
-            sampler.note_errors(
-                *(np.hstack([one[n].reshape(count, -1) for one in parts]).ravel() for n in own)
-            )
+        columns = self._columns(rows, updates)
+        self._await_errors()
+        errors = columns[0].new_empty(len(columns[0]), dtype=torch.float32)
+        pieces = (one.contiguous().chunk(count // self._group) for one in (errors, *columns))
+        for own_errors, *batches in zip(*pieces, strict=True):
+            result = self._next_step()(*batches)
+            self._updates += self._group
+            if self._sampler.is_prioritized:
+                own_errors.copy_(result)
+        if self._sampler.is_prioritized:
+            errors = self._of_all_ranks(errors.view(count, -1))
+        if errors.device != rows.device:
+            self._awaited = rows, download(errors)
+        elif self._sampler.is_prioritized:
+            self._sampler.note_errors(rows, errors)
         return True
 
-    def _importance(self, rows: Array) -> Array:
-        """For rows [batch, row], weights that undo their priorities' bias. Each batch's largest is 1."""
-        priorities, exponent = (
-            self._sampler.priorities(rows),
-            self._settings.importance_exponent.at(self._progress),
-        )
-        weights: Array = (priorities.min(1, keepdims=True) / priorities) ** exponent
-        return weights.astype(np.float32)
+    def _columns(self, rows: Tensor, updates: range) -> list[Tensor]:
+        """The arguments of `_step`, each [update * row, ...], for this rank's share of rows [update, row]."""
+        sampler, shard, noises = self._sampler, self._shard, self._update.noises
+        inputs, *steps, following = sampler.transitions(shard.of(rows).flatten())
+        columns = [*(inputs[name] for name in self._names), *steps, *(following[n] for n in self._next_names)]
+        if sampler.is_prioritized:
+            importance = sampler.importance(rows, self._settings.importance_exponent.at(self._progress))
+            columns += delivered({"importance": shard.of(importance).flatten()}, self._upload).values()
+        if noises:
+            noise = self._random.normal(updates, rows.shape[1] * noises * self._actions)
+            columns.append(shard.of(noise.view(*rows.shape, noises, self._actions)).flatten(0, 1))
+        return columns
 
-    def _step(self, with_policy: bool, _: Tensor, *columns: Tensor) -> Tensor:
-        rest = iter(columns)
-        inputs = {name: next(rest) for name in self._names[0]}
-        action, reward, discount = next(rest), next(rest), next(rest)
-        batch = Transitions(inputs, action, reward, discount, {name: next(rest) for name in self._names[1]})
-        return self._update(batch, next(rest, None), with_policy)
+    def _next_step(self) -> CompiledStep:
+        numbers = range(self._updates + 1, self._updates + 1 + self._group)
+        with_policy = tuple(number % self._settings.policy_delay == 0 for number in numbers)
+        if with_policy not in self._steps:
+            function, state = partial(self._step, with_policy), [self._update.critic_totals]
+            self._steps[with_policy] = CompiledStep(function, state, self._hardware.compile)
+        return self._steps[with_policy]
 
-    def _means(self, first: int) -> dict[str, float]:
-        """Of the updates after the `first`."""
-        update, delay, means = self._update, self._settings.policy_delay, dict[str, float]()
+    def _step(self, with_policy: tuple[bool, ...], _: Tensor, *columns: Tensor) -> Tensor:
+        """An update for each flag, on equal parts of the columns. Returns each row's error."""
+        if len(with_policy) == 1:
+            return self._update_on(iter(columns), with_policy[0])
+        batches = zip(*(column.chunk(len(with_policy)) for column in columns), strict=True)
+        return torch.cat(list(map(self._update_on, map(iter, batches), with_policy)))
+
+    def _update_on(self, columns: Iterator[Tensor], with_policy: bool) -> Tensor:
+        inputs = {name: next(columns) for name in self._names}
+        action, reward, discount = next(columns), next(columns), next(columns)
+        batch = Transitions(inputs, action, reward, discount, {n: next(columns) for n in self._next_names})
+        importance = next(columns) if self._sampler.is_prioritized else None
+        return self._update(batch, importance, next(columns, None), with_policy)
+
+    def _of_all_ranks(self, errors: Tensor) -> Tensor:
+        """[update, own row] -> [update, row]"""
+        if self._shard.is_whole:
+            return errors
+        whole = errors.new_zeros(len(errors), self._shard.whole)
+        whole[:, self._shard.rows] = errors
+        return self._shard.ranks.sum(whole)
+
+    def _await_errors(self) -> None:
+        """A replay on the host draws and uploads while the device trains, but only one draw ahead."""
+        if self._awaited:
+            (rows, wait), self._awaited = self._awaited, None
+            errors = wait()
+            if self._sampler.is_prioritized:
+                self._sampler.note_errors(rows, torch.from_numpy(errors))
+
+    def _means(self, first: int) -> dict[str, SupportsFloat]:
+        """Of the updates after the `first`. They stay on the device."""
+        update, delay, means = self._update, self._settings.policy_delay, dict[str, SupportsFloat]()
         for names, totals, count in (
             (CRITIC_FIGURES, update.critic_totals, self._updates - first),
             (POLICY_FIGURES, update.policy_totals, self._updates // delay - first // delay),
         ):
             if count:
-                means |= dict(zip(names, (totals / count).tolist(), strict=True))
+                means |= dict(zip(names, (totals / count).unbind(), strict=True))
                 totals.zero_()
         if self._is_stochastic:
-            means["temperature"] = float(update.temperature)
+            means["temperature"] = update.temperature[0]
         else:
             means.pop("entropy", None)
         if not getattr(update.critics.encoder, "has_auxiliary_loss", False):
             means.pop("auxiliary_loss", None)
-        is_native = all(step.is_native for step in self._steps.values())
+        is_native = bool(self._steps) and all(step.is_native for step in self._steps.values())
         return means | {"native_step": float(is_native)}
+
+
+def _batch_bytes(settings: DDPGSettings, task: Task) -> int:
+    return 2 * settings.batch_size * sum(one.spec.nbytes for one in task.inputs.training.values())

@@ -4,27 +4,29 @@ import torch
 
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Sight, Task
+from distrl.core.interfaces import Hardware, Sight, Task
 from distrl.core.memory import usable_memory
 from distrl.core.specs import ArraySpec, signal_column
 from distrl.networks.shapes import dense_weights
-from distrl.replay.buffer import ReplayBuffer
+from distrl.replay.buffer import LINKS, ReplayBuffer, row_bytes
 from distrl.replay.reading import viewed_steps
-from distrl.replay.room import allocate_buffer
+from distrl.replay.room import HOST, fits_device, require_host_room, stored_observations
 
 _WEIGHT_COPIES = 5  # themselves, their targets, their gradient and Adam's moments
-_PRIORITY_BYTES = 32  # for each row, at most
+_PRIORITY_BYTES = 9  # for each row, at most
 
 
-def allocate_replay(
-    settings: DDPGSettings, task: Task, sight: Sight, device: torch.device, copies: int
-) -> ReplayBuffer:
+def allocate_replay(settings: DDPGSettings, task: Task, sight: Sight, hardware: Hardware) -> ReplayBuffer:
+    """All of it lies on the learner's device if it fits there on every rank, and else on the host."""
     rewards = {signal_column(name): ArraySpec((), "float32") for name in task.signals}
     steps = {"action": task.actions.column.spec, **rewards, **viewed_steps(sight)}
-    extra_bytes = _PRIORITY_BYTES * settings.prioritized
-    return allocate_buffer(
-        settings.replay_size, "ddpg.replay_size", sight, steps, device, extra_bytes, copies
-    )
+    observations, device = stored_observations(sight), torch.device(hardware.device)
+    rows, each = settings.replay_size, row_bytes(observations, steps, LINKS)
+    each += _PRIORITY_BYTES * settings.prioritized
+    if not all(fits for (fits,) in hardware.ranks.poll(fits_device(rows * each, sight, device))):
+        require_host_room(rows, "ddpg.replay_size", each, hardware.local_ranks)
+        device = HOST
+    return ReplayBuffer(rows, observations, steps, device)
 
 
 def require_room_to_update(settings: DDPGSettings, task: Task) -> None:

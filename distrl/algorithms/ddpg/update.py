@@ -38,6 +38,7 @@ class Update:
     ) -> None:
         self._settings, self._is_stochastic, self._actions = settings, is_stochastic, task.actions.size
         self._shard = shard
+        self.noises = 2 if is_stochastic else int(bool(settings.target_noise))  # for each action value
         options = LayerOptions(settings.normalization, settings.dropout, settings.relu_bias, shard)
         self.critics = Critics(settings, task, options, dtype).to(device)
         outputs = self._actions * (1 + is_stochastic)
@@ -63,14 +64,18 @@ class Update:
         return self.optimizers["temperature"].vector.exp()
 
     @torch.no_grad()
-    def __call__(self, batch: Transitions, importance: Tensor | None, with_policy: bool) -> Tensor:
-        """Returns the size of each row's error."""
-        target, kept = self._target(batch), dict[str, Tensor]()
+    def __call__(
+        self, batch: Transitions, importance: Tensor | None, noise: Tensor | None, with_policy: bool
+    ) -> Tensor:
+        """Returns the size of each row's error. `noise` [batch, self.noises, action] is standard normal."""
+        noises = iter(() if noise is None else noise.unbind(1))
+        target, kept = self._target(batch, next(noises, None)), dict[str, Tensor]()
         self.critic_totals += self._descend(
             "critics", partial(self._critic_loss, batch, target, importance, kept)
         )
         if with_policy:
-            figures = self._descend("policy", partial(self._policy_loss, batch.inputs, kept["features"]))
+            loss = partial(self._policy_loss, batch.inputs, kept["features"], next(noises, None))
+            figures = self._descend("policy", loss)
             self.policy_totals += figures
             if self._is_stochastic:
                 self.optimizers["temperature"].descend(partial(self._temperature_loss, figures[1]))
@@ -85,7 +90,7 @@ class Update:
     def state(self) -> Arrays:
         state: Arrays = {}
         for name, optimizer in self.optimizers.items():
-            target = optimizer.parameters.export(self._targets[name]) if name in self._targets else {}
+            target = optimizer.parameters.export(self._targets[name].cpu()) if name in self._targets else {}
             state |= prefixed(name, optimizer.state() | prefixed("target", target))
         return state
 
@@ -102,7 +107,7 @@ class Update:
             optimizer.parameters.call(optimizer.vector, lambda: remember_moments(module))
         return figures
 
-    def _target(self, batch: Transitions) -> Tensor:
+    def _target(self, batch: Transitions, noise: Tensor | None) -> Tensor:
         """[batch, signal]"""
         settings, inputs = self._settings, batch.inputs if self._model else batch.next_inputs
         critics, policy = (
@@ -112,9 +117,8 @@ class Update:
             for name in ("critics", "policy")
         )
         features = critics(lambda: self.critics.encoder(inputs))
-        action, log_prob, _ = policy(lambda: self._act(self._policy_features(inputs, features), False))
-        if settings.target_noise:
-            noise = self._shard.noise(torch.randn_like, action)
+        action, log_prob, _ = policy(lambda: self._act(self._policy_features(inputs, features), noise, False))
+        if settings.target_noise and noise is not None:
             action = smoothed(action, noise, settings.target_noise, settings.target_noise_clip)
         value = most_pessimistic(critics(lambda: self._values(features, action)), self._weights)
         if log_prob is not None:  # the heads share the bonus so that their weighted sum holds it once
@@ -137,9 +141,11 @@ class Update:
         means = [(one * self._weights).sum(-1).mean() for one in (values, target)]
         return loss + auxiliary, torch.stack([loss, *means, auxiliary])
 
-    def _policy_loss(self, inputs: Tensors, critics_features: Tensor) -> tuple[Tensor, Tensor]:
+    def _policy_loss(
+        self, inputs: Tensors, critics_features: Tensor, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         features, critics = self._policy_features(inputs, critics_features), self.optimizers["critics"]
-        action, log_prob, output = self._act(features, True)
+        action, log_prob, output = self._act(features, noise, True)
         asked = None if self._is_stochastic else 1  # TD3's policy follows its first critic alone
         values = critics.parameters.call(
             critics.vector, lambda: self._values(critics_features, action, asked)
@@ -162,12 +168,14 @@ class Update:
     def _policy_features(self, inputs: Tensors, critics_features: Tensor) -> Tensor:
         return self.policy.encoder(inputs) if self.policy.encoder else critics_features
 
-    def _act(self, features: Tensor, is_training: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    def _act(
+        self, features: Tensor, noise: Tensor | None, is_training: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
         """The action, its log-density if it was drawn, and the network's output."""
         output = self.policy.dense(features, is_training)
         if not self._is_stochastic:
             return output.tanh(), None, output
-        noise = self._shard.noise(torch.randn_like, output[:, : self._actions])
+        assert noise is not None
         return *squashed_sample(output, noise), output
 
     def _values(self, features: Tensor, action: Tensor, count: int | None = None) -> list[Tensor]:

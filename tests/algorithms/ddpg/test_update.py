@@ -114,7 +114,8 @@ def test_updates_equal_the_textbooks(algorithm, normalization, optimizer):
         batch = Transitions(obs, torch.rand(32, 1), 5 * torch.randn(32, 1), torch.rand(32, 1), following)
         with_policy = number % config.ddpg.policy_delay == 0
         torch.manual_seed(number)
-        update(batch, None, with_policy)
+        noise = torch.stack([torch.randn(32, 1) for _ in range(2)], 1)  # what the textbook will draw
+        update(batch, None, noise[:, : update.noises], with_policy)
         torch.manual_seed(number)
         textbook.step(batch, with_policy)
     obs, action = obs["obs"], batch.action
