@@ -60,7 +60,7 @@ class DeviceInputs:
                 bootstraps[name] = target.new_empty(len(rows) - count, *target.shape[1:])
                 for points, out in ((slice(count), target), (slice(count, None), bootstraps[name])):
                     flags = None if in_episode is None else in_episode[points]
-                    _present(view, tables[view.column], rows[points], flags, out)
+                    present(view, tables[view.column], rows[points], flags, out)
         return {name: values for name, values in bootstraps.items() if len(values)}
 
     def _observation_tables(self, uploaded: Mapping[str, Tensor]) -> Tensors:
@@ -74,7 +74,7 @@ class DeviceInputs:
         return tables
 
 
-def _present(view: BoundView, table: Tensor, rows: Tensor, in_episode: Tensor | None, out: Tensor) -> None:
+def present(view: BoundView, table: Tensor, rows: Tensor, in_episode: Tensor | None, out: Tensor) -> None:
     """`view.present(table[rows], in_episode)` into `out`. rows and in_episode are [point, shift]."""
     if view.source.kind == "image":  # frame by frame is quicker than one transposition, and needs less room
         for channels, frames in zip(out.chunk(rows.shape[1], -1), rows.unbind(1), strict=True):

@@ -24,9 +24,10 @@ class CountedRandom:
         return self._bits(updates, count, 53).double().mul_(2.0**-53)
 
     def normal(self, updates: range, count: int) -> Tensor:
-        """float32 [update, count]"""
-        between = self._bits(updates, count, 23).float().mul_(2.0**-22).sub_(1 - 2.0**-23)  # -1 and 1
-        return between.erfinv_().mul_(math.sqrt(2))
+        """float32 [update, count], by the Box-Muller transform of two numbers of 24 bits."""
+        bits = self._bits(updates, count, 48)
+        radius = (bits >> 24).add_(1).float().mul_(2.0**-24).log_().mul_(-2).sqrt_()
+        return radius.mul_(bits.bitwise_and_(2**24 - 1).float().mul_(math.tau * 2.0**-24).cos_())
 
     def _bits(self, updates: range, count: int, bits: int) -> Tensor:
         """The highest bits, which the generator's last step would leave nearly as they are."""

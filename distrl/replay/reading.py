@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distrl.compute.inputs import present
 from distrl.compute.transfer import Uploader
 from distrl.core.interfaces import Scaling, Sight
 from distrl.core.specs import Array, ArraySpec
@@ -63,12 +64,13 @@ class Reader:
             wanted = torch.stack([trail.rows[shift] for shift in shifts], 1)  # [point, shift]
             if view.of_observation:
                 values = self._shown(wanted.flatten(), [view.column])[view.column]
+                inputs[name] = _stacked(values.unflatten(0, wanted.shape), view)
             else:
-                has_step = torch.stack([trail.has_step[shift] for shift in shifts], 1).flatten()
-                values = _step_values(self._buffer.read(f"raw/{view.column}", wanted.flatten()), view)
-                values = values * has_step.view(-1, *[1] * (values.dim() - 1))
-                values = delivered({name: values}, self._upload)[name]
-            inputs[name] = _stacked(values.unflatten(0, wanted.shape), view)
+                has_step = torch.stack([trail.has_step[shift] for shift in shifts], 1)
+                values = wanted.new_empty(len(wanted), *view.output.shape, dtype=torch.float32)
+                table = self._buffer.tensors[f"raw/{view.column}"]
+                present(view, table, wanted % len(table), has_step, values)
+                inputs |= delivered({name: values}, self._upload)
         return inputs
 
     def _trail(self, rows: Tensor) -> _Trail:
@@ -108,15 +110,6 @@ class Reader:
             sent = self._upload.arrays({"mean": scaling.mean, "scale": scaling.scale})
             self._statistics[number] = scaling, sent
         return self._statistics[number][1]
-
-
-def _step_values(values: Tensor, view: BoundView) -> Tensor:
-    """[row, ...] as float32, with discrete actions one-hot."""
-    if view.column == "action" and (branches := view.actions.branches):
-        flat = values.reshape(len(values), -1)
-        hot = [flat[:, n, None] == torch.arange(size, device=flat.device) for n, size in enumerate(branches)]
-        values = torch.cat([*hot, flat[:, len(branches) :]], 1)
-    return values.float()
 
 
 def _stacked(values: Tensor, view: BoundView) -> Tensor:

@@ -15,7 +15,6 @@ from distrl.actor.rollout import Rollout
 from distrl.core.interfaces import Hardware
 from distrl.learner.state import TrainState
 from distrl.replay.buffer import STEP
-from distrl.replay.reading import _step_values
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
@@ -126,13 +125,6 @@ def test_nothing_is_drawn_until_a_step_has_the_future_that_a_view_shows(prioriti
     early, later = (filled(*keys, f"ddpg.prioritized={prioritized}", fragments=n)._learning for n in (1, 2))
     assert early._sampler.draw(range(2), 64) is None
     assert later._sampler.draw(range(2), 64).unique().tolist() == [0, 1, 2, 3]
-
-
-def test_a_view_of_discrete_actions_is_what_the_policy_saw():
-    model, _ = model_and_collector("env=CartPole-v1", "views.action=-2:-1")
-    view, actions = model.parts.views.bound["action"], np.random.default_rng(0).integers(2, size=(5, 2))
-    values = _step_values(torch.tensor(actions).flatten(), view).unflatten(0, (5, 2))
-    np.testing.assert_array_equal(values, view.present(actions))
 
 
 @pytest.mark.parametrize("later_fragments", [0, 2])

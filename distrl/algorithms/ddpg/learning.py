@@ -1,5 +1,6 @@
 """The learning half of DDPG, TD3 and SAC: each fragment goes into the replay, and pays for its updates."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import SupportsFloat
@@ -26,18 +27,13 @@ from distrl.replay.rate_limiter import MOST_BATCHES, RateLimiter
 from distrl.replay.reading import delivered
 from distrl.replay.sampler import Sampler, Transitions
 
-# A draw and a call of a graph take the same operations whatever their size, so several updates share them.
-_EVEN_BATCHES = 64  # drawn at once, when no priorities wait for them
-_GPU_GROUP = 4  # updates in a graph. The time to compile it grows with them
-_SMALL_BATCH_BYTES = 1 << 20
+_EVEN_BATCHES = 32  # drawn at once when no priorities wait for them; a draw's operations do not grow with it
+_MOST_IN_A_CALL = 4  # updates. The time to compile a step grows with them
 
 
-def updates_per_call(settings: DDPGSettings, task: Task, device: torch.device) -> int:
-    """A multiple of `policy_delay`, so that one graph serves all calls, and no more than a fragment earns."""
-    if device.type in ("cpu", "mps") or _batch_bytes(settings, task) > _SMALL_BATCH_BYTES:
-        return 1
-    earned = int(settings.updates_per_step * settings.rollout_length * task.envs_per_actor)
-    return min(_GPU_GROUP, earned) // settings.policy_delay * settings.policy_delay or 1
+def updates_per_call(policy_delay: int, device: torch.device) -> int:
+    """A GPU launches many calls of one step at once, so there a call goes up to the policy's next update."""
+    return policy_delay if device.type not in ("cpu", "mps") and policy_delay <= _MOST_IN_A_CALL else 1
 
 
 class DDPGLearning:
@@ -66,11 +62,11 @@ class DDPGLearning:
         self._random, self._actions = CountedRandom((seed, 1), device), task.actions.size
         self._names = list(task.inputs.training)
         self._next_names = [name for name in self._names if name in task.inputs.acting]
-        self._group = updates_per_call(settings, task, device)
+        self._group = updates_per_call(settings.policy_delay, device)
         self._rate_limiter = RateLimiter(
             settings.updates_per_step,
             settings.warmup_steps,
-            _batch_bytes(settings, task),
+            2 * settings.batch_size * sum(one.spec.nbytes for one in task.inputs.training.values()),
             MOST_BATCHES if exponent else _EVEN_BATCHES,
             self._group,
         )
@@ -170,15 +166,9 @@ class DDPGLearning:
             return False
         columns = self._columns(rows, updates)
         self._await_errors()
-        errors = columns[0].new_empty(len(columns[0]), dtype=torch.float32)
-        pieces = (one.contiguous().chunk(count // self._group) for one in (errors, *columns))
-        for own_errors, *batches in zip(*pieces, strict=True):
-            result = self._next_step()(*batches)
-            self._updates += self._group
-            if self._sampler.is_prioritized:
-                own_errors.copy_(result)
+        errors = self._train(columns, updates)
         if self._sampler.is_prioritized:
-            errors = self._of_all_ranks(errors.view(count, -1))
+            errors = self._of_all_ranks(errors)
         if errors.device != rows.device:
             self._awaited = rows, download(errors)
         elif self._sampler.is_prioritized:
@@ -198,13 +188,21 @@ class DDPGLearning:
             columns.append(shard.of(noise.view(*rows.shape, noises, self._actions)).flatten(0, 1))
         return columns
 
-    def _next_step(self) -> CompiledStep:
-        numbers = range(self._updates + 1, self._updates + 1 + self._group)
-        with_policy = tuple(number % self._settings.policy_delay == 0 for number in numbers)
-        if with_policy not in self._steps:
-            function, state = partial(self._step, with_policy), [self._update.critic_totals]
-            self._steps[with_policy] = CompiledStep(function, state, self._hardware.compile)
-        return self._steps[with_policy]
+    def _train(self, columns: list[Tensor], updates: range) -> Tensor:
+        """Returns the errors [update, own row]. Like calls that follow each other are launched together."""
+        delay, group = self._settings.policy_delay, self._group
+        flags = [(number + 1) % delay == 0 for number in updates]
+        calls = [tuple(flags[start : start + group]) for start in range(0, len(flags), group)]
+        columns = [one.contiguous().unflatten(0, (len(calls), -1)) for one in columns]
+        errors, done = [], 0
+        for with_policy, alike in itertools.groupby(calls):
+            if with_policy not in self._steps:
+                function, state = partial(self._step, with_policy), [self._update.critic_totals]
+                self._steps[with_policy] = CompiledStep(function, state, self._hardware.compile)
+            own = slice(done, done := done + len(list(alike)))
+            errors.append(self._steps[with_policy].each(*(one[own] for one in columns)))
+        self._updates = updates.stop
+        return torch.cat(errors).view(len(updates), -1)
 
     def _step(self, with_policy: tuple[bool, ...], _: Tensor, *columns: Tensor) -> Tensor:
         """An update for each flag, on equal parts of the columns. Returns each row's error."""
@@ -254,7 +252,3 @@ class DDPGLearning:
             means.pop("auxiliary_loss", None)
         is_native = bool(self._steps) and all(step.is_native for step in self._steps.values())
         return means | {"native_step": float(is_native)}
-
-
-def _batch_bytes(settings: DDPGSettings, task: Task) -> int:
-    return 2 * settings.batch_size * sum(one.spec.nbytes for one in task.inputs.training.values())

@@ -10,6 +10,7 @@ from dataless import Traffic
 
 from distrl.algorithms.ddpg import learning as ddpg_learning
 from distrl.algorithms.ddpg import storage
+from distrl.compute.step import CompiledStep
 from distrl.connectors.inputs import InputBuilder
 from distrl.core.interfaces import UPDATES, Hardware
 
@@ -55,18 +56,18 @@ def test_a_fragment_goes_up_once_and_nothing_comes_back(algorithm, case):
     assert sum(traffic.uploads) <= size + 64 * fragment.steps + 20 * 256  # links, and each array's padding
 
 
-def test_uploads_do_not_grow_with_the_updates_of_which_four_share_a_call(monkeypatch):
-    calls, keys = [], ("algorithm=td3", *CASES["prioritized"])
+def test_uploads_do_not_grow_with_the_updates_which_are_launched_together(monkeypatch):
+    launches, keys = [], ("algorithm=td3", *CASES["normalized"])
     few, *_ = second_trained_fragment(*keys, updates_per_step=1 / 16)
 
-    def step(self, with_policy, _, obs, *columns):
-        calls.append(with_policy)
-        return obs[:, 0]
+    def each(step, obs, *columns):
+        launches.append(tuple(obs.shape[:2]))
+        return obs[:, :, 0, 0]
 
-    monkeypatch.setattr(ddpg_learning.DDPGLearning, "_step", step)
+    monkeypatch.setattr(CompiledStep, "each", each)
     many, _, metrics = second_trained_fragment(*keys, updates_per_step=4)
     assert (metrics[UPDATES], many.uploads, many.read_backs) == (128, few.uploads, [])
-    assert calls == [(False, True, False, True)] * 64
+    assert set(launches) == {(16, 2 * 8)}  # each call has a batch without the policy and one with it
 
 
 def test_a_frame_is_copied_twice_into_the_replay_and_twice_into_a_batch():
@@ -91,15 +92,15 @@ def test_a_replay_that_does_not_fit_sends_its_batches_and_gets_only_errors_back(
     assert 3 <= len(traffic.uploads) <= 7
 
 
-@pytest.mark.parametrize("keys", [("algorithm=td3",), ("algorithm=sac", "ddpg.prioritized=true")])
+@pytest.mark.parametrize("keys", [(), ("ddpg.prioritized=true",)])
 def test_updates_that_share_a_call_learn_what_single_ones_do(keys, monkeypatch):
-    keys = (*SMALL, "env=Pendulum-v1", "ddpg.updates_per_step=0.25", *keys)
+    keys = (*SMALL, "env=Pendulum-v1", "algorithm=td3", "ddpg.updates_per_step=0.25", *keys)
     single, rollout = model_and_collector(*keys)
-    monkeypatch.setattr(ddpg_learning, "updates_per_call", lambda *_: 4)
+    monkeypatch.setattr(ddpg_learning, "updates_per_call", lambda *_: 2)
     grouped, _ = model_and_collector(*keys)
     for _ in range(4):
         fragment = rollout.collect()
         single.update(fragment)
         grouped.update(fragment)
-    assert [(len(flags), step.form) for flags, step in grouped._learning._steps.items()] == [(4, "traced")]
+    assert [(len(flags), step.form) for flags, step in grouped._learning._steps.items()] == [(2, "traced")]
     np.testing.assert_equal(grouped.snapshot().learning, single.snapshot().learning)
