@@ -173,38 +173,6 @@ class ReplayBuffer:
         tensor[_beside(tensor, places, self._upload_observations)] = values.to(tensor.dtype)
 
 
-class HostLinkedBuffer(ReplayBuffer):
-    """Steps and links stay on the host, as NumPy's `columns`, for an algorithm that walks them there."""
-
-    def __init__(
-        self,
-        capacity: int,
-        observations: Mapping[str, ArraySpec],
-        steps: Mapping[str, ArraySpec],
-        observation_device: torch.device,
-    ) -> None:
-        super().__init__(capacity, observations, steps, torch.device("cpu"), observation_device)
-        self.columns = {name: one.numpy() for name, one in self.tensors.items() if name not in observations}
-
-    def get(self, name: str, rows: Array) -> Array:
-        return self.columns[name].take(self._places(rows), 0)
-
-    def kinds(self, rows: Array) -> Array:
-        return np.where(rows >= self.tail, self.get("kind", rows), LOST)
-
-    def write(self, rows: Array, arrays: Arrays) -> None:
-        for name, values in arrays.items():
-            if name in self.columns:
-                self.columns[name][self._places(rows)] = values
-            else:
-                super().write(rows, {name: values})
-
-    def _places(self, rows: Array) -> Array:
-        """NumPy divides by one number several times faster than it takes a remainder."""
-        places: Array = rows - rows // self.capacity * self.capacity
-        return places
-
-
 def _beside(tensor: Tensor, indices: Tensor, upload: Uploader) -> Tensor:
     return indices if indices.device == tensor.device else upload(indices.numpy())
 

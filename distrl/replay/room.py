@@ -1,14 +1,11 @@
 """Finds room for a replay."""
 
-from collections.abc import Mapping
-
 import torch
 
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Sight
 from distrl.core.memory import usable_memory
 from distrl.core.specs import ArraySpec
-from distrl.replay.buffer import LINKS, HostLinkedBuffer, row_bytes
 
 _HOST_SHARE = 0.75  # of the machine's memory
 _DEVICE_SHARE = 0.5  # of what is free on a GPU
@@ -35,13 +32,3 @@ def require_host_room(rows: int, key: str, bytes_each: int, copies: int) -> None
             f"learner has {memory / 2**30:,.1f} GiB of memory in all. Set {key} to "
             f"{int(_HOST_SHARE * memory / on_host)} or less."
         )
-
-
-def allocate_buffer(
-    rows: int, key: str, sight: Sight, steps: Mapping[str, ArraySpec], device: torch.device, copies: int = 1
-) -> HostLinkedBuffer:
-    """Its observations lie on `device` if they fit."""
-    observations = stored_observations(sight)
-    fits = fits_device(rows * row_bytes(observations), sight, device)
-    require_host_room(rows, key, row_bytes(steps, LINKS, {} if fits else observations), copies)
-    return HostLinkedBuffer(rows, observations, steps, device if fits else HOST)

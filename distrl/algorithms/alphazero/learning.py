@@ -1,11 +1,13 @@
 """AlphaZero's learning half: each fragment goes into the replay, and pays for its updates."""
 
 import logging
+from typing import SupportsFloat
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distrl.algorithms.alphazero.buffer import POLICY
 from distrl.algorithms.alphazero.layout import SO_FAR, SO_FAR_CLIP, is_bounded
 from distrl.algorithms.alphazero.loss import alphazero_losses
 from distrl.algorithms.alphazero.network import PolicyValue
@@ -24,7 +26,8 @@ from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.search import JointActions
 from distrl.core.specs import Array, Arrays
 from distrl.replay.rate_limiter import RateLimiter
-from distrl.replay.reading import Reader
+from distrl.replay.reading import Reader, delivered
+from distrl.replay.room import HOST
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +46,8 @@ class AlphaZeroLearning:
         assert gamma is not None
         self._replay = Replay(settings, actions, gamma, sight, device, hardware.local_ranks)
         self.archive = self._replay.archive
-        self._read, self._names = (
-            Reader(self._replay.ring, sight, self._upload, False),
-            (*sight.plain, SO_FAR),
-        )
+        self._read = Reader(self._replay.buffer, sight, self._upload, acting_only=False)
+        self._names = (*sight.plain, SO_FAR)
         self._ranking = Ranking(settings.ranked_rewards) if settings.ranked_rewards else None
         self._symmetries = [
             self._upload(np.array([getattr(one, part) for one in task.symmetries]))
@@ -59,16 +60,16 @@ class AlphaZeroLearning:
         self._trainer = Trainer(
             self._network, self._loss, (), settings.max_grad_norm, hardware.compile, self._shard
         )
-        batch_bytes = settings.batch_size * self._replay.ring.row_bytes
+        batch_bytes = settings.batch_size * self._replay.buffer.row_bytes
         self._rate_limiter = RateLimiter(settings.updates_per_step, settings.warmup_steps, batch_bytes)
         self._moments = Moments((3,))  # of value targets, and of the two columns of SO_FAR
         self._batches, self._progress = 0, 0.0
 
     def prepare(self, batch: Fragment) -> Fragment:
-        return batch
+        return self._replay.buffer.prepare(batch)
 
-    def update(self, batch: Fragment, progress: float) -> dict[str, float]:
-        settings, ring = self._settings, self._replay.ring
+    def update(self, batch: Fragment, progress: float) -> dict[str, SupportsFloat]:
+        settings, buffer = self._settings, self._replay.buffer
         self._batches, self._progress = self._batches + 1, progress
         # Seeded by where the run stands, so that a checkpoint needs no generator.
         rng = np.random.default_rng([self._seed, self._batches])
@@ -81,19 +82,17 @@ class AlphaZeroLearning:
                     "No episode has ended yet, and ranked rewards are paid only at an end. Give the "
                     "environment a time limit with env_args.max_episode_steps, or turn them off."
                 )
-        if batch["policy"].any():
+        if batch[POLICY].any():
             self._replay.add(batch)
-            self._rate_limiter.earn(batch.steps, ring.steps)
+            self._rate_limiter.earn(batch.steps, buffer.steps)
         self._trainer.learning_rate.fill_(settings.learning_rate.at(progress))
         totals, updates = torch.zeros(len(_FIGURES), device=self._device), 0
         with seeded(int(rng.integers(2**63)), self._device):
-            while ring.steps and (count := self._rate_limiter.due()):
+            while buffer.steps and (count := self._rate_limiter.due()):
                 if self._is_recalled():
                     break
-                for columns in zip(
-                    *(one.split(settings.batch_size) for one in self._draw(rng, count)), strict=True
-                ):
-                    totals += self._trainer.step(*(one[self._shard.rows] for one in columns))
+                batches = (one.unflatten(0, (count, -1)) for one in self._draw(rng, count))
+                totals += self._trainer.step.each(*batches).sum(0)
                 self._rate_limiter.pay(count)
                 updates += count
         if updates:
@@ -109,26 +108,26 @@ class AlphaZeroLearning:
             "ranked_threshold": self._ranking.threshold if self._ranking else 0.0,
             "priming": float(bool(self._ranking and self._ranking.is_priming)),
         }
-        tensors = {name: self._upload(np.array(one, np.float32)) for name, one in steering.items()}
+        tensors = self._upload.arrays({name: np.array(one, np.float32) for name, one in steering.items()})
         return DownloadedWeights(self._trainer.parameters.tensors() | tensors)
 
     def state(self) -> Arrays:
-        ring = self._replay.ring
+        buffer = self._replay.buffer
         return {
             **self._trainer.state(),
             **prefixed("moments", self._moments.state()),
             **prefixed("ranking", self._ranking.state() if self._ranking else {}),
-            "counts": np.array([ring.tail, ring.head, ring.steps, self._batches]),
+            "counts": np.array([buffer.tail, buffer.head, buffer.steps, self._batches]),
             "shares": np.array([self._rate_limiter.owed, self._progress]),
         }
 
     def load(self, state: Arrays) -> None:
-        ring = self._replay.ring
+        buffer = self._replay.buffer
         self._trainer.load(state)
         self._moments.load(section("moments", state))
         if self._ranking:
             self._ranking.load(section("ranking", state))
-        ring.first, ring.head, ring.steps, self._batches = state["counts"].tolist()
+        buffer.first, buffer.head, buffer.steps, self._batches = state["counts"].tolist()
         self._rate_limiter.owed, self._progress = state["shares"].tolist()
 
     def inherit(self, state: Arrays) -> None:
@@ -150,21 +149,37 @@ class AlphaZeroLearning:
         return mean, std * varies, np.divide(1, std, out=np.zeros(3), where=varies)
 
     def _draw(self, rng: np.random.Generator, batches: int) -> list[Tensor]:
-        """The arguments of `_loss`, for several batches."""
-        ring, size = self._replay.ring, self._settings.batch_size
-        rows = self._replay.draw(rng, batches * size)
-        numbers = np.column_stack([ring.get("target", rows) * ring.get("side", rows), ring.get(SO_FAR, rows)])
+        """The arguments of `_loss`, each [batch * row, ...], for this rank's share of several batches."""
+        buffer, drawn = self._replay.buffer, self._choose(rng, batches)
+        own = {
+            name: one.reshape(batches, -1, *one.shape[1:])[:, self._shard.rows].reshape(-1, *one.shape[1:])
+            for name, one in drawn.items()
+        }
+        sent = self._upload.arrays(own)
+        rows = torch.from_numpy(own["rows"]) if buffer.large_device == HOST else sent["rows"]
+        inputs = self._read(rows) | {SO_FAR: sent[SO_FAR]}
+        policy = delivered(buffer.read_all([POLICY], rows), self._upload)[POLICY]
+        if self._symmetries:
+            cells, actions = (orders.index_select(0, sent["symmetry"]) for orders in self._symmetries)
+            inputs["obs"], policy = inputs["obs"].gather(1, cells), policy.gather(1, actions)
+        return [policy, sent["outcome"], *(inputs[name].contiguous() for name in self._names)]
+
+    def _choose(self, rng: np.random.Generator, batches: int) -> Arrays:
+        """The host's part of a draw, which all ranks make alike: rows, and a few numbers for each."""
+        buffer, rows = self._replay.buffer, self._replay.draw(rng, batches * self._settings.batch_size)
+        for_the_mover = buffer.get("target", rows) * buffer.get("side", rows)
+        numbers = np.column_stack([for_the_mover, buffer.get(SO_FAR, rows)])
         self._moments.add(numbers)
         mean, _, scale = self._scaling()
         scaled = ((numbers - mean) * scale).astype(np.float32)
-        inputs, policy = self._read(rows), self._upload(ring.get("policy", rows))
-        inputs[SO_FAR] = self._upload(scaled[:, 1:].clip(-SO_FAR_CLIP, SO_FAR_CLIP))
+        drawn = {
+            "rows": rows,
+            "outcome": for_the_mover if self._is_bounded else scaled[:, 0],
+            SO_FAR: scaled[:, 1:].clip(-SO_FAR_CLIP, SO_FAR_CLIP),
+        }
         if self._symmetries:
-            chosen = self._upload(rng.integers(len(self._symmetries[0]), size=len(rows)))
-            cells, actions = (orders.index_select(0, chosen) for orders in self._symmetries)
-            inputs["obs"], policy = inputs["obs"].gather(1, cells), policy.gather(1, actions)
-        outcome = self._upload((numbers if self._is_bounded else scaled)[:, 0].copy())
-        return [policy, outcome, *(inputs[name].contiguous() for name in self._names)]
+            drawn["symmetry"] = rng.integers(len(self._symmetries[0]), size=len(rows))
+        return drawn
 
     def _loss(self, policy: Tensor, outcome: Tensor, *columns: Tensor) -> tuple[Tensor, Tensor]:
         logits, value, added = self._network(dict(zip(self._names, columns, strict=True)))
@@ -174,9 +189,11 @@ class AlphaZeroLearning:
         total = losses.policy + self._settings.value_weight * losses.value + auxiliary
         return total, torch.stack([total, *losses, auxiliary])
 
-    def _figures(self, totals: Tensor, updates: int) -> dict[str, float]:
-        settings, ring = self._settings, self._replay.ring
-        figures = dict(zip(_FIGURES, (totals / updates).tolist(), strict=True)) if updates else {}
+    def _figures(self, totals: Tensor, updates: int) -> dict[str, SupportsFloat]:
+        settings, buffer = self._settings, self._replay.buffer
+        figures: dict[str, SupportsFloat] = {}
+        if updates:
+            figures |= zip(_FIGURES, (totals / updates).unbind(), strict=True)
         if figures and not self._has_auxiliary_loss:
             del figures["auxiliary_loss"]
         if self._ranking:
@@ -184,8 +201,8 @@ class AlphaZeroLearning:
         if settings.search == "puct":
             figures["temperature"] = settings.temperature.at(self._progress)
         return figures | {
-            "replay_size": ring.size,
-            "replay_fill": ring.size / ring.capacity,
+            "replay_size": buffer.size,
+            "replay_fill": buffer.size / buffer.capacity,
             "learning_rate": settings.learning_rate.at(self._progress),
             "native_step": float(self._trainer.step.is_native),
             UPDATES: updates,

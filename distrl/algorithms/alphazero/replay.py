@@ -1,18 +1,19 @@
-"""The replay replay: the newest steps, each with its search's policy and its episode's outcome."""
+"""The replay: the newest steps, each with its search's policy and its episode's outcome."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from distrl.algorithms.alphazero.buffer import POLICY, SearchBuffer
 from distrl.algorithms.alphazero.layout import search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Sight
 from distrl.core.specs import Array, ArraySpec
 from distrl.replay.blocks import Blocks
-from distrl.replay.buffer import STEP, TRUNCATED
-from distrl.replay.room import allocate_buffer
+from distrl.replay.buffer import LINKS, STEP, TRUNCATED, row_bytes
+from distrl.replay.room import HOST, fits_device, require_host_room, stored_observations
 
 HORIZON = 1000  # steps; beyond it, the search's value stands for the rest of an episode
 
@@ -34,28 +35,31 @@ class Replay:
         copies: int = 1,
     ) -> None:
         self._gamma, self._lambda = gamma, settings.value_lambda
-        steps: Mapping[str, ArraySpec] = {
+        steps = {
             **{name: column.spec for name, column in search_columns(actions).items()},
             **dict.fromkeys(("reward", "target"), ArraySpec((), "float32")),
         }
-        self.ring = allocate_buffer(
-            settings.replay_size, "alphazero.replay_size", sight, steps, device, copies=copies
-        )
-        self.archive = Blocks(self.ring)
+        rows, observations = settings.replay_size, stored_observations(sight)
+        large = row_bytes(observations) + steps[POLICY].nbytes
+        fits = fits_device(rows * large, sight, device)
+        on_host = row_bytes(observations, steps, LINKS) - large * fits
+        require_host_room(rows, "alphazero.replay_size", on_host, copies)
+        self.buffer = SearchBuffer(rows, observations, steps, device if fits else HOST)
+        self.archive = Blocks(self.buffer)
 
     def add(self, fragment: Fragment) -> None:
         arrays = fragment.arrays | {"target": fragment["search_value"]}
-        changed = self.ring.add(Fragment(fragment.version, arrays, fragment.source))
+        changed = self.buffer.add(replace(fragment, arrays=arrays))
         self.archive.note(changed)
-        kinds = self.ring.kinds(changed)
+        kinds = self.buffer.kinds(changed)
         self._settle(changed[kinds != STEP], kinds[kinds != STEP] >= TRUNCATED)
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
         """Evenly among the steps, of which there is at least one."""
         rows = np.zeros(0, np.int64)
         while len(rows) < count:
-            drawn = rng.integers(self.ring.tail, self.ring.head, count)
-            rows = np.append(rows, drawn[self.ring.kinds(drawn) == STEP])
+            drawn = rng.integers(self.buffer.tail, self.buffer.head, count)
+            rows = np.append(rows, drawn[self.buffer.kinds(drawn) == STEP])
         return rows[:count]
 
     def _settle(self, rows: Array, has_ended: Array) -> None:
@@ -63,16 +67,16 @@ class Replay:
 
         What came of a random move says nothing of the policy, so there the search's value takes over.
         """
-        ring, rest, is_known, settled = self.ring, np.zeros(len(rows)), has_ended, []
+        buffer, rest, is_known, settled = self.buffer, np.zeros(len(rows)), has_ended, []
         for _ in range(HORIZON):
-            rows = ring.get("previous", rows)
-            if not (is_held := ring.kinds(rows) == STEP).all():
+            rows = buffer.get("previous", rows)
+            if not (is_held := buffer.kinds(rows) == STEP).all():
                 rows, rest, is_known = rows[is_held], rest[is_held], is_known[is_held]
             if not len(rows):
                 break
-            searched, is_known = ring.get("search_value", rows), is_known & ~ring.get("is_random", rows)
-            target = np.where(is_known, ring.get("reward", rows) + self._gamma * rest, searched)
-            ring.write(rows, {"target": target})
+            searched, is_known = buffer.get("search_value", rows), is_known & ~buffer.get("is_random", rows)
+            target = np.where(is_known, buffer.get("reward", rows) + self._gamma * rest, searched)
+            buffer.write(rows, {"target": target})
             rest, is_known = searched + self._lambda * (target - searched), np.ones(len(rows), bool)
             settled.append(rows)
         self.archive.note(np.concatenate([rows[:0], *settled]))

@@ -54,9 +54,9 @@ def test_a_value_target_is_the_outcome_from_that_step_on(env, gamma, trace, rand
             return reward[t, env]
         return reward[t, env] + gamma * (trace * target(t + 1, env) + (1 - trace) * searched[t + 1, env])
 
-    ring = model._learning._replay.ring
-    steps = ring.columns["kind"] == STEP
-    stored = sorted(zip(ring.columns["search_value"][steps], ring.columns["target"][steps], strict=True))
+    buffer = model._learning._replay.buffer
+    steps = buffer.columns["kind"] == STEP
+    stored = sorted(zip(buffer.columns["search_value"][steps], buffer.columns["target"][steps], strict=True))
     expected = sorted((searched[at], target(*at)) for at in np.ndindex(reward.shape))
     assert ended.any()
     np.testing.assert_allclose(stored, expected, atol=1e-5)
@@ -83,7 +83,9 @@ def test_values_of_any_scale_are_learned(scale):
         3 * 0.9, rel=0.15
     )
     assert Policy(model.policy_snapshot(), False, 0).act(np.zeros(1)) == 6
-    assert figures["total_loss"] == pytest.approx(figures["policy_loss"] + figures["value_loss"], rel=1e-4)
+    assert float(figures["total_loss"]) == pytest.approx(
+        float(figures["policy_loss"] + figures["value_loss"]), rel=1e-4
+    )
 
 
 def test_random_play_primes_the_ranks_and_the_threshold_reaches_actors_and_checkpoints():
@@ -94,8 +96,8 @@ def test_random_play_primes_the_ranks_and_the_threshold_reaches_actors_and_check
     returns = np.concatenate([fragment["episode_return"] for fragment, _ in history])
     threshold = np.sort(returns[-40:])[29]
     assert model.parameters.weights.named()["ranked_threshold"] == np.float32(threshold)
-    ring = model._learning._replay.ring
-    assert set(ring.columns["target"][ring.columns["kind"] == STEP]) == {-1, 1}
+    buffer = model._learning._replay.buffer
+    assert set(buffer.columns["target"][buffer.columns["kind"] == STEP]) == {-1, 1}
 
     stored = model.snapshot()
     resumed = TrainState(stored.config, stored.spaces, Hardware("cpu", "eager"), stored)
