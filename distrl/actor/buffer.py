@@ -1,5 +1,7 @@
 """The arrays that an actor writes steps into, and cuts fragments from."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from distrl.core.fragment import FragmentSpec
@@ -21,10 +23,11 @@ class RolloutBuffer:
         self._finals: list[tuple[int, Arrays]] = []  # by row, the last observations of the episodes it ends
         self._returns, self._lengths = np.zeros(spec.envs), np.zeros(spec.envs, np.int64)  # of open episodes
 
-    def wind(self, obs: Arrays) -> range:
-        """Returns the rows to fill, from the current observations on. Observations have one row more."""
+    def begin(self, parts: Sequence[Arrays]) -> range:
+        """Returns the rows to fill, from the parts' current observations on. These have one row more."""
         spec, old = self._spec, self.arrays
         kept = self._rows - spec.length
+        obs = {} if old else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         # New arrays each time: the last fragment's may still be on their way out.
         self.arrays = {
             name: np.empty((self._rows + 1, spec.envs, *shape), dtype)
@@ -42,30 +45,35 @@ class RolloutBuffer:
         ]
         return range(kept if old else self._before, self._rows)
 
-    def write(self, row: int, columns: Arrays) -> None:
+    def write(self, row: int, slots: slice, columns: Arrays) -> None:
+        arrays, place = self.arrays, (row, slots)
         for name, values in columns.items():
-            self.arrays[name][row] = values
+            arrays[name][place] = values
 
     def note_ends(self, row: int, final_obs: Arrays) -> None:
+        """In the order of the rows, and within a row of the slots."""
+        if self._finals and self._finals[-1][0] == row:
+            _, earlier = self._finals.pop()
+            final_obs = {name: np.concatenate([earlier[name], last]) for name, last in final_obs.items()}
         self._finals.append((row, final_obs))
 
     def cut(self) -> Arrays:
-        """A fragment's arrays. Call it once for each `wind`, since it adds to the episodes' sums."""
+        """A fragment's arrays. Call it once for each `begin`, since it adds to the episodes' sums."""
         spec, first = self._spec, self._before
-        end, tape = first + spec.length, dict(self.arrays)
-        done = tape["terminated"] | tape["truncated"]
-        tape["continues"] = tape["valid"] & ~done
+        end, columns = first + spec.length, dict(self.arrays)
+        done = columns["terminated"] | columns["truncated"]
+        columns["continues"] = columns["valid"] & ~done
         with np.errstate(over="ignore"):
-            tape |= {name: tape[name].astype(np.float32) for name in filter(_is_reward, tape)}
-        arrays = {name: tape[name][first:end] for name in spec.columns}
-        arrays |= {f"past/{name}": tape[name][first - rows : first] for name, rows in spec.past.items()}
-        arrays |= {f"ahead/{name}": tape[name][end : end + rows] for name, rows in spec.ahead.items()}
+            columns |= {name: columns[name].astype(np.float32) for name in filter(_is_reward, columns)}
+        arrays = {name: columns[name][first:end] for name in spec.columns}
+        arrays |= {f"past/{name}": columns[name][first - rows : first] for name, rows in spec.past.items()}
+        arrays |= {f"ahead/{name}": columns[name][end : end + rows] for name, rows in spec.ahead.items()}
         for name in spec.observations:
-            arrays[name] = tape[name][first : end + 1]
+            arrays[name] = columns[name][first : end + 1]
             finals = [last[name] for row, last in self._finals if row < end]
-            arrays[f"final_{name}"] = np.concatenate([tape[name][0, :0], *finals])
+            arrays[f"final_{name}"] = np.concatenate([columns[name][0, :0], *finals])
             if rows := spec.ahead.get(name):
-                led_to = arrays[f"ahead/{name}"] = tape[name][end + 1 : end + 1 + rows].copy()
+                led_to = arrays[f"ahead/{name}"] = columns[name][end + 1 : end + 1 + rows].copy()
                 for row, last in self._finals:
                     if end <= row < end + rows:
                         led_to[row - end, done[row]] = last[name]

@@ -31,6 +31,7 @@ class ActorOptions(NamedTuple):
     metrics_host: str
     metrics_port: int | None
     patience: float | None = None
+    host_actors: int = 1  # that share this host's cores
 
 
 def require_launchable(count: int, first_metrics_port: int | None) -> None:
@@ -118,7 +119,7 @@ class Launcher:
         require_launchable(count, first_port)
         allow_open_files()
         for index in range(count):
-            own = options._replace(metrics_port=first_port and first_port + index)
+            own = options._replace(metrics_port=first_port and first_port + index, host_actors=count)
             self._posts.append(_Post(own, quiet, recipe))
 
     def supervise(self) -> None:

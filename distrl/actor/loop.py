@@ -12,6 +12,7 @@ from statistics import fmean
 
 import numpy as np
 
+from distrl.actor.batches import Host
 from distrl.actor.launcher import ActorOptions
 from distrl.actor.rollout import Rollout
 from distrl.actor.watchdog import Watchdog
@@ -23,6 +24,7 @@ from distrl.core.errors import DistrlError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
+from distrl.envs.source import spare_index
 from distrl.evaluation.episodes import evaluate_in_training
 from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
 from distrl.telemetry.prometheus import Exporter
@@ -44,14 +46,16 @@ class ReportedFailure(DistrlError):
     """A failure that the learner has been told of."""
 
 
-def run_actor(options: ActorOptions, on_delivery: Callable[[], None] = lambda: None) -> None:
+def run_actor(
+    options: ActorOptions, on_delivery: Callable[[], None] = lambda: None, beside_learner: bool = False
+) -> None:
     keys = ActorKeys.read(options.keys) if options.keys else None
     with closing(Exporter(ACTOR_METRICS, options.metrics_host, options.metrics_port)) as exporter:
         if exporter.url:
             log.info("Metrics at %s", exporter.url)
-        Actor(
-            Address.parse(options.learner, may_be_local=True), keys, options.patience, exporter, on_delivery
-        ).run()
+        host = Host.shared(options.host_actors, beside_learner)
+        address = Address.parse(options.learner, may_be_local=True)
+        Actor(address, keys, options.patience, host, exporter, on_delivery).run()
 
 
 class Actor:
@@ -60,10 +64,11 @@ class Actor:
         address: Address,
         keys: ActorKeys | None,
         patience: float | None,
+        host: Host,
         exporter: Exporter,
         on_delivery: Callable[[], None],
     ) -> None:
-        self._address, self._keys, self._patience = address, keys, patience
+        self._address, self._keys, self._patience, self._host = address, keys, patience, host
         self._exporter, self._on_delivery = exporter, on_delivery
         self._stopwatch = Stopwatch(*ACTOR_PHASES)
         self._reported_seconds = dict(self._stopwatch.seconds)
@@ -91,7 +96,7 @@ class Actor:
         try:
             config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
             link.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
-            with closing(Watchdog(config.stall_seconds)):
+            with closing(Watchdog(config.stall_seconds)), spare_index(-2 - welcome.seat):
                 self._serve(link, welcome, config)
         except LearnerLost:
             self._bytes_sent += link.bytes_sent
@@ -106,7 +111,10 @@ class Actor:
         np.random.seed(welcome.first_seed)
         spaces = Spaces.model_validate(welcome.spaces)
         place = welcome.seat % config.actors / max(config.actors - 1, 1)
-        with closing(Rollout(config, spaces, welcome.first_seed, self._stopwatch, place)) as rollout:
+        rollout = Rollout(
+            config, spaces, welcome.first_seed, self._stopwatch, place, welcome.seat, self._host
+        )
+        with closing(rollout):
             self._stopwatch.lap("wait")  # setting up is no part of the first fragment's pace
             link.send(READY)
             log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
@@ -126,7 +134,7 @@ class Actor:
     def _deliver(self, link: Client, credit: int, fragment: Fragment, rollout: Rollout) -> None:
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
         seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
-        info = rollout.envs.info
+        info = rollout.info
         for chunk in rollout.recorder.chunks() if rollout.recorder else ():
             link.send(episodes_message(chunk))
         link.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())

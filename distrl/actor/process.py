@@ -41,7 +41,7 @@ def main(options: ActorOptions, quiet: bool, proofs: int, parcel: tuple[str, int
     try:
         raise_on_sigterm()
         with using(_receive(*parcel) if parcel else None):
-            run_actor(options, _Proof(inherited(proofs)).note_delivery)
+            run_actor(options, _Proof(inherited(proofs)).note_delivery, beside_learner=quiet)
     except Terminated as stopped:
         sys.exit(stopped.exit_status)
     except DistrlError as error:

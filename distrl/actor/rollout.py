@@ -1,9 +1,12 @@
 """Steps environments with a policy, and writes down what happened as fragments."""
 
 import math
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import numpy as np
 
+from distrl.actor.batches import ONE_CORE, Host, open_batches
 from distrl.actor.buffer import RolloutBuffer
 from distrl.actor.device import acting_device
 from distrl.agent.recorder import Recorder
@@ -13,111 +16,146 @@ from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.connectors.window import Window
 from distrl.core.distribution import DRAW
-from distrl.core.errors import RunError
 from distrl.core.faults import blame_environment
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Searching
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
-from distrl.core.specs import MASK
-from distrl.envs.agents import AgentBatch
-from distrl.envs.batch import EnvBatch, LoopBatch, Step, VectorBatch
+from distrl.core.specs import MASK, Array, Arrays
+from distrl.envs.batch import EnvBatch, LoopBatch, Step
+from distrl.envs.info import InfoTally
 from distrl.envs.restoring.snapshots import Snapshots
 from distrl.envs.source import EnvSource
 from distrl.telemetry.stopwatch import Stopwatch
 
 
+@dataclass
+class _Part:
+    """Environments that step together, and what they show now."""
+
+    envs: EnvBatch
+    slots: slice
+    raw_obs: Arrays
+    obs: Arrays  # as a fragment stores it
+    mask: Array | None
+
+
 class Rollout:
-    """Episodes run on from one fragment into the next. Charges the phases `policy` and `env`."""
+    """Episodes run on from one fragment into the next. Charges the phases `policy` and `env`.
+
+    Environments that work in the background come in two parts: one steps while the policy serves the other.
+    """
 
     def __init__(
-        self, config: Config, spaces: Spaces, first_seed: int, stopwatch: Stopwatch, place: float = 0.0
+        self,
+        config: Config,
+        spaces: Spaces,
+        first_seed: int,
+        stopwatch: Stopwatch,
+        place: float = 0.0,
+        seat: int = 0,
+        host: Host = ONE_CORE,
     ) -> None:
-        self._name = config.env
-        self._parts = parts = AgentSpec(config, spaces, acting_device=acting_device(config, spaces))
-        self._buffer = RolloutBuffer(parts.fragment_spec)
-        self._window = Window(parts.views, parts.connectors, parts.slots)
-        self._remembers = parts.remembers(self._window)
+        self._name, self._stopwatch, self._version = config.env, stopwatch, -1
+        self.info = InfoTally()
+        self._parts: list[_Part] = []
+        self._resources = ExitStack()
+        try:
+            with blame_environment(self._name):
+                for envs, share in open_batches(config, spaces, seat, host, self._resources):
+                    obs, mask = envs.reset(first_seed + share.start)
+                    slots = slice(share.start * spaces.slots_per_env, share.stop * spaces.slots_per_env)
+                    self._parts.append(_Part(envs, slots, obs, obs, mask))
+            self._build_agent(config, spaces, first_seed, place)
+        except BaseException:
+            self.close()
+            raise
+
+    def _build_agent(self, config: Config, spaces: Spaces, first_seed: int, place: float) -> None:
+        self._agent = agent = AgentSpec(config, spaces, acting_device=acting_device(config, spaces))
+        self._buffer = RolloutBuffer(agent.fragment_spec)
+        self._window = Window(agent.views, agent.connectors, agent.slots)
+        self._remembers, self._slots = agent.remembers(self._window), np.arange(agent.slots)
         # The second number keeps this stream apart from that of the environment with the same seed.
-        self._acting = parts.algorithm.acting(np.random.default_rng([first_seed, 1]), place)
-        self._stopwatch = stopwatch
-        self._version = -1
-        batch_type = AgentBatch if spaces.agents else VectorBatch if config.vectorize else LoopBatch
-        with blame_environment(self._name):
-            source = EnvSource(config.env, config.env_args)
-            self.envs: EnvBatch = batch_type(source, config.envs_per_actor, parts.reader)
-            if not spaces.fit(self.envs.spaces):
-                raise RunError(
-                    f"The environment '{self._name}' has other spaces here ({self.envs.spaces}) than at the "
-                    f"learner ({spaces}). Install the same version of it on both."
-                )
-            self._obs, self._mask = self.envs.reset(first_seed)
+        self._acting = agent.algorithm.acting(np.random.default_rng([first_seed, 1]), place)
         self._self_play: SelfPlay | None = None
         if isinstance(self._acting, Searching):
-            assert isinstance(self.envs, LoopBatch), "the config of a search never vectorizes"
-            lookahead = Lookahead(
-                parts, Snapshots(source.single), self.envs.singles[0], np.random.default_rng([first_seed, 2])
-            )
-            self._self_play = SelfPlay(self._acting, lookahead, self.envs.singles)
+            envs = self._parts[0].envs
+            assert isinstance(envs, LoopBatch), "the environments of a search are in this process"
+            snapshots = Snapshots(EnvSource(config.env, config.env_args).single)
+            lookahead = Lookahead(agent, snapshots, envs.singles[0], np.random.default_rng([first_seed, 2]))
+            self._self_play = SelfPlay(self._acting, lookahead, envs.singles)
+            self._resources.callback(self._self_play.close)
         self.recorder: Recorder | None = None
         if config.record:
             log_prob = math.nan if self._self_play else None  # a search that explores has no known odds
-            self.recorder = Recorder(config, spaces, parts, self._acting, log_prob, config.record_every)
-        self._slots, self._raw_obs = np.arange(parts.slots), self._obs
+            self.recorder = Recorder(config, spaces, agent, self._acting, log_prob, config.record_every)
 
     def load(self, parameters: Parameters) -> None:
         if parameters.version != self._version:
             self._acting.load(parameters.weights.named())
-            self._parts.load_statistics(parameters.statistics)
+            self._agent.load_statistics(parameters.statistics)
             if self._version < 0:  # only now do the connectors have the learner's state
-                self._obs = self._parts.connectors.record(self._obs)
+                for part in self._parts:
+                    part.obs = self._agent.connectors.record(part.obs, part.slots)
             self._version = parameters.version
 
     def collect(self) -> Fragment:
+        """No step is under way before or after, so one version of the policy makes the whole fragment."""
+        parts = self._parts
         with blame_environment(self._name):
-            self._fill()
+            rows = self._buffer.begin([part.obs for part in parts])
+            for part in parts:
+                self._act(part, rows.start)
+            for row in rows:
+                for part in parts:
+                    self._observe(part, row)
+                    if row + 1 < rows.stop:
+                        self._act(part, row + 1)
+            for part in parts:
+                self._buffer.write(rows.stop, part.slots, part.obs)
+                part.envs.drain_info(self.info)
             return Fragment(self._version, self._buffer.cut())
 
     def close(self) -> None:
         with blame_environment(self._name):
-            self.envs.close()
-            if self._self_play:
-                self._self_play.close()
+            self._resources.close()
 
-    def _fill(self) -> None:
-        tape, connectors, lap = self._buffer, self._parts.connectors, self._stopwatch.lap
-        explore, recorder = (self._self_play or self._acting).explore, self.recorder
-        rows = tape.wind(self._obs)
-        for row in rows:
-            mask = {} if self._mask is None else {MASK: self._mask}
-            inputs = self._window.inputs(self._obs) | mask
-            chosen = explore(inputs)
-            actions = self._parts.action_connectors.action(chosen["action"])
-            if recorder:
-                recorder.note_choice(self._slots, self._raw_obs, inputs, chosen, actions)
-            chosen.pop(DRAW, None)
-            tape.write(row, self._obs | mask | chosen)
-            lap("policy")
-            step = self.envs.step(actions)
-            tape.write(row, outcome := step.outcome())
-            if recorder:
-                recorder.note_outcome(outcome, step.final_obs)
-                self._raw_obs = step.obs
-            if self._self_play:
-                self._self_play.note(step)
-            if step.final_obs is not None:
-                ended = np.logical_or(step.terminated, step.truncated).nonzero()[0]
-                tape.note_ends(row, connectors.record(step.final_obs, ended))
-            if self._remembers:
-                self._move_on(row, step)
-            self._obs, self._mask = connectors.record(step.obs), step.mask
-            lap("env")
-        tape.write(rows.stop, self._obs)
+    def _act(self, part: _Part, row: int) -> None:
+        """Chooses the part's actions, and starts its step."""
+        slots, mask = part.slots, {} if part.mask is None else {MASK: part.mask}
+        inputs = self._window.inputs(part.obs, slots) | mask
+        chosen = (self._self_play or self._acting).explore(inputs)
+        actions = self._agent.action_connectors.action(chosen["action"], slots)
+        self._stopwatch.lap("policy")
+        if self.recorder:
+            self.recorder.note_choice(self._slots[slots], part.raw_obs, inputs, chosen, actions)
+        chosen.pop(DRAW, None)
+        self._buffer.write(row, slots, part.obs | mask | chosen)
+        part.envs.send(actions)
+        self._stopwatch.lap("env")
 
-    def _move_on(self, row: int, step: Step) -> None:
-        self._window.note({name: self._buffer.arrays[name][row] for name in self._window.noted})
-        self._window.advance()
-        (over,) = (np.logical_or(step.terminated, step.truncated) | np.logical_not(step.valid)).nonzero()
+    def _observe(self, part: _Part, row: int) -> None:
+        """Waits for the end of the part's step, and writes down what came of it."""
+        step, slots, connectors = part.envs.receive(), part.slots, self._agent.connectors
+        self._buffer.write(row, slots, outcome := step.outcome())
+        if self.recorder:
+            self.recorder.note_outcome(outcome, step.final_obs)
+        if self._self_play:
+            self._self_play.note(step)
+        if step.final_obs is not None:
+            ended = self._slots[slots][np.logical_or(step.terminated, step.truncated)]
+            self._buffer.note_ends(row, connectors.record(step.final_obs, ended))
+        if self._remembers:
+            self._move_on(row, slots, step)
+        part.raw_obs, part.obs, part.mask = step.obs, connectors.record(step.obs, slots), step.mask
+        self._stopwatch.lap("env")
+
+    def _move_on(self, row: int, slots: slice, step: Step) -> None:
+        window, arrays = self._window, self._buffer.arrays
+        window.note({name: arrays[name][row, slots] for name in window.noted}, slots)
+        window.advance(slots)
+        over = self._slots[slots][np.logical_or(step.terminated, step.truncated) | np.logical_not(step.valid)]
         if len(over):
-            for part in (self._window, self._parts.connectors, self._parts.action_connectors):
-                part.clear(over)
+            for memory in (window, self._agent.connectors, self._agent.action_connectors):
+                memory.clear(over)

@@ -20,8 +20,7 @@ from distrl.core.interfaces import Searching
 from distrl.core.kernels import require_numba
 from distrl.core.specs import ALL, MASK, UNMASKED, Array, Arrays, Index
 from distrl.envs.masks import find_mask
-from distrl.envs.results import StepError, scalars
-from distrl.envs.spaces import unbatched
+from distrl.envs.results import StepError, scalars, unbatched
 
 log = logging.getLogger(__name__)
 

@@ -55,7 +55,8 @@ def require_one_sided(config: Config, spaces: Spaces, refusal: str) -> None:
 
 
 class Recorder:
-    """For each step call `note_choice`, then `note_outcome` for the same slots.
+    """For each step call `note_choice`, then `note_outcome` for the same slots. Several groups of slots may
+    wait for their outcomes, which then come in the order of their choices.
 
     Probabilities are worked out for many steps at once, so call `chunks` before the policy's weights change.
     """
@@ -76,6 +77,7 @@ class Recorder:
         self._acting, self._log_prob = acting, log_prob
         self._values = ActionValues(spaces.action, config.rescale_actions)
         self._signal_keys = parts.signal_keys
+        self._choices: deque[Arrays] = deque()  # steps that wait for their outcome
         self._steps: list[Arrays] = []  # in the order of time, each [slot, ...]
         self._finals: list[deque[Arrays]] = [deque() for _ in range(parts.slots)]
         self._open: list[list[Arrays]] = [[] for _ in range(parts.slots)]  # pieces of unfinished episodes
@@ -95,11 +97,11 @@ class Recorder:
             step[MASK] = inputs[MASK]
         if self.spec.action_connectors:
             step["action"] = flat_actions(sent)
-        self._steps.append(step)
+        self._choices.append(step)
 
     def note_outcome(self, outcome: Mapping[str, Any], final_obs: Arrays | None) -> None:
         """`outcome` has a fragment's columns, and `final_obs` a row for each episode that has ended."""
-        step = self._steps[-1]
+        step = self._choices.popleft()
         step["ended"] = np.logical_or(outcome["terminated"], outcome["truncated"])
         step["reward"] = np.array(outcome["reward"], float)
         step |= {f"reward/{key}": outcome[name] for name, key in self._signal_keys.items()}
@@ -109,7 +111,8 @@ class Recorder:
             for row, slot in enumerate(step["slot"][step["ended"]].tolist()):
                 self._finals[slot].append(take(finals, slice(row, row + 1)))
         if (valid := outcome.get("valid", True)) is not True and not valid.all():
-            self._steps[-1] = take(step, valid)
+            step = take(step, valid)
+        self._steps.append(step)
         if len(self._steps) == self._steps_at_once:
             self._sort_steps()
 

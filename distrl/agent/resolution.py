@@ -32,6 +32,7 @@ from distrl.transport.wire import MAX_ARRAY_BYTES
 
 MAX_BATCH_BYTES = 8 << 30
 MAX_NETWORK_WEIGHTS = 200_000_000
+_MOST_GPU_ACTORS = 4  # each has a CUDA context of its own
 _SEARCH = "alphazero"
 
 
@@ -45,9 +46,8 @@ class Request:
         asked = validate(_with_search(given) if is_implied else given)
         _require_guarded(asked)
         with contextlib.chdir(os.getcwd()):  # an environment that changes directory must not move run_dir
-            self._probe = probe(
-                EnvSource(asked.env, asked.env_args), asked.action_mask if MASK in given.keys else None
-            )
+            source = EnvSource(asked.env, asked.env_args)
+            self._probe = probe(source, asked.action_mask if MASK in given.keys else None)
         self.spaces = self._probe.spaces
         if self.spaces.is_game and not ALGORITHMS[asked.algorithm].searches:
             _require_no_other_algorithm(given, asked)
@@ -58,7 +58,9 @@ class Request:
         )
         self._algorithm = ALGORITHMS[asked.algorithm]
         self._name = self._algorithm.section
-        self._vectorize = asked.vectorize and self._probe.has_vector_form and not self._algorithm.searches
+        _require_fit_for_workers(asked, source)
+        needs_singles = self._algorithm.searches or bool(asked.env_workers)
+        self._vectorize = asked.vectorize and self._probe.has_vector_form and not needs_singles
         self._deterministic = asked.deterministic
         self.new_run = self._resolve({}, None, {})
         _require_installed(asked)
@@ -117,6 +119,8 @@ class Request:
         if "actors" not in keys and (slots > 1 or self._algorithm.is_learner_bound):
             actors = math.gcd(actors, total_envs)
         envs = config.envs_per_actor if "envs_per_actor" in keys else math.ceil(total_envs / actors)
+        if self._suits_acting_on_a_gpu(config, actors):
+            keys = {"actor_device": "auto"} | keys
         derived = self._algorithm.derived(config.algorithm_settings, actors * envs * slots)
         left_out = {name: value for name, value in derived.items() if keys[self._name].get(name) is None}
         config = self._validate(
@@ -127,6 +131,11 @@ class Request:
 
     def _validate(self, keys: Tree) -> Config:
         return validate(replace(self._given, keys=keys))
+
+    def _suits_acting_on_a_gpu(self, config: Config, actors: int) -> bool:
+        """It pays for a few large batches of images. Each actor looks for a GPU on its own host."""
+        may_use_any_gpu = config.device in ("auto", "cuda") and not self._deterministic
+        return may_use_any_gpu and config.network.convolves and self._vectorize and actors <= _MOST_GPU_ACTORS
 
     def _default_actors(self) -> int:
         """A power of two divides the default number of environments, so the batch is the same everywhere.
@@ -147,6 +156,19 @@ def _require_no_other_algorithm(given: UserConfig, asked: Config) -> None:
         raise InputError(
             f"env '{asked.env}' is a game of two players, which {asked.algorithm} cannot learn. Set "
             f"algorithm={_SEARCH}."
+        )
+
+
+def _require_fit_for_workers(asked: Config, source: EnvSource) -> None:
+    if asked.env_workers and ALGORITHMS[asked.algorithm].searches:
+        raise InputError(
+            f"{asked.algorithm} searches through the actor's own environments, so they cannot be in workers. "
+            "Remove env_workers, and raise actors."
+        )
+    if asked.env_workers and source.is_simulator:
+        raise InputError(
+            f"env '{asked.env}' is stepped by its own threads. Remove env_workers; env_args.num_threads sets "
+            "their number."
         )
 
 

@@ -50,6 +50,8 @@ def _check_view_name(name: str) -> str:
     return name
 
 
+MAX_ENV_WORKERS = 512
+
 Port = Annotated[Integer, Field(ge=0, le=65535)]
 Entries = Annotated[
     list[Annotated[Any, AfterValidator(_check_entry)]],
@@ -66,7 +68,7 @@ ViewSection = Annotated[
 MOVABLE_KEYS = frozenset(
     {
         *("version", "steps", "stop_return", "actors", "envs_per_actor", "vectorize", "deterministic"),
-        *("device", "actor_device", "learner_threads", "compile", "precision"),
+        *("env_workers", "device", "actor_device", "learner_threads", "compile", "precision"),
         *("run_dir", "checkpoint_seconds", "listen"),
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
         *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
@@ -152,8 +154,13 @@ class Config(Settings):
     Default: those of `ppo.batch_size`, or else 16 (DDPG, TD3 and SAC 4, AlphaZero 32), shared among the
     actors; for a game 64 each, or 256 of a small one.
     """
+    env_workers: Annotated[Integer, Field(ge=0, le=MAX_ENV_WORKERS)] | None = None
+    """[Processes](environments.md#slow-environments) that step one actor's environments; with 0 the actor
+    steps them itself.
+    Default: each actor times a few steps and chooses; with `deterministic` 0.
+    """
     vectorize: bool = True
-    """Uses the environment's own vector form if it has one. Search never does."""
+    """Uses the environment's own vector form if it has one. Search and `env_workers` never do."""
     deterministic: bool = False
     """See [Repeatable runs](runs.md#repeatable-runs)."""
     device: str = "auto"

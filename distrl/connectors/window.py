@@ -8,6 +8,9 @@ import numpy as np
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
 from distrl.core.specs import ALL, Array, Arrays, Index, rows_of, take
+from distrl.core.views import BoundView
+
+_NEVER = -2  # no step follows it
 
 
 class Window:
@@ -32,6 +35,14 @@ class Window:
                 self._frame_count = max(self._frame_count, length)
             elif view.column not in self._rings or self._rings[view.column].shape[1] < length:
                 self._rings[view.column] = np.zeros((slots, length, *view.source.shape), view.source.dtype)
+        # The stacks of consecutive images as last served, and the step of its episode that each was for.
+        is_as_stored = not pipeline.replayed
+        self._stacks = {
+            name: np.zeros((slots, *view.output.shape), view.output.dtype)
+            for name, view in self._views.items()
+            if is_as_stored and _is_image_stack(view)
+        }
+        self._stacked_at = np.full(slots, _NEVER)
         self.has_past = bool(self._views)
         self.noted = frozenset(self._rings)
 
@@ -44,13 +55,18 @@ class Window:
         rows, age = self._slots[slots], self._age[slots]
         frames = self._shown_frames(stored, slots) if self._frame_count else {}
         for name, view in self._views.items():
-            steps = age[:, None] + view.shifts
-            if view.of_observation:
-                places = np.arange(len(rows))[:, None] * self._frame_count + steps.clip(0) % self._frame_count
-                inputs[name] = view.present(frames[view.column][places])
+            if name in self._stacks:
+                inputs[name] = stack = _shifted(self._stacks[name][slots], shown[view.column])
+                (anew,) = (self._stacked_at[slots] + 1 != age).nonzero()
+                if len(anew):
+                    stack[anew] = self._gathered(view, frames, anew, age[anew])
+                self._stacks[name][slots] = stack
+            elif view.of_observation:
+                inputs[name] = self._gathered(view, frames, np.arange(len(rows)), age)
             else:
-                ring = self._rings[view.column]
+                ring, steps = self._rings[view.column], age[:, None] + view.shifts
                 inputs[name] = view.present(ring[rows[:, None], steps % ring.shape[1]], steps >= 0)
+        self._stacked_at[slots] = age
         return inputs
 
     def note(self, columns: Mapping[str, Any], slots: Index = ALL) -> None:
@@ -61,10 +77,15 @@ class Window:
         self._age[slots] += 1
 
     def clear(self, slots: Index = ALL) -> None:
-        self._age[slots] = 0
+        self._age[slots], self._stacked_at[slots] = 0, _NEVER
 
     def _write(self, ring: Array, slots: Index, values: Any) -> None:
         ring[self._slots[slots], self._age[slots] % ring.shape[1]] = values
+
+    def _gathered(self, view: BoundView, frames: Arrays, rows: Array, age: Array) -> Array:
+        """For these `rows` among the slots whose rings are in `frames`."""
+        places = np.maximum(age[:, None] + view.shifts, 0) % self._frame_count
+        return view.present(frames[view.column][rows[:, None] * self._frame_count + places])
 
     def _shown_frames(self, stored: Arrays, slots: Index) -> Arrays:
         for name, values in stored.items():
@@ -77,3 +98,22 @@ class Window:
         return self._pipeline.replay(
             {name: rows_of(ring) for name, ring in take(self._frames, slots).items()}
         )
+
+
+def _is_image_stack(view: BoundView) -> bool:
+    """Of the last few frames, such as "-3:0"."""
+    is_run = view.shifts.tolist() == list(range(1 - len(view.shifts), 1))
+    return view.of_observation and view.source.kind == "image" and is_run
+
+
+def _shifted(stacks: Array, newest: Array) -> Array:
+    """New stacks [slot, height, width, channel], without their oldest frame and with the `newest`.
+
+    Channels lie last, so moving the whole block along drops each pixel's oldest values. That is one plain
+    copy, and ten times as quick as interleaving all the frames again.
+    """
+    channels, shifted = newest.shape[-1], np.empty(stacks.shape, stacks.dtype)
+    shifted.reshape(-1)[:-channels] = stacks.reshape(-1)[channels:]
+    for channel in range(-channels, 0):
+        shifted[..., channel] = newest[..., channel]
+    return shifted

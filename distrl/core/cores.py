@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_LEARNERS_CORES = 2
 
 
 def usable_cores() -> int:
@@ -14,6 +15,11 @@ def usable_cores() -> int:
         # Rounded down: threads that wait for each other all stop when one is throttled.
         return max(int(min(len(os.sched_getaffinity(0)), cpu_limit())), 1)
     return os.cpu_count() or 1
+
+
+def cores_for_each_actor(actors: int, beside_learner: bool) -> int:
+    """Of the actors on this host. A learner keeps a core for its updates, and one for receiving."""
+    return max((usable_cores() - _LEARNERS_CORES * beside_learner) // actors, 1)
 
 
 def cpu_limit(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrl.core.specs import Array, Arrays, take
-from distrl.envs.batch import Start, Step
+from distrl.envs.batch import EnvBatch, Start, Step
 from distrl.envs.info import InfoTally
-from distrl.envs.masks import LateMaskWatch
 from distrl.envs.reader import Reader
-from distrl.envs.results import StepError, checked_start, transposed_steps
+from distrl.envs.results import StepError, checked_start, transposed_steps, unbatched
 from distrl.envs.source import EnvSource
-from distrl.envs.spaces import describe_env, unbatched
 
 
 class Party:
@@ -63,16 +61,16 @@ class _Seat(NamedTuple):
     agent: Any
 
 
-class AgentBatch:
+class AgentBatch(EnvBatch):
     """An agent's life is an episode. Its slot is not valid while it is away."""
 
-    def __init__(self, source: EnvSource, count: int, reader: Reader) -> None:
-        self._parties = [Party(source.single()) for _ in range(count)]
+    def __init__(self, source: EnvSource, indices: range, reader: Reader) -> None:
+        self.singles = [source.single(index) for index in indices]
+        self._parties = [Party(env) for env in self.singles]
         self._reader = reader
-        self.spaces = describe_env(self._parties[0].env)
-        self.info = InfoTally()
-        self._places = {name: place for place, name in enumerate(self.spaces.agents)}
-        self._slots = count * len(self._places)
+        self._info = InfoTally()
+        self._places = {name: place for place, name in enumerate(reader.agents)}
+        self._slots = len(indices) * len(self._places)
         self._seats: list[_Seat] = []
         self._obs: Arrays = {}
 
@@ -80,18 +78,18 @@ class AgentBatch:
         for index, party in enumerate(self._parties):
             party.reset(first_seed + index)
         info = next(iter(self._parties[0].infos.values()))
-        self._late_mask = LateMaskWatch(self.spaces.action, self._reader.mask_source, info)
+        self._late_mask = self._reader.late_mask_watch(info)
         return self._look()
 
-    def step(self, actions: Any) -> Step:
-        chosen, acted = list(unbatched(actions)), [seat.slot for seat in self._seats]
+    def receive(self) -> Step:
+        chosen, acted = list(unbatched(self._actions)), [seat.slot for seat in self._seats]
         results: list[tuple[Any, ...]] = []
         for index, party in enumerate(self._parties):
             results += party.step(
                 {agent: chosen[self._slot(index, agent)] for agent in party.observations}
             ).values()
         observations, reward, terminated, truncated, infos = transposed_steps(results)
-        self.info.add_each(infos)
+        self._info.add_each(infos)
         self._late_mask.look(infos[0])
         ended = sorted(np.flatnonzero(terminated | truncated).tolist(), key=acted.__getitem__)
         final_obs = self._reader.observations.listed([observations[one] for one in ended]) if ended else None

@@ -1,18 +1,17 @@
 """Many environments behind one step, with exact episode borders."""
 
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from distrl.core.spaces import Spaces
 from distrl.core.specs import Array, Arrays, take
 from distrl.envs.info import InfoTally
-from distrl.envs.masks import LateMaskWatch
 from distrl.envs.reader import Reader
-from distrl.envs.results import checked_start, transposed_steps
+from distrl.envs.results import checked_start, transposed_steps, unbatched
+from distrl.envs.simulators import Simulator, VectorEnv
 from distrl.envs.source import EnvSource
-from distrl.envs.spaces import describe, describe_env, unbatched
 
 
 class Start(NamedTuple):
@@ -36,41 +35,51 @@ class Step(NamedTuple):
         return {"reward": self.reward, **flags, **self.signals}
 
 
-class EnvBatch(Protocol):
-    spaces: Spaces
-    info: InfoTally
+class EnvBatch(ABC):
+    """A step is `send`, then `receive`. In between, a batch that has workers or threads is at work."""
 
+    _info: InfoTally
+
+    @abstractmethod
     def reset(self, first_seed: int) -> Start:
         """Start every environment, with the seeds `first_seed`, `first_seed + 1` and so on."""
 
-    def step(self, actions: Any) -> Step: ...
+    def send(self, actions: Any) -> None:
+        self._actions = actions
 
+    @abstractmethod
+    def receive(self) -> Step: ...
+
+    def drain_info(self, into: InfoTally) -> None:
+        """Hands over the numbers from the infos since the last call. No step may be under way."""
+        into.merge(self._info.drain(), self._info.overflowed)
+
+    @abstractmethod
     def close(self) -> None: ...
 
 
-class LoopBatch:
+class LoopBatch(EnvBatch):
     """Single environments, stepped in turn and reset in the step that ends their episode."""
 
-    def __init__(self, source: EnvSource, count: int, reader: Reader) -> None:
-        self.singles = [source.single() for _ in range(count)]
+    def __init__(self, source: EnvSource, indices: range, reader: Reader) -> None:
+        self.singles = [source.single(index) for index in indices]
         self._reader = reader
-        self.spaces = describe_env(self.singles[0])
-        self.info = InfoTally()
+        self._info = InfoTally()
 
     def reset(self, first_seed: int) -> Start:
         starts = [checked_start(env.reset(seed=first_seed + index)) for index, env in enumerate(self.singles)]
         observations, infos = zip(*starts, strict=True)
         read = self._reader
-        self._late_mask = LateMaskWatch(self.spaces.action, read.mask_source, infos[0])
+        self._late_mask = read.late_mask_watch(infos[0])
         return Start(
             read.observations.listed(observations), read.listed_masks(self.singles, observations, infos)
         )
 
-    def step(self, actions: Any) -> Step:
-        read = self._reader
-        results = [env.step(action) for env, action in zip(self.singles, unbatched(actions), strict=True)]
+    def receive(self) -> Step:
+        read, actions = self._reader, unbatched(self._actions)
+        results = [env.step(action) for env, action in zip(self.singles, actions, strict=True)]
         observations, reward, terminated, truncated, infos = transposed_steps(results)
-        self.info.add_each(infos)
+        self._info.add_each(infos)
         self._late_mask.look(infos[0])
         obs, signals, final_obs = read.observations.listed(observations), read.listed_signals(infos), None
         (ended,) = (terminated | truncated).nonzero()
@@ -88,11 +97,11 @@ class LoopBatch:
             env.close()
 
 
-class VectorBatch:
+class VectorBatch(EnvBatch):
     """An environment's own vector form, in any of Gymnasium's three autoreset modes."""
 
-    def __init__(self, source: EnvSource, count: int, reader: Reader) -> None:
-        self._envs = source.vector(count)
+    def __init__(self, envs: VectorEnv, count: int, reader: Reader) -> None:
+        self._envs = envs
         self._reader = reader
         self._all = np.ones(count, bool)
         self._valid = self._all
@@ -102,25 +111,24 @@ class VectorBatch:
             AutoresetMode.SAME_STEP: self._restart_same_step,
             AutoresetMode.DISABLED: self._restart_by_hand,
         }[mode]
-        self.spaces = describe(self._envs.single_observation_space, self._envs.single_action_space)
-        self.info = InfoTally()
+        self._info = InfoTally()
 
     def reset(self, first_seed: int) -> Start:
         observations, info = self._envs.reset(seed=first_seed)
-        self._late_mask = LateMaskWatch(self.spaces.action, self._reader.mask_source, info)
+        self._late_mask = self._reader.late_mask_watch(info)
         return self._look(observations, info, self._all)
 
-    def step(self, actions: Any) -> Step:
-        observations, reward, terminated, truncated, info = self._envs.step(actions)
+    def receive(self) -> Step:
+        observations, reward, terminated, truncated, info = self._results()
         valid, self._valid = self._valid, self._all
         done = np.logical_or(terminated, truncated)
         signals = self._reader.batched_signals(info, done)
         if info:
             self._late_mask.look(info)
             # With same-step resets, the info of an ended episode's last step is under "final_info".
-            self.info.add_batched(info, valid & ~done if "final_info" in info else valid)
-            self.info.add_batched(info.get("final_info", {}), done)
-        if not done.any():
+            self._info.add_batched(info, valid & ~done if "final_info" in info else valid)
+            self._info.add_batched(info.get("final_info", {}), done)
+        if not np.count_nonzero(done):
             start = self._look(observations, info, self._all)
             return Step(*start, reward, terminated, truncated, valid, None, signals)
         reward, terminated, truncated = np.array(reward), np.array(terminated), np.array(truncated)
@@ -130,6 +138,9 @@ class VectorBatch:
     def close(self) -> None:
         self._envs.close()
         del self._envs  # a simulator in C++ complains if it outlives the interpreter
+
+    def _results(self) -> tuple[Any, ...]:
+        return self._envs.step(self._actions)
 
     def _look(self, observations: Any, info: dict[str, Any], acting: Array) -> Start:
         read = self._reader
@@ -153,3 +164,15 @@ class VectorBatch:
         obs, mask = self._look(*self._envs.reset(options={"reset_mask": done}), done)
         # Each of the two masks allows everything where the other one counts.
         return Start(obs, None if mask is None else mask & last.mask), take(last.obs, done)
+
+
+class SimulatorBatch(VectorBatch):
+    """A vector form whose own threads step it."""
+
+    _envs: Simulator
+
+    def send(self, actions: Any) -> None:
+        self._envs.send(actions)
+
+    def _results(self) -> tuple[Any, ...]:
+        return self._envs.recv()

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,12 @@ class InfoTally:
             ):
                 given = value[counted & info.get(f"_{key}", True) & np.isfinite(value)]
                 self.add(f"{prefix}{key}", float(given.sum()), len(given))
+
+    def merge(self, drained: Mapping[str, Sequence[float]], overflowed: bool) -> None:
+        """Adds what another tally has drained."""
+        self.overflowed |= overflowed
+        for name, (total, count) in drained.items():
+            self.add(name, total, count)
 
     def drain(self) -> dict[str, tuple[float, float]]:
         """Each name's sum and count since the last call. Names keep their places."""

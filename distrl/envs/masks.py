@@ -3,14 +3,16 @@
 import logging
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from distrl.core.spaces import ActionLayout, Actions, NestedActions
 from distrl.core.specs import MASK, Array
 from distrl.envs.results import StepError
+
+if TYPE_CHECKING:  # workers do without pydantic
+    from distrl.core.spaces import Actions
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +39,8 @@ def find_mask(source: MaskSource, env: Any, observation: Any, info: Any) -> Any:
 class LateMaskWatch:
     """A run looks for a mask in the info of a reset, so it would miss one that only steps give."""
 
-    def __init__(self, actions: Actions, source: MaskSource, first_info: Any) -> None:
-        has_choices = bool(ActionLayout.of(actions).branches)
-        self._is_on = has_choices and source == "none" and not _has_mask(first_info)
+    def __init__(self, is_wanted: bool, source: MaskSource, first_info: Any) -> None:
+        self._is_on = is_wanted and source == "none" and not _has_mask(first_info)
 
     def look(self, info: Any) -> None:
         if self._is_on and _has_mask(info):
@@ -51,12 +52,27 @@ def _has_mask(info: Any) -> bool:
     return isinstance(info, dict) and MASK in info
 
 
+class _Nesting(NamedTuple):
+    """What a mask needs to know of an action space."""
+
+    branches: tuple[int, ...]
+    parts: tuple["_Nesting", ...] = ()  # of a Dict or Tuple
+    keys: tuple[str | int, ...] = ()
+
+    @staticmethod
+    def of(actions: "Actions") -> "_Nesting":
+        if actions.kind != "nested":
+            return _Nesting(() if actions.kind == "box" else actions.choices)
+        parts = tuple(map(_Nesting.of, actions.parts))
+        return _Nesting(tuple(size for part in parts for size in part.branches), parts, actions.keys or ())
+
+
 class MaskReader:
     """A mask is one flat array over all branches, or is nested like the action space."""
 
-    def __init__(self, actions: Actions) -> None:
-        self._actions = actions
-        self._branches = ActionLayout.of(actions).branches
+    def __init__(self, actions: "Actions") -> None:
+        self._actions = _Nesting.of(actions)
+        self._branches = self._actions.branches
         self._offsets = np.cumsum(self._branches) - self._branches
         self.size = sum(self._branches)
 
@@ -100,13 +116,13 @@ class MaskReader:
         return legal
 
 
-def _pieces(mask: Any, space: Actions | None) -> Iterator[Array]:
-    if isinstance(mask, Mapping) and isinstance(space, NestedActions):
-        for key, part in zip(space.keys or (), space.parts, strict=True):
-            if ActionLayout.of(part).branches:
+def _pieces(mask: Any, space: _Nesting | None) -> Iterator[Array]:
+    if isinstance(mask, Mapping) and space and space.parts:
+        for key, part in zip(space.keys, space.parts, strict=True):
+            if part.branches:
                 yield from _pieces(mask[key] if mask[key] is not None else _all_legal(part), part)
     elif isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
-        parts = space.parts if isinstance(space, NestedActions) and len(space.parts) == len(mask) else ()
+        parts = space.parts if space and len(space.parts) == len(mask) else ()
         for index, piece in enumerate(mask):
             if piece is not None:
                 yield from _pieces(piece, parts[index] if parts else None)
@@ -116,6 +132,6 @@ def _pieces(mask: Any, space: Actions | None) -> Iterator[Array]:
         yield np.ravel(mask)
 
 
-def _all_legal(space: Actions) -> Array:
+def _all_legal(space: _Nesting) -> Array:
     """What Gymnasium writes as None."""
-    return np.ones(sum(ActionLayout.of(space).branches), bool)
+    return np.ones(sum(space.branches), bool)

@@ -1,13 +1,15 @@
 """An environment's observations, checked against its space, as one column for each leaf."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distrl.core.spaces import ObservationPart
 from distrl.core.specs import Array, Arrays
 from distrl.envs.results import StepError
+
+if TYPE_CHECKING:  # workers do without pydantic
+    from distrl.core.spaces import ObservationPart
 
 
 class NotBytes(StepError):
@@ -17,7 +19,7 @@ class NotBytes(StepError):
 class ObservationReader:
     """Returns new arrays [env, ...], since an environment may reuse its own."""
 
-    def __init__(self, parts: Mapping[str, ObservationPart]) -> None:
+    def __init__(self, parts: Mapping[str, "ObservationPart"]) -> None:
         self._leaves = {name: _Leaf(part) for name, part in parts.items()}
 
     def listed(self, observations: Sequence[Any]) -> Arrays:
@@ -29,7 +31,7 @@ class ObservationReader:
 
 
 class _Leaf:
-    def __init__(self, part: ObservationPart) -> None:
+    def __init__(self, part: "ObservationPart") -> None:
         self._name, self._path, self._shape = part.name, part.path, part.shape
         self._dtype = None if part.is_bytes else part.column.dtype
         self._check = self._bytes if part.is_bytes else self._discrete if part.choices else self._finite
@@ -49,7 +51,7 @@ class _Leaf:
         return self._check(values)
 
     def _finite(self, values: Array) -> Array:
-        if not np.isfinite(values).all():
+        if np.count_nonzero(np.isfinite(values)) != values.size:  # quicker than `all` on a small batch
             flat = values.reshape(len(values), -1)
             env, index = np.argwhere(~np.isfinite(flat))[0]
             found = "NaN" if np.isnan(flat[env, index]) else "infinity"

@@ -1,26 +1,40 @@
 """All that a run reads from an environment's observation and info."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.envs.masks import MaskReader, MaskSource, find_mask
+from distrl.envs.masks import LateMaskWatch, MaskReader, MaskSource, find_mask
 from distrl.envs.observations import ObservationReader
 from distrl.envs.results import scalars
 
+if TYPE_CHECKING:  # workers do without pydantic
+    from distrl.core.spaces import Spaces
+
 
 class Reader:
-    def __init__(self, spaces: Spaces, mask_source: MaskSource, signal_keys: Mapping[str, str]) -> None:
+    def __init__(self, spaces: "Spaces", mask_source: MaskSource, signal_keys: Mapping[str, str]) -> None:
         """`signal_keys` has the key in the info for each further reward column."""
         self.mask_source = mask_source
         parts = spaces.named_parts(without_mask=mask_source == "observation")
         self.observations = ObservationReader(parts)
         self.columns = {name: part.column for name, part in parts.items()}  # what `observations` gives
         self.masks = None if mask_source == "none" else MaskReader(spaces.action)
-        self._signal_keys = signal_keys
+        self.agents = spaces.agents
+        self.signal_keys = signal_keys
+        self._warns_of_late_mask = bool(spaces.layout.branches)
+
+    def without_warnings(self) -> "Reader":
+        """For further copies of an environment, which would only repeat them."""
+        quiet = copy.copy(self)
+        quiet._warns_of_late_mask = False
+        return quiet
+
+    def late_mask_watch(self, first_info: Any) -> LateMaskWatch:
+        return LateMaskWatch(self._warns_of_late_mask, self.mask_source, first_info)
 
     def listed_masks(
         self, envs: Sequence[Any], observations: Sequence[Any], infos: Sequence[Any]
@@ -43,12 +57,12 @@ class Reader:
         """A step whose info lacks a signal's key pays none of it."""
         return {
             column: scalars([_look_up(info or {}, key)[0] for info in infos], f"info['{key}']")
-            for column, key in self._signal_keys.items()
+            for column, key in self.signal_keys.items()
         }
 
     def batched_signals(self, info: Mapping[str, Any], done: Array) -> Arrays:
         signals = {}
-        for column, key in self._signal_keys.items():
+        for column, key in self.signal_keys.items():
             signals[column] = _given(info, key, len(done))
             if "final_info" in info:  # of the step that ended an episode, when the same call resets
                 signals[column][done] = _given(info["final_info"], key, len(done))[done]

@@ -6,6 +6,7 @@ never stored, and never crosses a socket.
 
 import contextlib
 import functools
+import inspect
 import pickle
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -29,8 +30,19 @@ class Recipe:
     @staticmethod
     def received(name: str, pickled: bytes) -> "Recipe":
         """Unpickled at its first use, where an actor can report a failure to its learner."""
-        load = functools.cache(lambda: _unpickled(pickled))
-        return Recipe(name, lambda **arguments: load()(**arguments))
+        return Recipe(name, _Pickled(pickled), pickled)
+
+
+class _Pickled:
+    def __init__(self, pickled: bytes) -> None:
+        self._load = functools.cache(lambda: _unpickled(pickled))
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self._load()(**arguments)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._load())
 
 
 _in_use: ContextVar[Recipe | None] = ContextVar("recipe", default=None)

@@ -1,12 +1,25 @@
-"""Checks on what an environment's `step` and `reset` return."""
+"""What an environment's `step` takes, and checks on what `step` and `reset` return."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from distrl.core.specs import Array
+
+
+def unbatched(actions: Any) -> Iterable[Any]:
+    """Each environment's action as its space holds it: an int for Discrete, an array for a Box."""
+    if isinstance(actions, dict):
+        return (dict(zip(actions, one, strict=True)) for one in unbatched(tuple(actions.values())))
+    if isinstance(actions, tuple):
+        return zip(*map(unbatched, actions), strict=True)
+    if actions.ndim > 1:
+        rows: Iterable[Any] = actions
+        return rows
+    plain: list[int] = actions.tolist()
+    return plain if actions.dtype.kind == "i" else map(np.asarray, actions)
 
 
 class StepError(ValueError):
@@ -34,8 +47,13 @@ def transposed_steps(results: Sequence[Any]) -> tuple[Sequence[Any], Array, Arra
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
     except (TypeError, ValueError):
         raise StepError("step() must return (observation, reward, terminated, truncated, info)") from None
-    flags = scalars(terminated, "terminated") != 0, scalars(truncated, "truncated") != 0
-    return observations, scalars(rewards, "a reward"), *flags, infos
+    try:
+        numbers = np.array((rewards, terminated, truncated), np.float64).reshape(3, len(rewards))
+    except (TypeError, ValueError):
+        named = {"a reward": rewards, "terminated": terminated, "truncated": truncated}
+        numbers = np.array([scalars(values, name) for name, values in named.items()])
+    flags = numbers.astype(bool)
+    return observations, numbers[0], flags[1], flags[2], infos
 
 
 def checked_start(result: Any) -> tuple[Any, dict[Any, Any]]:

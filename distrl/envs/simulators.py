@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,9 +14,23 @@ from distrl.core.errors import InputError, suggest
 from distrl.core.imports import import_module, require_fitting_arguments, working_directory_first
 
 VectorEnv = gym.vector.VectorEnv
-Maker = Callable[[int, Mapping[str, Any]], VectorEnv]  # from a count and `env_args`
+Maker = Callable[[int, Mapping[str, Any]], "Simulator"]  # from a count and `env_args`
 
 _OUR_ARGUMENTS = ("num_envs", "batch_size", "seed", "game", "autoreset_mode", "env_type")
+
+
+class Simulator(VectorEnv, ABC):
+    """Its threads work from `send` until `recv`."""
+
+    @abstractmethod
+    def send(self, actions: Any) -> None: ...
+
+    @abstractmethod
+    def recv(self) -> tuple[Any, Any, Any, Any, Any]: ...
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+        self.send(actions)
+        return self.recv()
 
 
 def find_simulator(name: str) -> Maker | None:
@@ -43,20 +58,45 @@ def _atari(name: str, game: str) -> Maker:
         titles = (rom.title().replace("_", "") for rom in roms.values())
         raise InputError(f"env '{name}': there is no such Atari game.{suggest(game, titles)}")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
-    defaults = {"game": roms[wanted], "stack_num": 1, "reward_clipping": False, "num_threads": 1}
+    defaults = {"game": roms[wanted], "stack_num": 1, "reward_clipping": False}
 
-    def make(count: int, arguments: Mapping[str, Any]) -> VectorEnv:
+    def make(count: int, arguments: Mapping[str, Any]) -> Simulator:
         complete = {**defaults, **arguments, "num_envs": count}
         require_fitting_arguments(ale.AtariVectorEnv, complete, f"env_args do not fit '{name}'")
-        envs = ale.AtariVectorEnv(**complete)
-        if complete["stack_num"] == 1:
-            space = gym.spaces.Box(0, 255, envs.single_observation_space.shape[1:], np.uint8)
-            envs = gym.wrappers.vector.TransformObservation(
-                envs, lambda frames: frames[:, 0], single_observation_space=space
-            )
-        return envs  # type: ignore[no-any-return]
+        return _Atari(ale.AtariVectorEnv(**complete))
 
     return make
+
+
+class _Atari(Simulator):
+    """A stack of one frame is that frame."""
+
+    def __init__(self, envs: Any) -> None:
+        self._envs, shape = envs, envs.single_observation_space.shape
+        is_stack = shape[0] > 1
+        self._frames = np.s_[:] if is_stack else np.s_[:, 0]
+        self.single_observation_space = gym.spaces.Box(0, 255, shape if is_stack else shape[1:], np.uint8)
+        self.single_action_space, self.metadata = envs.single_action_space, envs.metadata
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        frames, info = self._envs.reset(seed=seed)
+        return frames[self._frames], _own(info)
+
+    def send(self, actions: Any) -> None:
+        self._envs.send(actions)
+
+    def recv(self) -> tuple[Any, Any, Any, Any, Any]:
+        frames, reward, terminated, truncated, info = self._envs.recv()
+        return frames[self._frames], reward, terminated, truncated, _own(info)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._envs.close()
+        self._envs = None
+
+
+def _own(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the simulator's bookkeeping."""
+    return {key: value for key, value in info.items() if key not in ("env_id", "players")}
 
 
 def _envpool(name: str, task: str) -> Maker:
@@ -65,18 +105,18 @@ def _envpool(name: str, task: str) -> Maker:
         raise InputError(f"env '{name}': EnvPool has no such task.{suggest(task, known)}")
     keys = envpool.make_spec(task).config._fields
 
-    def make(count: int, arguments: Mapping[str, Any]) -> VectorEnv:
+    def make(count: int, arguments: Mapping[str, Any]) -> Simulator:
         if unknown := [key for key in arguments if key not in keys]:
             raise InputError(
                 f"env_args.{unknown[0]} is not an option of '{name}'.{suggest(unknown[0], keys)}"
             )
-        options = {"num_threads": 1, **arguments, "num_envs": count}
+        options = {**arguments, "num_envs": count}
         return _Pool(lambda seed: envpool.make(task, "gymnasium", seed=seed, **options))
 
     return make
 
 
-class _Pool(VectorEnv):
+class _Pool(Simulator):
     """EnvPool takes its seed when it is made, so a seeded reset makes it again."""
 
     def __init__(self, make: Callable[[int], Any]) -> None:
@@ -95,10 +135,12 @@ class _Pool(VectorEnv):
         observations, info = self._pool.reset()
         return observations, info
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
-        observations, reward, terminated, truncated, info = self._pool.step(actions)
-        own = {key: value for key, value in info.items() if key not in ("env_id", "players")}
-        return observations, reward, terminated, truncated, own
+    def send(self, actions: Any) -> None:
+        self._pool.send(actions)
+
+    def recv(self) -> tuple[Any, Any, Any, Any, Any]:
+        observations, reward, terminated, truncated, info = self._pool.recv()
+        return observations, reward, terminated, truncated, _own(info)
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool = None

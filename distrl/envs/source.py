@@ -4,8 +4,9 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,19 @@ from distrl.envs.simulators import OneOfVector, VectorEnv, find_simulator, requi
 
 _OPENSPIEL = "openspiel:"
 _TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the environment
+_INDEX = "env_index"
+
+_spare_index = ContextVar("spare_index", default=-1)
+
+
+@contextmanager
+def spare_index(index: int) -> Iterator[None]:
+    """Meanwhile, this is the `env_index` of the copies that are not trained on, as for an evaluation."""
+    token = _spare_index.set(index)
+    try:
+        yield
+    finally:
+        _spare_index.reset(token)
 
 
 class EnvSource:
@@ -50,14 +64,15 @@ class EnvSource:
         if not (self._simulator or self._callable):
             _require_time_limit(self._arguments.get(_TIME_LIMIT))
 
-    def single(self) -> Any:
-        """A `gymnasium.Env`, or a PettingZoo parallel environment."""
+    def single(self, index: int | None = None) -> Any:
+        """A `gymnasium.Env`, or a PettingZoo parallel environment. One that is trained on has an `index`."""
         if self._simulator:
             return OneOfVector(self.vector(1))
         make = self._callable or functools.partial(gym.make, self._id, disable_env_checker=True)
         with blame_environment(self.name):
             try:
-                env = make(**copy.deepcopy(self._arguments))  # a constructor may change what it is given
+                # A constructor may change what it is given.
+                env = make(**self._index_argument(index), **copy.deepcopy(self._arguments))
             except gym.error.DependencyNotInstalled as error:
                 raise InputError(f"env '{self.name}' needs a package that is missing: {error}") from None
             except TypeError:
@@ -67,11 +82,16 @@ class EnvSource:
         self._require_new(env)
         return env
 
-    def vector(self, count: int) -> VectorEnv:
+    def vector(self, count: int, threads: int = 1) -> VectorEnv:
+        """`threads` are a simulator's, unless its arguments say otherwise."""
         with blame_environment(self.name):
             if self._simulator:
-                return self._simulator(count, self._arguments)
+                return self._simulator(count, {"num_threads": threads, **self._arguments})
             return gym.make_vec(self._id, count, "vector_entry_point", **copy.deepcopy(self._arguments))
+
+    @property
+    def is_simulator(self) -> bool:
+        return self._simulator is not None
 
     @property
     def has_vector_form(self) -> bool:
@@ -85,6 +105,14 @@ class EnvSource:
 
     def given(self, **arguments: Any) -> "EnvSource":
         return EnvSource(self.name, {**self._arguments, **arguments})
+
+    def _index_argument(self, index: int | None) -> dict[str, Any]:
+        """For a constructor that names it, unless it has been given one."""
+        creator, given = self._creator()
+        with suppress(ValueError):  # a function in C may have no signature
+            if creator and _INDEX not in given and _INDEX in inspect.signature(creator).parameters:
+                return {_INDEX: _spare_index.get() if index is None else index}
+        return {}
 
     def _with_numbers_unquoted(self) -> Mapping[str, Any]:
         arguments = dict(self._arguments)
@@ -137,18 +165,24 @@ class EnvSource:
     def _require_fitting_arguments(self) -> None:
         creator, arguments = self._creator()
         if creator is not None:
+            arguments |= self._index_argument(None)
             require_fitting_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
 
     def _creator(self) -> tuple[Any, dict[str, Any]]:
         """What is called in the end, and its arguments."""
         creator: Any = self._callable
         arguments = dict(self._arguments)
-        if creator is None and (spec := gym.registry.get(self._id)):
+        if creator is None and (spec := self._spec()):
             entry = spec.entry_point
             creator = gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
             arguments = {**spec.kwargs, **arguments}
             arguments.pop(_TIME_LIMIT, None)
         return creator, arguments
+
+    def _spec(self) -> gym.envs.registration.EnvSpec | None:
+        """An id without a version stands for the latest."""
+        versions = (spec for spec in gym.registry.values() if spec.id == f"{self._id}-v{spec.version}")
+        return gym.registry.get(self._id) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
 def _require_time_limit(steps: object) -> None:

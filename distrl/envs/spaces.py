@@ -1,6 +1,6 @@
 """Gymnasium's spaces in our own terms."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -53,19 +53,6 @@ def describe_env(env: Any) -> Spaces:
                 "pad_action_space_v0 do."
             )
     return first.model_copy(update={"agents": names})
-
-
-def unbatched(actions: Any) -> Iterable[Any]:
-    """Each environment's action as its space holds it: an int for Discrete, an array for a Box."""
-    if isinstance(actions, dict):
-        return (dict(zip(actions, one, strict=True)) for one in unbatched(tuple(actions.values())))
-    if isinstance(actions, tuple):
-        return zip(*map(unbatched, actions), strict=True)
-    if actions.ndim > 1:
-        rows: Iterable[Any] = actions
-        return rows
-    plain: list[int] = actions.tolist()
-    return plain if actions.dtype.kind == "i" else map(np.asarray, actions)
 
 
 def _parts(space: gym.Space[Any], path: tuple[str | int, ...]) -> Iterator[ObservationPart]:

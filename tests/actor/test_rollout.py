@@ -1,7 +1,9 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
-from builders import model_and_collector
+from builders import model_and_collector, rollout_of
 
 from distrl.core.errors import InputError, RunError
 
@@ -38,7 +40,7 @@ def test_fragments_hold_every_real_step_and_no_other(name, length):
                 assert fragment["obs"][t + 1, env, 0] == step + 1
         assert next(episodes, None) is None
     assert ended > 50
-    assert rollout.envs.info.drain() == {"step": (sum(rewards), len(rewards))}
+    assert rollout.info.drain() == {"step": (sum(rewards), len(rewards))}
 
 
 def test_cartpoles_vector_form_counts_only_steps_that_pay():
@@ -64,6 +66,41 @@ def test_a_wrong_step_is_named_without_a_traceback(fault, message):
     with pytest.raises(RunError, match=message) as failure:
         rollout.collect()
     assert "Traceback" not in str(failure.value)
+
+
+REMEMBERING = (
+    *("env=toy_envs:Counter", "ppo.rollout_length=8", "network.memory=4", "record=true"),
+    "network.encoder=toy_networks:Listener",
+    "views={obs: '-2:0', before: {column: action, shift: -1}, next: {column: obs, shift: '1:2'}}",
+)
+MOVING = ("env=Pendulum-v1", "env_args.max_episode_steps=5", "ppo.rollout_length=8", "record=true")
+CARRYING = ("connectors=[carrying:Summed]", "action_connectors=[carrying:Smoothed]")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "halved"),
+    [
+        (REMEMBERING, {"env_workers": 2}),
+        ((*MOVING, *CARRYING), {"env_workers": 2}),
+        (("ppo-atari", "envs_per_actor=2", "ppo.rollout_length=6", "precision=float32"), {}),
+        (("ppo-atari-envpool", "envs_per_actor=2", "ppo.rollout_length=6", "precision=float32"), {}),
+    ],
+    ids=["views and memory", "connectors with state", "atari", "envpool"],
+)
+def test_two_halves_make_the_fragments_and_recordings_of_one_batch(arguments, halved):
+    def played(parts, *keys):
+        rollout = rollout_of("actors=1", "envs_per_actor=5", *arguments, *keys, cores=parts**2, greedy=True)
+        with closing(rollout):
+            assert len(rollout._parts) == parts
+            fragments = [rollout.collect().arrays for _ in range(3)]
+            return fragments + (rollout.recorder.chunks() if rollout.recorder else [])
+
+    whole, halves = played(1), played(2, *(f"{key}={value}" for key, value in halved.items()))
+    assert len(whole) == 3 + ("record=true" in arguments)
+    for ours, theirs in zip(halves, whole, strict=True):
+        assert ours.keys() == theirs.keys()
+        for name in theirs:
+            np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4, err_msg=name, strict=True)
 
 
 IMAGES = ("env=lessons:Stripes", "envs_per_actor=4", "ppo.rollout_length=4")

@@ -38,7 +38,7 @@ def trained(*keys, updates=2):
         rollout.load(model.parameters)
     _, rollout = model_and_collector(*keys, "record=true", mode="eager")
     rollout._acting.load(model.parameters.weights.named())
-    rollout._parts.load_statistics(model.parameters.statistics)
+    rollout._agent.load_statistics(model.parameters.statistics)
     return model.policy_snapshot(), rollout
 
 

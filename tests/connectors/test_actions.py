@@ -4,7 +4,8 @@ from gymnasium import spaces
 from random_envs import random_space
 
 from distrl.connectors.defaults import action_pipeline
-from distrl.envs.spaces import describe, unbatched
+from distrl.envs.results import unbatched
+from distrl.envs.spaces import describe
 
 
 def to_env(space, actions, unsquash=True):

@@ -134,7 +134,7 @@ def test_the_learner_and_a_loaded_policy_agree_with_the_actor_when_all_options_c
 
     _, rollout = model_and_collector(*keys)
     rollout._acting.load(model.parameters.weights.named())
-    rollout._parts.load_statistics(model.parameters.statistics)
+    rollout._agent.load_statistics(model.parameters.statistics)
     rollout._acting.explore = rollout._acting.exploit
     rollout.collect(), rollout.collect()
     policy, space = Policy(model.policy_snapshot(), False, None), Wanderer(seed).action_space

@@ -86,5 +86,5 @@ gym.register(
 def test_a_mask_that_reset_does_not_give_is_pointed_out(env, batch, caplog):
     _, rollout = model_and_collector(f"env={env}", "envs_per_actor=2", "ppo.rollout_length=8")
     rollout.collect()
-    assert type(rollout.envs).__name__ == f"{batch}Batch"
+    assert type(rollout._parts[0].envs).__name__ == f"{batch}Batch"
     assert caplog.text.count("reset() gives none") == 1

@@ -123,12 +123,16 @@ def test_every_environment_has_its_own_seed_across_actors_and_restarts(commands)
     keys = ("train", "env=toy_envs:SeedLog", "actors=2", "envs_per_actor=3", "action_mask=none", *ENDLESS)
     log = Path("seeds.txt")
     log.touch()
+
+    def seeds():
+        return [seed for seed in log.read_text().split("\n")[:-1] if seed != "0"]  # 0 is a timed copy's
+
     for start in (1, 2, 3):
         launcher = commands.start(*keys)
-        wait_until(lambda start=start: log.read_text().count("\n") == 6 * start)
+        wait_until(lambda start=start: len(seeds()) == 6 * start)
         launcher.kill()
         launcher.wait()
-    assert len(set(map(int, log.read_text().split()))) == 18
+    assert len(set(seeds())) == 18
 
 
 def test_an_exception_in_the_environment_is_shown_once_with_its_actor(commands):

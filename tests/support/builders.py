@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 
+from distrl.actor.batches import Host
 from distrl.actor.rollout import Rollout
 from distrl.agent.policy import load_checkpoint
 from distrl.agent.resolution import Request
@@ -31,6 +32,17 @@ def model_and_collector(*arguments, mode="traced", device="cpu"):
     rollout = Rollout(config, spaces, 7, Stopwatch(*ACTOR_PHASES))
     rollout.load(model.parameters)
     return model, rollout
+
+
+def rollout_of(*arguments, cores=1, greedy=False):
+    """With an untrained policy. A `greedy` one draws nothing, so the order of its calls does not matter."""
+    config, spaces = resolve(*arguments)
+    parameters = TrainState(config, spaces, Hardware("cpu", "eager"), None).parameters
+    rollout = Rollout(config, spaces, 7, Stopwatch(*ACTOR_PHASES), host=Host(cores))
+    rollout.load(parameters)
+    if greedy:
+        rollout._acting.explore = rollout._acting.exploit
+    return rollout
 
 
 def trained_here(config=None, **keys):

@@ -15,8 +15,8 @@ from distrl.core.search import JointActions, random_legal
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Array
 from distrl.envs.restoring.trial import require_restorable
+from distrl.envs.results import unbatched
 from distrl.envs.source import EnvSource
-from distrl.envs.spaces import unbatched
 
 
 def try_search(config: Config, spaces: Spaces) -> None:

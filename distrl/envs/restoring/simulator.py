@@ -14,8 +14,7 @@ from distrl.envs.masks import find_mask
 from distrl.envs.reader import Reader
 from distrl.envs.restoring.generators import common_generators, preserved, reseed
 from distrl.envs.restoring.snapshots import Memo, Snapshots, layers, own_generators
-from distrl.envs.results import StepError, transposed_steps
-from distrl.envs.spaces import unbatched
+from distrl.envs.results import StepError, transposed_steps, unbatched
 
 # Randomness shows when a step is simulated twice: in all of the first steps, then in some of the rounds.
 _FIRST_REPEATED_STEPS, _REPEAT_EVERY = 256, 64

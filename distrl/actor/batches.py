@@ -1,0 +1,181 @@
+"""How an actor steps its environments on this host: by itself, in workers, or on a simulator's threads."""
+
+import contextlib
+import logging
+import math
+import mmap
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distrl.agent.spec import AgentSpec
+from distrl.algorithms import ALGORITHMS
+from distrl.config.schema import Config
+from distrl.connectors.defaults import action_pipeline
+from distrl.core import pulse
+from distrl.core.cores import cores_for_each_actor
+from distrl.core.errors import RunError
+from distrl.core.memory import usable_memory
+from distrl.core.spaces import Spaces
+from distrl.envs.agents import AgentBatch
+from distrl.envs.batch import EnvBatch, LoopBatch, SimulatorBatch, VectorBatch
+from distrl.envs.draws import draws_undone
+from distrl.envs.reader import Reader
+from distrl.envs.source import EnvSource
+from distrl.envs.spaces import describe, describe_env
+from distrl.envs.workers import HAS_WORKERS, Workers, shares
+from distrl.exploration.sampling import Sampler
+
+log = logging.getLogger(__name__)
+
+_SLOW_STEP_SECONDS = 5e-4  # several times what handing a step to a worker costs
+_WORK_FOR_A_THREAD_SECONDS = 2e-4  # in each step, several times what waking it costs
+_WORK_FOR_HALVES_SECONDS = 2e-3  # in each step of the whole batch, well above one more call of the policy
+_MOST_DEFAULT_WORKERS = 128
+_LEAST_WORKER_BYTES = 8 << 20
+_WORKERS_SHARE_OF_MEMORY = 0.25
+_TIMED_STEPS, _TIMED_SECONDS = 9, 0.25
+
+
+class Host(NamedTuple):
+    """What one actor may use."""
+
+    cores: int
+    memory: float = math.inf  # in bytes, for its workers
+
+    @staticmethod
+    def shared(actors: int, beside_learner: bool) -> "Host":
+        memory = (usable_memory() or math.inf) * _WORKERS_SHARE_OF_MEMORY / actors
+        return Host(cores_for_each_actor(actors, beside_learner), memory)
+
+
+ONE_CORE = Host(1)
+
+
+class StepTime(NamedTuple):
+    seconds: float
+    busy_seconds: float  # of those, on a core
+
+
+def open_batches(
+    config: Config, spaces: Spaces, seat: int, host: Host, resources: ExitStack
+) -> list[tuple[EnvBatch, range]]:
+    """One batch or two halves, each with its share of the actor's environments. `resources` closes them."""
+    reader, count = AgentSpec(config, spaces, 1).reader, config.envs_per_actor
+    if config.vectorize and not spaces.agents:
+        return list(_vector_batches(config, spaces, reader, host, resources))
+    indices = range(seat * count, (seat + 1) * count)
+    if not (workers := _worker_count(config, spaces, reader.without_warnings(), indices[:1], host)):
+        return [(resources.enter_context(_singles(config, spaces, reader, indices)), range(count))]
+    log.info("%d workers step the environments.", workers)
+    pool = Workers(config.env, config.env_args, indices, workers, reader, spaces.action, config.stall_seconds)
+    resources.callback(pool.close)
+    return pool.batches(min(_most_parts(config), workers))
+
+
+def default_workers(step: StepTime, envs: int, host: Host, worker_bytes: int) -> int:
+    if step.seconds < _SLOW_STEP_SECONDS:
+        return 0
+    if step.busy_seconds < step.seconds / 4:  # they wait, and can all wait at once
+        wanted = envs
+    elif (at_once := int(host.cores * step.seconds / step.busy_seconds)) > 1:
+        wanted = 2 * at_once  # each half can use all the cores while the policy serves the other
+    else:
+        return 0
+    room = host.memory / max(worker_bytes, _LEAST_WORKER_BYTES)
+    most = int(min(wanted, envs, _MOST_DEFAULT_WORKERS, room))
+    # A step lasts as long as the largest share, so more workers with the same largest share gain nothing.
+    return math.ceil(envs / math.ceil(envs / most)) if most > 1 else 0
+
+
+def _most_parts(config: Config) -> int:
+    """Halves round and draw differently, and a user's algorithm may count on getting the whole batch."""
+    return 1 if config.deterministic or ":" in config.algorithm else 2
+
+
+def _worker_count(config: Config, spaces: Spaces, reader: Reader, first: range, host: Host) -> int:
+    """Makes one more environment, to check its spaces and to time it, and closes it again."""
+    if config.env_workers is not None:
+        if config.env_workers:
+            with draws_undone(), _singles(config, spaces, reader, first):
+                pass
+        return min(config.env_workers, config.envs_per_actor)
+    is_bound_here = config.deterministic or ALGORITHMS[config.algorithm].searches
+    if is_bound_here or config.envs_per_actor == 1 or not HAS_WORKERS:
+        return 0
+    before = _resident_bytes()
+    with draws_undone(), _singles(config, spaces, reader, first) as envs:
+        step = _timed_step(envs, spaces, spaces.slots_per_env)
+        return default_workers(step, config.envs_per_actor, host, _resident_bytes() - before)
+
+
+@contextlib.contextmanager
+def _singles(config: Config, spaces: Spaces, reader: Reader, indices: range) -> Iterator[EnvBatch]:
+    source = EnvSource(config.env, config.env_args)
+    envs = AgentBatch(source, indices, reader) if spaces.agents else LoopBatch(source, indices, reader)
+    with closing(envs):
+        _require_same(config, spaces, describe_env(envs.singles[0]))
+        yield envs
+
+
+def _vector_batches(
+    config: Config, spaces: Spaces, reader: Reader, host: Host, resources: ExitStack
+) -> Iterator[tuple[EnvBatch, range]]:
+    source, count = EnvSource(config.env, config.env_args), config.envs_per_actor
+    threads = parts = 1
+    if source.is_simulator and host.cores > 1 and count > 1:
+        seconds = _simulator_seconds(source, spaces, reader, count)
+        parts = _most_parts(config) if seconds >= _WORK_FOR_HALVES_SECONDS else 1
+        # The halves take turns, so each gets all the cores but that of the policy.
+        threads = max(int(min(host.cores - (parts > 1), seconds / parts / _WORK_FOR_A_THREAD_SECONDS)), 1)
+    for share in shares(count, parts):
+        envs = source.vector(len(share), min(threads, len(share)))
+        batch = (SimulatorBatch if source.is_simulator else VectorBatch)(envs, len(share), reader)
+        resources.callback(batch.close)
+        _require_same(config, spaces, describe(envs.single_observation_space, envs.single_action_space))
+        yield batch, share
+
+
+def _simulator_seconds(source: EnvSource, spaces: Spaces, reader: Reader, count: int) -> float:
+    """Of a step of the whole batch on one thread."""
+    if any(part.is_bytes for part in spaces.observation):  # drawing is slow, and so is starting an emulator
+        return math.inf
+    with closing(SimulatorBatch(source.vector(count), count, reader)) as envs:
+        return _timed_step(envs, spaces, count).seconds
+
+
+def _timed_step(envs: EnvBatch, spaces: Spaces, slots: int) -> StepTime:
+    """The median of a few with random legal actions. If these fail, the policy's own may still do."""
+    layout, rng = spaces.layout, np.random.default_rng(0)
+    times: list[tuple[float, float]] = []
+    sample, connectors = Sampler(layout), action_pipeline([], spaces.action, slots, seed=0, unsquash=True)
+    sample.set_spread(np.full(layout.continuous, -1.0))
+    try:
+        step: Any = envs.reset(0)
+        while len(times) < 3 or (len(times) < _TIMED_STEPS and sum(one[0] for one in times) < _TIMED_SECONDS):
+            actions = connectors.action(sample(np.zeros((slots, layout.size)), step.mask, rng)[0])
+            started, busy = time.perf_counter(), time.process_time()
+            envs.send(actions)
+            step = envs.receive()
+            times.append((time.perf_counter() - started, time.process_time() - busy))
+            pulse.beat()
+    except (Exception, SystemExit):
+        return StepTime(0.0, 0.0)
+    return StepTime(*map(median, zip(*times, strict=True)))
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def _require_same(config: Config, spaces: Spaces, found: Spaces) -> None:
+    if not spaces.fit(found):
+        raise RunError(
+            f"The environment '{config.env}' has other spaces here ({found}) than at the learner ({spaces}). "
+            "Install the same version of it on both."
+        )

@@ -1,0 +1,165 @@
+"""`python -m distrl.envs.worker JOB SOCKET...`: forks a worker for each socket, and waits for them all.
+
+The workers share this process's pages, and it imports little more than NumPy and Gymnasium. The user's code
+is imported after the fork, so that no worker gets another's connections, threads or random numbers.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import json
+import mmap
+import os
+import pickle
+import random
+import signal
+import socket
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distrl.core.errors import DistrlError, InputError
+from distrl.core.faults import blame_environment
+from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
+from distrl.envs.agents import AgentBatch
+from distrl.envs.batch import EnvBatch, LoopBatch, Start
+from distrl.envs.info import InfoTally
+from distrl.envs.reader import Reader
+from distrl.envs.recipe import Recipe, using
+from distrl.envs.source import EnvSource
+
+# An actor sends one of these bytes; a seed of 8 bytes follows RESET. A worker answers with DONE, or with a
+# report, which is a JSON object on one line.
+RESET, STEP, INFO, DONE = b"r", b"s", b"i", b"."
+SHOW_STACK = signal.SIGINT if sys.platform == "win32" else signal.SIGUSR1
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Job:
+    """The actor's own objects for its own child, in a file that only the two have. No answer is pickled."""
+
+    env: str
+    env_args: Mapping[str, Any]
+    recipe: bytes | None
+    reader: Reader
+    first_index: int
+    shares: list[range]  # of the actor's environments, for each worker
+    memory: int  # the descriptor of the shared arrays
+    columns: Mapping[str, ArraySpec]  # their rows, one for each slot
+    actions: Any  # the names of the action's columns, nested like its space
+
+    def slots(self, envs: range) -> slice:
+        each = len(self.reader.agents) or 1
+        return slice(envs.start * each, envs.stop * each)
+
+    def map_arrays(self) -> Arrays:
+        """[slot, ...] over all workers. The first call gives the memory its size."""
+        rows, offsets, size = self.slots(self.shares[-1]).stop, {}, 0
+        for name, spec in self.columns.items():
+            offsets[name] = size
+            size += (rows * spec.nbytes // _ALIGNMENT + 1) * _ALIGNMENT
+        os.ftruncate(self.memory, size)
+        memory = mmap.mmap(self.memory, size)
+        return {
+            name: np.ndarray((rows, *shape), dtype, memory, offsets[name])
+            for name, (shape, dtype) in self.columns.items()
+        }
+
+
+def _work(job: Job, share: range, shared: Arrays, actor: socket.socket) -> None:
+    """Until the actor closes its side."""
+    batch_type = AgentBatch if job.reader.agents else LoopBatch
+    indices = range(job.first_index + share.start, job.first_index + share.stop)
+    reader = job.reader.without_warnings() if share.start else job.reader
+    envs: EnvBatch | None = None
+    with contextlib.ExitStack() as resources:
+        while command := actor.recv(1):
+            if command == RESET:
+                seed = int.from_bytes(actor.recv(8, socket.MSG_WAITALL))
+                random.seed(seed)  # for environments that draw from the global generators
+                np.random.seed(seed)
+                if envs is None:
+                    envs = batch_type(EnvSource(job.env, job.env_args), indices, reader)
+                    resources.callback(envs.close)
+                _write_start(shared, envs.reset(seed))
+                actor.send(DONE)
+            elif envs and command == STEP:
+                _step(envs, job.actions, shared)
+                actor.send(DONE)
+            elif envs and command == INFO:
+                envs.drain_info(info := InfoTally())
+                _report(actor, info=info.drain(), overflowed=info.overflowed)
+
+
+def _step(envs: EnvBatch, actions: Any, shared: Arrays) -> None:
+    envs.send(_copied(actions, shared))
+    step = envs.receive()
+    for name, values in (step.obs | step.outcome()).items():
+        shared[name][...] = values
+    if step.mask is not None:
+        shared[MASK][...] = step.mask
+    if step.final_obs is not None:
+        for name, last in step.final_obs.items():
+            shared[f"final_{name}"][step.terminated | step.truncated] = last
+
+
+def _write_start(shared: Arrays, start: Start) -> None:
+    for name, values in (start.obs | ({} if start.mask is None else {MASK: start.mask})).items():
+        shared[name][...] = values
+
+
+def _copied(names: Any, shared: Arrays) -> Array | dict[Any, Any] | tuple[Any, ...]:
+    """An environment may keep its action."""
+    if isinstance(names, str):
+        return shared[names].copy()
+    if isinstance(names, dict):
+        return {key: _copied(one, shared) for key, one in names.items()}
+    return tuple(_copied(one, shared) for one in names)
+
+
+def _report(actor: socket.socket, **fields: Any) -> None:
+    with contextlib.suppress(OSError):  # the actor may have left
+        actor.sendall(json.dumps(fields).encode() + b"\n")
+
+
+def _be_worker(job: Job, share: range, shared: Arrays, actor: socket.socket) -> None:
+    if sys.platform != "win32":
+        faulthandler.register(SHOW_STACK)
+    _report(actor, pid=os.getpid())
+    recipe = None if job.recipe is None else Recipe.received(job.env, job.recipe)
+    try:
+        with using(recipe), blame_environment(job.env):
+            _work(job, share, take(shared, job.slots(share)), actor)
+    except DistrlError as error:
+        _report(actor, error=str(error), is_input=isinstance(error, InputError))
+
+
+def main(job_file: int, *descriptors: int) -> None:
+    with open(job_file, "rb") as file:
+        job: Job = pickle.load(file)
+    shared, sockets = job.map_arrays(), [socket.socket(fileno=one) for one in descriptors]
+    os.close(job.memory)
+    np.random.default_rng()  # NumPy imports this part on first use
+    gc.freeze()  # a collection would write to every object, and so copy the shared pages
+    workers = {}
+    for share, actor in zip(job.shares, sockets, strict=True):
+        actor.set_inheritable(False)
+        if not (pid := os.fork()):
+            for other in sockets:
+                if other is not actor:
+                    other.close()
+            _be_worker(job, share, shared, actor)
+            return
+        workers[pid] = actor
+    while workers:
+        pid, status = os.wait()
+        _report(workers.pop(pid), status=os.waitstatus_to_exitcode(status))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

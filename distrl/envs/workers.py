@@ -1,0 +1,247 @@
+"""An actor's side of the processes that step its environments. Their side is `worker`.
+
+Arrays lie in memory that has no name, so the kernel frees it with its last user. A socket to each worker
+says whose turn it is.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from distrl.core import pulse
+from distrl.core.errors import InputError, RunError
+from distrl.core.processes import Child, allow_open_files
+from distrl.core.spaces import Actions, DiscreteActions, NestedActions
+from distrl.core.specs import MASK, Arrays, ArraySpec, take
+from distrl.envs.batch import EnvBatch, Start, Step
+from distrl.envs.info import InfoTally
+from distrl.envs.reader import Reader
+from distrl.envs.recipe import find_recipe
+from distrl.envs.results import StepError
+from distrl.envs.worker import DONE, INFO, RESET, SHOW_STACK, STEP, Job
+
+HAS_WORKERS = sys.platform == "linux"  # elsewhere a fork is unsafe, or there is none
+
+_CLOSING_SECONDS, _CLOSING_SECONDS_AFTER_FAILURE = 10.0, 1.0
+
+
+def shares(count: int, parts: int) -> list[range]:
+    """Consecutive, and as even as can be."""
+    return [range(*ends) for ends in itertools.pairwise(count * part // parts for part in range(parts + 1))]
+
+
+class Workers:
+    """`count` processes, which share the environments `indices`."""
+
+    def __init__(
+        self,
+        env: str,
+        env_args: Mapping[str, Any],
+        indices: range,
+        count: int,
+        reader: Reader,
+        actions: Actions,
+        stall_seconds: float,
+    ) -> None:
+        if sys.platform != "linux":
+            raise InputError("env_workers needs Linux. Set env_workers=0, and raise actors.")
+        allow_open_files()
+        columns, recipe = _step_columns(reader), find_recipe(env)
+        action_names = _add_action_columns(actions, "action", columns)
+        own_ends, their_ends = zip(*(socket.socketpair() for _ in range(count)), strict=True)
+        with contextlib.ExitStack() as handed_over:
+            memory, job_file = (
+                handed_over.enter_context(open(os.memfd_create("distrl-env-workers"), "w+b"))
+                for _ in range(2)
+            )
+            self._job = job = Job(
+                *(env, env_args, recipe.pickled if recipe else None, reader, indices.start),
+                *(shares(len(indices), count), memory.fileno(), columns, action_names),
+            )
+            self._shared = job.map_arrays()
+            pickle.dump(job, job_file)
+            job_file.seek(0)
+            descriptors = [
+                job_file.fileno(),
+                *(handed_over.enter_context(end).fileno() for end in their_ends),
+            ]
+            self._child = Child(
+                "distrl.envs.worker", list(map(str, descriptors)), pipes=[job.memory, *descriptors]
+            )
+        self._workers = [
+            _Worker(end, share, indices, stall_seconds)
+            for end, share in zip(own_ends, job.shares, strict=True)
+        ]
+
+    def batches(self, count: int) -> list[tuple[EnvBatch, range]]:
+        """The workers in `count` groups that step on their own, each with its share of the environments."""
+        batches: list[tuple[EnvBatch, range]] = []
+        for group in shares(len(self._workers), count):
+            workers = self._workers[group.start : group.stop]
+            envs = range(workers[0].share.start, workers[-1].share.stop)
+            batches.append((WorkerBatch(workers, take(self._shared, self._job.slots(envs)), self._job), envs))
+        return batches
+
+    def close(self) -> None:
+        """Each worker closes its environments, and an error in that is raised here."""
+        has_failed = any(worker.has_failed for worker in self._workers)
+        with contextlib.ExitStack() as sockets:
+            try:
+                for worker in self._workers:
+                    sockets.enter_context(worker.socket).shutdown(socket.SHUT_WR)
+            finally:
+                self._child.stop(_CLOSING_SECONDS_AFTER_FAILURE if has_failed else _CLOSING_SECONDS)
+            for worker in () if has_failed else self._workers:
+                worker.raise_last_error()
+
+
+class WorkerBatch(EnvBatch):
+    def __init__(self, workers: Sequence["_Worker"], shared: Arrays, job: Job) -> None:
+        self._workers, self._shared = workers, shared
+        self._reader, self._action_names = job.reader, job.actions
+
+    def reset(self, first_seed: int) -> Start:
+        for worker in self._workers:
+            worker.send(RESET + (first_seed + worker.share.start - self._workers[0].share.start).to_bytes(8))
+        for worker in self._workers:
+            worker.answer()
+        return self._look()
+
+    def send(self, actions: Any) -> None:
+        for name, values in _paired(self._action_names, actions):
+            self._shared[name][...] = values
+        for worker in self._workers:
+            worker.send(STEP)
+
+    def receive(self) -> Step:
+        # The last to start is likely the last to end, and then this process sleeps only once.
+        for worker in reversed(self._workers):
+            worker.answer()
+        shared, read = self._shared, self._reader
+        reward, terminated, truncated, valid = (
+            shared[name].copy() for name in ("reward", "terminated", "truncated", "valid")
+        )
+        (ended,) = (terminated | truncated).nonzero()
+        final_obs = {name: shared[f"final_{name}"][ended] for name in read.columns} if len(ended) else None
+        signals = {name: shared[name].copy() for name in read.signal_keys}
+        return Step(*self._look(), reward, terminated, truncated, valid, final_obs, signals)
+
+    def drain_info(self, into: InfoTally) -> None:
+        for worker in self._workers:
+            worker.send(INFO)
+        for worker in self._workers:
+            report = worker.answer()
+            into.merge(report["info"], report["overflowed"])
+
+    def close(self) -> None:
+        """`Workers.close` ends the workers of all batches."""
+
+    def _look(self) -> Start:
+        obs = {name: self._shared[name].copy() for name in self._reader.columns}
+        return Start(obs, self._shared[MASK].copy() if self._reader.masks else None)
+
+
+class _Worker:
+    def __init__(self, end: socket.socket, share: range, indices: range, stall_seconds: float) -> None:
+        self.socket, self.share, self.has_failed = end, share, False
+        self._name = f"the worker with the env_index {indices[share.start]}"
+        self._stall_seconds, self._pid, self._unread = stall_seconds, 0, b""
+        # The kernel's timeout costs nothing, where Python's polls before each call.
+        limit = struct.pack("ll", *divmod(int(stall_seconds * 1e6), 10**6))
+        end.setblocking(True)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+
+    def send(self, command: bytes) -> None:
+        try:  # noqa: SIM105 (quicker than `suppress`)
+            self.socket.send(command)
+        except ConnectionError:
+            pass  # `answer` says why it has gone
+
+    def answer(self) -> dict[str, Any]:
+        """Waits until the command is done. Raises what went wrong in the worker."""
+        pulse.rest()  # the socket's timeout stands in for the watchdog, and can say where a worker hangs
+        try:
+            while True:
+                if self._unread.startswith(DONE):
+                    self._unread = self._unread[1:]
+                    return {}
+                if b"\n" not in self._unread:
+                    self._unread += self._read()
+                    continue
+                line, _, self._unread = self._unread.partition(b"\n")
+                if "pid" not in (report := json.loads(line)):
+                    return self._checked(report)
+                self._pid = report["pid"]
+        except BaseException:
+            self.has_failed = True
+            raise
+        finally:
+            pulse.beat()
+
+    def raise_last_error(self) -> None:
+        with contextlib.suppress(OSError):
+            self._unread += self.socket.recv(1 << 20, socket.MSG_DONTWAIT)
+        for line in self._unread.split(b"\n")[:-1]:
+            if "error" in (report := json.loads(line.lstrip(DONE))):
+                self._checked(report)
+
+    def _read(self) -> bytes:
+        try:
+            if received := self.socket.recv(4096):
+                return received
+        except BlockingIOError:
+            if self._pid:
+                os.kill(self._pid, SHOW_STACK)
+            raise StepError(
+                f"{self._name} has been in one step for {self._stall_seconds:g} s, and has printed where. If "
+                "the environment needs that long, raise stall_seconds"
+            ) from None
+        except ConnectionError:
+            pass
+        raise StepError(f"{self._name} has ended")
+
+    def _checked(self, report: dict[str, Any]) -> dict[str, Any]:
+        if "error" in report:
+            raise (InputError if report["is_input"] else RunError)(report["error"])
+        if (status := report.get("status")) is None:
+            return report
+        how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else ""
+        raise StepError(f"{self._name} {how or f'ended with status {status}'}")
+
+
+def _step_columns(reader: Reader) -> dict[str, ArraySpec]:
+    observations = {name: column.spec for name, column in reader.columns.items()}
+    return {
+        **observations,
+        **{f"final_{name}": spec for name, spec in observations.items()},
+        **dict.fromkeys(("reward", *reader.signal_keys), ArraySpec((), "float64")),
+        **dict.fromkeys(("terminated", "truncated", "valid"), ArraySpec((), "bool")),
+        **({MASK: ArraySpec((reader.masks.size,), "bool")} if reader.masks else {}),
+    }
+
+
+def _add_action_columns(space: Actions, name: str, columns: dict[str, ArraySpec]) -> Any:
+    """One for each leaf. Returns their names, nested like the space."""
+    if isinstance(space, NestedActions):
+        parts = (_add_action_columns(one, f"{name}/{at}", columns) for at, one in enumerate(space.parts))
+        return tuple(parts) if space.keys is None else dict(zip(space.keys, parts, strict=True))
+    columns[name] = (
+        ArraySpec((), "int64") if isinstance(space, DiscreteActions) else ArraySpec(space.shape, space.dtype)
+    )
+    return name
+
+
+def _paired(names: Any, actions: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(names, str):
+        yield names, actions
+    else:
+        for key in names if isinstance(names, dict) else range(len(names)):
+            yield from _paired(names[key], actions[key])
