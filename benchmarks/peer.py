@@ -1,4 +1,4 @@
-"""`python -m benchmarks.peer sb3|sbx WORK THREADS DEVICE SEED`, in the peers' environment. Prints JSON."""
+"""`python -m benchmarks.peer sb3|sbx WORK THREADS SEED`, in the peers' environment. Prints JSON."""
 
 import json
 import os
@@ -13,8 +13,9 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
+from benchmarks.waiting import WaitingCartPole
 from benchmarks.works import RATE_WORKS, SOLVED_RETURN, RateWork, ReplayWork
 
 _TUNED_STEPS = 100_000
@@ -31,7 +32,10 @@ def task(work: RateWork, seed: int) -> dict[str, Any]:
 
         games = make_atari_env(f"{work.env}NoFrameskip-v4", work.envs, seed=seed)
         return {"policy": "CnnPolicy", "env": VecFrameStack(games, 4), **_TUNED_FOR_ATARI}
-    envs = make_vec_env(work.env, work.envs, seed=seed)
+    if work.waits:
+        envs = make_vec_env(WaitingCartPole, work.envs, seed=seed, vec_env_cls=SubprocVecEnv)
+    else:
+        envs = make_vec_env(work.env, work.envs, seed=seed)
     return {
         "policy": "MlpPolicy",
         "env": VecNormalize(envs) if work.normalize else envs,
@@ -110,14 +114,14 @@ def solve(ppo: Any, seed: int) -> dict[str, float]:
     return {"mean_return": mean_return(model)}
 
 
-def main(library: str, work: str, threads: str, device: str, seed: str) -> None:
+def main(library: str, work: str, threads: str, seed: str) -> None:
     torch.set_num_threads(int(threads))
-    os.environ["JAX_PLATFORMS"] = device  # a JAX that lacks it then fails, instead of taking the CPU
+    os.environ["JAX_PLATFORMS"] = "cpu"
     if library == "sb3":
         from stable_baselines3 import DDPG, PPO
     else:
         from sbx import DDPG, PPO
-    ddpg, ppo = (partial(algorithm, device=device) for algorithm in (DDPG, PPO))
+    ddpg, ppo = (partial(algorithm, device="cpu") for algorithm in (DDPG, PPO))
     match RATE_WORKS.get(work):
         case ReplayWork() as chosen:
             report = ddpg_rate(ddpg, chosen, int(seed))

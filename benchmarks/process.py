@@ -12,6 +12,7 @@ import psutil
 
 DISTRL = (sys.executable, "-m", "distrl")
 _SAMPLE_SECONDS = 0.5  # reading PSS walks a process's page tables, so it is not done often
+_MOST_SAMPLING_SHARE = 0.02  # of a core, which matters when there are many processes
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,13 @@ def run(
     """Sends SIGTERM once `enough` is true."""
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         started, mib, stopped = time.perf_counter(), [], False
+        sample_at = started
         with subprocess.Popen(command, stdout=stdout, stderr=stderr, env=env) as process:
             while process.poll() is None:
-                mib.append(_proportional_memory(process.pid) / 2**20)
+                if time.perf_counter() >= sample_at:
+                    busy = time.process_time()
+                    mib.append(_proportional_memory(process.pid) / 2**20)
+                    sample_at = time.perf_counter() + (time.process_time() - busy) / _MOST_SAMPLING_SHARE
                 if not stopped and enough():
                     stopped = True
                     process.terminate()
@@ -50,7 +55,13 @@ def run(
 def _proportional_memory(pid: int) -> int:
     try:
         root = psutil.Process(pid)
-        memories = [process.memory_full_info() for process in (root, *root.children(recursive=True))]
+        return sum(map(_own_share, (root, *root.children(recursive=True))))
     except psutil.Error:
         return 0
-    return sum(getattr(memory, "pss", memory.uss) for memory in memories)
+
+
+def _own_share(process: psutil.Process) -> int:
+    with contextlib.suppress(psutil.Error):  # a compiler's processes come and go
+        memory = process.memory_full_info()
+        return getattr(memory, "pss", memory.uss)
+    return 0

@@ -13,9 +13,10 @@ class RateWork:
     epochs: int
     minibatch_size: int
     normalize: bool
-    actors: int  # distrl's alone
+    actors: int | None  # distrl's alone; None leaves them to its default
     simulator_bound: bool = False  # if so, the bare environment is measured too
     is_atari: bool = False  # if so, `env` is a game, and the network is one shared nature_cnn
+    waits: bool = False  # if so, `env` is `WaitingCartPole`, and SB3 gives each a process
     warm_up_seconds: float = 3.0
     measured_seconds: float = 10.0
 
@@ -50,6 +51,9 @@ RATE_WORKS: dict[str, RateWork | ReplayWork] = {
         is_atari=True,
         warm_up_seconds=5,
         measured_seconds=30,
+    ),
+    "W8": RateWork(
+        "benchmarks.waiting:WaitingCartPole", 64, 128, 4, 2048, normalize=False, actors=None, waits=True
     ),
 }
 
