@@ -168,6 +168,7 @@ class Config(Settings):
     actor_device: str = "cpu"
     """The same for [the actors' network](networks.md#acting-on-a-gpu). `auto` takes a GPU only for an
     encoder, or for a large network and batch.
+    Default varies: `auto` for [images from a vector form](sizing.md#one-machine).
     """
     learner_threads: Annotated[Count, Field(le=256)] | None = None
     """Threads of the learner's torch.
