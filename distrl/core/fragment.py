@@ -140,15 +140,20 @@ def _is_finite(array: Array) -> bool:
     return (array.itemsize == 4 and math.isfinite(np.vdot(array, array))) or bool(np.isfinite(array).all())
 
 
-def merge(fragments: Sequence[Fragment]) -> Fragment:
-    """Fragments of one length side by side, as one with more environments and the oldest version."""
+def merge(fragments: Sequence[Fragment], empty: Callable[..., Array] = np.empty) -> Fragment:
+    """Fragments of one length side by side, as one with more environments and the oldest version.
+
+    `empty(shape, dtype)` makes the arrays that go by step.
+    """
     if len(fragments) == 1:
         return fragments[0]
     end_times = np.concatenate([np.nonzero(fragment.done)[0] for fragment in fragments])
     episode_order = np.argsort(end_times, kind="stable")
-    arrays = {}
-    for name in fragments[0].arrays:
-        parts = [fragment[name] for fragment in fragments]
-        per_episode = name.startswith(("final_", "episode_"))
-        arrays[name] = np.concatenate(parts)[episode_order] if per_episode else np.concatenate(parts, axis=1)
+    envs, arrays = sum(fragment["valid"].shape[1] for fragment in fragments), {}
+    for name, first in fragments[0].arrays.items():
+        parts = [fragment.arrays[name] for fragment in fragments]
+        if name.startswith(("final_", "episode_")):
+            arrays[name] = np.concatenate(parts)[episode_order]
+        else:
+            arrays[name] = np.concatenate(parts, 1, empty((len(first), envs, *first.shape[2:]), first.dtype))
     return Fragment(min(fragment.version for fragment in fragments), arrays)

@@ -1,4 +1,4 @@
-"""The thread that serves the actors, and has the next batch ready while the last one trains."""
+"""Serves the actors on a thread of its own, and has the next batch ready while the last one trains."""
 
 import logging
 import threading
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from distrl.core.fragment import Fragment, merge
 from distrl.core.parameters import Parameters
+from distrl.learner.buffer_pool import BufferPool
 from distrl.learner.server import ActorServer
 
 log = logging.getLogger(__name__)
@@ -39,10 +40,13 @@ class Receiver:
         self._serving = threading.Lock()  # held by whoever uses `actors`
         self._news = threading.Condition(threading.Lock())  # of a batch, a finished download or an error
         self._batch: Batch | None = None
-        self._has_more = False  # another batch has arrived than the one that is prepared
+        self._is_slot_taken = False  # by a batch that is ready, or being prepared
+        self._has_more = False  # a further batch has arrived
+        self._buffers = BufferPool()
         self._publications: deque[_Publication] = deque()
         self._downloads = 0  # that have not ended
-        self._downloader = ThreadPoolExecutor(1, "weights")  # only waits, so that the receiver need not
+        # What takes long is done beside the thread, which must go on answering.
+        self._preparer, self._downloader = ThreadPoolExecutor(1, "batches"), ThreadPoolExecutor(1, "weights")
         self._error: BaseException | None = None
         self._is_closing = False
         self._remind_at = time.monotonic() + _REMINDER_SECONDS
@@ -66,12 +70,14 @@ class Receiver:
 
     def next_batch(self, timeout: float) -> Batch | None:
         self._wait(self._has_batch, timeout)
-        with self._news:
-            batch, self._batch, self._actors.prepared_fragments = self._batch, None, 0
-            if batch and self._has_more:
-                self._actors.wake()
-        if batch is None:
+        self._wait(lambda: self._has_batch() or not self._is_slot_taken, None)  # a hung upload is a stall
+        if (batch := self._batch) is None:
             self._note_no_batch()
+            return None
+        with self._news:
+            self._batch, self._is_slot_taken, self._actors.prepared_fragments = None, False, 0
+            if self._has_more:
+                self._actors.wake()
         return batch
 
     def note_trained(self, batch: Batch) -> None:
@@ -88,6 +94,7 @@ class Receiver:
         if self._thread.is_alive():
             self._actors.wake()
             self._thread.join()
+        self._preparer.shutdown(cancel_futures=True)
         self._downloader.shutdown(wait=False, cancel_futures=True)
 
     def _run(self) -> None:
@@ -98,9 +105,7 @@ class Receiver:
                     self._offer()
                 self._actors.wait(_TICK_SECONDS)
         except BaseException as error:
-            with self._news:
-                self._error = error
-                self._news.notify()
+            self._fail(error)
 
     def _serve(self) -> None:
         """Versions go out in order, each with its credits. After weights that are not finite, none does."""
@@ -116,21 +121,34 @@ class Receiver:
             self._actors.serve()
 
     def _offer(self) -> None:
-        if not self._actors.has_batch():
-            return
-        with self._news:
-            self._has_more = self._batch is not None
-            if self._has_more:
-                return
-        fragments = self._actors.take()
-        batch, has_more = self._prepared(fragments, fragments), self._actors.has_batch()
-        with self._news:
-            self._batch, self._has_more, self._actors.prepared_fragments = batch, has_more, len(fragments)
-            self._news.notify()
+        actors = self._actors
+        while actors.has_batch():
+            with self._news:
+                self._has_more, self._is_slot_taken = self._is_slot_taken, True
+                if self._has_more:
+                    return
+            fragments = actors.take()
+            actors.prepared_fragments = len(fragments)
+            self._preparer.submit(self._fill_slot, fragments)
+
+    def _fill_slot(self, fragments: list[Fragment]) -> None:
+        try:
+            batch = self._prepared(fragments, fragments)
+            fragments.clear()
+            with self._news:
+                self._batch = batch
+                self._news.notify()
+        except BaseException as error:
+            self._fail(error)
 
     def _prepared(self, fragments: Sequence[Fragment], own: Sequence[Fragment]) -> Batch:
-        mean_version = fmean(fragment.version for fragment in fragments)
-        return Batch(self._prepare(merge(fragments)), mean_version, sum(fragment.steps for fragment in own))
+        batch = self._prepare(merge(fragments, self._buffers.empty))
+        return Batch(batch, fmean(one.version for one in fragments), sum(one.steps for one in own))
+
+    def _fail(self, error: BaseException) -> None:
+        with self._news:
+            self._error = error
+            self._news.notify()
 
     def _has_batch(self) -> bool:
         return self._batch is not None

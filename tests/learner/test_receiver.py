@@ -20,6 +20,7 @@ from distrl.compute.flat import DownloadedWeights
 from distrl.core import pulse
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import Weights
+from distrl.learner.buffer_pool import BufferPool
 from distrl.learner.loop import learn
 from distrl.learner.pending import PendingUpdates
 from distrl.learner.receiver import Receiver
@@ -125,7 +126,7 @@ def test_the_host_runs_one_batch_ahead_and_credits_wait_for_the_weights(run):
     deliver(run.peer, 0, 1, 2)
     wait_until(lambda: len(run.learning.preparers) == 3 and run.state.progress.version == 2)
     assert hears_only_heartbeats(run.peer)
-    assert (run.state.progress.version, run.learning.preparers) == (2, ["receiver"] * 3)
+    assert (run.state.progress.version, run.learning.preparers) == (2, ["batches_0"] * 3)
     assert pulse.silent_seconds() > 0.3  # a device that hangs is a stall
     run.learning.versions[1].arrival.set()
     assert heard(run.peer, 2) == [("parameters", 1), ("credit", None)]
@@ -160,7 +161,31 @@ def test_a_checkpoint_first_reads_the_metrics_of_every_update(run):
     assert not (run.directory.path / "checkpoints").exists()
 
 
-def test_an_error_on_the_receivers_thread_is_raised_by_the_loop(run):
+def test_the_actors_are_served_while_a_batch_is_prepared(run):
+    deliver(run.peer, 0)
+    wait_until(lambda: run.state.progress.version == 1)
+    began, may_end = threading.Event(), threading.Event()
+    run.learning.prepare = lambda batch: (began.set() or may_end.wait(PATIENCE)) and batch
+    deliver(run.peer, 1)
+    assert began.wait(PATIENCE)
+    end_all_updates(run.learning)
+    assert heard(run.peer, 2) == [("parameters", 1), ("credit", None)]
+    may_end.set()
+
+
+def test_a_batchs_memory_is_reused_only_when_nothing_refers_to_it():
+    def make():
+        return pool.empty((4096, 1024), np.dtype("float32"))
+
+    pool = BufferPool()
+    kept = torch.from_numpy(make()[0].view(np.uint8))
+    address = kept.data_ptr()
+    assert make().ctypes.data != address
+    del kept
+    assert make().ctypes.data == address
+
+
+def test_an_error_while_a_batch_is_prepared_is_raised_by_the_loop(run):
     run.learning.prepare = lambda batch: 1 / 0
     deliver(run.peer, 0)
     assert isinstance(run.loop.exception(PATIENCE), ZeroDivisionError)
