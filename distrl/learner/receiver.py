@@ -70,7 +70,7 @@ class Receiver:
 
     def next_batch(self, timeout: float) -> Batch | None:
         self._wait(self._has_batch, timeout)
-        self._wait(lambda: self._has_batch() or not self._is_slot_taken, None)  # a hung upload is a stall
+        self._wait(lambda: not self._is_preparing(), None)  # a hung upload is a stall
         if (batch := self._batch) is None:
             self._note_no_batch()
             return None
@@ -84,8 +84,11 @@ class Receiver:
         self._actors.stats.note_trained(batch.own_steps)
 
     def wait_for_device(self) -> int:
-        """Until it has ended all updates, or all but one with the next batch here. Returns 0 or 1."""
-        self._wait(lambda: self._downloads <= self._has_batch(), None)
+        """Until it has ended all updates, or all but one with the next batch here. Returns 0 or 1.
+
+        A batch that is being prepared is waited for too, since that time is not the actors' to save.
+        """
+        self._wait(lambda: self._downloads <= self._has_batch() and not self._is_preparing(), None)
         return self._downloads
 
     def close(self) -> None:
@@ -152,6 +155,9 @@ class Receiver:
 
     def _has_batch(self) -> bool:
         return self._batch is not None
+
+    def _is_preparing(self) -> bool:
+        return self._is_slot_taken and self._batch is None
 
     def _wait(self, is_met: Callable[[], bool], timeout: float | None) -> None:
         with self._news:

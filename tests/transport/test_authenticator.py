@@ -30,25 +30,25 @@ def held():
 
 
 def welcoming(held, keys):
-    hub = held.enter_context(closing(Server(Address("127.0.0.1", 0), keys and LearnerKeys.read(keys))))
+    server = held.enter_context(closing(Server(Address("127.0.0.1", 0), keys and LearnerKeys.read(keys))))
     closed = threading.Event()
 
     def serve():
         while not closed.is_set():
-            hub.wait(0.02)
-            for peer, _ in hub.receive():
-                hub.send(peer, encode(Welcome({"env": "in plain sight"}, {}, 7, 0, 0).to_message()))
+            server.wait(0.02)
+            for peer, _ in server.receive():
+                server.send(peer, encode(Welcome({"env": "in plain sight"}, {}, 7, 0, 0).to_message()))
 
     thread = threading.Thread(target=serve)
     thread.start()
     held.callback(lambda: closed.set() or thread.join())
-    return hub
+    return server
 
 
 def join(held, address, keys, patience=PATIENCE):
-    link, welcome = Dialer(address, keys and ActorKeys.read(keys), patience).join("test")
+    client, welcome = Dialer(address, keys and ActorKeys.read(keys), patience).join("test")
     assert welcome.number == 7
-    return held.enter_context(closing(link))
+    return held.enter_context(closing(client))
 
 
 @pytest.mark.parametrize(
@@ -67,37 +67,37 @@ def join(held, address, keys, patience=PATIENCE):
     ],
 )
 def test_keys_that_do_not_fit_are_explained(held, caplog, learners, replaced, actors, told, logged):
-    hub = welcoming(held, learners)
+    server = welcoming(held, learners)
     if replaced:
         shutil.copy(f"theirs/{replaced}", "ours")
     with pytest.raises(InputError, match=told):
-        join(held, hub.address, actors)
+        join(held, server.address, actors)
     wait_until(lambda: logged in caplog.text)
-    assert hub.authenticator.refused_connections.count > 0
-    assert (len(caplog.records), hub.bytes_received) == (1, 0)
+    assert server.authenticator.refused_connections.count > 0
+    assert (len(caplog.records), server.bytes_received) == (1, 0)
 
 
 def test_the_list_of_keys_can_change_while_the_learner_runs(held, caplog):
-    hub = welcoming(held, "ours")
+    server = welcoming(held, "ours")
     generate_actor("lab", "ours")
-    join(held, hub.address, "lab")
+    join(held, server.address, "lab")
     Path("ours/actors.public").write_text("half a li")
-    wait_until(lambda: join(held, hub.address, "lab") and "stays in use" in caplog.text)
+    wait_until(lambda: join(held, server.address, "lab") and "stays in use" in caplog.text)
     Path("ours/actors.public").write_text(key_line("public", public_key(ActorKeys.read("ours").secret)))
 
     def is_refused():
         try:
-            join(held, hub.address, "lab")
+            join(held, server.address, "lab")
         except InputError:
             return True
 
     wait_until(is_refused)
-    join(held, hub.address, "ours")
+    join(held, server.address, "ours")
 
 
 @pytest.mark.parametrize("keys", [None, "ours"])
 def test_only_with_keys_is_the_traffic_unreadable(held, keys):
-    hub, seen = welcoming(held, keys), bytearray()
+    server, seen = welcoming(held, keys), bytearray()
     relay = held.enter_context(socket.create_server(("127.0.0.1", 0)))
 
     def copy(source, target):
@@ -107,7 +107,7 @@ def test_only_with_keys_is_the_traffic_unreadable(held, keys):
                 target.sendall(data)
 
     def forward():
-        ends = relay.accept()[0], socket.create_connection(hub.address)
+        ends = relay.accept()[0], socket.create_connection(server.address)
         for pair in (ends, ends[::-1]):
             threading.Thread(target=copy, args=pair, daemon=True).start()
 
@@ -118,40 +118,40 @@ def test_only_with_keys_is_the_traffic_unreadable(held, keys):
 
 @pytest.mark.parametrize("keys", [None, "ours"])
 def test_an_oversized_frame_ends_its_connection_and_is_counted_but_a_goodbye_is_not(held, caplog, keys):
-    hub = welcoming(held, keys)
+    server = welcoming(held, keys)
     with ExitStack() as briefly:
-        join(briefly, hub.address, keys)
-    link, before = join(held, hub.address, keys), hub.bytes_received
-    link.send(Message("fragment", {}, {"obs": np.zeros(2 * MAX_HEADER_BYTES, np.uint8)}))
+        join(briefly, server.address, keys)
+    client, before = join(held, server.address, keys), server.bytes_received
+    client.send(Message("fragment", {}, {"obs": np.zeros(2 * MAX_HEADER_BYTES, np.uint8)}))
     with pytest.raises(LearnerLost):
-        link.next_credit(newest=True)
+        client.next_credit(newest=True)
     wait_until(lambda: "was cut off" in caplog.text)
-    assert hub.bytes_received == before
-    join(held, hub.address, keys)
-    assert hub.authenticator.refused_frames.count == 1
+    assert server.bytes_received == before
+    join(held, server.address, keys)
+    assert server.authenticator.refused_frames.count == 1
 
 
 def test_a_frame_is_refused_on_its_claimed_length(held):
-    hub = welcoming(held, None)
+    server = welcoming(held, None)
     greeting = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
     ready = b"\x05READY\x0bSocket-Type" + struct.pack(">I", 6) + b"DEALER"
-    with socket.create_connection(hub.address, PATIENCE) as raw, raw.makefile("rb") as answers:
+    with socket.create_connection(server.address, PATIENCE) as raw, raw.makefile("rb") as answers:
         raw.sendall(greeting + bytes([4, len(ready)]) + ready)
         assert b"READY" in answers.read(72)
         raw.sendall(b"\x02" + struct.pack(">Q", 1 << 40) + bytes(20_000))
-        wait_until(lambda: hub.authenticator.refused_frames.count)
-    join(held, hub.address, None)
+        wait_until(lambda: server.authenticator.refused_frames.count)
+    join(held, server.address, None)
 
 
 def test_the_last_word_of_a_learner_that_has_gone_is_still_heard():
-    with closing(Server(Address("127.0.0.1", 0))) as hub:
-        link = Client(hub.address, None, "test")
-        ((peer, _),) = wait_until(lambda: list(hub.receive()))
-        hub.send(peer, encode(Message("finish")))
-    with closing(link), pytest.raises(RunOver):
+    with closing(Server(Address("127.0.0.1", 0))) as server:
+        client = Client(server.address, None, "test")
+        ((peer, _),) = wait_until(lambda: list(server.receive()))
+        server.send(peer, encode(Message("finish")))
+    with closing(client), pytest.raises(RunOver):
         for _ in range(20):
-            link.send(Message("ready"))
-        link.next_credit(newest=True)
+            client.send(Message("ready"))
+        client.next_credit(newest=True)
 
 
 def test_a_wait_with_an_end_says_what_it_found(held):

@@ -149,3 +149,42 @@ def test_an_actor_that_is_slow_beside_another_learners_counts_for_less_until_it_
     assert scheduler.strength == 1 / 4
     scheduler.grant(6.0)
     assert scheduler.strength == 1
+
+
+def overlapped(max_lag, pace, update_seconds, fragments=4, actors=4, updates=30):
+    """Credits flow during updates, and the next batch is taken early. Returns each fragment's lag.
+
+    `pace(actor, is_training)` gives the seconds of a fragment.
+    """
+    scheduler, lags = CreditScheduler(Demand(8, fragments, max_lag)), []
+    version, ends, queues, due = 0, None, [deque() for _ in range(actors)], {}
+    for actor in range(actors):
+        scheduler.join(actor)
+    for now in itertools.count(step=0.25):
+        for actor in [actor for actor, (at, *_) in due.items() if at <= now]:
+            _, credit, made_with = due.pop(actor)
+            scheduler.redeem(actor, credit, Fragment(made_with, {}), 0.25, now)
+        if ends and ends <= now:
+            version, ends = version + 1, None
+            scheduler.note_published()
+        if version == updates:
+            break
+        for actor, credit in scheduler.grant(now):
+            queues[actor].append((credit, version))
+        while scheduler.in_training < 2 and scheduler.has_batch(now):
+            lags += [version + scheduler.in_training - one.version for one in scheduler.take()]
+            scheduler.in_training += 1
+        ends = ends or (scheduler.in_training and now + update_seconds)
+        for actor, queue in enumerate(queues):
+            if queue and actor not in due:
+                due[actor] = (now + pace(actor, bool(ends)), *queue.popleft())
+    return lags
+
+
+@pytest.mark.parametrize(("max_lag", "update_seconds"), [(0, 1), (1, 0.25), (1, 3), (3, 3)])
+def test_credits_granted_during_an_update_keep_to_the_lag(max_lag, update_seconds):
+    assert max(overlapped(max_lag, lambda *_: 0.5, update_seconds)) == max_lag
+
+
+def test_an_actor_that_an_update_slows_is_not_replaced_while_nobody_waits_for_it():
+    assert max(overlapped(1, lambda actor, is_training: 4 if is_training and not actor else 0.25, 5)) == 1
