@@ -29,12 +29,21 @@ class ObservationReader:
         """From a vector environment, whose nesting holds arrays over all environments."""
         return {name: leaf.read(observations, is_list=False) for name, leaf in self._leaves.items()}
 
+    def write(self, observation: Any, columns: Arrays, row: int) -> None:
+        """One observation into a row of `columns`. Whoever reads them must call `checked`."""
+        for name, leaf in self._leaves.items():
+            columns[name][row] = leaf.fitting(observation)
+
+    def checked(self, columns: Arrays) -> Arrays:
+        return {name: leaf.check(columns[name]) for name, leaf in self._leaves.items()}
+
 
 class _Leaf:
     def __init__(self, part: "ObservationPart") -> None:
         self._name, self._path, self._shape = part.name, part.path, part.shape
         self._dtype = None if part.is_bytes else part.column.dtype
-        self._check = self._bytes if part.is_bytes else self._discrete if part.choices else self._finite
+        self._stored = np.dtype(part.column.dtype)
+        self.check = self._bytes if part.is_bytes else self._discrete if part.choices else self._finite
         if part.choices:
             self._first = np.reshape(part.starts, part.shape)
             self._end = self._first + np.reshape(part.choices, part.shape)
@@ -48,7 +57,16 @@ class _Leaf:
             raise StepError(f"{self._name} is missing, or is not an array of numbers") from None
         if values.shape[1:] != self._shape:
             raise StepError(f"{self._name} has the shape {values.shape[1:]}, but its space has {self._shape}")
-        return self._check(values)
+        return self.check(values)
+
+    def fitting(self, observation: Any) -> Any:
+        """With the column's shape and type. One that has them already costs no call of NumPy."""
+        found = observation
+        for key in self._path:
+            found = found.get(key) if type(found) is dict else None
+        if type(found) is np.ndarray and found.shape == self._shape and found.dtype == self._stored:
+            return found
+        return self.read([observation], is_list=True)[0]
 
     def _finite(self, values: Array) -> Array:
         if np.count_nonzero(np.isfinite(values)) != values.size:  # quicker than `all` on a small batch

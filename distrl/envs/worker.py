@@ -23,12 +23,10 @@ import numpy as np
 
 from distrl.core.errors import DistrlError, InputError
 from distrl.core.faults import blame_environment
-from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
-from distrl.envs.agents import AgentBatch
-from distrl.envs.batch import EnvBatch, LoopBatch, Start
-from distrl.envs.info import InfoTally
+from distrl.core.specs import Arrays, ArraySpec, take
 from distrl.envs.reader import Reader
 from distrl.envs.recipe import Recipe, using
+from distrl.envs.shared import SharedAgents, SharedSingles
 from distrl.envs.source import EnvSource
 
 # An actor sends one of these bytes; a seed of 8 bytes follows RESET. A worker answers with DONE, or with a
@@ -48,6 +46,7 @@ class Job:
     recipe: bytes | None
     reader: Reader
     first_index: int
+    global_seed: int  # the first worker's, for Python's and NumPy's global generators
     shares: list[range]  # of the actor's environments, for each worker
     memory: int  # the descriptor of the shared arrays
     columns: Mapping[str, ArraySpec]  # their rows, one for each slot
@@ -73,53 +72,23 @@ class Job:
 
 def _work(job: Job, share: range, shared: Arrays, actor: socket.socket) -> None:
     """Until the actor closes its side."""
-    batch_type = AgentBatch if job.reader.agents else LoopBatch
     indices = range(job.first_index + share.start, job.first_index + share.stop)
     reader = job.reader.without_warnings() if share.start else job.reader
-    envs: EnvBatch | None = None
-    with contextlib.ExitStack() as resources:
+    random.seed(seed := job.global_seed + share.start)
+    np.random.seed(seed)
+    kind = SharedAgents if reader.agents else SharedSingles
+    with contextlib.closing(
+        kind(EnvSource(job.env, job.env_args), indices, reader, shared, job.actions)
+    ) as envs:
         while command := actor.recv(1):
-            if command == RESET:
-                seed = int.from_bytes(actor.recv(8, socket.MSG_WAITALL))
-                random.seed(seed)  # for environments that draw from the global generators
-                np.random.seed(seed)
-                if envs is None:
-                    envs = batch_type(EnvSource(job.env, job.env_args), indices, reader)
-                    resources.callback(envs.close)
-                _write_start(shared, envs.reset(seed))
+            if command == STEP:
+                envs.step()
                 actor.send(DONE)
-            elif envs and command == STEP:
-                _step(envs, job.actions, shared)
+            elif command == RESET:
+                envs.reset(int.from_bytes(actor.recv(8, socket.MSG_WAITALL)))
                 actor.send(DONE)
-            elif envs and command == INFO:
-                envs.drain_info(info := InfoTally())
-                _report(actor, info=info.drain(), overflowed=info.overflowed)
-
-
-def _step(envs: EnvBatch, actions: Any, shared: Arrays) -> None:
-    envs.send(_copied(actions, shared))
-    step = envs.receive()
-    for name, values in (step.obs | step.outcome()).items():
-        shared[name][...] = values
-    if step.mask is not None:
-        shared[MASK][...] = step.mask
-    if step.final_obs is not None:
-        for name, last in step.final_obs.items():
-            shared[f"final_{name}"][step.terminated | step.truncated] = last
-
-
-def _write_start(shared: Arrays, start: Start) -> None:
-    for name, values in (start.obs | ({} if start.mask is None else {MASK: start.mask})).items():
-        shared[name][...] = values
-
-
-def _copied(names: Any, shared: Arrays) -> Array | dict[Any, Any] | tuple[Any, ...]:
-    """An environment may keep its action."""
-    if isinstance(names, str):
-        return shared[names].copy()
-    if isinstance(names, dict):
-        return {key: _copied(one, shared) for key, one in names.items()}
-    return tuple(_copied(one, shared) for one in names)
+            else:
+                _report(actor, info=envs.info.drain(), overflowed=envs.info.overflowed)
 
 
 def _report(actor: socket.socket, **fields: Any) -> None:

@@ -9,11 +9,12 @@ import itertools
 import json
 import os
 import pickle
+import random
 import signal
 import socket
 import struct
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from distrl.core import pulse
@@ -39,7 +40,10 @@ def shares(count: int, parts: int) -> list[range]:
 
 
 class Workers:
-    """`count` processes, which share the environments `indices`."""
+    """`count` processes, which share the environments `indices`.
+
+    Their global generators are seeded from this process's.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,14 @@ class Workers:
                 for _ in range(2)
             )
             self._job = job = Job(
-                *(env, env_args, recipe.pickled if recipe else None, reader, indices.start),
+                *(
+                    env,
+                    env_args,
+                    recipe.pickled if recipe else None,
+                    reader,
+                    indices.start,
+                    random.getrandbits(31),
+                ),
                 *(shares(len(indices), count), memory.fileno(), columns, action_names),
             )
             self._shared = job.map_arrays()
@@ -111,8 +122,7 @@ class WorkerBatch(EnvBatch):
     def reset(self, first_seed: int) -> Start:
         for worker in self._workers:
             worker.send(RESET + (first_seed + worker.share.start - self._workers[0].share.start).to_bytes(8))
-        for worker in self._workers:
-            worker.answer()
+        _answers(self._workers)
         return self._look()
 
     def send(self, actions: Any) -> None:
@@ -123,29 +133,33 @@ class WorkerBatch(EnvBatch):
 
     def receive(self) -> Step:
         # The last to start is likely the last to end, and then this process sleeps only once.
-        for worker in reversed(self._workers):
-            worker.answer()
+        _answers(reversed(self._workers))
         shared, read = self._shared, self._reader
         reward, terminated, truncated, valid = (
             shared[name].copy() for name in ("reward", "terminated", "truncated", "valid")
         )
         (ended,) = (terminated | truncated).nonzero()
-        final_obs = {name: shared[f"final_{name}"][ended] for name in read.columns} if len(ended) else None
+        final_obs = None
+        if len(ended):
+            final_obs = read.observations.checked(
+                {name: shared[f"final_{name}"][ended] for name in read.columns}
+            )
         signals = {name: shared[name].copy() for name in read.signal_keys}
         return Step(*self._look(), reward, terminated, truncated, valid, final_obs, signals)
 
     def drain_info(self, into: InfoTally) -> None:
         for worker in self._workers:
             worker.send(INFO)
-        for worker in self._workers:
-            report = worker.answer()
+        for report in _answers(self._workers):
             into.merge(report["info"], report["overflowed"])
 
     def close(self) -> None:
         """`Workers.close` ends the workers of all batches."""
 
     def _look(self) -> Start:
-        obs = {name: self._shared[name].copy() for name in self._reader.columns}
+        obs = self._reader.observations.checked(
+            {name: self._shared[name].copy() for name in self._reader.columns}
+        )
         return Start(obs, self._shared[MASK].copy() if self._reader.masks else None)
 
 
@@ -167,7 +181,6 @@ class _Worker:
 
     def answer(self) -> dict[str, Any]:
         """Waits until the command is done. Raises what went wrong in the worker."""
-        pulse.rest()  # the socket's timeout stands in for the watchdog, and can say where a worker hangs
         try:
             while True:
                 if self._unread.startswith(DONE):
@@ -183,8 +196,6 @@ class _Worker:
         except BaseException:
             self.has_failed = True
             raise
-        finally:
-            pulse.beat()
 
     def raise_last_error(self) -> None:
         with contextlib.suppress(OSError):
@@ -215,6 +226,14 @@ class _Worker:
             return report
         how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else ""
         raise StepError(f"{self._name} {how or f'ended with status {status}'}")
+
+
+def _answers(workers: Iterable[_Worker]) -> list[dict[str, Any]]:
+    pulse.rest()  # the sockets' timeouts stand in for the watchdog, and can say where a worker hangs
+    try:
+        return [worker.answer() for worker in workers]
+    finally:
+        pulse.beat()
 
 
 def _step_columns(reader: Reader) -> dict[str, ArraySpec]:

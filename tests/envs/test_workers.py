@@ -34,6 +34,7 @@ def played(*arguments):
         ("env=toy_envs:Counter", "rewards.step=0.5"),
         ("env=toy_envs:Strict", "env_args.source=method"),
         ("env=toy_envs:Watched", "network.encoder=none"),
+        ("env=toy_envs:Loose", "env_args.options.pay=2"),
         ("env=worker_envs:Nested",),
         ("env=worker_envs:Relay",),
     ],
@@ -65,10 +66,15 @@ def failure(*arguments):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("fault", ["raise", "nan_obs", "old_api"])
+@pytest.mark.parametrize("fault", ["raise", "nan_obs", "old_api", "list_reward", "list_info", "shape"])
 def test_a_fault_in_a_worker_has_the_message_that_it_has_in_the_actor(fault):
     keys = ("env=toy_envs:Faulty", f"env_args={{fault: {fault}, at: 3}}", "envs_per_actor=1")
     assert failure(*keys, "env_workers=1") == failure(*keys, "env_workers=0")
+
+
+def test_the_actor_checks_an_observation_that_a_worker_has_only_copied():
+    keys = ("env=worker_envs:Numbered", "env_args.fault=nan", "env_workers=2")
+    assert failure(*keys).endswith("observation holds NaN at index 0")
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,8 @@ class Numbered(gym.Env):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.fault == "hang":
             time.sleep(600)
+        if self.fault == "nan":
+            return np.full(2, np.nan, np.float32), 0.0, False, False, {}
         return self.reset()[0], 0.0, False, False, {}
 
     def close(self):
