@@ -83,7 +83,7 @@ def default_workers(step: StepTime, envs: int, host: Host, worker_bytes: int) ->
         return 0
     if step.busy_seconds < step.seconds / 4:  # they wait, and can all wait at once
         wanted = envs
-    elif (at_once := int(host.cores * step.seconds / step.busy_seconds)) > 1:
+    elif (at_once := round(host.cores * step.seconds / step.busy_seconds)) > 1:
         wanted = 2 * at_once  # each half can use all the cores while the policy serves the other
     else:
         return 0
@@ -159,14 +159,22 @@ def _timed_step(envs: EnvBatch, spaces: Spaces, slots: int) -> StepTime:
         step: Any = envs.reset(0)
         while len(times) < 3 or (len(times) < _TIMED_STEPS and sum(one[0] for one in times) < _TIMED_SECONDS):
             actions = connectors.action(sample(np.zeros((slots, layout.size)), step.mask, rng)[0])
-            started, busy = time.perf_counter(), time.process_time()
+            queued, busy, started = _queued_seconds(), time.process_time(), time.perf_counter()
             envs.send(actions)
             step = envs.receive()
-            times.append((time.perf_counter() - started, time.process_time() - busy))
+            seconds, busy = time.perf_counter() - started, time.process_time() - busy
+            times.append((max(seconds - (_queued_seconds() - queued), min(busy, seconds)), busy))
             pulse.beat()
     except (Exception, SystemExit):
         return StepTime(0.0, 0.0)
     return StepTime(*map(median, zip(*times, strict=True)))
+
+
+def _queued_seconds() -> float:
+    """Spent waiting for a core, which on a busy host would pass for waiting in the environment."""
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return 0.0
 
 
 def _resident_bytes() -> int:

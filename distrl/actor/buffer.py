@@ -79,8 +79,9 @@ class RolloutBuffer:
                         led_to[row - end, done[row]] = last[name]
         _require_finite_rewards(arrays)
         rewards, valid, ends = self.arrays["reward"][first:end], arrays["valid"], done[first:end]
-        arrays["episode_return"] = _episode_sums(rewards * valid, ends, self._returns)
-        arrays["episode_length"] = _episode_sums(valid, ends, self._lengths)
+        episodes = _Episodes(ends)
+        arrays["episode_return"] = episodes.sums(rewards * valid, self._returns)
+        arrays["episode_length"] = episodes.sums(valid, self._lengths)
         return arrays
 
 
@@ -100,14 +101,23 @@ def _require_finite_rewards(arrays: Arrays) -> None:
             )
 
 
-def _episode_sums(values: Array, done: Array, carried: Array) -> Array:
-    """The sum of values [time, env] over each episode that ends. Updates the open sums `carried` [env]."""
-    (time, env), length = done.nonzero(), len(values)
-    rows = values.T.astype(carried.dtype, order="C")
-    rows[:, 0] += carried
-    # Laid end to end, each environment's steps fall into the episodes that end and one that is still open.
-    starts = np.union1d(np.arange(len(rows)) * length, (env * length + time + 1)[time + 1 < length])
-    sums: Array = np.add.reduceat(rows.ravel(), starts)
-    last_piece = starts.searchsorted(np.arange(1, len(rows) + 1) * length) - 1
-    carried[:] = np.where(done[-1], 0, sums[last_piece])
-    return sums[starts.searchsorted(env * length + time, "right") - 1]
+class _Episodes:
+    """Laid end to end, each environment's steps fall into the episodes that end, and an open one."""
+
+    def __init__(self, done: Array) -> None:
+        """done: [time, env]"""
+        length, envs = done.shape
+        is_start = np.ones((envs, length), bool)
+        is_start[:, 1:] = done[:-1].T
+        self._starts, self._is_open = np.flatnonzero(is_start), ~done[-1]
+        time, env = np.divmod(np.flatnonzero(done), envs)
+        self._ended = self._starts.searchsorted(env * length + time, "right") - 1
+        self._last = self._starts.searchsorted(np.arange(1, envs + 1) * length) - 1
+
+    def sums(self, values: Array, carried: Array) -> Array:
+        """Of values [time, env] over each episode that ends. Updates the open sums `carried` [env]."""
+        rows = values.T.astype(carried.dtype, order="C")
+        rows[:, 0] += carried
+        sums: Array = np.add.reduceat(rows.ravel(), self._starts)
+        carried[:] = np.where(self._is_open, sums[self._last], 0)
+        return sums.take(self._ended)

@@ -83,29 +83,29 @@ class Actor:
         try:
             while True:
                 self._export(None)
-                link, welcome = Dialer(self._address, self._keys, self._patience).join(name)
-                with closing(link):
-                    self._work_for(link, welcome)
+                client, welcome = Dialer(self._address, self._keys, self._patience).join(name)
+                with closing(client):
+                    self._work_for(client, welcome)
                 log.info("Lost the learner at %s. Waiting for it to return.", self._address)
                 time.sleep(_REJOIN_SECONDS)
         except RunOver:
             log.info("The run is over.")
 
-    def _work_for(self, link: Client, welcome: Welcome) -> None:
-        """Returns when the link breaks. Environments, parameters and credits all go with it."""
+    def _work_for(self, client: Client, welcome: Welcome) -> None:
+        """Returns when the connection breaks. Environments, parameters and credits all go with it."""
         try:
             config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
-            link.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
+            client.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
             with closing(Watchdog(config.stall_seconds)), spare_index(-2 - welcome.seat):
-                self._serve(link, welcome, config)
+                self._serve(client, welcome, config)
         except LearnerLost:
-            self._bytes_sent += link.bytes_sent
-            self._bytes_received += link.bytes_received
+            self._bytes_sent += client.bytes_sent
+            self._bytes_received += client.bytes_received
         except DistrlError as error:
-            link.send_last(Failure(str(error)).to_message())
+            client.send_last(Failure(str(error)).to_message())
             raise ReportedFailure(f"Actor {welcome.number}: {error}") from None
 
-    def _serve(self, link: Client, welcome: Welcome, config: Config) -> None:
+    def _serve(self, client: Client, welcome: Welcome, config: Config) -> None:
         # Environments that draw from the global generators get a seed of their own too.
         random.seed(welcome.first_seed)
         np.random.seed(welcome.first_seed)
@@ -116,50 +116,50 @@ class Actor:
         )
         with closing(rollout):
             self._stopwatch.lap("wait")  # setting up is no part of the first fragment's pace
-            link.send(READY)
+            client.send(READY)
             log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
             while True:
-                self._export(link)
-                credit = link.next_credit(newest=not config.deterministic)
+                self._export(client)
+                credit = client.next_credit(newest=not config.deterministic)
                 self._stopwatch.lap("wait")
-                assert link.parameters, "the learner sends parameters before the first credit"
-                rollout.load(link.parameters)
+                assert client.parameters, "the learner sends parameters before the first credit"
+                rollout.load(client.parameters)
                 fragment = rollout.collect()
-                self._deliver(link, credit.number, fragment, rollout)
+                self._deliver(client, credit.number, fragment, rollout)
                 self._stopwatch.lap("send")
                 if credit.wants_evaluation:
-                    link.send(_verdict(config, spaces, link.parameters).to_message())
+                    client.send(_evaluated(config, spaces, client.parameters).to_message())
                     self._stopwatch.lap("evaluate")
 
-    def _deliver(self, link: Client, credit: int, fragment: Fragment, rollout: Rollout) -> None:
+    def _deliver(self, client: Client, credit: int, fragment: Fragment, rollout: Rollout) -> None:
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
         seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
         info = rollout.info
         for chunk in rollout.recorder.chunks() if rollout.recorder else ():
-            link.send(episodes_message(chunk))
-        link.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
+            client.send(episodes_message(chunk))
+        client.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
         self._version = fragment.version
         self._steps += fragment.steps
         self._episodes += len(fragment["episode_return"])
         self._returns.extend(fragment["episode_return"].tolist())
         self._on_delivery()
 
-    def _export(self, link: Client | None) -> None:
-        self._exporter.is_ready = link is not None
+    def _export(self, client: Client | None) -> None:
+        self._exporter.is_ready = client is not None
         self._exporter.figures = {
             "actor_env_steps": self._steps,
             "actor_episodes": self._episodes,
             "actor_mean_return": fmean(self._returns) if self._returns else None,
             "actor_policy_version": self._version,
-            "actor_connected": int(link is not None),
-            "actor_received_bytes": self._bytes_received + (link.bytes_received if link else 0),
-            "actor_sent_bytes": self._bytes_sent + (link.bytes_sent if link else 0),
+            "actor_connected": int(client is not None),
+            "actor_received_bytes": self._bytes_received + (client.bytes_received if client else 0),
+            "actor_sent_bytes": self._bytes_sent + (client.bytes_sent if client else 0),
             **labelled("actor_phase_seconds", self._stopwatch.seconds),
         }
 
 
-def _verdict(config: Config, spaces: Spaces, parameters: Parameters) -> EvalResult:
+def _evaluated(config: Config, spaces: Spaces, parameters: Parameters) -> EvalResult:
     played = evaluate_in_training(config, spaces, parameters)
     cut_at = played.max_steps if played.capped_episodes else 0
-    tally = played.match.tally() if played.match else None
-    return EvalResult(parameters.version, played.mean_return, cut_at, tally)
+    outcomes = played.match.tally() if played.match else None
+    return EvalResult(parameters.version, played.mean_return, cut_at, outcomes)

@@ -127,13 +127,12 @@ class Rollout:
         inputs = self._window.inputs(part.obs, slots) | mask
         chosen = (self._self_play or self._acting).explore(inputs)
         actions = self._agent.action_connectors.action(chosen["action"], slots)
-        self._stopwatch.lap("policy")
         if self.recorder:
             self.recorder.note_choice(self._slots[slots], part.raw_obs, inputs, chosen, actions)
         chosen.pop(DRAW, None)
         self._buffer.write(row, slots, part.obs | mask | chosen)
+        self._stopwatch.lap("policy")
         part.envs.send(actions)
-        self._stopwatch.lap("env")
 
     def _observe(self, part: _Part, row: int) -> None:
         """Waits for the end of the part's step, and writes down what came of it."""

@@ -25,15 +25,15 @@ MAX_EPISODE_BYTES = 256 << 20
 _VALUES_AT_ONCE = 1 << 22
 
 
-def chunk_spec(config: Config, spaces: Spaces, parts: AgentSpec) -> ChunkSpec:
+def chunk_spec(config: Config, spaces: Spaces, agent: AgentSpec) -> ChunkSpec:
     require_one_sided(config, spaces, "Its episodes cannot be recorded")
     number, action = ArraySpec((), "float64"), ArraySpec((len(ActionValues(spaces.action)),), "float64")
-    columns = {name: column.spec for name, column in parts.reader.columns.items()} | {"action": action}
+    columns = {name: column.spec for name, column in agent.reader.columns.items()} | {"action": action}
     columns |= dict.fromkeys(
-        ("log_prob", "reward", *(f"reward/{key}" for key in parts.signal_keys.values())), number
+        ("log_prob", "reward", *(f"reward/{key}" for key in agent.signal_keys.values())), number
     )
-    if parts.reader.masks:
-        columns[MASK] = ArraySpec((parts.reader.masks.size,), "bool")
+    if agent.reader.masks:
+        columns[MASK] = ArraySpec((agent.reader.masks.size,), "bool")
     if config.action_connectors:
         columns["choice"] = action
     return ChunkSpec(spaces=spaces, columns=columns, action_connectors=own_action_connectors(config))
@@ -65,7 +65,7 @@ class Recorder:
         self,
         config: Config,
         spaces: Spaces,
-        parts: AgentSpec,
+        agent: AgentSpec,
         acting: Acting,
         log_prob: float | None,
         every: int = 1,
@@ -73,19 +73,19 @@ class Recorder:
         """Every action has the given `log_prob`, or with None is drawn by `acting.explore`. One in `every`
         episodes is kept.
         """
-        self.spec = chunk_spec(config, spaces, parts)
+        self.spec = chunk_spec(config, spaces, agent)
         self._acting, self._log_prob = acting, log_prob
         self._values = ActionValues(spaces.action, config.rescale_actions)
-        self._signal_keys = parts.signal_keys
+        self._signal_keys = agent.signal_keys
         self._choices: deque[Arrays] = deque()  # steps that wait for their outcome
         self._steps: list[Arrays] = []  # in the order of time, each [slot, ...]
-        self._finals: list[deque[Arrays]] = [deque() for _ in range(parts.slots)]
-        self._open: list[list[Arrays]] = [[] for _ in range(parts.slots)]  # pieces of unfinished episodes
+        self._finals: list[deque[Arrays]] = [deque() for _ in range(agent.slots)]
+        self._open: list[list[Arrays]] = [[] for _ in range(agent.slots)]  # pieces of unfinished episodes
         self._ended: list[Arrays] = []
-        self._lengths = np.zeros(parts.slots, np.int64)
-        self._every, self._numbers = every, np.arange(parts.slots)  # staggered among the slots
+        self._lengths = np.zeros(agent.slots, np.int64)
+        self._every, self._numbers = every, np.arange(agent.slots)  # staggered among the slots
         self._most_steps = MAX_EPISODE_BYTES // sum(spec.nbytes for spec in self.spec.columns.values())
-        input_size = parts.slots * sum(one.size for one in parts.views.inputs.acting.values())
+        input_size = agent.slots * sum(one.size for one in agent.views.inputs.acting.values())
         self._steps_at_once = min(_VALUES_AT_ONCE // input_size + 1, 1024)
 
     def note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: object) -> None:

@@ -204,11 +204,11 @@ def _require_installed(config: Config) -> None:
 
 
 def _require_within_limits(config: Config, spaces: Spaces) -> None:
-    parts = AgentSpec(config, spaces, 1)  # one slot, so that nothing large is allocated before the check
-    slots, demand = config.envs_per_actor * spaces.slots_per_env, parts.algorithm.demand()
-    fragment_bytes = slots * sum(spec.nbytes for spec in parts.fragment_spec.step_arrays().values())
+    agent = AgentSpec(config, spaces, 1)  # one slot, so that nothing large is allocated before the check
+    slots, demand = config.envs_per_actor * spaces.slots_per_env, agent.algorithm.demand()
+    fragment_bytes = slots * sum(spec.nbytes for spec in agent.fragment_spec.step_arrays().values())
     seen_bytes = (
-        slots * demand.fragment_length * sum(one.spec.nbytes for one in parts.views.inputs.training.values())
+        slots * demand.fragment_length * sum(one.spec.nbytes for one in agent.views.inputs.training.values())
     )
     batch_bytes = max(fragment_bytes, seen_bytes) * demand.fragments
     for what, size, limit in (
@@ -218,10 +218,10 @@ def _require_within_limits(config: Config, spaces: Spaces) -> None:
         if size > limit:
             raise InputError(
                 f"A {what} would take {size / 2**30:,.1f} GiB; the limit is {limit >> 30} GiB. Lower "
-                f"envs_per_actor, or the rollout length or batch size under {parts.algorithm.section}."
+                f"envs_per_actor, or the rollout length or batch size under {agent.algorithm.section}."
             )
     if (
-        weights := dense_weights(config.network, parts.views.inputs.acting, spaces.layout.size)
+        weights := dense_weights(config.network, agent.views.inputs.acting, spaces.layout.size)
     ) > MAX_NETWORK_WEIGHTS:
         raise InputError(
             f"The network would have {weights:,} weights; the limit is {MAX_NETWORK_WEIGHTS:,}. Lower "

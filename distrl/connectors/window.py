@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
 from distrl.core.specs import ALL, Array, Arrays, Index, rows_of, take
@@ -36,11 +37,10 @@ class Window:
             elif view.column not in self._rings or self._rings[view.column].shape[1] < length:
                 self._rings[view.column] = np.zeros((slots, length, *view.source.shape), view.source.dtype)
         # The stacks of consecutive images as last served, and the step of its episode that each was for.
-        is_as_stored = not pipeline.replayed
         self._stacks = {
             name: np.zeros((slots, *view.output.shape), view.output.dtype)
             for name, view in self._views.items()
-            if is_as_stored and _is_image_stack(view)
+            if _is_image_stack(view) and _is_shown_as_stored(view.column, pipeline)
         }
         self._stacked_at = np.full(slots, _NEVER)
         self.has_past = bool(self._views)
@@ -104,6 +104,10 @@ def _is_image_stack(view: BoundView) -> bool:
     """Of the last few frames, such as "-3:0"."""
     is_run = view.shifts.tolist() == list(range(1 - len(view.shifts), 1))
     return view.of_observation and view.source.kind == "image" and is_run
+
+
+def _is_shown_as_stored(column: str, pipeline: Pipeline) -> bool:
+    return all(type(one) is Normalize and one.column != column for one in pipeline.replayed)
 
 
 def _shifted(stacks: Array, newest: Array) -> Array:

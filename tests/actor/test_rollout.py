@@ -82,8 +82,8 @@ CARRYING = ("connectors=[carrying:Summed]", "action_connectors=[carrying:Smoothe
     [
         (REMEMBERING, {"env_workers": 2}),
         ((*MOVING, *CARRYING), {"env_workers": 2}),
-        (("ppo-atari", "envs_per_actor=2", "ppo.rollout_length=6", "precision=float32"), {}),
-        (("ppo-atari-envpool", "envs_per_actor=2", "ppo.rollout_length=6", "precision=float32"), {}),
+        (("ppo-atari", "envs_per_actor=4", "ppo.rollout_length=6", "precision=float32"), {}),
+        (("env=envpool:Pendulum-v1", "envs_per_actor=8192", "ppo.rollout_length=3"), {}),
     ],
     ids=["views and memory", "connectors with state", "atari", "envpool"],
 )

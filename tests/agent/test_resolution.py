@@ -43,3 +43,17 @@ def test_the_default_directory_follows_the_experiment_and_not_where_it_runs():
     keys = ["steps=10", "actors=3", "seed=1"]
     longer, wider, reseeded = (resolve("env=Pendulum-v1", key)[0].run_dir for key in keys)
     assert longer == wider != reseeded
+
+
+@pytest.mark.parametrize(
+    ("keys", "device"),
+    [
+        ([], "auto"),
+        (["actor_device=cpu"], "cpu"),
+        (["device=cpu"], "cpu"),
+        (["actors=8"], "cpu"),
+        (["network.encoder=none"], "cpu"),
+    ],
+)
+def test_a_few_actors_with_a_vector_form_of_images_may_act_on_a_gpu(keys, device):
+    assert resolve("env=worker_envs:Pictures-v0", *keys)[0].actor_device == device

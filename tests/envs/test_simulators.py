@@ -1,7 +1,9 @@
+from contextlib import closing
+
 import ale_py
 import numpy as np
 import pytest
-from builders import mean_return, model_and_collector, resolve
+from builders import mean_return, model_and_collector, resolve, rollout_of
 from commands import rows
 
 import distrl
@@ -53,3 +55,10 @@ def test_envpool_learns_cartpole():
 def test_a_wrong_game_or_option_is_refused(arguments, message):
     with pytest.raises(distrl.InputError, match=message):
         resolve(*arguments.split())
+
+
+@pytest.mark.parametrize(("keys", "threads"), [((), 3), (("env_args.num_threads=2",), 2)])
+def test_each_half_of_a_busy_simulator_gets_the_cores_that_the_policy_leaves(keys, threads):
+    sizes = ("actors=1", "envs_per_actor=8192", "ppo.rollout_length=1")
+    with closing(rollout_of("env=envpool:Pendulum-v1", *sizes, *keys, cores=4)) as rollout:
+        assert [part.envs._envs._pool.config["num_threads"] for part in rollout._parts] == [threads] * 2

@@ -1,4 +1,4 @@
-"""Environments for the tests of workers."""
+"""Environments for the tests of workers, and of how an actor uses its host."""
 
 import os
 import signal
@@ -8,6 +8,7 @@ import time
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from toy_envs import Showing
 
 
 class Numbered(gym.Env):
@@ -87,3 +88,14 @@ def Relay():
             return seen, dict(actions), ended, {}, {agent: {"laps": 1} for agent in actions}
 
     return Runners()
+
+
+def _picture():
+    return Showing(camera=(20, 20, 1))
+
+
+gym.register(
+    "Pictures-v0",
+    _picture,
+    vector_entry_point=lambda num_envs: gym.vector.SyncVectorEnv([_picture] * num_envs),
+)
