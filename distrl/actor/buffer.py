@@ -120,4 +120,5 @@ class _Episodes:
         rows[:, 0] += carried
         sums: Array = np.add.reduceat(rows.ravel(), self._starts)
         carried[:] = np.where(self._is_open, sums[self._last], 0)
-        return sums.take(self._ended)
+        ended: Array = sums[self._ended]
+        return ended
