@@ -27,7 +27,8 @@ from distrl.replay.rate_limiter import MOST_BATCHES, RateLimiter
 from distrl.replay.reading import delivered
 from distrl.replay.sampler import Sampler, Transitions
 
-_EVEN_BATCHES = 32  # drawn at once when no priorities wait for them; a draw's operations do not grow with it
+# Beside small updates a draw's cost shows, so more of them share one. Priorities and a stop wait for them.
+_SMALL_UPDATE, _SMALL_BATCHES = 10**8, 64  # weights times rows; batches drawn at once
 _MOST_IN_A_CALL = 4  # updates. The time to compile a step grows with them
 
 
@@ -63,11 +64,13 @@ class DDPGLearning:
         self._names = list(task.inputs.training)
         self._next_names = [name for name in self._names if name in task.inputs.acting]
         self._group = updates_per_call(settings.policy_delay, device)
+        weights = sum(len(optimizer.vector) for optimizer in self._update.optimizers.values())
+        is_small = weights * settings.batch_size <= _SMALL_UPDATE
         self._rate_limiter = RateLimiter(
             settings.updates_per_step,
             settings.warmup_steps,
             2 * settings.batch_size * sum(one.spec.nbytes for one in task.inputs.training.values()),
-            MOST_BATCHES if exponent else _EVEN_BATCHES,
+            _SMALL_BATCHES if is_small and not exponent else MOST_BATCHES,
             self._group,
         )
         self._steps: dict[tuple[bool, ...], CompiledStep] = {}  # by which of their updates train the policy

@@ -67,7 +67,7 @@ def test_uploads_do_not_grow_with_the_updates_which_are_launched_together(monkey
     monkeypatch.setattr(CompiledStep, "each", each)
     many, _, metrics = second_trained_fragment(*keys, updates_per_step=4)
     assert (metrics[UPDATES], many.uploads, many.read_backs) == (128, few.uploads, [])
-    assert set(launches) == {(16, 2 * 8)}  # each call has a batch without the policy and one with it
+    assert set(launches) == {(32, 2 * 8)}  # each call has a batch without the policy and one with it
 
 
 def test_a_frame_is_copied_twice_into_the_replay_and_twice_into_a_batch():
