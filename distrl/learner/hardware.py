@@ -24,7 +24,7 @@ _GPU_PRODUCTS = 2**24
 
 def load_torch(config: Config, has_local_actors: bool) -> None:
     """Which is slow, and settles how its threads wait. On a new machine, the kernels build meanwhile."""
-    is_auto_native = config.compile == "auto" and not (config.deterministic or config.network.convolves)
+    is_auto_native = config.compile == "auto" and not config.deterministic
     if config.device in ("auto", "cpu") and (config.compile == "native" or is_auto_native):
         kernel_build().start()
     with _sleeping_threads() if config.network.convolves and has_local_actors else contextlib.nullcontext():
@@ -87,8 +87,6 @@ def taking_hardware(
         mode = "eager"  # a rank waits for each sum, so that it notices a lost one; a CUDA graph cannot wait
     elif mode == "auto" and config.deterministic:
         mode = "traced"  # fused kernels round differently, and the moment they take over depends on timing
-    elif mode == "auto" and config.network.convolves and device == "cpu":
-        mode = "traced"  # convolutions are library calls in either form, and a build measured no faster
     threads = config.learner_threads or (1 if config.deterministic else threads)
     with computing_on(device, threads, config.precision):
         yield Hardware(device, mode, config.precision, is_recalled, ranks, place.local_size)

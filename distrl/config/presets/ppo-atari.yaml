@@ -11,9 +11,10 @@ network:
   encoder_width: 512
   hidden: []
 ppo:
-  batch_size: 1024
+  rollout_length: 32
+  batch_size: 2048 # so 64 environments, which keep a GPU machine's cores busy
   minibatch_size: 256
   epochs: 4
-  learning_rate: {start: 2.5e-4, end: 0}
-  clip_range: 0.1
+  learning_rate: {start: 5e-4, end: 0}
+  clip_range: 0.2
   gae_lambda: 0.95
