@@ -37,7 +37,7 @@ Binder = Callable[[Tensor, Tensor, Tensor], Operation]  # from a, b and c, what 
 
 def kernel() -> Binder:
     with tempfile.TemporaryDirectory() as directory:
-        command = ["c++", *FLAGS, f"-I{SOURCES}", "-xc++", "-", "-o", f"{directory}/k.so"]
+        command = ["c++", *FLAGS, "-shared", f"-I{SOURCES}", "-xc++", "-", "-o", f"{directory}/k.so"]
         subprocess.run(command, input=_ENTRY, text=True, check=True)
         multiply = ctypes.CDLL(f"{directory}/k.so").multiply
     multiply.argtypes = [ctypes.c_long] * 10

@@ -42,7 +42,7 @@ def test_steps_go_on_during_the_build_and_any_later_step_finds_it(cache, monkeyp
 
 
 def test_closing_a_step_ends_the_compiler_and_leaves_nothing_half_built(cache, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", "sh -c 'echo $$ > pid.new && mv pid.new pid && exec sleep 600'")
+    monkeypatch.setenv("CXX", "sh -c 'echo $$ > $$ && mv $$ pid && exec sleep 600'")
     step = counter("auto")
     wait_until((tmp_path / "pid").exists, 60)
     compiler = psutil.Process(int((tmp_path / "pid").read_text()))

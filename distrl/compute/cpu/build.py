@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 SOURCES = Path(__file__).with_name("kernels")
 FLAGS = [
     *("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-w"),
-    *("-shared", "-fPIC", "-fvisibility=hidden"),
+    *("-fPIC", "-fvisibility=hidden"),
+    *("--param=ggc-min-heapsize=4096", "--param=ggc-min-expand=30"),  # GCC then frees memory sooner
     *["-march=native"] * (platform.machine().lower() in ("x86_64", "amd64")),
 ]
 _ABANDONED_SECONDS = 24 * 3600
@@ -57,10 +58,9 @@ class KernelBuild:
             cache.mkdir(parents=True, exist_ok=True)
             _remove_abandoned_workspaces(cache)
             self._workspace = Path(tempfile.mkdtemp(prefix="building-", dir=cache))
-            command = [*compiler, *FLAGS, *map(str, sorted(SOURCES.glob("*.cpp")))]
+            arguments = [str(SOURCES), str(self._workspace), str(self.library), *compiler, *FLAGS]
             with self.library.with_suffix(".log").open("w") as output:
-                paths = str(self._workspace / self.library.name), str(self.library)
-                self._child = Child("distrl.compute.cpu.builder", [*paths, *command], output)
+                self._child = Child("distrl.compute.cpu.builder", arguments, output)
         except OSError as error:
             self._failure = f"{cache} cannot be written ({error.strerror}; set DISTRL_CACHE)"
 

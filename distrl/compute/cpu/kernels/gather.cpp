@@ -3,6 +3,8 @@
 
 namespace distrl {
 
+constexpr long kAhead = 32;  // items. The source has usually left the nearer caches
+
 struct Strided {
   char* data;
   Word strides[3];  // in bytes
@@ -24,6 +26,8 @@ static bool copy_items(const Gather the) {
       for (long k = 0; k < the.shape[2]; k++) {
         const Word place = *(const Word*)index;
         if (place < the.lowest || place >= the.length) return false;
+        if (k + kAhead < the.shape[2])
+          __builtin_prefetch(source + *(const Word*)(index + kAhead * the.index.strides[2]) * the.step);
         const char* item = source + (place < 0 ? place + the.length : place) * the.step;
         __builtin_memcpy(out, item, fixed_bytes ? fixed_bytes : the.bytes);
         out += the.out.strides[2], source += the.source.strides[2], index += the.index.strides[2];

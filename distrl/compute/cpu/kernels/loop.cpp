@@ -5,6 +5,7 @@
 namespace distrl {
 
 constexpr long kBlock = 512;
+constexpr long kCachedValues = 1 << 18;  // more do not fit the second cache
 
 // A block of floats, which also stand for booleans, or of words. Stride 0 repeats one vector, or one word.
 struct Register {
@@ -121,6 +122,7 @@ static void run_blocks(const Loop& the, long height, long first, long last) {
   for (long r = 0; r < the.registers; r++) registers[r] = {scratch.next + r * kRoom, 1}, places[r] = nullptr;
   const long rows = the.shape[2], columns = the.shape[3];
   const long wide = (columns + kBlock - 1) / kBlock, high = (rows + height - 1) / height;
+  const bool prefetches = the.bindings * rows * columns >= kCachedValues;
   long at[] = {first / wide / high / the.shape[1], first / wide / high % the.shape[1],
                first / wide % high * height, first % wide * kBlock};
   for (Block before = {}; first < last; first++) {
@@ -141,7 +143,13 @@ static void run_blocks(const Loop& the, long height, long first, long last) {
       registers[r] = {scratch.next + r * kRoom, !is_single};
       if (array.is_read) move(true, array, place, registers[r].data, is_single ? Block{1, array.size == 8 ? 1 : kLanes} : block);
     }
-    for (const Step* step = steps; step < steps + the.steps; step++) step->apply(*step, registers, count);
+    for (long s = 0; s < the.steps; s++) {
+      // Each step asks for a share of the next block, which then arrives while the others compute.
+      for (long r = s; prefetches && r < the.bindings; r += the.steps)
+        if (registers[r].data == places[r])
+          for (long n = count; n < 2 * count; n += kLine) __builtin_prefetch((float*)places[r] + n);
+      steps[s].apply(steps[s], registers, count);
+    }
     for (long r = 0; r < the.bindings; r++)
       if (arrays[r].is_written && registers[r].data != places[r])
         move(false, arrays[r], places[r], registers[r].data, block);
