@@ -3,7 +3,7 @@
 `make_fx` does the same, but imports Dynamo, which takes longer than a whole short run trains.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -49,6 +49,16 @@ class Program:
             if suits(fusion):
                 operations[start:stop] = [fusion]
         return replace(self, operations=operations, fusions=[])
+
+    def changed_slots(self) -> Iterator[int]:
+        """Those that an operation writes in place."""
+        for name, args, kwargs, _ in self.operations:
+            operation = operation_named(name)
+            for argument, given in zip(
+                operation._schema.arguments, in_schema_order(operation, args, kwargs), strict=True
+            ):
+                if argument.alias_info and argument.alias_info.is_write:
+                    yield from (one["slot"] for one in as_list(given) if one)
 
 
 class Recorder(TorchDispatchMode):

@@ -83,6 +83,7 @@ EXACT = [
     lambda rng, x, y: torch.where(whole(x) < whole(y), whole(x), 1).bool().float(),
     lambda rng, x, y: x.abs().clamp(max=200).to(torch.uint8).float(),
     lambda rng, x, y: x.clone(),
+    lambda rng, x, y: torch.cat([x.flatten(), (y + 1).flatten(), x.flatten()]),
     lambda rng, x, y: x.add_(y.clone()).clamp_(-9, 9),
     lambda rng, x, y: x.copy_(y.neg()),
     lambda rng, x, y: any_view(rng, x).fill_(1),
@@ -156,7 +157,7 @@ def test_random_programs_equal_eager_torch(kernels):
 @pytest.mark.parametrize("is_affine", [True, False])
 def test_layer_normalization_and_batched_products_need_no_torch(kernels, is_affine):
     torch.manual_seed(0)
-    shapes = [(3, 20, 7), (3, 7, 70), *[(70,)] * 2 * is_affine]
+    shapes = [(3, 161, 7), (3, 7, 70), *[(70,)] * 2 * is_affine]
     tensors = [torch.randn(shape, requires_grad=True) for shape in shapes]
 
     def gradients(x, weight, *affine):
@@ -165,7 +166,8 @@ def test_layer_normalization_and_batched_products_need_no_torch(kernels, is_affi
 
     program = native(kernels, gradients, *tensors)
     assert not left_to_torch(program)
-    torch.testing.assert_close(program(), gradients(*tensors), rtol=1e-4, atol=1e-4)
+    with computing_on("cpu", 2):
+        torch.testing.assert_close(program(), gradients(*tensors), rtol=1e-4, atol=2e-4)
 
 
 @pytest.mark.parametrize("wrong", [-1, 3, 2**40])

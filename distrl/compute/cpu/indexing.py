@@ -6,6 +6,7 @@ from dataclasses import replace
 from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.schedule import Schedule
 from distrl.compute.cpu.views import WORD, Unsupported, View, coalesced
+from distrl.compute.program import Program, decode
 
 
 def _cat(schedule: Schedule, outs: list[View], pieces: list[View], axis: int) -> None:
@@ -14,6 +15,27 @@ def _cat(schedule: Schedule, outs: list[View], pieces: list[View], axis: int) ->
     for piece in pieces:
         schedule.assign(out.narrowed(axis, start, piece.shape[axis]), piece)
         start += piece.shape[axis]
+
+
+def joined_in_place(program: Program) -> dict[int, tuple[int, int]]:
+    """Storages that can lie where `cat` would copy them, as a gradient's pieces can: in which, and where.
+
+    Neither may ever be changed in place.
+    """
+    layouts, homes = program.layouts, dict[int, tuple[int, int]]()
+    fixed = {layouts[slot].storage for slot in (*program.inputs, *program.changed_slots())}
+    dtypes = {layout.storage: layout.dtype for layout in layouts.values()}
+    fixed |= {layout.storage for layout in layouts.values() if layout.dtype != dtypes[layout.storage]}
+    for _, args, _, (slot, *_) in (one for one in program.operations if one[0] == "aten.cat.default"):
+        if slot is None or len((out := layouts[slot]).shape) != 1 or out.storage in fixed:
+            continue
+        start = out.offset
+        for piece in decode(args[0], layouts):
+            is_whole = piece.strides == (1,) and piece.shape[0] * out.dtype.itemsize == piece.storage_bytes
+            if is_whole and piece.dtype == out.dtype and piece.storage not in fixed:
+                homes.setdefault(piece.storage, (out.storage, start))
+            start += piece.shape[0]
+    return homes
 
 
 def _stack(schedule: Schedule, outs: list[View], pieces: list[View], axis: int) -> None:

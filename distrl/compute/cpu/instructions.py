@@ -1,7 +1,8 @@
 """What a native step is made of: fused loops, calls of other kernels, and operations left to torch."""
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distrl.compute.cpu.views import Buffer, View, coalesced
@@ -33,6 +34,27 @@ class Loop:
 
     def views(self) -> list[View]:
         return [view for _, out, operands in self.steps for view in (*operands, out)]
+
+    def handovers(self, ending: Container[Buffer], starting: Container[Buffer]) -> dict[Buffer, Buffer]:
+        """For buffers that start here, one that ends here and that they can overwrite value by value."""
+        uses: dict[Buffer, list[tuple[int, View]]] = defaultdict(list)
+        for index, (_, out, operands) in enumerate(self.steps):
+            for view in (*operands, out):
+                uses[view.buffer].append((index, view))
+        uniform = {buffer: own for buffer, own in uses.items() if len({view for _, view in own}) == 1}
+        written = {out.buffer for _, out, _ in self.steps}
+        donors = [own[-1] for buffer, own in uniform.items() if buffer in ending and buffer not in written]
+        heirs = {}
+        for start, view in (own[0] for buffer, own in uniform.items() if buffer in starting):
+            for end, donor in donors:
+                is_alike = (
+                    donor.buffer.size == view.buffer.size and replace(donor, buffer=view.buffer) == view
+                )
+                if is_alike and end <= start:
+                    heirs[view.buffer] = donor.buffer
+                    donors.remove((end, donor))
+                    break
+        return heirs
 
     def as_call(self, in_memory: Container[Buffer]) -> Call:
         """Views of the other buffers exist only as registers. See `Loop` in loop.cpp."""

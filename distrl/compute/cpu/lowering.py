@@ -29,30 +29,43 @@ def lowered(program: Program, inputs: Sequence[Tensor]) -> tuple[list[Instructio
     buffers = {layout.storage: Buffer(layout.storage_bytes) for layout in program.layouts.values()}
     for slot, tensor in zip(program.inputs, inputs, strict=True):
         buffers[program.layouts[slot].storage].storage = tensor.untyped_storage()
-    views = {
-        slot: View(buffers[one.storage], one.offset, one.shape, one.strides, one.dtype)
-        for slot, one in program.layouts.items()
-    }
+    homes, views = indexing.joined_in_place(program), dict[int | None, View]()
+    for slot, layout in program.layouts.items():
+        storage, offset = layout.storage, layout.offset
+        while storage in homes:
+            storage, offset = homes[storage][0], offset + homes[storage][1]
+        views[slot] = View(buffers[storage], offset, layout.shape, layout.strides, layout.dtype)
 
     def suits(fusion: Operation) -> bool:
         used = views_in(decode(fusion[1], views))
         return fusion[0] in _RULES and all(view.dtype == torch.float32 and view.size for view in used)
 
     schedule = Schedule()
+    known = {program.layouts[slot].storage for slot in program.inputs}
     for name, args, kwargs, results in program.fused(suits).operations:
+        storages = [None if slot is None else program.layouts[slot].storage for slot in results]
+        outs = [views.get(slot) for slot in results]
+        new = [None if storage in known else out for storage, out in zip(storages, outs, strict=True)]
+        known.update(storage for storage in storages if storage is not None)
         named = {key: decode(value, views) for key, value in kwargs.items()}
-        _lower(schedule, name, decode(args, views), named, [views.get(slot) for slot in results])  # type: ignore[arg-type]
+        _lower(schedule, name, decode(args, views), named, outs, new)
     return schedule.instructions, views[program.output]
 
 
-def _lower(schedule: Schedule, name: str, args: list[Any], kwargs: dict[str, Any], outs: list[Any]) -> None:
+def _lower(
+    schedule: Schedule,
+    name: str,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    outs: list[Any],
+    new: list[View | None],
+) -> None:
+    """`new` are those of the `outs` that are no view of an argument."""
     if "." not in name:  # a fusion
         _RULES[name](schedule, outs, *args)
         return
     operation = operation_named(name)
     arguments = in_schema_order(operation, args, kwargs)
-    given = {view.buffer for view in views_in(arguments)}
-    new = [out if out and out.buffer not in given else None for out in outs]
     only_views = not operation._schema.is_mutable or torch.Tag.inplace_view in operation.tags
     if only_views and any(outs) and not any(new):
         return

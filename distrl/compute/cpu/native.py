@@ -69,7 +69,6 @@ def _placed(instructions: list[Instruction], result: Buffer) -> list[Call | Torc
         for view in instruction.views():
             first.setdefault(view.buffer, index)
             last[view.buffer] = index
-    first.setdefault(result, 0)
     last[result] = len(instructions)
     temporary = {buffer for buffer in first if buffer.storage is None}
     in_memory = {
@@ -80,16 +79,17 @@ def _placed(instructions: list[Instruction], result: Buffer) -> list[Call | Torc
     calls = [one.as_call(in_memory) if isinstance(one, Loop) else one for one in instructions]
     free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
     for index, call in enumerate(calls):
-        own = [
-            buffer for buffer in dict.fromkeys(view.buffer for view in call.views()) if buffer in temporary
-        ]
-        for buffer in own:
-            if buffer.storage is None:
-                buffer.storage = (
-                    free[buffer.size].pop() if free[buffer.size] else torch.UntypedStorage(buffer.size)
-                )
-        for buffer in own:
-            if last[buffer] == index and buffer.storage is not None:
+        own = [one for one in dict.fromkeys(view.buffer for view in call.views()) if one in temporary]
+        starting, ending = ([one for one in own if at[one] == index] for at in (first, last))
+        loop = instructions[index]
+        heirs = loop.handovers(ending, starting) if isinstance(loop, Loop) else {}
+        for buffer in starting:
+            if buffer in heirs:
+                buffer.storage = heirs[buffer].storage
+            else:
+                buffer.storage = (free[buffer.size] or [torch.UntypedStorage(buffer.size)]).pop()
+        for buffer in ending:
+            if buffer.storage is not None and buffer not in heirs.values():
                 free[buffer.size].append(buffer.storage)
     return calls
 

@@ -1,4 +1,4 @@
-"""ATen's reductions, and the operations built on them, for the kernels in reduce.cpp."""
+"""ATen's reductions, and the operations built on them, for the kernels in reduce.cpp and normalize.cpp."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from distrl.compute.cpu.formulas import exp, log, sqrt
-from distrl.compute.cpu.instructions import Call
+from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.schedule import Schedule
 from distrl.compute.cpu.views import FLOAT, Term, Unsupported, View
 
@@ -79,20 +79,23 @@ def _log_softmax_backward(schedule: Schedule, outs: list[View], g: View, y: View
     schedule.assign(outs[0], g - exp(y) * _reduced(schedule, "sum", g, g, [axis]))
 
 
-def _mean(schedule: Schedule, kind: str, x: Term, like: View, axes: Sequence[int]) -> Term:
-    total = _reduced(schedule, kind, x, like, axes)
-    return total / (like.size // total.size)
+def _rows(
+    schedule: Schedule, x: View, shape: list[int], out: View, weight: View | None
+) -> tuple[list[Word], View, View]:
+    """The rows and columns to normalise, and the input and the weight, contiguous."""
+    if x.dtype != FLOAT or not out.is_contiguous:
+        raise Unsupported
+    columns = math.prod(shape)
+    return [x.size // columns, columns], schedule.stored(x, x.shape), schedule.stored(weight or 1.0, shape)
 
 
 def _layer_norm(
     schedule: Schedule, outs: list[View], x: View, shape: list[int], weight: Any, bias: Any, epsilon: float
 ) -> None:
-    (out, mean, scale), axes = outs, range(-len(shape), 0)
-    schedule.assign(mean, _mean(schedule, "sum", x, x, axes))
-    centered = schedule.stored(x - mean, x.shape)
-    schedule.assign(scale, 1 / sqrt(_mean(schedule, "squares", centered, centered, axes) + epsilon))
-    scaled = centered * scale * weight if weight else centered * scale
-    schedule.assign(out, scaled + bias if bias else scaled)
+    out, mean, scale = outs
+    sizes, x, weight = _rows(schedule, x, shape, out, weight)
+    reads = [schedule.stored(float(epsilon), ()), x, weight, schedule.stored(bias or 0.0, shape)]
+    schedule.append(Call("layer_norm", [*sizes, *reads, mean, scale, out], reads, outs))
 
 
 def _layer_norm_backward(
@@ -105,21 +108,11 @@ def _layer_norm_backward(
     scale: View,
     *rest: Any,
 ) -> None:
-    (to_x, to_weight, to_bias), weight = outs, rest[0]
-    axes, rows = range(-len(shape), 0), range(len(x.shape) - len(shape))
-    if not rows:
-        raise Unsupported
-    normal = schedule.stored((x - mean) * scale, x.shape)
-    if to_x:
-        inner = schedule.stored(g * weight if weight else g, x.shape)
-        slope, level = (
-            schedule.stored(_mean(schedule, "sum", one, normal, axes), mean.shape)
-            for one in (inner * normal, inner)
-        )
-        schedule.assign(to_x, (inner - level - normal * slope) * scale)
-    for out, summed in ((to_weight, g * normal), (to_bias, g)):
-        if out:
-            schedule.assign(out, _like(out, _reduced(schedule, "sum", summed, normal, rows)))
+    to_x, *others = (out or View.new(one) for out, one in zip(outs, (x.shape, shape, shape), strict=True))
+    sizes, x, weight = _rows(schedule, x, shape, to_x, rest[0])
+    g = schedule.stored(g, g.shape)
+    words = [*sizes, 0, x, weight, 0, mean, scale, to_x, g, *others]
+    schedule.append(Call("layer_norm_backward", words, [g, x, weight, mean, scale], [to_x, *others]))
 
 
 RULES: dict[str, Callable[..., None]] = {

@@ -40,6 +40,8 @@ class Schedule:
                 self._add_step(x.step, known[x], operands)
             return known[x]
 
+        if isinstance(value, View) and value.expanded(out.shape).along(axes) == target:
+            return
         value = cast(value, out.dtype)
         if not isinstance(value, Formula):
             value = Formula("copy_words" if out.dtype == WORD else "copy", (value,), out.dtype)

@@ -18,7 +18,6 @@ class Unsupported(Exception):
 class Buffer:
     size: int  # in bytes
     storage: torch.UntypedStorage | None = None
-    start: int = 0  # in the storage
 
 
 class Term:
@@ -102,12 +101,13 @@ class View(Term):
 
     def address(self) -> int:
         assert self.buffer.storage is not None
-        return self.buffer.storage.data_ptr() + self.buffer.start + self.offset * self.dtype.itemsize
+        return self.buffer.storage.data_ptr() + self.offset * self.dtype.itemsize
 
     def tensor(self) -> torch.Tensor:
         assert self.buffer.storage is not None
-        offset = self.buffer.start // self.dtype.itemsize + self.offset
-        return torch.empty(0, dtype=self.dtype).set_(self.buffer.storage, offset, self.shape, self.strides)
+        return torch.empty(0, dtype=self.dtype).set_(
+            self.buffer.storage, self.offset, self.shape, self.strides
+        )
 
     def may_overlap(self, other: "View") -> bool:
         (start, stop), (other_start, other_stop) = self._bytes(), other._bytes()

@@ -5,6 +5,7 @@
 namespace distrl {
 
 constexpr long kBlock = 512;
+constexpr long kLongRow = 128;  // a block of one such row is better than filling it with a repeated number
 constexpr long kCachedValues = 1 << 18;  // more do not fit the second cache
 
 // A block of floats, which also stand for booleans, or of words. Stride 0 repeats one vector, or one word.
@@ -87,6 +88,10 @@ struct Block {
   bool operator==(const Block& other) const { return rows == other.rows && columns == other.columns; }
 };
 
+inline void widen(const unsigned char* __restrict bytes, float* __restrict floats) {
+  for (long lane = 0; lane < kLanes; lane++) floats[lane] = bytes[lane];  // which the compiler vectorises
+}
+
 template <class Stored, class Held>
 inline void move(bool loads, Stored* memory, long down, long across, Held* held, Block block) {
   for (long i = 0; i < block.rows; i++, memory += down, held += block.columns) {
@@ -96,6 +101,8 @@ inline void move(bool loads, Stored* memory, long down, long across, Held* held,
         for (; j < block.columns; j += kLanes) *(Vector*)(held + j) = splat(*memory);
       for (; across == 1 && j + kLanes <= block.columns; j += kLanes)
         *(Vector*)((loads ? held : memory) + j) = *(Vector*)((loads ? memory : held) + j);
+    } else if constexpr (sizeof(Stored) == 1) {
+      for (; loads && across == 1 && j + kLanes <= block.columns; j += kLanes) widen(memory + j, held + j);
     }
     if (loads)
       for (; j < block.columns; j++) held[j] = memory[j * across];
@@ -164,6 +171,8 @@ KERNEL(loop, Loop) {
   const long planes = the.shape[0] * the.shape[1], rows = the.shape[2], columns = the.shape[3];
   long height = columns < kBlock ? kBlock / columns : 1;
   if (height > kLanes) height -= height % kLanes;  // whole vectors need no copy
+  for (long r = 0; r < the.bindings && columns >= kLongRow && columns % kLanes == 0; r++)
+    if (const Word* by = ((const Binding*)(&the + 1))[r].strides; by[2] && !by[3]) height = 1;
   const long blocks = planes * ((rows + height - 1) / height) * ((columns + kBlock - 1) / kBlock);
   const long parts = planes * rows * columns < kLeastSharedValues ? 1 : threads;
   in_parallel(parts, [&](long part) { run_blocks(the, height, blocks * part / parts, blocks * (part + 1) / parts); });
