@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distrl.compute.adam import ROOT
-from distrl.compute.cpu import indexing, products, reductions
+from distrl.compute.cpu import convolutions, indexing, products, reductions
 from distrl.compute.cpu.formulas import formula_for, sqrt
 from distrl.compute.cpu.instructions import TorchCall, views_in
 from distrl.compute.cpu.schedule import Instruction, Schedule
@@ -17,6 +17,7 @@ from distrl.compute.program import Operation, Program, decode, in_schema_order, 
 
 # Each gets the schedule, the views of its results, and all arguments of its operation's schema.
 _RULES: dict[str, Callable[..., None]] = {
+    **convolutions.RULES,
     **indexing.RULES,
     **products.RULES,
     **reductions.RULES,

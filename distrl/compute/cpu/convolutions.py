@@ -1,0 +1,74 @@
+"""Plain 2-D convolutions, for the kernels in convolve.cpp. Those that skip no zeros are left to torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from distrl.compute.cpu.instructions import Call, Word
+from distrl.compute.cpu.products import has_wide_vectors
+from distrl.compute.cpu.reductions import RULES as REDUCTIONS
+from distrl.compute.cpu.schedule import Schedule
+from distrl.compute.cpu.views import FLOAT, Unsupported, View
+
+_CHANNELS_LAST = 0, 2, 3, 1
+# The fewest columns and terms of a product that skips zeros. See sparse.hpp.
+_SPARSE_WIDTH = 128 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+_SPARSE_DEPTH = 64
+
+
+def _sizes(
+    x: View, weight: View, y: View, stride: list[int], padding: list[int], dilation: list[int], *rest: Any
+) -> list[Word]:
+    """See `Convolution` in convolve.cpp."""
+    is_transposed, _, groups = rest
+    is_plain = list(dilation) == [1, 1] and len(stride) == len(padding) == 2 and groups == 1
+    if not is_plain or is_transposed or x.dtype != FLOAT or not x.along(_CHANNELS_LAST).is_contiguous:
+        raise Unsupported
+    axes = zip(x.shape[2:], y.shape[2:], weight.shape[2:], stride, padding, strict=True)
+    return [*x.shape[:2], y.shape[1], *(number for axis in axes for number in axis)]
+
+
+def _stored(schedule: Schedule, view: View, axes: Sequence[int] = _CHANNELS_LAST) -> View:
+    return schedule.stored(view.along(axes), view.along(axes).shape)
+
+
+def _write(schedule: Schedule, kernel: str, sizes: list[Word], operands: list[View], written: int) -> None:
+    """Of the input, the weights and the output, one is written from the other two."""
+    out = operands[written].along(_CHANNELS_LAST)
+    operands[written] = target = out if out.is_contiguous else View.new(out.shape)
+    schedule.append(Call(kernel, [*sizes, *operands], [one for one in operands if one != target], [target]))
+    schedule.assign(out, target)
+
+
+def _forward(
+    schedule: Schedule, outs: list[View], x: View, weight: View, bias: View | None, *how: Any
+) -> None:
+    sizes, (y,) = _sizes(x, weight, outs[0], *how), outs
+    if y.shape[1] % _SPARSE_WIDTH:
+        raise Unsupported
+    _write(schedule, "convolution_output", sizes, [x, _stored(schedule, weight, (2, 3, 1, 0)), y], 2)
+    if bias:
+        schedule.assign(y, y + bias.spliced(1, 1, y.shape[2:]))
+
+
+def _backward(schedule: Schedule, outs: list[Any], g: View, x: View, weight: View, _: Any, *how: Any) -> None:
+    sizes, (of_input, of_weight, of_bias) = _sizes(x, weight, g, *how[:-1]), outs
+    if g.shape[1] < (_SPARSE_DEPTH if of_input else _SPARSE_DEPTH // 2):
+        raise Unsupported
+    gradient = _stored(schedule, g)
+    if of_input:
+        _write(
+            schedule, "convolution_input_gradient", sizes, [of_input, _stored(schedule, weight), gradient], 0
+        )
+    if of_weight:
+        _write(schedule, "convolution_weight_gradient", sizes, [x, of_weight, gradient], 1)
+    if of_bias:
+        REDUCTIONS["aten.sum.dim_IntList"](schedule, [of_bias], gradient, [0, 1, 2], False)
+
+
+RULES: dict[str, Callable[..., None]] = (
+    {"aten.convolution.default": _forward, "aten.convolution_backward.default": _backward}
+    if has_wide_vectors()
+    else {}
+)
