@@ -78,7 +78,7 @@ test: $(VENV)/.dev ## Run the tests, and list the skipped ones with their reason
 
 test-gpu: $(if $(INSTALLED),,$(VENV)/.dev) ## Run the tests that need a GPU; INSTALLED=1 uses PYTHON as it is
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device here.")'
-	$(GPU_PYTHON) -m pytest -q -rfEs tests/gpu
+	$(GPU_PYTHON) -m pytest -q -rfEs -m gpu tests/gpu tests/algorithms tests/networks
 
 test-oldest: ## Run TESTS, or all, on the oldest version of each dependency, in .venv-oldest
 	.ci/oldest $(TESTS)

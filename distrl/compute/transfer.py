@@ -44,7 +44,8 @@ class Uploader:
         if self._device.type == "cpu" or not arrays:
             shared = {name: _shared(array) for name, array in arrays.items()}
             return Upload(arrays, lambda: shared)
-        with torch.cuda.stream(self._stream):  # does nothing without one
+        # Both do nothing without a stream. A new thread is on the first GPU, and would open a context there.
+        with torch.cuda.device(self._device if self._stream else -1), torch.cuda.stream(self._stream):
             staged, places = _staged(arrays, pinned=self._stream is not None)
             block = staged.to(self._device, non_blocking=self._stream is not None)
         copied = self._stream.record_event() if self._stream else None

@@ -2,7 +2,6 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-import torch
 from builders import model_and_collector, rollout_of
 
 from distrl.core.errors import InputError, RunError
@@ -104,15 +103,6 @@ def test_two_halves_make_the_fragments_and_recordings_of_one_batch(arguments, ha
 
 
 IMAGES = ("env=lessons:Stripes", "envs_per_actor=4", "ppo.rollout_length=4")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_an_actor_on_a_gpu_acts_as_on_the_cpu():
-    on_cpu, on_gpu = (
-        model_and_collector(*IMAGES, f"actor_device={device}")[1].collect() for device in ("cpu", "cuda")
-    )
-    np.testing.assert_array_equal(on_gpu["action"], on_cpu["action"])
-    np.testing.assert_allclose(on_gpu["log_prob"], on_cpu["log_prob"], atol=1e-3)
 
 
 def test_an_actor_names_the_device_that_it_lacks():

@@ -20,7 +20,7 @@ def launches(monkeypatch):
     class Uncaptured:
         seconds = 4.0
 
-        def __init__(self, function, inputs, calls, pool):
+        def __init__(self, function, inputs, calls):
             self._function, self._calls = function, calls
             self.first_result = self(*inputs)
 
@@ -30,7 +30,6 @@ def launches(monkeypatch):
             return torch.stack([self._function(*row).clone() for row in rows])
 
     monkeypatch.setattr(cuda_step, "CudaGraph", Uncaptured)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(step, "_BY_DEVICE", dict.fromkeys(("cpu", "meta"), cuda_step.CudaStep))
     return noted
 
@@ -79,6 +78,13 @@ def test_auto_fuses_once_the_device_has_been_busy_with_the_step_for_long(launche
     counter = step.CompiledStep(lambda count: count.add_(1), [torch.zeros(())], "auto")
     forms = [(counter().item(), counter.form) for _ in range(8)]
     assert forms == list(enumerate(["eager", *["cuda-graph"] * 5, *["fused-cuda-graph"] * 2], 1))
+
+
+def test_many_calls_share_a_launch_after_fusing_too(launches, monkeypatch):
+    monkeypatch.setattr(cuda_step, "fused", lambda module: torch.compile(module, backend="eager"))
+    summing = step.CompiledStep(lambda total, x: total.add_(x), [torch.zeros(())], "native")
+    assert summing.each(torch.ones(34)).tolist() == list(range(1, 35))
+    assert (summing.form, launches) == ("fused-cuda-graph", [16, 16, 1])
 
 
 def test_a_step_that_cannot_be_fused_is_still_made_once(launches, monkeypatch, caplog):

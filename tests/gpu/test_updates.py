@@ -6,10 +6,18 @@ import torch
 from builders import model_and_collector, resolve
 from every_algorithm import CASES
 
+from distrl.algorithms.ppo import learning as ppo
+from distrl.compute.device import shuffled
 from distrl.core.interfaces import Hardware
 from distrl.learner.state import TrainState
 
 RECURRENT_ENCODER = [*CASES["ppo"], "network.encoder=toy_networks:Recurrent"]
+
+
+@pytest.fixture
+def same_shuffles(monkeypatch):
+    """A GPU's generator gives another order for the same seed."""
+    monkeypatch.setattr(ppo, "shuffled", lambda values, seed: shuffled(values.cpu(), seed).to(values.device))
 
 
 def trained(keys, mode, device, batches=None):
@@ -26,16 +34,15 @@ def assert_moved_alike(state, reference, keys):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_graph_trains_as_eager_torch_on_a_cpu(case, gpu):
-    draws_noise = case in ("td3", "sac")  # from the device's own generator
-    reference, batches, _ = trained(CASES[case], "eager", gpu if draws_noise else "cpu")
+def test_a_graph_trains_as_eager_torch_on_a_cpu(case, gpu, same_shuffles):
+    reference, batches, _ = trained(CASES[case], "eager", "cpu")
     state, _, figures = trained(CASES[case], "traced", gpu, batches)
     assert figures["native_step"] == (gpu != "cpu")
     assert_moved_alike(state, reference, CASES[case])
 
 
 @pytest.mark.parametrize("case", ["ppo", "ddpg"])
-def test_a_fused_graph_trains_as_eager_torch_on_a_cpu(case, gpu, caplog):
+def test_a_fused_graph_trains_as_eager_torch_on_a_cpu(case, gpu, same_shuffles, caplog):
     reference, batches, _ = trained(CASES[case], "eager", "cpu")
     state, _, figures = trained(CASES[case], "native", gpu, batches)
     assert figures["native_step"] == 1
@@ -43,7 +50,7 @@ def test_a_fused_graph_trains_as_eager_torch_on_a_cpu(case, gpu, caplog):
     assert_moved_alike(state, reference, CASES[case])
 
 
-def test_a_recurrent_encoder_of_the_users_trains_as_on_a_cpu(gpu):
+def test_a_recurrent_encoder_of_the_users_trains_as_on_a_cpu(gpu, same_shuffles):
     reference, batches, _ = trained(RECURRENT_ENCODER, "eager", "cpu")
     assert_moved_alike(trained(RECURRENT_ENCODER, "auto", gpu, batches)[0], reference, RECURRENT_ENCODER)
 

@@ -32,7 +32,6 @@ NETWORKS = [
     NetworkSettings(encoder="nature_cnn", activation="relu"),
     NetworkSettings(encoder="toy_networks:Listener"),
 ]
-on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def trained(settings, seed):
@@ -65,7 +64,7 @@ def acting(settings, **keys):
 
 
 @pytest.mark.parametrize("settings", NETWORKS)
-@pytest.mark.parametrize("form", ["host", "padded", pytest.param("cuda", marks=on_gpu)])
+@pytest.mark.parametrize("form", ["host", "padded", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_each_form_computes_what_the_learners_towers_do_also_with_calls_under_way(settings, form):
     if form == "padded":  # a GPU's code, on the CPU
         frozen = [frozen_tower(INPUTS, outputs, settings) for outputs in (2, 1)]

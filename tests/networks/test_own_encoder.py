@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 from builders import model_and_collector, resolve
 from commands import rows
 
@@ -42,11 +41,9 @@ def test_its_traced_update_equals_the_eager_one():
     np.testing.assert_equal(*(section("weights", model.snapshot().learning) for model in (traced, eager)))
 
 
-on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
 @pytest.mark.parametrize(
-    ("mode", "device"), [("eager", "cpu"), ("traced", "cpu"), pytest.param("traced", "cuda", marks=on_gpu)]
+    ("mode", "device"),
+    [("eager", "cpu"), ("traced", "cpu"), pytest.param("traced", "cuda", marks=pytest.mark.gpu)],
 )
 def test_recurrent_layers_train_as_cudnn_needs_and_still_compute_what_the_actors_do(mode, device):
     keys = "env=CartPole-v1", "network.encoder=toy_networks:Recurrent", "normalize_observations=false"

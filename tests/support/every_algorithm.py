@@ -1,6 +1,5 @@
 """A small run of each algorithm, in which each of the first fragments already leads to updates."""
 
-# One minibatch holds the whole batch, so that it does not matter how a device shuffles.
 _PPO = "envs_per_actor=2 ppo.rollout_length=16 ppo.batch_size=32 ppo.minibatch_size=32 ppo.epochs=3"
 _DDPG = (
     "env=Pendulum-v1 envs_per_actor=2 network.hidden=[16] ddpg.warmup_steps=8 ddpg.batch_size=8 "

@@ -1,7 +1,8 @@
 """Launches all the kernels of some calls of a function at once."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,13 +13,10 @@ from distrl.core.errors import RunError
 class CudaGraph:
     """For inputs [call, ...], `graph(*inputs)` is the stacked result of a call of `function` on each row.
 
-    Making one runs the calls for real, which gives `first_result`. Graphs that never run at the same time,
-    and whose results are used at once, can share a `pool` of memory.
+    Making one runs the calls for real, which gives `first_result`.
     """
 
-    def __init__(
-        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], calls: int, pool: Any
-    ) -> None:
+    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], calls: int) -> None:
         self._inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
         self._graph = torch.cuda.CUDAGraph()
         self.seconds = 0.0  # that the device took for the first replay
@@ -37,7 +35,8 @@ class CudaGraph:
         self.first_result.record_stream(device_stream)
         try:
             # Other threads go on uploading and downloading meanwhile.
-            with torch.cuda.graph(self._graph, pool, own_stream, capture_error_mode="thread_local"):
+            capture = torch.cuda.graph(self._graph, stream=own_stream, capture_error_mode="thread_local")
+            with _without_collection(), capture:
                 self._result = call_on_each_row()  # notes the kernels; runs none
         except torch.OutOfMemoryError:
             raise
@@ -64,3 +63,16 @@ class CudaGraph:
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing an old graph in the middle of a capture would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -29,7 +29,6 @@ class CudaStep:
         self._mode, self._may_fuse = mode, mode != "traced"
         self._busy_seconds = 0.0  # the device's, in replays
         self._graphs: dict[int, CudaGraph] = {}  # by their number of calls
-        self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self._run(1, [one[None] for one in inputs])[0]
@@ -37,7 +36,7 @@ class CudaStep:
     def each(self, *inputs: Tensor) -> Tensor:
         results, done = [], 0
         while left := len(inputs[0]) - done:
-            calls = _CALLS_IN_A_GRAPH if self._module and left >= _CALLS_IN_A_GRAPH else 1
+            calls = _CALLS_IN_A_GRAPH if self._module is not None and left >= _CALLS_IN_A_GRAPH else 1
             results.append(self._run(calls, [one[done : done + calls] for one in inputs]))
             done += calls
         return torch.cat(results)
@@ -56,7 +55,7 @@ class CudaStep:
             self._may_fuse = False
             return self._fuse(self._module, calls, inputs)
         if calls not in self._graphs:
-            self._graphs[calls] = CudaGraph(self._bound(self._module), inputs, calls, self._pool)
+            self._graphs[calls] = CudaGraph(self._bound(self._module), inputs, calls)
             self.form = "cuda-graph" if self.form == "eager" else self.form
             return self._graphs[calls].first_result
         self._busy_seconds += self._graphs[calls].seconds
@@ -76,13 +75,13 @@ class CudaStep:
         from torch._dynamo.exc import TorchDynamoException  # slow to import
 
         log.info("Fusing the step with torch.compile, which may take a minute the first time.")
-        module, pool = fused(plain), torch.cuda.graph_pool_handle()
+        module = fused(plain)
         try:
-            graph = CudaGraph(self._bound(module), inputs, calls, pool)
+            graph = CudaGraph(self._bound(module), inputs, calls)
         except TorchDynamoException as error:
             log.warning("The step stays unfused: %s", str(error).strip().partition("\n")[0])
             return self._run(calls, inputs)
-        self._module, self._graphs, self._pool, self.form = module, {calls: graph}, pool, "fused-cuda-graph"
+        self._module, self._graphs, self.form = module, {calls: graph}, "fused-cuda-graph"
         return graph.first_result
 
     def _bound(self, module: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -122,11 +122,10 @@ def test_in_training_a_subtree_is_kept_unless_the_environment_is_random():
     assert visits("env=searched_envs:coins")
 
 
-on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
 @pytest.mark.parametrize("keys", [("env=distrl/ConnectFour-v0",), PACKING])
-@pytest.mark.parametrize(("mode", "device"), [("traced", "cpu"), pytest.param("auto", "cuda", marks=on_gpu)])
+@pytest.mark.parametrize(
+    ("mode", "device"), [("traced", "cpu"), pytest.param("auto", "cuda", marks=pytest.mark.gpu)]
+)
 def test_the_update_is_one_graph_that_equals_eager_torch(keys, mode, device):
     eager, _, history = trained(*keys, fragments=2, mode="eager")
     compiled, _ = model_and_collector(*SMALL, *keys, mode=mode, device=device)

@@ -139,9 +139,6 @@ def trained(*keys, fragments=3, **hardware):
     return model, figures[-1]
 
 
-on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
 @pytest.mark.parametrize(
     "keys",
     [
@@ -150,7 +147,9 @@ on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
         ("algorithm=sac", "ddpg.optimizer=sgd"),
     ],
 )
-@pytest.mark.parametrize(("mode", "device"), [("traced", "cpu"), pytest.param("auto", "cuda", marks=on_gpu)])
+@pytest.mark.parametrize(
+    ("mode", "device"), [("traced", "cpu"), pytest.param("auto", "cuda", marks=pytest.mark.gpu)]
+)
 def test_the_whole_update_is_one_graph_that_equals_eager_torch(keys, mode, device):
     (eager, _), (compiled, _) = (trained(*keys, mode=one, device=device) for one in ("eager", mode))
     assert {step.form for step in compiled._learning._steps.values()} <= {"traced", "cuda-graph"}

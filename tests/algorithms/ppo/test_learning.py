@@ -75,7 +75,6 @@ def plain_ppo(weights, batch, device):
     return {name: value.detach().numpy() for name, value in w.items()}
 
 
-on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ENVS = "CartPole-v1", "Pendulum-v1"
 
 
@@ -99,7 +98,8 @@ def assert_updates_as_plain_ppo(env, mode, is_native, device="cpu"):
 
 @pytest.mark.parametrize("env", ENVS)
 @pytest.mark.parametrize(
-    ("mode", "device"), [("eager", "cpu"), ("traced", "cpu"), pytest.param("auto", "cuda", marks=on_gpu)]
+    ("mode", "device"),
+    [("eager", "cpu"), ("traced", "cpu"), pytest.param("auto", "cuda", marks=pytest.mark.gpu)],
 )
 def test_an_update_equals_plain_eager_ppo(env, mode, device):
     assert_updates_as_plain_ppo(env, mode, mode == "auto", device)
