@@ -1,9 +1,11 @@
 """How an actor steps its environments on this host: by itself, in workers, or on a simulator's threads."""
 
 import contextlib
+import functools
 import logging
 import math
 import mmap
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -26,6 +28,7 @@ from distrl.envs.agents import AgentBatch
 from distrl.envs.batch import EnvBatch, LoopBatch, SimulatorBatch, VectorBatch
 from distrl.envs.draws import draws_undone
 from distrl.envs.reader import Reader
+from distrl.envs.sharing import shared_variables
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe, describe_env
 from distrl.envs.workers import HAS_WORKERS, Workers, shares
@@ -40,6 +43,12 @@ _MOST_DEFAULT_WORKERS = 128
 _LEAST_WORKER_BYTES = 8 << 20
 _WORKERS_SHARE_OF_MEMORY = 0.25
 _TIMED_STEPS, _TIMED_SECONDS = 9, 0.25
+_SHARING_WARNING = (
+    "env '%s' is slow, but its copies change a variable of their class or module, so they step one after "
+    "another. If they need not share it, set env_workers to step them at once."
+)
+
+_worker_bytes: dict[str, int] = {}  # for each `env`, as first measured: only then are its imports counted
 
 
 class Host(NamedTuple):
@@ -47,11 +56,12 @@ class Host(NamedTuple):
 
     cores: int
     memory: float = math.inf  # in bytes, for its workers
+    directory: str = os.curdir  # where they start, since importing an environment may leave it
 
     @staticmethod
     def shared(actors: int, beside_learner: bool) -> "Host":
         memory = (usable_memory() or math.inf) * _WORKERS_SHARE_OF_MEMORY / actors
-        return Host(cores_for_each_actor(actors, beside_learner), memory)
+        return Host(cores_for_each_actor(actors, beside_learner), memory, os.getcwd())
 
 
 ONE_CORE = Host(1)
@@ -62,6 +72,31 @@ class StepTime(NamedTuple):
     busy_seconds: float  # of those, on a core
 
 
+class _Copies:
+    """The actor's environments in its own process, each made when it is first needed."""
+
+    def __init__(self, config: Config, spaces: Spaces, indices: range) -> None:
+        self._config, self._spaces, self._indices = config, spaces, indices
+        self._made: list[Any] = []
+
+    @functools.cached_property
+    def _source(self) -> EnvSource:
+        return EnvSource(self._config.env, self._config.env_args)
+
+    def batch(self, count: int, reader: Reader) -> EnvBatch:
+        """Of the first `count`."""
+        self._made.extend(map(self._source.single, self._indices[len(self._made) : count]))
+        _require_same(self._config, self._spaces, describe_env(self._made[0]))
+        return (AgentBatch if self._spaces.agents else LoopBatch)(self._made[:count], reader)
+
+    def shared_variables(self) -> object:
+        return shared_variables(self._made[0], self._source.creator()[0])
+
+    def close(self) -> None:
+        for env in self._made:
+            env.close()
+
+
 def open_batches(
     config: Config, spaces: Spaces, seat: int, host: Host, resources: ExitStack
 ) -> list[tuple[EnvBatch, range]]:
@@ -70,10 +105,16 @@ def open_batches(
     if config.vectorize and not spaces.agents:
         return list(_vector_batches(config, spaces, reader, host, resources))
     indices = range(seat * count, (seat + 1) * count)
-    if not (workers := _worker_count(config, spaces, reader.without_warnings(), indices[:1], host)):
-        return [(resources.enter_context(_singles(config, spaces, reader, indices)), range(count))]
+    with ExitStack() as trial:
+        copies = trial.enter_context(closing(_Copies(config, spaces, indices)))
+        if not (workers := _worker_count(config, spaces, reader.without_warnings(), copies, host)):
+            resources.enter_context(trial.pop_all())
+            return [(copies.batch(count, reader), range(count))]
     log.info("%d workers step the environments.", workers)
-    pool = Workers(config.env, config.env_args, indices, workers, reader, spaces.action, config.stall_seconds)
+    pool = Workers(
+        *(config.env, config.env_args, indices, workers),
+        *(reader, spaces.action, config.stall_seconds, host.directory),
+    )
     resources.callback(pool.close)
     return pool.batches(min(_most_parts(config), workers))
 
@@ -98,29 +139,24 @@ def _most_parts(config: Config) -> int:
     return 1 if config.deterministic or ":" in config.algorithm else 2
 
 
-def _worker_count(config: Config, spaces: Spaces, reader: Reader, first: range, host: Host) -> int:
-    """Makes one more environment, to check its spaces and to time it, and closes it again."""
+def _worker_count(config: Config, spaces: Spaces, reader: Reader, copies: _Copies, host: Host) -> int:
     if config.env_workers is not None:
-        if config.env_workers:
-            with draws_undone(), _singles(config, spaces, reader, first):
-                pass
+        copies.batch(1, reader)  # checks the spaces
         return min(config.env_workers, config.envs_per_actor)
     is_bound_here = config.deterministic or ALGORITHMS[config.algorithm].searches
     if is_bound_here or config.envs_per_actor == 1 or not HAS_WORKERS:
         return 0
-    before = _resident_bytes()
-    with draws_undone(), _singles(config, spaces, reader, first) as envs:
-        step = _timed_step(envs, spaces, spaces.slots_per_env)
-        return default_workers(step, config.envs_per_actor, host, _resident_bytes() - before)
-
-
-@contextlib.contextmanager
-def _singles(config: Config, spaces: Spaces, reader: Reader, indices: range) -> Iterator[EnvBatch]:
-    source = EnvSource(config.env, config.env_args)
-    envs = AgentBatch(source, indices, reader) if spaces.agents else LoopBatch(source, indices, reader)
-    with closing(envs):
-        _require_same(config, spaces, describe_env(envs.singles[0]))
-        yield envs
+    resident = _resident_bytes()
+    first, shared = copies.batch(1, reader), copies.shared_variables()
+    with draws_undone():
+        step = _timed_step(first, spaces, spaces.slots_per_env)
+    worker_bytes = _worker_bytes.setdefault(config.env, _resident_bytes() - resident)
+    if workers := default_workers(step, config.envs_per_actor, host, worker_bytes):
+        copies.batch(2, reader)
+        if copies.shared_variables() != shared:  # as a counter does that gives each copy a port
+            log.warning(_SHARING_WARNING, config.env)
+            return 0
+    return workers
 
 
 def _vector_batches(

@@ -119,7 +119,7 @@ class Launcher:
         require_launchable(count, first_port)
         allow_open_files()
         for index in range(count):
-            own = options._replace(metrics_port=first_port and first_port + index, host_actors=count)
+            own = options._replace(metrics_port=first_port and first_port + index)
             self._posts.append(_Post(own, quiet, recipe))
 
     def supervise(self) -> None:
@@ -147,7 +147,7 @@ def run_group(count: int, options: ActorOptions) -> int:
     """Until one of the actors hears that the run is over, or none is left. Returns an exit status."""
     with contextlib.closing(Launcher()) as launcher:
         try:
-            launcher.start(count, options, quiet=False)
+            launcher.start(count, options._replace(host_actors=count), quiet=False)
             while 0 not in launcher.final_statuses and len(launcher.final_statuses) < count:
                 time.sleep(_TICK_SECONDS)
                 launcher.supervise()

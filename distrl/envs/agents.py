@@ -10,7 +10,6 @@ from distrl.envs.batch import EnvBatch, Start, Step
 from distrl.envs.info import InfoTally
 from distrl.envs.reader import Reader
 from distrl.envs.results import StepError, checked_start, transposed_steps, unbatched
-from distrl.envs.source import EnvSource
 
 
 class Party:
@@ -64,13 +63,13 @@ class _Seat(NamedTuple):
 class AgentBatch(EnvBatch):
     """An agent's life is an episode. Its slot is not valid while it is away."""
 
-    def __init__(self, source: EnvSource, indices: range, reader: Reader) -> None:
-        self.singles = [source.single(index) for index in indices]
+    def __init__(self, singles: list[Any], reader: Reader) -> None:
+        self.singles = singles
         self._parties = [Party(env) for env in self.singles]
         self._reader = reader
         self._info = InfoTally()
         self._places = {name: place for place, name in enumerate(reader.agents)}
-        self._slots = len(indices) * len(self._places)
+        self._slots = len(singles) * len(self._places)
         self._seats: list[_Seat] = []
         self._obs: Arrays = {}
 

@@ -11,7 +11,6 @@ from distrl.envs.info import InfoTally
 from distrl.envs.reader import Reader
 from distrl.envs.results import checked_start, transposed_steps, unbatched
 from distrl.envs.simulators import Simulator, VectorEnv
-from distrl.envs.source import EnvSource
 
 
 class Start(NamedTuple):
@@ -61,8 +60,8 @@ class EnvBatch(ABC):
 class LoopBatch(EnvBatch):
     """Single environments, stepped in turn and reset in the step that ends their episode."""
 
-    def __init__(self, source: EnvSource, indices: range, reader: Reader) -> None:
-        self.singles = [source.single(index) for index in indices]
+    def __init__(self, singles: list[Any], reader: Reader) -> None:
+        self.singles = singles
         self._reader = reader
         self._info = InfoTally()
 

@@ -48,12 +48,16 @@ class _Leaf:
             self._first = np.reshape(part.starts, part.shape)
             self._end = self._first + np.reshape(part.choices, part.shape)
 
-    def read(self, found: Any, is_list: bool) -> Array:
+    def read(self, observations: Any, is_list: bool) -> Array:
+        found = observations
         try:
             for key in self._path:
                 found = [one[key] for one in found] if is_list else found[key]
             values = np.array(found, self._dtype, order="C")
         except (KeyError, IndexError, TypeError, ValueError, OverflowError):
+            if is_list and len(observations) > 1:  # they may differ in shape, and one alone says how
+                for one in observations:
+                    self.read([one], is_list=True)
             raise StepError(f"{self._name} is missing, or is not an array of numbers") from None
         if values.shape[1:] != self._shape:
             raise StepError(f"{self._name} has the shape {values.shape[1:]}, but its space has {self._shape}")

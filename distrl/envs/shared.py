@@ -9,7 +9,6 @@ from distrl.envs.agents import AgentBatch
 from distrl.envs.info import InfoTally
 from distrl.envs.reader import Reader
 from distrl.envs.results import checked_start, transposed_steps, unbatched
-from distrl.envs.source import EnvSource
 
 _NUMBERS, _FLAGS = (float, int, np.float64, np.float32), (bool, np.bool_)
 
@@ -21,10 +20,8 @@ class SharedSingles:
     many a step. So usual values are written as they are, and the actor checks them for its whole batch.
     """
 
-    def __init__(
-        self, source: EnvSource, indices: range, reader: Reader, shared: Arrays, actions: Any
-    ) -> None:
-        self._singles = [source.single(index) for index in indices]
+    def __init__(self, singles: list[Any], reader: Reader, shared: Arrays, actions: Any) -> None:
+        self._singles = singles
         self._reader, self._shared, self._action_names = reader, shared, actions
         self._finals = {name: shared[f"final_{name}"] for name in reader.columns}
         self._outcomes = [shared[name].data for name in ("reward", "terminated", "truncated")]
@@ -67,10 +64,8 @@ class SharedSingles:
 class SharedAgents:
     """An `AgentBatch`."""
 
-    def __init__(
-        self, source: EnvSource, indices: range, reader: Reader, shared: Arrays, actions: Any
-    ) -> None:
-        self._batch, self._shared, self._action_names = AgentBatch(source, indices, reader), shared, actions
+    def __init__(self, singles: list[Any], reader: Reader, shared: Arrays, actions: Any) -> None:
+        self._batch, self._shared, self._action_names = AgentBatch(singles, reader), shared, actions
         self._info = InfoTally()
 
     @property

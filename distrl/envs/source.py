@@ -99,16 +99,27 @@ class EnvSource:
         return self._simulator is not None or (spec is not None and spec.vector_entry_point is not None)
 
     def takes(self, argument: str) -> bool:
-        creator, _ = self._creator()
+        creator, _ = self.creator()
         parameters = inspect.signature(creator).parameters.values() if creator else ()
         return any(one.name == argument or one.kind is one.VAR_KEYWORD for one in parameters)
 
     def given(self, **arguments: Any) -> "EnvSource":
         return EnvSource(self.name, {**self._arguments, **arguments})
 
+    def creator(self) -> tuple[Any, dict[str, Any]]:
+        """What is called in the end, and its arguments."""
+        creator: Any = self._callable
+        arguments = dict(self._arguments)
+        if creator is None and (spec := self._spec()):
+            entry = spec.entry_point
+            creator = gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+            arguments = {**spec.kwargs, **arguments}
+            arguments.pop(_TIME_LIMIT, None)
+        return creator, arguments
+
     def _index_argument(self, index: int | None) -> dict[str, Any]:
         """For a constructor that names it, unless it has been given one."""
-        creator, given = self._creator()
+        creator, given = self.creator()
         with suppress(ValueError):  # a function in C may have no signature
             if creator and _INDEX not in given and _INDEX in inspect.signature(creator).parameters:
                 return {_INDEX: _spare_index.get() if index is None else index}
@@ -121,7 +132,7 @@ class EnvSource:
                 arguments[_TIME_LIMIT] = int(limit)
         # A package that is missing is named when the environment is made.
         with blame_environment(self.name), suppress(gym.error.DependencyNotInstalled):
-            if creator := self._creator()[0]:
+            if creator := self.creator()[0]:
                 arguments |= unquoted_numbers(creator, arguments)
         return arguments
 
@@ -163,21 +174,10 @@ class EnvSource:
         )
 
     def _require_fitting_arguments(self) -> None:
-        creator, arguments = self._creator()
+        creator, arguments = self.creator()
         if creator is not None:
             arguments |= self._index_argument(None)
             require_fitting_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
-
-    def _creator(self) -> tuple[Any, dict[str, Any]]:
-        """What is called in the end, and its arguments."""
-        creator: Any = self._callable
-        arguments = dict(self._arguments)
-        if creator is None and (spec := self._spec()):
-            entry = spec.entry_point
-            creator = gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
-            arguments = {**spec.kwargs, **arguments}
-            arguments.pop(_TIME_LIMIT, None)
-        return creator, arguments
 
     def _spec(self) -> gym.envs.registration.EnvSpec | None:
         """An id without a version stands for the latest."""

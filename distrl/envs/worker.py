@@ -23,6 +23,7 @@ import numpy as np
 
 from distrl.core.errors import DistrlError, InputError
 from distrl.core.faults import blame_environment
+from distrl.core.signals import Terminated, raise_on_sigterm
 from distrl.core.specs import Arrays, ArraySpec, take
 from distrl.envs.reader import Reader
 from distrl.envs.recipe import Recipe, using
@@ -43,6 +44,7 @@ class Job:
 
     env: str
     env_args: Mapping[str, Any]
+    directory: str
     recipe: bytes | None
     reader: Reader
     first_index: int
@@ -77,18 +79,25 @@ def _work(job: Job, share: range, shared: Arrays, actor: socket.socket) -> None:
     random.seed(seed := job.global_seed + share.start)
     np.random.seed(seed)
     kind = SharedAgents if reader.agents else SharedSingles
-    with contextlib.closing(
-        kind(EnvSource(job.env, job.env_args), indices, reader, shared, job.actions)
-    ) as envs:
-        while command := actor.recv(1):
-            if command == STEP:
-                envs.step()
-                actor.send(DONE)
-            elif command == RESET:
-                envs.reset(int.from_bytes(actor.recv(8, socket.MSG_WAITALL)))
-                actor.send(DONE)
-            else:
-                _report(actor, info=envs.info.drain(), overflowed=envs.info.overflowed)
+    singles = list(map(EnvSource(job.env, job.env_args).single, indices))
+    with contextlib.closing(kind(singles, reader, shared, job.actions)) as envs:
+        try:
+            raise_on_sigterm()  # ends a step that the actor will not wait for
+            _obey(envs, actor)
+        finally:
+            signal.signal(signal.SIGTERM, lambda *_: None)  # but not the closing
+
+
+def _obey(envs: SharedSingles | SharedAgents, actor: socket.socket) -> None:
+    while command := actor.recv(1):
+        if command == STEP:
+            envs.step()
+            actor.send(DONE)
+        elif command == RESET:
+            envs.reset(int.from_bytes(actor.recv(8, socket.MSG_WAITALL)))
+            actor.send(DONE)
+        else:
+            _report(actor, info=envs.info.drain(), overflowed=envs.info.overflowed)
 
 
 def _report(actor: socket.socket, **fields: Any) -> None:
@@ -102,7 +111,7 @@ def _be_worker(job: Job, share: range, shared: Arrays, actor: socket.socket) -> 
     _report(actor, pid=os.getpid())
     recipe = None if job.recipe is None else Recipe.received(job.env, job.recipe)
     try:
-        with using(recipe), blame_environment(job.env):
+        with contextlib.suppress(Terminated), using(recipe), blame_environment(job.env):
             _work(job, share, take(shared, job.slots(share)), actor)
     except DistrlError as error:
         _report(actor, error=str(error), is_input=isinstance(error, InputError))
@@ -113,11 +122,13 @@ def main(job_file: int, *descriptors: int) -> None:
         job: Job = pickle.load(file)
     shared, sockets = job.map_arrays(), [socket.socket(fileno=one) for one in descriptors]
     os.close(job.memory)
+    os.chdir(job.directory)
     np.random.default_rng()  # NumPy imports this part on first use
     gc.freeze()  # a collection would write to every object, and so copy the shared pages
     workers = {}
     for share, actor in zip(job.shares, sockets, strict=True):
         actor.set_inheritable(False)
+        actor.setblocking(True)  # it is not, if the environment has set a default timeout in the actor
         if not (pid := os.fork()):
             for other in sockets:
                 if other is not actor:
@@ -125,6 +136,13 @@ def main(job_file: int, *descriptors: int) -> None:
             _be_worker(job, share, shared, actor)
             return
         workers[pid] = actor
+
+    def pass_on(number: int, frame: object) -> None:
+        for pid in workers:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    signal.signal(signal.SIGTERM, pass_on)
     while workers:
         pid, status = os.wait()
         _report(workers.pop(pid), status=os.waitstatus_to_exitcode(status))

@@ -19,6 +19,7 @@ from typing import Any
 
 from distrl.core import pulse
 from distrl.core.errors import InputError, RunError
+from distrl.core.memory import memory_file
 from distrl.core.processes import Child, allow_open_files
 from distrl.core.spaces import Actions, DiscreteActions, NestedActions
 from distrl.core.specs import MASK, Arrays, ArraySpec, take
@@ -54,6 +55,7 @@ class Workers:
         reader: Reader,
         actions: Actions,
         stall_seconds: float,
+        directory: str = os.curdir,
     ) -> None:
         if sys.platform != "linux":
             raise InputError("env_workers needs Linux. Set env_workers=0, and raise actors.")
@@ -62,20 +64,19 @@ class Workers:
         action_names = _add_action_columns(actions, "action", columns)
         own_ends, their_ends = zip(*(socket.socketpair() for _ in range(count)), strict=True)
         with contextlib.ExitStack() as handed_over:
-            memory, job_file = (
-                handed_over.enter_context(open(os.memfd_create("distrl-env-workers"), "w+b"))
-                for _ in range(2)
-            )
+            memory, job_file = (handed_over.enter_context(open(memory_file(), "w+b")) for _ in range(2))
             self._job = job = Job(
-                *(
-                    env,
-                    env_args,
-                    recipe.pickled if recipe else None,
-                    reader,
-                    indices.start,
-                    random.getrandbits(31),
-                ),
-                *(shares(len(indices), count), memory.fileno(), columns, action_names),
+                env=env,
+                env_args=env_args,
+                directory=directory,
+                recipe=recipe.pickled if recipe else None,
+                reader=reader,
+                first_index=indices.start,
+                global_seed=random.getrandbits(31),
+                shares=shares(len(indices), count),
+                memory=memory.fileno(),
+                columns=columns,
+                actions=action_names,
             )
             self._shared = job.map_arrays()
             pickle.dump(job, job_file)
@@ -106,6 +107,8 @@ class Workers:
         has_failed = any(worker.has_failed for worker in self._workers)
         with contextlib.ExitStack() as sockets:
             try:
+                if has_failed:
+                    self._child.terminate()
                 for worker in self._workers:
                     sockets.enter_context(worker.socket).shutdown(socket.SHUT_WR)
             finally:

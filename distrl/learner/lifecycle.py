@@ -80,7 +80,8 @@ class Learner:
         learner, keys = own_actors_access(self._server, config) if local_actors else ("", None)
         port = config.actor_metrics_port
         port = port and place.port(port, "actor_metrics_port", math.ceil(config.actors / place.size))
-        options = ActorOptions(learner, keys, config.metrics_host, port)
+        host_actors = self._local_actors * place.local_size
+        options = ActorOptions(learner, keys, config.metrics_host, port, host_actors=host_actors)
         self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
 
     def run(self, stored: Checkpoint | None, started: float, display: Display | None) -> Run:

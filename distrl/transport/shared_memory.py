@@ -4,19 +4,18 @@ It has no name in any file system, so nothing is left of it however its processe
 message out of it before any check, so the actor cannot change what was checked.
 """
 
-import ctypes
 import mmap
 import os
 
 import numpy as np
 
 from distrl.core.errors import ProtocolError
+from distrl.core.memory import memory_file
 from distrl.core.specs import Array
 
 _SLOTS = 2  # the second gets its pages only if a message is sent before the last one is read
 _FLAG_BYTES = mmap.PAGESIZE  # before the slots; a byte for each says whether it holds an unread message
-# From Linux's headers. A Python that was built against an old C library has neither these nor memfd_create.
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # from Linux's headers; some builds of Python lack them
 
 
 class SharedMemory:
@@ -48,10 +47,7 @@ class OwnedMemory(SharedMemory):
     def __init__(self, slot_bytes: int) -> None:
         import fcntl  # Windows has none
 
-        create = ctypes.CDLL(None, use_errno=True).memfd_create
-        self._descriptor: int = create(b"distrl", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
-        if self._descriptor < 0:
-            raise OSError(ctypes.get_errno(), f"no shared memory: {os.strerror(ctypes.get_errno())}")
+        self._descriptor = memory_file()
         os.ftruncate(self._descriptor, _FLAG_BYTES + _SLOTS * -(-slot_bytes // mmap.PAGESIZE) * mmap.PAGESIZE)
         # Reading from memory that an actor had cut short would kill the learner.
         fcntl.fcntl(self._descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)

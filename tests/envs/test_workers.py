@@ -1,19 +1,21 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+import worker_envs
 from builders import resolve, rollout_of
 
 import distrl
-from distrl.actor.batches import Host, StepTime, default_workers
+from distrl.actor.batches import Host, StepTime, default_workers, open_batches
 from distrl.core.errors import InputError, RunError
 from distrl.envs.workers import WorkerBatch
 
@@ -146,6 +148,35 @@ def test_a_class_from_a_notebook_trains_in_workers_and_no_two_open_copies_share_
 def test_environments_that_wait_get_a_worker_each_by_default():
     with closing(rollout_of(*SMALL, "env=sleepy:Sleepy")) as rollout:
         assert [len(part.envs._workers) for part in rollout._parts] == [2, 3]
+
+
+@pytest.mark.parametrize("seconds", [0, 0.002])
+def test_copies_that_share_a_variable_stay_together_and_none_is_closed_early(seconds, monkeypatch):
+    config, spaces = resolve(*SMALL, "env=worker_envs:Counting", f"env_args.seconds={seconds}")
+    monkeypatch.setattr(worker_envs.Counting, "made", 0)
+    monkeypatch.setattr(worker_envs.Counting, "is_closed", False)
+    with ExitStack() as resources:
+        ((envs, _),) = open_batches(config, spaces, 0, Host(1), resources)
+        envs.reset(0), envs.send(np.zeros(5, int))
+        assert envs.receive().obs["obs"][:, 0].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_environments_are_closed_even_in_the_middle_of_a_step():
+    assert "has been in one step" in failure("env=worker_envs:Stuck", "env_workers=2", "stall_seconds=2")
+    assert all(Path(f"closed{index}").exists() for index in range(5))
+
+
+def test_workers_start_whatever_the_environments_import_has_done_to_the_actor():
+    Path("assets").mkdir()
+    Path("moving.py").write_text(
+        "import os, socket\nfrom worker_envs import Numbered\nos.chdir('assets')\nsocket.setdefaulttimeout(5)"
+    )
+    config, spaces = resolve(*SMALL, "env=worker_envs:Numbered", "env_workers=2")
+    with ExitStack() as resources:
+        resources.callback(socket.setdefaulttimeout, None)
+        config = config.model_copy(update={"env": "moving:Numbered"})
+        halves = open_batches(config, spaces, 0, Host.shared(1, beside_learner=False), resources)
+        assert [envs.reset(0).obs["obs"][:, 0].tolist() for envs, _ in halves] == [[0, 1], [2, 3, 4]]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -35,6 +36,34 @@ class Numbered(gym.Env):
     def close(self):
         if self.fault == "close":
             raise OSError("cannot hang up")
+
+
+class Counting(Numbered):
+    """Slow, and numbered by a variable of its class. Closing one copy closes them all."""
+
+    made, is_closed = 0, False
+
+    def __init__(self, seconds):
+        self.index, self.seconds = Counting.made, seconds
+        Counting.made += 1
+
+    def step(self, action):
+        assert not Counting.is_closed
+        time.sleep(self.seconds)
+        return self.reset()[0], 0.0, False, False, {}
+
+    def close(self):
+        Counting.is_closed = True
+
+
+class Stuck(Numbered):
+    """Never ends a step, and leaves a file when it is closed."""
+
+    def step(self, action):
+        time.sleep(600)
+
+    def close(self):
+        Path(f"closed{self.index}").touch()
 
 
 class Nested(gym.Env):
