@@ -3,13 +3,16 @@
 `make_fx` does the same, but imports Dynamo, which takes longer than a whole short run trains.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils.weak import WeakIdKeyDictionary
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.lift_fresh.default)
@@ -67,8 +70,10 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.inputs: list[Tensor] = []
-        self._slots: dict[int, int] = {}
-        self._alive: list[Tensor] = []  # so that no id() is used twice
+        # Weak, so that recording a step takes no more memory than running it.
+        self._slots = WeakIdKeyDictionary()
+        self._storages: set[StorageWeakRef] = set()  # so that no address names two of them
+        self._new_slots = itertools.count()
         self._input_slots: list[int] = []
         self._layouts: dict[int, Layout] = {}
         self._is_plain = True
@@ -97,7 +102,7 @@ class Recorder(TorchDispatchMode):
     def note_fusable(self, name: str, plain: Callable[[], list[Tensor]], arguments: Any) -> list[Tensor]:
         start, encoded = len(self._operations), self._encode(arguments)
         results = plain()
-        slots: list[int | None] = [self._slots[id(result)] for result in results]
+        slots: list[int | None] = [self._slots[result] for result in results]
         self._fusions.append((start, len(self._operations), (name, encoded, {}, slots)))
         return results
 
@@ -122,10 +127,9 @@ class Recorder(TorchDispatchMode):
 
     def _assign(self, tensor: Tensor, slot: int | None = None) -> int:
         if slot is None:
-            slot = len(self._alive)
+            slot = next(self._new_slots)
             self._note_layout(slot, tensor)
-        self._slots[id(tensor)] = slot
-        self._alive.append(tensor)
+        self._slots[tensor] = slot
         return slot
 
     def _note_layout(self, slot: int, tensor: Tensor) -> None:
@@ -137,11 +141,12 @@ class Recorder(TorchDispatchMode):
             return
         storage, place = tensor.untyped_storage(), int(tensor.storage_offset())
         sizes = tuple(tensor.shape), tensor.stride()
+        self._storages.add(StorageWeakRef(storage))
         self._layouts[slot] = Layout(storage._cdata, storage.nbytes(), place, *sizes, tensor.dtype)
 
     def _is_resized(self, value: Any) -> bool:
         """As an `out` argument may be."""
-        layout = self._layouts.get(self._slots[id(value)]) if isinstance(value, Tensor) else None
+        layout = self._layouts.get(self._slots[value]) if isinstance(value, Tensor) else None
         return layout is not None and layout.shape != value.shape
 
     def _add_input(self, tensor: Tensor) -> None:
@@ -150,9 +155,9 @@ class Recorder(TorchDispatchMode):
 
     def _encode(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            if id(value) not in self._slots:
+            if value not in self._slots:
                 self._add_input(value)
-            return {"slot": self._slots[id(value)]}
+            return {"slot": self._slots[value]}
         if isinstance(value, list | tuple):
             return [self._encode(item) for item in value]
         if isinstance(value, _TORCH_CONSTANTS):

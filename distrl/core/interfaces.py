@@ -178,8 +178,10 @@ class Hardware:
     device: str
     compile: CompileMode
     precision: Precision = "float32"
-    is_recalled: Callable[[], bool] = lambda: False  # once true, an update leaves what can wait for later
-    ranks: Ranks = ALONE  # each gets every batch, and the same answer from `is_recalled`
+    should_stop: Callable[[], bool] = lambda: (
+        False
+    )  # when true, return early so that the run can save and exit
+    ranks: Ranks = ALONE  # each gets every batch, and the same answer from `should_stop`
     local_ranks: int = 1  # that share this host's memory
 
 

@@ -66,7 +66,7 @@ def own_device(config: Config, place: RankInfo, has_local_actors: bool) -> str:
 def taking_hardware(
     config: Config,
     local_actors: int,
-    is_recalled: Callable[[], bool],
+    should_stop: Callable[[], bool],
     place: RankInfo,
     ranks: Ranks,
 ) -> Iterator[Hardware]:
@@ -89,7 +89,7 @@ def taking_hardware(
         mode = "traced"  # fused kernels round differently, and the moment they take over depends on timing
     threads = config.learner_threads or (1 if config.deterministic else threads)
     with computing_on(device, threads, config.precision):
-        yield Hardware(device, mode, config.precision, is_recalled, ranks, place.local_size)
+        yield Hardware(device, mode, config.precision, should_stop, ranks, place.local_size)
 
 
 @contextlib.contextmanager

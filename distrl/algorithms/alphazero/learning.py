@@ -39,7 +39,7 @@ class AlphaZeroLearning:
     def __init__(
         self, settings: AlphaZeroSettings, task: Task, seed: int, sight: Sight, hardware: Hardware
     ) -> None:
-        self._settings, self._seed, self._is_recalled = settings, seed, hardware.is_recalled
+        self._settings, self._seed, self._should_stop = settings, seed, hardware.should_stop
         self._device = device = torch.device(hardware.device)
         self._upload, self._is_bounded = Uploader(device), is_bounded(settings, task)
         actions, gamma = JointActions(task.actions).count, task.signals["env"].gamma
@@ -89,7 +89,7 @@ class AlphaZeroLearning:
         totals, updates = torch.zeros(len(_FIGURES), device=self._device), 0
         with seeded(int(rng.integers(2**63)), self._device):
             while buffer.steps and (count := self._rate_limiter.due()):
-                if self._is_recalled():
+                if self._should_stop():
                     break
                 batches = (one.unflatten(0, (count, -1)) for one in self._draw(rng, count))
                 totals += self._trainer.step.each(*batches).sum(0)

@@ -93,7 +93,7 @@ class DDPGLearning:
         # For dropout and a user's encoder. By where the run stands, so that a checkpoint needs no generator.
         with seeded(int(np.random.default_rng([self._seed, buffer.head]).integers(2**63)), self._device):
             while count := self._rate_limiter.due():
-                if self._hardware.is_recalled() or not self._learn(count):
+                if self._hardware.should_stop() or not self._learn(count):
                     break
                 self._rate_limiter.pay(count)
         self._await_errors()

@@ -28,11 +28,13 @@ from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import Hardware, Sight, Task
 from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.specs import MASK, Arrays, rows_of, signal_column
+from distrl.networks.shapes import REDUCTIONS
 
 MAX_LAG_WEIGHT = 4.0  # bounds the variance that one unlikely sample can add
 _MAX_LOG_RATIO = 20.0  # far outside any clip range; an overflow in exp would turn gradients to NaN
 _GUESS_WEIGHT = 0.25  # small, since a mask need not follow from the observation
 _CHUNK_ROWS = 2048  # of a dense network that is evaluated at once; they fit a CPU's cache
+_CHUNK_IMAGES = 64  # the same for images on a CPU
 _BOOTSTRAP_STEP = 32  # libraries tune and keep a kernel for each shape, so there should be few
 _STEP_FIGURES = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "auxiliary_loss")
 
@@ -60,6 +62,8 @@ class PPOLearning:
         self._minibatch_sequences = max(1, min(settings.minibatch_size, rows) // length)
         self._shard = hardware.ranks.shard(self._minibatch_sequences, "ppo.minibatch_size")
         self._single_rows = max(settings.minibatch_size, _CHUNK_ROWS * (task.network.encoder == "none"))
+        if device.type == "cpu" and task.network.encoder in REDUCTIONS:
+            self._single_rows = _CHUNK_IMAGES
         self._chunk_rows = length * envs if length > 1 else self._single_rows
         self._inputs = {
             name: torch.zeros(rows, *column.shape, dtype=getattr(torch, column.dtype), device=device)

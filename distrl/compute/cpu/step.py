@@ -45,7 +45,6 @@ class CpuStep:
         except Unrecordable as obstacle:
             self._stay_eager(str(obstacle))
             return result
-        del recorder  # which holds every tensor of the step
         if self._mode != "traced" and self._program.is_plain:
             self._build = build = kernel_build()
             if build.is_over(waits=self._mode == "native"):
