@@ -1,15 +1,15 @@
 """A safetensors file with a format version and a checksum, and optionally a text about its run."""
 
+import json
 import re
 import stat
 import zlib
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from distrl.checkpoint.atomic import write_atomically
+from distrl.checkpoint.atomic import writing_atomically
 from distrl.core.errors import InputError
 from distrl.core.specs import Arrays
 
@@ -18,8 +18,22 @@ _PLAIN_NUMBERS = re.compile(r"BOOL|[IU](8|16|32|64)|F(16|32|64)")
 
 
 def write_arrays(path: Path, version: int, arrays: Arrays, run: str = "") -> None:
+    """The library's writers would copy everything twice while they hold the GIL, or hide a full disk."""
     metadata = {"format": str(version), "crc32": _checksum(run, arrays)} | ({"run": run} if run else {})
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    header: dict[str, object] = {"__metadata__": metadata}
+    ordered, end = sorted(arrays.items(), key=lambda one: -one[1].itemsize), 0  # so that each is aligned
+    for name, array in ordered:
+        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        header[name] = {
+            "dtype": dtype,
+            "shape": array.shape,
+            "data_offsets": (end, end := end + array.nbytes),
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with writing_atomically(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(array.ravel().view(np.uint8).data for _, array in ordered)
 
 
 def read_arrays(path: Path, kind: str, newest_version: int) -> tuple[Arrays, str]:

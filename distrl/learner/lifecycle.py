@@ -15,6 +15,7 @@ from distrl.checkpoint.progress import Progress
 from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
 from distrl.core import pulse
+from distrl.core.allocator import keep_freed_memory
 from distrl.core.errors import RunError
 from distrl.core.interfaces import Hardware
 from distrl.core.ranks import RankLost
@@ -70,6 +71,7 @@ class Learner:
         self._is_over = False
         self._saver: Saver | None = None
         self._background_ope: BackgroundOPE | None = None
+        keep_freed_memory()  # before the first thread starts
         self._server = self._hold(open_server(config, spaces, local_actors, place))
         self._exporter = self._hold(open_exporter(config, place))
         self._exporter.stall_seconds = config.stall_seconds
