@@ -17,7 +17,8 @@ def test_an_atari_preset_trains_and_evaluates_and_sends_each_frame_once(preset, 
     ppo = {"batch_size": 128, "minibatch_size": 128, "epochs": 1, "max_lag": 0}
     distrl.train(preset, **keys, steps=128, ppo=ppo, actors=1, run_dir="run")
     last = rows("run")[-1]
-    assert 1 < last["received_bytes"] / (last["received_steps"] * 84 * 84) < 1.1
+    frames = last["received_steps"] / 32 * (3 + 32 + 1)  # with those before and after a fragment's steps
+    assert 1 < last["received_bytes"] / (frames * 84 * 84) < 1.01
     assert mean_return("run", 1, max_steps=200) < 0  # the opponent has scored by then
 
 

@@ -1,5 +1,7 @@
 """Each capability learns a task, and the same run without it does not."""
 
+from statistics import median
+
 import gymnasium
 import pytest
 from builders import mean_return, trained_here
@@ -41,7 +43,8 @@ def test_an_image_whose_space_does_not_tell_its_scale_is_learned(pixels):
 @pytest.mark.parametrize("encoder", ["simple", "nature_cnn", "resnet"])
 def test_each_encoder_tells_which_way_stripes_run(encoder):
     # It stops while there are still mistakes: once all rewards are equal, an update follows noise.
-    assert score("lessons:Stripes", 4000, stop_return=0.9, network={"encoder": encoder}, **SHORT) > 0.9
+    keys = {"stop_return": 0.9, "network": {"encoder": encoder}, **SHORT}
+    assert median(score("lessons:Stripes", 4000, seed=seed, **keys) for seed in range(3)) > 0.9
 
 
 def test_a_network_without_convolutions_does_not():
