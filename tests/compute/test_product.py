@@ -58,3 +58,60 @@ def test_zeros_are_skipped_only_where_they_are_many_and_a_nan_is_not_one(kernels
         assert native(kernels, torch.mm, few, b)().isnan().all()
         expected = many.sum(1, keepdim=True).expand(32, 128)
         torch.testing.assert_close(native(kernels, torch.mm, many, b)(), expected, equal_nan=True)
+
+
+def relu_forward(a, b, bias, _):
+    return torch.addmm(bias, a, b).relu()
+
+
+def relu_backward(a, b, _, gate):
+    return torch.ops.aten.threshold_backward(a @ b, gate, 0)
+
+
+@each_build
+@pytest.mark.parametrize("beats_blas", [True, False])
+@pytest.mark.parametrize("function", [relu_forward, relu_backward])
+def test_a_product_and_its_relu_equal_torchs(kernels, function, beats_blas, monkeypatch):
+    monkeypatch.setattr(products, "_beats_blas", lambda: beats_blas)
+    rng, fused = np.random.default_rng(0), 0
+    for _ in range(120):
+        rows, terms, columns = map(int, rng.choice(SIZES, 3))
+        a = random_matrix(rng, rows, terms, rng.choice([0.02, 0.4, 1]))
+        b, bias = random_matrix(rng, terms, columns), random_matrix(rng, 1, columns)[0]
+        gate = random_matrix(rng, rows, columns)
+        bias[0] = gate[0, -1] = torch.nan
+        program = native(kernels, function, a, b, bias, gate)
+        fused += [one.kernel for one in program.instructions] == ["multiply"]
+        with computing_on("cpu", int(rng.integers(1, 4))):
+            torch.testing.assert_close(program(), function(a, b, bias, gate), rtol=0, atol=0, equal_nan=True)
+    assert fused >= 5
+
+
+def read_again(a, b, bias):
+    total = torch.addmm(bias, a, b)
+    return total.relu() + total.t()
+
+
+def changed_between(a, b, bias):
+    a = a.clone()
+    total = torch.addmm(bias, a, b)
+    a.neg_()
+    return total.relu()
+
+
+@each_build
+@pytest.mark.parametrize(
+    "function",
+    [
+        read_again,
+        changed_between,
+        lambda a, b, bias: torch.addmm(bias, a, b, alpha=2).relu(),
+        lambda a, b, bias: torch.addmm(bias[:, None], a, b).relu(),
+        lambda a, b, bias: torch.ops.aten.threshold_backward(a @ b, a, 1),
+        lambda a, b, bias: torch.ops.aten.threshold_backward(a[:1] @ b, a, 0),
+    ],
+)
+def test_a_product_stays_apart_from_a_relu_where_joining_them_would_be_wrong(kernels, function):
+    rng = np.random.default_rng(0)
+    a, b, bias = (random_matrix(rng, 32, 32).contiguous() for _ in range(3))
+    assert torch.equal(native(kernels, function, a, b, bias[0])(), function(a, b, bias[0]))

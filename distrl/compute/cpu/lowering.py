@@ -43,7 +43,7 @@ def lowered(program: Program, inputs: Sequence[Tensor]) -> tuple[list[Instructio
 
     schedule = Schedule()
     known = {program.layouts[slot].storage for slot in program.inputs}
-    for name, args, kwargs, results in program.fused(suits).operations:
+    for name, args, kwargs, results in products.with_relus_fused(program.fused(suits), views):
         storages = [None if slot is None else program.layouts[slot].storage for slot in results]
         outs = [views.get(slot) for slot in results]
         new = [None if storage in known else out for storage, out in zip(storages, outs, strict=True)]

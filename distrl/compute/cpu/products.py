@@ -4,19 +4,27 @@ torch leaves products to Intel's MKL, which skips no zeros. On AMD it also keeps
 products badly among threads.
 """
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
-from distrl.compute.cpu.instructions import Call, Word
+from distrl.compute.cpu.instructions import Call, Word, views_in
 from distrl.compute.cpu.schedule import Schedule
 from distrl.compute.cpu.views import FLOAT, Term, Unsupported, View
 from distrl.compute.perceptron import BACKWARD, FORWARD
+from distrl.compute.program import Operation, Program, decode, operation_named
 from distrl.core.processor import is_amd
 
 SGEMM = "sgemm_"
+_WITH_RELU = "product_with_relu"
+_PRODUCT_BEFORE = {
+    "aten.relu.default": "aten.addmm.default",
+    "aten.threshold_backward.default": "aten.mm.default",
+}
+_LINE = 16  # as in vectors.hpp
 _LARGEST_SIDE = 1024  # of the weights. The kernel has no blocking for the outer caches
 _MOST_IN_BATCH = 32
 
@@ -31,26 +39,54 @@ def _beats_blas() -> bool:
     return is_amd() and has_wide_vectors()
 
 
-def _mm(schedule: Schedule, outs: list[View], a: View, b: View) -> None:
-    """[row, term] @ [term, column]"""
+def _suits(out: View, terms: int) -> bool:
+    return out.dtype == FLOAT and out.is_contiguous and sorted([*out.shape, terms])[1] <= _LARGEST_SIDE
+
+
+def _mm(
+    schedule: Schedule, outs: list[View], a: View, b: View, bias: View | None = None, gate: View | None = None
+) -> None:
+    """[row, term] @ [term, column]. See `Product` in multiply.cpp."""
     (out,), (rows, terms), columns = outs, a.shape, b.shape[1]
-    if a.dtype != FLOAT or not out.is_contiguous or sorted([rows, terms, columns])[1] > _LARGEST_SIDE:
+    if not _suits(out, terms):
         raise Unsupported
-    if terms == 1:  # as a formula, it joins the loop that takes it through an activation
+    if terms == 1 and not (
+        bias or gate
+    ):  # as a formula, it joins the loop that takes it through an activation
         schedule.assign(out, a * b)
         return
-    words: list[Word] = [
-        out,
-        a,
-        *a.strides,
-        b,
-        *b.strides,
-        rows,
-        terms,
-        columns,
-        0 if _beats_blas() else SGEMM,
-    ]
-    schedule.append(Call("multiply", words, [a, b], [out]))
+    words: list[Word] = [out, a, *a.strides, b, *b.strides, rows, terms, columns]
+    words += [0 if _beats_blas() else SGEMM, bias or 0, gate or 0]
+    schedule.append(Call("multiply", words, [a, b, *filter(None, [bias, gate])], [out]))
+
+
+def with_relus_fused(program: Program, views: Mapping[int | None, View]) -> list[Operation]:
+    """A product that only a ReLU reads, forward or back, moves down to that ReLU and becomes one with it."""
+    operations = dict(enumerate(program.operations))
+    read = [decode([args, *kwargs.values()], views) for _, args, kwargs, _ in program.operations]
+    reads = Counter(view.buffer for view in views_in([read, views[program.output]]))
+    movable: dict[tuple[str, int | None], int] = {}  # a product's index, by its name and result
+    for index, (name, args, kwargs, results) in enumerate(program.operations):
+        if "." in name and operation_named(name)._schema.is_mutable:
+            movable.clear()
+        elif name in _PRODUCT_BEFORE.values() and not kwargs:
+            movable[name, results[0]] = index
+        elif name in _PRODUCT_BEFORE and (key := (_PRODUCT_BEFORE[name], args[0]["slot"])) in movable:
+            *bias, a, b = operations[movable[key]][1]
+            gate, threshold = args[1:] or (None, 0)
+            fused = [a, b, *(bias or [None]), gate]
+            is_private = reads[views[key[1]].buffer] == 1
+            if is_private and threshold == 0 and _suits_relu(views[results[0]], *decode(fused, views)):
+                del operations[movable[key]]
+                operations[index] = _WITH_RELU, fused, {}, results
+    return list(operations.values())
+
+
+def _suits_relu(out: View, a: View, b: View, bias: View | None, gate: View | None) -> bool:
+    (extra,), shape = filter(None, [bias, gate]), out.shape[1:] if bias else out.shape
+    is_alike = extra.shape == shape and extra.is_contiguous and extra.dtype == a.dtype == FLOAT
+    is_whole = out.shape == (a.shape[0], b.shape[1]) and min(a.size, b.size) > 0 and b.shape[1] % _LINE == 0
+    return is_alike and is_whole and _suits(out, a.shape[1])
 
 
 def _addmm(schedule: Schedule, outs: list[View], bias: Term, a: View, b: View, beta: Any, alpha: Any) -> None:
@@ -99,6 +135,7 @@ def _backward(
 
 RULES: dict[str, Callable[..., None]] = {
     "aten.mm.default": _mm,
+    _WITH_RELU: _mm,
     "aten.addmm.default": _addmm,
     "aten.bmm.default": _bmm,
     **({FORWARD: _forward, BACKWARD: _backward} if has_wide_vectors() else {}),

@@ -105,7 +105,8 @@ inline void tile(const Matrix& a, const Panel panel, long terms, long columns, b
   }
 }
 
-// Computes the columns from `first` to `last`.
+// The columns from `first` to `last` of c = a[rows, terms] @ b[terms, columns], with `c` contiguous and at least
+// one term.
 inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long first, long last) {
   alignas(64) Panel panel;
   for (long k = 0; k < terms; k += kTerms)
@@ -126,11 +127,11 @@ inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long colu
 
 // Threads share out the rows as the loops around a product do, so each finds its part of an activation in its
 // own cache. Cores are seldom equally fast, so one that is done takes strips of `width` columns from the
-// others' parts, which changes no sum.
-inline void share(decltype(strip) compute, long width, Matrix a, Matrix b, float* c, long rows, long terms,
-                  long columns, long threads) {
+// others' parts, which changes no sum. `compute` gets a strip's first row, its height, and its range of columns.
+template <class Strip>
+inline void share(long rows, long terms, long columns, long width, long threads, const Strip& compute) {
   if (threads == 1 || rows * (terms < kLine ? kLine : terms) * columns < kLeastSharedWork)
-    return compute(a, b, c, rows, terms, columns, 0, columns);
+    return compute(0, rows, 0, columns);
   struct alignas(64) { long column; } next[kMostThreads];
   for (long part = 0; part < threads; part++) next[part].column = 0;
   in_parallel(threads, [&](long own) {
@@ -138,15 +139,9 @@ inline void share(decltype(strip) compute, long width, Matrix a, Matrix b, float
       const long part = (own + turn) % threads;
       const long top = rows * part / threads, height = rows * (part + 1) / threads - top;
       for (long j; (j = __atomic_fetch_add(&next[part].column, width, __ATOMIC_RELAXED)) < columns;)
-        compute(a.from(top, 0), b, c + top * columns, height, terms, columns, j, least(j + width, columns));
+        compute(top, height, j, least(j + width, columns));
     }
   });
-}
-
-// c = a[rows, terms] @ b[terms, columns], with `c` contiguous and at least one term.
-inline void product(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long threads) {
-  const long width = terms <= kTerms ? kColumns : columns;  // a long `a` is not read again for each strip
-  share(strip, width, a, b, c, rows, terms, columns, threads);
 }
 
 }  // namespace distrl

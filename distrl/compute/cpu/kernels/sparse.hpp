@@ -73,7 +73,8 @@ inline void find(Matrix a, long rows, long terms, Bits* bits) {
   for (long v = 0; v < kVectors; v++) c[v] = sums[v];
 }
 
-// Computes the columns from `first` to `last`. Those that fill no strip go to the dense kernel.
+// As `distrl::strip`, except that a zero in `a` hides a NaN or an infinity in `b`. Columns that fill no strip go
+// to the dense kernel.
 inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long first, long last) {
   alignas(64) Panel panel;
   for (; first + kWidth <= last; first += kWidth)
@@ -91,11 +92,6 @@ inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long colu
       }
     }
   distrl::strip(a, b, c, rows, terms, columns, first, last);
-}
-
-// As `distrl::product`, except that a zero in `a` hides a NaN or an infinity in `b`.
-inline void product(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long threads) {
-  share(strip, kWidth, a, b, c, rows, terms, columns, threads);
 }
 
 }  // namespace distrl::sparse
