@@ -115,3 +115,12 @@ def test_a_product_stays_apart_from_a_relu_where_joining_them_would_be_wrong(ker
     rng = np.random.default_rng(0)
     a, b, bias = (random_matrix(rng, 32, 32).contiguous() for _ in range(3))
     assert torch.equal(native(kernels, function, a, b, bias[0])(), function(a, b, bias[0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_layer_that_is_not_float32_never_reaches_the_kernel(kernels, dtype):
+    rng = np.random.default_rng(0)
+    a, b, bias = (random_matrix(rng, 32, 32).contiguous().to(dtype) for _ in range(3))
+    program = native(kernels, torch.addmm, bias[0], a, b)
+    assert "multiply" not in [getattr(one, "kernel", None) for one in program.instructions]
+    assert torch.equal(program(), torch.addmm(bias[0], a, b))

@@ -39,8 +39,8 @@ def _beats_blas() -> bool:
     return is_amd() and has_wide_vectors()
 
 
-def _suits(out: View, terms: int) -> bool:
-    return out.dtype == FLOAT and out.is_contiguous and sorted([*out.shape, terms])[1] <= _LARGEST_SIDE
+def _suits(out: View, a: View) -> bool:
+    return a.dtype == FLOAT and out.is_contiguous and sorted([*out.shape, a.shape[1]])[1] <= _LARGEST_SIDE
 
 
 def _mm(
@@ -48,11 +48,9 @@ def _mm(
 ) -> None:
     """[row, term] @ [term, column]. See `Product` in multiply.cpp."""
     (out,), (rows, terms), columns = outs, a.shape, b.shape[1]
-    if not _suits(out, terms):
+    if not _suits(out, a):
         raise Unsupported
-    if terms == 1 and not (
-        bias or gate
-    ):  # as a formula, it joins the loop that takes it through an activation
+    if terms == 1 and not (bias or gate):  # as a formula, it joins the loop that follows
         schedule.assign(out, a * b)
         return
     words: list[Word] = [out, a, *a.strides, b, *b.strides, rows, terms, columns]
@@ -84,9 +82,9 @@ def with_relus_fused(program: Program, views: Mapping[int | None, View]) -> list
 
 def _suits_relu(out: View, a: View, b: View, bias: View | None, gate: View | None) -> bool:
     (extra,), shape = filter(None, [bias, gate]), out.shape[1:] if bias else out.shape
-    is_alike = extra.shape == shape and extra.is_contiguous and extra.dtype == a.dtype == FLOAT
+    is_alike = extra.shape == shape and extra.is_contiguous and extra.dtype == a.dtype
     is_whole = out.shape == (a.shape[0], b.shape[1]) and min(a.size, b.size) > 0 and b.shape[1] % _LINE == 0
-    return is_alike and is_whole and _suits(out, a.shape[1])
+    return is_alike and is_whole and _suits(out, a)
 
 
 def _addmm(schedule: Schedule, outs: list[View], bias: Term, a: View, b: View, beta: Any, alpha: Any) -> None:
