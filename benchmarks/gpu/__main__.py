@@ -59,7 +59,8 @@ def printed(python: str, module: str, *arguments: object) -> Any:
 def pong(options: argparse.Namespace) -> Iterator[Figure]:
     """One run with the defaults gives both the rate and the time."""
     deadline = time.monotonic() + options.scale * (_PONG_SECONDS + 10)
-    rows, seconds = train(["ppo-atari", f"stop_return={_PONG_RETURN}"], lambda _: time.monotonic() > deadline)
+    keys = ["ppo-atari", f"stop_return={_PONG_RETURN}"]
+    rows, seconds = train(keys, lambda rows: len(rows) > 1 and time.monotonic() > deadline)
     reached, rate = rows[-1].get("mean_return") or math.nan, steady_rate(rows, "env_steps")
     yield Figure("G2: mean return at the end", reached)
     yield Figure("G2: seconds to 19", seconds if reached >= _PONG_RETURN else math.inf, _PONG_SECONDS, True)
