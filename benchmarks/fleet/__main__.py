@@ -1,4 +1,4 @@
-"""python -m benchmarks.fleet [--runs N] [--seconds S] [ingest|tcp|broadcast|small|keys ...]"""
+"""python -m benchmarks.fleet [--runs N] [--seconds S] [ingest|tcp|broadcast|small|keys|merged ...]"""
 
 import argparse
 import tempfile

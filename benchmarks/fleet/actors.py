@@ -14,7 +14,7 @@ from distrl.core.fragment import Fragment
 from distrl.core.processes import allow_open_files
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Delivery
-from distrl.transport.shared_memory import open_memory
+from distrl.transport.shared_memory import ActorMemory, open_memory
 from distrl.transport.sockets import Socket, open_socket, receive_waiting, send_frames
 from distrl.transport.wire import MAX_ARRAY_BYTES, Message, encode, encode_shared
 
@@ -23,18 +23,24 @@ def distrl_actors(work: Work, address: str, keys: str) -> None:
     spec, rng = AgentSpec(*work.resolve()).fragment_spec, np.random.default_rng(0)
     arrays = {name: np.zeros(*one) for name, one in spec.arrays(0).items()}
     assert arrays["obs"].nbytes == work.fragment_bytes
-    arrays["obs"][:], arrays["valid"][:] = rng.integers(256, size=arrays["obs"].shape), True
+    arrays["obs"][:], arrays["valid"][:] = rng.integers(1, 256, size=arrays["obs"].shape), True
     sample = Delivery(0, Fragment(0, arrays), {"env": 1.0}, {}, False).to_message()
     packed, *payload = encode(sample)
     header, payload = msgpack.unpackb(packed), [zmq.Frame(frame) for frame in payload]
     versions, memories = {}, {}
 
+    def in_shared_memory(memory: ActorMemory) -> tuple[list[Any], int] | None:
+        obs = memory.empty(arrays["obs"].shape, arrays["obs"].dtype)
+        if not obs.item(0):  # the slot is new
+            obs[...] = arrays["obs"]
+        return encode_shared(Message(sample.kind, sample.fields, arrays | {"obs": obs}), memory)
+
     def answer(socket: Socket, frames: list[Any]) -> None:
-        """Over TCP only the header is made anew, as on the bare side. Shared memory is filled each time."""
+        """As on the bare side, the observations are written once, and not for each message."""
         message = msgpack.unpackb(frames[0])
         if message["kind"] == "credit":
             sample.fields |= {"credit": message["fields"]["number"], "version": versions[socket]}
-            shared = socket in memories and encode_shared(sample, memories[socket])
+            shared = socket in memories and in_shared_memory(memories[socket])
             send_frames(
                 socket, shared[0] if shared else [msgpack.packb(header | {"fields": sample.fields}), *payload]
             )

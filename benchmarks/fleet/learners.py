@@ -24,16 +24,35 @@ def distrl_learner(work: Work, keys: str, announce: Callable[[str], None]) -> It
     server = open_server(config, spaces, work.is_local, ONLY)
     actors, flat = ActorServer(server, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
     announce(str(server.local_address or server.address))
-    receiver, is_whole = Receiver(actors, lambda batch: batch), False
+    next_batch, is_whole = _merging(actors) if work.is_merged else _queueing(actors), False
     for version in itertools.count():
-        receiver.publish(Parameters(version, Weights(flat, {"all": flat.shape}), {}), 0)
-        while not (batch := receiver.next_batch(0.1)):
-            pass
-        receiver.note_trained(batch)
-        del batch
+        next_batch(Parameters(version, Weights(flat, {"all": flat.shape}), {}))
         assert not (actors.stats.refusals.count or (is_whole and actors.size < work.connections))
         if is_whole := actors.size == work.connections:
             yield work.batch
+
+
+def _queueing(actors: ActorServer) -> Callable[[Parameters], None]:
+    def next_batch(parameters: Parameters) -> None:
+        actors.publish(parameters)
+        while not actors.has_batch():
+            actors.wait(0.1)
+            actors.serve()
+        actors.stats.note_trained(sum(fragment.steps for fragment in actors.take()))
+
+    return next_batch
+
+
+def _merging(actors: ActorServer) -> Callable[[Parameters], None]:
+    receiver = Receiver(actors, lambda batch: batch)
+
+    def next_batch(parameters: Parameters) -> None:
+        receiver.publish(parameters, 0)
+        while not (batch := receiver.next_batch(0.1)):
+            pass
+        receiver.note_trained(batch)
+
+    return next_batch
 
 
 def bare_learner(work: Work, keys: str, announce: Callable[[str], None]) -> Iterator[int]:

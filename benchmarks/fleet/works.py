@@ -23,6 +23,7 @@ class Work(NamedTuple):
     parameter_bytes: int = 0  # sent anew for each batch
     is_local: bool = True  # the actors come as those of `train` do, and else over TCP
     has_keys: bool = False
+    is_merged: bool = False  # each batch is also made one array, and handed to the training thread
     dtype: str = "float32"  # of the observations; a float is checked for NaN
 
     @property
@@ -30,7 +31,7 @@ class Work(NamedTuple):
         size = self.parameter_bytes or self.fragment_bytes
         shown = f"{size // MIB} MiB" if size >= MIB else f"{size >> 10} KiB"
         kind = f"Broadcast, {shown}" if self.parameter_bytes else f"Ingest, {shown} of {self.dtype}"
-        return kind + ", TCP" * (not self.is_local) + ", keys" * self.has_keys
+        return kind + ", TCP" * (not self.is_local) + ", keys" * self.has_keys + ", merged" * self.is_merged
 
     def resolve(self) -> tuple[Config, Spaces]:
         """A PPO run whose observations alone make `fragment_bytes`."""
@@ -63,6 +64,8 @@ WORKS = [
     Work("keys", 4, 4, is_local=False, has_keys=True),
     Work("keys", 256, 256, is_local=False, has_keys=True),
     Work("keys", 4, 4, is_local=False, has_keys=True, **_BROADCAST),
+    Work("merged", 4, 4, is_merged=True),
+    Work("merged", 256, 256, is_merged=True),
 ]
 
 

@@ -1,6 +1,6 @@
 """The arrays that an actor writes steps into, and cuts fragments from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,17 +20,21 @@ class RolloutBuffer:
         self._before, after = max(spec.past.values(), default=0), max(spec.ahead.values(), default=0)
         self._rows = self._before + spec.length + after
         self.arrays: Arrays = {}
+        self._kept: Arrays = {}  # the rows that the next fragment starts with
         self._finals: list[tuple[int, Arrays]] = []  # by row, the last observations of the episodes it ends
         self._returns, self._lengths = np.zeros(spec.envs), np.zeros(spec.envs, np.int64)  # of open episodes
 
-    def begin(self, parts: Sequence[Arrays]) -> range:
-        """Returns the rows to fill, from the parts' current observations on. These have one row more."""
-        spec, old = self._spec, self.arrays
+    def begin(self, parts: Sequence[Arrays], empty: Callable[..., Array]) -> range:
+        """Returns the rows to fill, from the parts' current observations on.
+
+        Observations have one row more, and `empty(shape, dtype)` makes their arrays.
+        """
+        spec, old = self._spec, self._kept
         kept = self._rows - spec.length
         obs = {} if old else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         # New arrays each time: the last fragment's may still be on their way out.
         self.arrays = {
-            name: np.empty((self._rows + 1, spec.envs, *shape), dtype)
+            name: empty((self._rows + 1, spec.envs, *shape), np.dtype(dtype))
             for name, (shape, dtype) in spec.observations.items()
         }
         for name, (shape, dtype) in spec.columns.items():
@@ -39,7 +43,7 @@ class RolloutBuffer:
             )
         for name, array in self.arrays.items():
             # Before the first step lie invalid rows, with observations that every connector can take.
-            array[:kept] = old[name][spec.length : self._rows] if old else obs.get(name, 0)
+            array[:kept] = old[name] if old else obs.get(name, 0)
         self._finals = [
             (row - spec.length, last) for row, last in self._finals if row >= self._before + spec.length
         ]
@@ -82,6 +86,8 @@ class RolloutBuffer:
         episodes = _Episodes(ends)
         arrays["episode_return"] = episodes.sums(rewards * valid, self._returns)
         arrays["episode_length"] = episodes.sums(valid, self._lengths)
+        self._kept = {name: array[spec.length : self._rows].copy() for name, array in self.arrays.items()}
+        self.arrays = {}
         return arrays
 
 

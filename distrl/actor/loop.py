@@ -124,8 +124,7 @@ class Actor:
                 self._stopwatch.lap("wait")
                 assert client.parameters, "the learner sends parameters before the first credit"
                 rollout.load(client.parameters)
-                fragment = rollout.collect()
-                self._deliver(client, credit.number, fragment, rollout)
+                self._deliver(client, credit.number, rollout.collect(client.empty), rollout)
                 self._stopwatch.lap("send")
                 if credit.wants_evaluation:
                     client.send(_evaluated(config, spaces, client.parameters).to_message())
@@ -137,11 +136,11 @@ class Actor:
         info = rollout.info
         for chunk in rollout.recorder.chunks() if rollout.recorder else ():
             client.send(episodes_message(chunk))
-        client.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
         self._version = fragment.version
         self._steps += fragment.steps
         self._episodes += len(fragment["episode_return"])
         self._returns.extend(fragment["episode_return"].tolist())
+        client.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
         self._on_delivery()
 
     def _export(self, client: Client | None) -> None:

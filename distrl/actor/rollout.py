@@ -1,6 +1,7 @@
 """Steps environments with a policy, and writes down what happened as fragments."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -100,11 +101,14 @@ class Rollout:
                     part.obs = self._agent.connectors.record(part.obs, part.slots)
             self._version = parameters.version
 
-    def collect(self) -> Fragment:
-        """No step is under way before or after, so one version of the policy makes the whole fragment."""
+    def collect(self, empty: Callable[..., Array] = np.empty) -> Fragment:
+        """No step is under way before or after, so one version of the policy makes the whole fragment.
+
+        Its observations go into arrays from `empty(shape, dtype)`.
+        """
         parts = self._parts
         with blame_environment(self._name):
-            rows = self._buffer.begin([part.obs for part in parts])
+            rows = self._buffer.begin([part.obs for part in parts], empty)
             for part in parts:
                 self._act(part, rows.start)
             for row in rows:

@@ -30,7 +30,8 @@ from distrl.transport.messages import (
     parameters_message,
 )
 from distrl.transport.server import Server
-from distrl.transport.wire import SHARED_ALIGNMENT, Message, VersionError, encode
+from distrl.transport.shared_memory import ALIGNMENT
+from distrl.transport.wire import Message, VersionError, encode
 
 log = logging.getLogger(__name__)
 
@@ -192,7 +193,7 @@ class ActorServer:
             raise ProtocolError(f"it sent {message.kind!r} before a hello")
         self._registry.admit(peer, Hello.from_message(message))
         if peer in self._registry.by_peer:
-            padding = SHARED_ALIGNMENT * len(self._spec.arrays(0))
+            padding = ALIGNMENT * len(self._spec.arrays(0))
             self._server.share_memory(peer, most_fragment_bytes(self._spec) + padding)
         self._warn_of_surplus()
 

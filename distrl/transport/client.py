@@ -4,17 +4,19 @@ import contextlib
 from collections import deque
 from typing import Any
 
+import numpy as np
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from distrl.core import pulse
 from distrl.core.errors import ProtocolError, RunError
 from distrl.core.parameters import Parameters
+from distrl.core.specs import Array
 from distrl.transport.address import Address
 from distrl.transport.compression import Codec
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Credit, Hello, Refusal, Welcome, read_parameters
-from distrl.transport.shared_memory import SharedMemory, open_memory
+from distrl.transport.shared_memory import ActorMemory, open_memory
 from distrl.transport.sockets import HANDSHAKE_FAILURES, open_socket, receive_waiting, send_frames
 from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode, encode_shared
 
@@ -44,7 +46,7 @@ class Client:
         self.parameters: Parameters | None = None
         self.codec: Codec | None = None
         self._address = address
-        self._memory: SharedMemory | None = None
+        self._memory: ActorMemory | None = None
         self._welcome: Welcome | None = None
         self._credits: deque[Credit] = deque()
         self._context: zmq.Context[Any] = zmq.Context()
@@ -75,6 +77,10 @@ class Client:
         while newest and self._read_one(wait=False):
             pass
         return self._credits.popleft()
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """An array to fill and then send, which needs no copy on the way."""
+        return self._memory.empty(shape, dtype) if self._memory else np.empty(shape, dtype)
 
     def send(self, message: Message) -> None:
         if self._memory and message.arrays and (shared := encode_shared(message, self._memory)):

@@ -16,7 +16,7 @@ from distrl.transport.authenticator import Authenticator
 from distrl.transport.compression import Codec
 from distrl.transport.keys import LearnerKeys
 from distrl.transport.messages import memory_message
-from distrl.transport.shared_memory import OwnedMemory
+from distrl.transport.shared_memory import LearnerMemory
 from distrl.transport.sockets import Socket, open_socket, receive_waiting, send_frames
 from distrl.transport.wire import MAX_HEADER_BYTES, Message, decode, encode
 
@@ -37,7 +37,7 @@ class Server:
         """ZeroMQ closes a connection on reading the length of a frame that is over the limit."""
         allow_open_files()
         self.bytes_received = self.bytes_sent = 0
-        self._memories: dict[bytes, OwnedMemory] = {}  # by peer
+        self._memories: dict[bytes, LearnerMemory] = {}  # by peer
         self.authenticator: Authenticator | None = None
         self._frame_limit = max(frame_limit, MAX_HEADER_BYTES)
         self._context: zmq.Context[Any] = zmq.Context()
@@ -93,7 +93,7 @@ class Server:
     def share_memory(self, peer: bytes, message_bytes: int) -> None:
         """If the peer is local. It lasts until `forget`."""
         if peer.startswith(_LOCAL):
-            self._memories[peer] = memory = OwnedMemory(message_bytes)
+            self._memories[peer] = memory = LearnerMemory(message_bytes)
             self.send(peer, encode(memory_message(memory.path)))
 
     def forget(self, peer: bytes) -> None:

@@ -1,11 +1,16 @@
 """Memory through which an actor on the learner's host sends its arrays, with only a header on the socket.
 
-It has no name in any file system, so nothing is left of it however its processes end. The learner copies a
-message out of it before any check, so the actor cannot change what was checked.
+It has no name in any file system, so nothing is left of it however its processes end. It is cut into slots.
+An actor writes its observations straight into one, and the learner reads them where they lie. The slot is
+free again once neither side has an array in it.
 """
 
+import math
 import mmap
 import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,55 +18,104 @@ from distrl.core.errors import ProtocolError
 from distrl.core.memory import memory_file
 from distrl.core.specs import Array
 
-_SLOTS = 2  # the second gets its pages only if a message is sent before the last one is read
-_FLAG_BYTES = mmap.PAGESIZE  # before the slots; a byte for each says whether it holds an unread message
+SLOTS = 6  # a slot gets its pages only when all before it are in use
+ALIGNMENT = 64
+_FLAG_BYTES = mmap.PAGESIZE  # before the slots; a byte for each says whether the learner has it
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2  # from Linux's headers; some builds of Python lack them
 
 
-class SharedMemory:
+class _Slots:
     def __init__(self, descriptor: int) -> None:
-        memory = mmap.mmap(descriptor, 0)
-        self._is_unread = memoryview(memory)[:_SLOTS]
-        self._slots = list(np.frombuffer(memory, np.uint8, offset=_FLAG_BYTES).reshape(_SLOTS, -1))
+        memory = memoryview(mmap.mmap(descriptor, 0))
+        size = (len(memory) - _FLAG_BYTES) // SLOTS
+        self._is_sent = memory[:SLOTS]
+        self._slots = [memory[_FLAG_BYTES + number * size :][:size] for number in range(SLOTS)]
 
-    def claim(self, size: int) -> tuple[int, Array] | None:
-        """For the actor: the number and the bytes of a slot to fill, if one is free and large enough."""
-        for number, slot in enumerate(self._slots):
-            if not self._is_unread[number] and size <= len(slot):
-                self._is_unread[number] = True
-                return number, slot
-        return None
-
-    def take(self, number: object, size: int) -> Array:
-        """For the learner: a copy of a slot's first bytes. The slot is then free."""
-        if not (type(number) is int and 0 <= number < _SLOTS and size <= len(self._slots[number])):
-            raise ProtocolError("a message's arrays lie outside its shared memory")
-        copy: Array = self._slots[number][:size].copy()
-        self._is_unread[number] = False
-        return copy
+    def _block(self, number: int) -> Array:
+        """A new array over a slot's bytes. It is the `base` of its views, so it lasts as long as any."""
+        return np.frombuffer(self._slots[number], np.uint8)
 
 
-class OwnedMemory(SharedMemory):
-    """The learner's side. Processes of the same user can open `path`."""
+class LearnerMemory(_Slots):
+    """Processes of the same user can open `path`."""
 
     def __init__(self, slot_bytes: int) -> None:
         import fcntl  # Windows has none
 
         self._descriptor = memory_file()
-        os.ftruncate(self._descriptor, _FLAG_BYTES + _SLOTS * -(-slot_bytes // mmap.PAGESIZE) * mmap.PAGESIZE)
+        os.ftruncate(self._descriptor, _FLAG_BYTES + SLOTS * -(-slot_bytes // mmap.PAGESIZE) * mmap.PAGESIZE)
         # Reading from memory that an actor had cut short would kill the learner.
         fcntl.fcntl(self._descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
         self.path = f"{os.path.realpath('/proc/self')}/fd/{self._descriptor}"
         super().__init__(self._descriptor)
 
+    def borrow(self, number: object) -> Array:
+        """A slot's bytes. It goes back to the actor when the last view of it is gone."""
+        if not (type(number) is int and 0 <= number < SLOTS):
+            raise ProtocolError("a message's arrays lie outside its shared memory")
+        block = self._block(number)
+        weakref.finalize(block, self._is_sent.__setitem__, number, False).atexit = False
+        return block
+
     def close(self) -> None:
         os.close(self._descriptor)
 
 
-def open_memory(path: str) -> SharedMemory | None:
+class ActorMemory(_Slots):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor)
+        self._claimed = weakref.WeakValueDictionary[int, Array]()  # by slot, while an array lies in it
+        self._open: tuple[int, Array] | None = None  # the slot that `empty` fills
+        self._filled = 0
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """An array that the next message will carry without a copy, if there is room for it here."""
+        if self._open is None:
+            self._open, self._filled = self._claim(), 0
+        if self._open is None or (end := self._filled + math.prod(shape) * dtype.itemsize) > len(
+            self._open[1]
+        ):
+            return np.empty(shape, dtype)
+        array = np.ndarray(shape, dtype, self._open[1], self._filled)
+        self._filled = end + -end % ALIGNMENT
+        return array
+
+    def hand_over(self, arrays: Sequence[Array]) -> tuple[int, list[int]] | None:
+        """Gives the learner a slot with these arrays. Returns its number and their starts, if they fit.
+
+        From then on the learner may change them.
+        """
+        if self._open and any(array.base is self._open[1] for array in arrays):
+            claimed, end, self._open = self._open, self._filled, None
+        else:
+            claimed, end = self._claim(), 0
+        if claimed is None:
+            return None
+        (number, block), starts = claimed, []
+        for array in arrays:
+            if array.base is block and array.flags.c_contiguous:
+                starts.append(array.ctypes.data - block.ctypes.data)
+            elif end + array.nbytes <= len(block):
+                np.ndarray(array.shape, array.dtype, block, end)[...] = array
+                starts.append(end)
+                end += array.nbytes + -array.nbytes % ALIGNMENT
+            else:
+                return None
+        self._is_sent[number] = True
+        return number, starts
+
+    def _claim(self) -> tuple[int, Array] | None:
+        for number in range(SLOTS):
+            if not (self._is_sent[number] or number in self._claimed):
+                block = self._claimed[number] = self._block(number)
+                return number, block
+        return None
+
+
+def open_memory(path: str) -> ActorMemory | None:
     """None where the system hides a process's files from its children. The socket then carries everything."""
     try:
         with open(path, "r+b") as file:
-            return SharedMemory(file.fileno())
+            return ActorMemory(file.fileno())
     except OSError:
         return None

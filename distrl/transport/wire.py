@@ -15,7 +15,7 @@ import numpy as np
 from distrl.core.errors import ProtocolError
 from distrl.core.specs import Array, Arrays
 from distrl.transport.compression import Codec
-from distrl.transport.shared_memory import SharedMemory
+from distrl.transport.shared_memory import ActorMemory, LearnerMemory
 
 PROTOCOL_VERSION = 7
 MAX_HEADER_BYTES = 4 << 20
@@ -24,7 +24,7 @@ MAX_ARRAYS = 1024
 _MAX_RANK = 16
 # Below this, a frame costs more than a copy. `MAX_ARRAYS` such arrays are no larger than a header may be.
 _OWN_FRAME_BYTES = 4096
-_ALIGNMENT, SHARED_ALIGNMENT = 8, 64
+_ALIGNMENT = 8
 # A run's fragments differ only in their number of episodes.
 _REMEMBERED_LAYOUTS, _REMEMBERED_LAYOUT_BYTES = 128, 2048
 _DTYPES = {code: np.dtype(code) for code in ("|b1", "|u1", "|i1", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8")}
@@ -56,7 +56,6 @@ class _Layout(NamedTuple):
     frames: int
     joint_bytes: int | None
     total_bytes: int
-    shared_starts: list[int]  # of each array in shared memory, and their end
 
 
 def encode(message: Message, codec: Codec | None = None) -> list[Any]:
@@ -74,23 +73,20 @@ def encode(message: Message, codec: Codec | None = None) -> list[Any]:
     return [msgpack.packb(header), *frames, *([b"".join(small)] if small else ())]
 
 
-def encode_shared(message: Message, memory: SharedMemory) -> tuple[list[Any], int] | None:
-    """Copies the arrays to `memory`, if it has room. Returns the frames, and the bytes that it took."""
-    header = _header(message)
-    *starts, size = _layout(header["arrays"]).shared_starts
-    if (claimed := memory.claim(size)) is None:
+def encode_shared(message: Message, memory: ActorMemory) -> tuple[list[Any], int] | None:
+    """Leaves the arrays in `memory`, if it has room. Returns the frames, and the arrays' bytes."""
+    if (placed := memory.hand_over(list(message.arrays.values()))) is None:
         return None
-    header["slot"], slot = claimed
-    for array, start in zip(message.arrays.values(), starts, strict=True):
-        np.ndarray(array.shape, array.dtype, slot, start)[...] = array
-    return [msgpack.packb(header)], size
+    header = _header(message)
+    header["slot"], header["starts"] = placed
+    return [msgpack.packb(header)], _layout(header["arrays"]).total_bytes
 
 
 def decode(
     frames: Sequence[Any],
     codec: Codec | None = None,
     most_bytes: float = math.inf,
-    memory: SharedMemory | None = None,
+    memory: LearnerMemory | None = None,
 ) -> Message:
     """Large arrays are views of their frames. Compressed ones expand only if all fit in `most_bytes`."""
     if not frames or len(frames[0]) > MAX_HEADER_BYTES:
@@ -109,8 +105,8 @@ def decode(
                     f"a message declares {layout.total_bytes:,} bytes; the limit is {most_bytes:,}"
                 )
             if memory and "slot" in header:
-                block = memory.take(header["slot"], layout.shared_starts[-1])
-                return Message(kind[:40], fields, _read_block(layout, block), len(block))
+                arrays = _read_slot(layout, memory.borrow(header["slot"]), header.get("starts"))
+                return Message(kind[:40], fields, arrays, layout.total_bytes)
             return Message(kind[:40], fields, _read_frames(layout, frames, codec))
     raise ProtocolError("a message's header is not one of distrl's")
 
@@ -121,9 +117,15 @@ def _header(message: Message) -> dict[str, Any]:
     return {"protocol": PROTOCOL_VERSION, "kind": message.kind, "fields": message.fields, "arrays": declared}
 
 
-def _read_block(layout: _Layout, block: Array) -> Arrays:
-    places = zip(layout.arrays, layout.shared_starts, strict=False)
-    return {name: np.ndarray(shape, dtype, block, start) for (name, dtype, shape, _, _), start in places}
+def _read_slot(layout: _Layout, block: Array, starts: Any) -> Arrays:
+    if type(starts) is not list or len(starts) != len(layout.arrays):
+        raise ProtocolError("a message's arrays lie outside its shared memory")
+    arrays, end = {}, len(block)
+    for (name, dtype, shape, size, _), start in zip(layout.arrays, starts, strict=True):
+        if type(start) is not int or not 0 <= start <= end - size or start % dtype.itemsize:
+            raise ProtocolError("a message's arrays lie outside its shared memory")
+        arrays[name] = np.ndarray(shape, dtype, block, start)
+    return arrays
 
 
 def _read_frames(layout: _Layout, frames: Sequence[Any], codec: Codec | None) -> Arrays:
@@ -155,17 +157,16 @@ def _read_layout(declared: bytes) -> _Layout:
     declarations = _unpack(declared) if declared else []
     if type(declarations) is not list or len(declarations) > MAX_ARRAYS:
         raise ProtocolError(f"a message's arrays are not a list of up to {MAX_ARRAYS:,}")
-    arrays, frames, joint_bytes, total_bytes, shared_starts = [], 1, None, 0, [0]
+    arrays, frames, joint_bytes, total_bytes = [], 1, None, 0
     for name, dtype, shape, size in map(_read_declaration, declarations):
         total_bytes += size
-        shared_starts.append(shared_starts[-1] + size + -size % SHARED_ALIGNMENT)
         if size < _OWN_FRAME_BYTES:
             start = joint_bytes or 0
             joint_bytes = start + size + -size % _ALIGNMENT
         else:
             start, frames = None, frames + 1
         arrays.append((name, dtype, shape, size, start))
-    return _Layout(arrays, frames + (joint_bytes is not None), joint_bytes, total_bytes, shared_starts)
+    return _Layout(arrays, frames + (joint_bytes is not None), joint_bytes, total_bytes)
 
 
 _known_layout = functools.lru_cache(_REMEMBERED_LAYOUTS)(_read_layout)

@@ -6,6 +6,8 @@ import msgpack
 import numpy as np
 import psutil
 import pytest
+import torch
+from builders import rollout_of
 from commands import rows, wait_until
 
 from distrl.core.errors import ProtocolError, RunError
@@ -14,7 +16,7 @@ from distrl.transport.client import Client
 from distrl.transport.dialer import Dialer
 from distrl.transport.messages import Welcome
 from distrl.transport.server import Server
-from distrl.transport.shared_memory import OwnedMemory, open_memory
+from distrl.transport.shared_memory import SLOTS, LearnerMemory, open_memory
 from distrl.transport.wire import Message, decode, encode, encode_shared
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use TCP")
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems u
 
 @pytest.fixture
 def memories():
-    with closing(OwnedMemory(1 << 16)) as learners:
+    with closing(LearnerMemory(1 << 16)) as learners:
         yield learners, open_memory(learners.path)
 
 
@@ -31,13 +33,42 @@ def message(value, size=5000):
     return Message("test", {}, arrays | {"strided": np.arange(size, dtype="f4").reshape(2, -1).T + value})
 
 
-def test_an_actor_cannot_change_a_message_that_was_read(memories):
+def test_arrays_stay_whole_for_as_long_as_either_side_holds_them(memories):
     learners, actors = memories
-    received = decode(encode_shared(message(1), actors)[0], memory=learners)
-    for value in (2, 3):  # fills both slots
-        assert encode_shared(message(value), actors)
-    np.testing.assert_equal(received.arrays, message(1).arrays)
-    assert all(array.flags.aligned and array.flags.writeable for array in received.arrays.values())
+    rng, held, refusals = np.random.default_rng(0), [], 0
+    for number in range(300):
+        rows = actors.empty((4, int(rng.integers(1, 900))), np.dtype("f8"))
+        rows[:] = number
+        if rng.random() < 0.2:  # as recorded episodes go out ahead of their fragment
+            held.append((rows[0], number))
+            rows = rows.copy()
+        sent = message(number)
+        sent.arrays |= {"past": rows[:1], "rest": rows[1:], "column": rows[:, 0]}
+        if shared := encode_shared(sent, actors):
+            arrays = decode(shared[0], memory=learners).arrays
+            np.testing.assert_equal(arrays, sent.arrays)
+            assert all(array.flags.aligned and array.flags.writeable for array in arrays.values())
+            held.append((torch.from_numpy(arrays["rest"]), number))
+        refusals += not shared
+        held = [one for one in held if rng.random() < 0.7]
+        assert all((array == value).all() for array, value in held)
+    assert 0 < refusals < 100
+
+
+def test_the_learner_reads_observations_where_the_actor_wrote_them(memories):
+    learners, actors = memories
+    written = actors.empty((3, 5), np.dtype("f4"))
+    received = decode(encode_shared(Message("test", {}, {"obs": written[1:]}), actors)[0], memory=learners)
+    written[:] = 7
+    assert (received.arrays["obs"] == 7).all()
+
+
+def test_a_learner_that_changes_a_fragment_does_not_change_the_next():
+    rollouts = [rollout_of("env=CartPole-v1", "actors=1", "views.obs=-3:0") for _ in range(2)]
+    for array in rollouts[0].collect().arrays.values():
+        array[...] = 0
+    rollouts[1].collect()
+    np.testing.assert_equal(*(one.collect().arrays for one in rollouts))
 
 
 def test_an_actor_cannot_cut_the_memory_short(memories):
@@ -47,7 +78,12 @@ def test_an_actor_cannot_cut_the_memory_short(memories):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"slot": 2}, {"slot": -1}, {"slot": "0"}, {"arrays": msgpack.packb([["a", "|u1", [1 << 17]]])}],
+    [
+        *({"slot": slot} for slot in (SLOTS, -1, "0")),
+        *({"starts": [0, 0, 0, start]} for start in (-64, 1, 1 << 16, 1 << 63, 8.0, "0")),
+        *({"starts": starts} for starts in (None, [0])),
+        {"arrays": msgpack.packb([["a", "|u1", [1 << 17]]]), "starts": [0]},
+    ],
 )
 def test_a_message_outside_the_memory_is_refused(memories, changes):
     learners, actors = memories
@@ -56,7 +92,9 @@ def test_a_message_outside_the_memory_is_refused(memories, changes):
         decode([msgpack.packb(msgpack.unpackb(header) | changes)], memory=learners)
 
 
-@pytest.mark.parametrize(("is_local", "frame_counts"), [(True, [3, 1, 1, 3]), (False, [3] * 4)])
+@pytest.mark.parametrize(
+    ("is_local", "frame_counts"), [(True, [3, *[1] * SLOTS, 3]), (False, [3] * (SLOTS + 2))]
+)
 def test_the_socket_carries_what_finds_no_room_in_shared_memory(is_local, frame_counts):
     with ExitStack() as stack:
         server = stack.enter_context(closing(Server(Address("127.0.0.1", 0), has_local_socket=True)))
@@ -66,10 +104,12 @@ def test_the_socket_carries_what_finds_no_room_in_shared_memory(is_local, frame_
         server.share_memory(peer, 1 << 16)
         server.send(peer, encode(Welcome({}, {}, 0, 0, 0).to_message()))
         wait_until(client.welcome)
-        sent, received = [message(0, size=50_000), message(1), message(2), message(3)], []
+        sent, received = [message(0, size=50_000), *map(message, range(SLOTS + 1))], []
         for one in sent:
             client.send(one)
-        wait_until(lambda: received.extend(frames for _, frames in server.receive()) or len(received) == 4)
+        wait_until(
+            lambda: received.extend(frames for _, frames in server.receive()) or len(received) == len(sent)
+        )
         assert list(map(len, received)) == frame_counts
         for one, frames in zip(sent, received, strict=True):
             np.testing.assert_equal(server.decode(peer, frames, None, 1 << 20).arrays, one.arrays)
