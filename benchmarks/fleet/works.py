@@ -51,8 +51,6 @@ WORKS = [
     Work("ingest", 256, 4),
     Work("ingest", 256, 256),
     Work("ingest", 16, 16),
-    Work("ingest", 4, 4, dtype="uint8"),
-    Work("ingest", 256, 256, dtype="uint8"),
     Work("tcp", 4, 4, is_local=False),
     Work("tcp", 256, 256, is_local=False),
     Work("tcp", 1024, 4, is_local=False),

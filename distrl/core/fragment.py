@@ -107,16 +107,17 @@ class FragmentSpec:
             "episode_length": ArraySpec((episodes,), "int64"),
         }
 
-    def check(self, fragment: Fragment) -> None:
+    def check(self, fragment: Fragment, has_finite_observations: bool = False) -> None:
         """Refuse a fragment that the learner could not train on."""
         steps, episodes = self._expected
         if fragment.arrays.keys() != (names := steps.keys() | episodes.keys()):
             raise ProtocolError(f"a fragment has the arrays {sorted(fragment.arrays)}, not {sorted(names)}")
         for name, (shape, dtype) in steps.items():
-            _check_array(name, fragment.arrays[name], shape, dtype)
+            is_finite = has_finite_observations and name in self.observations
+            _check_array(name, fragment.arrays[name], shape, dtype, is_finite)
         ended = int(np.count_nonzero(fragment.done))
         for name, (shape, dtype) in episodes.items():
-            _check_array(name, fragment.arrays[name], (ended, *shape[1:]), dtype)
+            _check_array(name, fragment.arrays[name], (ended, *shape[1:]), dtype, False)
 
     @functools.cached_property
     def _expected(self) -> tuple[dict[str, _Form], dict[str, _Form]]:
@@ -126,12 +127,14 @@ class FragmentSpec:
         return steps, forms
 
 
-def _check_array(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def _check_array(
+    name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any], is_finite: bool
+) -> None:
     if array.shape != shape or array.dtype != dtype:
         raise ProtocolError(
             f"a fragment's '{name}' is {array.dtype}{list(array.shape)}, not {dtype}{list(shape)}"
         )
-    if dtype.kind == "f" and array.size and not _is_finite(array):
+    if dtype.kind == "f" and array.size and not (is_finite or _is_finite(array)):
         raise ProtocolError(f"a fragment's '{name}' holds NaN or infinity")
 
 

@@ -163,7 +163,10 @@ class ActorServer:
     def _hear(self, actor: ActorEntry, message: Message) -> None:
         match message.kind:
             case "fragment":
-                self._accept(actor, Delivery.from_message(message, actor.number))
+                delivery = Delivery.from_message(message, actor.number)
+                # Only the learner's own actors share memory, and they check each observation as it comes.
+                self._spec.check(delivery.fragment, has_finite_observations=message.shared_bytes > 0)
+                self._accept(actor, delivery)
             case "ready":
                 self.scheduler.join(actor.number)
             case "episodes" if self._episode_writer:
@@ -178,7 +181,6 @@ class ActorServer:
 
     def _accept(self, actor: ActorEntry, delivery: Delivery) -> None:
         fragment, spent = delivery.fragment, delivery.seconds.get
-        self._spec.check(fragment)
         if fragment.version > actor.version:
             raise ProtocolError("a fragment claims a policy version that its actor was never sent")
         work = max(spent("policy", 0.0) + spent("env", 0.0), 1e-6)

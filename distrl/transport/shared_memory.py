@@ -86,12 +86,12 @@ class ActorMemory(_Slots):
         From then on the learner may change them.
         """
         if self._open and any(array.base is self._open[1] for array in arrays):
-            claimed, end, self._open = self._open, self._filled, None
+            (number, block), end, self._open = self._open, self._filled, None
+        elif claimed := self._claim():
+            (number, block), end = claimed, 0
         else:
-            claimed, end = self._claim(), 0
-        if claimed is None:
             return None
-        (number, block), starts = claimed, []
+        starts = []
         for array in arrays:
             if array.base is block and array.flags.c_contiguous:
                 starts.append(array.ctypes.data - block.ctypes.data)
