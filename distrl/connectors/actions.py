@@ -56,10 +56,11 @@ class Unsquash(Clip):
         super().setup(columns)
         if self.actions is not None:
             self._centre, self._radius = centre_and_radius(self._low, self._high)
+            self._only_clips = bool((self._radius == 1).all() and not self._centre.any())
         return columns
 
     def action(self, actions: Array, carry: Arrays) -> Any:
-        return super().action(actions * self._radius + self._centre, carry)
+        return super().action(actions if self._only_clips else actions * self._radius + self._centre, carry)
 
     def export_action(self, actions: "Tensor", carry: Tensors) -> Any:
         stretched = actions * actions.new_tensor(self._radius) + actions.new_tensor(self._centre)

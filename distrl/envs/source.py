@@ -80,6 +80,7 @@ class EnvSource:
                 raise
         self._require_usable(env)
         self._require_new(env)
+        _stop_mujoco_timers()
         return env
 
     def vector(self, count: int, threads: int = 1) -> VectorEnv:
@@ -189,3 +190,10 @@ def _require_time_limit(steps: object) -> None:
     """Gymnasium reads null as the registered limit, and -1 as none."""
     if steps is not None and not (isinstance(steps, int) and (steps > 0 or steps == -1)):
         raise InputError(f"env_args.{_TIME_LIMIT} is {steps!r}, but should be a whole number above 0.")
+
+
+def _stop_mujoco_timers() -> None:
+    """Each new simulation turns MuJoCo's profiler on, which reads the clock around every stage of a step."""
+    mujoco = sys.modules.get("mujoco")
+    if mujoco and hasattr(mujoco, "get_mjcb_time") and mujoco.get_mjcb_time() is None:  # not a user's timer
+        mujoco.set_mjcb_time(None)

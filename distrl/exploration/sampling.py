@@ -19,6 +19,7 @@ class Sampler:
 
     def __init__(self, layout: ActionLayout) -> None:
         self._layout = layout
+        self._minus_half = np.full(layout.continuous, -0.5, np.float32)  # a product is quicker than `sum`
         self._choices = sum(layout.branches)
         self._runs = [(len(list(run)), size) for size, run in itertools.groupby(layout.branches)]
 
@@ -56,7 +57,7 @@ class Sampler:
 
     def _gaussian(self, mean: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
         noise = np.asarray(rng.standard_normal(mean.shape, np.float32)) if rng else np.zeros_like(mean)
-        return mean + noise * self._std, -0.5 * (noise * noise).sum(1) - self._log_normalizer
+        return mean + noise * self._std, np.square(noise).dot(self._minus_half) - self._log_normalizer
 
 
 def _categorical(logits: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:

@@ -64,7 +64,7 @@ class NumpyTower(Forward):
         for index, (weight, bias) in enumerate(self._layers):
             if index:
                 self._activate(features)
-            features = features @ weight
+            features = features.dot(weight)  # quicker to call than `@`
             features += bias
             if index < self._norm_count:
                 features = _layer_norm(features, *self._norms[index])
