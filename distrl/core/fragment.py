@@ -109,33 +109,33 @@ class FragmentSpec:
 
     def check(self, fragment: Fragment, has_finite_observations: bool = False) -> None:
         """Refuse a fragment that the learner could not train on."""
-        steps, episodes = self._expected
-        if fragment.arrays.keys() != (names := steps.keys() | episodes.keys()):
-            raise ProtocolError(f"a fragment has the arrays {sorted(fragment.arrays)}, not {sorted(names)}")
-        for name, (shape, dtype) in steps.items():
-            is_finite = has_finite_observations and name in self.observations
-            _check_array(name, fragment.arrays[name], shape, dtype, is_finite)
-        ended = int(np.count_nonzero(fragment.done))
-        for name, (shape, dtype) in episodes.items():
-            _check_array(name, fragment.arrays[name], (ended, *shape[1:]), dtype, False)
+        arrays, (steps, episodes, floats) = fragment.arrays, self._expected
+        if arrays.keys() != (names := steps.keys() | episodes.keys()):
+            raise ProtocolError(f"a fragment has the arrays {sorted(arrays)}, not {sorted(names)}")
+        _check_forms(arrays, steps)
+        if ended := int(np.count_nonzero(fragment.done)):
+            episodes = {name: ((ended, *shape[1:]), dtype) for name, (shape, dtype) in episodes.items()}
+        _check_forms(arrays, episodes)
+        for name in floats:
+            is_known = has_finite_observations and name in self.observations
+            if not is_known and arrays[name].size and not _is_finite(arrays[name]):
+                raise ProtocolError(f"a fragment's '{name}' holds NaN or infinity")
 
     @functools.cached_property
-    def _expected(self) -> tuple[dict[str, _Form], dict[str, _Form]]:
-        """The arrays by step, and those by episode."""
+    def _expected(self) -> tuple[dict[str, _Form], dict[str, _Form], list[str]]:
+        """The arrays by step, those by episode if none ends, and the names of all that hold floats."""
         forms = {name: (spec.shape, np.dtype(spec.dtype)) for name, spec in self.arrays(0).items()}
+        floats = [name for name, (_, dtype) in forms.items() if dtype.kind == "f"]
         steps = {name: forms.pop(name) for name in self.step_arrays()}
-        return steps, forms
+        return steps, forms, floats
 
 
-def _check_array(
-    name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any], is_finite: bool
-) -> None:
-    if array.shape != shape or array.dtype != dtype:
-        raise ProtocolError(
-            f"a fragment's '{name}' is {array.dtype}{list(array.shape)}, not {dtype}{list(shape)}"
-        )
-    if dtype.kind == "f" and array.size and not (is_finite or _is_finite(array)):
-        raise ProtocolError(f"a fragment's '{name}' holds NaN or infinity")
+def _check_forms(arrays: Arrays, forms: Mapping[str, _Form]) -> None:
+    for name, form in forms.items():
+        if ((array := arrays[name]).shape, array.dtype) != form:
+            raise ProtocolError(
+                f"a fragment's '{name}' is {array.dtype}{list(array.shape)}, not {form[1]}{list(form[0])}"
+            )
 
 
 def _is_finite(array: Array) -> bool:

@@ -112,9 +112,14 @@ def decode(
 
 
 def _header(message: Message) -> dict[str, Any]:
-    declarations = [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()]
+    declarations = [(name, _code(array.dtype), array.shape) for name, array in message.arrays.items()]
     declared = msgpack.packb(declarations) if declarations else b""
     return {"protocol": PROTOCOL_VERSION, "kind": message.kind, "fields": message.fields, "arrays": declared}
+
+
+@functools.cache
+def _code(dtype: np.dtype[Any]) -> str:
+    return dtype.str  # which NumPy formats anew each time
 
 
 def _read_slot(layout: _Layout, block: Array, starts: Any) -> Arrays:
