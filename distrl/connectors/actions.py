@@ -36,6 +36,11 @@ class Clip(Connector):
             layout = ActionLayout.of(self.actions)
             free = np.full(len(layout.branches), np.inf)
             self._low, self._high = np.append(-free, layout.low), np.append(free, layout.high)
+            bounds = np.stack([self._low, self._high])
+            with np.errstate(over="ignore"):  # float32, if it holds them, spares converting every action
+                self._bounds = tuple(
+                    short if ((short := bounds.astype(np.float32)) == bounds).all() else bounds
+                )
             if not layout.continuous:
                 raise InputError(
                     "The actions are all discrete. Remove clip and unsquash from the connectors."
@@ -43,7 +48,8 @@ class Clip(Connector):
         return columns
 
     def action(self, actions: Array, carry: Arrays) -> Any:
-        return np.minimum(np.maximum(actions, self._low), self._high)
+        low, high = self._bounds
+        return np.minimum(np.maximum(actions, low), high)
 
     def export_action(self, actions: "Tensor", carry: Tensors) -> Any:
         return actions.maximum(actions.new_tensor(self._low)).minimum(actions.new_tensor(self._high))

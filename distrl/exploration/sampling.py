@@ -10,6 +10,8 @@ from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array
 from distrl.exploration.distributions import Choices, Mixed, Values
 
+_VALUES_AHEAD = 2048
+
 
 class Sampler:
     """For a policy's output [env, size]: logits for each discrete branch, then the continuous means.
@@ -19,13 +21,16 @@ class Sampler:
 
     def __init__(self, layout: ActionLayout) -> None:
         self._layout = layout
-        self._minus_half = np.full(layout.continuous, -0.5, np.float32)  # a product is quicker than `sum`
+        # A call of NumPy costs more than a small batch's arithmetic, so noise is drawn for many steps at once.
+        self._noise, self._used = np.zeros((0, layout.continuous), np.float32), 0
+        self._noise_rng: np.random.Generator | None = None
         self._choices = sum(layout.branches)
         self._runs = [(len(list(run)), size) for size, run in itertools.groupby(layout.branches)]
 
     def set_spread(self, log_std: Array) -> None:
         self._std = np.exp(log_std)
         self._log_normalizer = float(log_std.sum()) + 0.5 * len(log_std) * math.log(2 * math.pi)
+        self._offsets, self._log_probs = self._scaled(self._noise)
 
     def __call__(
         self, output: Array, mask: Array | None, rng: np.random.Generator | None
@@ -56,8 +61,22 @@ class Sampler:
         return Mixed(Choices(logits, mask, branches), values, len(branches)) if branches else values
 
     def _gaussian(self, mean: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-        noise = np.asarray(rng.standard_normal(mean.shape, np.float32)) if rng else np.zeros_like(mean)
-        return mean + noise * self._std, np.square(noise).dot(self._minus_half) - self._log_normalizer
+        if rng is None:
+            offsets, log_probs = self._scaled(np.zeros_like(mean))
+            return mean + offsets, log_probs
+        if rng is not self._noise_rng or self._used + len(mean) > len(self._noise):
+            left = self._noise[self._used :] if rng is self._noise_rng else self._noise[:0]
+            shape = len(mean) + _VALUES_AHEAD // mean.shape[1], mean.shape[1]
+            self._noise = np.concatenate([left, rng.standard_normal(shape, np.float32)])
+            self._noise_rng, self._used = rng, 0
+            self._offsets, self._log_probs = self._scaled(self._noise)
+        rows = slice(self._used, self._used + len(mean))
+        self._used = rows.stop
+        return mean + self._offsets[rows], self._log_probs[rows]
+
+    def _scaled(self, noise: Array) -> tuple[Array, Array]:
+        """Standard normal noise [row, value] as offsets from the mean, and their log-probabilities."""
+        return noise * self._std, -0.5 * (noise * noise).sum(1) - self._log_normalizer
 
 
 def _categorical(logits: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:

@@ -21,6 +21,21 @@ def test_categorical_draws_follow_the_softmax_over_the_legal_actions():
     assert Sampler(layout((4,), 0))(logits[:1], mask[None], None)[0] == 1
 
 
+def test_noise_drawn_ahead_is_used_once_and_with_the_spread_of_the_moment():
+    sample, sizes = Sampler(layout((), 3)), np.random.default_rng(0)
+    for seed in (1, 2):
+        ours, plain = (np.random.default_rng(seed) for _ in range(2))
+        for rows in sizes.integers(1, 900, 20):
+            log_std, mean = sizes.normal(size=3), sizes.normal(size=(rows, 3))
+            sample.set_spread(log_std)
+            action, log_prob = sample(mean, None, ours)
+            np.testing.assert_allclose(
+                action, mean + np.exp(log_std) * plain.standard_normal((rows, 3), "f4")
+            )
+            normal = distributions.Normal(torch.tensor(mean), torch.tensor(log_std).exp())
+            np.testing.assert_allclose(log_prob, normal.log_prob(torch.tensor(action)).sum(1), atol=1e-5)
+
+
 def test_gaussian_draws_have_the_stated_mean_and_spread():
     mean, std, sample = np.float32([1, -2]), np.float32([0.5, 3]), Sampler(layout((), 2))
     sample.set_spread(np.log(std))
