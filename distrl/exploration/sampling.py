@@ -21,7 +21,7 @@ class Sampler:
 
     def __init__(self, layout: ActionLayout) -> None:
         self._layout = layout
-        # A call of NumPy costs more than a small batch's arithmetic, so noise is drawn for many steps at once.
+        # A call of NumPy costs more than a small batch's arithmetic, so noise is drawn many steps ahead.
         self._noise, self._used = np.zeros((0, layout.continuous), np.float32), 0
         self._noise_rng: np.random.Generator | None = None
         self._choices = sum(layout.branches)
