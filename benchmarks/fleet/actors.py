@@ -36,7 +36,7 @@ def distrl_actors(work: Work, address: str, keys: str) -> None:
         return encode_shared(Message(sample.kind, sample.fields, arrays | {"obs": obs}), memory)
 
     def answer(socket: Socket, frames: list[Any]) -> None:
-        """As on the bare side, the observations are written once, and not for each message."""
+        """Observations are written once. TCP then moves them each time, and shared memory never."""
         message = msgpack.unpackb(frames[0])
         if message["kind"] == "credit":
             sample.fields |= {"credit": message["fields"]["number"], "version": versions[socket]}

@@ -1,6 +1,5 @@
 """What is moved, and between how many."""
 
-import math
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -24,20 +23,19 @@ class Work(NamedTuple):
     is_local: bool = True  # the actors come as those of `train` do, and else over TCP
     has_keys: bool = False
     is_merged: bool = False  # each batch is also made one array, and handed to the training thread
-    dtype: str = "float32"  # of the observations; a float is checked for NaN
 
     @property
     def title(self) -> str:
         size = self.parameter_bytes or self.fragment_bytes
         shown = f"{size // MIB} MiB" if size >= MIB else f"{size >> 10} KiB"
-        kind = f"Broadcast, {shown}" if self.parameter_bytes else f"Ingest, {shown} of {self.dtype}"
+        kind = f"Broadcast, {shown}" if self.parameter_bytes else f"Ingest, {shown}"
         return kind + ", TCP" * (not self.is_local) + ", keys" * self.has_keys + ", merged" * self.is_merged
 
     def resolve(self) -> tuple[Config, Spaces]:
-        """A PPO run whose observations alone make `fragment_bytes`."""
-        size = self.fragment_bytes // (32 * 8 * np.dtype(self.dtype).itemsize)
+        """A PPO run whose float32 observations alone make `fragment_bytes`."""
+        size = self.fragment_bytes // (32 * 8 * 4)
         keys = [
-            *(f"env={__name__}:Wide", f"env_args.size={size}", f"env_args.dtype={self.dtype}"),
+            *(f"env={__name__}:Wide", f"env_args.size={size}"),
             *(f"actors={self.batch}", "envs_per_actor=8", "ppo.rollout_length=31"),
             *(f"ppo.batch_size={self.batch * 8 * 31}", f"ppo.max_lag={self.max_lag}"),
         ]
@@ -72,11 +70,8 @@ class Wide(gym.Env[Any, Any]):
 
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, size: int, dtype: str) -> None:
-        shape = (
-            (math.isqrt(size), math.isqrt(size), 1) if dtype == "uint8" else (size,)
-        )  # an image stays bytes
-        self.observation_space = gym.spaces.Box(0, 255, shape, np.dtype(dtype).type)
+    def __init__(self, size: int) -> None:
+        self.observation_space = gym.spaces.Box(0, 255, (size,), np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return self.observation_space.sample(), {}

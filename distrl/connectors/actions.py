@@ -37,7 +37,7 @@ class Clip(Connector):
             free = np.full(len(layout.branches), np.inf)
             self._low, self._high = np.append(-free, layout.low), np.append(free, layout.high)
             bounds = np.stack([self._low, self._high])
-            with np.errstate(over="ignore"):  # float32, if it holds them, spares converting every action
+            with np.errstate(over="ignore"):  # actions are float32, and clip faster to such bounds
                 self._bounds = tuple(
                     short if ((short := bounds.astype(np.float32)) == bounds).all() else bounds
                 )

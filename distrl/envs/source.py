@@ -195,5 +195,6 @@ def _require_time_limit(steps: object) -> None:
 def _stop_mujoco_timers() -> None:
     """Each new simulation turns MuJoCo's profiler on, which reads the clock around every stage of a step."""
     mujoco = sys.modules.get("mujoco")
-    if mujoco and hasattr(mujoco, "get_mjcb_time") and mujoco.get_mjcb_time() is None:  # not a user's timer
+    # The getter shows only a timer that the user has set. MuJoCo's own reads as None.
+    if mujoco and hasattr(mujoco, "get_mjcb_time") and mujoco.get_mjcb_time() is None:
         mujoco.set_mjcb_time(None)

@@ -164,7 +164,7 @@ class ActorServer:
         match message.kind:
             case "fragment":
                 delivery = Delivery.from_message(message, actor.number)
-                # Only the learner's own actors share memory, and they check each observation as it comes.
+                # An actor that shares memory is this user's, and has checked each observation already.
                 self._spec.check(delivery.fragment, has_finite_observations=message.shared_bytes > 0)
                 self._accept(actor, delivery)
             case "ready":

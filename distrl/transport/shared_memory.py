@@ -54,11 +54,15 @@ class LearnerMemory(_Slots):
         if not (type(number) is int and 0 <= number < SLOTS):
             raise ProtocolError("a message's arrays lie outside its shared memory")
         block = self._block(number)
-        weakref.finalize(block, self._is_sent.__setitem__, number, False).atexit = False
+        weakref.finalize(block, self._give_back, number, os.getpid()).atexit = False
         return block
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+    def _give_back(self, number: int, borrower: int) -> None:
+        if os.getpid() == borrower:  # a fork that drops its copy of an array leaves ours in use
+            self._is_sent[number] = False
 
 
 class ActorMemory(_Slots):

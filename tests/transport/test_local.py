@@ -63,6 +63,17 @@ def test_the_learner_reads_observations_where_the_actor_wrote_them(memories):
     assert (received.arrays["obs"] == 7).all()
 
 
+def test_a_fork_that_drops_a_message_does_not_free_its_slot(memories):
+    learners, actors = memories
+    received = decode(encode_shared(message(1), actors)[0], memory=learners)
+    if not (child := os.fork()):
+        del received
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert encode_shared(message(2), actors)
+    np.testing.assert_equal(received.arrays, message(1).arrays)
+
+
 def test_a_learner_that_changes_a_fragment_does_not_change_the_next():
     rollouts = [rollout_of("env=CartPole-v1", "actors=1", "views.obs=-3:0") for _ in range(2)]
     for array in rollouts[0].collect().arrays.values():
