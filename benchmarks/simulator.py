@@ -4,13 +4,12 @@ import itertools
 import sys
 import time
 
-import gymnasium
-
 from benchmarks.works import RATE_WORKS, RateWork
+from distrl.envs.source import EnvSource
 
 
 def rate(work: RateWork, seed: int) -> float:
-    env = gymnasium.make(work.env)
+    env = EnvSource(work.env, {}).single()  # as an actor makes it
     env.reset(seed=seed)
     env.action_space.seed(seed)
     actions = itertools.cycle([env.action_space.sample() for _ in range(1000)])  # sampling is not its cost

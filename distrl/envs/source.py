@@ -1,6 +1,7 @@
 """From the `env` key to environments."""
 
 import copy
+import ctypes
 import functools
 import inspect
 import sys
@@ -193,8 +194,9 @@ def _require_time_limit(steps: object) -> None:
 
 
 def _stop_mujoco_timers() -> None:
-    """Each new simulation turns MuJoCo's profiler on, which reads the clock around every stage of a step."""
-    mujoco = sys.modules.get("mujoco")
-    # The getter shows only a timer that the user has set. MuJoCo's own reads as None.
-    if mujoco and hasattr(mujoco, "get_mjcb_time") and mujoco.get_mjcb_time() is None:
-        mujoco.set_mjcb_time(None)
+    """MuJoCo's Python package turns its profiler on, which reads the clock around every stage of a step."""
+    callbacks = sys.modules.get("mujoco._callbacks")
+    # The getter shows only a timer that the user has set. The setter cannot clear the package's own.
+    if callbacks and callbacks.get_mjcb_time() is None:
+        with suppress(ValueError):  # Windows does not look for the name in a library's dependencies
+            ctypes.c_void_p.in_dll(ctypes.CDLL(callbacks.__file__), "mjcb_time").value = None

@@ -21,6 +21,13 @@ def test_only_dimensions_with_two_real_bounds_are_unsquashed():
     np.testing.assert_array_equal(to_env(space, actions, False), [[0.5, 0, 7, 0.5], [0, 2, -7, -2]])
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "expected"), [(-1, 1, [0.5, -1]), (0, 2, [1.5, 0]), (-2, 2, [1, -2])]
+)
+def test_bounds_are_unsquashed_unless_they_are_the_policys_own(low, high, expected):
+    np.testing.assert_array_equal(to_env(spaces.Box(low, high, (2,)), np.float32([[0.5, -3]])), [expected])
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_every_action_lands_inside_the_space(seed):
     rng = np.random.default_rng(seed)

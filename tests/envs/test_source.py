@@ -1,5 +1,7 @@
+import itertools
 import sys
 
+import numpy as np
 import pytest
 
 from distrl.core.errors import InputError, RunError
@@ -47,3 +49,20 @@ def test_a_number_in_quotes_is_a_number_only_where_the_environment_expects_one()
         ("fault", "7"),
         ("at", 3),
     }
+
+
+def test_mujocos_profiler_is_off_unless_the_user_has_set_a_timer():
+    mujoco = pytest.importorskip("mujoco")
+
+    def profiled_time():
+        env = EnvSource("Hopper-v5", {}).single()
+        env.reset(seed=0)
+        env.step(np.zeros(3))
+        return env.unwrapped.data.timer[mujoco.mjtTimer.mjTIMER_STEP].duration
+
+    assert profiled_time() == 0
+    mujoco.set_mjcb_time(itertools.count().__next__)
+    try:
+        assert profiled_time() > 0
+    finally:
+        mujoco.set_mjcb_time(None)

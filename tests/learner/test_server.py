@@ -82,6 +82,15 @@ def test_a_wrong_fragment_gets_its_actor_refused(sides, credit, version, length,
     assert (actors.size, actors.figures()["received_steps"]) == (0, 0)
 
 
+def test_observations_from_a_socket_are_scanned_for_nan(sides):
+    actors, peer = sides
+    join(actors, peer)
+    fragment = random_fragment(np.random.default_rng(0), 8, 2, 5)
+    fragment["obs"][3, 1, 2] = np.nan
+    peer.send_multipart(encode(Delivery(0, fragment, {}, {}, False).to_message()))
+    assert "'obs' holds NaN" in hear(actors, peer).fields["reason"]
+
+
 def test_garbage_is_counted_and_logged_once_and_another_protocol_is_told_so(sides, caplog):
     actors, peer = sides
     for _ in range(20):
