@@ -65,7 +65,7 @@ void Convolution::gather(long first, long count, float* patches) const {
 }
 
 [[gnu::noinline]] static void multiply_block(Matrix a, Matrix b, float* c, long rows, long terms, long columns) {
-  (sparse::pays(a, rows, terms, columns) ? sparse::strip : strip)(a, b, c, rows, terms, columns, 0, columns);
+  (sparse::pays(a, rows, terms, columns) ? sparse::strip : strip)(a, b, {c, columns}, rows, terms, columns, 0, columns);
 }
 
 KERNEL(convolution_output, Convolution) {

@@ -6,7 +6,7 @@ namespace distrl {
 
 constexpr long kBlock = 512;
 constexpr long kLongRow = 128;  // a block of one such row is better than filling it with a repeated number
-constexpr long kCachedValues = 1 << 18;  // more do not fit the second cache
+constexpr long kCachedValues = 1 << 20;  // fewer stay near enough, and asking for them costs time
 
 // A block of floats, which also stand for booleans, or of words. Stride 0 repeats one vector, or one word.
 struct Register {
@@ -48,7 +48,7 @@ FLOATS(minimum, a != a ? a : a < b ? a : b)
 FLOATS(abs, (Vector)((Integers)a & 0x7fffffff))
 FLOATS(where, a != 0 ? b : c)
 FLOATS(lerp, c < 0.5f ? a + c * (b - a) : b - (1 - c) * (b - a))
-FLOATS(relu, a < 0 ? Vector{} : a)
+FLOATS(relu, relu(a))
 FLOATS(threshold_backward, b <= c ? Vector{} : a)
 FLOATS(tanh_backward, a*(1 - b * b))
 FLOATS(sqrt, sqrt(a))

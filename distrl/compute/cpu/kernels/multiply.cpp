@@ -13,10 +13,8 @@ struct Product {
   Word a_down, a_across;
   const float* b;
   Word b_down, b_across, rows, terms, columns;
-  Sgemm* sgemm;  // torch's BLAS, where it is the faster for dense products
-  // At most one of these, and then the columns are whole lines of the cache.
-  const float* bias;  // [column]: c = relu(a @ b + bias)
-  const float* gate;  // a ReLU's output, laid out as `c`: c = a @ b where that is positive, and else 0
+  Sgemm* sgemm;  // torch's BLAS, where it is the faster for dense products of many terms
+  const float *bias, *gate;  // as in `Result`
 };
 
 // Returns whether BLAS takes these strides. It counts by columns, so it is asked for the transpose.
@@ -33,38 +31,29 @@ static bool by_blas(Sgemm* sgemm, Matrix a, Matrix b, float* c, int rows, int te
   return true;
 }
 
-// Takes a strip through a ReLU, forward or back, while it is still in the cache.
-static void finish(const Product the, long top, long rows, long first, long last) {
-  const Vector zero = {};
-  for (long i = top; i < top + rows; i++)
-    for (long j = first; j < last; j += kLanes) {
-      Vector& value = *(Vector*)(the.c + i * the.columns + j);
-      if (the.gate) {
-        value = *(const Vector*)(the.gate + i * the.columns + j) <= zero ? zero : value;
-      } else {
-        const Vector sum = value + *(const Vector*)(the.bias + j);
-        value = sum < zero ? zero : sum;
-      }
-    }
+// In place of `strip`, where `c` holds the sums already.
+static void apply_relu(Matrix, Matrix, Result c, long rows, long, long, long first, long last) {
+  for (long i = 0; i < rows; i++)
+    for (long j = first; j < last; j += kLanes) c.store(i, j, c.load(i, j));
 }
 
 KERNEL(multiply, Product) {
   const Matrix a = {the.a, (long)the.a_down, (long)the.a_across};
   const Matrix b = {the.b, (long)the.b_down, (long)the.b_across};
   const long rows = the.rows, terms = the.terms, columns = the.columns;
-  const bool is_plain = !the.bias && !the.gate;
-  if (is_plain && narrow::product(a, b, the.c, rows, terms, columns, threads)) return true;
+  const Result c = {the.c, columns, the.bias, the.gate};
+  const bool is_plain = !c.bias && !c.gate;
+  if (is_plain && narrow::product(a, b, c.data, rows, terms, columns, threads)) return true;
   const bool is_sparse = sparse::pays(a, rows, terms, columns);
-  // With few terms, finishing each strip in the cache saves more than BLAS would.
-  const bool tries_blas = !is_sparse && (is_plain || terms > kTerms);
-  const bool is_multiplied = tries_blas && by_blas(the.sgemm, a, b, the.c, rows, terms, columns);
+  // With few terms, BLAS is no faster.
+  const bool tries_blas = !is_sparse && terms > kTerms;
+  const bool is_multiplied = tries_blas && by_blas(the.sgemm, a, b, c.data, rows, terms, columns);
   if (is_multiplied && is_plain) return true;
   // A long `a` is not read again for each strip.
   const long width = is_sparse ? sparse::kWidth : terms <= kTerms ? kColumns : columns;
-  const auto compute = is_sparse ? sparse::strip : strip;
+  const auto compute = is_multiplied ? apply_relu : is_sparse ? sparse::strip : strip;
   share(rows, terms, columns, width, threads, [&](long top, long height, long first, long last) {
-    if (!is_multiplied) compute(a.from(top, 0), b, the.c + top * columns, height, terms, columns, first, last);
-    if (!is_plain) finish(the, top, height, first, last);
+    compute(a.from(top, 0), b, c.from(top, 0), height, terms, columns, first, last);
   });
   return true;
 }

@@ -61,14 +61,14 @@ struct Sum {
 
 inline void activate(bool is_relu, float* values, long count) {
   for (Vector* x = (Vector*)values; x < (Vector*)(values + count); x++)
-    *x = is_relu ? (*x < 0 ? Vector{} : *x) : tanh(*x);
+    *x = is_relu ? relu(*x) : tanh(*x);
 }
 
 // Takes a gradient back through the activation that gave `values`.
 inline void gate(bool is_relu, float* gradient, const float* values, long count) {
-  const Vector zero = {}, *y = (const Vector*)values;
+  const Vector* y = (const Vector*)values;
   for (Vector* g = (Vector*)gradient; g < (Vector*)(gradient + count); g++, y++)
-    *g = is_relu ? (*y <= zero ? zero : *g) : *g * (1 - *y * *y);
+    *g = is_relu ? relu_backward(*g, *y) : *g * (1 - *y * *y);
 }
 
 inline long tiles(long rows) { return (rows + kTile - 1) / kTile; }

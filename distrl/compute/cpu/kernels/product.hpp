@@ -11,7 +11,6 @@ constexpr long kRows = kLanes == 16 ? 8 : 6, kColumns = 2 * kLanes, kTerms = 256
 constexpr long kLinesPerTile = 16 * kColumns / kLine;
 constexpr long kLeastSharedWork = 1 << 18;  // in multiplications; less is done before a second thread wakes
 
-typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 typedef float Panel[kTerms][kColumns];
 
 struct Matrix {
@@ -21,20 +20,35 @@ struct Matrix {
   Matrix transposed() const { return {data, across, down}; }
 };
 
-// Copies four by four values of a matrix whose columns are contiguous.
-inline void pack_square(Matrix b, float* out) {
-  Four columns[4];
-#pragma GCC unroll 4
-  for (long j = 0; j < 4; j++) columns[j] = *(const Four*)(b.data + j * b.across);
-  const auto low = [](Four x, Four y) { return Four{x[0], y[0], x[1], y[1]}; };
-  const auto high = [](Four x, Four y) { return Four{x[2], y[2], x[3], y[3]}; };
-  const Four even[] = {low(columns[0], columns[2]), high(columns[0], columns[2])};
-  const Four odd[] = {low(columns[1], columns[3]), high(columns[1], columns[3])};
-#pragma GCC unroll 2
-  for (long half = 0; half < 2; half++, out += 2 * kColumns) {
-    *(Four*)out = low(even[half], odd[half]);
-    *(Four*)(out + kColumns) = high(even[half], odd[half]);
+// Where a product goes. A ReLU, forward or back, applies to each sum while it is still in a register.
+struct Result {
+  float* data;
+  long down;
+  // At most one of these, and then the columns are whole vectors.
+  const float* bias;  // [column]: relu(sum + bias)
+  const float* gate;  // a ReLU's output, laid out as `data`: the sum where that is positive, and else 0
+  Result from(long row, long column) const {
+    const long at = row * down + column;
+    return {data + at, down, bias ? bias + column : bias, gate ? gate + at : gate};
   }
+  Result unless_partial(bool is_partial) const { return is_partial ? Result{data, down} : *this; }
+  Vector load(long row, long column) const { return *(const Vector*)(data + row * down + column); }
+  void store(long row, long column, Vector sum) const {
+    const long at = row * down + column;
+    if (bias) sum = relu(sum + *(const Vector*)(bias + column));
+    else if (gate) sum = relu_backward(sum, *(const Vector*)(gate + at));
+    *(Vector*)(data + at) = sum;
+  }
+};
+
+// Copies kLanes by kLanes values of a matrix whose columns are contiguous.
+inline void pack_square(Matrix b, float* out) {
+  Vector square[kLanes];
+#pragma GCC unroll 16
+  for (long j = 0; j < kLanes; j++) square[j] = *(const Vector*)(b.data + j * b.across);
+  transpose(square);
+#pragma GCC unroll 16
+  for (long k = 0; k < kLanes; k++) *(Vector*)(out + k * kColumns) = square[k];
 }
 
 // Copies [terms, columns] of `b`, and fills the other columns with zeros.
@@ -48,8 +62,11 @@ inline void pack(Matrix b, long terms, long columns, Panel panel) {
     return;
   }
   long j = 0;
-  for (; b.down == 1 && terms % 4 == 0 && j + 4 <= columns; j += 4)
-    for (long k = 0; k < terms; k += 4) pack_square(b.from(k, j), &panel[k][j]);
+  for (; b.down == 1 && terms >= kLanes && j + kLanes <= columns; j += kLanes)
+    for (long next = 0; next < terms; next += kLanes) {
+      const long k = least(next, terms - kLanes);  // the last square may overlap the one before
+      pack_square(b.from(k, j), &panel[k][j]);
+    }
   for (; j < columns; j++)
     for (long k = 0; k < terms; k++) panel[k][j] = b.data[k * b.down + j * b.across];
 }
@@ -83,31 +100,33 @@ template <long rows, long vectors>
   }
 }
 
+[[gnu::noinline]] inline void store_lanes(float* out, Vector sum, long count, bool adds) {
+  for (long lane = 0; lane < count; lane++) out[lane] = (adds ? out[lane] : 0) + sum[lane];
+}
+
 // Writes or adds a[rows, terms] @ panel[terms, columns] to `c`.
 template <long rows>
-inline void tile(const Matrix& a, const Panel panel, long terms, long columns, bool adds, float* c,
-                 long c_down) {
+inline void tile(const Matrix& a, const Panel panel, long terms, long columns, bool adds, const Result c) {
   Vector sums[rows][2] = {};
 #pragma GCC unroll 8
   for (long i = 0; i < rows; i++)
-    for (long j = 0; j < kColumns; j += kLine) __builtin_prefetch(c + i * c_down + j, 1);
+    for (long j = 0; j < kColumns; j += kLine) {
+      __builtin_prefetch(c.data + i * c.down + j, 1);
+      if (c.gate) __builtin_prefetch(c.gate + i * c.down + j);
+    }
   accumulate(sums, a, panel[0], kColumns, terms);
 #pragma GCC unroll 8
-  for (long i = 0; i < rows; i++, c += c_down) {
-    if (columns == kColumns) {
-      Vector* out = (Vector*)c;
-      out[0] = adds ? out[0] + sums[i][0] : sums[i][0];
-      out[1] = adds ? out[1] + sums[i][1] : sums[i][1];
-    } else {
-      const Vector row[2] = {sums[i][0], sums[i][1]};
-      for (long j = 0; j < columns; j++) c[j] = (adds ? c[j] : 0) + ((const float*)row)[j];
+  for (long i = 0; i < rows; i++)
+#pragma GCC unroll 2
+    for (long j = 0; j < kColumns; j += kLanes) {
+      const Vector sum = sums[i][j / kLanes];
+      if (j + kLanes <= columns) c.store(i, j, adds ? c.load(i, j) + sum : sum);
+      else if (j < columns) store_lanes(c.from(i, j).data, sum, columns - j, adds);
     }
-  }
 }
 
-// The columns from `first` to `last` of c = a[rows, terms] @ b[terms, columns], with `c` contiguous and at least
-// one term.
-inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long first, long last) {
+// The columns from `first` to `last` of c = a[rows, terms] @ b[terms, columns], with at least one term.
+inline void strip(Matrix a, Matrix b, Result c, long rows, long terms, long columns, long first, long last) {
   alignas(64) Panel panel;
   for (long k = 0; k < terms; k += kTerms)
     for (long j = first; j < last; j += kColumns) {
@@ -119,7 +138,7 @@ inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long colu
         const long left = rows - i;  // single rows are slow, so a last 8 are not split as 6 + 1 + 1
         const long height = left >= kRows && left != kRows + 2 ? kRows : left >= 4 ? 4 : 1;
         const auto run = height == kRows ? tile<kRows> : height == 4 ? tile<4> : tile<1>;
-        run(a.from(i, k), panel, depth, width, k > 0, c + i * columns + j, columns);
+        run(a.from(i, k), panel, depth, width, k > 0, c.from(i, j).unless_partial(k + depth < terms));
         i += height;
       }
     }

@@ -13,7 +13,7 @@ typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
 // One row of a strip stays in registers. A panel holds the strip's parts one below another.
 constexpr long kDepth = 64, kParts = kTerms / kDepth, kWidth = kParts * kColumns, kVectors = kWidth / kLanes;
 constexpr long kSampledLines = 8;
-constexpr float kMostFilled = 0.5f;  // a little above this, the dense product is as fast
+constexpr float kMostFilled = 0.6f;  // a little above this, the dense product is as fast
 
 // Judges from a few of the contiguous rows or columns. A wrong answer costs only time.
 inline bool pays(Matrix a, long rows, long terms, long columns) {
@@ -57,10 +57,10 @@ inline void find(Matrix a, long rows, long terms, Bits* bits) {
 }
 
 // Writes or adds the terms of one row of `a` that `bits` names.
-[[gnu::always_inline]] inline void row(Matrix a, Bits bits, const Panel panel, bool adds, Vector* c) {
+[[gnu::always_inline]] inline void row(Matrix a, Bits bits, const Panel panel, bool adds, const Result c) {
   Vector sums[kVectors];
 #pragma GCC unroll 8
-  for (long v = 0; v < kVectors; v++) sums[v] = adds ? c[v] : Vector{};
+  for (long v = 0; v < kVectors; v++) sums[v] = adds ? c.load(0, v * kLanes) : Vector{};
   for (; bits; bits &= bits - 1) {
     const long k = __builtin_ctzll(bits);
     const float factor = a.data[k * a.across], *values = panel[k];
@@ -70,16 +70,17 @@ inline void find(Matrix a, long rows, long terms, Bits* bits) {
       sums[v] += factor * ((const Vector*)(values + v / 2 * kDepth * kColumns))[v % 2];
   }
 #pragma GCC unroll 8
-  for (long v = 0; v < kVectors; v++) c[v] = sums[v];
+  for (long v = 0; v < kVectors; v++) c.store(0, v * kLanes, sums[v]);
 }
 
 // As `distrl::strip`, except that a zero in `a` hides a NaN or an infinity in `b`. Columns that fill no strip go
 // to the dense kernel.
-inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long first, long last) {
+inline void strip(Matrix a, Matrix b, Result c, long rows, long terms, long columns, long first, long last) {
   alignas(64) Panel panel;
   for (; first + kWidth <= last; first += kWidth)
     for (long k = 0; k < terms; k += kDepth) {
       const long depth = least(kDepth, terms - k);
+      const Result out = c.unless_partial(k + depth < terms);
       for (long part = 0; part < kParts; part++)
         pack(b.from(k, first + part * kColumns), depth, kColumns, panel + part * kDepth);
       for (long top = 0; top < rows; top += kLanes) {
@@ -87,8 +88,8 @@ inline void strip(Matrix a, Matrix b, float* c, long rows, long terms, long colu
         const long height = least(kLanes, rows - top);
         find(a.from(top, k), height, depth, bits);
         for (long i = 0; i < height; i++)
-          if (bits[i] || k == 0)
-            row(a.from(top + i, k), bits[i], panel, k > 0, (Vector*)(c + (top + i) * columns + first));
+          if (bits[i] || k == 0 || out.bias || out.gate)
+            row(a.from(top + i, k), bits[i], panel, k > 0, out.from(top + i, first));
       }
     }
   distrl::strip(a, b, c, rows, terms, columns, first, last);

@@ -16,6 +16,8 @@ typedef int Integers __attribute__((vector_size(4 * kLanes)));
 
 inline long least(long a, long b) { return a < b ? a : b; }
 inline Vector splat(float x) { return x - Vector{}; }  // adding zero would lose the sign of -0
+inline Vector relu(Vector x) { return x < 0 ? Vector{} : x; }
+inline Vector relu_backward(Vector gradient, Vector output) { return output <= 0 ? Vector{} : gradient; }
 
 template <class T>
 inline T larger(T a, T b) {
@@ -28,6 +30,24 @@ inline float total(Vector x) {
 #pragma GCC unroll 8
     for (long lane = 0; lane < half; lane++) x[lane] += x[lane + half];
   return x[0];
+}
+
+// Swaps the blocks of this size beside the diagonal, and then those within each block. Compilers find the
+// shuffles in a list of lanes, but not in a loop.
+template <long size = kLanes / 2, long... lane>
+[[gnu::always_inline]] inline void transpose(Vector (&square)[kLanes]) {
+  if constexpr (sizeof...(lane) < kLanes) {
+    transpose<size, lane..., sizeof...(lane)>(square);
+  } else if constexpr (size > 0) {
+#pragma GCC unroll 16
+    for (long row = 0; row < kLanes; row++) {
+      if (row & size) continue;
+      const Vector x = square[row], y = square[row + size];
+      square[row] = Vector{(lane & size ? y : x)[lane & ~size]...};
+      square[row + size] = Vector{(lane & size ? y : x)[lane | size]...};
+    }
+    transpose<size / 2, lane...>(square);
+  }
 }
 
 inline Vector clamped(Vector x, float low, float high) {
