@@ -28,7 +28,7 @@ _ENTRY = """
 #include "run.cpp"
 EXPORT void multiply(float* a, long a0, long a1, float* b, long b0, long b1,
                      float* c, long m, long k, long n) {
-  distrl::strip({a, a0, a1}, {b, b0, b1}, c, m, k, n, 0, n);
+  distrl::strip({a, a0, a1}, {b, b0, b1}, {c, n}, m, k, n, 0, n);
 }"""
 
 Operation = Callable[[], object]

@@ -5,6 +5,7 @@ import pytest
 import torch
 from kernels import each_build, left_to_torch, native
 
+from benchmarks import arithmetic
 from distrl.compute.cpu import products
 from distrl.compute.device import computing_on
 
@@ -124,3 +125,10 @@ def test_a_layer_that_is_not_float32_never_reaches_the_kernel(kernels, dtype):
     program = native(kernels, torch.addmm, bias[0], a, b)
     assert "multiply" not in [getattr(one, "kernel", None) for one in program.instructions]
     assert torch.equal(program(), torch.addmm(bias[0], a, b))
+
+
+def test_the_arithmetic_floor_times_a_true_product():
+    rng = np.random.default_rng(0)
+    a, b, c = random_matrix(rng, 33, 100), random_matrix(rng, 100, 64), torch.empty(33, 64)
+    arithmetic.kernel()(a, b, c)()
+    assert torch.equal(c, a @ b)
