@@ -42,13 +42,13 @@ def assert_right(program, function, tensors, threads):
 
 @each_build
 def test_convolutions_of_any_shape_are_right_with_few_zeros_or_many(kernels):
-    for seed in range(40):
+    for seed in range(60):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         kernel, stride, padding = ([rng.randint(low, 4) for _ in "yx"] for low in (1, 1, 0))
-        channels, outs = rng.choice([2, 3, 16, 33]), rng.choice([64, 67, 128])
+        channels, outs = rng.choice([2, 3, 4, 16, 33, 48]), rng.choice([64, 67, 128])
         images = rng.randint(1, 5), channels, *(size + rng.randrange(15) for size in kernel)
-        how = {"stride": stride, "padding": padding}
+        how = {"stride": stride, "padding": padding if seed % 2 else 0}
         tensors = operands(images, (outs, channels, *kernel), rng.choice([0.1, 1]), **how)
         program = native(kernels, both_passes(**how), *tensors)
         assert set(left_to_torch(program)) <= ({"aten.convolution.default"} if outs < 128 else set())

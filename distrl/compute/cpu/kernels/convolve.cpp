@@ -20,19 +20,27 @@ struct Convolution {
   long positions() const { return y.out_length * x.out_length; }
   Matrix outputs(long position) const { return {output + position * outs, (long)outs, 1}; }
 
-  // Calls `run(in_input, in_patches, count)` for each stretch of a patch that lies inside its image.
+  // Calls `run(n, corner, top, left)` for the n-th of these positions. `corner` is an index in the input.
   template <class Run>
-  void each_stretch(long first, long count, float* patches, const Run& run) const {
+  void each_patch(long first, long count, const Run& run) const {
     long image = first / positions(), i = first / x.out_length % y.out_length, j = first % x.out_length;
-    for (; count--; patches += terms()) {
+    for (long n = 0; n < count; n++) {
       const long top = i * y.stride - y.padding, left = j * x.stride - x.padding;
-      const long skipped = -least(left, 0), width = least(x.kernel, x.length - left) - skipped;
-      for (long row = -least(top, 0); row < least(y.kernel, y.length - top); row++)
-        run(input + ((image * y.length + top + row) * x.length + left + skipped) * channels,
-            patches + (row * x.kernel + skipped) * channels, width * channels);
+      run(n, ((image * y.length + top) * x.length + left) * channels, top, left);
       if (++j == x.out_length) j = 0, i++;
       if (i == y.out_length) i = 0, image++;
     }
+  }
+
+  // Calls `run(in_input, in_patches, count)` for each stretch of a patch that lies inside its image.
+  template <class Run>
+  void each_stretch(long first, long count, float* patches, const Run& run) const {
+    each_patch(first, count, [&](long n, long corner, long top, long left) {
+      const long skipped = -least(left, 0), width = least(x.kernel, x.length - left) - skipped;
+      for (long row = -least(top, 0); row < least(y.kernel, y.length - top); row++)
+        run(input + (corner + (row * x.length + skipped) * channels),
+            patches + n * terms() + (row * x.kernel + skipped) * channels, width * channels);
+    });
   }
 
   // Each thread has whole images. It gets `work(part, first, count, patches)` for each few of their positions.
@@ -88,11 +96,57 @@ KERNEL(convolution_input_gradient, Convolution) {
   return true;
 }
 
+// At most sparse::kDepth positions, whose patches are read where they lie in the input.
+struct InPlace {
+  const Convolution& the;
+  Matrix gradients;  // [out, position]
+  const sparse::Bits* bits;  // [out]
+  const float* corners[sparse::kDepth];
+
+  // Adds strips of this many vectors to `sums` while they fit. Returns the first term that is left.
+  template <long vectors>
+  long add_strips(float* sums, long term) const {
+    const long terms = the.terms(), stretch = the.x.kernel * the.channels, down = the.x.length * the.channels;
+    for (; term + vectors * kLanes <= terms; term += vectors * kLanes) {
+      long offsets[vectors];
+      for (long v = 0, at = term; v < vectors; v++, at += kLanes) offsets[v] = at / stretch * down + at % stretch;
+      for (long out = 0; out < the.outs; out++) {
+        if (!bits[out]) continue;
+        Vector held[vectors] = {}, *const stored = (Vector*)(sums + out * terms + term);
+        for (sparse::Bits left = bits[out]; left; left &= left - 1) {
+          const long n = __builtin_ctzll(left);
+          const float factor = *gradients.from(out, n).data;
+#pragma GCC unroll 8
+          for (long v = 0; v < vectors; v++) held[v] += factor * *(const Vector*)(corners[n] + offsets[v]);
+        }
+#pragma GCC unroll 8
+        for (long v = 0; v < vectors; v++) stored[v] += held[v];
+      }
+    }
+    return term;
+  }
+};
+
+// With few outputs, gathering and packing the patches would take longer than the product.
+static void add_in_place(const Convolution& the, long first, long count, float* sums) {
+  sparse::Bits bits[the.outs];
+  for (const long last = first + count; first < last; first += sparse::kDepth) {
+    const long depth = least(sparse::kDepth, last - first);
+    InPlace block = {the, the.outputs(first).transposed(), bits};
+    the.each_patch(first, depth, [&](long n, long corner, long, long) { block.corners[n] = the.input + corner; });
+    for (long out = 0; out < the.outs; out += kLanes)
+      sparse::find(block.gradients.from(out, 0), least(kLanes, the.outs - out), depth, bits + out);
+    block.add_strips<1>(sums, block.add_strips<4>(sums, block.add_strips<8>(sums, 0)));
+  }
+}
+
 KERNEL(convolution_weight_gradient, Convolution) {
   const long terms = the.terms(), size = the.outs * terms;
   Scratch scratch(2 * threads * size);
   float *const sums = scratch.zeros(threads * size), *const products = scratch.take(threads * size);
+  const bool has_whole_vectors = !the.y.padding && !the.x.padding && the.x.kernel * the.channels % kLanes == 0;
   the.each_block(threads, [&](long part, long first, long count, float* patches) {
+    if (has_whole_vectors) return add_in_place(the, first, count, sums + part * size);
     the.gather(first, count, patches);
     multiply_block(the.outputs(first).transposed(), {patches, terms, 1}, products + part * size, the.outs, count, terms);
     transfer<true>(products + part * size, sums + part * size, size);
