@@ -152,6 +152,8 @@ def test_prometheus_follows_a_run_from_its_start_through_lost_actors_to_its_end(
     ]
     assert {name for one in targets for name in one["labels"]} == {"job", "instance", "namespace"}
 
+    # The rate is the last series to appear, and each of the learner's two jobs scrapes in its own time.
+    wait_until(lambda: len(prometheus.values("distrl_steps_per_second")) == 2)
     series = prometheus.series_ever()
     for lost in (1, 2, 3):
         actors.pop().kill()
