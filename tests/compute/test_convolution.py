@@ -46,7 +46,7 @@ def test_convolutions_of_any_shape_are_right_with_few_zeros_or_many(kernels):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         kernel, stride, padding = ([rng.randint(low, 4) for _ in "yx"] for low in (1, 1, 0))
-        channels, outs = rng.choice([2, 3, 4, 16, 33, 48]), rng.choice([64, 67, 128])
+        channels, outs = rng.choice([2, 3, 4, 16, 33, 48]), rng.choice([64, 64, 67, 128])
         images = rng.randint(1, 5), channels, *(size + rng.randrange(15) for size in kernel)
         how = {"stride": stride, "padding": padding if seed % 2 else 0}
         tensors = operands(images, (outs, channels, *kernel), rng.choice([0.1, 1]), **how)

@@ -127,7 +127,7 @@ def test_a_layer_that_is_not_float32_never_reaches_the_kernel(kernels, dtype):
     assert torch.equal(program(), torch.addmm(bias[0], a, b))
 
 
-def test_the_arithmetic_floor_times_a_true_product():
+def test_the_arithmetic_floor_times_a_true_product(needs_compiler):
     rng = np.random.default_rng(0)
     a, b, c = random_matrix(rng, 33, 100), random_matrix(rng, 100, 64), torch.empty(33, 64)
     arithmetic.kernel()(a, b, c)()

@@ -5,6 +5,7 @@
 namespace distrl {
 
 constexpr long kPatches = 128;  // are taken at a time, so that they stay in a core's second cache
+constexpr long kFewOuts = 64;  // up to here, gathering and packing patches takes longer than it saves
 
 struct Axis {
   Word length, out_length, kernel, stride, padding;
@@ -127,7 +128,6 @@ struct InPlace {
   }
 };
 
-// With few outputs, gathering and packing the patches would take longer than the product.
 static void add_in_place(const Convolution& the, long first, long count, float* sums) {
   sparse::Bits bits[the.outs];
   for (const long last = first + count; first < last; first += sparse::kDepth) {
@@ -146,7 +146,7 @@ KERNEL(convolution_weight_gradient, Convolution) {
   float *const sums = scratch.zeros(threads * size), *const products = scratch.take(threads * size);
   const bool has_whole_vectors = !the.y.padding && !the.x.padding && the.x.kernel * the.channels % kLanes == 0;
   the.each_block(threads, [&](long part, long first, long count, float* patches) {
-    if (has_whole_vectors) return add_in_place(the, first, count, sums + part * size);
+    if (has_whole_vectors && the.outs <= kFewOuts) return add_in_place(the, first, count, sums + part * size);
     the.gather(first, count, patches);
     multiply_block(the.outputs(first).transposed(), {patches, terms, 1}, products + part * size, the.outs, count, terms);
     transfer<true>(products + part * size, sums + part * size, size);

@@ -7,6 +7,12 @@ namespace distrl {
 typedef void Sgemm(const char*, const char*, const int*, const int*, const int*, const float*, const float*,
                    const int*, const float*, const int*, const float*, float*, const int*);
 
+#ifdef __AVX2__
+constexpr long kFewTerms = kTerms;  // up to here, BLAS is no faster
+#else
+constexpr long kFewTerms = 0;  // the tiles are not laid out for other registers
+#endif
+
 struct Product {
   float* c;  // contiguous
   const float* a;
@@ -45,8 +51,7 @@ KERNEL(multiply, Product) {
   const bool is_plain = !c.bias && !c.gate;
   if (is_plain && narrow::product(a, b, c.data, rows, terms, columns, threads)) return true;
   const bool is_sparse = sparse::pays(a, rows, terms, columns);
-  // With few terms, BLAS is no faster.
-  const bool tries_blas = !is_sparse && terms > kTerms;
+  const bool tries_blas = !is_sparse && terms > kFewTerms;
   const bool is_multiplied = tries_blas && by_blas(the.sgemm, a, b, c.data, rows, terms, columns);
   if (is_multiplied && is_plain) return true;
   // A long `a` is not read again for each strip.
