@@ -1,6 +1,7 @@
 """What actors record, against what their environments wrote down; and a policy retraced on it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -177,6 +178,13 @@ def test_a_search_is_recorded_and_its_network_is_judged():
     target = retraced(checkpoint, read("drawn"))
     np.testing.assert_allclose(target.log_ratio, 0, atol=1e-5)
     np.testing.assert_array_equal(target.shares > 0, target.episodes.mask)
+
+
+def test_a_policy_that_was_trained_with_masks_is_not_judged_by_logs_without_them():
+    checkpoint, _ = trained("env=toy_envs:Strict", updates=0)
+    evaluate(checkpoint, 2, 0, True, None, record=Path("played"))
+    with pytest.raises(InputError, match=r"does not say which actions were legal.*--column action_mask="):
+        retraced(checkpoint, replace(read("played"), mask=None))
 
 
 def test_an_episode_that_eval_caps_is_recorded_as_cut():

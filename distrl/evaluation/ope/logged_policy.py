@@ -1,6 +1,5 @@
 """A trained policy led through logged episodes, with its connectors, views, masks and memory."""
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -16,14 +15,12 @@ from distrl.core.action_values import ActionValues
 from distrl.core.distribution import Distribution
 from distrl.core.errors import InputError
 from distrl.core.parameters import prefixed, section
-from distrl.core.specs import MASK, UNMASKED, Array, Arrays, Column, take
+from distrl.core.specs import MASK, Array, Arrays, Column, take
 from distrl.networks.shapes import STATE
 from distrl.offline.conformity import conformed
 from distrl.offline.episodes import Episodes
 from distrl.offline.models.features import pooled
 from distrl.offline.target import AIM, DRAWS, NO_DENSITY, StepArrays, Target, certain_log_prob, shares_of
-
-log = logging.getLogger(__name__)
 
 _VALUES_AT_ONCE = 1 << 23
 _MOST_SLOTS = 4096
@@ -150,11 +147,8 @@ class LoggedPolicyEvaluator:
         return flat_actions(self._parts.action_connectors.action(given, np.arange(len(action))))
 
     def _mask(self, rows: Array) -> Arrays:
-        if (masks := self._parts.reader.masks) is None:
-            return {}
-        if self._episodes.mask is not None:
-            return {MASK: self._episodes.mask[rows]}
-        return {MASK: np.ones((len(rows), masks.size), bool), UNMASKED: np.ones(len(rows), bool)}
+        mask = self._episodes.mask
+        return {MASK: mask[rows]} if self._parts.reader.masks and mask is not None else {}
 
     def _require_columns(self, config: Config) -> None:
         episodes, parts, noted = self._episodes, self._parts, self._window.noted
@@ -171,10 +165,10 @@ class LoggedPolicyEvaluator:
                     f"The policy sees info['{key}'], which {episodes.source} lacks. {fix} rewards."
                 )
         if parts.reader.masks and episodes.mask is None:
-            log.warning(
-                "The policy was trained with masks, and %s has none, so it guesses which actions are legal. "
-                "Add a column %s.",
-                *(episodes.source, MASK),
+            raise InputError(
+                f"The policy was trained with masks, and {episodes.source} does not say which actions were "
+                f"legal. Log each step's {MASK}, or name yours with --column {MASK}=NAME. "
+                "`distrl eval --record` keeps the masks of a run that has them."
             )
 
 
