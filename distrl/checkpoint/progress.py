@@ -1,28 +1,33 @@
 """How far a run has come."""
 
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from distrl.core.fragment import Fragment
 from distrl.core.schedule import advance
 
 RECENT_EPISODES = 100
 
+# A checksum shows only that a checkpoint is as its writer left it.
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Amount = Annotated[float, Field(ge=0, lt=1e300)]
+_Return = Annotated[float, Field(ge=-1e300, lt=1e300)]
+
 
 class Progress(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
-    env_steps: int = 0
-    updates: int = 0
-    version: int = 0  # of the policy; each batch makes a new one
-    episodes: int = 0
-    starts: int = 0  # of a learner on this run; each start has its own seeds
-    run_seconds: float = 0.0
-    schedule_progress: float = 0.0
-    recent_returns: tuple[float, ...] = ()
-    recent_lengths: tuple[int, ...] = ()
+    env_steps: _Count = 0
+    updates: _Count = 0
+    version: _Count = 0  # of the policy; each batch makes a new one
+    episodes: _Count = 0
+    starts: _Count = 0  # of a learner on this run; each start has its own seeds
+    run_seconds: _Amount = 0.0
+    schedule_progress: _Amount = 0.0
+    recent_returns: tuple[_Return, ...] = ()
+    recent_lengths: tuple[_Count, ...] = ()
 
     @model_validator(mode="before")
     @classmethod

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from distrl.config.schema import Config
+from distrl.core.digits import significant
 from distrl.learner.reporter import Display
 from distrl.telemetry.catalog import Figures
 
@@ -68,7 +69,7 @@ def live_display() -> Iterator[Display]:
 
 
 def _describe(config: Config, figures: Figures) -> str:
-    result = "return -" if figures["mean_return"] is None else f"return {figures['mean_return']:.1f}"
+    result = "return -" if figures["mean_return"] is None else f"return {significant(figures['mean_return'])}"
     if figures.get("eval_score") is not None:
         result = f"score {figures['eval_score']:.2f}"
     actors = f"actors {figures['actors_connected']}"
@@ -76,5 +77,5 @@ def _describe(config: Config, figures: Figures) -> str:
         actors += f" on this rank of {figures['learner_ranks']}"
     return (
         f"{figures['env_steps']:,}/{config.steps:,}  {result}  "
-        f"{figures.get('steps_per_second') or 0:,.0f}/s  {actors}"
+        f"{significant(figures.get('steps_per_second') or 0, 2)}/s  {actors}"
     )

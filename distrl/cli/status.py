@@ -5,11 +5,14 @@ import json
 import os
 from pathlib import Path
 
+from distrl.core.digits import significant
 from distrl.core.errors import InputError
 from distrl.core.printable import printable
 from distrl.learner.status import live_runs, of_directory
 from distrl.telemetry.scrape import Endpoint
 from distrl.telemetry.status import Status, watch
+
+_DIGITS = {"mean_return": 4, "steps_per_second": 2}
 
 
 def show(target: str | None, seconds: float, as_json: bool) -> None:
@@ -31,6 +34,7 @@ def _describe(status: Status) -> str:
     def phrase(*forms: str) -> str:
         """Leaves out the forms whose figures are not known."""
         known, phrases = {name: value for name, value in status.items() if value is not None}, []
+        known |= {name: significant(known[name], digits) for name, digits in _DIGITS.items() if name in known}
         for form in forms:
             with contextlib.suppress(KeyError):
                 phrases.append(form.format_map(known))
@@ -40,8 +44,8 @@ def _describe(status: Status) -> str:
     lines = {
         "Rank": phrase("{learner_rank} of {learner_ranks}") if (status["learner_ranks"] or 1) > 1 else "",
         "Steps": phrase("{env_steps:,}", " of {target_steps:,}", ", in {updates:,} updates"),
-        "Return": phrase("{mean_return:,.5g}, after {episodes:,} episodes"),
-        "Rate": phrase("{steps_per_second:,.0f} steps/s"),
+        "Return": phrase("{mean_return}, after {episodes:,} episodes"),
+        "Rate": phrase("{steps_per_second} steps/s"),
         "Actors": phrase(
             *("{actors_connected} connected", ", {actors_wanted} wanted"),
             *(", {actors_overdue} overdue", ", {actors_lost} lost so far"),

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from distrl.checkpoint.file import Checkpoint
+from distrl.core.digits import significant
 from distrl.evaluation.episodes import Evaluation
 
 _SEATS = ("first", "second")
@@ -21,10 +22,8 @@ def as_fields(result: Evaluation) -> dict[str, Any]:
 def as_text(result: Evaluation, stored: Checkpoint, opponent: str) -> str:
     played = f"{stored.config.env}, with the policy of step {stored.progress.env_steps:,}"
     if result.match is None:
-        return (
-            f"Mean return {result.mean_return:.2f} (std {result.std_return:.2f}) over {result.episodes} "
-            f"episodes of {played}."
-        )
+        mean, std = significant(result.mean_return), significant(result.std_return, like=result.mean_return)
+        return f"Mean return {mean} (std {std}) over {result.episodes} episodes of {played}."
     tally = result.match.tally()
     low, high = tally.interval
     return "\n".join(

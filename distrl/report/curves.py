@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from distrl.algorithms import ALGORITHMS
+from distrl.core.digits import significant
 from distrl.report.charts import Series, line_chart
 from distrl.report.groups import Group
 from distrl.report.history import Clock
@@ -95,7 +96,7 @@ def _other_metrics(styled: Sequence[tuple[Group, str]]) -> Content:
         series = _series(sharing[name, meaning], name)
         ends = {end for one in series for curve in one.curves() for end in (curve.y.min(), curve.y.max())}
         if len(ends) == 1:
-            constant.append(f"{name} = {ends.pop():.4g}")
+            constant.append(f"{name} = {significant(ends.pop())}")
         elif ends:
             chart = line_chart(name, meaning, series, "env_steps", is_large=False)
             charts[name.partition("/")[0] in _OF_THE_RUN].append(chart)

@@ -1,4 +1,4 @@
-"""Numbers as people read them, and the round ones that mark an axis."""
+"""Durations as people read them, and the round numbers that mark an axis."""
 
 import math
 from typing import NamedTuple
@@ -26,15 +26,6 @@ def axis(low: float, high: float, most_ticks: int) -> Axis:
 
 def time_unit(seconds: float) -> tuple[float, str]:
     return next((unit for unit in _TIME_UNITS if seconds >= 3 * unit[0]), _TIME_UNITS[-1])
-
-
-def figure(value: float, like: float | None = None) -> str:
-    """About four digits, or as many decimals as `like` gets."""
-    size = abs(value if like is None else like) or abs(value)
-    if size and not 1e-3 <= size < 1e12:
-        return f"{value:.3g}"
-    decimals = max(0, 3 - math.floor(math.log10(size))) if size else 0
-    return f"{value:,.{min(decimals, 3 if size >= 0.1 else 5)}f}"
 
 
 def duration(seconds: float) -> str:

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from distrl.core.digits import significant
 from distrl.report.groups import Group, differing_keys
 from distrl.report.markup import Content, Markup, tag
-from distrl.report.numbers import duration, figure
+from distrl.report.numbers import duration
 from distrl.report.runs import StoredRun
 from distrl.report.statistics import Estimate
 
@@ -31,7 +32,7 @@ def results(groups: Sequence[Group]) -> Content:
         yield from (_number(_estimate(final(name), count)) for name in shown)
         yield _number(None if steps is None else f"{steps:,.0f}")
         yield _number(None if seconds is None else duration(seconds))
-        yield _number(f"{steps / seconds:,.0f}" if steps and seconds else None)
+        yield _number(significant(steps / seconds, 2) if steps and seconds else None)
 
     def of_group(group: Group) -> Content:
         return _heading(group, groups), _statuses(group.runs), numbers(group.final, len(group.runs))
@@ -145,8 +146,8 @@ def _statuses(runs: Sequence[StoredRun]) -> Markup:
 def _estimate(result: Estimate | None, runs: int) -> Content:
     if result is None:
         return None
-    margin = None if result.margin is None else f" ± {figure(result.margin, like=result.mean)}"
-    return figure(result.mean), tag(
+    margin = None if result.margin is None else f" ± {significant(result.margin, like=result.mean)}"
+    return significant(result.mean), tag(
         "span", margin, f" (n={result.runs})" if runs > 1 else None, class_="muted"
     )
 

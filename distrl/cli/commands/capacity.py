@@ -11,6 +11,7 @@ import typer
 from distrl.cli.commands.training import run_with_display
 from distrl.cli.terminal import results_only_on_stdout
 from distrl.cli.threads import leave_cores_to_torch
+from distrl.core.digits import significant
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +46,9 @@ def capacity(
         print(json.dumps(dataclasses.asdict(rate) | {"run_dir": str(run.dir)}))
     else:
         print(
-            f"Rate {rate.rate_bits:.6f} bits per use (standard error {rate.std_error:.6f}), a lower bound on "
-            f"the feedback capacity. The run is in {run.dir}"
+            f"Rate {significant(rate.rate_bits, 6)} bits per use (standard error "
+            f"{significant(rate.std_error, 2)}), a lower bound on the feedback capacity. "
+            f"The run is in {run.dir}"
         )
     if plot:
         plot_policy(stored, rate, plot)

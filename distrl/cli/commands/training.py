@@ -9,6 +9,7 @@ import typer
 import distrl
 from distrl.cli.commands.configs import ConfigArguments
 from distrl.cli.threads import leave_cores_to_torch
+from distrl.core.digits import significant
 from distrl.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -73,13 +74,13 @@ def _learn(arguments: list[str], local_actors: bool) -> None:
     score = (
         "no finished episode"
         if summary["mean_return"] is None
-        else f"mean return {summary['mean_return']:.2f}"
+        else f"mean return {significant(summary['mean_return'])}"
     )
     if "eval_score" in summary:
         score = f"score {summary['eval_score']:.2f} at the last evaluation"
     elif "eval_return" in summary:
-        score += f" while exploring and {summary['eval_return']:.2f} at the last evaluation"
+        score += f" while exploring and {significant(summary['eval_return'])} at the last evaluation"
     print(
         f"Finished {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
-        f"({summary['steps_per_second']:,.0f} per second), {score}. The run is in {run.dir}"
+        f"({significant(summary['steps_per_second'], 2)} per second), {score}. The run is in {run.dir}"
     )
