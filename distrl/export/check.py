@@ -1,75 +1,125 @@
-"""A few short episodes of sampled inputs, in which a file must act as the loaded policy does."""
+"""Short episodes of sampled inputs, in each of which a file must act as the loaded policy does."""
 
+import contextlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnxruntime  # type: ignore[import-untyped]
 
 from distrl.agent.policy import Policy
+from distrl.checkpoint.file import Checkpoint
+from distrl.connectors.normalize import Normalize
 from distrl.core.errors import RunError
-from distrl.core.spaces import Spaces
-from distrl.core.specs import Arrays
+from distrl.core.specs import Array, Arrays
 from distrl.export.interface import Interface, leaf_at
-from distrl.export.samples import sampled
+from distrl.export.samples import resized, rounded_otherwise, sampled
 
-_EPISODES, _STEPS = 8, 5
-_TOLERANCE = 2e-3  # of an action's largest value; a resized pixel may round the other way
-_TIES = 1  # episodes that may differ, since rounding decides between two choices that are as good
+_EPISODES, _STEPS = 16, 5
+_TOLERANCE = 2e-3  # of how much each number of an action varies
+_ROUNDING = 3e-7  # of its size
+_NUDGED_POLICIES, _WEIGHT_NUDGE = 8, 1e-5
 _ONLY_FATAL = 4
+
+Episodes = list[Arrays]  # for each step, the inputs [episode, ...]
 
 
 class Check:
-    def __init__(self, policy: Policy, spaces: Spaces, interface: Interface) -> None:
-        self._policy, self._spaces, self._interface = policy, spaces, interface
+    """A difference counts unless the policy's own action there turns on rounding, as at a near tie."""
+
+    def __init__(self, policy: Policy, checkpoint: Checkpoint, interface: Interface) -> None:
+        self._checkpoint, self._interface = checkpoint, interface
+        self._resizes = "resize" in policy.connectors
         try:
-            self._play(signed=True)
+            self._played = [self._play(policy, self._sampled(signed=True))]
         except RunError:  # a user's connector may refuse negative values
-            self._play(signed=False)
+            self._played = [self._play(policy, self._sampled(signed=False))]
+        if familiar := self._as_in_training(policy):
+            with contextlib.suppress(RunError):
+                self._played.append(self._play(policy, familiar))
 
     def differing(self, model: bytes) -> str | None:
         """The name of an action on which the model does not agree."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _ONLY_FATAL, 1
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        found = [self._run(session, rows) for rows in (slice(1), slice(1, None))]
-        for name in self._interface.actions:
-            expected = np.array([step[name] for step in self._actions])  # [step, episode, ...]
-            actual = np.concatenate([part[name] for part in found], 1)
-            if actual.shape != expected.shape:
-                return name
-            allowed = _TOLERANCE * np.abs(expected).max(initial=0) if expected.dtype.kind == "f" else 0
-            is_near = np.isclose(actual, expected, rtol=0, atol=allowed).swapaxes(0, 1)
-            if sum(not episode.all() for episode in is_near) > _TIES:
+        for episodes, expected in self._played:
+            parts = [self._run(session, episodes, rows) for rows in (slice(1), slice(1, None))]
+            found = {name: np.concatenate([part[name] for part in parts], 1) for name in expected}
+            if misshapen := [name for name in expected if found[name].shape != expected[name].shape]:
+                return misshapen[0]
+            if any(_excess(found[name], one).any() for name, one in expected.items()) and (
+                name := self._beyond_rounding(episodes, expected, found)
+            ):
                 return name
         return None
 
-    def _run(self, session: Any, rows: slice) -> Arrays:
+    def _beyond_rounding(self, episodes: Episodes, expected: Arrays, found: Arrays) -> str | None:
+        rng = np.random.default_rng(0)
+        others = [self._play_nudged(episodes, rng) for _ in range(_NUDGED_POLICIES)]
+        for name, one in expected.items():
+            swing = np.nan_to_num(
+                np.fmax.reduce([np.abs(other[name] - one.astype(float)) for other in others])
+            )
+            allowed = 4 * swing if one.dtype.kind == "f" else np.where(swing, np.inf, 0)
+            if (_excess(found[name], one) > allowed).any():
+                return name
+        return None
+
+    def _sampled(self, signed: bool) -> Episodes:
+        ports, spaces = self._interface.observed, self._checkpoint.spaces
+        return [sampled(ports, spaces, _EPISODES, step, signed) for step in range(_STEPS)]
+
+    def _as_in_training(self, policy: Policy) -> Episodes:
+        """Around each normaliser's mean. It clips samples of another scale, or makes them all alike."""
+        ports = self._interface.observed
+        episodes: Episodes = []
+        for one in (one.scaling for one in policy.connectors if isinstance(one, Normalize)):
+            if (port := ports.get(one.column)) and port.shape == one.mean.shape:
+                spread = np.divide(2, one.scale, out=np.zeros(port.shape), where=one.scale > 0)
+                episodes = [
+                    resized(step, {one.column: port}, spread, one.mean)
+                    for step in episodes or self._sampled(signed=True)
+                ]
+        return episodes
+
+    def _run(self, session: Any, episodes: Episodes, rows: slice) -> Arrays:
         interface, count = self._interface, len(range(_EPISODES)[rows])
         state = [np.zeros((count, *port.shape), port.dtype) for port in interface.state]
         actions = []
-        for observed in self._observed:
+        for observed in episodes:
             given = [*(values[rows] for values in observed.values()), *state]
             results = session.run(None, dict(zip(interface.inputs, given, strict=True)))
             actions.append(results[: len(interface.actions)])
             state = results[len(interface.actions) :]
         return dict(zip(interface.actions, map(np.array, zip(*actions, strict=True)), strict=True))
 
-    def _play(self, signed: bool) -> None:
-        ports = self._interface.observed
-        self._observed = [sampled(ports, self._spaces, _EPISODES, step, signed) for step in range(_STEPS)]
+    def _play_nudged(self, episodes: Episodes, rng: np.random.Generator) -> Arrays:
+        """With the weights and the inputs off by somewhat more than two runtimes' rounding."""
+        weights = {name: _nudged_weights(one, rng) for name, one in self._checkpoint.policy.items()}
+        policy = Policy(replace(self._checkpoint, policy=weights), stochastic=False, seed=None)
+        nudged = [{name: self._nudged_input(one, rng) for name, one in step.items()} for step in episodes]
+        return self._play(policy, nudged)[1]
+
+    def _nudged_input(self, values: Array, rng: np.random.Generator) -> Array:
+        if self._resizes and values.dtype == np.uint8:  # a resized pixel may round the other way
+            return values - ((rng.random(values.shape) < 0.1) & (values > 0))
+        return rounded_otherwise(values, rng)
+
+    def _play(self, policy: Policy, episodes: Episodes) -> tuple[Episodes, Arrays]:
+        """The actions are [step, episode, ...]."""
         by_episode = []
         for episode in range(_EPISODES):
-            self._policy.reset()
-            by_episode.append([self._act(observed, episode) for observed in self._observed])
-        self._actions = [
-            {
-                name: [leaf_at(one, port.path) for one in step]
-                for name, port in self._interface.actions.items()
-            }
-            for step in zip(*by_episode, strict=True)
-        ]
+            policy.reset()
+            with np.errstate(all="ignore"):
+                by_episode.append([self._act(policy, observed, episode) for observed in episodes])
+        steps, ports = list(zip(*by_episode, strict=True)), self._interface.actions
+        return episodes, {
+            name: np.array([[leaf_at(one, port.path) for one in step] for step in steps])
+            for name, port in ports.items()
+        }
 
-    def _act(self, observed: Arrays, episode: int) -> Any:
+    def _act(self, policy: Policy, observed: Arrays, episode: int) -> Any:
         given: dict[Any, Any] = {"info": {}}
         for name, port in self._interface.observed.items():
             *keys, last = port.role, *port.path
@@ -77,4 +127,20 @@ class Check:
             for key in keys:
                 place = place.setdefault(key, {})
             place[last] = observed[name][episode]
-        return self._policy.act(**given, agent=next(iter(self._spaces.agents), None))
+        return policy.act(**given, agent=next(iter(self._checkpoint.spaces.agents), None))
+
+
+def _excess(found: Array, expected: Array) -> Array:
+    """By how much each number is outside its tolerance. Each has its own, since units may differ."""
+    allowed = 0.0
+    if expected.dtype.kind == "f":
+        rounding = max(_ROUNDING, float(np.finfo(expected.dtype).eps))
+        allowed = _TOLERANCE * np.ptp(expected.astype(float), (0, 1)) + rounding * np.abs(expected)
+    excess = np.abs(found.astype(float) - expected) - allowed
+    return np.where(np.isnan(excess), np.inf, excess.clip(0))
+
+
+def _nudged_weights(values: Array, rng: np.random.Generator) -> Array:
+    if values.dtype.kind == "f" and not values.any():  # a bias that has not been trained
+        return np.asarray(rng.uniform(-1e-6, 1e-6, values.shape), values.dtype)
+    return rounded_otherwise(values, rng, _WEIGHT_NUDGE)

@@ -1,5 +1,7 @@
 """Inputs that an environment might give, drawn without the environment."""
 
+from typing import Any
+
 import numpy as np
 
 from distrl.core.spaces import Spaces
@@ -12,6 +14,19 @@ def sampled(observed: Ports, spaces: Spaces, rows: int, seed: int = 0, signed: b
     rng = np.random.default_rng(seed)
     drawn = {port: _draw(port, spaces, rows, signed, rng) for port in observed.values()}
     return {name: drawn[port].astype(port.dtype) for name, port in observed.items()}
+
+
+def resized(drawn: Arrays, observed: Ports, scale: Any, centre: Any = 0.0) -> Arrays:
+    """The floats among `observed`, which may be a few of the `drawn`, at another scale."""
+    floats = [name for name, port in observed.items() if port.dtype == "float32"]
+    return drawn | {name: (centre + scale * drawn[name]).astype(np.float32) for name in floats}
+
+
+def rounded_otherwise(values: Array, rng: np.random.Generator, share: float = 3e-7) -> Array:
+    """Floats that are off by up to that `share`, which by default is their last bits."""
+    if values.dtype.kind != "f":
+        return values
+    return np.asarray(values * (1 + rng.uniform(-share, share, values.shape)), values.dtype)
 
 
 def _draw(port: Port, spaces: Spaces, rows: int, signed: bool, rng: np.random.Generator) -> Array:

@@ -12,12 +12,14 @@ from distrl.connectors.stage import Stage, UsersStage
 from distrl.core.errors import InputError
 from distrl.core.exporting import Tensors
 from distrl.core.faults import blame
-from distrl.core.specs import Columns
+from distrl.core.specs import Array, Arrays, Columns
+from distrl.export.samples import rounded_otherwise
 from distrl.export.state import State
 
 Method = Literal["observation", "action"]
 
-_TOLERANCE = 1e-3  # of a column's largest value
+_TOLERANCE = 1e-3  # of how much a value varies over the rows
+_ROUNDING = 1e-6  # of its size
 _CARRIES = {"observation": "connectors", "action": "action_connectors"}
 
 
@@ -25,6 +27,7 @@ class Stages:
     def __init__(self, pipeline: Pipeline, method: Method) -> None:
         self._method = method
         self._stages = {index: stage for index, stage in enumerate(pipeline.stages) if stage.does(method)}
+        self._floors: dict[tuple[Stage, str], Array] = {}
         self.users = [stage.name for stage in self._stages.values() if isinstance(stage, UsersStage)]
         if lacking := [stage.name for stage in self._stages.values() if not _is_exportable(stage, method)]:
             raise InputError(
@@ -57,26 +60,41 @@ class Stages:
         else:
             result = _conformed_actions(method(batch.clone(), carry), batch)
         if not torch.jit.is_tracing():  # type: ignore[attr-defined]
-            plain = getattr(stage.connector, self._method)(_arrays(batch), _arrays(before))
-            self._require_same(stage, result, plain)
+            self._require_same(stage, _by_name(_arrays(result)), batch, before)
         return result
 
-    def _require_same(self, stage: Stage, exported: Any, plain: Any) -> None:
+    def _require_same(self, stage: Stage, exported: Arrays, batch: Any, carry: Tensors) -> None:
         """Here, since a normaliser that clips, or a choice of action, could hide a difference later on."""
-        method = self._method
-        pairs = (
-            {"action": (exported, plain)}
-            if method == "action"
-            else {n: (exported[n], plain[n]) for n in exported}
-        )
-        for name, (tensor, array) in pairs.items():
-            found, expected = _arrays(tensor), np.asarray(array, float)
-            allowed = 1 if found.dtype == np.uint8 else _TOLERANCE * np.abs(expected).max(initial=0)
-            if not np.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True):
+        method, rng = self._method, np.random.default_rng(0)
+        compute = getattr(stage.connector, method)
+        plain = _by_name(compute(_arrays(batch), _arrays(carry)))
+        nudged = _by_name(compute(*(_nudged(_arrays(one), rng) for one in (batch, carry))))
+        for name, found in exported.items():
+            expected = np.asarray(plain[name], float)
+            is_number = np.abs(expected) < np.finfo(np.float32).max
+            expected, found = np.where(is_number, expected, 0), np.where(is_number, found, False)
+            size, unsure = np.abs(expected).max(0), np.abs(nudged[name] - expected)
+            # Sums of numbers near 1, as in the first samples, round so much however small their result is.
+            floor = self._floors.setdefault((stage, name), np.minimum(size, 1))
+            allowed = _TOLERANCE * np.ptp(expected, 0) + _ROUNDING * np.maximum(size, floor)
+            allowed = allowed + 8 * np.where(is_number, np.nan_to_num(unsure), 0).max(0)
+            if not (np.abs(found - expected) <= allowed + (found.dtype == np.uint8)).all():
+                largest = max(float(np.abs(one).max(initial=0)) for one in _by_name(_arrays(batch)).values())
                 raise InputError(
                     f"The connector '{stage.name}': export_{method}() and {method}() give different values "
-                    f"of '{name}' for the same input. Make them compute the same."
+                    f"of '{name}' for the same input, with numbers up to {largest:.1g}. Make them compute "
+                    "the same."
                 )
+
+
+def _by_name(batch: Any) -> Arrays:
+    return dict(batch) if isinstance(batch, Mapping) else {"action": batch}
+
+
+def _nudged(batch: Any, rng: np.random.Generator) -> Any:
+    if isinstance(batch, Mapping):
+        return {name: rounded_otherwise(one, rng) for name, one in batch.items()}
+    return rounded_otherwise(batch, rng)
 
 
 def _is_exportable(stage: Stage, method: Method) -> bool:

@@ -1,5 +1,7 @@
 """What an exported file computes: one step of each of a batch of episodes, as `Policy.act` takes it."""
 
+import contextlib
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,17 +11,18 @@ from torch import Tensor, nn
 
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
-from distrl.core.errors import InputError
+from distrl.core.errors import InputError, RunError
 from distrl.core.exporting import Exportable, Tensors
 from distrl.core.faults import blame
 from distrl.core.specs import MASK, Column, is_observation
 from distrl.export.interface import Interface, Port, action_ports, leaf_at, observed_ports
 from distrl.export.past import Past
-from distrl.export.samples import sampled
+from distrl.export.samples import resized, sampled
 from distrl.export.stages import Stages
 from distrl.export.state import State
 
-_TRIAL_ROWS, _TRIAL_STEPS = 2, 3
+_TRIAL_ROWS, _TRIAL_STEPS = 16, 3
+_SCALES = (0.0, 1e-9, 1e-6, 1e-3, 1.0, 10.0, 1e3, 1e6, 1e9)
 
 
 class Step(nn.Module):
@@ -44,6 +47,8 @@ class Step(nn.Module):
         self.users_connectors = self._connectors.users + self._action_connectors.users
         self.interface = Interface(observed_ports(parts), action_ports(checkpoint.spaces.action))
         self.interface = replace(self.interface, state=self._find_state())
+        if self.users_connectors:
+            self._try_other_scales()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         interface = self.interface
@@ -78,18 +83,28 @@ class Step(nn.Module):
         sent = self._action_connectors(action, state)
         return [leaf_at(sent, port.path).to(getattr(torch, port.dtype)) for port in ports]
 
-    @torch.no_grad()
     def _find_state(self) -> tuple[Port, ...]:
-        """By taking a few steps, in which each of the user's connectors is also checked."""
-        state = State({}, _TRIAL_ROWS)
-        for seed in range(_TRIAL_STEPS):
-            state = State(state.kept, _TRIAL_ROWS)
-            drawn = sampled(self.interface.observed, self._spaces, _TRIAL_ROWS, seed)
-            self._act({name: torch.from_numpy(values) for name, values in drawn.items()}, state)
         return tuple(
             Port("state", (name,), tuple(kept.shape[1:]), kept.numpy().dtype.name)
-            for name, kept in state.kept.items()
+            for name, kept in self._try(1.0, signed=False).kept.items()
         )
+
+    def _try_other_scales(self) -> None:
+        """A connector's two forms may part only for values of some size or sign."""
+        for scale, signed in itertools.product(_SCALES, (False, True)):
+            with contextlib.suppress(RunError):  # it may refuse values that its environment never gives
+                self._try(scale, signed)
+
+    @torch.no_grad()
+    def _try(self, scale: float, signed: bool) -> State:
+        """A few steps, in which each of the user's connectors is checked."""
+        state, ports = State({}, _TRIAL_ROWS), self.interface.observed
+        for seed in range(_TRIAL_STEPS):
+            state = State(state.kept, _TRIAL_ROWS)
+            drawn = resized(sampled(ports, self._spaces, _TRIAL_ROWS, seed, signed), ports, scale)
+            with np.errstate(all="ignore"):
+                self._act({name: torch.from_numpy(values) for name, values in drawn.items()}, state)
+        return state
 
 
 def _checked_action(chosen: object, column: Column) -> Tensor:

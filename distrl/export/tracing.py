@@ -5,30 +5,23 @@ It uses torch's TorchScript exporter, which starts at once and needs no further 
 
 import contextlib
 import io
-import logging
-import os
-import re
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
 from onnx import helper
 
-import distrl
+from distrl.core.errors import InputError
+from distrl.export.branches import watched
 from distrl.export.interface import Ports
 from distrl.export.step import Step
-
-log = logging.getLogger(__name__)
 
 OPSET = 17
 
 _BATCH = "batch"
 _TRACED_ROWS = 3  # not 1, which would broadcast to any size and hide a batch size that the trace has fixed
-_READS_A_VALUE = re.compile(r"Converting a tensor to a (Python|NumPy)")
-_NOT_THE_USERS = tuple(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (torch, distrl))
 
 
 def batched(step: Step) -> onnx.ModelProto:
@@ -57,8 +50,8 @@ def row_by_row(step: Step) -> onnx.ModelProto:
 
 def _traced(step: Step, rows: int) -> onnx.ModelProto:
     file, inputs, outputs = io.BytesIO(), list(step.interface.inputs), list(step.interface.outputs)
-    with _without_fused_attention(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    # The tracer warns of each size that is read, as of a value. `watched` tells the two apart.
+    with _without_fused_attention(), warnings.catch_warnings(action="ignore"), watched(step) as places:
         torch.onnx.export(
             step,
             tuple(step.example(rows).values()),
@@ -69,8 +62,13 @@ def _traced(step: Step, rows: int) -> onnx.ModelProto:
             opset_version=OPSET,
             dynamo=False,
         )
-    if rows > 1:
-        _warn_of_fixed_values(caught)
+    if places:
+        raise InputError(
+            f"Nothing was written: {' and '.join(dict.fromkeys(places))} takes a value that depends on the "
+            "input out of a tensor, as `if` and `.item()` do, and the file would hold one outcome for all "
+            "inputs. Use torch.where, and put a check that only raises under `if not "
+            "torch.jit.is_tracing():`. The run needs no new training."
+        )
     return onnx.load_from_string(file.getvalue())
 
 
@@ -83,21 +81,6 @@ def _without_fused_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
-
-
-def _warn_of_fixed_values(caught: list[warnings.WarningMessage]) -> None:
-    """Samples may never take a branch's other side, so the check alone could miss it."""
-    places = {
-        f"{one.filename}:{one.lineno}"
-        for one in caught
-        if _READS_A_VALUE.match(str(one.message)) and not one.filename.startswith(_NOT_THE_USERS)
-    }
-    for place in sorted(places):
-        log.warning(
-            "%s takes a value out of a tensor, and the file holds it as a constant. That is right for a "
-            "size. To branch on an input's values, use torch.where.",
-            place,
-        )
 
 
 def _declare(graph: onnx.GraphProto, inputs: Ports, outputs: Ports, rows: int | str) -> None:

@@ -28,7 +28,7 @@ def export(checkpoint: Checkpoint, path: Path) -> Interface:
             f"The policy has {size / 1e9:.1f} GB of weights, and one ONNX file holds "
             f"{MAX_WEIGHT_BYTES / 1e9:.0f} GB. Act with distrl.load_policy, or train a smaller network."
         )
-    model = _checked_model(step, checkpoint, Check(policy, checkpoint.spaces, step.interface))
+    model = _checked_model(step, checkpoint, Check(policy, checkpoint, step.interface))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, model)
@@ -80,5 +80,5 @@ def _advice(step: Step, checkpoint: Checkpoint) -> str:
         return "This is a fault in distrl, or in how it uses these versions of torch and onnxruntime."
     return (
         f"Look at {' and '.join(suspects)}: what is exported must compute what acting does, with torch "
-        f"operations that ONNX opset {tracing.OPSET} has, and must not branch on a tensor's values."
+        f"operations that ONNX opset {tracing.OPSET} has."
     )

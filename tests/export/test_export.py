@@ -15,7 +15,7 @@ import onnx
 import onnxruntime
 import pytest
 from builders import model_and_collector
-from exportables import Anything, Blind
+from exportables import BRANCHES, Anything, Blind
 from random_envs import Wanderer
 from toy_envs import Strict, Watched
 
@@ -54,6 +54,7 @@ CASES = {  # what it sees, what it does, and the config
     "action_connectors=[exportables:Smooth] views.obs=-1:0",
     "own_algorithm": "vector box algorithm=exportables:Exportable views.action=-1",
     "attention": "vector box network.encoder=examples.attention:Attention",
+    "no_branch": "vector box network.encoder=exportables:Branching network.encoder_args.how=straight",
     "transformer": "vector box network.encoder=toy_networks:Untidy",
 }
 
@@ -142,7 +143,7 @@ def assert_acts_as_the_loaded_policy(make_env, tolerance=1e-4, agent=None):
                 inputs[port["name"].removeprefix("next_")] = found
                 continue
             expected = np.array([at(action, port["path"]) for action in actions])
-            np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+            assert (np.abs(found.astype(float) - expected) <= tolerance).all()
             assert (found.shape, found.dtype) == (np.shape(expected), np.asarray(expected).dtype)
             assert all(map(at(players[0].env.action_space, port["path"]).contains, map(np.asarray, found)))
         ended += sum(ends)
@@ -207,10 +208,47 @@ def test_an_encoder_that_fixes_the_batch_size_runs_row_by_row(caplog):
     assert_acts_as_the_loaded_policy(make_env)
 
 
-def test_a_branch_on_values_is_pointed_out(caplog):
-    stored_case("vector box network.encoder=exportables:Odd network.encoder_args.does=branch")
+@pytest.mark.parametrize("how", BRANCHES)
+def test_a_branch_on_the_input_is_refused_by_its_line_though_no_sample_takes_it(how):
+    stored_case(f"vector box network.encoder=exportables:Branching network.encoder_args.how={how}")
+    with pytest.raises(distrl.InputError, match=r"exportables.py:\d+ takes a value .* torch.where"):
+        export("run", Path("policy.onnx"))
+    assert not Path("policy.onnx").exists()
+
+
+@pytest.mark.parametrize("sees", ["tiny", "huge"])
+def test_a_right_file_is_written_at_any_scale_of_observations_and_actions(sees):
+    make_env = stored_case(f"{sees} uneven connectors=[exportables:Sum]")
     export("run", Path("policy.onnx"))
-    assert re.search(r"exportables.py:\d+ takes a value out of a tensor", caplog.text)
+    assert_acts_as_the_loaded_policy(make_env, 1e-4 * np.array([1e-9, 1e9, 1]))
+
+
+def test_a_choice_that_rounding_decides_is_no_difference():
+    stored_case("vector discrete action_mask=none")
+    directory, rng = RunDirectory("run"), np.random.default_rng(0)
+    stored = directory.latest()
+    tied = {  # every action gets the first one's weights, but for their last bits
+        name: np.float32(one[:1] * (1 + 2e-7 * rng.normal(size=one.shape)))
+        for name, one in stored.policy.items()
+        if one.shape[:1] == (6,)
+    }
+    assert len(tied) == 2
+    directory.save(replace(stored, policy=stored.policy | tied))
+    export("run", Path("policy.onnx"))
+    assert Path("policy.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "vector offset network.encoder_args.does=drift",
+        "vector box network.encoder_args.does=seldom normalize_observations=false",
+    ],
+)
+def test_a_small_or_rare_difference_is_refused(case):
+    stored_case(f"{case} network.encoder=exportables:Odd")
+    with pytest.raises(distrl.InputError, match="'action' differs"):
+        export("run", Path("policy.onnx"))
 
 
 @pytest.mark.parametrize(
@@ -219,6 +257,8 @@ def test_a_branch_on_values_is_pointed_out(caplog):
         ("connectors=[random_envs:RunningSum]", "'random_envs:RunningSum' cannot .* export_observation"),
         ("connectors=[exportables:Negated]", "'exportables:Negated' cannot be exported"),
         ("connectors=[{exportables:Faulty: {fault: drift}}]", "'exportables:Faulty': .* different values"),
+        ("connectors=[{exportables:Faulty: {fault: unclipped}}]", "different values .* up to 1e.03"),
+        ("connectors=[{exportables:Faulty: {fault: small}}]", "'exportables:Faulty': .* different values"),
         ("connectors=[{exportables:Faulty: {fault: shape}}]", "'exportables:Faulty' .* rows of float32.5."),
         ("connectors=[{exportables:Faulty: {fault: raise}}]", "(?s)'exportables:Faulty' failed.*'camera'"),
         ("network.encoder=exportables:Odd network.encoder_args.does=drift", "'action' differs .*:Odd'"),

@@ -13,6 +13,8 @@ from distrl.connectors.normalize import Normalize
 
 OBSERVATIONS = {
     "vector": spaces.Box(90, 110, (5,), np.float64),
+    "tiny": spaces.Box(-1e-9, 1e-9, (5,)),
+    "huge": spaces.Box(-1e9, 1e9, (5,)),
     "discrete": spaces.Discrete(9, start=-4),
     "nested": spaces.Dict(
         {
@@ -35,6 +37,8 @@ ACTIONS = {
     "discrete": spaces.Discrete(6, start=-2),
     "branches": spaces.MultiDiscrete([[3, 3], [2, 4]], np.int32, start=[[0, 1], [-5, 2]]),
     "box": spaces.Box(np.float32([[-2, 0, 10]]), np.float32([[2, 0.1, 14]])),
+    "uneven": spaces.Box(np.float32([-1e-9, -1e9, 0]), np.float32([1e-9, 1e9, 1])),
+    "offset": spaces.Box(5000, 5001, (2,)),
     "nested": spaces.Dict(
         move=spaces.Tuple([spaces.Box(0.1, 0.3, (2,), np.float64), spaces.Discrete(3, start=7)]),
         press=spaces.MultiBinary(2),
@@ -118,9 +122,15 @@ class Faulty(Connector):
         self.fault = fault
 
     def observation(self, obs, carry):
+        if self.fault == "unclipped":
+            return {"obs": np.maximum(obs["obs"], -200)}
+        if self.fault == "small":
+            return {"obs": obs["obs"] * np.float32([1, 1, 1, 1, 1e-6])}
         return {"obs": -obs["obs"]}
 
     def export_observation(self, obs, carry):
+        if self.fault in ("unclipped", "small"):
+            return {"obs": obs["obs"] * torch.tensor([1, 1, 1, 1, -1e-6 if self.fault == "small" else 1])}
         if self.fault == "raise":
             return {"obs": obs["camera"]}
         return {"obs": obs["obs"][:, :2] if self.fault == "shape" else obs["obs"] + 100}
@@ -135,9 +145,52 @@ class Odd(nn.Module):
         features = self.layer(inputs["obs"])
         if self.does == "drift":
             return -features if torch.jit.is_tracing() else features
-        if self.does == "branch":
-            return features if features.abs().max() < 1e6 else -features
+        if self.does == "seldom":
+            wrong = -features if torch.jit.is_tracing() else features
+            return torch.where(inputs["obs"][:, :1] > 0.90, wrong, features)
         return torch.special.zeta(features.abs() + 2, 1)  # ONNX has no such operator
+
+
+def _through_a_view(x):
+    seen = torch.zeros(2)
+    seen[:1].add_(x.abs().max())
+    return -x if seen.sum() > 1e6 else x
+
+
+def _checked_outside_the_trace(x):
+    if not torch.jit.is_tracing():
+        assert x.isfinite().all()
+    return x
+
+
+BRANCHES = {  # no sample takes the other side
+    "if": lambda x: x if x.abs().max() < 1e6 else -x,
+    "item": lambda x: x * min(1.0, 1e6 / x.abs().max().item()),
+    "numpy": lambda x: x if np.abs(x.detach().numpy()).max() < 1e6 else -x,
+    "equal": lambda x: x if torch.equal(x, x.clamp(-1e6, 1e6)) else -x,
+    "length": lambda x: -x if len(x[x > 1e6]) else x,
+    "shape": lambda x: -x if (x > 1e6).nonzero().shape[0] else x,
+    "view": _through_a_view,
+}
+STRAIGHT = {
+    "where": lambda x: torch.where(x.abs() < 0.5, x, -x),
+    "size": lambda x: x / float(x.shape[1]) if x.size(1) > 2 else x,
+    "constant": lambda x: x * torch.ones(3).sum().item(),
+    "check": _checked_outside_the_trace,
+}
+
+
+class Branching(nn.Module):
+    def __init__(self, shapes, how):
+        super().__init__()
+        self.steps = list(STRAIGHT.values()) if how == "straight" else [BRANCHES[how]]
+        self.layer = nn.Linear(shapes["obs"][0], 8)
+
+    def forward(self, inputs):
+        features = self.layer(inputs["obs"])
+        for step in self.steps:
+            features = step(features)
+        return features
 
 
 class Direct(nn.Module):
