@@ -102,12 +102,13 @@ def open_batches(
 ) -> list[tuple[EnvBatch, range]]:
     """One batch or two halves, each with its share of the actor's environments. `resources` closes them."""
     reader, count = AgentSpec(config, spaces, 1).reader, config.envs_per_actor
+    reader.refuses_late_mask = config.refuse_late_mask
     if config.vectorize and not spaces.agents:
         return list(_vector_batches(config, spaces, reader, host, resources))
     indices = range(seat * count, (seat + 1) * count)
     with ExitStack() as trial:
         copies = trial.enter_context(closing(_Copies(config, spaces, indices)))
-        if not (workers := _worker_count(config, spaces, reader.without_warnings(), copies, host)):
+        if not (workers := _worker_count(config, spaces, reader, copies, host)):
             resources.enter_context(trial.pop_all())
             return [(copies.batch(count, reader), range(count))]
     log.info("%d workers step the environments.", workers)

@@ -21,6 +21,8 @@ GRACE_SECONDS = 2.0  # for an actor that has been told to end to close its envir
 # A crash loop: this many actors in a row, none of which delivered fragments for that long.
 MOST_CRASHES, SOUND_AFTER_SECONDS = 5, 10.0
 NO_LEARNER = 3  # a local actor's exit status when there is none that it can work with
+FAILED_AT_START = 4  # and when it has reported an error before its first fragment
+DELIVERED, SOUND = b"d", b"s"  # what it writes to its launcher's pipe
 _FINAL_STATUSES = (0, InputError.exit_status, NO_LEARNER)  # another actor would end the same way
 _FIRST_PAUSE_SECONDS = _TICK_SECONDS = 0.1
 
@@ -45,6 +47,8 @@ def require_launchable(count: int, first_metrics_port: int | None) -> None:
 
 
 def describe_exit(status: int) -> str:
+    if status == FAILED_AT_START:
+        return "failed before its first fragment"
     with contextlib.suppress(ValueError):
         name = signal.Signals(-status).name
         return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
@@ -56,30 +60,38 @@ class _Post:
 
     def __init__(self, options: ActorOptions, quiet: bool, recipe: "Recipe | None") -> None:
         self.status: int | None = None  # of the last that ended
-        self.is_abandoned = False
+        self.is_abandoned = self.is_held = False
         self.restarts = 0
         self._options, self._quiet, self._recipe = options, quiet, recipe
         self._crashes, self._start_at = 0, 0.0
+        self._has_delivered = self._is_sound = False
         self._proofs, self._childs_end = os.pipe()
         self._child: Child | None = self._start()
 
-    def tend(self) -> None:
+    def tend(self, any_has_delivered: bool) -> None:
+        """Until an actor has delivered, a new one would most likely repeat the error that the last met."""
         if self._child and (status := self._child.exit_status()) is not None:
             self._child.stop()
             self._child, self.status = None, status
-            self._crashes = 1 if self._has_proof() else self._crashes + 1
+            self._read_proofs()
+            self._crashes, self._is_sound = 1 if self._is_sound else self._crashes + 1, False
             self._start_at = time.monotonic() + _FIRST_PAUSE_SECONDS * 2 ** (self._crashes - 1)
             self.is_abandoned = status in _FINAL_STATUSES or self._crashes >= MOST_CRASHES
-            if not self.is_abandoned:
-                log.warning("A local actor %s. Starting another.", describe_exit(status))
-            elif status not in _FINAL_STATUSES:
+            if self.is_abandoned and status not in _FINAL_STATUSES:
                 log.error(
                     "Giving up on a local actor that has crashed %d times in a row. The last one %s.",
                     *(self._crashes, describe_exit(status)),
                 )
-        elif not self._child and not self.is_abandoned and time.monotonic() >= self._start_at:
+        self.is_held = not self._child and self.status == FAILED_AT_START and not any_has_delivered
+        if not (self._child or self.is_abandoned or self.is_held) and time.monotonic() >= self._start_at:
+            log.warning("A local actor %s. Starting another.", describe_exit(self.status or 0))
             self._child = self._start()
             self.restarts += 1
+
+    def has_delivered(self) -> bool:
+        if not self._has_delivered:
+            self._read_proofs()
+        return self._has_delivered
 
     def terminate(self) -> None:
         if self._child:
@@ -100,9 +112,11 @@ class _Post:
             arguments = json.dumps([self._options, self._quiet, handle_of(pipes[0]), parcel])
             return Child("distrl.actor.process", [arguments], pipes=pipes)
 
-    def _has_proof(self) -> bool:
+    def _read_proofs(self) -> None:
         os.write(self._childs_end, b"0")  # so that the read never waits
-        return b"1" in os.read(self._proofs, 64)
+        proofs = os.read(self._proofs, 64)
+        self._has_delivered |= DELIVERED in proofs
+        self._is_sound |= SOUND in proofs
 
 
 class Launcher:
@@ -126,10 +140,14 @@ class Launcher:
         """Call it often."""
         if time.monotonic() - self._tended_at >= _TICK_SECONDS:
             self._tended_at = time.monotonic()
+            any_has_delivered = any(post.has_delivered() for post in self._posts)
             for post in self._posts:
-                post.tend()
+                post.tend(any_has_delivered)
+            is_over = all(post.is_abandoned or post.is_held for post in self._posts)
             self.restarts = sum(post.restarts for post in self._posts)
-            ended = [(post.status, post.is_abandoned) for post in self._posts if post.status is not None]
+            ended = [
+                (one.status, one.is_abandoned or is_over) for one in self._posts if one.status is not None
+            ]
             self.last_statuses = [status for status, _ in ended]
             self.final_statuses = [status for status, is_final in ended if is_final]
 

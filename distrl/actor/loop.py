@@ -2,15 +2,12 @@
 
 import logging
 import os
-import random
 import socket
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from statistics import fmean
-
-import numpy as np
 
 from distrl.actor.batches import Host
 from distrl.actor.launcher import ActorOptions
@@ -24,6 +21,7 @@ from distrl.core.errors import DistrlError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
+from distrl.envs.draws import seeded
 from distrl.envs.source import spare_index
 from distrl.evaluation.episodes import evaluate_in_training
 from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
@@ -96,7 +94,11 @@ class Actor:
         try:
             config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
             client.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
-            with closing(Watchdog(config.stall_seconds)), spare_index(-2 - welcome.seat):
+            with (
+                closing(Watchdog(config.stall_seconds)),
+                spare_index(-2 - welcome.seat),
+                seeded(welcome.first_seed),
+            ):
                 self._serve(client, welcome, config)
         except LearnerLost:
             self._bytes_sent += client.bytes_sent
@@ -106,9 +108,6 @@ class Actor:
             raise ReportedFailure(f"Actor {welcome.number}: {error}") from None
 
     def _serve(self, client: Client, welcome: Welcome, config: Config) -> None:
-        # Environments that draw from the global generators get a seed of their own too.
-        random.seed(welcome.first_seed)
-        np.random.seed(welcome.first_seed)
         spaces = Spaces.model_validate(welcome.spaces)
         place = welcome.seat % config.actors / max(config.actors - 1, 1)
         rollout = Rollout(

@@ -25,7 +25,7 @@ _PLACES = {
 def suited_defaults(asked: Config, probe: Probe, stored: Config | None) -> Tree:
     """A run that is resumed keeps its mask and encoder, also one from before there were any."""
     spaces = probe.spaces
-    if MASK in asked.model_fields_set:
+    if is_mask_chosen := MASK in asked.model_fields_set:
         mask = asked.action_mask
     else:
         mask = stored.action_mask if stored else next(iter(probe.mask_sources), "none")
@@ -42,6 +42,7 @@ def suited_defaults(asked: Config, probe: Probe, stored: Config | None) -> Tree:
     parts = spaces.named_parts(without_mask=mask == "observation").values()
     usual = {
         MASK: mask,
+        "refuse_late_mask": bool(spaces.layout.branches) and not (is_mask_chosen or probe.mask_sources),
         "normalize_observations": not all(part.choices for part in parts),
         "network": {"encoder": encoder, **board, **(_IMAGE_NETWORK if has_images else {})},
     }

@@ -10,12 +10,14 @@ from dataclasses import replace
 
 from distrl.agent.defaults import suited_defaults
 from distrl.agent.search.trial import try_search
+from distrl.agent.signal_names import require_known_signals
 from distrl.agent.spec import AgentSpec
 from distrl.algorithms import ALGORITHMS
 from distrl.config.lineage import kept_keys, origin_on_resuming
 from distrl.config.schema import Config, experiment_keys, naming_keys
 from distrl.config.sources import Tree, UserConfig, flattened, merged
 from distrl.config.validation import validate
+from distrl.core.arguments import loosened
 from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
 from distrl.core.imports import require_extra
@@ -23,6 +25,7 @@ from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.probe import probe
 from distrl.envs.recipe import MAIN, find_recipe
+from distrl.envs.registration import SPEC
 from distrl.envs.source import EnvSource
 from distrl.networks.shapes import dense_weights
 from distrl.transport.address import Address
@@ -70,6 +73,11 @@ class Request:
             with contextlib.chdir(os.getcwd()):
                 try_search(self.new_run, self.spaces)
 
+    def require_startable(self) -> None:
+        """The checks that a new run must pass, and that must not keep a stored one from resuming."""
+        with contextlib.chdir(os.getcwd()):
+            require_known_signals(self.new_run, self.spaces)
+
     def resumed(self, stored: Config, stored_spaces: Spaces) -> Config:
         """Refuses a config that is another experiment than the `stored` one."""
         inherited = {}
@@ -78,6 +86,8 @@ class Request:
             inherited = {name: getattr(stored.algorithm_settings, name) for name in names}
         if stored.env.startswith(MAIN) and not self._asked.env.startswith(MAIN):  # it has moved to a module
             stored = stored.model_copy(update={"env": self._asked.env})
+        if stored.version == 1 and stored.env_args == _as_in_version_1(self._asked.env_args):
+            stored = stored.model_copy(update={"env_args": self._asked.env_args})
         kept = kept_keys(stored) if stored.init_from and stored.algorithm == self._asked.algorithm else {}
         config = self._resolve(inherited, stored if stored.env == self._asked.env else None, kept)
         before, now = (experiment_keys(flattened(one.plain())) for one in (stored, config))
@@ -112,6 +122,8 @@ class Request:
             "run_dir": self.run_dir,
             "vectorize": self._vectorize,
         }
+        if MASK in self._given.overridden:  # a run's own config says to refuse, and this is the remedy
+            keys["refuse_late_mask"] = False
         config = self._validate(keys)
         slots = self.spaces.slots_per_env
         total_envs = math.ceil(self._algorithm.total_envs(config.algorithm_settings) / slots)
@@ -149,6 +161,11 @@ class Request:
 
 def _with_search(given: UserConfig) -> UserConfig:
     return replace(given, keys={**given.keys, "algorithm": _SEARCH})
+
+
+def _as_in_version_1(env_args: Tree) -> Tree:
+    """It stored tuples and arrays as lists, every key as text, and no registration."""
+    return {key: loosened(value) for key, value in env_args.items() if key != SPEC}
 
 
 def _require_no_other_algorithm(given: UserConfig, asked: Config) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import logging
 import math
 import os
 import re
@@ -30,13 +29,11 @@ from distrl.config.sources import (
 from distrl.config.validation import validate
 from distrl.core.errors import DistrlError, InputError
 
-log = logging.getLogger(__name__)
-
 MAX_CELLS = 256
 _LONGEST_NAME = 120
 # A comma in these is part of the name.
 _PLACES = ("run_dir", "init_from", "keys", "record", "ope_dataset", "ope_columns*", "eval_opponent")
-# In these, bare words with commas between them are one value.
+# These take any text, so in a file a comma in them is no attempt at a grid.
 _FREE_TEXT = ("env_args.*", "network.encoder_args.*", "rewards.*.info", "views.*.column", "*connectors")
 _DIGIT_GROUP = re.compile(r"0\d+")  # of 10,000 or 0,001
 
@@ -94,32 +91,21 @@ def plan(arguments: Iterable[str]) -> UserConfig | Grid:
 
 
 def _choices(key: str, text: str) -> list[str]:
-    if "," not in text or _is_one_of(key, _PLACES):
+    if _is_one_of(key, _PLACES) or len(choices := yaml_text.split_values(text)) == 1:
         return [text]
-    if key == "env":  # a game's parameters are in parentheses
-        return [name.strip() for name in re.split(r",(?![^(]*\))", text)]
-    if len(choices := yaml_text.split_values(text)) == 1:
-        return choices
-    has_digit_groups = all(map(str.isdigit, choices)) and any(map(_DIGIT_GROUP.fullmatch, choices[1:]))
-    if _is_one_of(key, _FREE_TEXT):
-        return _free_choices(key, text, choices) if not has_digit_groups else [text]
-    if has_digit_groups:
+    quoting = f" For one text, write \"{key}='{text}'\"." if _is_one_of(key, _FREE_TEXT) else ""
+    if key.endswith("connectors") and not choices[0].startswith("["):
+        raise InputError(
+            f"{key}={text} would make a grid. Write a list in brackets: '{key}=[{text}]', or for a grid "
+            f"'{key}=[{'],['.join(choices)}]'."
+        )
+    if all(map(str.isdigit, choices)) and any(map(_DIGIT_GROUP.fullmatch, choices[1:])):
         raise InputError(
             f"{key}={text} looks like one number, but a comma separates the values of a grid. Write 10000 or "
-            "10_000, and a point for decimals."
+            f"10_000, and a point for decimals.{quoting}"
         )
-    return choices
-
-
-def _free_choices(key: str, text: str, choices: list[str]) -> list[str]:
-    if key.endswith("connectors"):
-        return choices if choices[0].startswith("[") else [text]
-    if choices[0].startswith(tuple("'\"[{")):
-        return choices
-    if any(isinstance(value, str) for value in yaml_text.parse(f"[{text}]", f"The value of {key}")):
-        return [text]
-    # Either reading may be the one that was meant.
-    log.warning("%s=%s makes a grid. To pass it as one text, write \"%s='%s'\".", key, text, key, text)
+    if len(choices := list(filter(None, choices))) < 2:
+        raise InputError(f"{key}={text} has a comma, which separates the values of a grid.{quoting}")
     return choices
 
 

@@ -19,8 +19,8 @@ from distrl.algorithms import ALGORITHMS
 from distrl.connectors.registry import split
 from distrl.core.interfaces import CompileMode, Precision
 from distrl.core.rewards import MAX_SIGNALS, Signal, SignalName
-from distrl.core.settings import Count, Fraction, Integer, Number, Positive, Settings
-from distrl.core.specs import MASK, UNMASKED
+from distrl.core.settings import Arguments, Count, Fraction, Integer, Number, Positive, Settings
+from distrl.core.specs import MASK
 from distrl.core.views import View
 from distrl.envs.masks import MaskSource
 from distrl.networks.settings import NetworkSettings
@@ -45,7 +45,7 @@ def _drop_nulls(views: Any) -> Any:
 
 
 def _check_view_name(name: str) -> str:
-    if name in (MASK, UNMASKED) or name.startswith(STATE):
+    if name == MASK or name.startswith(STATE):
         raise ValueError("that name is reserved; give the view another, and set its `column`")
     return name
 
@@ -73,7 +73,7 @@ MOVABLE_KEYS = frozenset(
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
         *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
         *("keys", "insecure", "compression", "stall_seconds", "linger_seconds"),
-        *("init_from", "eval_opponent", "ddpg.replay_size", "alphazero.replay_size"),
+        *("init_from", "eval_opponent", "refuse_late_mask", "ddpg.replay_size", "alphazero.replay_size"),
     }
 )
 
@@ -91,19 +91,18 @@ def naming_keys(flat: dict[str, Any]) -> dict[str, Any]:
 class Config(Settings):
     """`config_type` adds the algorithm's own section. `resolve` fills in what is left out.
 
-    A stored config that lacks a key takes the default written here, so these must never change.
+    A stored config that lacks a key takes the default written here, so these must never change. None lacks
+    `version`.
     """
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     """Of the config format."""
     env: Annotated[str, Field(min_length=1)]
     """A Gymnasium id, `module:Id-v0`, `module:callable`, a simulator's task or a game; see
     [Environments](environments.md). From Python, also a callable that returns an environment.
     """
-    env_args: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments for `env`. A number in quotes stays text, unless `env` has a number as that
-    argument's default or type.
-    """
+    env_args: Arguments = Field(default_factory=dict)
+    """Keyword [arguments](environments.md#arguments) for `env`."""
     algorithm: str = "ppo"
     """`ppo`, `ddpg`, `td3`, `sac` or `alphazero`; see [Algorithms](algorithms.md). Or [your
     own](new-algorithm.md), as `module:Class`.
@@ -132,6 +131,10 @@ class Config(Settings):
     action_mask: MaskSource = "none"
     """Where the legal actions come from; see [Masks](environments.md#masks).
     Default: where one is found.
+    """
+    refuse_late_mask: bool = False
+    """Stops the run if a step's info has a mask, though the first reset gave none.
+    Default: true for discrete actions, unless a mask is found or `action_mask` is set.
     """
     connectors: Entries = []  # noqa: RUF012 (pydantic copies it)
     """What observations and rewards pass through; see [Connectors](connectors.md)."""

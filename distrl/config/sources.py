@@ -1,5 +1,6 @@
 """The keys that a user gave: a file or preset, with overrides on top."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -10,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from distrl.config import yaml_text
+from distrl.core.arguments import Unsendable, encoded, is_tagged
 from distrl.core.errors import InputError, suggest
 
 _PRESETS = Path(__file__).with_name("presets")
 _TEXT_KEYS = ("env", "run_dir", "init_from", "metrics_host")  # run_dir=007 names a directory, not a number
+
+_ARGUMENTS = (("env_args",),)  # the sections whose values reach the user's code as they are
 
 Tree = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -68,13 +72,16 @@ def split_arguments(arguments: Iterable[str]) -> tuple[str | None, dict[str, str
 
 
 def read_value(key: str, text: str) -> Any:
-    return text if key in _TEXT_KEYS else yaml_text.parse(text, f"The value of {key}")
+    is_text = key in _TEXT_KEYS or text.startswith("#")  # YAML would take a colour for a comment
+    return text if is_text else yaml_text.parse(text, f"The value of {key}")
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> Tree:
     result = dict(base)
     for key, value in top.items():
-        both_sections = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        if value and _is_section(value) and is_tagged(below := result.get(key)) and "__dict__" in below:
+            raise InputError(f"'{key}' has keys that are not text, so give it whole, as in {key}={{0: 1.5}}.")
+        both_sections = _is_section(value) and _is_section(result.get(key))
         result[key] = merged(result[key], value) if both_sections else value
     return result
 
@@ -82,10 +89,12 @@ def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> Tree:
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     flat: Tree = {}
     for key, value in tree.items():
-        flat |= (
-            flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-        )
+        flat |= flattened(value, f"{prefix}{key}.") if _is_section(value) else {f"{prefix}{key}": value}
     return flat
+
+
+def _is_section(value: Any) -> bool:
+    return isinstance(value, Mapping) and not is_tagged(value)
 
 
 def _over_file(keys: Tree, name: str, on_top: Tree) -> UserConfig:
@@ -103,19 +112,23 @@ def _nest(keys: Mapping[Any, Any]) -> Tree:
     tree: Tree = {}
     for dotted, value in keys.items():
         *sections, last = str(dotted).split(".")
-        branch = {last: _plain(value)}
+        branch = {last: _plain(value, (*sections, last))}
         for name in reversed(sections):
             branch = {name: branch}
         tree = merged(tree, branch)
     return tree
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, place: tuple[Any, ...]) -> Any:
     """Values given from Python, as a file would hold them."""
+    if any(place[: len(head)] == head != place for head in _ARGUMENTS):
+        with contextlib.suppress(Unsendable):  # `validate` says why, and names the key
+            return encoded(value)
+        return value
     if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {key: _plain(inner, (*place, key)) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
+        return [_plain(inner, place) for inner in value]
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -95,9 +95,7 @@ def _explain(problem: Mapping[str, Any], model: type[Config], given: UserConfig)
             return f"{origin}unknown key '{key}'. The keys there are: {', '.join(entry.model_fields)}."
         return f"{origin}unknown key '{key}'.{_nearest_key(key, model)}"
     if key == "version":
-        return (
-            f"{origin}version is {reprlib.repr(value)}, but this distrl reads config version 1. Upgrade it."
-        )
+        return f"{origin}version is {reprlib.repr(value)}, but this distrl reads only 1 and 2. Upgrade it."
     expected = _PLAINER.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
     expected = expected.removeprefix("Input ")
     found = "empty" if value is None else reprlib.repr(value)

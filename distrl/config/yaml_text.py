@@ -1,8 +1,13 @@
-"""YAML as people write configs: `3e-4` is a number, a key may not repeat, and a date is only text."""
+"""YAML as people write configs: `3e-4` is a number, a key may not repeat, and a date is only text.
+
+`None` and `(3, 3)` are what they are in Python.
+"""
 
 import codecs
 import contextlib
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,10 +27,15 @@ _NUMBER_STARTS = list("-+.0123456789")
 _PASTED_SPACES = re.compile(r"(?m)^[- \xa0]+|:\xa0+|,\xa0+(?=[\[\d])")
 _FENCED = re.compile(r"\A(\s*)```\w*(.*\n)```\s*\Z", re.DOTALL)  # copied whole from Markdown
 _TAB_WIDTHS = (2, 4, 8)
+# A text in quotes where a value starts, a comment, or a sign that nests or separates values.
+_SIGN = re.compile(r"""(?:^|(?<=[,:(\[{]))\s*(?:'(?:[^']|'')*'|"(?:[^"\\]|\\.)*")| #.*|[,()\[\]{}]""")
+_VALUE_END = re.compile(r"[ \t]*([\r\n\0,\]}]|:\s|[ \t]#)")
 _FIXES = {"\\t": " Indent with spaces, not tabs.", "'`'": " Remove Markdown's backticks."}
 
 
-class _Loader(yaml.SafeLoader):
+class _FirstLoader(yaml.SafeLoader):
+    """For files of version 1, where `None` and `(3, 3)` are text."""
+
     yaml_implicit_resolvers: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
         first: [entry for entry in entries if entry[0].removeprefix(_TAG) in ("bool", "null", "merge")]
         for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
@@ -49,13 +59,32 @@ class _Loader(yaml.SafeLoader):
         return int(number) if "e" in text and number.is_integer() and abs(number) <= 2**53 else number
 
 
+class _Loader(_FirstLoader):
+    def scan_plain(self) -> yaml.ScalarToken:
+        """YAML would end a tuple at its first comma, if it is within brackets."""
+        if self.peek() == "(" and (text := _leading_tuple(self.buffer, self.pointer)):
+            start = self.get_mark()
+            self.forward(len(text))
+            return yaml.ScalarToken(text, False, start, self.get_mark(), style="(")
+        token: yaml.ScalarToken = super().scan_plain()
+        return token
+
+    def construct_text(self, node: yaml.ScalarNode) -> Any:
+        if node.style == "(":
+            return tuple(yaml.load(f"[{node.value[1:-1]}]", _Loader))
+        return self.construct_yaml_str(node)
+
+
 class _Dumper(yaml.SafeDumper):
     def represent_list(self, values: Any) -> yaml.SequenceNode:
         return self.represent_sequence(f"{_TAG}seq", values, flow_style=True)
 
 
-_Loader.add_implicit_resolver("!number", _NUMBER, _NUMBER_STARTS)
-_Loader.add_constructor("!number", _Loader.construct_number)
+_FirstLoader.add_implicit_resolver("!number", _NUMBER, _NUMBER_STARTS)
+_FirstLoader.add_constructor("!number", _FirstLoader.construct_number)
+_Loader.add_implicit_resolver(f"{_TAG}null", re.compile(r"None\Z"), ["N"])
+_Loader.add_constructor(f"{_TAG}str", _Loader.construct_text)
+_Dumper.add_implicit_resolver(f"{_TAG}null", re.compile(r"None\Z|\("), ["N", "("])
 _Dumper.add_implicit_resolver(f"{_TAG}float", _NUMBER, _NUMBER_STARTS)  # so that the text '1e6' gets quotes
 _Dumper.add_representer(list, _Dumper.represent_list)
 
@@ -76,8 +105,9 @@ def read(path: Path, name: str) -> Any:
 
 def parse(text: str, origin: str) -> Any:
     """`origin` names the file or argument in errors."""
+    loader = _FirstLoader if re.search(r"(?m)^version: 1\s*$", text) else _Loader
     try:
-        documents = [one for one in yaml.load_all(text, _Loader) if one is not None]
+        documents = [one for one in yaml.load_all(text, loader) if one is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
         fix = next((fix for sign, fix in _FIXES.items() if sign in str(error.problem)), "")
@@ -91,15 +121,29 @@ def parse(text: str, origin: str) -> Any:
 
 
 def split_values(text: str) -> list[str]:
-    """`1,[2,3],'a,b'` has three. Text that is no such row of values stays whole."""
-    row = f"[{text}]"
-    try:
-        root = yaml.compose(row, _Loader)
-    except (yaml.YAMLError, RecursionError):
-        return [text]
-    if not isinstance(root, yaml.SequenceNode) or len(root.value) < 2:
-        return [text]
-    return [row[node.start_mark.index : node.end_mark.index] for node in root.value]
+    """At the commas outside brackets, braces, parentheses and quotes: `1,[2,3],'a,b'` has three."""
+    commas = [sign.start() for sign, depth in _signs(text, 0) if sign[0] == "," and depth == 0]
+    return [text[start + 1 : end].strip() for start, end in itertools.pairwise([-1, *commas, len(text)])]
+
+
+def _signs(text: str, start: int) -> Iterator[tuple[re.Match[str], int]]:
+    """Each with the number of brackets that are open after it."""
+    depth = 0
+    for sign in _SIGN.finditer(text, start):
+        depth = max(depth + (sign[0] in "([{") - (sign[0] in ")]}"), 0)
+        yield sign, depth
+
+
+def _leading_tuple(text: str, start: int) -> str | None:
+    """Neither `(3)` nor `(a, b) or c` is one."""
+    has_comma = False
+    for sign, depth in itertools.islice(_signs(text, start), _MAX_VALUES):
+        has_comma |= sign[0] == "," and depth == 1
+        if depth == 0:
+            found = text[start : sign.end()]
+            is_whole = sign[0] == ")" and _VALUE_END.match(text, sign.end())
+            return found if is_whole and (has_comma or found == "()") else None
+    return None
 
 
 def dump(data: Any) -> str:
@@ -136,9 +180,8 @@ def _require_bounded(level: list[Any], origin: str) -> None:
     """Aliases can make a few lines stand for an enormous or endless value."""
     values = 0
     for _ in range(_MAX_DEPTH):
-        groups = [
-            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
-        ]
+        nested = (one for one in level if isinstance(one, dict | list | tuple))
+        groups = [one.values() if isinstance(one, dict) else one for one in nested]
         values += sum(map(len, groups))
         if values > _MAX_VALUES:
             break

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_FIXED_HASHES = {"PYTHONHASHSEED": "0"}  # or the order of a set of texts would differ in each process
 _OPEN_FILES = (65_536, 10_240)  # macOS may refuse more than the second, whatever its hard limit says
 
 
@@ -28,6 +29,7 @@ class Child:
         pipes: Sequence[int] = (),
     ) -> None:
         environment = {
+            **_FIXED_HASHES,
             **os.environ,
             **dict.fromkeys(THREAD_VARIABLES, "1"),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
@@ -65,6 +67,12 @@ class Child:
         self._process.kill()
         self._process.wait()
         os.close(self._tether)
+
+
+def restart_with_fixed_hashes() -> None:
+    """For a command that steps environments itself, so that it sees them as a `Child` does."""
+    if sys.platform != "win32" and not os.environ.keys() & _FIXED_HASHES:  # Windows cannot replace a process
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | _FIXED_HASHES)
 
 
 def handle_of(pipe: int) -> int:

@@ -3,7 +3,9 @@
 import contextlib
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+
+from distrl.core.arguments import encoded, exact_copy
 
 
 class Settings(BaseModel):
@@ -34,3 +36,5 @@ Count = Annotated[Integer, Field(ge=1, le=10**15)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
+# Keyword arguments for the user's code. They hold Python's values, and are encoded only when dumped.
+Arguments = Annotated[dict[str, Annotated[Any, BeforeValidator(exact_copy)]], PlainSerializer(encoded)]

@@ -8,26 +8,33 @@ import numpy as np
 from distrl.core.specs import Array, Arrays, take
 from distrl.envs.batch import EnvBatch, Start, Step
 from distrl.envs.info import InfoTally
+from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import Reader
 from distrl.envs.results import StepError, checked_start, transposed_steps, unbatched
 
 
 class Party:
-    """One parallel environment, and what its living agents see."""
+    """One parallel environment, and what its living agents see.
+
+    Some environments keep an agent in `agents` after its end, and still look up its action. It gets its last
+    one again, and is not living until it has left and returned, or the environment takes its flags back.
+    """
 
     def __init__(self, env: Any) -> None:
         self.env = env
         self.observations: dict[Any, Any] = {}
         self.infos: dict[Any, Any] = {}
+        self._finished: dict[Any, Any] = {}  # with their last actions
 
     def reset(self, seed: int | None = None) -> None:
+        self._finished = {}
         self._look(*checked_start(self.env.reset(seed=seed)))
         if not self.observations:
             raise StepError("reset() left `agents` empty")
 
     def step(self, actions: Mapping[Any, Any]) -> dict[Any, tuple[Any, ...]]:
         """For each agent that acted, a step as Gymnasium gives it. One that vanishes has terminated."""
-        result = self.env.step(dict(actions))
+        result = self.env.step(self._with_finished(actions) if self._finished else dict(actions))
         if not (
             isinstance(result, tuple) and len(result) == 5 and all(isinstance(x, Mapping) for x in result)
         ):
@@ -39,13 +46,22 @@ class Party:
             terminated = terminations.get(agent, False) or (agent not in living and not truncated)
             seen = observations.get(agent, self.observations[agent])
             steps[agent] = seen, rewards.get(agent, 0.0), terminated, truncated, infos.get(agent, {})
-        # Some environments end an episode without emptying `agents`.
-        is_over = living == set(actions) and all(step[2] or step[3] for step in steps.values())
-        self._look(observations, infos, [] if is_over else None)
+            if (terminated or truncated) and agent in living:
+                self._finished[agent] = actions[agent]
+        for agent in self._finished.keys() - actions.keys():
+            is_back = agent in observations and not (terminations.get(agent, True) or truncations.get(agent))
+            if is_back or agent not in living:
+                del self._finished[agent]
+        self._look(observations, infos)
         return steps
 
-    def _look(self, observations: Any, infos: Mapping[Any, Any], living: list[Any] | None = None) -> None:
-        living = self.env.agents if living is None else living
+    def _with_finished(self, actions: Mapping[Any, Any]) -> dict[Any, Any]:
+        """In the order of `agents`."""
+        given = {**self._finished, **actions}
+        return {agent: given[agent] for agent in self.env.agents}
+
+    def _look(self, observations: Any, infos: Mapping[Any, Any]) -> None:
+        living = [agent for agent in self.env.agents if agent not in self._finished]
         if missing := [
             agent for agent in living if not isinstance(observations, Mapping) or agent not in observations
         ]:
@@ -76,8 +92,6 @@ class AgentBatch(EnvBatch):
     def reset(self, first_seed: int) -> Start:
         for index, party in enumerate(self._parties):
             party.reset(first_seed + index)
-        info = next(iter(self._parties[0].infos.values()))
-        self._late_mask = self._reader.late_mask_watch(info)
         return self._look()
 
     def receive(self) -> Step:
@@ -89,9 +103,13 @@ class AgentBatch(EnvBatch):
             ).values()
         observations, reward, terminated, truncated, infos = transposed_steps(results)
         self._info.add_each(infos)
-        self._late_mask.look(infos[0])
+        if self._reader.refuses_late_mask:
+            require_no_mask(infos)
         ended = sorted(np.flatnonzero(terminated | truncated).tolist(), key=acted.__getitem__)
-        final_obs = self._reader.observations.listed([observations[one] for one in ended]) if ended else None
+        final_obs = None
+        if ended:
+            last, before = [observations[one] for one in ended], take(self._obs, np.array(acted)[ended])
+            final_obs = self._reader.observations.after_step(last, terminated[ended], before)
         signals = self._reader.listed_signals(infos)
 
         def spread(values: Array) -> Array:

@@ -8,14 +8,19 @@ from gymnasium.vector import AutoresetMode
 
 from distrl.core.specs import Array, Arrays, take
 from distrl.envs.info import InfoTally
+from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import Reader
-from distrl.envs.results import checked_start, transposed_steps, unbatched
+from distrl.envs.results import batched_flags, checked_start, transposed_steps, unbatched
 from distrl.envs.simulators import Simulator, VectorEnv
 
 
 class Start(NamedTuple):
     obs: Arrays  # [env, ...]
     mask: Array | None  # [env, action]
+
+
+Info = dict[str, Any]
+Restart = tuple[Start, Arrays]  # with the last observation of each episode that ended
 
 
 class Step(NamedTuple):
@@ -69,18 +74,18 @@ class LoopBatch(EnvBatch):
         starts = [checked_start(env.reset(seed=first_seed + index)) for index, env in enumerate(self.singles)]
         observations, infos = zip(*starts, strict=True)
         read = self._reader
-        self._late_mask = read.late_mask_watch(infos[0])
-        return Start(
-            read.observations.listed(observations), read.listed_masks(self.singles, observations, infos)
-        )
+        self._obs = read.observations.listed(observations)
+        return Start(self._obs, read.listed_masks(self.singles, observations, infos))
 
     def receive(self) -> Step:
         read, actions = self._reader, unbatched(self._actions)
         results = [env.step(action) for env, action in zip(self.singles, actions, strict=True)]
         observations, reward, terminated, truncated, infos = transposed_steps(results)
         self._info.add_each(infos)
-        self._late_mask.look(infos[0])
-        obs, signals, final_obs = read.observations.listed(observations), read.listed_signals(infos), None
+        if read.refuses_late_mask:
+            require_no_mask(infos)
+        self._obs = obs = read.observations.after_step(observations, terminated, self._obs)
+        signals, final_obs = read.listed_signals(infos), None
         (ended,) = (terminated | truncated).nonzero()
         if len(ended):
             final_obs, observations, infos = take(obs, ended), list(observations), list(infos)
@@ -114,16 +119,18 @@ class VectorBatch(EnvBatch):
 
     def reset(self, first_seed: int) -> Start:
         observations, info = self._envs.reset(seed=first_seed)
-        self._late_mask = self._reader.late_mask_watch(info)
         return self._look(observations, info, self._all)
 
     def receive(self) -> Step:
         observations, reward, terminated, truncated, info = self._results()
         valid, self._valid = self._valid, self._all
-        done = np.logical_or(terminated, truncated)
+        terminated = batched_flags(terminated, len(valid), "terminated")
+        truncated = batched_flags(truncated, len(valid), "truncated")
+        done = terminated | truncated
         signals = self._reader.batched_signals(info, done)
         if info:
-            self._late_mask.look(info)
+            if self._reader.refuses_late_mask:
+                require_no_mask([info])
             # With same-step resets, the info of an ended episode's last step is under "final_info".
             self._info.add_batched(info, valid & ~done if "final_info" in info else valid)
             self._info.add_batched(info.get("final_info", {}), done)
@@ -131,7 +138,7 @@ class VectorBatch(EnvBatch):
             start = self._look(observations, info, self._all)
             return Step(*start, reward, terminated, truncated, valid, None, signals)
         reward, terminated, truncated = np.array(reward), np.array(terminated), np.array(truncated)
-        start, final_obs = self._restart(observations, info, done)
+        start, final_obs = self._restart(observations, info, done, terminated)
         return Step(*start, reward, terminated, truncated, valid, final_obs, signals)
 
     def close(self) -> None:
@@ -141,25 +148,27 @@ class VectorBatch(EnvBatch):
     def _results(self) -> tuple[Any, ...]:
         return self._envs.step(self._actions)
 
-    def _look(self, observations: Any, info: dict[str, Any], acting: Array) -> Start:
+    def _look(self, observations: Any, info: Info, acting: Array, terminated: Array | None = None) -> Start:
+        """Those that have `terminated` show their last observation."""
         read = self._reader
-        return Start(read.observations.batched(observations), read.batched_masks(observations, info, acting))
+        if terminated is None:
+            self._obs = read.observations.batched(observations)
+        else:
+            self._obs = read.observations.after_step(observations, terminated, self._obs, is_list=False)
+        return Start(self._obs, read.batched_masks(observations, info, acting))
 
-    def _restart_next_step(
-        self, observations: Any, info: dict[str, Any], done: Array
-    ) -> tuple[Start, Arrays]:
+    def _restart_next_step(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
         self._valid = ~done
-        start = self._look(observations, info, self._valid)
+        start = self._look(observations, info, self._valid, terminated)
         return start, take(start.obs, done)
 
-    def _restart_same_step(
-        self, observations: Any, info: dict[str, Any], done: Array
-    ) -> tuple[Start, Arrays]:
+    def _restart_same_step(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
         last = [info["final_obs"][index] for index in np.flatnonzero(done)]
-        return self._look(observations, info, self._all), self._reader.observations.listed(last)
+        final_obs = self._reader.observations.after_step(last, terminated[done], take(self._obs, done))
+        return self._look(observations, info, self._all), final_obs
 
-    def _restart_by_hand(self, observations: Any, info: dict[str, Any], done: Array) -> tuple[Start, Arrays]:
-        last = self._look(observations, info, ~done)
+    def _restart_by_hand(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
+        last = self._look(observations, info, ~done, terminated)
         obs, mask = self._look(*self._envs.reset(options={"reset_mask": done}), done)
         # Each of the two masks allows everything where the other one counts.
         return Start(obs, None if mask is None else mask & last.mask), take(last.obs, done)

@@ -1,4 +1,4 @@
-"""From a callable given as `env` in Python to a name that a config can hold."""
+"""From a callable or an id given as `env` in Python to a name that a config can hold."""
 
 import contextlib
 import dataclasses
@@ -14,10 +14,13 @@ from typing import Any, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped]
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
+from distrl.core.arguments import Unsendable, encoded
 from distrl.core.errors import InputError
 from distrl.core.imports import find_callable
 from distrl.envs.recipe import MAIN, Recipe
+from distrl.envs.registration import ENTRY_POINTS, SPEC, as_fields, find_spec, is_known_everywhere
 
 MAX_RECIPE_BYTES = 256 << 20
 _HIDDEN = ("__", "_abc_")  # what Python itself adds to a class
@@ -25,8 +28,36 @@ _HIDDEN = ("__", "_abc_")  # what Python itself adds to a class
 
 class Named(NamedTuple):
     name: str
-    arguments: dict[str, Any]  # a partial's
+    arguments: dict[str, Any]  # a partial's, or an id's registration
     recipe: Recipe | None  # if the name cannot be imported
+
+
+def name_env(env: Any) -> Named | None:
+    """None for what other processes find as it is."""
+    if callable(env):
+        return name_callable(env)
+    spec = find_spec(env) if isinstance(env, str) else None
+    return None if spec is None or is_known_everywhere(spec) else _name_registration(env, spec)
+
+
+def _name_registration(name: str, spec: EnvSpec) -> Named:
+    entries = {key: _entry_name(entry) for key in ENTRY_POINTS if (entry := getattr(spec, key))}
+    if all([*entries.values(), *(_entry_name(one.entry_point) for one in spec.additional_wrappers)]):
+        with contextlib.suppress(Unsendable):
+            return Named(name, {SPEC: encoded(as_fields(spec) | entries)}, None)
+    spec, name = _with_loaded_entries(spec), MAIN + name
+    with _by_value(sys.modules.get(getattr(spec.entry_point, "__module__", ""))):
+        pickled = _pickled(name, spec)
+        return Named(name, {}, Recipe(name, spec, pickled, _fingerprint(spec, pickled)))
+
+
+def _entry_name(entry: Any) -> str | None:
+    """By which another process can import it."""
+    if not isinstance(entry, str):
+        name = _importable_name(entry)
+        return None if name is None or "." in name.partition(":")[2] else name  # Gymnasium follows no dots
+    module = sys.modules.get(entry.partition(":")[0])
+    return entry if module is None or _is_importable(module) else None
 
 
 def name_callable(make: Callable[..., Any]) -> Named:
@@ -94,7 +125,7 @@ def _by_value(home: ModuleType | None) -> Iterator[None]:
         yield
 
 
-def _pickled(name: str, make: Callable[..., Any]) -> bytes:
+def _pickled(name: str, make: Callable[..., Any] | EnvSpec) -> bytes:
     try:
         pickled: bytes = cloudpickle.dumps(make)
         if len(pickled) <= MAX_RECIPE_BYTES:
@@ -112,17 +143,22 @@ def _pickled(name: str, make: Callable[..., Any]) -> bytes:
     return pickled
 
 
-def _specs_named_in(pickled: bytes) -> Iterator[gym.envs.registration.EnvSpec]:
+def _specs_named_in(pickled: bytes) -> Iterator[EnvSpec]:
     """The script may have registered an id, or imported what does. An actor does neither."""
-    for spec in list(gym.registry.values()):
-        if spec.id.encode() in pickled:
-            entry = spec.entry_point
-            if isinstance(entry, str) and (module := sys.modules.get(entry.partition(":")[0])):
-                entry = find_callable(module, entry.partition(":")[2]) or entry  # it may be in `__main__`
-            yield dataclasses.replace(spec, entry_point=entry)
+    return (_with_loaded_entries(spec) for spec in list(gym.registry.values()) if spec.id.encode() in pickled)
 
 
-def _fingerprint(make: Callable[..., Any], pickled: bytes) -> str:
+def _with_loaded_entries(spec: EnvSpec) -> EnvSpec:
+    """Their module may be `__main__`."""
+    loaded: dict[str, Any] = {}
+    for key in ENTRY_POINTS:
+        if isinstance(entry := getattr(spec, key), str):
+            module_name, _, name = entry.partition(":")
+            loaded[key] = find_callable(sys.modules.get(module_name), name) or entry
+    return dataclasses.replace(spec, **loaded)
+
+
+def _fingerprint(make: Callable[..., Any] | EnvSpec, pickled: bytes) -> str:
     """One that changes for no reason costs a new run; one that stays would resume another experiment."""
     try:
         _Essence(written := io.BytesIO()).dump(make)

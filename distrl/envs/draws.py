@@ -1,22 +1,93 @@
-"""Side trips that leave an environment's random numbers as they were."""
+"""The random numbers that an environment draws from elsewhere than the seed of its `reset`."""
 
 import contextlib
+import functools
+import importlib.machinery
+import os
 import random
+import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+_streams: list[random.Random] = []  # of each `seeded` that is under way
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Meanwhile, the global generators of Python, NumPy and torch follow from `seed`.
+
+    So does each generator that is made without a seed: `default_rng()`, `random.Random()`, or that of a
+    space. One that is made with a seed keeps it. Afterwards all is as before.
+    """
+    with draws_undone(), contextlib.ExitStack() as undoing:
+        _streams.append(stream := random.Random(f"generators {seed}"))
+        undoing.callback(_streams.pop)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(seed)
+        else:
+            sys.meta_path.insert(0, finder := _SeedsTorch(seed))
+            undoing.callback(sys.meta_path.remove, finder)
+        for owner, name, stand_in in _entropy_from(stream):
+            undoing.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, stand_in)
+        yield
+
 
 @contextlib.contextmanager
 def draws_undone(env: Any = None) -> Iterator[None]:
-    """Those from Python's and NumPy's global generators, and from the `np_random` of `env`."""
+    """Those from the global generators, and from the `np_random` of `env`."""
     own = getattr(getattr(getattr(env, "unwrapped", None), "_np_random", None), "bit_generator", None)
-    python_state, numpy_state, own_state = random.getstate(), np.random.get_state(), own and own.state
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with contextlib.ExitStack() as undoing:
+        for generator in (random, *_streams[-1:]):
+            undoing.callback(generator.setstate, generator.getstate())
+        undoing.callback(np.random.set_state, np.random.get_state())
         if own:
-            own.state = own_state
+            undoing.callback(setattr, own, "state", own.state)
+        if torch := sys.modules.get("torch"):
+            undoing.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                undoing.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        yield
+
+
+def _entropy_from(stream: random.Random) -> list[tuple[Any, str, Any]]:
+    """Stand-ins for the places where Python and NumPy ask the system for a seed."""
+    process, systems_bits = os.getpid(), random.SystemRandom().getrandbits
+    seed_generator, global_generator = random.Random.seed, random.random.__self__  # type: ignore[attr-defined]
+
+    def bits(count: int) -> int:
+        # Forked processes would all get the same numbers.
+        return stream.getrandbits(count) if os.getpid() == process else systems_bits(count)
+
+    def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
+        seed_generator(self, bits(128) if a is None else a, version)
+
+    return [
+        (np.random.bit_generator, "randbits", bits),
+        (random.Random, "seed", seed),
+        (random, "seed", functools.partial(seed, global_generator)),
+    ]
+
+
+class _SeedsTorch:
+    """When an environment imports it. To import it beforehand would cost each process seconds."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(torch: ModuleType) -> None:
+                execute(torch)
+                torch.manual_seed(self._seed)
+
+            spec.loader.exec_module = execute_and_seed
+        return spec

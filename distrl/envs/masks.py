@@ -1,8 +1,7 @@
 """Which discrete actions are legal, from wherever an environment says so."""
 
-import logging
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -13,8 +12,6 @@ from distrl.envs.results import StepError
 
 if TYPE_CHECKING:  # workers do without pydantic
     from distrl.core.spaces import Actions
-
-log = logging.getLogger(__name__)
 
 MaskSource = Literal["observation", "info", "method", "none"]
 
@@ -36,20 +33,14 @@ def find_mask(source: MaskSource, env: Any, observation: Any, info: Any) -> Any:
         ) from None
 
 
-class LateMaskWatch:
-    """A run looks for a mask in the info of a reset, so it would miss one that only steps give."""
-
-    def __init__(self, is_wanted: bool, source: MaskSource, first_info: Any) -> None:
-        self._is_on = is_wanted and source == "none" and not _has_mask(first_info)
-
-    def look(self, info: Any) -> None:
-        if self._is_on and _has_mask(info):
-            self._is_on = False
-            log.warning("The info's %s is ignored, because reset() gives none. Return one there too.", MASK)
-
-
-def _has_mask(info: Any) -> bool:
-    return isinstance(info, dict) and MASK in info
+def require_no_mask(infos: Iterable[Any]) -> None:
+    """For a run that found none at its start. Without one from `reset`, a first action may be illegal."""
+    for info in infos:
+        if info and MASK in info:
+            raise StepError(
+                f"step() gives info['{MASK}'], but the first reset() gave none. Return one from every "
+                f"reset() too, or set {MASK}=none to let the policy take any action"
+            )
 
 
 class _Nesting(NamedTuple):

@@ -5,11 +5,14 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from gymnasium.vector import AsyncVectorEnv
+
 from distrl.core.errors import DistrlError
 from distrl.core.faults import blame_environment
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.masks import MaskReader, MaskSource, find_mask, has_mask_method
+from distrl.envs.normalizers import require_no_normalizer
 from distrl.envs.observations import NotBytes, ObservationReader
 from distrl.envs.results import StepError, checked_start
 from distrl.envs.source import EnvSource
@@ -71,6 +74,10 @@ def _vector_form_matches(source: EnvSource, spaces: Spaces, mask_source: MaskSou
     """A vector form may take other arguments or preprocess differently; `eval` uses the single form."""
     try:
         with blame_environment(source.name), closing(source.vector(2)) as envs:
+            require_no_normalizer(source.name, envs)
+            if isinstance(envs.unwrapped, AsyncVectorEnv):  # its copies are in other processes
+                with closing(envs.unwrapped.env_fns[0]()) as one:
+                    require_no_normalizer(source.name, one)
             if not spaces.fit(describe(envs.single_observation_space, envs.single_action_space)):
                 return False
             if mask_source in ("none", "method"):

@@ -1,13 +1,12 @@
 """All that a run reads from an environment's observation and info."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.envs.masks import LateMaskWatch, MaskReader, MaskSource, find_mask
+from distrl.envs.masks import MaskReader, MaskSource, find_mask
 from distrl.envs.observations import ObservationReader
 from distrl.envs.results import scalars
 
@@ -25,16 +24,7 @@ class Reader:
         self.masks = None if mask_source == "none" else MaskReader(spaces.action)
         self.agents = spaces.agents
         self.signal_keys = signal_keys
-        self._warns_of_late_mask = bool(spaces.layout.branches)
-
-    def without_warnings(self) -> "Reader":
-        """For further copies of an environment, which would only repeat them."""
-        quiet = copy.copy(self)
-        quiet._warns_of_late_mask = False
-        return quiet
-
-    def late_mask_watch(self, first_info: Any) -> LateMaskWatch:
-        return LateMaskWatch(self._warns_of_late_mask, self.mask_source, first_info)
+        self.refuses_late_mask = False
 
     def listed_masks(
         self, envs: Sequence[Any], observations: Sequence[Any], infos: Sequence[Any]

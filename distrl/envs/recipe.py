@@ -6,7 +6,6 @@ never stored, and never crosses a socket.
 
 import contextlib
 import functools
-import inspect
 import pickle
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from distrl.core.errors import InputError
 
@@ -23,26 +23,24 @@ MAIN = "__main__:"  # how such a callable's name starts
 @dataclass(frozen=True)
 class Recipe:
     name: str  # the config's `env`
-    make: Callable[..., Any]
-    pickled: bytes = b""  # the callable, and the `EnvSpec`s of the ids that it names
+    make: Callable[..., Any] | EnvSpec | None  # None if only `pickled` has it
+    pickled: bytes = b""  # `make`, and the `EnvSpec`s of the ids that it names
     fingerprint: str = ""  # tells it from others of the same name
 
     @staticmethod
     def received(name: str, pickled: bytes) -> "Recipe":
+        return Recipe(name, None, pickled)
+
+    def content(self) -> Callable[..., Any] | EnvSpec:
         """Unpickled at its first use, where an actor can report a failure to its learner."""
-        return Recipe(name, _Pickled(pickled), pickled)
+        return self._unpickled if self.make is None else self.make
 
-
-class _Pickled:
-    def __init__(self, pickled: bytes) -> None:
-        self._load = functools.cache(lambda: _unpickled(pickled))
-
-    def __call__(self, **arguments: Any) -> Any:
-        return self._load()(**arguments)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._load())
+    @functools.cached_property
+    def _unpickled(self) -> Callable[..., Any] | EnvSpec:
+        make: Callable[..., Any] | EnvSpec
+        make, specs = pickle.loads(self.pickled)
+        gym.registry.update({spec.id: spec for spec in specs})
+        return make
 
 
 _in_use: ContextVar[Recipe | None] = ContextVar("recipe", default=None)
@@ -64,16 +62,11 @@ def find_recipe(name: str) -> Recipe | None:
         return None
     if (recipe := _in_use.get()) and recipe.name == name:
         return recipe
+    own = name.removeprefix(MAIN)
+    moved = f"my_env:{own if '-v' in own else 'make'}"  # an id is registered there too
     raise InputError(
         f"env '{name}' is part of a script or notebook, and another process cannot import '__main__'. There, "
-        "pass the callable itself to distrl.train, which also resumes. For anything else, put it in a module "
-        "that starts no run, such as my_env.py, and name it: --env my_env:make for `distrl eval` and `distrl "
-        "play`, env=my_env:make for `distrl train` and for a learner that `distrl actor` is to join."
+        "pass it to distrl.train as before, which also resumes. For anything else, put it in a module that "
+        f"starts no run, such as my_env.py, and name it: --env {moved} for `distrl eval` and `distrl play`, "
+        f"env={moved} for `distrl train` and for a learner that `distrl actor` is to join."
     )
-
-
-def _unpickled(pickled: bytes) -> Any:
-    make, specs = pickle.loads(pickled)
-    for spec in specs:
-        gym.registry.setdefault(spec.id, spec)
-    return make

@@ -50,10 +50,30 @@ def transposed_steps(results: Sequence[Any]) -> tuple[Sequence[Any], Array, Arra
     try:
         numbers = np.array((rewards, terminated, truncated), np.float64).reshape(3, len(rewards))
     except (TypeError, ValueError):
-        named = {"a reward": rewards, "terminated": terminated, "truncated": truncated}
-        numbers = np.array([scalars(values, name) for name, values in named.items()])
+        numbers = None
+    if numbers is None or np.count_nonzero(np.isnan(numbers)):  # NumPy reads None as NaN
+        ends = _flags(terminated, "terminated"), _flags(truncated, "truncated")
+        return observations, scalars(rewards, "a reward"), *ends, infos
     flags = numbers.astype(bool)
     return observations, numbers[0], flags[1], flags[2], infos
+
+
+def batched_flags(values: Any, count: int, name: str) -> Array:
+    """[env] bool, from what a vector environment gives. One value stands for all environments."""
+    if type(values) is np.ndarray and values.dtype == bool and values.shape == (count,):
+        return values
+    each = np.ravel(np.array(values, object)).tolist()
+    if len(each) not in (1, count):
+        raise StepError(f"the vector form's {name} has {len(each)} values for {count} environments")
+    return np.resize(_flags(each, name), count)
+
+
+def _flags(values: Sequence[Any], name: str) -> Array:
+    """None is false, as in Gymnasium's own `if terminated or truncated`."""
+    numbers = scalars([False if value is None else value for value in values], name)
+    if np.isnan(numbers).any():
+        raise StepError(f"{name} should be true or false, not NaN")
+    return numbers.astype(bool)
 
 
 def checked_start(result: Any) -> tuple[Any, dict[Any, Any]]:

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from distrl.core.specs import MASK, Arrays
+from distrl.core.specs import MASK, Arrays, take
 from distrl.envs.agents import AgentBatch
 from distrl.envs.info import InfoTally
+from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import Reader
 from distrl.envs.results import checked_start, transposed_steps, unbatched
 
@@ -31,7 +32,6 @@ class SharedSingles:
     def reset(self, first_seed: int) -> None:
         for row, env in enumerate(self._singles):
             observation, info = checked_start(env.reset(seed=first_seed + row))
-            self._late_mask = self._reader.late_mask_watch(info)
             self._show(row, observation, info)
 
     def step(self) -> None:
@@ -42,12 +42,16 @@ class SharedSingles:
             rewards[row], terminations[row], truncations[row] = reward, terminated, truncated
             if info:
                 self.info.add_each([info])
-                self._late_mask.look(info)
+                if read.refuses_late_mask:
+                    require_no_mask([info])
             if read.signal_keys:
                 for name, (value,) in read.listed_signals([info]).items():
                     self._shared[name][row] = value
             if terminated or truncated:
-                read.observations.write(observation, self._finals, row)
+                before = take(self._shared, slice(row, row + 1))
+                last = read.observations.after_step([observation], np.array([terminated]), before)
+                for name, finals in self._finals.items():
+                    finals[row] = last[name][0]
                 observation, info = checked_start(env.reset(seed=None))
             self._show(row, observation, info)
 

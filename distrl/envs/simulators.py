@@ -17,6 +17,7 @@ VectorEnv = gym.vector.VectorEnv
 Maker = Callable[[int, Mapping[str, Any]], "Simulator"]  # from a count and `env_args`
 
 _OUR_ARGUMENTS = ("num_envs", "batch_size", "seed", "game", "autoreset_mode", "env_type")
+_STICKINESS = {"": 0.0, "v0": 0.25, "v4": 0.0, "v5": 0.25}  # as ale_py registers each version
 
 
 class Simulator(VectorEnv, ABC):
@@ -57,8 +58,12 @@ def _atari(name: str, game: str) -> Maker:
     if wanted not in roms:
         titles = (rom.title().replace("_", "") for rom in roms.values())
         raise InputError(f"env '{name}': there is no such Atari game.{suggest(game, titles)}")
+    version = game.lower().partition("-")[2]
+    if version not in _STICKINESS:
+        raise InputError(f"env '{name}': Atari games have the versions v0, v4 and v5. Name one, or none.")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     defaults = {"game": roms[wanted], "stack_num": 1, "reward_clipping": False}
+    defaults["repeat_action_probability"] = _STICKINESS[version]
 
     def make(count: int, arguments: Mapping[str, Any]) -> Simulator:
         complete = {**defaults, **arguments, "num_envs": count}
@@ -111,6 +116,8 @@ def _envpool(name: str, task: str) -> Maker:
                 f"env_args.{unknown[0]} is not an option of '{name}'.{suggest(unknown[0], keys)}"
             )
         options = {**arguments, "num_envs": count}
+        if options.get("max_episode_steps") == -1:  # Gymnasium's word for no limit
+            options["max_episode_steps"] = 2**31 - 1
         return _Pool(lambda seed: envpool.make(task, "gymnasium", seed=seed, **options))
 
     return make

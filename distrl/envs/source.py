@@ -12,15 +12,20 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
+from distrl.core.arguments import loosened
 from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame_environment
 from distrl.core.imports import find_callable, import_module, require_fitting_arguments, unquoted_numbers
+from distrl.envs.normalizers import require_no_normalizer
 from distrl.envs.recipe import find_recipe
+from distrl.envs.registration import SPEC, find_spec, from_fields
 from distrl.envs.simulators import OneOfVector, VectorEnv, find_simulator, require_free_arguments
 
 _OPENSPIEL = "openspiel:"
 _TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the environment
+_NO_LIMIT = -1
 _INDEX = "env_index"
 
 _spare_index = ContextVar("spare_index", default=-1)
@@ -41,35 +46,40 @@ class EnvSource:
 
     def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
         self.name = name
-        self._arguments = arguments
+        self._given = arguments
+        self._arguments = {key: value for key, value in arguments.items() if key != SPEC}
         module_name, _, self._id = name.rpartition(":")
         self.recipe = find_recipe(name)
         self._latest: Any = None
         if self.recipe:
             module_name = ""
         if name.startswith(_OPENSPIEL):
-            self._arguments = {**arguments, "game": name.removeprefix(_OPENSPIEL)}
+            self._arguments["game"] = name.removeprefix(_OPENSPIEL)
             module_name, self._id = "", "distrl/OpenSpiel-v0"
         if name.startswith("ALE/"):  # importing it registers the ids
             module_name = "ale_py"
         with blame_environment(name):
             self._simulator = find_simulator(name)
             module = import_module(module_name, "env", name) if module_name and not self._simulator else None
-        self._callable = self.recipe.make if self.recipe else find_callable(module, self._id)
+            found = self.recipe.content() if self.recipe else find_callable(module, self._id)
+            self._spec = found if isinstance(found, EnvSpec) else _carried_spec(name, arguments.get(SPEC))
+        self._callable = found if callable(found) else None
         if self._simulator:
             require_free_arguments(name, arguments)
-        elif self._callable is None:
-            self._require_registered(module)
+        elif not (self._callable or self._spec):
+            self._spec = self._registered(module)
+        if self._simulator or self._id.startswith("distrl/"):  # these take only plain numbers and lists
+            self._arguments = loosened(self._arguments)
         if not self._simulator and any(isinstance(value, str) for value in arguments.values()):
             self._arguments = self._with_numbers_unquoted()
-        if not (self._simulator or self._callable):
-            _require_time_limit(self._arguments.get(_TIME_LIMIT))
+        if not self._callable and (limit := _time_limit(self._arguments.pop(_TIME_LIMIT, None))):
+            self._arguments[_TIME_LIMIT] = limit
 
     def single(self, index: int | None = None) -> Any:
         """A `gymnasium.Env`, or a PettingZoo parallel environment. One that is trained on has an `index`."""
         if self._simulator:
             return OneOfVector(self.vector(1))
-        make = self._callable or functools.partial(gym.make, self._id, disable_env_checker=True)
+        make = self._callable or functools.partial(gym.make, self._registration(), disable_env_checker=True)
         with blame_environment(self.name):
             try:
                 # A constructor may change what it is given.
@@ -81,6 +91,7 @@ class EnvSource:
                 raise
         self._require_usable(env)
         self._require_new(env)
+        require_no_normalizer(self.name, env)
         _stop_mujoco_timers()
         return env
 
@@ -89,7 +100,8 @@ class EnvSource:
         with blame_environment(self.name):
             if self._simulator:
                 return self._simulator(count, {"num_threads": threads, **self._arguments})
-            return gym.make_vec(self._id, count, "vector_entry_point", **copy.deepcopy(self._arguments))
+            arguments = copy.deepcopy(self._arguments)
+            return gym.make_vec(self._registration(), count, "vector_entry_point", **arguments)
 
     @property
     def is_simulator(self) -> bool:
@@ -97,8 +109,9 @@ class EnvSource:
 
     @property
     def has_vector_form(self) -> bool:
-        spec = None if self._callable else gym.registry.get(self._id)
-        return self._simulator is not None or (spec is not None and spec.vector_entry_point is not None)
+        if self._arguments.get(_TIME_LIMIT) == _NO_LIMIT:  # only `gymnasium.make` knows what that means
+            return self.is_simulator
+        return self.is_simulator or bool(self._spec and self._spec.vector_entry_point)
 
     def takes(self, argument: str) -> bool:
         creator, _ = self.creator()
@@ -106,18 +119,22 @@ class EnvSource:
         return any(one.name == argument or one.kind is one.VAR_KEYWORD for one in parameters)
 
     def given(self, **arguments: Any) -> "EnvSource":
-        return EnvSource(self.name, {**self._arguments, **arguments})
+        return EnvSource(self.name, {**self._given, **arguments})
 
     def creator(self) -> tuple[Any, dict[str, Any]]:
         """What is called in the end, and its arguments."""
         creator: Any = self._callable
         arguments = dict(self._arguments)
-        if creator is None and (spec := self._spec()):
+        if creator is None and (spec := self._spec):
             entry = spec.entry_point
             creator = gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
             arguments = {**spec.kwargs, **arguments}
             arguments.pop(_TIME_LIMIT, None)
         return creator, arguments
+
+    def vector_creator(self) -> Any:
+        entry = self._spec and self._spec.vector_entry_point
+        return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
 
     def _index_argument(self, index: int | None) -> dict[str, Any]:
         """For a constructor that names it, unless it has been given one."""
@@ -127,7 +144,11 @@ class EnvSource:
                 return {_INDEX: _spare_index.get() if index is None else index}
         return {}
 
-    def _with_numbers_unquoted(self) -> Mapping[str, Any]:
+    def _registration(self) -> EnvSpec:
+        assert self._spec, "a callable or a simulator has none"
+        return self._spec
+
+    def _with_numbers_unquoted(self) -> dict[str, Any]:
         arguments = dict(self._arguments)
         if self._callable is None and isinstance(limit := arguments.get(_TIME_LIMIT), str):
             with suppress(ValueError):
@@ -165,10 +186,9 @@ class EnvSource:
             )
         self._latest = inner
 
-    def _require_registered(self, module: ModuleType | None) -> None:
-        unversioned = (spec.id.removesuffix(f"-v{spec.version}") for spec in gym.registry.values())
-        if self._id in gym.registry or self._id in unversioned:
-            return
+    def _registered(self, module: ModuleType | None) -> EnvSpec:
+        if spec := find_spec(self._id):
+            return spec
         known = [*gym.registry, *(dir(module) if module else [])]
         raise InputError(
             f"env '{self.name}' is not a registered Gymnasium id or a callable.{suggest(self._id, known)} "
@@ -181,16 +201,30 @@ class EnvSource:
             arguments |= self._index_argument(None)
             require_fitting_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
 
-    def _spec(self) -> gym.envs.registration.EnvSpec | None:
-        """An id without a version stands for the latest."""
-        versions = (spec for spec in gym.registry.values() if spec.id == f"{self._id}-v{spec.version}")
-        return gym.registry.get(self._id) or max(versions, key=lambda spec: spec.version or 0, default=None)
+
+def _carried_spec(name: str, fields: Any) -> EnvSpec | None:
+    """It does not apply to another environment, as that of `eval --env`."""
+    spec = None if fields is None else from_fields(fields)
+    if spec is None or name not in (spec.id, spec.id.removesuffix(f"-v{spec.version}")):
+        return None
+    for entry in (
+        spec.entry_point,
+        spec.vector_entry_point,
+        *(one.entry_point for one in spec.additional_wrappers),
+    ):
+        if isinstance(entry, str):  # Gymnasium would not look in the working directory
+            import_module(entry.partition(":")[0], "env", name)
+    return spec
 
 
-def _require_time_limit(steps: object) -> None:
-    """Gymnasium reads null as the registered limit, and -1 as none."""
-    if steps is not None and not (isinstance(steps, int) and (steps > 0 or steps == -1)):
-        raise InputError(f"env_args.{_TIME_LIMIT} is {steps!r}, but should be a whole number above 0.")
+def _time_limit(given: object) -> int | None:
+    """None stands for the environment's own."""
+    steps = loosened(given)
+    if steps is not None and not (type(steps) is int and (steps > 0 or steps == _NO_LIMIT)):
+        raise InputError(
+            f"env_args.{_TIME_LIMIT} is {steps!r}, but should be a whole number above 0, or -1 for no limit."
+        )
+    return steps
 
 
 def _stop_mujoco_timers() -> None:

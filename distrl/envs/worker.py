@@ -11,7 +11,6 @@ import json
 import mmap
 import os
 import pickle
-import random
 import signal
 import socket
 import sys
@@ -25,6 +24,7 @@ from distrl.core.errors import DistrlError, InputError
 from distrl.core.faults import blame_environment
 from distrl.core.signals import Terminated, raise_on_sigterm
 from distrl.core.specs import Arrays, ArraySpec, take
+from distrl.envs.draws import seeded
 from distrl.envs.reader import Reader
 from distrl.envs.recipe import Recipe, using
 from distrl.envs.shared import SharedAgents, SharedSingles
@@ -48,7 +48,7 @@ class Job:
     recipe: bytes | None
     reader: Reader
     first_index: int
-    global_seed: int  # the first worker's, for Python's and NumPy's global generators
+    global_seed: int  # the first worker's, for the generators that `reset` does not seed
     shares: list[range]  # of the actor's environments, for each worker
     memory: int  # the descriptor of the shared arrays
     columns: Mapping[str, ArraySpec]  # their rows, one for each slot
@@ -75,12 +75,9 @@ class Job:
 def _work(job: Job, share: range, shared: Arrays, actor: socket.socket) -> None:
     """Until the actor closes its side."""
     indices = range(job.first_index + share.start, job.first_index + share.stop)
-    reader = job.reader.without_warnings() if share.start else job.reader
-    random.seed(seed := job.global_seed + share.start)
-    np.random.seed(seed)
-    kind = SharedAgents if reader.agents else SharedSingles
+    kind = SharedAgents if job.reader.agents else SharedSingles
     singles = list(map(EnvSource(job.env, job.env_args).single, indices))
-    with contextlib.closing(kind(singles, reader, shared, job.actions)) as envs:
+    with contextlib.closing(kind(singles, job.reader, shared, job.actions)) as envs:
         try:
             raise_on_sigterm()  # ends a step that the actor will not wait for
             _obey(envs, actor)
@@ -109,9 +106,10 @@ def _be_worker(job: Job, share: range, shared: Arrays, actor: socket.socket) -> 
     if sys.platform != "win32":
         faulthandler.register(SHOW_STACK)
     _report(actor, pid=os.getpid())
+    seed = job.global_seed + share.start
     recipe = None if job.recipe is None else Recipe.received(job.env, job.recipe)
     try:
-        with contextlib.suppress(Terminated), using(recipe), blame_environment(job.env):
+        with contextlib.suppress(Terminated), using(recipe), blame_environment(job.env), seeded(seed):
             _work(job, share, take(shared, job.slots(share)), actor)
     except DistrlError as error:
         _report(actor, error=str(error), is_input=isinstance(error, InputError))

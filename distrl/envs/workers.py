@@ -142,11 +142,7 @@ class WorkerBatch(EnvBatch):
             shared[name].copy() for name in ("reward", "terminated", "truncated", "valid")
         )
         (ended,) = (terminated | truncated).nonzero()
-        final_obs = None
-        if len(ended):
-            final_obs = read.observations.checked(
-                {name: shared[f"final_{name}"][ended] for name in read.columns}
-            )
+        final_obs = {name: shared[f"final_{name}"][ended] for name in read.columns} if len(ended) else None
         signals = {name: shared[name].copy() for name in read.signal_keys}
         return Step(*self._look(), reward, terminated, truncated, valid, final_obs, signals)
 

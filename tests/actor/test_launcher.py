@@ -52,11 +52,26 @@ def test_a_wrong_key_ends_actors_at_once_and_the_right_one_trains_in_secret(comm
 
 
 def test_a_crash_loop_ends_the_run_with_its_cause(commands):
-    keys = ("env=toy_envs:Faulty", "env_args={fault: raise, at: 1}", "actors=1", *ENDLESS)
+    small = ("envs_per_actor=1", "ppo.rollout_length=8")
+    keys = ("env=toy_envs:Faulty", "env_args={fault: raise, at: 9}", "actors=1", *small, *ENDLESS)
     shown = commands.run("train", *keys, status=1).err
     assert shown.count("Starting another") == MOST_CRASHES - 1
     assert f"crashed {MOST_CRASHES} times in a row" in shown
     assert shown.count("ZeroDivisionError: the gearbox jammed") == 1
+
+
+def test_an_error_that_every_actor_meets_at_its_start_is_shown_once_and_none_is_replaced(commands):
+    keys = ("env=toy_envs:Faulty", "env_args={fault: raise, at: 1}", "actors=2", *ENDLESS)
+    shown = commands.run("train", *keys, status=1).err
+    assert shown.count("ZeroDivisionError: the gearbox jammed") == 1
+    assert "Starting another" not in shown and "same error" not in shown
+    assert "failed before its first fragment" in shown
+
+
+def test_an_actor_that_alone_fails_at_its_start_is_replaced_once_another_has_delivered(commands):
+    train = commands.start("train", "env=toy_envs:one_fails", "actors=2", *ENDLESS)
+    wait_until(lambda: "Actor 2" in train.err or train.poll() is not None)
+    assert "failed before its first fragment. Starting another" in train.err and train.poll() is None
 
 
 def test_a_group_with_no_learner_gives_up_after_its_patience(commands):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from distrl.config.grid import Grid, plan
+from distrl.config.grid import plan
 from distrl.config.sources import flattened, from_command_line
 from distrl.core.errors import InputError
 
@@ -41,6 +41,10 @@ def test_lists_make_their_product_with_a_directory_for_each_cell():
         ("device", "cpu,cuda:1", ["cpu", "cuda:1"]),
         ("connectors", "[],[flatten, rnd]", [[], ["flatten", "rnd"]]),
         ("env_args.g", "5,9.8", [5, 9.8]),
+        ("env_args.colour", "red,green", ["red", "green"]),
+        ("env_args.mixed", "it's?, 3, None", ["it's?", 3, None]),
+        ("env_args.size", "(3,3),(4, 4)", [{"__tuple__": [3, 3]}, {"__tuple__": [4, 4]}]),
+        ("network.encoder_args.order", "b,a", ["b", "a"]),
         ("env_args.slippery", "true,false", [True, False]),
         ("env_args.name", "'a,b',\"c\"", ["a,b", "c"]),
     ],
@@ -62,15 +66,11 @@ def test_sections_can_be_listed():
         ["network.hidden=[64,64]"],
         ["env_args={a: 1, b: 2}"],
         ["env_args.size='3,4'"],
-        ["env_args.size=1,000"],
-        ["env_args.words=red,green"],
-        ["env_args.words=Hello, 'world' [sic], 3"],
-        ["env_args.odd=a],[b"],
+        ["env_args.size=(3,4)"],
+        ["env_args.words='red,green'"],
         ["env_args.odd=a]: [b,c]"],
-        ["network.encoder_args.order=b,a"],
         ["env=openspiel:hex(a=1,b=2)"],
         ["run_dir=a,b", "init_from=c,d", "keys=e,f", "record=g,h", "ope_dataset=1,2", "ope_columns.obs=x,y"],
-        ["connectors=flatten,rnd"],
         ["seed=0,1", "seed=2"],
         ["seed=3 # or 4,5"],
     ],
@@ -78,11 +78,6 @@ def test_sections_can_be_listed():
 def test_a_comma_within_one_value_makes_no_grid(arguments):
     arguments = ["env=A-v1", *arguments]
     assert plan(arguments) == from_command_line(arguments)
-
-
-def test_numbers_that_an_environment_might_want_as_text_get_a_warning(caplog):
-    assert isinstance(plan(["env=A-v1", "env_args.size=3,4"]), Grid)
-    assert "\"env_args.size='3,4'\"" in caplog.text
 
 
 def test_cells_keep_their_directories_when_values_are_added_or_arguments_reordered():
@@ -115,6 +110,9 @@ def test_any_values_get_short_distinct_names_inside_the_grids_directory():
         (["ppo.learning_rate=0,001"], "a point for decimals"),
         (["ppo.learning_rate=1e-3,0.001"], "the same run twice"),
         (["network.hidden=64,64"], "goes in brackets"),
+        (["env_args.size=1,000"], "For one text, write \"env_args.size='1,000'\""),
+        (["env_args.separator=,"], "For one text, write"),
+        (["connectors=flatten,rnd"], "'connectors=[flatten,rnd]'"),
         (["seed=[0,1,2]"], "without brackets: seed=0,1,2"),
         (["algorithm=[ppo, sac]"], "without brackets: algorithm=ppo,sac"),
         (["ppo.learning_rate=[1e-3,1e-4]"], "without brackets: ppo.learning_rate=0.001,0.0001"),

@@ -28,7 +28,7 @@ from distrl.core.errors import InputError
         ("device=gpu", "should be auto, cpu, cuda"),
         ("device=cuda:99", "device is 'cuda:99'"),
         ("listen=localhost:5555", "should look like tcp://HOST:PORT"),
-        ("version=2", "Upgrade"),
+        ("version=3", "Upgrade"),
         ("ppo.rollout_length=1e9", "the limit is 1 GiB"),
         ("ppo.batch_size=1e12", "envs_per_actor"),
         ("network.hidden=[16000, 16000]", "the limit is 200,000,000"),

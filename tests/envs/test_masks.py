@@ -3,9 +3,7 @@ import numpy as np
 import pytest
 from builders import mean_return, model_and_collector
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
-from random_envs import Crowd
-from toy_envs import TAXI, LateMask
+from toy_envs import TAXI
 
 import distrl
 from distrl.agent.policy import load_checkpoint
@@ -67,24 +65,3 @@ def test_a_loaded_policy_that_is_given_no_mask_says_so_once(caplog):
     assert not caplog.text
     policy.act(observation), policy.act(observation)
     assert caplog.text.count("policy.act(observation, info)") == 1
-
-
-class LateMaskCrowd(Crowd):
-    def reset(self, seed=None, options=None):
-        return super().reset(seed)[0], {}
-
-
-gym.register(
-    "LateMask-v0", LateMask, vector_entry_point=lambda num_envs: SyncVectorEnv([LateMask] * num_envs)
-)
-
-
-@pytest.mark.parametrize(
-    ("env", "batch"),
-    [("toy_envs:LateMask", "Loop"), ("LateMask-v0", "Vector"), (f"{__name__}:LateMaskCrowd", "Agent")],
-)
-def test_a_mask_that_reset_does_not_give_is_pointed_out(env, batch, caplog):
-    _, rollout = model_and_collector(f"env={env}", "envs_per_actor=2", "ppo.rollout_length=8")
-    rollout.collect()
-    assert type(rollout._parts[0].envs).__name__ == f"{batch}Batch"
-    assert caplog.text.count("reset() gives none") == 1

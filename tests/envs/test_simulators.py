@@ -1,6 +1,7 @@
 from contextlib import closing
 
 import ale_py
+import gymnasium
 import numpy as np
 import pytest
 from builders import mean_return, model_and_collector, resolve, rollout_of
@@ -8,6 +9,7 @@ from commands import rows
 
 import distrl
 from distrl.connectors.inputs import InputBuilder
+from distrl.envs.source import EnvSource
 
 
 @pytest.mark.parametrize(
@@ -38,6 +40,22 @@ def test_the_stacked_frames_are_those_of_the_simulators_own_stack():
             stack, *_ = peer.step(action)
 
 
+@pytest.mark.parametrize("game", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
+def test_actions_are_as_sticky_as_the_games_id_is_registered(game):
+    def frames(envs):
+        with closing(envs):
+            envs.reset(seed=0)
+            return np.ravel([envs.step(np.array([2 + step % 2]))[0] for step in range(40)])
+
+    ours = frames(EnvSource(f"atari:{game}", {}).vector(1))
+    peers = {
+        chance: frames(ale_py.AtariVectorEnv("pong", 1, stack_num=1, repeat_action_probability=chance))
+        for chance in (0.0, 0.25)
+    }
+    alike = [chance for chance, theirs in peers.items() if np.array_equal(ours, theirs)]
+    assert alike == [gymnasium.spec(game).kwargs["repeat_action_probability"]]
+
+
 def test_envpool_learns_cartpole():
     run = distrl.train("ppo-cartpole", env="envpool:CartPole-v1", deterministic=True)
     assert run.summary["env_steps"] < 300_000
@@ -48,6 +66,7 @@ def test_envpool_learns_cartpole():
     ("arguments", "message"),
     [
         ("env=atari:Brakeout", "Did you mean 'Breakout'"),
+        ("env=atari:Pong-v3", "the versions v0, v4 and v5"),
         ("env=envpool:Pong-v4", "Did you mean 'Pong-v5'"),
         ("env=envpool:Pong-v5 env_args.stack=1", "Did you mean 'stack_num'"),
         ("env=atari:Pong env_args.num_envs=4", "set by distrl"),

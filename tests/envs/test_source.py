@@ -1,8 +1,10 @@
 import itertools
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
+from builders import rollout_of
 
 from distrl.core.errors import InputError, RunError
 from distrl.envs.probe import probe
@@ -40,6 +42,15 @@ def test_an_error_inside_a_module_in_the_working_directory_shows_the_users_line(
 def test_the_vector_form_is_used_only_where_there_is_one():
     assert probe(EnvSource("CartPole-v1", {})).has_vector_form
     assert not probe(EnvSource("Pendulum-v1", {})).has_vector_form
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "envpool:CartPole-v1"])
+@pytest.mark.parametrize("limit", ["-1", "null"])
+def test_no_time_limit_or_the_registered_one_cuts_no_short_episode(env, limit):
+    keys = (f"env={env}", f"env_args.max_episode_steps={limit}", "actors=1", "envs_per_actor=2")
+    with closing(rollout_of(*keys, "ppo.rollout_length=100")) as rollout:
+        fragment = rollout.collect()
+    assert fragment["terminated"].any() and not fragment["truncated"].any()
 
 
 def test_a_number_in_quotes_is_a_number_only_where_the_environment_expects_one():

@@ -237,9 +237,3 @@ class Depth(gym.Env):
 
     def step(self, action):
         return self.image, float(action == self.side), True, False, {}
-
-
-class LateMask(Counter):
-    def step(self, action):
-        *outcome, _ = super().step(action)
-        return *outcome, {"action_mask": [1, 0]}
