@@ -47,7 +47,6 @@ def dry_run(given: UserConfig) -> tuple[Config, AgentSpec]:
         require_judgeable(state.policy_snapshot())
         rollout.load(state.parameters)
         fragment = rollout.collect()
-        state.warn_of_silent_signals(fragment)
         state.parts.connectors.learn(fragment)
         state.parts.connectors.rewards(fragment)
     return config, state.parts
