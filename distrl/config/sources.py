@@ -79,7 +79,7 @@ def read_value(key: str, text: str) -> Any:
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> Tree:
     result = dict(base)
     for key, value in top.items():
-        if value and _is_section(value) and is_tagged(below := result.get(key)) and "__dict__" in below:
+        if value and _is_section(value) and is_tagged(result.get(key)) and "__dict__" in result[key]:
             raise InputError(f"'{key}' has keys that are not text, so give it whole, as in {key}={{0: 1.5}}.")
         both_sections = _is_section(value) and _is_section(result.get(key))
         result[key] = merged(result[key], value) if both_sections else value

@@ -112,7 +112,7 @@ def parse(text: str, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
         fix = next((fix for sign, fix in _FIXES.items() if sign in str(error.problem)), "")
         raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.{fix}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
     if len(documents) > 1:
         raise InputError(f"{origin} holds {len(documents)} YAML documents. Keep one.")
@@ -137,7 +137,9 @@ def _signs(text: str, start: int) -> Iterator[tuple[re.Match[str], int]]:
 def _leading_tuple(text: str, start: int) -> str | None:
     """Neither `(3)` nor `(a, b) or c` is one."""
     has_comma = False
-    for sign, depth in itertools.islice(_signs(text, start), _MAX_VALUES):
+    for sign, depth in _signs(text, start):
+        if depth > _MAX_DEPTH:
+            break
         has_comma |= sign[0] == "," and depth == 1
         if depth == 0:
             found = text[start : sign.end()]

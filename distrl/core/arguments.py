@@ -85,13 +85,16 @@ def decoded(value: Any) -> Any:
 
 def exact_copy(value: Any) -> Any:
     """Of a value that is encoded or not, as another process would get it."""
-    plain = encoded(value)
-    if (size := len(msgpack.packb(plain))) > MAX_ARGUMENT_BYTES:
+    return decoded(encoded(value))
+
+
+def within_limit(arguments: dict[str, Any]) -> dict[str, Any]:
+    if (size := len(msgpack.packb(encoded(arguments)))) > MAX_ARGUMENT_BYTES:
         raise Unsendable(
             f"takes {size / 2**20:.1f} MiB, and the limit is {MAX_ARGUMENT_BYTES >> 20} MiB. Save the data "
             "in a file, and pass its path"
         )
-    return decoded(plain)
+    return arguments
 
 
 def loosened(value: Any) -> Any:

@@ -3,9 +3,9 @@
 import contextlib
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
-from distrl.core.arguments import encoded, exact_copy
+from distrl.core.arguments import encoded, exact_copy, within_limit
 
 
 class Settings(BaseModel):
@@ -37,4 +37,8 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 # Keyword arguments for the user's code. They hold Python's values, and are encoded only when dumped.
-Arguments = Annotated[dict[str, Annotated[Any, BeforeValidator(exact_copy)]], PlainSerializer(encoded)]
+Arguments = Annotated[
+    dict[str, Annotated[Any, BeforeValidator(exact_copy)]],
+    AfterValidator(within_limit),
+    PlainSerializer(encoded),
+]

@@ -43,8 +43,9 @@ def draws_undone(env: Any = None) -> Iterator[None]:
     """Those from the global generators, and from the `np_random` of `env`."""
     own = getattr(getattr(getattr(env, "unwrapped", None), "_np_random", None), "bit_generator", None)
     with contextlib.ExitStack() as undoing:
-        for generator in (random, *_streams[-1:]):
-            undoing.callback(generator.setstate, generator.getstate())
+        undoing.callback(random.setstate, random.getstate())
+        if _streams:
+            undoing.callback(_streams[-1].setstate, _streams[-1].getstate())
         undoing.callback(np.random.set_state, np.random.get_state())
         if own:
             undoing.callback(setattr, own, "state", own.state)

@@ -40,7 +40,7 @@ class ObservationReader:
         the step, or without that is zero, or the first of its choices.
         """
         return {
-            name: leaf.after_step(observations, is_list, terminated, before and before[name])
+            name: leaf.after_step(observations, is_list, terminated, before[name] if before else None)
             for name, leaf in self._leaves.items()
         }
 

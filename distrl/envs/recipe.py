@@ -37,8 +37,8 @@ class Recipe:
 
     @functools.cached_property
     def _unpickled(self) -> Callable[..., Any] | EnvSpec:
-        make: Callable[..., Any] | EnvSpec
-        make, specs = pickle.loads(self.pickled)
+        loaded: tuple[Callable[..., Any] | EnvSpec, list[EnvSpec]] = pickle.loads(self.pickled)
+        make, specs = loaded
         gym.registry.update({spec.id: spec for spec in specs})
         return make
 

@@ -95,15 +95,19 @@ def endless():
         ({"f": len}, "the type builtin_function_or_method"),
         (np.array([None]), "an array of object"),
         (endless(), "at most 24 levels"),
-        ("x" * (4 << 20), "the limit is 3 MiB"),
         ({"__array__": {"values": [1], "dtype": "O"}}, "its __array__ is malformed"),
         ({"__array__": {"values": [""] * 99, "dtype": "<U999999"}}, "larger than 64 MiB"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_what_cannot_arrive_as_it_is_is_refused_by_its_key(value, message):
     with pytest.raises(InputError, match=rf"^env_args\.x is .*{re.escape(message)}"):
         validate(gather(None, {"env": "A-v1", "env_args": {"x": value}}))
+
+
+def test_arguments_too_large_for_a_message_are_refused():
+    with pytest.raises(InputError, match=r"^env_args is .* takes 4.0 MiB, and the limit is 3 MiB"):
+        validate(gather(None, {"env": "A-v1", "env_args": dict.fromkeys("ab", "x" * (2 << 20))}))
 
 
 def test_a_resume_tells_a_tuple_from_a_list_unless_the_run_was_stored_without_that():
