@@ -3,6 +3,9 @@
 Credits are numbered, and batches take them in order. At most `max_lag + 1` batches' worth are out, waiting
 or in training, so a fragment is at most `max_lag` versions old when its turn comes. With no limit on lag,
 there is one for each actor and one more, and a batch takes what has arrived. No sockets or clocks here.
+
+Dropping a fragment that its environment made late would hide slow steps, such as episodes' ends, from
+training. So that one is kept whatever its age, and batches then wait that long for the next of its kind.
 """
 
 import heapq
@@ -18,6 +21,8 @@ from distrl.core.interfaces import Demand
 
 _LEAST_PATIENCE_SECONDS = 1.0
 _PATIENCE_IN_USUAL_WAITS = 4.0
+_PATIENCE_IN_SLOWEST_STEPS = 2.0
+_SLOWEST_FADES_OVER = 64  # fragments of each actor
 _RETRY_SHARE = 0.1
 # A review looks at every actor, so in a large fleet it comes only after this share of them has delivered.
 _REVIEW_SHARE, _REVIEW_SECONDS = 0.25, 0.25
@@ -30,6 +35,7 @@ class _Account:
     away_before: float = 0.0  # how long the learner had been away by then
     last_credit: int = -1
     pace: float | None = None  # seconds per fragment, of work and on the way
+    outlasted: float = math.inf  # the patience that ran out, while it is overdue
 
 
 class CreditScheduler:
@@ -51,6 +57,8 @@ class CreditScheduler:
         self._oldest_version = math.inf  # of those, or older
         self._next_credit = 0
         self._waits: deque[float] = deque(maxlen=32)
+        self._slowest_env_seconds = 0.0
+        self._kept_below = 0  # no earlier credit's fragment is too old
         self._away_seconds = 0.0
         self._fastest_pace, self._patience = math.inf, _LEAST_PATIENCE_SECONDS
         self._reviewed_at, self._unreviewed = -math.inf, 0
@@ -109,9 +117,16 @@ class CreditScheduler:
         return granted
 
     def redeem(
-        self, actor: int, credit: int, fragment: Fragment, work: float, now: float, errands: float = 0.0
+        self,
+        actor: int,
+        credit: int,
+        fragment: Fragment,
+        work: float,
+        now: float,
+        errands: float = 0.0,
+        env_seconds: float = 0.0,
     ) -> float:
-        """The actor spent `work` seconds on the fragment and `errands` on other things.
+        """The actor spent `work` seconds on the fragment, `env_seconds` among them, and `errands` on others.
 
         Returns how much longer than both the learner listened for it: at least that was spent on the way.
         """
@@ -123,6 +138,7 @@ class CreditScheduler:
         seconds = work + transit
         account.pace = seconds if account.pace is None else 0.75 * account.pace + 0.25 * seconds
         self._waits.append(waited)
+        self._note_env_seconds(account, min(env_seconds, waited), waited)
         self._stop_waiting(actor, account)
         account.credits.remove(credit)
         self._overdue.discard(actor)
@@ -138,7 +154,11 @@ class CreditScheduler:
         if version <= self._oldest_version:
             return []
         self._oldest_version = version
-        stale = [credit for credit, fragment in self._arrived.items() if fragment.version < version]
+        stale = [
+            credit
+            for credit, fragment in self._arrived.items()
+            if fragment.version < version and credit >= self._kept_below
+        ]
         return [self._arrived.pop(credit) for credit in stale]
 
     def has_batch(self, now: float) -> bool:
@@ -151,6 +171,13 @@ class CreditScheduler:
 
     def take(self) -> list[Fragment]:
         return [self._arrived.pop(credit) for credit in sorted(self._arrived)[: self.share]]
+
+    def _note_env_seconds(self, account: _Account, seconds: float, waited: float) -> None:
+        if waited - seconds <= account.outlasted < waited:
+            self._kept_below = self._next_credit  # also the fragments that this one pushes into a later batch
+        account.outlasted = math.inf
+        fading = 1 - 1 / (_SLOWEST_FADES_OVER * len(self._accounts))
+        self._slowest_env_seconds = max(seconds, fading * self._slowest_env_seconds)
 
     def _seated(self) -> int:
         return len(self._accounts)
@@ -177,10 +204,14 @@ class CreditScheduler:
         if self.in_training and not self._has_just_published:
             return  # nobody waits for it yet, and its credits could make a fragment too many
         self._has_just_published = False
+        # Without a limit on lag no fragment is dropped, and none waits for another.
+        slowest = _PATIENCE_IN_SLOWEST_STEPS * self._slowest_env_seconds * self._keeps_order()
+        patience = max(self._patience, slowest)
         while self._busy:
             actor, account = next(iter(self._busy.items()))
-            if now - account.busy_since <= self._patience:
+            if now - account.busy_since <= patience:
                 break
+            account.outlasted = patience
             self._overdue.add(actor)
             self._stop_waiting(actor, account)
 
