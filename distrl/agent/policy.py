@@ -1,6 +1,5 @@
 """A trained policy, for use outside training."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,11 +17,9 @@ from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame_environment
 from distrl.core.interfaces import Searching
 from distrl.core.kernels import require_numba
-from distrl.core.specs import ALL, MASK, UNMASKED, Array, Arrays, Index
+from distrl.core.specs import ALL, MASK, Array, Arrays, Index
 from distrl.envs.masks import find_mask
 from distrl.envs.results import StepError, scalars, unbatched
-
-log = logging.getLogger(__name__)
 
 
 class Policy:
@@ -44,7 +41,6 @@ class Policy:
         self._choose = acting.explore if stochastic else acting.exploit
         self._slots = {name: slot for slot, name in enumerate(spaces.agents)}
         self._has_acted = np.zeros(parts.slots, bool)
-        self._has_warned = False
         self._open_window()
 
     def reset(self, agent: Any = None) -> None:
@@ -168,26 +164,16 @@ class Policy:
             if any(mask is not None for mask in masks):
                 raise StepError("it was trained without masks, so it takes no action_mask")
             return {}
-        found, source, unmasked = list(masks), reader.mask_source, np.zeros(len(masks), bool)
+        found, source = list(masks), reader.mask_source
         for index, (observation, info) in enumerate(zip(observations, infos, strict=True)):
             if not isinstance(info, Mapping | None):
                 raise StepError("info should be a dict; pass a mask alone as action_mask=mask")
             if found[index] is None and (source == "observation" or (source == "info" and info is not None)):
                 found[index] = find_mask(source, None, observation, info)
             elif found[index] is None:
-                found[index], unmasked[index] = np.ones(reader.masks.size, bool), True
-                self._warn_of_missing_mask(source)
-        return {MASK: reader.masks.listed(found), UNMASKED: unmasked}
-
-    def _warn_of_missing_mask(self, source: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            call = "info" if source == "info" else "action_mask=env.unwrapped.action_masks()"
-            log.warning(
-                "This policy was trained with masks. Without one it guesses which actions are legal; to be "
-                "sure, call policy.act(observation, %s).",
-                call,
-            )
+                call = "info" if source == "info" else "action_mask=env.unwrapped.action_masks()"
+                raise StepError(f"it was trained with masks; call policy.act(observation, {call})")
+        return {MASK: reader.masks.listed(found)}
 
     def _note_outcomes(self, slots: Array, infos: Sequence[Any], rewards: Sequence[Any]) -> None:
         """Completes the last step of each episode that is under way."""

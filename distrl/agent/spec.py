@@ -12,9 +12,10 @@ from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
 from distrl.connectors.window import Window
 from distrl.core.errors import InputError
-from distrl.core.fragment import FragmentSpec
+from distrl.core.fragment import Fragment, FragmentSpec
 from distrl.core.interfaces import Task
 from distrl.core.parameters import prefixed, section
+from distrl.core.reward_scale import RewardScale, load_scales, scales_state
 from distrl.core.rewards import Signal
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Arrays, Column, Columns, signal_column
@@ -58,6 +59,8 @@ class AgentSpec:
             **config.views,
             **kind.views(settings, config.network),
         }
+        viewed = {view.column or name for name, view in self._wanted_views.items()}
+        self._view_scales = {name: RewardScale() for name in ("reward", *self.signal_keys) if name in viewed}
         self.views = self.current_views()
         require_fit(config.network, self.views.inputs)
         if kind.searches:
@@ -67,7 +70,6 @@ class AgentSpec:
         keeps_order = {*names} <= {"channel_order", "preprocess"} and not is_edited  # of a game's vector
         task = Task(
             *(self.views.inputs, layout, config.network, self.signals, actor_slots),
-            guesses_mask=config.action_mask in ("info", "method"),
             rescales_actions=config.rescale_actions,
             is_plain=is_plain,
             env_args=config.env_args,
@@ -81,7 +83,13 @@ class AgentSpec:
 
     def current_views(self) -> Views:
         """Over the connectors as they are now, which a user may have edited."""
-        return Views(self._wanted_views, self.connectors.columns, self._step_columns, self.spaces.layout)
+        return Views(
+            self._wanted_views,
+            self.connectors.columns,
+            self._step_columns,
+            self.spaces.layout,
+            self._view_scales,
+        )
 
     @property
     def fragment_spec(self) -> FragmentSpec:
@@ -96,11 +104,19 @@ class AgentSpec:
         """Whether acting keeps anything from one step of an episode to the next."""
         return window.has_past or self.connectors.carries or self.action_connectors.carries
 
+    def learn(self, batch: Fragment) -> None:
+        """Moves the `statistics`."""
+        self.connectors.learn(batch)
+        for name, scale in self._view_scales.items():
+            scale.add(batch.as_acted(name)[batch["valid"]])
+
     def statistics(self) -> Arrays:
-        """What the connectors have learned, as far as acting needs it."""
-        return self.connectors.acting_state() | prefixed("actions", self.action_connectors.state())
+        """What the connectors and views have learned, as far as acting needs it."""
+        actions = prefixed("actions", self.action_connectors.state())
+        return self.connectors.acting_state() | actions | scales_state(self._view_scales)
 
     def load_statistics(self, statistics: Arrays) -> None:
+        load_scales(self._view_scales, statistics)
         self.connectors.load(statistics)
         self.action_connectors.load(section("actions", statistics))
 

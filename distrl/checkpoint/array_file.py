@@ -36,7 +36,8 @@ def write_arrays(path: Path, version: int, arrays: Arrays, run: str = "") -> Non
         file.writelines(array.ravel().view(np.uint8).data for _, array in ordered)
 
 
-def read_arrays(path: Path, kind: str, newest_version: int) -> tuple[Arrays, str]:
+def read_arrays(path: Path, kind: str, newest_version: int) -> tuple[Arrays, str, int]:
+    """The arrays, the text about the run, and the format's version."""
     if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
         raise ValueError("it is not a regular file")
     with safe_open(path, "numpy") as file:
@@ -58,7 +59,7 @@ def read_arrays(path: Path, kind: str, newest_version: int) -> tuple[Arrays, str
     for name, array in arrays.items():
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise ValueError(f"{name!r} holds NaN or infinity")
-    return arrays, run
+    return arrays, run, int(metadata["format"])
 
 
 def _checksum(run: str, arrays: Arrays) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
+from distrl.checkpoint.migration import from_format_4
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
@@ -22,7 +23,7 @@ from distrl.core.spaces import BoxActions, DiscreteActions, Spaces, action_leave
 from distrl.core.specs import Arrays
 from distrl.networks.shapes import dense_weights
 
-FORMAT_VERSION = 4  # each only added fields, whose defaults describe a run of the formats before it
+FORMAT_VERSION = 5
 SECTIONS = ("policy", "statistics", "learning")
 _MISFIT = (*DAMAGE, InputError, LookupError, AttributeError, ArithmeticError, MemoryError, RuntimeError)
 _FLOATS, _INTEGERS = (
@@ -58,14 +59,15 @@ class Checkpoint:
     @staticmethod
     def read(path: Path) -> "Checkpoint":
         try:
-            arrays, text = read_arrays(path, "checkpoint", FORMAT_VERSION)
+            arrays, text, version = read_arrays(path, "checkpoint", FORMAT_VERSION)
             run = json.loads(text)
+            config = validate(UserConfig(dict(run["config"]), str(path)))
+            spaces = Spaces.model_validate(run["spaces"])
+            if version < 5:
+                arrays = from_format_4(arrays, config, spaces)
+            sections = {name: section(name, arrays) for name in SECTIONS}
             checkpoint = Checkpoint(
-                validate(UserConfig(dict(run["config"]), str(path))),
-                Spaces.model_validate(run["spaces"]),
-                Progress.model_validate(run["progress"]),
-                **{name: section(name, arrays) for name in SECTIONS},
-                path=path,
+                config, spaces, Progress.model_validate(run["progress"]), **sections, path=path
             )
             checkpoint._check()
             return checkpoint

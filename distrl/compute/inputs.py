@@ -86,5 +86,5 @@ def present(view: BoundView, table: Tensor, rows: Tensor, in_episode: Tensor | N
             values[:, n, None] == torch.arange(size, device=table.device) for n, size in enumerate(branches)
         ]
         values = torch.cat([*choices, values[:, len(branches) :]], 1)
-    values = values[rows]
+    values = view.scale.scaled(values[rows]) if view.scale else values[rows]
     out.copy_((values if in_episode is None else values * in_episode[..., None]).view(out.shape))

@@ -7,6 +7,8 @@ from torch import Tensor
 from distrl.core.moments import VARIANCE_FLOOR
 from distrl.core.specs import Arrays
 
+_RESOLUTION = 1e-6  # of float32 rewards: a smaller spread around a mean is rounding
+
 
 def masked_moments(samples: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     """samples [..., sample], valid [sample] -> the mean and variance [..., 1] of the valid ones."""
@@ -26,7 +28,7 @@ class DeviceMoments:
 
     @property
     def std(self) -> Tensor:
-        return (self._variance + VARIANCE_FLOOR).sqrt()
+        return (self._variance + (_RESOLUTION * self.mean).square() + VARIANCE_FLOOR).sqrt()
 
     def add(self, mean: Tensor, variance: Tensor, count: int) -> None:
         """The moments of `count` more samples."""
@@ -34,6 +36,11 @@ class DeviceMoments:
         share, shift = count / self._count, mean - self.mean
         self.mean = self.mean + share * shift
         self._variance = (1 - share) * (self._variance + share * shift.square()) + share * variance
+
+    def rescale(self, index: int, factor: float) -> None:
+        """As if all samples of that value had been `factor` times as large."""
+        self.mean[index] *= factor
+        self._variance[index] *= factor**2
 
     def state(self) -> Arrays:
         mean, variance = torch.cat([self.mean, self._variance], 1).t().cpu().double().contiguous().numpy()

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from distrl.connectors.connector import Connector
-from distrl.core.moments import Moments
+from distrl.core.moments import RobustMoments
 from distrl.core.parameters import prefixed, section
 from distrl.core.settings import Count, Positive
 from distrl.core.specs import Array, Arrays
@@ -30,7 +30,7 @@ class RandomNetworkDistillation(Connector):
     ) -> None:
         self._hidden = hidden
         self._learning_rate = learning_rate
-        self._inputs, self._errors = Moments(), Moments()
+        self._inputs, self._errors = RobustMoments(), RobustMoments()
         self._novelty: Novelty | None = None
 
     def reward(self, steps: Arrays) -> Arrays:

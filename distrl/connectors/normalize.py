@@ -6,7 +6,7 @@ from distrl.connectors.connector import Connector
 from distrl.connectors.vectors import chosen_columns
 from distrl.core.exporting import Tensors
 from distrl.core.interfaces import Scaling
-from distrl.core.moments import Moments
+from distrl.core.moments import RobustMoments
 from distrl.core.settings import Positive
 from distrl.core.specs import Array, Arrays, Columns
 
@@ -21,7 +21,7 @@ class Normalize(Connector):
     def setup(self, columns: Columns) -> Columns:
         numbers = {name: one for name, one in columns.items() if one.can_be_normalized}
         (self.column,) = chosen_columns("normalize", [self._key], numbers)
-        self._moments = Moments(columns[self.column].shape)
+        self._moments = RobustMoments(columns[self.column].shape)
         self._cache_float32()
         return columns
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from distrl.core.errors import InputError, suggest
+from distrl.core.reward_scale import RewardScale
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import MASK, Columns, is_observation
 from distrl.core.views import BoundView, Inputs, View
@@ -14,9 +15,16 @@ class Views:
     """An observation's column is an input as it is, unless a view takes its name."""
 
     def __init__(
-        self, views: Mapping[str, View], observations: Columns, steps: Columns, actions: ActionLayout
+        self,
+        views: Mapping[str, View],
+        observations: Columns,
+        steps: Columns,
+        actions: ActionLayout,
+        scales: Mapping[str, RewardScale],
     ) -> None:
-        self.bound = {name: _bind(name, view, observations | steps, actions) for name, view in views.items()}
+        """`scales` are those of the reward columns that are viewed."""
+        columns = observations | steps
+        self.bound = {name: _bind(name, view, columns, actions, scales) for name, view in views.items()}
         self.plain = [name for name in observations if name not in views]
         # Sorted, so that a network does not depend on the order in which a config lists its views.
         names = [*observations, *sorted(set(views) - set(observations))]
@@ -41,7 +49,9 @@ class Views:
         return past, ahead
 
 
-def _bind(name: str, view: View, columns: Columns, actions: ActionLayout) -> BoundView:
+def _bind(
+    name: str, view: View, columns: Columns, actions: ActionLayout, scales: Mapping[str, RewardScale]
+) -> BoundView:
     column = view.column or name
     if column not in columns:
         joined = " All but the images are joined into 'obs'." if is_observation(column) else ""
@@ -58,6 +68,14 @@ def _bind(name: str, view: View, columns: Columns, actions: ActionLayout) -> Bou
             f"when the action is chosen. End it at {newest_known}, or set its `use` to training."
         )
     is_stack = not isinstance(view.shift, int)
+    acting, training = use != "training", use != "acting"
     return BoundView(
-        column, columns[column], np.array(view.shifts), is_stack, use != "training", use != "acting", actions
+        column,
+        columns[column],
+        np.array(view.shifts),
+        is_stack,
+        acting,
+        training,
+        actions,
+        scales.get(column),
     )

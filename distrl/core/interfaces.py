@@ -162,7 +162,6 @@ class Task:
     network: Any
     signals: Mapping[str, Signal]  # `env` first; no field is left unset
     envs_per_actor: int  # counting each agent
-    guesses_mask: bool = False  # the mask does not come with the observation, so a caller may leave it out
     rescales_actions: bool = True
     is_plain: bool = False  # the one input is the environment's own observation, as a vector
     env_args: Mapping[str, Any] = field(default_factory=dict)

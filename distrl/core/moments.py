@@ -4,7 +4,11 @@ import numpy as np
 
 from distrl.core.specs import Array, Arrays
 
-VARIANCE_FLOOR = 1e-8
+VARIANCE_FLOOR = 1e-26  # far below values of the size 1e-9, and above the rounding of a float64 near 1
+
+_REACH = 10.0  # standard deviations
+_COMMON_SHARE = 0.04  # a value that is rarer lies 5 deviations out even in the exact moments
+_RECENT_SAMPLES = 2048
 
 
 class Moments:
@@ -25,6 +29,7 @@ class Moments:
             return
         # With samples along the last axis numpy sums whole rows, several times faster for narrow data.
         columns = np.array(np.moveaxis(samples, 0, -1), np.float64, order="C")
+        self._screen(columns)
         self.count += len(samples)
         share = len(samples) / self.count
         shift = columns.mean(-1) - self.mean
@@ -42,3 +47,39 @@ class Moments:
         self.count = int(state["count"])
         self.mean = np.array(state["mean"])
         self.variance = np.array(state["variance"])
+
+    def _screen(self, columns: Array) -> None:
+        """May change columns [*shape, sample] before they count."""
+
+
+class RobustMoments(Moments):
+    """A rare value counts as if it lay at most 10 standard deviations out, so one wild sample does no harm.
+
+    Far values that have been common of late are a change in the data, and count in full. So do those of a
+    feature that is otherwise constant, from their second time on.
+    """
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__(shape)
+        self._far_share: Array = np.zeros(())  # by feature, of the recent samples
+        self._farthest: Array = np.zeros(())
+
+    def _screen(self, columns: Array) -> None:
+        samples = columns.shape[-1]
+        rows = columns.reshape(-1, samples)
+        centre = self.mean.ravel() if self.count else np.median(rows, axis=1)
+        reach = _REACH * self.std.ravel() if self.count else np.zeros(len(rows))
+        farthest = np.maximum(rows.max(1) - centre, centre - rows.min(1))
+        weight = min(1.0, samples / min(self.count + samples, _RECENT_SAMPLES))
+        self._far_share = self._far_share * np.full(len(rows), 1 - weight)
+        is_constant = self.variance.ravel() < _REACH**2 * VARIANCE_FLOOR
+        reach = np.maximum(reach, _REACH * np.minimum(farthest, self._farthest) * is_constant)
+        self._farthest = np.maximum(farthest, self._farthest)
+        if not (far := farthest > reach).any():
+            return
+        centre, reach = centre[far, None], reach[far, None]
+        distance = np.abs(rows[far] - centre)
+        self._far_share[far] += weight * (distance > reach).mean(1)
+        usual = np.quantile(distance, 1 - _COMMON_SHARE, axis=1, method="lower", keepdims=True)
+        reach = np.maximum(reach, _REACH * usual * (self._far_share[far, None] > _COMMON_SHARE))
+        rows[far] = rows[far].clip(centre - reach, centre + reach)

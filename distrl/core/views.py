@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import field_validator, model_validator
 
+from distrl.core.reward_scale import RewardScale
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array, Column, Columns, is_observation, one_hot
@@ -87,6 +88,7 @@ class BoundView:
     acting: bool
     training: bool
     actions: ActionLayout
+    scale: RewardScale | None  # of a reward
 
     @property
     def of_observation(self) -> bool:
@@ -110,6 +112,8 @@ class BoundView:
             values = np.concatenate(
                 [one_hot(flat[..., :split], self.actions.branches), flat[..., split:]], -1
             )
+        if self.scale:
+            values = self.scale.scaled(values)
         if in_episode is not None:
             values = values.astype(np.float32)
             values[~in_episode] = 0

@@ -81,7 +81,7 @@ class TrainState:
         lacks_statistics = is_first and not self._config.init_from
         self.is_whole = False
         if lacks_statistics:
-            connectors.learn(batch)
+            self.parts.learn(batch)
         if is_first:
             self.warn_of_silent_signals(batch)
         batch = batch.with_rewards(connectors.rewards(batch))
@@ -93,7 +93,7 @@ class TrainState:
         if weights.is_ready:
             require_finite(self.progress, metrics, weights.is_finite)
         if not lacks_statistics:
-            connectors.learn(batch)
+            self.parts.learn(batch)
         if self._ranks.size > 1:  # a connector may draw at random, or round differently on another host
             state = self._ranks.from_first(connectors.state)
             if self._ranks.rank:

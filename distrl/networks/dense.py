@@ -123,6 +123,11 @@ class Dense(nn.Module):
                 weights[last_shift] = weights[last_shift] - floor
         return weights
 
+    def scale_outputs(self, factors: Sequence[float]) -> None:
+        for tensor in (self.last.weight if self.length is None else self.length, self.last.bias):
+            for index, factor in enumerate(factors):
+                tensor[index] *= factor
+
     def _last_weight(self) -> Tensor:
         weight: Tensor = self.last.weight
         if self.length is None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distrl.compute.transfer import Uploader
 from distrl.core.interfaces import Sight
+from distrl.core.reward_scale import RewardScale
 from distrl.core.rewards import Signal
 from distrl.core.specs import Array, signal_column
 from distrl.replay.buffer import STEP, TERMINATED, ReplayBuffer
@@ -23,6 +24,7 @@ _LEAST_ERROR = 1e-6  # so that every step can be drawn again
 _SPARE = 96  # candidates beyond a batch's size. If one row in four will do, none does once in 10^12 batches
 _EFFORTS = (1, 8, 64)  # multiples of the candidates, tried in turn while usable steps may be rare
 _ROWS_PER_UNUSABLE = 8
+_REWARD_SIZE = 3.0  # of the largest rewards, as a critic gets them
 
 
 class Transitions(NamedTuple):
@@ -54,6 +56,7 @@ class Sampler:
         self._buffer, self._steps, self._exponent, self._upload = buffer, steps, exponent, upload
         self._read, self._read_next = (Reader(buffer, sight, upload, acting) for acting in (False, True))
         self._reward_columns, device = list(map(signal_column, signals)), buffer.device
+        self.scales = {name: RewardScale(_REWARD_SIZE) for name in self._reward_columns}
         self._gammas = torch.tensor([one.gamma for one in signals.values()], dtype=torch.float32).to(device)
         self._is_episodic = torch.tensor([bool(one.episodic) for one in signals.values()]).to(device)
         self._random = CountedRandom((seed, 0), device)
@@ -155,5 +158,5 @@ class Sampler:
         return path
 
     def _rewards(self, columns: Tensors) -> Tensor:
-        """[row, signal]"""
-        return torch.stack([columns[name] for name in self._reward_columns], 1)
+        """[row, signal], each in its unit. The replay keeps them raw, since units and limits move."""
+        return torch.stack([scale.scaled(columns[name]) for name, scale in self.scales.items()], 1)

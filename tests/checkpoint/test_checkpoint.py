@@ -8,7 +8,7 @@ import safetensors.numpy
 from commands import rows, summary
 
 import distrl
-from distrl.checkpoint.array_file import write_arrays
+from distrl.checkpoint.array_file import read_arrays, write_arrays
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
 from distrl.core.interfaces import Hardware
@@ -46,7 +46,9 @@ def test_a_stored_run_acts_as_it_did_in_the_release_that_made_it(name):
     assert [policy.act(observation) for observation in seen] == recorded["action"].tolist()
 
 
-@pytest.mark.parametrize("name", ["run-format-1", "run-format-1-images", "run-format-2"])
+@pytest.mark.parametrize(
+    "name", ["run-format-1", "run-format-1-images", "run-format-2", "run-format-4-masks"]
+)
 def test_a_stored_run_resumes(name, tmp_path):
     stored_run = shutil.copytree(FIXTURE.with_name(name), tmp_path / "run")
     before, old_rows = summary(stored_run), rows(stored_run)
@@ -80,6 +82,28 @@ def test_a_game_stored_in_format_4_plays_as_it_did_and_resumes_with_its_replay(t
     assert after["updates"] - before["updates"] == (after["env_steps"] - before["env_steps"]) / 32 > 0
     assert rows(stored_run)[-1]["replay_size"] > held > 192
     assert "replay" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["run-format-4-masks"])
+def test_a_stored_policy_with_masks_and_a_view_of_rewards_acts_as_it_did(name):
+    recorded, policy = (
+        np.load(FIXTURE.with_name(name) / "played.npz"),
+        distrl.load_policy(FIXTURE.with_name(name)),
+    )
+    for observation, mask, action in zip(
+        recorded["obs"], recorded["action_mask"], recorded["action"], strict=True
+    ):
+        policy.reset()
+        assert policy.act(observation, {"action_mask": mask}) == action
+    with pytest.raises(distrl.InputError, match=r"trained with masks; call policy.act\(observation, info\)"):
+        policy.act(observation)
+
+
+def test_a_feature_that_a_stored_normaliser_never_saw_move_keeps_its_scale(stored_run):
+    arrays, text, version = read_arrays(newest(stored_run), "checkpoint", 4)
+    arrays["statistics/normalize/variance"][:] = 0
+    write_arrays(newest(stored_run), version, arrays, text)
+    np.testing.assert_allclose(distrl.load_policy(stored_run).connectors["normalize"].scaling.scale, 1e4)
 
 
 def test_a_run_that_failed_in_its_warm_up_is_not_replaced(tmp_path):

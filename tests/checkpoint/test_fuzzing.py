@@ -83,7 +83,7 @@ def mangled(rng, whole):
 
 def forge(rng, source, path):
     """A wrong checkpoint with a right checksum."""
-    arrays, text = read_arrays(source, "checkpoint", 99)
+    arrays, text, _ = read_arrays(source, "checkpoint", 99)
     if rng.random() < 0.4:
         write_arrays(path, 1, with_odd_array(rng, arrays), text)
     else:
@@ -126,7 +126,7 @@ def test_a_forged_checkpoint_is_refused_by_name_or_can_be_written_again(run, tmp
 
 
 def test_a_policy_with_a_weight_missing_is_refused_by_name(tmp_path):
-    arrays, text = read_arrays(stored("run-format-1"), "checkpoint", 1)
+    arrays, text, _ = read_arrays(stored("run-format-1"), "checkpoint", 1)
     del arrays[next(name for name in arrays if name.startswith("policy/") and "bias" in name)]
     (tmp_path / "checkpoints").mkdir()
     write_arrays(tmp_path / "checkpoints/step-1.safetensors", 1, arrays, text)
@@ -148,7 +148,7 @@ def test_a_policy_with_a_weight_missing_is_refused_by_name(tmp_path):
     ],
 )
 def test_an_absurd_description_is_refused_before_anything_is_built(place, value, reason, tmp_path):
-    arrays, text = read_arrays(stored("run-format-1"), "checkpoint", 1)
+    arrays, text, _ = read_arrays(stored("run-format-1"), "checkpoint", 1)
     run = node = json.loads(text)
     for key in place[:-1]:
         node = node[key]

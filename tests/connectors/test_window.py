@@ -12,7 +12,7 @@ from distrl.core.views import View
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_stack_of_images_holds_the_last_frames_of_its_own_episode(channels):
     rng, columns = np.random.default_rng(0), {"obs": Column((2, 3, channels), "uint8", kind="image")}
-    views = Views({"obs": View(shift="-2:0")}, columns, {}, ActionLayout((2,), (), ()))
+    views = Views({"obs": View(shift="-2:0")}, columns, {}, ActionLayout((2,), (), ()), {})
     window, episodes = Window(views, Pipeline([], columns, 4), 4), [[] for _ in range(4)]
     for _ in range(200):
         slots = rng.permutation(4)[: rng.integers(1, 5)] if rng.random() < 0.5 else slice(2, 4)

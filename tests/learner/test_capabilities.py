@@ -2,13 +2,11 @@
 
 from statistics import median
 
-import gymnasium
 import pytest
 from builders import mean_return, trained_here
 from toy_envs import TAXI
 
 import distrl
-from distrl.agent.policy import Policy
 from distrl.evaluation.episodes import evaluate
 
 SHORT = {"ppo": {"batch_size": 256, "rollout_length": 16, "minibatch_size": 64}}
@@ -24,14 +22,6 @@ def test_masks_learn_taxi():
     masked = trained_here(env=TAXI, steps=8e4, ppo=BRISK | {"minibatch_size": 512})
     assert evaluate(masked, 50, 0, False, None).mean_return > -20
 
-    policy, env, total = Policy(masked, False, None), gymnasium.make(TAXI), 0
-    for seed in range(50):  # a program that passes no mask relies on the policy's guess
-        (observation, _), ended = env.reset(seed=seed), [False]
-        while not any(ended):
-            observation, reward, *ended, _ = env.step(policy.act(observation))
-            total += reward
-    assert total / 50 > -60
-
 
 @pytest.mark.parametrize(
     "pixels", [{"near": 3000, "far": 3100}, {"near": 0.25, "far": 0.5, "dtype": "uint8", "high": 255}]
@@ -42,7 +32,6 @@ def test_an_image_whose_space_does_not_tell_its_scale_is_learned(pixels):
 
 @pytest.mark.parametrize("encoder", ["simple", "nature_cnn", "resnet"])
 def test_each_encoder_tells_which_way_stripes_run(encoder):
-    # It stops while there are still mistakes: once all rewards are equal, an update follows noise.
     keys = {"stop_return": 0.9, "network": {"encoder": encoder}, **SHORT}
     assert median(score("lessons:Stripes", 4000, seed=seed, **keys) for seed in range(3)) > 0.9
 

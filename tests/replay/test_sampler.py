@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from builders import model_and_collector
-from naive_reading import ENVS, assert_sees, naive_columns, random_views
+from naive_reading import ENVS, assert_sees, in_units, naive_columns, random_views, rewards_of
 from random_envs import LIVES, Wanderer
 
 from distrl.actor.rollout import Rollout
@@ -66,7 +66,7 @@ def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overw
         {n: x.numpy() for n, x in side.items()} for side in (drawn.inputs, drawn.next_inputs)
     )
     assert inputs.keys() >= views.keys()
-    read = {}
+    read, learned = {}, model._learning.state()
     for row, action in enumerate(drawn.action.numpy()):
         life, t = steps[action.round(4).tobytes()]
         if id(life) not in read:
@@ -76,7 +76,8 @@ def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overw
         assert_sees(inputs, row, views, columns, t)
         assert_sees(next_inputs, row, views, columns, t + taken)
         for signal, (name, gamma) in enumerate([("reward", 0.9), ("reward/bonus", 0.5)]):
-            paid = sum(gamma**k * columns[name][t + k] for k in range(taken))
+            rewards = in_units(rewards_of(life)[name], name, learned)
+            paid = sum(gamma**k * rewards[t + k] for k in range(taken))
             is_end = life.is_terminated and t + taken == len(life.actions)
             assert drawn.reward[row, signal].item() == pytest.approx(paid, abs=1e-5)
             assert drawn.discount[row, signal].item() == pytest.approx(0 if is_end else gamma**taken)

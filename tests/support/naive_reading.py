@@ -48,13 +48,22 @@ def naive_columns(life, env, statistics):
     )
     mean, variance = statistics["normalize/mean"], statistics["normalize/variance"]
     return {
-        "obs": ((vectors - mean) / np.sqrt(variance + 1e-8)).clip(-5, 5),
+        "obs": ((vectors - mean) / np.sqrt(variance + 1e-26)).clip(-5, 5),
         "obs/sum": [sum(0.5 ** (t - k) * vectors[k] for k in range(t + 1)) for t in range(len(vectors))],
         "obs/camera": [one["camera"].transpose(1, 2, 0) for one in life.observations],
         "action": [encoded_action(env.action_space, action) for action in life.actions],
-        "reward": life.rewards,
-        "reward/bonus": [info["bonus"] for info in life.infos[1:]],
+        **{name: in_units(paid, name, statistics) for name, paid in rewards_of(life).items()},
     }
+
+
+def rewards_of(life):
+    return {"reward": life.rewards, "reward/bonus": [info["bonus"] for info in life.infos[1:]]}
+
+
+def in_units(rewards, column, state):
+    key = f"scales/{column.replace('/', '.')}"
+    unit, limit = state.get(f"{key}/unit", 1), state.get(f"{key}/limit", np.inf)  # absent if not viewed
+    return np.clip(rewards, -limit, limit) / unit
 
 
 def naive_view(columns, view, t):

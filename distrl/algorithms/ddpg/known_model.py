@@ -26,6 +26,7 @@ class KnownModel:
         low, high = (torch.tensor(bound, device=device) for bound in (task.actions.low, task.actions.high))
         self._centre, self._radius = (high + low) / 2, (high - low) / 2
         self._gamma = task.signals["env"].gamma or 0.0
+        self.unit = torch.ones((), device=device)  # of the critics' outputs
         size = task.inputs.training["obs"].size
         with blame("model", name):
             self._module = kind(**copy.deepcopy(task.env_args)).to(device).requires_grad_(False)
@@ -42,6 +43,6 @@ class KnownModel:
         """r + gamma E[V(next)] as [batch, 1], for each of the critics that `values` runs."""
         reward, probability, following = self._module(obs, self._centre + self._radius * action)
         return [
-            (reward + self._gamma * (probability * value.view_as(probability)).sum(1))[:, None]
+            (reward / self.unit + self._gamma * (probability * value.view_as(probability)).sum(1))[:, None]
             for value in values(following.flatten(0, 1))
         ]

@@ -20,6 +20,7 @@ from distrl.core.fragment import Fragment
 from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
 from distrl.core.parameters import Weights
+from distrl.core.reward_scale import load_scales, scales_state
 from distrl.core.specs import Array, Arrays
 from distrl.replay.blocks import Blocks
 from distrl.replay.randomness import CountedRandom
@@ -30,6 +31,7 @@ from distrl.replay.sampler import Sampler, Transitions
 # Beside small updates a draw's cost shows, so more of them share one. Priorities and a stop wait for them.
 _SMALL_UPDATE, _SMALL_BATCHES = 10**8, 64  # weights times rows; batches drawn at once
 _MOST_IN_A_CALL = 4  # updates. The time to compile a step grows with them
+_IN_REWARDS = ("mean_q", "mean_target_q", "policy_loss", "temperature")  # reported in the environment's units
 
 
 def updates_per_call(policy_delay: int, device: torch.device) -> int:
@@ -85,6 +87,7 @@ class DDPGLearning:
     def update(self, batch: Fragment, progress: float) -> dict[str, SupportsFloat]:
         buffer = self._buffer
         self._restore_priorities()
+        self._scale_rewards(batch)
         changed = buffer.add(batch)
         self._sampler.admit(changed)
         self.archive.note(changed)
@@ -119,7 +122,9 @@ class DDPGLearning:
     def state(self) -> Arrays:
         self._restore_priorities()
         buffer, sampler = self._buffer, self._sampler
-        state = self._update.state() | {
+        state = {
+            **self._update.state(),
+            **scales_state(sampler.scales),
             "counts": np.array([buffer.tail, buffer.head, buffer.steps, self._updates]),
             "shares": np.array([self._rate_limiter.owed, self._progress, float(sampler.highest_priority)]),
         }
@@ -130,6 +135,7 @@ class DDPGLearning:
 
     def load(self, state: Arrays) -> None:
         self._update.load(state)
+        self._load_scales(state)
         self._buffer.first, self._buffer.head, self._buffer.steps, self._updates = state["counts"].tolist()
         self._rate_limiter.owed, self._progress, highest_priority = state["shares"].tolist()
         self._sampler.highest_priority.fill_(highest_priority)
@@ -138,12 +144,34 @@ class DDPGLearning:
 
     def inherit(self, state: Arrays) -> None:
         self._update.load(with_networks_of(state, self._update.state()))
+        self._load_scales(state)
         *_, updates = state["counts"]
         self._began_trained = bool(updates) or "began_trained" in state
 
     def close(self) -> None:
         for step in self._steps.values():
             step.close()
+
+    def _load_scales(self, state: Arrays) -> None:
+        load_scales(self._sampler.scales, state)
+        self._update.set_units(list(self._sampler.scales.values()))
+
+    def _scale_rewards(self, batch: Fragment) -> None:
+        """The critics' values stay when a unit grows. When one falls, they were too coarse to keep."""
+        scales = self._sampler.scales
+        before = [(one.unit, bool(one.size)) for one in scales.values()]
+        for name, scale in scales.items():
+            scale.add(batch[name][batch["valid"]])
+        if before == [(one.unit, bool(one.size)) for one in scales.values()]:
+            return
+        common_unit = self._update.unit
+        self._update.set_units(list(scales.values()))
+        if (self._updates or self._began_trained) and any(had_paid for _, had_paid in before):
+            factors = [
+                min(1.0, unit / one.unit) if had_paid else 1.0
+                for (unit, had_paid), one in zip(before, scales.values(), strict=True)
+            ]
+            self._update.rescale(factors, min(1.0, common_unit / self._update.unit))
 
     def _restore_priorities(self) -> None:
         """Once the archive is back, which tells which rows are steps."""
@@ -239,7 +267,7 @@ class DDPGLearning:
 
     def _means(self, first: int) -> dict[str, SupportsFloat]:
         """Of the updates after the `first`. They stay on the device."""
-        update, delay, means = self._update, self._settings.policy_delay, dict[str, SupportsFloat]()
+        update, delay, means = self._update, self._settings.policy_delay, dict[str, Tensor]()
         for names, totals, count in (
             (CRITIC_FIGURES, update.critic_totals, self._updates - first),
             (POLICY_FIGURES, update.policy_totals, self._updates // delay - first // delay),
@@ -251,7 +279,8 @@ class DDPGLearning:
             means["temperature"] = update.temperature[0]
         else:
             means.pop("entropy", None)
+        means |= {name: means[name] * update.unit for name in _IN_REWARDS if name in means}
         if not getattr(update.critics.encoder, "has_auxiliary_loss", False):
             means.pop("auxiliary_loss", None)
         is_native = bool(self._steps) and all(step.is_native for step in self._steps.values())
-        return means | {"native_step": float(is_native)}
+        return {**means, "native_step": float(is_native)}

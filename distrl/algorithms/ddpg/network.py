@@ -1,5 +1,7 @@
 """The policy and the critics."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -52,6 +54,11 @@ class Critics(nn.Module):
     def forward(self, parts: list[Tensor], is_training: bool, count: int | None = None) -> list[Tensor]:
         """The values [batch, signal] from each of the first `count` critics."""
         return [critic(parts, is_training) for critic in list(self.each)[:count]]
+
+    def scale_outputs(self, by_signal: Sequence[float]) -> None:
+        for critic in self.each:
+            assert isinstance(critic, Critic)
+            critic.dense.scale_outputs(by_signal)
 
 
 class Policy(nn.Module):

@@ -1,5 +1,7 @@
 """One update of the critics, the policy and their targets, written so that it can be one graph."""
 
+import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -13,6 +15,7 @@ from distrl.compute.optimizer import FlatOptimizer
 from distrl.core.interfaces import Task
 from distrl.core.parameters import prefixed, section
 from distrl.core.ranks import WHOLE, Shard
+from distrl.core.reward_scale import RewardScale
 from distrl.core.specs import Arrays
 from distrl.networks.dense import LayerOptions, remember_moments
 from distrl.networks.encoders import Tensors
@@ -55,7 +58,9 @@ class Update:
         if is_stochastic:
             self._temperature = Temperature(settings.initial_temperature).to(device)
             self.optimizers["temperature"] = FlatOptimizer(self._temperature, None, epsilon=_EPSILON)
-        self._weights = torch.tensor([signal.weight for signal in task.signals.values()], device=device)
+        self._given_weights = [signal.weight or 0.0 for signal in task.signals.values()]
+        self._weights = torch.tensor(self._given_weights, device=device)
+        self.unit = 1.0  # of the signals' weighted sum, which the policy follows
         self.critic_totals = torch.zeros(len(CRITIC_FIGURES), device=device)
         self.policy_totals = torch.zeros(len(POLICY_FIGURES), device=device)
 
@@ -82,6 +87,27 @@ class Update:
             for name, vector in self._targets.items():
                 vector.lerp_(self.optimizers[name].vector, self._settings.tau)
         return kept["error"]
+
+    def set_units(self, scales: Sequence[RewardScale]) -> None:
+        """Each critic's output is in its signal's unit. One that has yet to pay has none, so it must wait."""
+        given = list(zip(self._given_weights, scales, strict=True))
+        counted = [weight if one.size else 0.0 for weight, one in given]
+        counted = counted if any(counted) else self._given_weights
+        weights = [weight * one.unit for weight, one in zip(counted, scales, strict=True)]
+        self.unit = max(map(abs, weights)) / max(map(abs, counted)) if any(counted) else 1.0
+        for place, weight in zip(self._weights, weights, strict=True):
+            place.fill_(weight / self.unit)
+        if self._model:
+            self._model.unit.fill_(scales[0].unit)
+
+    @torch.no_grad()
+    def rescale(self, by_signal: Sequence[float], common: float) -> None:
+        """Multiplies the outputs of the critics and their targets, and SAC's temperature by `common`."""
+        optimizer = self.optimizers["critics"]
+        for vector in (optimizer.vector, self._targets["critics"]):
+            optimizer.parameters.call(vector, partial(self.critics.scale_outputs, by_signal))
+        if self._is_stochastic:
+            self.optimizers["temperature"].vector.add_(math.log(common))
 
     def realign(self) -> None:
         """A target follows its network, so it cannot drift."""

@@ -4,19 +4,12 @@ import numpy as np
 
 from distrl.core.distribution import Retraced
 from distrl.core.interfaces import Task
-from distrl.core.specs import MASK, UNMASKED, Array, Arrays
+from distrl.core.specs import MASK, Array, Arrays
 from distrl.exploration.sampling import Sampler
 from distrl.networks.acting import acting_tower
 from distrl.networks.forward import TowerShape
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import MEMORY
-
-_GUESSED_ILLEGAL = 1e3  # off a logit; finite, since the guess may rule out a whole branch
-
-
-def policy_outputs(task: Task) -> int:
-    """The distribution's parameters, then with `guesses_mask` a score for each choice: legal if positive."""
-    return task.actions.size + task.guesses_mask * sum(task.actions.branches)
 
 
 def remembering_towers(network: NetworkSettings) -> int:
@@ -26,13 +19,12 @@ def remembering_towers(network: NetworkSettings) -> int:
 
 class PPOActing:
     def __init__(self, task: Task, rng: np.random.Generator) -> None:
-        self._outputs = policy_outputs(task)
+        self._outputs = task.actions.size
         critic = TowerShape(task.inputs, len(task.signals)) if remembering_towers(task.network) == 2 else None
         self._network = acting_tower(task, self._outputs, critic)
         self._names = ("policy", "critic") if critic else ("policy",)
         self._sample = Sampler(task.actions)
         self._rng = rng
-        self._guesses_mask, self._action_outputs = task.guesses_mask, task.actions.size
 
     def load(self, weights: Arrays) -> None:
         self._network.load(weights, *self._names)
@@ -59,12 +51,4 @@ class PPOActing:
         chosen = {}
         if state is not None:
             output, chosen["memory"] = output[:, : self._outputs], state
-        if self._guesses_mask:
-            output = self._with_guess(output, inputs.get(UNMASKED))
         return output, chosen
-
-    def _with_guess(self, output: Array, unmasked: Array | None) -> Array:
-        output, legality = np.hsplit(output, [self._action_outputs])
-        if unmasked is not None:
-            output[:, : legality.shape[1]] -= _GUESSED_ILLEGAL * (unmasked[:, None] & (legality < 0))
-        return output

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from distrl.algorithms.ppo.advantages import following_rows, generalized_advantages
-from distrl.algorithms.ppo.loss import guess_error, kl_estimate, policy_loss, squared_error
+from distrl.algorithms.ppo.equal_rewards import EqualRewards
+from distrl.algorithms.ppo.loss import kl_estimate, policy_loss, squared_error
 from distrl.algorithms.ppo.network import ActorCritic
 from distrl.algorithms.ppo.settings import PPOSettings
 from distrl.compute.device import convolution_dtype, seeded, shuffled
@@ -26,13 +27,14 @@ from distrl.compute.transfer import Uploader
 from distrl.core.fragment import Fragment
 from distrl.core.inheritance import with_networks_of
 from distrl.core.interfaces import Hardware, Sight, Task
+from distrl.core.moments import VARIANCE_FLOOR
 from distrl.core.parameters import Weights, prefixed, section
-from distrl.core.specs import MASK, Arrays, rows_of, signal_column
+from distrl.core.reward_scale import RewardScale, load_scales, scales_state
+from distrl.core.specs import Arrays, rows_of, signal_column
 from distrl.networks.shapes import REDUCTIONS
 
 MAX_LAG_WEIGHT = 4.0  # bounds the variance that one unlikely sample can add
 _MAX_LOG_RATIO = 20.0  # far outside any clip range; an overflow in exp would turn gradients to NaN
-_GUESS_WEIGHT = 0.25  # small, since a mask need not follow from the observation
 _CHUNK_ROWS = 2048  # of a dense network that is evaluated at once; they fit a CPU's cache
 _CHUNK_IMAGES = 64  # the same for images on a CPU
 _BOOTSTRAP_STEP = 32  # libraries tune and keep a kernel for each shape, so there should be few
@@ -51,6 +53,8 @@ class PPOLearning:
         device = torch.device(hardware.device)
         self._upload, self._build_inputs = Uploader(device), DeviceInputs(sight)
         self._returns = DeviceMoments(len(task.signals), device)
+        self._scales = {signal_column(name): RewardScale() for name in task.signals}
+        self._equal_rewards, self._is_shared = EqualRewards(list(self._scales)), task.network.shared
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = ActorCritic(task, settings.initial_std, dtype).to(device)
@@ -97,17 +101,21 @@ class PPOLearning:
             return {}
         names = "learning_rate", "clip_range", "entropy_weight"
         schedules = {name: getattr(self._settings, name).at(progress) for name in names}
+        rate, clip_range, entropy_weight = schedules.values()
+        is_limited, holds_policy = self._scale_rewards(batch), self._equal_rewards.add(batch)
+        if holds_policy:  # the critic goes on learning, unless that would move the policy's layers
+            rate, entropy_weight = 0.0 if self._is_shared else rate, 0.0
         current = {
             **prefixed("inputs", self._build_inputs.current(batch)),
             **self._rewards(batch),  # connectors may have changed them
-            "schedules": np.array(list(schedules.values()), np.float32),
+            "schedules": np.array([rate, clip_range, entropy_weight], np.float32),
         }
         data = self._upload.finish(batch if batch.upload else self.prepare(batch), current)
         self._trainer.learning_rate.copy_(data["schedules"][0])
         self._schedules.copy_(data["schedules"][1:])
         return {
             **schedules,
-            **self._set_targets(data, batch.steps),
+            **self._set_targets(data, batch.steps, is_limited, holds_policy),
             **self._run_epochs(data["sequences"]),
             "native_step": float(self._trainer.step.is_native),
         }
@@ -117,16 +125,17 @@ class PPOLearning:
 
     def state(self) -> Arrays:
         rng = np.frombuffer(json.dumps(self._rng.bit_generator.state).encode(), np.uint8)
-        return {**self._trainer.state(), **prefixed("returns", self._returns.state()), "rng": rng}
+        state = {**self._trainer.state(), **prefixed("returns", self._returns.state()), "rng": rng}
+        return state | scales_state(self._scales)
 
     def load(self, state: Arrays) -> None:
         self._trainer.load(state)
-        self._returns.load(section("returns", state))
+        self._load_units(state)
         self._rng.bit_generator.state = json.loads(state["rng"].tobytes())
 
     def inherit(self, state: Arrays) -> None:
         self._trainer.load(with_networks_of(state, self._trainer.state()))
-        self._returns.load(section("returns", state))  # the critic's outputs are in its units
+        self._load_units(state)
 
     def close(self) -> None:
         self._trainer.step.close()
@@ -167,42 +176,67 @@ class PPOLearning:
         loss = policy + self._settings.value_weight * critic - entropy_weight * entropy
         clipped = ((ratio - 1).abs() > clip_range).float()
         figures = [policy, critic, entropy, mean(kl_estimate(ratio, log_ratio)), mean(clipped)]
-        if outputs.legality is not None:
-            loss = loss + _GUESS_WEIGHT * mean(guess_error(outputs.legality, inputs[MASK]))
         if (auxiliary := self._network.auxiliary_loss(outputs.features, inputs)) is not None:
             figures.append(mean(auxiliary))
             loss = loss + figures[-1]
         return loss, torch.stack(figures)
 
+    def _load_units(self, state: Arrays) -> None:
+        """Those of the critic's outputs."""
+        self._returns.load(section("returns", state))
+        load_scales(self._scales, state)
+
+    def _scale_rewards(self, batch: Fragment) -> bool:
+        """Returns whether a reward is beyond its limit."""
+        is_limited = False
+        for index, (name, scale) in enumerate(self._scales.items()):
+            rewards, size, unit = batch[name][batch["valid"]], scale.size, scale.unit
+            scale.add(rewards)
+            is_limited |= float(np.abs(rewards).max()) > scale.limit
+            # The returns' moments follow rewards that grow, but would never forget a scale that is too large.
+            if self._settings.normalize_returns and (scale.unit < unit or (scale.size and not size)):
+                self._returns.rescale(index, scale.unit / unit)
+        return is_limited
+
     def _rewards(self, batch: Fragment) -> Arrays:
-        return {name: batch[name] for name in map(signal_column, self._signals) if name in batch.arrays}
+        return {name: batch[name] for name in self._scales if name in batch.arrays}
 
     @torch.no_grad()
-    def _set_targets(self, data: Tensors, steps: int) -> Tensors:
+    def _set_targets(self, data: Tensors, steps: int, is_limited: bool, holds_policy: bool) -> Tensors:
+        """A reward beyond its limit may be a first success. Only the critic's targets are limited."""
         valid, returns_so_far = data["valid"], self._returns
         log_prob, outputs = self._evaluate(data)
         values = outputs.t() * returns_so_far.std + returns_so_far.mean  # [signal, row + env + episode]
-        by_signal = self._advantages(data, values)
-        returns = values[:, : self._rows] + by_signal
+        errors = by_signal = self._advantages(data, values)
+        if is_limited:
+            limited = {name: data[name].clamp(-one.limit, one.limit) for name, one in self._scales.items()}
+            errors = self._advantages(data | limited, values)
+        returns = values[:, : self._rows] + errors
         returns_mean, returns_variance = masked_moments(returns, valid)
         if self._settings.normalize_returns:
             returns_so_far.add(returns_mean, returns_variance, steps)
         standardized = (returns - returns_so_far.mean) / returns_so_far.std
-        first, *others = (
-            own * one.weight for own, one in zip(by_signal, self._signals.values(), strict=True)
+        # Until a signal has paid, its advantages are the noise of a critic that has no unit yet.
+        weights = (
+            0.0 if holds_policy or not scale.size else signal.weight
+            for signal, scale in zip(self._signals.values(), self._scales.values(), strict=True)
         )
+        first, *others = (own * weight for own, weight in zip(by_signal, weights, strict=True))
         advantage = sum(others, first)
         mean, variance = masked_moments(advantage, valid)
         lag_log_ratio = (log_prob - data["log_prob"]).clamp(max=_MAX_LOG_RATIO).to(values.dtype)
         lag_ratio = lag_log_ratio.exp()
         # The surrogate is linear in a positive factor of the advantage, so the weight can be folded in.
-        weighted = lag_ratio.clamp(max=MAX_LAG_WEIGHT) * (advantage - mean) / (variance.sqrt() + 1e-8)
+        weighted = (
+            lag_ratio.clamp(max=MAX_LAG_WEIGHT) * (advantage - mean) / (variance + VARIANCE_FLOOR).sqrt()
+        )
         old_outputs = outputs[: self._rows].unbind(1)  # the value clip's centre
         for row, target in zip(
             self._targets, (log_prob, weighted, valid, *standardized, *old_outputs), strict=True
         ):
             row.copy_(target)
-        explained = (1 - masked_moments(by_signal, valid)[1] / (returns_variance + 1e-12))[:, 0]
+        least_variance = 1e-12 * returns_so_far.std.square()
+        explained = (1 - masked_moments(errors, valid)[1] / (returns_variance + least_variance))[:, 0]
         heads = dict(zip(self._signals, explained, strict=True)) if len(explained) > 1 else {}
         return {
             "behavior_kl": (kl_estimate(lag_ratio, lag_log_ratio) * valid).sum() / steps,

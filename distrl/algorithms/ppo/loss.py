@@ -23,14 +23,6 @@ def squared_error(value: Tensor, target: Tensor, old_value: Tensor, clip_range: 
     return error
 
 
-def guess_error(legality: Tensor, mask: Tensor) -> Tensor:
-    """Squared hinge of scores [batch, choice] against the mask, as a mean over the choices.
-
-    Cross-entropy wants large scores, and saturates the layers below to get them, which slows the policy.
-    """
-    return torch.relu(0.5 - torch.where(mask, legality, -legality)).square().mean(1)
-
-
 def kl_estimate(ratio: Tensor, log_ratio: Tensor) -> Tensor:
     """r - 1 - log r with r = new / old: over samples of old, its mean is KL(old || new). Never negative."""
     return ratio - 1 - log_ratio

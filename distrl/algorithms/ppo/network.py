@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distrl.algorithms.ppo.acting import policy_outputs, remembering_towers
+from distrl.algorithms.ppo.acting import remembering_towers
 from distrl.core.interfaces import Task
 from distrl.core.specs import MASK, Arrays
 from distrl.networks.distributions import ActionDistribution
@@ -21,7 +21,6 @@ class Outputs(NamedTuple):
     entropy: Tensor  # [row], or [] if it is the same for all
     values: Tensor  # [row, signal]
     features: Tensor  # [row, feature], from the policy's encoder
-    legality: Tensor | None  # [row, choice], if the policy learns to guess the mask
 
 
 class ActorCritic(nn.Module):
@@ -31,14 +30,13 @@ class ActorCritic(nn.Module):
         super().__init__()
         settings, heads = task.network, len(task.signals)
         # A small last layer makes the first policy the same everywhere, whatever the observation's scale.
-        self.policy = Tower(task.inputs, policy_outputs(task), settings, 0.01, dtype)
+        self.policy = Tower(task.inputs, task.actions.size, settings, 0.01, dtype)
         self.distribution = ActionDistribution(task.actions, initial_std)
         self.critic = (
             MLP((self.policy.hidden_size, heads), settings, 1.0)
             if settings.shared
             else Tower(task.inputs, heads, settings, 1.0, dtype)
         )
-        self._guesses_mask, self._action_outputs = task.guesses_mask, task.actions.size
         self._memories = remembering_towers(settings)
         self.acting_parts = ("policy.", "distribution.", *(["critic."] if self._memories == 2 else []))
 
@@ -49,11 +47,8 @@ class ActorCritic(nn.Module):
         else:
             hidden = self.policy.hidden(recalled)
             output, values = self.policy.output(hidden), self.critic(hidden)
-        legality = None
-        if self._guesses_mask:
-            output, legality = output[:, : self._action_outputs], output[:, self._action_outputs :]
         log_prob, entropy = self.distribution(output, action, inputs.get(MASK))
-        return Outputs(log_prob, entropy, values, features, legality)
+        return Outputs(log_prob, entropy, values, features)
 
     def values(self, inputs: Tensors) -> Tensor:
         """[row, signal], for rows that each stand alone."""
@@ -80,16 +75,15 @@ class ExportedPolicy(nn.Module):
 
     def __init__(self, task: Task, weights: Arrays) -> None:
         super().__init__()
-        self.policy = loaded_policy(weights, task.inputs, policy_outputs(task), task.network)
+        self.policy = loaded_policy(weights, task.inputs, task.actions.size, task.network)
         self.distribution = ActionDistribution(task.actions, 1.0).requires_grad_(False)
         if task.actions.continuous:
             self.distribution.log_std.copy_(torch.tensor(weights["distribution.log_std"]))
-        self._action_outputs, self._state_size = task.actions.size, 2 * task.network.memory
+        self._state_size = 2 * task.network.memory
 
     def forward(self, inputs: Tensors) -> Tensors:
         memory, mask = inputs.get(MEMORY), inputs.get(MASK)
         output, state = self.policy.step(inputs, None if memory is None else memory[:, : self._state_size])
-        output = output[:, : self._action_outputs]
         action = self.distribution.most_likely(output, mask)
         chosen = {"action": action, "log_prob": self.distribution(output, action, mask)[0]}
         if memory is not None and state is not None:

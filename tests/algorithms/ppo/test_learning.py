@@ -86,6 +86,7 @@ def assert_updates_as_plain_ppo(env, mode, is_native, device="cpu"):
     )
     batch = model_and_collector(*keys)[1].collect()
     batch["log_prob"][:] += np.random.default_rng(0).normal(0, 1, (16, 4))  # as if it lagged
+    batch["reward"][:] = np.random.default_rng(1).normal(0, 1, (16, 4)).clip(-1, 1)  # so their unit is 1
     learning = learning_for(*keys, mode=mode, device=device)
     expected = plain_ppo(weights_of(learning), batch, device)
     figures = learning.update(batch, 0.0)
@@ -127,6 +128,7 @@ def test_lagged_data_moves_the_policy_along_the_true_gradient():
             "truncated": np.zeros((1, 200), bool),
             "valid": np.ones((1, 200), bool),
             "final_obs": np.zeros((200, 6), np.float32),
+            "episode_length": np.ones(200, np.int64),
         },
     )
     learning = learning_for("env=Acrobot-v1", "envs_per_actor=200", "ppo.rollout_length=1", "ppo.epochs=1")

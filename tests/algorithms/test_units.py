@@ -1,0 +1,104 @@
+"""Learning does not depend on units, on one wild value, or on noise when rewards are all equal."""
+
+import numpy as np
+import pytest
+from builders import model_and_collector, random_fragment
+
+from distrl.algorithms.ppo.equal_rewards import EqualRewards
+from distrl.evaluation.episodes import evaluate
+
+PPO = ("ppo={rollout_length: 32, batch_size: 512, epochs: 5, learning_rate: {start: 4e-3, end: 1e-4}}",)
+REPLAY = ("network.hidden=[16]", "ddpg={batch_size: 32, warmup_steps: 600, updates_per_step: 0.1}")
+HUGE, TINY = 2.0**30, 2.0**-30  # about 1e9 and 1e-9, and exact in floating point
+
+
+def trained(steps, *keys):
+    model, rollout = model_and_collector("env=docking:Docking", "env_workers=0", f"steps={steps}", *keys)
+    while model.progress.env_steps < steps:
+        figures = model.update(rollout.collect())
+        rollout.load(model.parameters)
+    return model, figures
+
+
+def score(model):
+    return evaluate(model.policy_snapshot(), 20, 0, False, None).mean_return
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps", "figure"),
+    [
+        (("algorithm=td3", *REPLAY, "ddpg.prioritized=true"), 1000, "mean_q"),
+        (("algorithm=sac", *REPLAY, "views.reward=-1"), 1000, "temperature"),
+    ],
+)
+def test_rewards_and_observations_in_other_units_give_the_same_policy(keys, steps, figure):
+    plain, figures = trained(steps, *keys)
+    for rewards, observations in ((TINY, HUGE), (HUGE, TINY)):
+        other, others = trained(
+            steps, *keys, f"env_args={{rewards: {rewards}, observations: {observations}}}"
+        )
+        for name, value in plain.parameters.weights.named().items():
+            np.testing.assert_allclose(other.parameters.weights.named()[name], value, atol=1e-4, err_msg=name)
+        assert others[figure] / rewards == pytest.approx(figures[figure], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "rewards: 1e-9, observations: 1e9",
+        "rewards: 1e9, observations: 1e-9",
+        "wild: observation, wild_at: 100",
+        "wild: reward, wild_at: 100",
+    ],
+)
+def test_ppo_learns_in_any_units_and_despite_one_wild_value(arguments):
+    model, _ = trained(20_000, *PPO, "views.reward=-1", f"env_args={{{arguments}}}")
+    unit = model.policy_snapshot().config.env_args.get("rewards", 1)
+    assert score(model) / unit > -4.5
+    assert model.snapshot().learning["returns/variance"] < (300 * unit) ** 2
+
+
+def test_a_replay_limits_one_wild_reward():
+    model, figures = trained(1500, "algorithm=ddpg", *REPLAY, "env_args={wild: reward, wild_at: 50}")
+    sampler = model._learning._sampler
+    rewards = sampler.transitions(sampler.draw(range(100), 256).flatten()).reward
+    assert 0 < rewards.max() <= 3 * 3 * 2
+    assert figures["critic_loss"] < 100
+
+
+@pytest.mark.parametrize("options", ["ddpg.critics=2", "ddpg.critic_weight_norm=true"])
+def test_critics_keep_their_values_when_far_larger_rewards_appear(options):
+    keys = ("algorithm=sac", *REPLAY, options, "ddpg.learning_rate=0", "normalize_observations=false")
+    model, rollout = model_and_collector("env=docking:Docking", "env_args.flat=1", "envs_per_actor=32", *keys)
+    batch, figures = rollout.collect(), []
+    for factor in (1, 1, 1, 1000, 1000, 1000):
+        figures.append(model.update(batch.with_rewards({"reward": batch["reward"] * factor})))
+    assert model._learning._sampler.scales["reward"].unit == pytest.approx(1000 / 3)
+    assert figures[-1]["temperature"] == pytest.approx(figures[2]["temperature"], rel=1e-4)
+    assert figures[-1]["mean_q"] == pytest.approx(figures[2]["mean_q"], rel=0.2)
+
+
+@pytest.mark.parametrize("keys", [("env_args.flat=1",), ("env_args.flat=0", "network.shared=true")])
+def test_ppo_holds_its_policy_when_all_rewards_are_equal(keys):
+    before, _ = trained(512, *PPO, "ppo.entropy_weight=0.01", *keys, "ppo.learning_rate=0")
+    after, _ = trained(3000, *PPO, "ppo.entropy_weight=0.01", *keys)
+    np.testing.assert_allclose(after.parameters.weights.flat, before.parameters.weights.flat, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("reward", "ends", "held"),
+    [
+        (1, "none", [0, 0, 0, 1]),
+        (1, "some", [0, 0, 0, 0]),
+        (0, "some", [0, 0, 0, 1]),
+        (1, "all", [0, 1, 1, 1]),
+    ],
+)
+def test_equal_rewards_still_teach_when_episodes_differ_in_length(reward, ends, held):
+    varied, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
+    batch["reward"][:] = reward
+    if ends != "some":
+        batch["terminated"][:] = ends == "all"
+        batch.arrays["episode_length"] = np.ones(np.count_nonzero(batch.done), int)
+    equal = EqualRewards(["reward"])
+    assert [equal.add(one) for one in (varied, batch, batch, batch)] == held

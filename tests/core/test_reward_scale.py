@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from distrl.core.reward_scale import RewardScale
+
+
+def after(rewards, batch):
+    scale = RewardScale()
+    for start in range(0, len(rewards), batch):
+        scale.add(rewards[start : start + batch])
+        stored, scale = scale.state(), RewardScale()
+        scale.load(stored)
+    return scale
+
+
+@pytest.mark.parametrize("batch", [32, 2048])
+@pytest.mark.parametrize("factor", [1e-9, 1e9])
+def test_scaled_rewards_do_not_depend_on_their_unit(batch, factor):
+    rewards = np.random.default_rng(0).normal(size=10_000).astype(np.float32)
+    plain, other = after(rewards, batch), after(rewards * factor, batch)
+    np.testing.assert_allclose(other.scaled(rewards * factor), plain.scaled(rewards), rtol=1e-5)
+
+
+@pytest.mark.parametrize("batch", [32, 2048])
+@pytest.mark.parametrize("step", [0, 5000])
+@pytest.mark.parametrize("paid_share", [1, 0.001])
+def test_one_wild_reward_is_limited_and_does_not_set_the_unit(batch, step, paid_share):
+    rewards = np.float32(np.random.default_rng(0).random(20_000) < paid_share)
+    rewards[step] = 9999
+    scale = after(rewards, batch)
+    assert (scale.unit, scale.limit) == (1, 3)
+
+
+@pytest.mark.parametrize("batch", [32, 2048])
+def test_a_rare_prize_counts_in_full_once_it_has_come_again(batch):
+    rewards = np.full(20_000, -0.01, np.float32)
+    rewards[[3000, 15_000]] = 100
+    prize, cost = after(rewards, batch).scaled(np.float32([100, -0.01]))
+    assert prize / cost == pytest.approx(-10_000)
