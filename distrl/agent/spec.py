@@ -21,6 +21,7 @@ from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Arrays, Column, Columns, signal_column
 from distrl.core.views import View
 from distrl.envs.reader import Reader
+from distrl.envs.registration import SPEC
 from distrl.networks.shapes import require_fit
 
 _FLAG = Column((), "bool")
@@ -72,7 +73,7 @@ class AgentSpec:
             *(self.views.inputs, layout, config.network, self.signals, actor_slots),
             rescales_actions=config.rescale_actions,
             is_plain=is_plain,
-            env_args=config.env_args,
+            env_args={key: one for key, one in config.env_args.items() if key != SPEC},
             is_game=spaces.is_game,
             symmetries=spaces.symmetries if keeps_order else (),
             acting_device=acting_device or "cpu",

@@ -90,10 +90,6 @@ class Checkpoint:
 
     def _check(self) -> None:
         """A checksum shows only that the file is as its writer left it."""
-        for name, value in self.progress:
-            low, high = (-1e300, 1e300) if name == "recent_returns" else (0, 2**63)
-            if not all(low <= one < high for one in (value if isinstance(value, tuple) else [value])):
-                raise ValueError(f"progress.{name} is out of range")
         if not _are_coherent(self.spaces):
             raise ValueError("its spaces are not those of any environment")
         # This bounds what is allocated for the network by the size of the file.

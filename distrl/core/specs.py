@@ -13,7 +13,6 @@ Index = Array | slice  # picks rows
 
 ALL = slice(None)
 MASK = "action_mask"  # [env, action] bool: the legal choices of each discrete branch, side by side
-UNMASKED = "unmasked"  # [env] bool: after training, the rows for which the caller gave no mask
 
 
 class ArraySpec(NamedTuple):

@@ -1,6 +1,5 @@
 """What the learner learns: an algorithm's learning half, and the connector statistics that go with it."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -20,8 +19,6 @@ from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays, signal_column
 from distrl.learner.metrics import Metrics
-
-log = logging.getLogger(__name__)
 
 
 class Diverged(RunError):
@@ -77,13 +74,11 @@ class TrainState:
 
         From a device that works on after this returns, nothing is read. `PendingUpdates` checks it later.
         """
-        connectors, is_first = self.parts.connectors, self.progress.version == 0
-        lacks_statistics = is_first and not self._config.init_from
+        connectors = self.parts.connectors
+        lacks_statistics = self.progress.version == 0 and not self._config.init_from
         self.is_whole = False
         if lacks_statistics:
             self.parts.learn(batch)
-        if is_first:
-            self.warn_of_silent_signals(batch)
         batch = batch.with_rewards(connectors.rewards(batch))
         with np.errstate(all="ignore"):  # what matters of it is named below
             figures = dict(self._learning.update(batch, self.progress.schedule_progress))
@@ -137,16 +132,6 @@ class TrainState:
             for name in self.parts.signals
         }
 
-    def warn_of_silent_signals(self, batch: Fragment) -> None:
-        """A misspelt key cannot be told from a rare event."""
-        for column, key in self.parts.signal_keys.items():
-            if not batch[column].any():
-                log.warning(
-                    "info['%s'] was absent or zero in all of the first batch. If that is not expected, "
-                    "check the name in `rewards`.",
-                    key,
-                )
-
 
 def require_finite(before: Progress, metrics: Mapping[str, float], has_finite_weights: bool) -> None:
     broken = [name for name, value in metrics.items() if not math.isfinite(value)]
@@ -155,5 +140,5 @@ def require_finite(before: Progress, metrics: Mapping[str, float], has_finite_we
     if broken:
         raise Diverged(
             f"Update {before.updates + 1} gave NaN or infinity in {', '.join(broken)}. Nothing of it was "
-            "saved. Lower the learning rate, or check the scale of rewards and observations."
+            "saved. Lower the learning rate, or normalise the observations."
         )

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, field_validator
 
-from distrl.core.settings import Count, Integer, Settings
+from distrl.core.settings import Arguments, Count, Integer, Settings
 
 Activation = Literal["tanh", "relu", "swish", "elu"]
 Initializer = Literal["orthogonal", "variance_scaling"]
@@ -46,7 +46,7 @@ class NetworkSettings(Settings):
     """Planes, rows and columns of a board that the observation's vector starts with, for that encoder.
     Default: a game's own.
     """
-    encoder_args: dict[str, JsonValue] = Field(default_factory=dict)
+    encoder_args: Arguments = Field(default_factory=dict)
     """Keyword arguments for your own encoder."""
 
     @property

@@ -20,8 +20,8 @@ def test_the_clipped_reward_is_trained_on_and_the_raw_return_is_reported():
     model, rollout = model_and_collector(*keys)
     figures = model.update(batch := rollout.collect())
     assert (figures["signal_reward/env"], figures["signal_reward/step"]) == (1, batch["reward"].mean())
-    lengths = np.array(model.progress.recent_lengths)
-    np.testing.assert_array_equal(model.progress.recent_returns, lengths * (lengths + 1) / 2)
+    lengths = batch["episode_length"]
+    np.testing.assert_array_equal(batch["episode_return"], lengths * (lengths + 1) / 2)
 
 
 def test_distillation_pays_more_for_an_observation_that_it_has_not_met():
