@@ -86,8 +86,8 @@ class Request:
             inherited = {name: getattr(stored.algorithm_settings, name) for name in names}
         if stored.env.startswith(MAIN) and not self._asked.env.startswith(MAIN):  # it has moved to a module
             stored = stored.model_copy(update={"env": self._asked.env})
-        if stored.version == 1 and stored.env_args == _as_in_version_1(self._asked.env_args):
-            stored = stored.model_copy(update={"env_args": self._asked.env_args})
+        if stored.version == 1:
+            stored = _with_exact_arguments(stored, self._asked)
         kept = kept_keys(stored) if stored.init_from and stored.algorithm == self._asked.algorithm else {}
         config = self._resolve(inherited, stored if stored.env == self._asked.env else None, kept)
         before, now = (experiment_keys(flattened(one.plain())) for one in (stored, config))
@@ -163,9 +163,16 @@ def _with_search(given: UserConfig) -> UserConfig:
     return replace(given, keys={**given.keys, "algorithm": _SEARCH})
 
 
-def _as_in_version_1(env_args: Tree) -> Tree:
-    """It stored tuples and arrays as lists, every key as text, and no registration."""
-    return {key: loosened(value) for key, value in env_args.items() if key != SPEC}
+def _with_exact_arguments(stored: Config, asked: Config) -> Config:
+    """Version 1 stored tuples and arrays as lists, every key as text, and no registration."""
+
+    def exact(old: Tree, new: Tree) -> Tree:
+        is_alike = loosened(old) == {key: loosened(one) for key, one in new.items() if key != SPEC}
+        return new if is_alike else old
+
+    encoder_args = exact(stored.network.encoder_args, asked.network.encoder_args)
+    network = stored.network.model_copy(update={"encoder_args": encoder_args})
+    return stored.model_copy(update={"env_args": exact(stored.env_args, asked.env_args), "network": network})
 
 
 def _require_no_other_algorithm(given: UserConfig, asked: Config) -> None:

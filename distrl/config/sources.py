@@ -17,7 +17,7 @@ from distrl.core.errors import InputError, suggest
 _PRESETS = Path(__file__).with_name("presets")
 _TEXT_KEYS = ("env", "run_dir", "init_from", "metrics_host")  # run_dir=007 names a directory, not a number
 
-_ARGUMENTS = (("env_args",),)  # the sections whose values reach the user's code as they are
+_ARGUMENTS = (("env_args",), ("network", "encoder_args"))  # these reach the user's code as they are
 
 Tree = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | None

@@ -66,6 +66,11 @@ def test_a_file_and_the_command_line_read_a_value_as_python_does(text, value, tm
         assert repr(validate(plan(arguments)).env_args) == repr({"x": value})
 
 
+def test_an_encoders_arguments_are_as_exact():
+    config = validate(gather(None, {"env": "A-v1", "network": {"encoder": "a:B", "encoder_args": VALUES}}))
+    assert repr(validate(UserConfig(config.plain())).network.encoder_args) == repr(VALUES)
+
+
 def test_a_colour_on_the_command_line_is_no_comment():
     assert validate(plan(["env=A-v1", "env_args.x=#ff0000"])).env_args == {"x": "#ff0000"}
 
