@@ -69,10 +69,12 @@ def test_search_weighs_rewards_by_the_discount_and_the_time_limit(search, kind, 
     assert policy.search(env, simulations=300) == (6 if walks else 5)
 
 
-def test_search_sees_the_callers_environment_and_not_the_runs():
-    policy, env = untrained("env=searched_envs:SavedCorridor"), searched_envs.SavedCorridor(scale=-1.0)
+@pytest.mark.parametrize("kind", ["SavedCorridor", "LockedCorridor"])
+def test_search_sees_the_callers_environment_and_not_the_runs(kind):
+    policy, env = untrained(f"env=searched_envs:{kind}"), getattr(searched_envs, kind)(scale=-1.0)
     env.reset()
     assert policy.search(env, simulations=300) == 5
+    assert env.place == 0
 
 
 @pytest.mark.parametrize(("limit", "action"), [(1, 5), (2, 6)])
@@ -119,6 +121,7 @@ def test_search_takes_the_extra_turn_that_wins_a_game():
         ("Rebuilt", "by a deep copy: a copy .* had another observation"),
         ("Outside", "by a deep copy: a copy made after 0 steps had another observation"),
         ("Closed", "a copy shares its random generator"),
+        ("Unseeded", "copies that search needs cannot be checked .* self.np_random"),
         ("Ageing", "by get_state and set_state"),
         ("Forgetful", "by get_state and set_state: a copy .* had another observation"),
     ],

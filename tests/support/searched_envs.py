@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import os
 import random
 import threading
 from typing import ClassVar
@@ -180,3 +181,86 @@ class Closed(Coins):
         generator = random.Random(seed)
         self.draw = lambda: generator.random()
         return super().reset(seed)
+
+
+class LockedCorridor(SavedCorridor):
+    def __init__(self, scale=1.0):
+        self.scale, self.lock = scale, threading.Lock()
+
+
+class Unseeded(Coins):
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation + os.urandom(1)[0] / 256, *rest
+
+
+class Secret(gym.Env):
+    """Pays for naming a coin that `source` tosses. `shows` is what the observation has beside the time."""
+
+    action_space, observation_space = gym.spaces.Discrete(2), gym.spaces.Box(-np.inf, np.inf, (3,))
+
+    def __init__(self, source="np_random", shows="nothing", tossed=0, length=1):
+        self.source, self.shows, self.tossed, self.length = source, shows, tossed, length
+        self.coin, self.episodes = (random.random() > 0.5 if source == "constructor" else 0), 0
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.episodes = 0, self.episodes + 1
+        if self.source == "own":
+            self.own = np.random.default_rng(seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        is_over = self.time == self.length
+        reward = float(is_over and action == self.coin)
+        return self.observe(), reward, is_over, False, {}
+
+    def draw(self):
+        if self.source == "torch":
+            import torch
+
+            return float(torch.rand(()))
+        return {"python": random, "numpy": np.random, "own": getattr(self, "own", None)}.get(
+            self.source, self.np_random
+        ).random()
+
+    def observe(self):
+        first = self.draw() if self.shows == "noise" else 0
+        if self.time == self.tossed and self.source != "constructor":
+            self.coin = self.episodes % 2 if self.source == "count" else int(self.draw() > 0.5)
+        second = 0
+        if self.shows in ("noise", "coin"):
+            first, second = first + self.coin * (self.shows == "coin"), self.draw()
+        elif self.shows in ("hint", "clear hint"):
+            first = self.coin + self.np_random.normal(0, 1 if self.shows == "hint" else 0.01)
+        elif self.shows == "sign" and not self.time:
+            first = self.np_random.normal()
+            self.coin = int(first > 0)
+        return np.float32([self.time, first, second])
+
+
+class Door(gym.Env):
+    """A secret coin counts only after 24 steps of the action 1 in a row, which chance does not take."""
+
+    action_space, observation_space = gym.spaces.Discrete(2), gym.spaces.Box(0, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.coin = 0, self.np_random.integers(2)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.place += 1
+        at_door = self.place > 24
+        reward = float(action == self.coin) if at_door else 0.01 * action
+        return np.float32([self.place / 25]), reward, at_door or action == 0, False, {}
+
+
+class Sampled(Coins):
+    """Fully observed. It draws from a space of its class, which nothing seeds."""
+
+    observation_space = gym.spaces.Box(0, 100, (2,))
+
+    def step(self, action):
+        return self.observation_space.sample(), super().step(action)[1], self.time == 5, False, {}

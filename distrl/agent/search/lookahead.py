@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from distrl.agent.search.env_trial import try_environment
 from distrl.agent.spec import AgentSpec
 from distrl.core.errors import InputError
+from distrl.core.interfaces import Acting
 from distrl.core.search import Reached
 from distrl.core.specs import Array, Arrays
 from distrl.envs.games.game import Game, GameSimulator
@@ -19,7 +21,7 @@ class Lookahead:
     """A `Simulator` for environments like `env`. A game makes no use of `snapshots`."""
 
     def __init__(self, parts: AgentSpec, snapshots: Snapshots, env: Any, rng: np.random.Generator) -> None:
-        self._parts = parts
+        self._parts, self._make, self._rng = parts, snapshots.make, rng
         self._raw: GameSimulator | RestoringSimulator
         if isinstance(env.unwrapped, Game):
             self._raw = require_bare_game(env).simulator()
@@ -49,6 +51,12 @@ class Lookahead:
         if isinstance(self._raw, RestoringSimulator):
             return self._raw.observation(env)
         return env.unwrapped.observe()
+
+    def require_fair(self, env: Any, acting: Acting) -> None:
+        """Repeats the trial of a run's start where the network now leads. A game shows all by its rules."""
+        if isinstance(self._raw, RestoringSimulator):
+            name = env.unwrapped.spec.id if env.unwrapped.spec else type(env.unwrapped).__name__
+            try_environment(name, self._parts, self._make, env, acting, int(self._rng.integers(2**31)))
 
     def close(self) -> None:
         if isinstance(self._raw, RestoringSimulator):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import gymnasium as gym
 import numpy as np
@@ -54,6 +55,7 @@ class SearchPolicy:
         self._config, self._spaces, self._may_differ = checkpoint.config, checkpoint.spaces, may_differ
         self._parts, self._acting, self._rng = parts, acting, rng
         self._env: Any = None
+        self._tried: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._lookahead: Lookahead | None = None
         self._planner: tuple[int | None, Planner] | None = None  # with its simulations
         self.reset()
@@ -86,6 +88,9 @@ class SearchPolicy:
             if observation is None:
                 raise InputError("With no simulations the network acts alone. Give it the observation.")
             return (self._acting.explore if explores else self._acting.exploit)(inputs)["action"]
+        if self._tried.get(id(env)) is not env:
+            lookahead.require_fair(env, self._acting)
+            self._tried[id(env)] = env
         if self._planner is None or self._planner[0] != simulations:
             self._planner = simulations, self._acting.planner(lookahead, 1, simulations)
         plan = self._planner[1].plan([env], inputs, self._so_far(env, reward), explores)
@@ -106,8 +111,8 @@ class SearchPolicy:
                     f"The policy was trained on {self._spaces}, but this environment has {found}."
                 )
             self.close()
-            env_id, env_args = self._config.env, self._config.env_args
-            snapshots = Snapshots(lambda: EnvSource(env_id, env_args).single(), self._may_differ)
+            config = self._config
+            snapshots = Snapshots(None if self._may_differ else EnvSource(config.env, config.env_args).single)
             self._lookahead = Lookahead(self._parts, snapshots, env, self._rng)
             self._env = env
         return self._lookahead

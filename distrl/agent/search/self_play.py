@@ -10,13 +10,21 @@ from distrl.core.interfaces import Searching
 from distrl.core.specs import Arrays
 from distrl.envs.batch import Step
 
+_SECOND_TRIAL = 256  # steps; each further one comes after twice as many
+
 
 class SelfPlay:
     def __init__(self, acting: Searching, lookahead: Lookahead, envs: Sequence[Any]) -> None:
         self._planner, self._envs, self.close = acting.planner(lookahead, len(envs)), envs, lookahead.close
         self._so_far = np.zeros((len(envs), 2))
+        self._acting, self._lookahead = acting, lookahead
+        self._steps = self._next_trial = 0
 
     def explore(self, inputs: Arrays) -> Arrays:
+        if self._steps == self._next_trial:
+            self._lookahead.require_fair(self._envs[0], self._acting)
+            self._next_trial = max(2 * self._steps, _SECOND_TRIAL)
+        self._steps += 1
         return self._planner.plan(self._envs, inputs, self._so_far, explores=True).columns
 
     def note(self, step: Step) -> None:

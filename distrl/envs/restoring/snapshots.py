@@ -4,15 +4,13 @@ import contextlib
 import copy
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+from distrl.core.errors import InputError
 from distrl.envs.restoring.generators import ATOMS, generators_in
-
-log = logging.getLogger(__name__)
 
 # These only check, draw or record, which a simulated step should not.
 ONLOOKERS = (
@@ -62,12 +60,12 @@ def time_limits(env: Any) -> list[Any]:
 class Snapshots:
     """A state is set on a twin, which is a second instance, and never on the real environment.
 
-    The wrappers outside the layer that has `get_state` are copied. `make` builds the twin, unless the real
-    environment `may_differ` from what that gives, and can be copied once.
+    The wrappers outside the layer that has `get_state` are copied. `make` builds the twin. Without it,
+    the twin is a copy of the real environment, whose arguments nobody else knows.
     """
 
-    def __init__(self, make: Callable[[], Any], may_differ: bool = False) -> None:
-        self._make, self._may_differ = make, may_differ
+    def __init__(self, make: Callable[[], Any] | None) -> None:
+        self.make = make
         self._twin_env: Any = None
         self.twin: Any = None
 
@@ -118,7 +116,7 @@ class Snapshots:
     @contextlib.contextmanager
     def guarding(self, env: Any) -> Iterator[None]:
         """A copied twin may share a simulator's handle with `env`, so it ends in that one's state."""
-        owner = restoring_layer(env) if self._may_differ else None
+        owner = restoring_layer(env) if self.make is None else None
         state = None if owner is None else _get_state(owner)
         try:
             yield
@@ -131,10 +129,10 @@ class Snapshots:
             self._twin_env.close()
 
     def _twin_of(self, owner: Any) -> Any:
-        if self.twin is None and self._may_differ:
+        if self.twin is None and self.make is None:
             self.twin = _copied_twin(owner)
-        if self.twin is None:
-            self._twin_env = self._make()
+        elif self.twin is None and self.make:
+            self._twin_env = self.make()
             self._twin_env.reset(seed=0)
             self.twin = restoring_layer(self._twin_env)
         if type(self.twin) is not type(owner):
@@ -157,15 +155,21 @@ def _set_state(owner: Any, state: Any) -> Any:
 
 
 def _copied_twin(owner: Any) -> Any:
-    try:
-        twin = copy.deepcopy(owner, constants_of(layers(owner)))
-    except Exception as error:
-        log.warning(
-            "The environment cannot be copied (%s), so search sets its state on one made from the run's "
-            "env and env_args. Whatever else differs between the two is not seen.",
-            error,
-        )
-        return None
+    """It shares the attributes that cannot be copied, such as a lock or a simulator's handle."""
+    memo, inner = constants_of(layers(owner)), {id(layer): layer for layer in layers(owner)}
+    for layer in inner.values():
+        for name, value in vars(layer).items() if _copies_plainly(type(layer)) else ():  # type: ignore[arg-type]
+            try:
+                _copy(value, memo | inner)
+            except Exception as error:
+                if any(hasattr(one, "__del__") for one in inner.values()):
+                    raise InputError(
+                        f"Search needs a second instance of the environment, but its '{name}' cannot be "
+                        f"copied ({error}), and its __del__ could close one that is shared. Give it a "
+                        "__deepcopy__ method."
+                    ) from None
+                memo[id(value)] = value
+    twin = copy.deepcopy(owner, memo)
     if isinstance(twin.unwrapped, gym.utils.EzPickle):  # its copy is newly made
         twin.reset(seed=0)
     return twin
