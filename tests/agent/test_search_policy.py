@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import searched_envs
 from builders import model_and_collector, resolve
+from untidy_envs import Three
 
 from distrl import InputError
 from distrl.agent.policy import Policy
@@ -82,6 +83,11 @@ def test_a_time_limit_within_the_saved_layer_is_restored_too(limit, action):
     env = searched_envs.Limited(limit)
     env.reset()
     assert untrained("env=searched_envs:Limited").search(env, simulations=300) == action
+
+
+def test_the_observation_of_a_termination_may_be_anything():
+    policy, env = untrained("env=untidy_envs:Three", "env_args.last=nan"), Three(last="nan")
+    assert len(episode(env, lambda *seen: policy.search(env, *seen))) == 3
 
 
 def test_search_combines_the_legal_choices_of_several_branches():

@@ -1,6 +1,5 @@
 """AlphaZero's learning half: each fragment goes into the replay, and pays for its updates."""
 
-import logging
 from typing import SupportsFloat
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from distrl.algorithms.alphazero.buffer import POLICY
 from distrl.algorithms.alphazero.layout import SO_FAR, SO_FAR_CLIP, is_bounded
+from distrl.algorithms.alphazero.limits import limited
 from distrl.algorithms.alphazero.loss import alphazero_losses
 from distrl.algorithms.alphazero.network import PolicyValue
 from distrl.algorithms.alphazero.ranking import Ranking
@@ -18,20 +18,21 @@ from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.flat import DownloadedWeights
 from distrl.compute.trainer import Trainer
 from distrl.compute.transfer import Uploader
+from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
 from distrl.core.inheritance import Misfit, with_networks_of
 from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
 from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
+from distrl.core.reward_scale import RewardScale, load_scales, scales_state
 from distrl.core.search import JointActions
 from distrl.core.specs import Array, Arrays
 from distrl.replay.rate_limiter import RateLimiter
 from distrl.replay.reading import Reader, delivered
 from distrl.replay.room import HOST
 
-log = logging.getLogger(__name__)
-
-_PATIENT_BATCHES = 500
+_LONGEST_FIRST_EPISODE = 4000  # steps, with ranked rewards
+_WILD = 10.0  # times the size that the rewards turn out to have
 _FIGURES = ("total_loss", "policy_loss", "value_loss", "entropy", "auxiliary_loss", "gradient_norm")
 
 
@@ -63,6 +64,7 @@ class AlphaZeroLearning:
         batch_bytes = settings.batch_size * self._replay.buffer.row_bytes
         self._rate_limiter = RateLimiter(settings.updates_per_step, settings.warmup_steps, batch_bytes)
         self._moments = Moments((3,))  # of value targets, and of the two columns of SO_FAR
+        self._scales = {} if task.is_game else {"reward": RewardScale()}
         self._batches, self._progress = 0, 0.0
 
     def prepare(self, batch: Fragment) -> Fragment:
@@ -73,14 +75,17 @@ class AlphaZeroLearning:
         self._batches, self._progress = self._batches + 1, progress
         # Seeded by where the run stands, so that a checkpoint needs no generator.
         rng = np.random.default_rng([self._seed, self._batches])
+        if self._scales:
+            batch = self._limited(batch)
         if self._ranking:
             ranks = np.zeros_like(batch["reward"])
             ranks[batch.done] = self._ranking.rank(batch["episode_return"], rng)
             batch = batch.with_rewards({"reward": ranks})
-            if self._batches == _PATIENT_BATCHES and not self._ranking.episodes:
-                log.warning(
-                    "No episode has ended yet, and ranked rewards are paid only at an end. Give the "
-                    "environment a time limit with env_args.max_episode_steps, or turn them off."
+            if not self._ranking.episodes and batch[SO_FAR][..., 0].max() >= _LONGEST_FIRST_EPISODE:
+                raise InputError(
+                    f"No episode has ended within {_LONGEST_FIRST_EPISODE:,} steps, and ranked rewards are "
+                    "paid only at an end. Give the environment a shorter time limit with "
+                    "env_args.max_episode_steps, or turn them off."
                 )
         if batch[POLICY].any():
             self._replay.add(batch)
@@ -117,6 +122,7 @@ class AlphaZeroLearning:
             **self._trainer.state(),
             **prefixed("moments", self._moments.state()),
             **prefixed("ranking", self._ranking.state() if self._ranking else {}),
+            **scales_state(self._scales),
             "counts": np.array([buffer.tail, buffer.head, buffer.steps, self._batches]),
             "shares": np.array([self._rate_limiter.owed, self._progress]),
         }
@@ -124,6 +130,7 @@ class AlphaZeroLearning:
     def load(self, state: Arrays) -> None:
         buffer = self._replay.buffer
         self._trainer.load(state)
+        load_scales(self._scales, state)
         self._moments.load(section("moments", state))
         if self._ranking:
             self._ranking.load(section("ranking", state))
@@ -141,6 +148,15 @@ class AlphaZeroLearning:
 
     def close(self) -> None:
         self._trainer.step.close()
+
+    def _limited(self, batch: Fragment) -> Fragment:
+        scale = self._scales["reward"]
+        before = scale.size
+        scale.add(batch["reward"][batch["valid"]])
+        if before > _WILD * scale.size:  # the very first reward was the wild one
+            self._replay.limit(scale.limit, values=not self._is_bounded)
+            self._moments = Moments((3,))
+        return limited(batch, scale, self._moments, self._is_bounded)
 
     def _scaling(self) -> tuple[Array, Array, Array]:
         """Means, standard deviations and their inverses. Where nothing has varied yet, the last two are 0."""

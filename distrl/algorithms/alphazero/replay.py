@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from distrl.algorithms.alphazero.buffer import POLICY, SearchBuffer
-from distrl.algorithms.alphazero.layout import search_columns
+from distrl.algorithms.alphazero.layout import SO_FAR, search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Sight
@@ -53,6 +53,14 @@ class Replay:
         self.archive.note(changed)
         kinds = self.buffer.kinds(changed)
         self._settle(changed[kinds != STEP], kinds[kinds != STEP] >= TRUNCATED)
+
+    def limit(self, most: float, values: bool) -> None:
+        """Clips the returns so far that it holds, and with `values` all else in the rewards' unit."""
+        columns = self.buffer.columns
+        names = ("reward", "target", "search_value") if values else ()
+        for column in (columns[SO_FAR][:, 1], *(columns[name] for name in names)):
+            column.clip(-most, most, out=column)
+        self.archive.note(np.arange(self.buffer.tail, self.buffer.head))
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
         """Evenly among the steps, of which there is at least one."""

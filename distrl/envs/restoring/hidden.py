@@ -153,7 +153,7 @@ class _Trial:
 
     def _by_noise(self, episode: _Episode, first: _Draws, places: list[Place], number: int) -> str | None:
         """Several draws add up in one number, so noise may cover a secret. Some starts are then close."""
-        starts, values = [], []
+        starts, values = list[_Draws](), []
         while len(starts) < _NOISY_STARTS and not self._is_spent():
             starts.append(_changed(first, places, {index: self._new_words() for index in first.words or ()}))
             values.append(float(self._start(starts[-1]).numbers[number]))

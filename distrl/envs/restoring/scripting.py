@@ -52,7 +52,7 @@ def _set_words(one: Any, words: Array) -> None:
     if isinstance(one, np.random.Generator):
         one.bit_generator.state = {"bit_generator": "MT19937", "state": {"key": words.tolist(), "pos": 0}}
     elif isinstance(one, np.random.RandomState) or one is np.random:
-        one.set_state(("MT19937", words.tolist(), 0))
+        one.set_state(("MT19937", words.tolist(), 0, 0, 0.0))
     elif hasattr(one, "setstate"):
         one.setstate((random.Random.VERSION, (*words.tolist(), 0), None))
     else:

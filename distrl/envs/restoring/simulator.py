@@ -84,7 +84,8 @@ class RestoringSimulator:
         observations, reward, terminated, truncated, _ = transposed_steps(results)
         if not np.isfinite(reward).all():
             raise StepError("a reward is NaN or infinite")
-        obs, goes_on, mask = self._reader.observations.listed(observations), ~(terminated | truncated), None
+        obs = self._reader.observations.after_step(observations, terminated)
+        goes_on, mask = ~(terminated | truncated), None
         if reader := self._reader.masks:
             mask = np.ones((len(moves), reader.size), bool)
             mask[goes_on] = reader.listed(list(itertools.compress(masks, goes_on)))

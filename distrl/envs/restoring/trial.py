@@ -132,7 +132,7 @@ class _Trial:
         pulse.beat()
         self._steered.seed(self._seed * _MOST_STEPS + at, env)
         observations, reward, terminated, truncated, infos = transposed_steps([env.step(action)])
-        checksum = int(fingerprints(self._reader.observations.listed(observations), None)[0])
+        checksum = int(fingerprints(self._reader.observations.after_step(observations, terminated), None)[0])
         outcome = checksum, float(np.nan_to_num(reward[0])), bool(terminated[0] or truncated[0])
         return _Step(action, outcome), (observations[0], infos[0])
 

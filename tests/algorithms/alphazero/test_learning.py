@@ -69,7 +69,7 @@ def test_a_drawn_position_and_its_policy_go_through_the_same_symmetry():
     assert len(board.unique(dim=0)) > 2 * 64  # more than the window holds
 
 
-@pytest.mark.parametrize("scale", [1e-8, 1e8])
+@pytest.mark.parametrize("scale", [1e-9, 1e9])
 def test_values_of_any_scale_are_learned(scale):
     keys = (
         "env=searched_envs:Corridor",
@@ -86,6 +86,32 @@ def test_values_of_any_scale_are_learned(scale):
     assert float(figures["total_loss"]) == pytest.approx(
         float(figures["policy_loss"] + figures["value_loss"]), rel=1e-4
     )
+
+
+@pytest.mark.parametrize(("column", "at"), [("reward", 0), ("reward", 10), ("search_value", 10)])
+def test_one_wild_reward_does_no_lasting_harm(column, at):
+    """One in a simulated step reaches the learner as the search's value. The first may be the wild one."""
+    keys = "gamma=0.9", "alphazero.learning_rate=0.01", "alphazero.simulations=16"
+    model, rollout = model_and_collector(*SMALL, "env=searched_envs:Corridor", *keys)
+    for number in range(24):
+        rollout.load(model.parameters)
+        fragment = rollout.collect()
+        if number == at:
+            fragment["reward"][:] *= bool(at)
+            fragment[column][-1, fragment["terminated"][-1].argmin()] = -1e9
+        model.update(fragment)
+    starts = fragment["search_value"][fragment["so_far"][..., 0] == 0]
+    assert np.median(starts) == pytest.approx(3 * 0.9, rel=0.15)
+    assert model.parameters.weights.named()["value_moments"][1] < 3
+
+
+def test_rewards_of_another_scale_give_the_same_run():
+    def run(scale):
+        keys = "env=searched_envs:Corridor", f"env_args.scale={scale}"
+        *_, (last, figures) = trained(*keys, fragments=4, mode="eager")[2]
+        return [*last["policy"].ravel(), *last["search_value"].ravel() / scale, float(figures["value_loss"])]
+
+    np.testing.assert_allclose(run(2.0**-30), run(2.0**30), rtol=1e-5)
 
 
 def test_random_play_primes_the_ranks_and_the_threshold_reaches_actors_and_checkpoints():
@@ -105,10 +131,12 @@ def test_random_play_primes_the_ranks_and_the_threshold_reaches_actors_and_check
     np.testing.assert_array_equal(resumed.snapshot().learning["ranking/returns"], returns[-40:])
 
 
-def test_ranked_rewards_warn_when_no_episode_ends(caplog):
-    keys = "env=searched_envs:Coins", "alphazero.ranked_rewards.priming_episodes=1", "envs_per_actor=1"
-    trained(*keys, fragments=500, mode="eager")
-    assert caplog.text.count("No episode has ended") == 1
+def test_ranked_rewards_stop_a_run_in_which_no_episode_ends():
+    keys = "env=CartPole-v1", "alphazero.ranked_rewards=true", "alphazero.rollout_length=2"
+    model, rollout, _ = trained(*keys, fragments=1, mode="eager")
+    (fragment := rollout.collect())["so_far"][..., 0] += 4000
+    with pytest.raises(InputError, match="No episode has ended within 4,000 steps"):
+        model.update(fragment)
 
 
 def test_in_training_a_subtree_is_kept_unless_the_environment_is_random():
