@@ -16,7 +16,7 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Acting
 from distrl.core.parameters import prefixed, section
 from distrl.core.spaces import Spaces
-from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
+from distrl.core.specs import MASK, Array, Arrays, ArraySpec, is_observation, take
 from distrl.offline.datasets.chunks import NO_SEED, ChunkSpec
 
 log = logging.getLogger(__name__)
@@ -139,9 +139,10 @@ class Recorder:
         ends = (np.flatnonzero(ended | (np.diff(slots, append=-1) != 0)) + 1).tolist()
         for start, end in itertools.pairwise([0, *ends]):
             slot, rows = slots[start], order[start:end]
-            self._lengths[slot] += end - start
+            # One step beyond the limit has the last observation of an episode that is cut there.
             if self._numbers[slot] % self._every == 0 and self._lengths[slot] <= self._most_steps:
                 self._open[slot].append({name: steps[name][rows] for name in self.spec.columns})
+            self._lengths[slot] += end - start
             if ended[end - 1]:
                 self._close(slot)
 
@@ -158,10 +159,14 @@ class Recorder:
         pieces, final, length = self._open[slot], self._finals[slot].popleft(), self._lengths[slot]
         self._open[slot], self._lengths[slot] = [], 0
         self._numbers[slot] += 1
-        if length > self._most_steps:
-            log.warning("An episode of %d steps is not recorded: the limit is %d.", length, self._most_steps)
-        elif pieces:
-            self._ended.append(_joined(pieces) | final | {"length": np.array([length])})
+        if not pieces:
+            return
+        steps, most = _joined(pieces), self._most_steps
+        if length > most:  # leaving it out would favour short episodes
+            log.warning("Only the first %d steps of an episode of %d are recorded.", most, length)
+            last = {f"final_{name}": one[most, None] for name, one in steps.items() if is_observation(name)}
+            steps, final = take(steps, slice(most)), last | {"terminated": np.array([False])}
+        self._ended.append(steps | final | {"length": np.array([len(steps["reward"])])})
 
 
 def flat_actions(actions: object) -> Array:

@@ -45,9 +45,8 @@ class RecordingPolicy(Policy):
         truncated = truncated | is_capped
         last = [observations[index] for index in np.flatnonzero(terminated | truncated).tolist()]
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
-        self._recorder.note_outcome(
-            outcome | reader.listed_signals(infos), reader.observations.listed(last) if last else None
-        )
+        finals = reader.observations.after_step(last, terminated[terminated | truncated]) if last else None
+        self._recorder.note_outcome(outcome | reader.listed_signals(infos), finals)
 
     def save(self, seed: int) -> None:
         """The same episode twice would narrow the intervals and add nothing."""

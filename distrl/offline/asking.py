@@ -82,9 +82,13 @@ def _answers(
 
 def _as_given(episodes: Episodes) -> Arrays:
     """A table's one column of whole numbers stands for a discrete observation."""
-    if episodes.spaces is None and (obs := episodes.obs["obs"]).shape[1] == 1 and not (obs % 1).any():
+    if episodes.spaces is None and (obs := episodes.obs["obs"]).shape[1] == 1 and _is_whole(obs):
         return episodes.obs if "obs" in episodes.keys else {"obs": obs[:, 0].astype(np.int64)}
     return episodes.obs
+
+
+def _is_whole(values: Array) -> bool:
+    return bool(not (values % 1).any() and np.abs(values).max() < 2.0**63)
 
 
 def _observation(episodes: Episodes, obs: Arrays, rows: Index | int) -> Any:

@@ -11,6 +11,7 @@ from distrl.core.spaces import ActionLayout, Actions, BoxActions, DiscreteAction
 from distrl.core.specs import Array, Arrays, Column
 from distrl.offline.asking import FORMS, answers_of
 from distrl.offline.conformity import require_actions
+from distrl.offline.datasets.precision import require_unrounded
 from distrl.offline.episodes import Episodes
 from distrl.offline.target import AIM, NO_DENSITY, Target, certain_log_prob, shares_of
 
@@ -27,6 +28,7 @@ def callable_target(
     advance: Callable[[float], None],
     actions: Actions | None = None,
 ) -> Target:
+    require_unrounded(episodes)
     found = answers_of(policy, episodes, greedy, batched, advance)
     actions = _actions(episodes, found, actions or (episodes.spaces.action if episodes.spaces else None))
     require_actions(episodes, actions)
@@ -92,4 +94,4 @@ def _odds(
         log_prob, obstacle = None, "the logs' probabilities are from before their action connectors"
     if layout.is_one_choice:
         return shares_of(draws, values), None, log_prob, obstacle
-    return None, values.clipped(draws).astype(np.float32), log_prob, obstacle
+    return None, values.clipped(draws), log_prob, obstacle

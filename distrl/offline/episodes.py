@@ -41,6 +41,7 @@ class Episodes:
     # Behind action connectors of the user's own, `log_prob` is that of the policy's `choice` [step, value].
     action_connectors: Sequence[Any] = ()
     choice: Array | None = None
+    is_rounded: bool = False  # `obs` holds the float32 that a trained policy saw
 
     @property
     def count(self) -> int:

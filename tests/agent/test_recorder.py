@@ -193,10 +193,11 @@ def test_an_episode_that_eval_caps_is_recorded_as_cut():
     assert (read("played").lengths.tolist(), read("played").is_cut.all()) == ([7, 7], True)
 
 
-def test_record_every_keeps_that_share_and_an_oversized_episode_is_reported(monkeypatch, caplog):
+def test_record_every_keeps_that_share_and_an_oversized_episode_is_cut(monkeypatch, caplog):
     keys = "env=Pendulum-v1", "env_args.max_episode_steps=8", "envs_per_actor=3", "ppo.rollout_length=64"
     assert recorded(model_and_collector(*keys, "record=true", "record_every=4")[1], 1).count == 3 * 8 / 4
     monkeypatch.setattr(recorder, "MAX_EPISODE_BYTES", 200)
     _, rollout = model_and_collector(*keys, "record=true")
-    rollout.collect()
-    assert not rollout.recorder.chunks() and "An episode of 8 steps is not recorded" in caplog.text
+    logs = recorded(rollout, 1, "cut")
+    assert (logs.lengths.tolist(), logs.is_cut.all()) == ([5] * 24, True)
+    assert "Only the first 5 steps of an episode of 8" in caplog.text

@@ -5,19 +5,28 @@ import csv
 import gymnasium as gym
 import numpy as np
 
+from distrl.offline.callables import callable_target
 from distrl.offline.episodes import Episodes
+from distrl.offline.judgement import Method, judge
 
 GAMMA, LIMIT = 0.99, 100
 
 
-def episodes_of(lengths, obs, action, reward, prob=None, is_cut=False):
+def episodes_of(lengths, obs, action, reward, prob=None, is_cut=False, obs_type=np.float32):
     lengths, steps = np.asarray(lengths), len(reward)
     return Episodes(
         *("logs", range(len(lengths)), lengths, np.broadcast_to(is_cut, len(lengths))),
-        {"obs": np.asarray(obs, np.float32).reshape(steps, -1)},
+        {"obs": np.asarray(obs, obs_type).reshape(steps, -1)},
         *(np.asarray(action, float).reshape(steps, -1), np.asarray(reward, float)),
         None if prob is None else np.log(prob),
     )
+
+
+def judged(logs, policy, estimators=("dm", "dr"), gamma=GAMMA, folds=5, model="fqe"):
+    """`policy` takes a batch, or is a table [state, action]."""
+    ask = policy if callable(policy) else policy.__getitem__
+    target = callable_target(ask, logs, False, True, lambda share: None)
+    return judge(target, Method(estimators, gamma, folds, model, 0), lambda share: None).summary
 
 
 def write_table(path, episodes):
@@ -77,3 +86,13 @@ class Lake:
         state, action, reward = (one[counts > 0] for one in (state, action, reward))
         is_cut = np.isin(np.arange(count), running)
         return episodes_of(counts.sum(1), state, action, reward, policy[state, action], is_cut)
+
+
+def cut_at_random(logs, chance, rng):
+    """After each step, the log of an episode stops with that chance."""
+    if not chance:
+        return logs
+    lengths = np.minimum(logs.lengths, rng.geometric(chance, logs.count))
+    kept = logs.time < lengths[logs.episode]
+    steps = (one[kept] for one in (logs.obs["obs"], logs.action, logs.reward, np.exp(logs.log_prob)))
+    return episodes_of(lengths, *steps, logs.is_cut | (lengths < logs.lengths))

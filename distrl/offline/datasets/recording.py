@@ -141,6 +141,7 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
         signals=section("reward", arrays),
         action_connectors=spec.action_connectors,
         choice=arrays.get("choice"),
+        is_rounded=True,
     )
 
 

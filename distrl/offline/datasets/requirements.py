@@ -30,7 +30,8 @@ def report_unfinished(source: str, unfinished: Sequence[Any], total: int, skip: 
         )
     if not skip:
         raise InputError(
-            f"{problem}. Add the missing steps, or leave out unfinished episodes with --skip-unfinished."
+            f"{problem}. Mark those steps as truncated. Or leave the episodes out with --skip-unfinished, "
+            "which favours short ones."
         )
     log.warning("%s. Left out: %s of %s episodes.", problem, f"{len(unfinished):,}", f"{total:,}")
 

@@ -62,6 +62,17 @@ def edit_metadata(**changes):
 
 
 @every_format
+@pytest.mark.parametrize("dtype", [np.int64, np.float64])
+def test_large_numbers_keep_their_last_digits(data_format, dtype):
+    spaces, counts = (
+        (gym.spaces.Box(0, 10**8, (1,), dtype), CHOICE),
+        40_000_000 + np.arange(5, dtype=dtype)[:, None],
+    )
+    save([episode(4, spaces=spaces, observations=counts)], data_format, spaces)
+    assert read().obs["obs"].tolist() == counts[:-1].tolist()
+
+
+@every_format
 def test_a_dataset_reads_as_minari_itself_loads_it(data_format):
     loaded = list(save([episode(4), episode(1, "truncations")], data_format))
     shares = []

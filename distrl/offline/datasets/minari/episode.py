@@ -36,7 +36,8 @@ class EpisodeReader:
         for field, key in (("terminated", "terminations"), ("truncated", "truncations")):
             arrays[field] = self._leaf(fetch, (key,), steps, ()).astype(bool)
         for name, (keys, column) in self._parts.items():
-            arrays[name] = self._leaf(fetch, keys, steps + 1, column.shape)[:-1].astype(column.dtype)
+            values = self._leaf(fetch, keys, steps + 1, column.shape)[:-1]
+            arrays[name] = values.astype(values.dtype if column.dtype == "float32" else column.dtype)
         leaves = [self._leaf(fetch, keys, steps, shape).reshape(steps, -1) for keys, shape in self._actions]
         arrays["action"] = np.concatenate(leaves, 1, dtype=np.float64)
         for field, keys in self._infos.items():

@@ -14,6 +14,7 @@ from distrl.offline.datasets.minari.episode import INFOS, EpisodeReader
 from distrl.offline.datasets.minari.location import data_directory, datasets_root
 from distrl.offline.datasets.minari.metadata import Metadata, read_metadata
 from distrl.offline.datasets.minari.storage import stored_episodes
+from distrl.offline.datasets.precision import narrowed
 from distrl.offline.datasets.requirements import report_unfinished, require_within_limits
 from distrl.offline.episodes import Episodes
 
@@ -110,7 +111,10 @@ def _joined(name: str, stored: dict[int, Arrays], spaces: Spaces) -> Episodes:
     fields = list(next(iter(stored.values())))
     table = {field: np.concatenate([one.pop(field) for one in stored.values()]) for field in fields}
     is_cut = ~table["terminated"][np.cumsum(lengths) - 1]
-    obs = {part: table[part] for part in spaces.named_parts()}
+    obs = {
+        part: narrowed(table[part]) if column.dtype == "float32" else table[part]
+        for part, column in spaces.columns().items()
+    }
     episodes = Episodes(
         name, list(stored), lengths, is_cut, obs, table["action"], table["reward"], spaces=spaces
     )

@@ -24,6 +24,10 @@ def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _EMPTY)
 
 
+def is_flag(text: str) -> bool:
+    return text.lower() in (*_FLAGS, "true", "false", "0", "1", "0.0", "1.0", "")
+
+
 def refusal(row: int, name: str, cell: Any, problem: str) -> InputError:
     shown = reprlib.repr(cell.squeeze().tolist() if isinstance(cell, np.ndarray) else cell)
     is_blank = cell is None or (isinstance(cell, str) and not cell.strip())

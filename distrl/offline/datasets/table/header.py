@@ -1,6 +1,7 @@
 """Which of a table's columns hold which of our fields."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 from distrl.core.errors import InputError, suggest
 from distrl.core.specs import MASK, Array
 
-REQUIRED = ("episode_id", "obs", "action", "reward", "terminated", "truncated")
-OPTIONAL = ("next_obs", "step", "action_prob", MASK)
+REQUIRED = ("obs", "action", "reward")
+ENDS = ("terminated", "truncated", "done")
+OPTIONAL = ("episode_id", *ENDS, "step", "next_obs", "action_prob", MASK)
 VECTORS = ("obs", "action", "next_obs", MASK)
-_MAY_BE_NONE = ("terminated", "truncated", *OPTIONAL)
+OTHER = "other"  # among the fields, the columns that hold none
 _MOST_NAMES = 40
 _NUMBERED = re.compile(r"((?:[\W_]*[0-9]{1,9}(?![0-9]))+)\W*")
 
@@ -42,8 +44,12 @@ class Naming:
         self._names = {
             field: columns.get(field, field).strip()
             for field in REQUIRED + OPTIONAL
-            if not (field in _MAY_BE_NONE and columns.get(field, "").strip().lower() == "none")
+            if not (field in OPTIONAL and columns.get(field, "").strip().lower() == "none")
         }
+
+    def is_none(self, field: str) -> bool:
+        """Whether the user has said that there is no such column."""
+        return field not in self._names
 
     def score(self, header: Sequence[str]) -> int:
         """How many fields these names seem to hold."""
@@ -52,17 +58,31 @@ class Naming:
         return sum(name.rstrip("0123456789") in stems for name in wanted)
 
     def locate(self, header: Sequence[str]) -> Places:
+        """Where the episodes have to be worked out, the `OTHER` columns show whether that is safe."""
+        places = self._of_fields(header)
+        is_told = {"episode_id", "terminated", "truncated"} <= places.keys()
+        counts = Counter(header)
+        used = {place for found in places.values() for place in found}
+        others = [place for place, name in enumerate(header) if place not in used and counts[name] == 1]
+        return places if is_told or self.is_none("episode_id") else places | {OTHER: others}
+
+    def _of_fields(self, header: Sequence[str]) -> Places:
         places = {field: self._find(field, header) for field in self._names}
+        named = {place for field in self._mapped for place in places.get(field, ())}
+        is_settled = self.is_none("terminated") or (
+            places["terminated"] and (self.is_none("truncated") or places["truncated"])
+        )
+        if "done" not in self._mapped and (is_settled or named.intersection(places.get("done", ()))):
+            places.pop("done", None)
         missing = [
             field for field, found in places.items() if not found and field in (*REQUIRED, *self._mapped)
         ]
         if missing:
             names = ", ".join(repr(name[:40]) for name in header[:_MOST_NAMES])
             more = f" and {len(header) - _MOST_NAMES:,} more" if len(header) > _MOST_NAMES else ""
-            absent = " or, if there is none, --column truncated=none" if "truncated" in missing else ""
             raise InputError(
                 f"there is no column {', '.join(repr(self._names[field]) for field in missing)}. The header "
-                f"has {names}{more}. Name yours with --column {missing[0]}=NAME{absent}."
+                f"has {names}{more}. Name yours with --column {missing[0]}=NAME."
             )
         return {field: found for field, found in places.items() if found}
 

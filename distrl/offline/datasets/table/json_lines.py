@@ -10,7 +10,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from distrl.core.errors import InputError
-from distrl.offline.datasets.table.header import Chunk, Naming, Places, by_field
+from distrl.offline.datasets.table.header import OTHER, Chunk, Naming, Places, by_field
 from distrl.offline.datasets.table.text import MAX_ROW_CHARACTERS, rows_per_chunk
 
 _BLOCK = 1 << 16
@@ -34,7 +34,7 @@ def json_chunks(text: TextIO, naming: Naming, share: Callable[[], float]) -> Ite
         if new := set().union(*records).difference(header):
             header += [key for key in dict.fromkeys(chain.from_iterable(records)) if key in new]
             before, places = places, naming.locate(header)
-            late = {header[place] for found in places.values() for place in found} & new
+            late = {header[place] for field in places.keys() - {OTHER} for place in places[field]} & new
             if before and late:
                 row = next(row for row, record in zip(rows, records, strict=True) if late & record.keys())
                 raise InputError(f"row {row} has {min(late)!r}, which the first rows lack. Give it in all.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from distrl.core.errors import InputError
 from distrl.core.specs import MASK, Array, Arrays
+from distrl.offline.datasets.precision import narrowed
 from distrl.offline.datasets.requirements import report_unfinished
 from distrl.offline.episodes import Episodes
 
@@ -15,7 +16,8 @@ _BLOCK_VALUES = 1 << 20
 
 
 def assemble(source: str, ids: Sequence[Any], table: Arrays, skip_unfinished: bool) -> Episodes:
-    """`table` is as `Steps` gives it, and is changed in place to save memory."""
+    """`table` is as `mark_episodes` leaves it, and is changed in place to save memory."""
+    table["obs"] = narrowed(table["obs"])
     _take(table, np.lexsort([table[field] for field in ("step", "episode") if field in table]))
     lengths = np.bincount(table["episode"])
     episodes = _episodes(source, ids, lengths, table)
@@ -84,10 +86,12 @@ def _require_continuous(episodes: Episodes, next_obs: Array) -> None:
             f"{episodes.source}: obs has {obs.shape[1]} values, and next_obs {next_obs.shape[1]}. {ignore}"
         )
     differs = np.zeros(episodes.steps, bool)
+    slack = np.minimum(1e-4, 1e-2 * np.maximum(obs.max(0), -obs.min(0)))  # less for a column of small values
     size = 1 + _BLOCK_VALUES // obs.shape[1]
     for start in range(0, episodes.steps - 1, size):
         block = slice(start, min(start + size, episodes.steps - 1))
-        differs[block] = ~np.isclose(next_obs[block], obs[1:][block], rtol=1e-3, atol=1e-4).all(1)
+        following = obs[1:][block]
+        differs[block] = ~(np.abs(next_obs[block] - following) <= slack + 1e-3 * np.abs(following)).all(1)
     episodes.refuse(
         differs & ~episodes.is_last,
         "next_obs is not the obs of the episode's next row",

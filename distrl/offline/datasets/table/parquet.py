@@ -8,7 +8,7 @@ import numpy as np
 
 from distrl.core.errors import InputError
 from distrl.offline.datasets.requirements import require_within_limits
-from distrl.offline.datasets.table.header import Cells, Chunk, Naming, by_field
+from distrl.offline.datasets.table.header import OTHER, Cells, Chunk, Naming, by_field
 
 MAGIC = b"PAR1"
 _CHUNK_VALUES = 1 << 19
@@ -33,12 +33,20 @@ def _chunks(table: Any, naming: Naming) -> Iterator[Chunk]:
     values = sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
     require_within_limits(total, 0)
     size = max(1, _CHUNK_VALUES * total // max(1, values))
+    if OTHER in places:  # only a plain value can mark an episode, and others may be slow to read
+        places[OTHER] = [place for place in places[OTHER] if _is_plain(table.schema_arrow.types[place])]
     used = sorted({place for found in places.values() for place in found})
     for batch in table.iter_batches(size, columns=[header[place] for place in used], use_threads=False):
         columns = {place: _cells(batch.column(header[place])) for place in used}
         rows, done = done + 1 + np.arange(len(batch)), done + len(batch)
         if len(batch):
             yield Chunk(rows, by_field(places, header, columns.__getitem__), done / total)
+
+
+def _is_plain(kind: Any) -> bool:
+    from pyarrow import types
+
+    return not (types.is_nested(kind) or types.is_temporal(kind) or types.is_binary(kind))
 
 
 def _cells(column: Any) -> Cells:

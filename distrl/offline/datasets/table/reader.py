@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from distrl.core.errors import InputError
 from distrl.offline.datasets.table import parquet
+from distrl.offline.datasets.table.borders import mark_episodes
 from distrl.offline.datasets.table.delimited import csv_chunks
 from distrl.offline.datasets.table.header import Chunk, Naming
 from distrl.offline.datasets.table.json_lines import is_json, json_chunks
@@ -35,6 +34,7 @@ def read_table(
                 steps.add(chunk)
                 advance(chunk.share)
         table = steps.arrays()
+        ids = mark_episodes(table, list(steps.ids), steps.others, naming)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -43,9 +43,7 @@ def read_table(
             f"Cannot read {path}: {problem}. Check the path, and that the file is whole."
         ) from None
     advance(1.0)
-    for flag in ("terminated", "truncated"):
-        table.setdefault(flag, np.zeros(len(table["reward"]), bool))
-    return replace(assemble(str(path), list(steps.ids), table, skip_unfinished), keys=steps.keys())
+    return replace(assemble(str(path), ids, table, skip_unfinished), keys=steps.keys())
 
 
 def _chunks(file: io.BufferedReader, path: Path, naming: Naming) -> Iterator[Chunk]:

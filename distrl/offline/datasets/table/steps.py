@@ -11,13 +11,16 @@ from distrl.core.errors import InputError
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.offline.datasets.requirements import require_within_limits
 from distrl.offline.datasets.table.cells import NumberColumn, is_empty, refusal
-from distrl.offline.datasets.table.header import VECTORS, Cells, Chunk
+from distrl.offline.datasets.table.header import ENDS, OTHER, VECTORS, Cells, Chunk
 from distrl.offline.datasets.table.notation import Notation
 from distrl.offline.episodes import Keys
 
-_FLAGS = ("terminated", "truncated", MASK)
+_FLAGS = (*ENDS, MASK)
 _MAY_BE_EMPTY = ("action_prob", MASK, "step")  # throughout, and then they count as absent
-_DTYPES = {"obs": "float32", "next_obs": "float32", "step": "int64"} | dict.fromkeys(_FLAGS, "bool")
+_DTYPES = {"next_obs": "float32", "step": "int64"} | dict.fromkeys(_FLAGS, "bool")
+_WATCHED_ROWS, _WATCHED_CHARACTERS = 10_000, 100  # of the other columns
+_EXACT_BELOW = 2.0**53
+_LONG_WHOLE = re.compile(r"(?<![\d.])\d{16,39}(?![\d.eE])")
 _WHOLE = re.compile(r"-?(0|[1-9]\d{0,30})([.,]0+)?|\d[.,]\d{1,30}[eE]\+\d\d|\d[eE]\+\d\d")
 
 
@@ -26,6 +29,7 @@ class Steps:
 
     def __init__(self) -> None:
         self.ids: dict[Any, int] = {}
+        self.others: dict[str, list[str]] = {}  # by column, its first cells
         self._notation = Notation()
         self._columns: dict[tuple[str, str], NumberColumn] = {}
         self._parts: dict[str, list[Array]] = {}
@@ -35,9 +39,15 @@ class Steps:
     def add(self, chunk: Chunk) -> None:
         if not self._notation.mark:
             self._notation.learn(_texts(chunk), chunk.separator)
-        arrays = {"rows": chunk.rows, "episode": self._episodes(chunk)}
+        arrays = {"rows": chunk.rows}
+        if "episode_id" in chunk.cells:
+            arrays["episode"] = self._episodes(chunk)
+        for name, cells in chunk.cells.get(OTHER, {}).items() if self._count < _WATCHED_ROWS else ():
+            listed = cells[:, 0].tolist() if isinstance(cells, np.ndarray) else cells
+            texts = self.others.setdefault(name, [""] * self._count)
+            texts += ("" if is_empty(cell) else str(cell)[:_WATCHED_CHARACTERS].strip() for cell in listed)
         for field in chunk.cells:
-            if field != "episode_id" and (values := self._values(field, chunk)) is not None:
+            if field not in ("episode_id", OTHER) and (values := self._values(field, chunk)) is not None:
                 arrays[field] = values if field in VECTORS else values[:, 0]
         for field, array in arrays.items():
             self._parts.setdefault(field, []).append(array)
@@ -49,7 +59,7 @@ class Steps:
         require_within_limits(self._count, self._size)
 
     def arrays(self) -> Arrays:
-        """[row, ...] by field, with `rows` and `episode`."""
+        """[row, ...] by field, with `rows`, and `episode` if there are ids."""
         if not self._count:
             raise InputError("it has no steps. Give a table with one row for each step.")
         if parts := self._parts.get("next_obs"):  # its width is not known until a cell is filled
@@ -87,6 +97,8 @@ class Steps:
                 first = int(wrong.argmax())
                 problem = f"should be {needed}. Correct it, or remove its episode"
                 raise refusal(chunk.rows[first], name, cells[first], problem)
+            if field in ("obs", "action"):
+                _require_exact(name, cells, values, chunk.rows)
             parts.append(values)
         with np.errstate(over="ignore", invalid="ignore"):  # only in cells that are refused later
             return np.concatenate(parts, 1).astype(_DTYPES.get(field, "float64")) if parts else None
@@ -97,6 +109,14 @@ class Steps:
         for one in dict.fromkeys(ids):
             self.ids.setdefault(one, len(self.ids))
         return np.fromiter(map(self.ids.__getitem__, ids), np.int32, len(ids))
+
+
+def _require_exact(name: str, cells: Cells, values: Array, rows: Array) -> None:
+    """A policy may depend on the last digit of an id, or of a time in nanoseconds."""
+    for index in np.flatnonzero((np.abs(values) >= _EXACT_BELOW).any(1)).tolist():
+        if any(int(float(digits)) != int(digits) for digits in _LONG_WHOLE.findall(str(cells[index]))):
+            problem = "64-bit floats do not hold all its digits. Subtract an offset, or use a larger unit"
+            raise refusal(rows[index], name, cells[index], problem)
 
 
 def _judge(field: str, values: Array) -> tuple[Array, str]:
@@ -115,7 +135,7 @@ def _judge(field: str, values: Array) -> tuple[Array, str]:
 def _texts(chunk: Chunk) -> Iterator[str]:
     for field, columns in chunk.cells.items():
         for cells in columns.values():
-            if field != "episode_id" and isinstance(cells[0], str):
+            if field not in ("episode_id", OTHER) and isinstance(cells[0], str):
                 yield from (cell for cell in set(map(str, cells)) if not cell.startswith("["))
 
 
