@@ -38,16 +38,18 @@ def measure(task: str, home: Path) -> None:
     truth = np.array([ope(record(one, 10_000), [one], "is")["is"]["v_behavior"] for one in policies])
     print(f"| {task}, rollouts | {' | '.join(f'{value:.1f}' for value in truth)} | | |", flush=True)
     for name, place in _LOGGERS.items():
-        ranking = ope(record(policies[truth.argsort()[place]], 0), policies, "dm")["ranking"]
-        judged = [next(one for one in ranking if one["policy"] == str(policy)) for policy in policies]
-        values = np.array([one["dm"]["v_target"] for one in judged])
-        correlation = np.corrcoef(truth.argsort().argsort(), values.argsort().argsort())[0, 1]
-        covered = sum(
-            one["dm"]["interval"][0] <= x <= one["dm"]["interval"][1]
-            for one, x in zip(judged, truth, strict=True)
+        found = ope(record(policies[truth.argsort()[place]], 0), policies, "dm")
+        by_policy = {one["policy"]: one["dm"] for one in found["ranking"] + found["unranked"]}
+        judged = [by_policy[str(policy)] for policy in policies]
+        values = np.array([one["v_target"] for one in judged], float)
+        ranks = [one[~np.isnan(values)].argsort().argsort() for one in (truth, values)]
+        spans = [(one["interval"], x) for one, x in zip(judged, truth, strict=True) if one["interval"]]
+        covered = f"{sum(low <= x <= high for (low, high), x in spans)} of {len(spans)}"
+        cells = " | ".join("withheld" if np.isnan(value) else f"{value:.1f}" for value in values)
+        print(
+            f"| dm, from the {name}'s logs | {cells} | {np.corrcoef(ranks)[0, 1]:.2f} | {covered} |",
+            flush=True,
         )
-        cells = " | ".join(f"{one['dm']['v_target']:.1f}{'*' * bool(one['warnings'])}" for one in judged)
-        print(f"| dm, from the {name}'s logs | {cells} | {correlation:.2f} | {covered} of 5 |", flush=True)
 
 
 if __name__ == "__main__":

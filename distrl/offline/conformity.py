@@ -122,4 +122,5 @@ def _checked(episodes: Episodes, values: Array, part: ObservationPart) -> Array:
         flat, first = values.reshape(len(values), -1), np.array(part.starts or 0)
         is_outside = (flat < first) | (flat >= first + (part.choices or 256)) | (flat % 1 != 0)
         episodes.refuse(is_outside, f"{part.name} is outside the policy's space", _OTHER_ENVIRONMENT)
-    return values.astype(part.column.dtype, copy=False)
+    # The policy rounds other numbers as it did in training, and the Q model takes all their digits.
+    return values.astype(part.column.dtype, copy=False) if part.choices or part.is_bytes else values

@@ -1,7 +1,6 @@
-"""Whether the logs can tell a policy's value, in figures and in words."""
+"""How much of what a policy does is in the logs, in figures."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,9 +9,12 @@ from distrl.offline.estimators import LARGEST_LOG_WEIGHT
 from distrl.offline.models.fitting import Fitting
 from distrl.offline.models.problem import Problem, Scores
 
-LARGEST_SUPPORTED_RATIO = 20.0
-_TOLERATED_SHARE, _TOLERATED_LOSS, _TOLERATED_BIAS = 0.05, 0.25, 0.02
-_FEWEST_EFFECTIVE_EPISODES = 50
+_LEAST_RATIO_BOUND = 20.0
+_ENOUGH_TRIES = 50  # of an action, however rare
+_SURE = 4.0  # standard errors
+_UNSEEN = 3.0  # events that a sample may lack by chance
+_MISSED_TRIES = 10  # by the target, of an action that the logs never take
+_NEGLIGIBLE_DISCOUNT = 1e-3
 
 
 class Diagnostics(NamedTuple):
@@ -25,91 +27,74 @@ class Diagnostics(NamedTuple):
     mean_weight: float | None = None
 
 
-def diagnose(problem: Problem, fitting: Fitting) -> Diagnostics:
-    log_ratio, log_weight = problem.target.log_ratio, problem.target.log_weight
-    if log_ratio is None or log_weight is None:
-        return Diagnostics(fitting.unsupported_share(LARGEST_SUPPORTED_RATIO), 0.0)
-    share, error = _unsupported(log_ratio)
-    logs = log_weight[problem.episodes.is_last]
-    weights, effective = np.exp(np.minimum(logs, LARGEST_LOG_WEIGHT)), 0.0
+class Support(NamedTuple):
+    """What chance does not explain of the logs' gaps, which are 0 if they hold all that the target does."""
+
+    diagnostics: Diagnostics
+    lost_actions: float  # a share of the target's actions: of all, or of the first, whichever is larger
+    lost_episodes: float  # about the share of the target's episodes that have such an action
+    lost_weight: float = 0.0  # how far the mean weight is below 1
+    excess: float = 0.0  # how far an episode's ratios are above 1 in sum, which wrong probabilities cause
+    largest_share: float = 1.0  # of all weight, that of one episode
+
+
+def support_of(problem: Problem, fitting: Fitting, scores: Scores | None) -> Support:
+    episodes, log_ratio = problem.episodes, problem.target.log_ratio
+    bound = max(_LEAST_RATIO_BOUND, episodes.steps / _ENOUGH_TRIES)
+    never = _never_logged(problem)
+    lost_episodes = min(float(problem.discounts @ never) / episodes.count, 1.0)
+    if log_ratio is None:
+        table = scores and scores.table
+        share, first = (table.unlogged_share, 0.0) if table else fitting.unsupported_shares(bound)
+        share = max(share, float(never.mean()))
+        return Support(Diagnostics(share, 0.0), max(share, first), lost_episodes)
+    # Over logged steps, the mean of the ratios up to a bound is the target's probability of such actions.
+    gaps = 1 - np.exp(np.where(log_ratio <= np.log(bound), log_ratio, -np.inf))
+    summed = np.add.reduceat(problem.discounts * gaps, episodes.starts)
+    if _beyond_chance(gaps) and problem.target.values.is_choice.all():  # nearby values stand in for others
+        lost_episodes = max(lost_episodes, min(float(summed.mean()), 1.0))
+    logs = _last_log_weights(problem)
+    weights, effective, largest_share = np.exp(np.minimum(logs, LARGEST_LOG_WEIGHT)), 0.0, 1.0
     if np.isfinite(logs.max()):
         relative = np.exp(logs - logs.max())
-        effective = relative.sum() ** 2 / np.square(relative).sum()
-    return Diagnostics(*map(float, (share, error, effective, weights.max(), weights.mean())))
+        effective, largest_share = relative.sum() ** 2 / np.square(relative).sum(), 1 / relative.sum()
+    share, error = max(gaps.mean(), never.mean()), gaps.std() / np.sqrt(len(gaps))
+    return Support(
+        Diagnostics(*map(float, (share, error, effective, weights.max(), weights.mean()))),
+        max(_beyond_chance(gaps), _beyond_chance(gaps[episodes.starts])),
+        lost_episodes,
+        _beyond_chance(1 - weights),
+        max(-float(summed.mean()), 0.0) if _beyond_chance(-gaps) else 0.0,
+        float(largest_share),
+    )
 
 
-def warnings(
-    problem: Problem,
-    found: Diagnostics,
-    scores: Scores | None,
-    weighted: list[str],
-    fields: Mapping[str, Any],
-) -> list[str]:
-    """`weighted` names the estimators in use that rest on the weights, and `fields` has their results."""
-    episodes, said = problem.episodes, []
-    effective = found.effective_sample_size or 0.0
-    has_sound_weights = effective >= min(_FEWEST_EFFECTIVE_EPISODES, 0.9 * episodes.count)
-    if gap := _gap(problem, found, has_sound_weights):
-        said.append(
-            f"The logs barely support {gap}, so no estimate can be trusted: dm guesses their value, and the "
-            "others miss it. Log a policy that explores more, or one nearer to the target."
-        )
-    if weighted and not has_sound_weights:
-        instead = "use --model fqe" if "dm" in weighted else "rely on dm"
-        said.append(
-            f"The weights leave an effective {effective:.1f} of {episodes.count:,} episodes, so the values "
-            f"and intervals of {', '.join(weighted)} are unreliable. Log more episodes, or {instead}."
-        )
-    if has_sound_weights and not gap and _disagree(fields):
-        said.append(
-            f"dm and dr ({fields['dr']['v_target']:.4g}) disagree beyond their intervals, and the weights "
-            "are sound, so the Q model is biased. Rely on dr."
-        )
-    if episodes.count < _FEWEST_EFFECTIVE_EPISODES // 2:
-        said.append(f"With only {episodes.count} episodes the intervals are too narrow. Log more.")
-    if scores and scores.guessed_share > _TOLERATED_SHARE and not gap:
-        said.append(
-            f"The logs hardly ever show {scores.guessed_share:.0%} of the target's actions in their states, "
-            "so dm guesses their value. Log more episodes."
-        )
-    if scores and not scores.has_converged:
-        lower = ", or lower --gamma" if episodes.steps > episodes.count else ""
-        said.append(
-            f"The Q model has not converged, so dm may be far off. Log more, nearer to the target{lower}."
-        )
-    if early := int((episodes.is_cut & (episodes.lengths != problem.limit)).sum()):
-        said.append(
-            f"{early:,} episodes were truncated before the longest one's end. Both values count a truncation "
-            "as the end, so they miss what would have followed."
-        )
-    return said
+def _beyond_chance(values: Array) -> float:
+    """Their mean if it is clearly above 0, and else 0."""
+    mean, count = float(values.mean()), len(values)
+    return mean if mean > _SURE * values.std() / np.sqrt(count) + _UNSEEN / count else 0.0
 
 
-def _gap(problem: Problem, found: Diagnostics, has_sound_weights: bool) -> str | None:
-    """What the logs barely support. One step can decide an episode, and be lost in the share of all."""
-    if found.unsupported_share - 2 * found.unsupported_error > _TOLERATED_SHARE:
-        return f"{found.unsupported_share:.0%} of the target's actions"
-    episodes, log_ratio = problem.episodes, problem.target.log_ratio
-    if log_ratio is None:
-        return None
-    share, error = _unsupported(log_ratio[episodes.starts])
-    if episodes.count >= _FEWEST_EFFECTIVE_EPISODES and share - 3 * error > _TOLERATED_SHARE:
-        return f"{share:.0%} of the target's first actions"
-    if has_sound_weights and found.mean_weight and found.effective_sample_size:
-        variance = max(1 / found.effective_sample_size - 1 / episodes.count, 0)
-        if found.mean_weight * (1 + 3 * np.sqrt(variance)) < 1 - _TOLERATED_LOSS:
-            return f"some actions in {1 - found.mean_weight:.0%} of the target's episodes"
-    return None
+def _never_logged(problem: Problem) -> Array:
+    """[step] the target's probability of choices that it would often have made, and the logs never do."""
+    target, steps = problem.target, problem.episodes.steps
+    often = min(_MISSED_TRIES, steps / 4)
+    if target.shares is not None:
+        is_absent = np.bincount(target.chosen, minlength=target.shares.shape[1]) == 0
+        return np.asarray(target.shares[:, is_absent & (target.shares.sum(0) >= often)].sum(1), float)
+    assert target.draws is not None
+    is_missed = np.zeros(target.draws.shape[:2], bool)
+    for place in np.flatnonzero(target.values.is_choice):
+        drawn = target.draws[..., place]
+        choices, counts = np.unique(drawn, return_counts=True)
+        missed = np.setdiff1d(choices[counts >= often * drawn.shape[1]], target.taken[:, place])
+        is_missed |= np.isin(drawn, missed)
+    return np.asarray(is_missed.mean(1))
 
 
-def _unsupported(log_ratio: Array) -> tuple[float, float]:
-    """Over logged steps, the mean of the ratios up to a bound is the target's probability of such actions."""
-    supported = np.exp(np.where(log_ratio <= np.log(LARGEST_SUPPORTED_RATIO), log_ratio, -np.inf))
-    return max(1 - supported.mean(), 0), supported.std() / np.sqrt(len(supported))
-
-
-def _disagree(fields: Mapping[str, Any]) -> bool:
-    if not ("dm" in fields and "dr" in fields):
-        return False
-    lows, highs = zip(fields["dm"]["interval"], fields["dr"]["interval"], strict=True)
-    return bool(max(lows) - min(highs) > _TOLERATED_BIAS * abs(fields["dr"]["v_target"]))
+def _last_log_weights(problem: Problem) -> Array:
+    """[episode] at its last step that the discount lets count. One that was cut before that has none."""
+    episodes, log_weight = problem.episodes, problem.log_weight
+    assert log_weight is not None
+    last = episodes.starts + np.add.reduceat(problem.discounts >= _NEGLIGIBLE_DISCOUNT, episodes.starts) - 1
+    return np.where(problem.truncations.is_early[last], -np.inf, log_weight[last])

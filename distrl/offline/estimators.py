@@ -97,10 +97,10 @@ class Bootstrap:
         moved: Array = mean - size * first.resampled * stretch
         return moved
 
-    def normalized(self, terms: Array, log_weight: Array, unweighted: float = 0.0) -> Mean:
+    def normalized(self, terms: Array, log_weight: Array, is_end: Array) -> Mean:
         """The same with self-normalised weights, which each resample normalises anew.
 
-        Once no episode has weight left, the plain mean of the terms counts `unweighted` times.
+        An episode keeps its weight after a step that `is_end` [step], and after any other last step has none.
         """
         episodes, discounted = self._episodes, self._discount * terms
         (counted,) = (self._discount > _NEGLIGIBLE_DISCOUNT).nonzero()
@@ -112,7 +112,7 @@ class Bootstrap:
         shares, resampled = np.zeros(episodes.steps), np.zeros(RESAMPLES)
         for rows in np.split(counted, borders):
             group, time = self._group[episodes.episode[rows]], episodes.time[rows] % _TIMES_AT_ONCE
-            own, is_last = log_weight[rows], episodes.is_last[rows]
+            own, is_last = log_weight[rows], is_end[rows]
             running, ending = np.full((2, self._groups, time[-1] + 1), -np.inf)
             np.logaddexp.at(running, (group, time), own)
             np.logaddexp.at(ending, (group[is_last], time[is_last]), own[is_last])
@@ -120,12 +120,10 @@ class Bootstrap:
             totals, ended = np.logaddexp(running, kept[:, :-1]), kept[:, -1:]
             weights = _share(totals, totals.max(0), _LEAST_LOG_SHARE)  # [group, time]
             scaled = _share(own, totals[group, time]) * weights[group, time]
-            sums, plain = np.zeros((2, *weights.shape))
+            sums = np.zeros(weights.shape)
             np.add.at(sums, (group, time), scaled * discounted[rows])
-            np.add.at(plain, (group, time), unweighted * discounted[rows])
-            shares[rows] = _divided(scaled, weights.sum(0)[time], unweighted / episodes.count)
-            even = self._counts @ plain / self._sizes[:, None]
-            resampled += _divided(self._counts @ sums, self._counts @ weights, even).sum(1)
+            shares[rows] = _divided(scaled, weights.sum(0)[time])
+            resampled += _divided(self._counts @ sums, self._counts @ weights).sum(1)
         each = np.add.reduceat(shares * discounted, episodes.starts) * episodes.count
         return Mean(float(each.mean()), resampled, each)
 
@@ -135,5 +133,5 @@ def _share(log_part: Array, log_whole: Array, least: float = -np.inf) -> Array:
     return np.where(np.isneginf(log_part), 0, np.exp(np.maximum(gap, least)))
 
 
-def _divided(sums: Array, weights: Array, otherwise: Array | float) -> Array:
-    return np.where(weights > 0, sums / np.where(weights > 0, weights, 1), otherwise)
+def _divided(sums: Array, weights: Array) -> Array:
+    return np.where(weights > 0, sums / np.where(weights > 0, weights, 1), 0.0)

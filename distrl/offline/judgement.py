@@ -1,24 +1,31 @@
-"""All estimates of one policy's value, with their intervals and what speaks against them."""
+"""All estimates of one policy's value, with their intervals or the reason why there is none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from distrl.core.errors import InputError
-from distrl.core.specs import Array
-from distrl.offline.diagnostics import diagnose, warnings
+from distrl.offline.diagnostics import Support, support_of
 from distrl.offline.estimators import NEED_MODEL, NEED_RATIOS, Bootstrap, Mean, following
+from distrl.offline.intervals import Margin, interval, table_margin, weights_margin, with_fitting_error
 from distrl.offline.models.fitting import Fitting
 from distrl.offline.models.problem import Problem, Scores
 from distrl.offline.target import Target
+from distrl.offline.withholding import Refusal, refuse_all, refuse_model, refuse_weights
 
 _SKEWED = ("is", "dr")  # plain means of terms with no bound
 _ROUNDING = 1e-6  # of the sizes of an episode's rewards, which may have been float32
+_TOLERATED_BIAS = 0.05  # of dm, as a share of the value's scale
+_SPANS = {"interval": "v_target", "delta_interval": "v_delta"}
 _COVERS = "chance in which episodes were logged"
-_MISSES = "wrong probabilities, actions and large weights that the logs lack, or a changed environment"
-_DM_MISSES = "the Q model's bias, which grows where the logs are thin, or a changed environment"
+_MISSES = "wrong probabilities, returns far beyond the logged ones, or a changed environment"
+_TABLE_MISSES = (
+    "a state that the observation hides, returns far beyond the logged ones, or a changed environment"
+)
+
+Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -51,45 +58,54 @@ def judge(target: Target, method: Method, advance: Callable[[float], None]) -> O
     fitting = Fitting(problem)
     scores = fitting.scores(method.model) if NEED_MODEL.intersection(usable) else None
     bootstrap = Bootstrap(episodes, method.gamma, resampling_rng)
-    behavior = bootstrap.discounted(episodes.reward)
+    behavior = bootstrap.discounted(episodes.reward, problem.truncations.log_weight)
     checks = ["dr"] if scores and target.log_ratio is not None else []  # dm is held against it
     means = _estimates(problem, bootstrap, scores, {*usable, *checks})
     if scores and "dm" in means:
-        means["dm"] = _with_fitting_error(means["dm"], scores.fold_values, spread_rng)
+        means["dm"] = with_fitting_error(means["dm"], scores, spread_rng)
     # A ratio to a return that is not clearly positive could have any size, and point the wrong way.
     rounding = _ROUNDING * bootstrap.discounted(np.abs(episodes.reward)).episodes
-    has_gain = behavior.value > rounding.mean() and _interval(behavior, None)[0] >= 0
-    fields = {
-        name: _fields(behavior, means.get(name), bootstrap if name in _SKEWED else None, has_gain)
-        for name in {*method.estimators, *checks}
-    }
-    found = diagnose(problem, fitting)
-    weighted = [name for name in usable if name in NEED_RATIOS or method.model == "regression"]
-    summary: dict[str, Any] = {"target": target.kind}
-    for name in method.estimators:
-        summary[name] = fields[name]
-        if name not in means:
-            summary[name]["unavailable"] = target.why_no_ratio
-        elif name == "dm":
-            fitted = ", in the first states and in the fit" if scores and len(scores.fold_values) else ""
-            covers = _COVERS + (fitted or ", in the first states alone")
-            summary[name] |= {"interval_covers": covers, "interval_misses": _DM_MISSES}
+    has_gain = behavior.value > rounding.mean() and interval(behavior, Margin())[0] >= 0
+    support, is_blind = support_of(problem, fitting, scores), fitting.is_cut_by_state()
+    fields = {}
+    for name in {*method.estimators, *checks}:
+        if is_blind:
+            fields[name] = _withheld(None, refuse_all(problem).value)
+        elif (refusal := _refusal(name, problem, support, scores, method)).value:
+            fields[name] = _withheld(behavior.value, refusal.value)
+        elif refusal.interval:
+            fields[name] = _values(behavior, means[name], has_gain) | {"no_interval": refusal.interval}
         else:
-            summary[name] |= {"interval_covers": _COVERS, "interval_misses": _MISSES}
-    summary |= {
+            mean, table = means[name], scores.table if scores and name == "dm" else None
+            margin = (
+                table_margin(problem, mean.value, table)
+                if table
+                else weights_margin(problem, mean.value, support)
+            )
+            fields[name] = _values(behavior, mean, has_gain) | _intervals(
+                name, behavior, mean, margin, bootstrap
+            )
+    if "dm" in fields and "dr" in fields:
+        fields["dm"] = _held_against(fields["dm"], fields["dr"], problem)
+    fields = {name: fields[name] for name in method.estimators}
+    summary = {
+        "target": target.kind,
+        **fields,
         "gamma": method.gamma,
         "episodes": episodes.count,
         "steps": episodes.steps,
         "time_limit": problem.limit,
+        "early_truncations": int(problem.truncations.is_early.sum()),
         "model": scores
         and {"kind": scores.kind, "folds": len(scores.fold_values), "converged": scores.has_converged},
-        "diagnostics": found._asdict(),
-        "warnings": warnings(problem, found, scores, weighted, fields),
+        "diagnostics": support.diagnostics._asdict(),
+        "warnings": reasons({name: fields[name] for name in usable}),
     }
-    columns = {"episode_id": list(episodes.ids), "length": episodes.lengths, "v_behavior": behavior.episodes}
+    columns = {"episode_id": list(episodes.ids), "length": episodes.lengths}
+    columns["v_behavior"] = np.where(is_blind, np.nan, behavior.episodes)
     positive = np.where(behavior.episodes > rounding, behavior.episodes, np.nan)
     for name in usable:
-        each = means[name].episodes
+        each = np.where("unavailable" in fields[name], np.nan, means[name].episodes)
         columns |= {
             f"{name}_v_target": each,
             f"{name}_v_delta": each - behavior.episodes,
@@ -98,51 +114,81 @@ def judge(target: Target, method: Method, advance: Callable[[float], None]) -> O
     return OPEResult(summary, columns)
 
 
+def reasons(fields: Mapping[str, Fields]) -> list[str]:
+    """A sentence for each reason why a value or an interval is missing."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for key, what in (("unavailable", "estimate by"), ("no_interval", "interval for")):
+        for name, one in fields.items():
+            if key in one:
+                names.setdefault((what, one[key]), []).append(name)
+    return [f"No {what} {', '.join(found)}: {why}." for (what, why), found in names.items()]
+
+
 def _estimates(
     problem: Problem, bootstrap: Bootstrap, scores: Scores | None, names: set[str]
 ) -> dict[str, Mean]:
-    episodes, weights, means = problem.episodes, problem.target.log_weight, {}
+    episodes, weights, cuts, means = problem.episodes, problem.log_weight, problem.truncations, {}
     for name in names:
         terms, direct = episodes.reward, None
         if scores and name in NEED_MODEL:
-            terms = episodes.reward + problem.gamma * following(episodes, scores.v) - scores.q
+            errors = episodes.reward + problem.gamma * following(episodes, scores.v) - scores.q
+            # The error of a step that was cut is unknown, and those that go on stand in for it.
+            terms = np.where(episodes.is_last, errors * ~cuts.is_early, errors / cuts.kept)
             means[name] = direct = bootstrap.mean(scores.v[episodes.starts])
         if weights is not None and name in NEED_RATIOS:
             if name in _SKEWED:
                 weighted = bootstrap.discounted(terms, weights)
-            else:  # with no weight left, wis has only the logs' own rewards to go by, and wdr has its model
-                weighted = bootstrap.normalized(terms, weights, unweighted=name == "wis")
+            else:
+                weighted = bootstrap.normalized(terms, weights, episodes.is_last & ~cuts.is_early)
             means[name] = direct.plus(weighted) if direct else weighted
     return means
 
 
-def _with_fitting_error(mean: Mean, fold_values: Array, rng: np.random.Generator) -> Mean:
-    """Resampling leaves the models as they are. Each lacks one fold, so together they are a jackknife."""
-    if (folds := len(fold_values)) < 2:
-        return mean
-    error = fold_values.std() * np.sqrt(folds - 1)
-    return mean._replace(resampled=mean.resampled + error * rng.standard_t(folds - 1, len(mean.resampled)))
+def _refusal(name: str, problem: Problem, support: Support, scores: Scores | None, method: Method) -> Refusal:
+    weights = refuse_weights(problem, support)
+    if name != "dm" or (method.model == "regression" and weights.value):
+        return weights
+    assert scores
+    return refuse_model(problem, support, scores)
 
 
-def _fields(
-    behavior: Mean, target: Mean | None, studentizing: Bootstrap | None, has_gain: bool
-) -> dict[str, Any]:
-    empty = dict.fromkeys(("v_target", "v_gain", "v_delta", "interval", "delta_interval"))
-    if target is None:
-        return {"v_behavior": behavior.value, **empty}
-    delta = target.plus(behavior, -1)
+def _withheld(behavior: float | None, why: str) -> Fields:
+    return {
+        "v_behavior": behavior,
+        **dict.fromkeys(("v_target", "v_gain", "v_delta", *_SPANS)),
+        "unavailable": why,
+    }
+
+
+def _values(behavior: Mean, target: Mean, has_gain: bool) -> Fields:
     return {
         "v_behavior": behavior.value,
         "v_target": target.value,
         "v_gain": target.value / behavior.value if has_gain else None,
-        "v_delta": delta.value,
-        "interval": _interval(target, studentizing),
-        "delta_interval": _interval(delta, studentizing),
+        "v_delta": target.value - behavior.value,
+        **dict.fromkeys(_SPANS),
     }
 
 
-def _interval(mean: Mean, studentizing: Bootstrap | None) -> list[float]:
-    """The percentile interval, widened to hold the studentised one."""
-    samples = [mean.resampled, *([studentizing.studentized(mean.episodes)] if studentizing else [])]
-    low, high = np.quantile(samples, [0.025, 0.975], axis=1)
-    return [float(low.min()), float(high.max())]
+def _intervals(name: str, behavior: Mean, target: Mean, margin: Margin, bootstrap: Bootstrap) -> Fields:
+    studentizing = bootstrap if name in _SKEWED else None
+    return {
+        "interval": interval(target, margin, studentizing),
+        "delta_interval": interval(target.plus(behavior, -1), margin, studentizing),
+        "interval_covers": _COVERS,
+        "interval_misses": _TABLE_MISSES if name == "dm" else _MISSES,
+    }
+
+
+def _held_against(dm: Fields, dr: Fields, problem: Problem) -> Fields:
+    """dr has no bias, so its interval can refute dm, and can serve a model that has none of its own."""
+    if dm["v_target"] is None or not dr["interval"]:
+        return dm
+    (low, high), value = dr["interval"], dm["v_target"]
+    scale = max(abs(dr["v_target"]), float(problem.returns.std()))
+    if max(low - value, value - high) > max((high - low) / 2, _TOLERATED_BIAS * scale):
+        return _withheld(dm["v_behavior"], "the weighted episodes contradict the Q model. Use dr")
+    if dm["interval"]:
+        return dm
+    spans = {span: [min(dr[span][0], dm[key]), max(dr[span][1], dm[key])] for span, key in _SPANS.items()}
+    return dr | {key: dm[key] for key in ("v_target", "v_gain", "v_delta")} | spans

@@ -134,5 +134,19 @@ def test_a_run_exports_estimates_and_its_recording_survives_a_kill(commands):
     after, last = open_dataset("own", {}, False, lambda share: None), summary("run")
     assert after.count > kept.count and (after.reward[: kept.steps] == kept.reward).all()
     assert last["ope_env_steps"] == last["env_steps"]
-    expected = distrl.ope(logs, "run").summary["dr"]["v_target"]
-    assert last["ope_value/dr"] == rows("run")[-1]["ope_value/dr"] == pytest.approx(expected, abs=1e-6)
+    expected = distrl.ope(logs, "run").summary
+    for name in ("dm", "dr"):
+        value = expected[name]["v_target"]
+        assert (
+            last[f"ope_value/{name}"]
+            == rows("run")[-1][f"ope_value/{name}"]
+            == pytest.approx(value, abs=1e-6)
+        )
+
+
+def test_a_run_exports_no_estimate_that_the_logs_cannot_support():
+    logs = write_table("left.csv", LAKE.log(np.tile([1.0, 0, 0, 0], (16, 1)), 100, np.random.default_rng(0)))
+    distrl.train(TRAIN, steps=1, run_dir="run", ope_dataset=logs)
+    for row in (summary("run"), rows("run")[-1]):
+        assert row["ope_unsupported_share"] == pytest.approx(0.75, abs=0.1)
+        assert {value for name, value in row.items() if name.startswith("ope_value")} == {None}

@@ -62,9 +62,7 @@ def naive_normalized(lengths, ratios, terms, gamma, counts):
     for t in range(max(lengths)):
         now = counts * [one[min(t, len(one) - 1)] for one in weights]
         paid = [terms[start + t] if t < n else 0 for start, n in zip(starts, lengths, strict=True)]
-        total += (
-            gamma**t * (now @ paid) / now.sum() if now.sum() else gamma**t * (counts @ paid) / counts.sum()
-        )
+        total += gamma**t * (now @ paid) / now.sum() if now.sum() else 0
     return total
 
 
@@ -77,7 +75,7 @@ def test_self_normalised_sums_and_their_resamples_match_a_loop(seed):
     logs = episodes_of(lengths, np.zeros(steps), np.zeros(steps), rng.normal(size=steps))
     bootstrap = Bootstrap(logs, gamma, rng)
     with np.errstate(divide="ignore"):
-        found = bootstrap.normalized(logs.reward, log_weights(logs, np.log(ratios)), unweighted=1)
+        found = bootstrap.normalized(logs.reward, log_weights(logs, np.log(ratios)), logs.is_last)
     assert found.value == pytest.approx(naive_normalized(lengths, ratios, logs.reward, gamma, np.ones(7)))
     for resample in (0, RESAMPLES - 1):
         counts = bootstrap._counts[resample, bootstrap._group]
@@ -91,7 +89,7 @@ def test_weights_far_beyond_floating_point_leave_every_figure_finite(log_ratio):
     logs = episodes_of([3000] * 10, np.zeros(steps), np.zeros(steps), np.ones(steps))
     bootstrap, weights = Bootstrap(logs, 1.0, rng), log_weights(logs, rng.normal(log_ratio, 3, steps))
     assert np.isfinite(bootstrap.discounted(logs.reward, weights).resampled).all()
-    normalized = bootstrap.normalized(logs.reward, weights)
+    normalized = bootstrap.normalized(logs.reward, weights, logs.is_last)
     assert [normalized.value, *normalized.resampled] == pytest.approx([3000] * (RESAMPLES + 1))
 
 
@@ -111,7 +109,7 @@ def test_a_return_that_is_zero_but_for_rounding_has_no_ratio():
     assert np.isnan(judged.episodes["is_v_gain"]).all()
 
 
-def test_costs_do_not_vanish_from_wis_when_no_episode_has_weight_left():
+def test_wis_is_withheld_when_no_episode_has_weight_left():
     logs = write_table("logs.csv", episodes_of([4] * 3, [0] * 12, [0, 1, 0, 0] * 3, [-1] * 12, [0.5] * 12))
     found = distrl.ope(logs, lambda observation: 0, estimators="wis", gamma=1).summary["wis"]
-    assert [found["v_target"], *found["interval"]] == pytest.approx([-4] * 3)
+    assert found["v_target"] is None and "an effective 0.0 of 3 episodes" in found["unavailable"]

@@ -1,22 +1,16 @@
-"""Estimates, intervals and warnings on FrozenLake, against dynamic programming."""
+"""Estimates and intervals on FrozenLake, against dynamic programming."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from logged import GAMMA, Lake, episodes_of, write_table
+from logged import Lake, cut_at_random, episodes_of, judged, write_table
 
 import distrl
-from distrl.offline.callables import callable_target
-from distrl.offline.judgement import Method, judge
+from distrl.offline.estimators import ESTIMATORS
 
 LAKE = Lake()
 BEHAVIOR, TARGET = LAKE.soft_best(0.1), LAKE.soft_best(0.05)
-
-
-def judged(logs, policy, estimators=("dm", "dr"), gamma=GAMMA):
-    target = callable_target(policy.__getitem__, logs, False, True, lambda share: None)
-    return judge(target, Method(estimators, gamma, 5, "fqe", 0), lambda share: None).summary
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +30,12 @@ def test_two_thousand_episodes_give_the_value_within_five_percent():
 def test_over_a_hundred_datasets_the_intervals_cover_the_truth_and_there_is_no_bias(hundred):
     truth = LAKE.value(TARGET)
     for name in ("dm", "dr"):
-        low, high = np.array([one[name]["interval"] for one in hundred]).T
-        values = np.array([one[name]["v_target"] for one in hundred])
-        assert ((low <= truth) & (truth <= high)).sum() >= 88
+        shown = [one[name] for one in hundred if one[name]["interval"]]
+        low, high = np.array([one["interval"] for one in shown]).T
+        values = np.array([one["v_target"] for one in shown])
+        assert ((low <= truth) & (truth <= high)).sum() >= 90
         assert (np.abs(values / truth - 1) < 0.05).sum() >= 88
-        assert (high - low).mean() < 6 * values.std()
+        assert (high - low).mean() < 8 * values.std()
         assert values.mean() == pytest.approx(truth, rel=0.015)
 
 
@@ -57,30 +52,40 @@ def test_episodes_that_all_terminate_at_one_step_have_that_horizon():
     assert judged(logs, np.array([[1.0, 0.0]]), ["dm"], 0.5)["dm"]["v_target"] == pytest.approx(1.75)
 
 
-def test_episodes_that_were_cut_short_are_counted_in_a_warning():
+def test_an_early_truncation_is_not_an_end():
     logs = episodes_of([2, 3, 4] * 20, np.zeros(180), np.zeros(180), np.ones(180), np.ones(180), True)
-    assert "40 episodes were truncated" in judged(logs, np.array([[1.0, 0.0]]))["warnings"][0]
+    summary = judged(logs, np.array([[1.0, 0.0]]), ESTIMATORS, 0.5)
+    assert summary["early_truncations"] == 40
+    for name in ESTIMATORS:
+        assert [summary[name]["v_behavior"], summary[name]["v_target"]] == pytest.approx([1.875] * 2), name
 
 
-@pytest.mark.parametrize("has_probabilities", [True, False])
-def test_an_action_that_the_logs_never_take_is_the_share_that_is_warned_of(has_probabilities):
-    logs = LAKE.log(np.tile([0.5, 0.25, 0.25, 0], (16, 1)), 2000, np.random.default_rng(0))
-    logs = logs if has_probabilities else replace(logs, log_prob=None)
-    summary = judged(logs, np.tile([0.2, 0.2, 0.2, 0.4], (16, 1)))
-    assert summary["diagnostics"]["unsupported_share"] == pytest.approx(0.4, abs=0.02)
-    assert "barely support 40%" in summary["warnings"][0]
-    assert judged(logs, np.tile([0.2, 0.4, 0.4, 0], (16, 1)))["diagnostics"]["unsupported_share"] < 0.02
+def test_episodes_that_are_cut_at_random_give_the_values_of_whole_ones():
+    rng = np.random.default_rng(0)
+    summary = judged(cut_at_random(LAKE.log(BEHAVIOR, 10_000, rng), 0.02, rng), TARGET, ESTIMATORS)
+    assert summary["dm"]["v_behavior"] == pytest.approx(LAKE.value(BEHAVIOR), rel=0.05)
+    for name in ESTIMATORS:
+        assert summary[name]["v_target"] == pytest.approx(LAKE.value(TARGET), rel=0.06), name
 
 
-def test_weights_that_rest_on_a_few_episodes_are_warned_of():
-    logs = LAKE.log(LAKE.soft_best(1.0), 300, np.random.default_rng(0))
-    assert "of 300 episodes, so the values and intervals of dr" in judged(logs, TARGET)["warnings"][0]
+def test_intervals_cover_the_truth_where_the_logs_hold_few_of_the_rewards():
+    """Of 10 actions that are logged evenly, the target's pays with a chance of 3%, and the others of 2%."""
+    covered = []
+    for rng in map(np.random.default_rng, range(50)):
+        action = rng.integers(10, size=650)
+        reward = rng.random(650) < 0.02 + 0.01 * (action == 0)
+        logs = episodes_of(np.ones(650, int), 0 * action, action, reward, np.full(650, 0.1))
+        summary = judged(logs, np.eye(10)[:1])
+        covered += [
+            span[0] <= 0.03 <= span[1] for name in ("dm", "dr") if (span := summary[name]["interval"])
+        ]
+    assert len(covered) > 90 and np.mean(covered) >= 0.95
 
 
 def test_without_probabilities_dm_is_the_same_and_the_others_say_why_not():
     logs = LAKE.log(BEHAVIOR, 300, np.random.default_rng(0))
     with_them, without = (judged(one, TARGET) for one in (logs, replace(logs, log_prob=None)))
-    assert without["dm"] == with_them["dm"]
+    assert without["dm"] == with_them["dm"] and without["dm"]["interval"]
     assert (without["dr"]["v_target"], without["dr"]["unavailable"]) == (
         None,
         "the logs have no action probabilities",
@@ -104,21 +109,14 @@ def test_a_reward_that_is_paid_at_one_step_is_not_spread_over_the_others():
     assert summary["dm"]["v_target"] == pytest.approx(0.9**29 * 0.9, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("step", "words"), [(0, "90% of the target's first"), (7, "90% of the target's episodes")]
-)
-def test_an_unlogged_action_at_one_step_of_many_is_warned_of(step, words):
-    state = np.arange(9000) % 30 == step
-    logs = episodes_of([30] * 300, state, np.zeros(9000), np.ones(9000), np.ones(9000))
-    assert words in judged(logs, np.array([[1.0, 0.0], [0.1, 0.9]]))["warnings"][0]
-
-
-def test_a_model_that_the_weights_contradict_is_warned_of():
-    class Gloomy:
-        estimate_q = estimate_v = staticmethod(lambda steps: np.zeros(len(steps["reward"])))
-
-    logs = write_table("lake.csv", LAKE.log(BEHAVIOR, 300, np.random.default_rng(0)))
-    (warning,) = distrl.ope(logs, TARGET.__getitem__, estimators="dm", model=Gloomy(), batched=True).summary[
-        "warnings"
-    ]
-    assert "the Q model is biased" in warning
+@pytest.mark.parametrize(("unit", "offset"), [(1e-9, 0), (1e9, 0), (1, 1.7e9)])
+def test_the_figures_follow_the_units_of_rewards_and_observations(unit, offset):
+    logs = LAKE.log(BEHAVIOR, 500, np.random.default_rng(0))
+    moved = replace(
+        logs, reward=logs.reward * unit, obs={"obs": logs.obs["obs"].astype(float) * unit + offset}
+    )
+    plain = judged(logs, TARGET, ESTIMATORS)
+    found = judged(moved, lambda x: TARGET[((x.reshape(-1) - offset) / unit).round().astype(int)], ESTIMATORS)
+    for name in ESTIMATORS:
+        figures = [[one[name]["v_target"], *one[name]["interval"]] for one in (found, plain)]
+        assert np.divide(figures[0], unit) == pytest.approx(figures[1], rel=1e-6)

@@ -61,8 +61,8 @@ def ope(
     summaries = [one.summary for one in judgements]
     if as_json:
         print(json.dumps(text.ranked(summaries) if len(summaries) > 1 else summaries[0]))
+        text.warn(summaries)
     else:
         print(text.as_text(summaries), flush=True)
-    text.warn(summaries)
     if per_episode:
         write_episodes(per_episode, judgements)

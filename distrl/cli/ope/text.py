@@ -1,11 +1,14 @@
 """What `distrl ope` prints."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from distrl.core.digits import significant
 from distrl.core.printable import printable
 from distrl.offline.estimators import ESTIMATORS
+from distrl.offline.judgement import reasons
 
 log = logging.getLogger(__name__)
 
@@ -13,9 +16,15 @@ Summary = dict[str, Any]
 
 
 def ranked(summaries: list[Summary]) -> Summary:
-    """By the first estimator that has a value for every policy."""
-    by = next(name for name in _estimators(summaries[0]) if all(one[name]["interval"] for one in summaries))
-    return {"ranked_by": by, "ranking": sorted(summaries, key=lambda one: -one[by]["v_target"])}
+    """By the first estimator that has a value for the most policies."""
+    names = _estimators(summaries[0])
+    by = min(names, key=lambda name: sum("unavailable" in one[name] for one in summaries))
+    valued = [one for one in summaries if "unavailable" not in one[by]]
+    return {
+        "ranked_by": by if valued else None,
+        "ranking": sorted(valued, key=lambda one: -one[by]["v_target"]),
+        "unranked": [one for one in summaries if "unavailable" in one[by]],
+    }
 
 
 def warn(summaries: list[Summary]) -> None:
@@ -27,12 +36,15 @@ def warn(summaries: list[Summary]) -> None:
 def as_text(summaries: list[Summary]) -> str:
     first, estimators = summaries[0], _estimators(summaries[0])
     behavior = first[estimators[0]]["v_behavior"]
+    earned = "not known" if behavior is None else significant(behavior)
     limit = f"The time limit of {first['time_limit']:,} steps" if first["time_limit"] else "A time limit"
     lines = [
         f"{first['dataset']}: {first['episodes']:,} episodes, {first['steps']:,} steps.",
-        f"The behaviour policy's return at a discount of {first['gamma']:g} is {_number(behavior)}.",
+        f"The behaviour policy's return at a discount of {first['gamma']:g} is {earned}.",
         f"{limit} ends an episode for both policies: nothing after it counts.",
     ]
+    if cut := first["early_truncations"]:
+        lines.append(f"{cut:,} episodes were truncated earlier, which does not count as their end.")
     for summary in summaries:
         lines += ["", *_policy_lines(summary)]
     if len(summaries) > 1:
@@ -44,9 +56,10 @@ def as_text(summaries: list[Summary]) -> str:
     lines.append("")
     for (covers, misses), names in scopes.items():
         lines.append(f"The intervals of {', '.join(names)} cover {covers}. They do not cover {misses}.")
-    if all(one[name]["v_gain"] is None for one in summaries for name in estimators):
+    valued = [one[name] for one in summaries for name in estimators if "unavailable" not in one[name]]
+    if valued and all(one["v_gain"] is None for one in valued):
         lines.append("There is no ratio, since the logs' return is not clearly positive. Use the difference.")
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(printable, lines)).rstrip()
 
 
 def _estimators(summary: Summary) -> list[str]:
@@ -54,18 +67,15 @@ def _estimators(summary: Summary) -> list[str]:
 
 
 def _policy_lines(summary: Summary) -> list[str]:
-    rows, missing = [("", "value", "95% interval", "ratio", "difference", "95% interval")], []
-    for name in _estimators(summary):
-        one = summary[name]
-        if "unavailable" in one:
-            missing.append(name)
-        else:
-            gain = "-" if one["v_gain"] is None else _number(one["v_gain"])
-            value, delta = _number(one["v_target"]), _number(one["v_delta"], "+")
-            rows.append((name, value, _span(one["interval"]), gain, delta, _span(one["delta_interval"], "+")))
-    lines = [f"{summary['policy']}, as a {summary['target']} policy:", *_aligned(rows)]
-    if missing:
-        lines.append(f"No estimate by {', '.join(missing)}: {summary[missing[0]]['unavailable']}.")
+    rows = [("", "value", "95% interval", "ratio", "difference", "95% interval")]
+    fields = {name: summary[name] for name in _estimators(summary)}
+    for name, one in fields.items():
+        if "unavailable" not in one:
+            gain = "-" if one["v_gain"] is None else significant(one["v_gain"])
+            delta = _figures(one["v_delta"], one["delta_interval"], "+")
+            rows.append((name, *_figures(one["v_target"], one["interval"]), gain, *delta))
+    lines = [f"{summary['policy']}, as a {summary['target']} policy:"]
+    lines += [*(_aligned(rows) if rows[1:] else ()), *reasons(fields)]
     if model := summary["model"]:
         folds = f"in {model['folds']} folds" if model["folds"] else "as it was given"
         lines.append(f"Q model: {model['kind']}, {folds}{'' if model['converged'] else ', not converged'}.")
@@ -75,17 +85,24 @@ def _policy_lines(summary: Summary) -> list[str]:
             f"Effective sample size: {effective:,.1f}. Largest weight: {found['largest_weight']:.3g}."
             f" Mean weight: {found['mean_weight']:.3g}."
         )
-    return [*lines, f"Actions that the logs barely support: {found['unsupported_share']:.1%}."]
+    return [*lines, f"Actions that the logs lack: {found['unsupported_share']:.1%}."]
 
 
 def _ranking_lines(ranking: Summary) -> list[str]:
     by, order = ranking["ranked_by"], ranking["ranking"]
+    if not order:
+        return ["There is no ranking, since no policy has an estimate."]
     rows = [
-        (f"{place}. {one['policy']}", _number(one[by]["v_target"]), _span(one[by]["interval"]))
+        (f"{place}. {one['policy']}", *_figures(one[by]["v_target"], one[by]["interval"]))
         for place, one in enumerate(order, 1)
     ]
     lines = [f"Ranking by {by}:", *_aligned(rows)]
-    if order[0][by]["interval"][0] <= order[1][by]["interval"][1]:
+    if unranked := [one["policy"] for one in ranking["unranked"]]:
+        lines.append(f"Not ranked, for lack of an estimate: {', '.join(unranked)}.")
+    best = [one[by]["interval"] for one in order[:2]]
+    if len(best) == 2 and not all(best):
+        lines.append("Without intervals for the first two, their order is not certain.")
+    elif len(best) == 2 and best[0][0] <= best[1][1]:
         lines.append("The intervals of the first two overlap.")
     return lines
 
@@ -95,9 +112,9 @@ def _aligned(rows: Sequence[tuple[str, ...]]) -> list[str]:
     return ["  " + "   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
 
 
-def _number(value: float, sign: str = "") -> str:
-    return f"{value:{sign},.0f}" if 1000 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
-
-
-def _span(interval: Sequence[float], sign: str = "") -> str:
-    return " to ".join(_number(end, sign) for end in interval)
+def _figures(value: float, interval: Sequence[float] | None, plus: str = "") -> tuple[str, str]:
+    """The value and its interval, with enough digits to tell the ends apart."""
+    width = interval[1] - interval[0] if interval else 0
+    digits = min(max(4, 2 + math.ceil(math.log10(abs(value) / width))), 15) if value and width else 4
+    shown, *ends = (plus * (one > 0) + significant(one, digits) for one in (value, *(interval or ())))
+    return shown, " to ".join(ends) or "-"

@@ -87,7 +87,7 @@ class LoggedPolicyEvaluator:
         if is_first:
             window.clear()
             parts.connectors.clear()
-        obs = {name: episodes.obs[name][rows] for name in parts.reader.columns}
+        obs = {name: episodes.obs[name][rows].astype(one.dtype) for name, one in parts.reader.columns.items()}
         mask, logged = self._mask(rows), episodes.action[rows]
         inputs = window.inputs(parts.connectors.record(obs, slots), slots)
         action = self._values.to_policy(logged)
@@ -130,7 +130,7 @@ class LoggedPolicyEvaluator:
             if layout.is_one_choice:
                 found["shares"] = shares_of(draws, self._values)
             else:
-                found["draws"] = draws.astype(np.float32)
+                found["draws"] = draws
         if not self._is_comparable or (self._greedy and layout.continuous):
             return found
         if self._greedy:

@@ -32,11 +32,9 @@ def _figures(summary: dict[str, Any]) -> Figures:
         "ope_converged": int(summary["model"]["converged"]),
     }
     for name in ESTIMATORS:
-        if (estimate := summary[name])["interval"]:
-            values = estimate["v_target"], *estimate["interval"]
-            figures |= {
-                f"ope_value{end}/{name}": x for end, x in zip(("", "_low", "_high"), values, strict=True)
-            }
+        # None, and not absent, so that it replaces an earlier checkpoint's figure.
+        values = summary[name]["v_target"], *(summary[name]["interval"] or (None, None))
+        figures |= {f"ope_value{end}/{name}": x for end, x in zip(("", "_low", "_high"), values, strict=True)}
     return figures
 
 

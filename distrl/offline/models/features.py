@@ -10,18 +10,19 @@ from distrl.core.specs import Array, Arrays, Column, Columns, one_hot
 _GRID = 16  # an image is averaged down to this many cells a side
 _CLIP = 10.0  # deviations
 _BYTES_AT_ONCE = 1 << 25
+_WILD_SHARE = 0.005  # at each end of a column
 
 
 def pooled(values: Array, column: Column) -> Array:
-    """[row, ...] -> float32 [row, value], with the long axes of an image averaged down."""
+    """[row, ...] -> [row, value], with the long axes of an image averaged down."""
     long_axes = [axis for axis, side in enumerate(column.shape, 1) if side > 2 * _GRID]
     if len(long_axes) < 2:
-        return values.reshape(len(values), -1).astype(np.float32, copy=False)
+        return values.reshape(len(values), -1)
     pieces = []
     for piece in np.array_split(values, min(values.nbytes // _BYTES_AT_ONCE + 1, len(values))):
         for axis in long_axes:
             starts = np.arange(_GRID) * piece.shape[axis] // _GRID
-            piece = np.add.reduceat(piece, starts, axis, np.float32)
+            piece = np.add.reduceat(piece, starts, axis, np.result_type(values, np.float32))
         pieces.append(piece.reshape(len(piece), -1))
     return np.concatenate(pieces)
 
@@ -31,7 +32,7 @@ class Features:
 
     def __init__(self, seen: Arrays, columns: Columns) -> None:
         steps = len(next(iter(seen.values())))
-        numbers: list[Array] = [np.empty((steps, 0), np.float32)]
+        self._raw: list[Array] = []
         indices: list[Array] = [np.empty((steps, 0), np.int64)]
         self._choices: list[int] = []
         for name, column in columns.items():
@@ -39,12 +40,9 @@ class Features:
                 indices.append(seen[name].reshape(steps, -1) - (column.starts or 0))
                 self._choices += column.choices
             else:
-                numbers.append(pooled(seen[name], column))
-        self._numbers, self._indices = np.hstack(numbers), np.hstack(indices)
-        mean, spread = moments(self._numbers)
-        self._numbers -= mean
-        self._numbers /= spread
-        self._numbers.clip(-_CLIP, _CLIP, self._numbers)
+                self._raw.append(pooled(seen[name], column))
+        self._numbers = np.hstack([np.empty((steps, 0), np.float32), *map(_standardized, self._raw)])
+        self._indices = np.hstack(indices)
         self.is_one_category = len(self._choices) == 1 and not self._numbers.shape[1]
         self.size = self._numbers.shape[1] + sum(self._choices)
 
@@ -58,7 +56,7 @@ class Features:
     def states(self, most: int) -> Array | None:
         """[step] a number for each distinct row, if there are at most `most`."""
         state = np.zeros(len(self._numbers), np.int64)
-        for column in (*self._indices.T, *self._numbers.T):
+        for column in (column for values in (self._indices, *self._raw) for column in values.T):
             distinct, value = np.unique(column, return_inverse=True)
             if len(distinct) > most:
                 return None
@@ -82,10 +80,28 @@ class ActionFeatures:
         return np.concatenate([*chosen, numbers], -1, dtype=np.float32)
 
 
+def _standardized(values: Array) -> Array:
+    """[row, value] -> float32. A large offset, such as a timestamp's, goes before any digit is dropped."""
+    (mean, spread), found = moments(values), np.empty(values.shape, np.float32)
+    rows = _rows_at_once(values)
+    for start in range(0, len(values), rows):
+        found[start : start + rows] = ((values[start : start + rows] - mean) / spread).clip(-_CLIP, _CLIP)
+    return found
+
+
 def moments(values: Array) -> tuple[Array, Array]:
-    """The mean and deviation of each column, from a bounded sample. A constant one has a deviation of 1."""
-    count = max(_BYTES_AT_ONCE // 8 // max(math.prod(values.shape[1:]), 1), 1)
+    """Each column's mean and deviation, from a bounded sample without its wildest values.
+
+    Where the rest is constant the deviation is the column's range, or else 1.
+    """
+    count = _rows_at_once(values)
     rows = np.random.default_rng(0).integers(len(values), size=count) if len(values) > count else slice(None)
-    sample = values[rows].astype(float)
-    mean, spread = sample.mean(0), sample.std(0)
-    return mean, np.where(spread > 1e-7 * np.abs(mean), spread, 1)
+    sample = np.sort(values[rows], axis=0).astype(float)
+    wild = int(_WILD_SHARE * len(sample))
+    low, high = sample[wild], sample[-1 - wild]
+    above, whole = sample.clip(low, high) - low, values.max(0).astype(float) - values.min(0)
+    return low + above.mean(0), np.where(high > low, above.std(0), np.where(whole > 0, whole, 1))
+
+
+def _rows_at_once(values: Array) -> int:
+    return max(_BYTES_AT_ONCE // 8 // max(math.prod(values.shape[1:]), 1), 1)

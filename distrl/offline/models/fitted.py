@@ -38,6 +38,9 @@ class FittedQ:
         self.traces = self._traces()
         self._firsts = [np.flatnonzero(episodes.time[steps] == 0) for steps in problem.training_steps]
         self._discounts = problem.gamma * ~episodes.is_last
+        # The error of a step that was cut is unknown, so one that ends its episode counts less in proportion.
+        cuts = problem.truncations
+        self._counted = np.where(episodes.is_last, cuts.kept * ~cuts.is_early, 1.0)
         rewards, ahead = episodes.reward, problem.steps_ahead
         self._least, self._most = (
             bound * ahead if bound else 0.0 for bound in (min(rewards.min(), 0), max(rewards.max(), 0))
@@ -57,7 +60,7 @@ class FittedQ:
         flat = self.networks.values(windows.reshape(len(windows), -1), slice(draw, draw + 1))
         q, v = (one.reshape(windows.shape) for one in flat)
         discounts = self._discounts[rows]
-        errors = (
+        errors = self._counted[rows] * (
             self._problem.episodes.reward[rows]
             + discounts * v[..., 1:].clip(self._least, self._most)
             - q[..., :-1]

@@ -4,6 +4,9 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from distrl.core.specs import Array
 from distrl.offline.models.features import Features
 from distrl.offline.models.own import own_scores
 from distrl.offline.models.problem import Problem, Scores
@@ -33,11 +36,19 @@ class Fitting:
         with _computing():
             return (fitted_q if model == "fqe" else q_regression)(problem, self._features)
 
-    def unsupported_share(self, largest_ratio: float) -> float:
-        from distrl.offline.models.behavior import unsupported_share
+    def unsupported_shares(self, largest_ratio: float) -> tuple[float, float]:
+        from distrl.offline.models.behavior import unsupported_shares
 
         with _computing():
-            return unsupported_share(self._problem.target, self._features, largest_ratio, self._problem.rng)
+            return unsupported_shares(self._problem.target, self._features, largest_ratio, self._problem.rng)
+
+    def is_cut_by_state(self) -> bool:
+        episodes = self._problem.episodes
+
+        def describe(rows: Array) -> Array:
+            return np.column_stack([*self._features(rows), episodes.action[rows], episodes.reward[rows]])
+
+        return self._problem.truncations.depend_on(describe, self._problem.rng)
 
 
 def _computing() -> AbstractContextManager[None]:

@@ -48,6 +48,7 @@ def _steps(problem: Problem) -> Arrays:
         "episode": episodes.episode,
         "step": episodes.time,
         "is_last": episodes.is_last,
+        "is_cut_short": problem.truncations.is_early,
         "gamma": np.broadcast_to(problem.gamma, episodes.steps),
     }
     return steps | {name: one for name, one in _optional(target).items() if one is not None}

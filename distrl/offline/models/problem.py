@@ -12,8 +12,19 @@ from distrl.core.errors import InputError
 from distrl.core.specs import Array
 from distrl.offline.episodes import Episodes
 from distrl.offline.target import Target
+from distrl.offline.truncation import Truncations
 
 MAX_FOLDS = 32
+
+
+class TableReach(NamedTuple):
+    """Where the target goes in a table's own model of the environment. Visits are discounted."""
+
+    lost: float  # the share of its episodes that come to a step of which the logs have no outcome
+    unlogged_share: float  # of its actions in the logged states, those that were never taken there
+    step_share: float  # the most visits of an episode that rest on one logged step
+    late_value: float  # what it earns after the longest logged length, where a time limit may lie
+    is_markov: bool  # the step before does not tell more of an outcome than the state does
 
 
 class Scores(NamedTuple):
@@ -24,7 +35,7 @@ class Scores(NamedTuple):
     fold_values: Array  # [fold] each model's mean v over all first steps; empty if nothing was fitted
     has_converged: bool
     kind: str
-    guessed_share: float = 0.0  # of the target's actions, for which a table has too few visits
+    table: TableReach | None = None
 
 
 @dataclass(frozen=True)
@@ -56,8 +67,23 @@ class Problem:
         return [np.flatnonzero(self.step_fold != fold).astype(np.int32) for fold in range(self.folds)]
 
     @cached_property
+    def truncations(self) -> Truncations:
+        return Truncations(self.episodes)
+
+    @property
     def limit(self) -> int | None:
-        return time_limit(self.episodes)
+        return self.truncations.limit
+
+    @cached_property
+    def log_weight(self) -> Array | None:
+        """[step] for the target's actions so far, and for the episodes that were cut short."""
+        own = self.target.log_weight
+        return None if own is None else own + self.truncations.log_weight
+
+    @cached_property
+    def discounts(self) -> Array:
+        """[step]"""
+        return self.gamma**self.episodes.time
 
     @cached_property
     def steps_ahead(self) -> float:
@@ -66,7 +92,7 @@ class Problem:
 
     @cached_property
     def returns(self) -> Array:
-        """[step] the behaviour policy's, from that step on."""
+        """[step] the behaviour policy's, from that step on, as far as the logs go."""
         return scanned(self.episodes.reward, self.gamma * ~self.episodes.is_last)
 
 
@@ -77,15 +103,6 @@ def require_folds(episodes: Episodes, folds: int) -> None:
             f"{episodes.source} has too few episodes: {count}, where {folds} folds need {folds}. Log more"
             f"{fewer}. The estimators is and wis need no folds, nor does a model that is already fitted."
         )
-
-
-def time_limit(episodes: Episodes) -> int | None:
-    """The longest length, if an episode was cut there, or too many end there for chance."""
-    longest = int(episodes.lengths.max())
-    reach_it = episodes.lengths == longest
-    return (
-        longest if episodes.is_cut[reach_it].any() or reach_it.sum() >= max(3, episodes.count / 20) else None
-    )
 
 
 def discounted_steps(gamma: float, steps: Array | float) -> Array:

@@ -7,7 +7,7 @@ from distrl.core.specs import Array
 from distrl.offline.estimators import log_weights
 from distrl.offline.models.ensemble import BATCH, LEARNING_RATE
 from distrl.offline.models.features import Features
-from distrl.offline.models.problem import Problem, Scores
+from distrl.offline.models.problem import Problem, Scores, scanned
 from distrl.offline.models.q_networks import QNetworks
 
 _ROUNDS, _UPDATES_PER_ROUND = 100, 16
@@ -21,13 +21,15 @@ def q_regression(problem: Problem, features: Features) -> Scores:
     networks, weights = QNetworks(problem, features), return_weights(problem)
     # Drawing steps by their weight wastes no update on those that have next to none.
     ladders = [weights[steps].cumsum() for steps in problem.training_steps]
-    levels = []
+    # The episodes that go on stand in for those that were cut short.
+    episodes, levels = problem.episodes, []
+    returns = scanned(episodes.reward, problem.gamma * ~episodes.is_last / problem.truncations.kept)
     for index in range(_ROUNDS):
         shares = problem.rng.random(BATCH * _UPDATES_PER_ROUND)
         drawn = zip(problem.training_steps, ladders, strict=True)
         rows = np.stack([steps[ladder.searchsorted(shares * ladder[-1])] for steps, ladder in drawn])
         rate = LEARNING_RATE * min(2 - 2 * index / _ROUNDS, 1)
-        networks.fit(rows.astype(np.int64), problem.returns[rows], BATCH, rate)
+        networks.fit(rows.astype(np.int64), returns[rows], BATCH, rate)
         levels.append(networks.first_values(_WATCHED_STARTS).mean())
         problem.advance((index + 1) / _ROUNDS)
     earlier, later = (np.mean(one) for one in np.split(np.array(levels[_ROUNDS // 2 :]), 2))

@@ -1,14 +1,13 @@
 """Fitted Q evaluation with a table, for logs with few distinct states. Each fit is then exact."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from distrl.core.specs import ALL, Array
 from distrl.offline.estimators import following
 from distrl.offline.models.features import Features
-from distrl.offline.models.problem import Problem, Scores
+from distrl.offline.models.problem import Problem, Scores, TableReach
 
 _MOST_CELLS = 50_000
 _FEWEST_VISITS = 5  # of a state, on average
@@ -20,26 +19,20 @@ _MOST_SWEEPS = 20_000
 _SETTLED = 1e-9  # relative
 
 
-class States(NamedTuple):
-    of_steps: Array  # [step]
-    guessed_share: float
-
-
-def table_states(problem: Problem, features: Features) -> States | None:
-    """None unless a table suits the logs."""
+def table_states(problem: Problem, features: Features) -> Array | None:
+    """[step] its state's number, or None unless a table suits the logs."""
     if (shares := problem.target.shares) is None:
         return None
     most = min(_MOST_CELLS // shares.shape[1], len(shares) // _FEWEST_VISITS)
     if (state := features.states(most)) is None:
         return None
-    if _depends_on_time(problem, state):
+    if _depends_on(problem, state, problem.episodes.time):
         distinct, state = np.unique(problem.episodes.time * most + state, return_inverse=True)
         if len(distinct) > most:
             return None
     elif features.is_one_category:  # a network would have nothing to carry from one state to another
-        return States(state, _guessed_share(problem, state))
-    guessed = _guessed_share(problem, state)
-    return States(state, guessed) if guessed <= _MOST_GUESSED else None
+        return state
+    return state if _guessed_share(problem, state) <= _MOST_GUESSED else None
 
 
 def _guessed_share(problem: Problem, state: Array) -> float:
@@ -52,17 +45,18 @@ def _guessed_share(problem: Problem, state: Array) -> float:
     return float(np.einsum("sc,sc->", shares, is_thin[state]) / len(state))
 
 
-def _depends_on_time(problem: Problem, state: Array) -> bool:
-    """Whether the step's number explains more than chance would of what a state and an action lead to."""
+def _depends_on(problem: Problem, state: Array, context: Array) -> bool:
+    """Whether `context` [step] explains more than chance would of what a state and an action lead to."""
     episodes, shares = problem.episodes, problem.target.shares
     assert shares is not None
-    cell, is_seen = state * shares.shape[1] + problem.target.chosen, episodes.time + 1 != problem.limit
+    cell = state * shares.shape[1] + problem.target.chosen
+    is_seen = (episodes.time + 1 != problem.limit) & ~problem.truncations.is_early
     next_state = following(episodes, np.cos(state))  # any number that tells states apart
     for outcome, rows in ((episodes.reward, ALL), (episodes.is_last, is_seen), (next_state, is_seen)):
-        values = outcome[rows] / (np.abs(outcome * 1.0).max() or 1)
+        values = outcome[rows] / (np.ptp(outcome * 1.0) or np.abs(outcome * 1.0).max() or 1)
         left = values - _means(cell[rows], values)[cell[rows]]
         # Half of the episodes predict the other half, so that a rare event cannot explain itself.
-        group = 2 * episodes.time[rows] + episodes.episode[rows] % 2
+        group = 2 * context[rows] + episodes.episode[rows] % 2
         gains = left * _means(group, left)[group ^ 1]
         if gains.sum() > max(_EXPLAINED * (left @ left), _SURE * np.sqrt(gains @ gains), 1e-12):
             return True
@@ -76,8 +70,8 @@ def _means(group: Array, values: Array) -> Array:
     return means
 
 
-def fitted_table(problem: Problem, states: States) -> Scores:
-    episodes, target, state = problem.episodes, problem.target, states.of_steps
+def fitted_table(problem: Problem, state: Array) -> Scores:
+    episodes, target = problem.episodes, problem.target
     assert target.shares is not None
     policy = np.stack([np.bincount(state, one) for one in target.shares.T], 1)
     policy = policy / policy.sum(1, keepdims=True)
@@ -96,7 +90,8 @@ def fitted_table(problem: Problem, states: States) -> Scores:
         has_converged &= has_settled or bool(problem.limit)
         fold_values[fold] = (table * policy).sum(1)[state[episodes.starts]].mean()
         problem.advance((fold + 1) / problem.folds)
-    return Scores(q, v, fold_values, has_converged, "fitted Q evaluation with a table", states.guessed_share)
+    reach = _reach(problem, state, policy)
+    return Scores(q, v, fold_values, has_converged, "fitted Q evaluation with a table", reach)
 
 
 def _by_steps_left(problem: Problem, rows: Array) -> dict[float, Array]:
@@ -107,22 +102,66 @@ def _by_steps_left(problem: Problem, rows: Array) -> dict[float, Array]:
     return dict(zip(distinct.tolist(), np.split(rows[order], firsts[1:]), strict=True))
 
 
+class _Moves:
+    """The environment as the steps `rows` show it. A cell is a state and a choice."""
+
+    def __init__(self, problem: Problem, state: Array, policy: Array, rows: Array) -> None:
+        episodes, (states, choices), size = problem.episodes, policy.shape, policy.size
+        cell = state[rows] * choices + problem.target.chosen[rows]
+        self.visits = np.bincount(cell, minlength=size)
+        self.reward = np.bincount(cell, episodes.reward[rows], size) / np.maximum(self.visits, 1)
+        # A step at the time limit says nothing of where a cell leads. One that was cut earlier says only that
+        # the episode went on.
+        is_seen, goes_on = episodes.time[rows] + 1 != problem.limit, ~episodes.is_last[rows]
+        seen, followed, cut = (
+            np.bincount(cell[one], minlength=size)
+            for one in (is_seen, goes_on, problem.truncations.is_early[rows])
+        )
+        moves, counts = np.unique(cell[goes_on] * states + state[rows[goes_on] + 1], return_counts=True)
+        self.origin, self.destination = origin, _ = np.divmod(moves, states)
+        self.chance = problem.gamma * counts / followed[origin] * (followed + cut)[origin] / seen[origin]
+        # [cell] the chance of a next step of which nothing is known
+        self.unknown = np.where(seen > 0, (followed == 0) * cut / np.maximum(seen, 1), 1.0)
+
+
+def _reach(problem: Problem, state: Array, policy: Array) -> TableReach:
+    episodes, states = problem.episodes, len(policy)
+    moves = _Moves(problem, state, policy, np.arange(episodes.steps))
+    is_unlogged, longest = moves.visits == 0, episodes.lengths.max()
+    now: Array = np.bincount(state[episodes.starts], minlength=states) / episodes.count
+    visits = np.zeros(policy.size)
+    lost = late_value = 0.0
+    for time in range(problem.limit or _MOST_SWEEPS):
+        cells = (now[:, None] * policy).ravel()
+        visits += cells
+        is_followed = time + 1 != problem.limit
+        lost += float(cells @ np.maximum(is_unlogged, problem.gamma * moves.unknown * is_followed))
+        late_value += float(cells @ moves.reward) if time >= longest else 0.0
+        now = np.bincount(moves.destination, moves.chance * cells[moves.origin], states)
+        if now.sum() < _SETTLED:
+            break
+    unlogged = np.bincount(state) @ (policy * is_unlogged.reshape(policy.shape)).sum(1) / episodes.steps
+    cell = state * policy.shape[1] + problem.target.chosen
+    before = np.where(episodes.time > 0, np.roll(cell, 1) + 1, 0)
+    pair = np.unique(before * policy.size + cell, return_inverse=True)[1]
+    step_share = (visits / np.maximum(moves.visits, 1)).max()
+    return TableReach(
+        lost,
+        float(unlogged),
+        float(step_share),
+        late_value,
+        not _depends_on(problem, state, pair),
+    )
+
+
 def _sweeps(problem: Problem, state: Array, policy: Array, rows: Array) -> Iterator[tuple[Array, bool]]:
     """Q [state, choice] with one step left, with two, and so on, and whether it has stopped changing."""
-    episodes, (states, choices) = problem.episodes, policy.shape
-    cell = state[rows] * choices + problem.target.chosen[rows]
-    visits = np.bincount(cell, minlength=policy.size)
-    reward = np.bincount(cell, episodes.reward[rows], policy.size) / np.maximum(visits, 1)
-    # What follows a step at the time limit is never seen, so such a step says nothing of where a cell leads.
-    is_seen = episodes.time[rows] + 1 != problem.limit
-    goes_on = is_seen & ~episodes.is_last[rows]
-    moves, counts = np.unique(cell[goes_on] * states + state[rows[goes_on] + 1], return_counts=True)
-    origin, destination = np.divmod(moves, states)
-    chance = problem.gamma * counts / np.bincount(cell[is_seen], minlength=policy.size)[origin]
-    visits, value = visits.reshape(policy.shape), np.zeros(states)
+    moves = _Moves(problem, state, policy, rows)
+    visits, value = moves.visits.reshape(policy.shape), np.zeros(len(policy))
     state_visits, is_known = visits.sum(1), visits > 0
     while True:
-        table = (reward + np.bincount(origin, chance * value[destination], policy.size)).reshape(policy.shape)
+        ahead = np.bincount(moves.origin, moves.chance * value[moves.destination], policy.size)
+        table = (moves.reward + ahead).reshape(policy.shape)
         # An action that the logs lack is worth as much as the logged ones, and a state as much as the others.
         sums = (table * visits).sum(1)
         usual = np.where(state_visits > 0, sums / np.maximum(state_visits, 1), sums.sum() / len(rows))

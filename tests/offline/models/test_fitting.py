@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from logged import Lake, episodes_of, write_table
+from logged import Lake, cut_at_random, episodes_of, write_table
 
 import distrl
 from distrl.core.specs import Column
@@ -41,7 +41,8 @@ def test_continuous_actions_converge_at_a_discount_of_099_with_the_defaults():
     summary = judged(logs, lambda x: torch.distributions.Normal(torch.tensor(-0.2 * x), 0.5), 0.99)
     assert summary["dm"]["v_target"] == pytest.approx(regulator_value(0.2, 0.5, 0.99, 200), rel=0.1)
     assert summary["dm"]["v_behavior"] < 2 * summary["dm"]["v_target"]
-    assert summary["model"]["converged"] and not summary["warnings"]
+    assert summary["model"]["converged"]
+    assert summary["dm"]["interval"] is None and "bound the Q model's bias" in summary["warnings"][0]
 
 
 def test_q_regression_and_the_weights_take_densities():
@@ -62,16 +63,45 @@ def test_one_step_episodes_count_and_the_actions_are_the_policys():
     logs = episodes_of(np.ones(4000, int), x, action, np.where(action, -x, x), np.full(4000, 0.5))
     summary = judged(logs, lambda x: np.eye(3)[(x[:, 0] < 0).astype(int)], 0.99, estimators=["dm", "dr"])
     assert [summary[name]["v_target"] for name in ("dm", "dr")] == pytest.approx([0.5, 0.5], abs=0.02)
+    (low, high), (least, most) = (summary[name]["interval"] for name in ("dm", "dr"))
+    assert low <= least < 0.5 < most <= high
 
 
-def test_continuous_actions_far_from_the_logged_ones_are_warned_of():
+@pytest.mark.parametrize(("unit", "offset", "pay"), [(1, 1.7e9, 1e-9), (1e-9, 0, 1e9)])
+def test_networks_tell_apart_timestamps_and_tiny_values_despite_a_wild_one(unit, offset, pay):
+    """Action 1 pays in the second half of a minute, and action 0 in the first."""
+    rng = np.random.default_rng(0)
+    second, action = np.r_[rng.uniform(0, 60, 1999), 1e7], rng.integers(2, size=2000)
+    reward = pay * (action == (second > 30))
+    logs = episodes_of(
+        np.ones(2000, int), offset + unit * second, action, reward, np.full(2000, 0.5), False, float
+    )
+    summary = judged(logs, lambda x: (x[:, 0] > offset + 30 * unit) * 1, 0.9)
+    assert summary["dm"]["v_target"] / pay == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("model", ["fqe", "regression"])
+def test_networks_look_beyond_an_early_truncation(model):
+    """Each step pays 1, and is the last with a chance of 0.2. A third of the others end only the log."""
+    rng = np.random.default_rng(0)
+    lengths = rng.geometric(0.2, 4000).clip(max=6)
+    ones = np.ones(lengths.sum())
+    logs = cut_at_random(
+        episodes_of(lengths, rng.random(len(ones)), 0 * ones, ones, ones, lengths == 6), 1 / 3, rng
+    )
+    summary = judged(logs, lambda x: np.zeros(len(x)), 1.0, model)
+    assert summary["dm"]["v_target"] == pytest.approx((1 - 0.8**6) / 0.2, rel=0.06)
+
+
+def test_continuous_actions_far_from_the_logged_ones_have_no_estimate():
     logs = regulator_logs(2000, 1, has_probabilities=False)
     near, far = (judged(logs, lambda x, at=at: np.full_like(x, at), 0.9) for at in (0.5, 2.5))
-    assert not near["warnings"] and "barely support 100%" in far["warnings"][0]
+    assert near["dm"]["v_target"] == pytest.approx(-1, abs=0.1)
+    assert far["dm"]["v_target"] is None and "lack 100% of the target's actions" in far["dm"]["unavailable"]
 
 
 @pytest.mark.parametrize("noise", [0, 0.01], ids=["table", "networks"])
-def test_a_value_that_grows_for_ever_is_said_not_to_have_converged(noise):
+def test_a_value_that_grows_for_ever_is_withheld_as_not_converged(noise):
     """Action 0 pays 1 and never ends the episode. The target takes no other, and nothing is discounted."""
     rng = np.random.default_rng(0)
     lengths = np.array([*rng.integers(1, 8, 200), 9])
@@ -81,7 +111,8 @@ def test_a_value_that_grows_for_ever_is_said_not_to_have_converged(noise):
         lengths, rng.normal(0, noise, len(action)), action, 1 - action, np.full(len(action), 0.5)
     )
     summary = judged(logs, lambda x: np.tile([1.0, 0.0], (len(x), 1)), 1.0)
-    assert not summary["model"]["converged"] and "has not converged" in summary["warnings"][-1]
+    assert not summary["model"]["converged"] and summary["dm"]["v_target"] is None
+    assert "has not converged" in summary["warnings"][-1]
 
 
 class Memorizer:
@@ -98,9 +129,9 @@ class Memorizer:
 
 def test_every_episode_is_scored_by_a_model_that_saw_all_folds_but_its_own():
     lake, model = Lake(), Memorizer()
-    logs = write_table("lake.csv", lake.log(lake.soft_best(0.5), 50, np.random.default_rng(0)))
-    judgement = distrl.ope(logs, lambda state: [0.25] * 4, model=model)
-    assert judgement.episodes["dm_v_target"].tolist() == [-40] * 50
+    logs = write_table("lake.csv", lake.log(lake.soft_best(0.5), 25, np.random.default_rng(0)))
+    judgement = distrl.ope(logs, lambda state: lake.soft_best(0.5)[state], model=model)
+    assert judgement.episodes["dm_v_target"].tolist() == [-20] * 25
     assert not hasattr(model, "seen")
 
 

@@ -1,0 +1,89 @@
+"""Which values and intervals the logs cannot support, and why. Each reason names its remedy."""
+
+from typing import NamedTuple
+
+from distrl.offline.diagnostics import Support
+from distrl.offline.models.problem import Problem, Scores
+
+FEWEST_EPISODES = 30  # for an interval
+_FEWEST_EFFECTIVE = 50
+_LEAST_EFFECTIVE_SHARE = 0.25  # for a value alone, from logs that are too small for the above
+_MOST_LOST = 0.05
+_RARE_EPISODES, _RARE_SHARE = 5, 1e-3  # what any logs may lack by chance
+_EXPLORE = "Log a policy that explores more, or one nearer to the target"
+
+
+class Refusal(NamedTuple):
+    """Why there is no value, or else why there is no interval. Empty where there is one."""
+
+    value: str = ""
+    interval: str = ""
+
+
+def refuse_all(problem: Problem) -> Refusal:
+    cut = int(problem.truncations.is_early.sum())
+    return Refusal(
+        f"{cut:,} episodes were truncated early, in states unlike the others, so the logs do not show what "
+        "would have followed. If those are real ends, mark them as terminated"
+    )
+
+
+def refuse_weights(problem: Problem, support: Support) -> Refusal:
+    """For the estimators that rest on them."""
+    count, effective = problem.episodes.count, support.diagnostics.effective_sample_size
+    if effective is None:
+        return Refusal(problem.target.why_no_ratio)
+    if gap := _gap(support):
+        return Refusal(gap)
+    if support.excess > _MOST_LOST:
+        return Refusal(
+            "the logged actions occur more often than action_prob says. Log the probability with which each "
+            "was drawn, with all its digits"
+        )
+    few = f"the weights leave an effective {effective:.1f} of {count:,} episodes. {_more(problem)}"
+    if effective < min(_FEWEST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE * count):
+        return Refusal(few)
+    if support.lost_weight > _MOST_LOST:
+        return Refusal(_lacking(support.lost_weight))
+    is_few = effective < min(_FEWEST_EFFECTIVE, 0.9 * count)
+    return Refusal(interval=_no_interval(problem, support.lost_episodes) or (few if is_few else ""))
+
+
+def refuse_model(problem: Problem, support: Support, scores: Scores) -> Refusal:
+    """For dm. An interval that is refused here can still come from dr."""
+    table = scores.table
+    if gap := (_lacking(table.lost) if table.lost > _MOST_LOST else "") if table else _gap(support):
+        return Refusal(gap)
+    if not scores.has_converged:
+        lower = ", or lower --gamma" if problem.episodes.steps > problem.episodes.count else ""
+        return Refusal(f"the Q model has not converged. Log more episodes, nearer to the target{lower}")
+    if table and table.is_markov:
+        return Refusal(interval=_no_interval(problem, table.lost))
+    return Refusal(interval="only dr's interval can bound the Q model's bias, and there is none")
+
+
+def _gap(support: Support) -> str:
+    if support.lost_actions > _MOST_LOST:
+        return f"the logs lack {support.lost_actions:.0%} of the target's actions. {_EXPLORE}"
+    return _lacking(support.lost_episodes) if support.lost_episodes > _MOST_LOST else ""
+
+
+def _lacking(share: float) -> str:
+    shown = f"{min(share, 1):.{0 if share > _MOST_LOST else 1}%}"
+    return f"the logs lack what the target does in about {shown} of its episodes. {_EXPLORE}"
+
+
+def _more(problem: Problem) -> str:
+    nearer = "whole ones" if problem.truncations.is_early.any() else "more"
+    return f"Log {nearer}, from a policy nearer to the target"
+
+
+def _no_interval(problem: Problem, lost: float) -> str:
+    count = problem.episodes.count
+    if count < FEWEST_EPISODES:
+        return f"there are only {count} episodes. Log at least {FEWEST_EPISODES}"
+    if lost > max(_RARE_EPISODES / count, _RARE_SHARE):
+        return _lacking(lost)
+    if problem.returns.min() == problem.returns.max():
+        return "all logged returns are equal, so they do not show how far others may lie. Log more episodes"
+    return ""
