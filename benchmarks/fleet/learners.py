@@ -47,7 +47,7 @@ def _merging(actors: ActorServer) -> Callable[[Parameters], None]:
     receiver = Receiver(actors, lambda batch: batch)
 
     def next_batch(parameters: Parameters) -> None:
-        receiver.publish(parameters, 0)
+        receiver.publish(parameters)
         while not (batch := receiver.next_batch(0.1)):
             pass
         receiver.note_trained(batch)

@@ -4,22 +4,19 @@ import logging
 import os
 import socket
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import closing
-from statistics import fmean
 
 from distrl.actor.batches import Host
 from distrl.actor.launcher import ActorOptions
 from distrl.actor.rollout import Rollout
 from distrl.actor.watchdog import Watchdog
-from distrl.checkpoint.progress import RECENT_EPISODES
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
 from distrl.core.errors import DistrlError
 from distrl.core.fragment import Fragment
-from distrl.core.parameters import Parameters
+from distrl.core.returns import RecentEpisodes
 from distrl.core.spaces import Spaces
 from distrl.envs.draws import seeded
 from distrl.envs.source import spare_index
@@ -32,7 +29,7 @@ from distrl.transport.client import Client, LearnerLost, RunOver
 from distrl.transport.compression import find_codec
 from distrl.transport.dialer import Dialer
 from distrl.transport.keys import ActorKeys
-from distrl.transport.messages import READY, Delivery, EvalResult, Failure, Welcome, episodes_message
+from distrl.transport.messages import READY, Credit, Delivery, Failure, Welcome, episodes_message
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +68,8 @@ class Actor:
         self._stopwatch = Stopwatch(*ACTOR_PHASES)
         self._reported_seconds = dict(self._stopwatch.seconds)
         self._steps = self._episodes = self._bytes_sent = self._bytes_received = 0
-        self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._recent = RecentEpisodes()
+        self._mean_return: float | None = None
         self._version: int | None = None
 
     def run(self) -> None:
@@ -115,19 +113,22 @@ class Actor:
         )
         with closing(rollout):
             self._stopwatch.lap("wait")  # setting up is no part of the first fragment's pace
+            self._recent = RecentEpisodes()
             client.send(READY)
             log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
             while True:
                 self._export(client)
-                credit = client.next_credit(newest=not config.deterministic)
+                task = client.next_task(newest=not config.deterministic)
                 self._stopwatch.lap("wait")
+                if not isinstance(task, Credit):
+                    number, request = task
+                    client.send(evaluate_in_training(config, spaces, request).to_message(number))
+                    self._stopwatch.lap("evaluate")
+                    continue
                 assert client.parameters, "the learner sends parameters before the first credit"
                 rollout.load(client.parameters)
-                self._deliver(client, credit.number, rollout.collect(client.empty), rollout)
+                self._deliver(client, task.number, rollout.collect(client.empty), rollout)
                 self._stopwatch.lap("send")
-                if credit.wants_evaluation:
-                    client.send(_evaluated(config, spaces, client.parameters).to_message())
-                    self._stopwatch.lap("evaluate")
 
     def _deliver(self, client: Client, credit: int, fragment: Fragment, rollout: Rollout) -> None:
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
@@ -138,7 +139,8 @@ class Actor:
         self._version = fragment.version
         self._steps += fragment.steps
         self._episodes += len(fragment["episode_return"])
-        self._returns.extend(fragment["episode_return"].tolist())
+        if self._exporter.url and (recent := self._recent.add(fragment, [0])):
+            self._mean_return = recent.mean_return
         client.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
         self._on_delivery()
 
@@ -147,17 +149,10 @@ class Actor:
         self._exporter.figures = {
             "actor_env_steps": self._steps,
             "actor_episodes": self._episodes,
-            "actor_mean_return": fmean(self._returns) if self._returns else None,
+            "actor_mean_return": self._mean_return,
             "actor_policy_version": self._version,
             "actor_connected": int(client is not None),
             "actor_received_bytes": self._bytes_received + (client.bytes_received if client else 0),
             "actor_sent_bytes": self._bytes_sent + (client.bytes_sent if client else 0),
             **labelled("actor_phase_seconds", self._stopwatch.seconds),
         }
-
-
-def _evaluated(config: Config, spaces: Spaces, parameters: Parameters) -> EvalResult:
-    played = evaluate_in_training(config, spaces, parameters)
-    cut_at = played.max_steps if played.capped_episodes else 0
-    outcomes = played.match.tally() if played.match else None
-    return EvalResult(parameters.version, played.mean_return, cut_at, outcomes)

@@ -8,11 +8,14 @@ import os
 import re
 from dataclasses import replace
 
+from distrl.agent import provenance
+from distrl.agent.code_digest import code_digest
 from distrl.agent.defaults import suited_defaults
 from distrl.agent.search.trial import try_search
 from distrl.agent.signal_names import require_known_signals
 from distrl.agent.spec import AgentSpec
 from distrl.algorithms import ALGORITHMS
+from distrl.checkpoint.file import Checkpoint
 from distrl.config.lineage import kept_keys, origin_on_resuming
 from distrl.config.schema import Config, experiment_keys, naming_keys
 from distrl.config.sources import Tree, UserConfig, flattened, merged
@@ -56,9 +59,8 @@ class Request:
             _require_no_other_algorithm(given, asked)
         self._given = given = _with_search(given) if self.spaces.is_game else given
         self._asked = asked = validate(given)
-        self.run_dir = (
-            os.path.expanduser(asked.run_dir) if "run_dir" in given.keys else _default_run_dir(asked)
-        )
+        self.code_digest = code_digest(asked, source)
+        self.run_dir = os.path.expanduser(asked.run_dir) if "run_dir" in given.keys else self._own_run_dir()
         self._algorithm = ALGORITHMS[asked.algorithm]
         self._name = self._algorithm.section
         _require_fit_for_workers(asked, source)
@@ -105,6 +107,10 @@ class Request:
             )
         return config.model_copy(update={"init_from": origin_on_resuming(config, stored)})
 
+    def changes(self, stored: Checkpoint) -> list[str]:
+        """Those that its keys do not show."""
+        return provenance.changes(self._asked, self.code_digest, stored)
+
     def following(self, old: Config) -> Config:
         """For a new run that starts from the weights of the `old` one, which has the same algorithm."""
         can_keep_mask = old.action_mask in ("none", *self._probe.mask_sources)
@@ -140,6 +146,14 @@ class Request:
         )
         _require_within_limits(config, self.spaces)
         return config
+
+    def _own_run_dir(self) -> str:
+        def has_changed(path: str) -> bool | None:
+            return bool(self.changes(stored)) if (stored := provenance.stored_run(path)) else None
+
+        return provenance.own_directory(
+            _default_run_dir(self._asked), self._asked.resume_changed, has_changed
+        )
 
     def _validate(self, keys: Tree) -> Config:
         return validate(replace(self._given, keys=keys))

@@ -17,7 +17,7 @@ from distrl.checkpoint.blocks import BlockFiles
 from distrl.checkpoint.cells import CHECKPOINTS, a_cell, require_no_grid
 from distrl.checkpoint.claim import LOCK_FILE, URL_FILE
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
-from distrl.checkpoint.summary import SUMMARY_FILE, read_summary, write_summary
+from distrl.checkpoint.summary import CODE_FILE, SUMMARY_FILE, read_summary, write_summary
 from distrl.config import yaml_text
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
@@ -80,7 +80,7 @@ class RunDirectory:
         own = self.metrics, self.tensorboard, self.appraisal, self._config, self._summary, self._checkpoints
         return any(
             path.resolve().is_relative_to(one.resolve())
-            for one in (*own, self._metrics_url, self.path / LOCK_FILE)
+            for one in (*own, self._metrics_url, self.path / LOCK_FILE, self.path / CODE_FILE)
         )
 
     def require_writable(self) -> None:
@@ -133,7 +133,11 @@ class RunDirectory:
     def save_best(self, checkpoint: Checkpoint) -> None:
         checkpoint.write(self._best)
 
-    def begin(self, config: Config) -> None:
+    def begin(self, config: Config, code_digest: str | None) -> None:
+        if code_digest:
+            write_atomically(self.path / CODE_FILE, code_digest.encode())
+        else:
+            (self.path / CODE_FILE).unlink(missing_ok=True)
         write_atomically(self._config, yaml_text.dump(config.plain()).encode())
         self._summary.unlink(missing_ok=True)
 

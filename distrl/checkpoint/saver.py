@@ -11,7 +11,7 @@ from typing import Any
 
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
-from distrl.checkpoint.progress import RECENT_EPISODES, Progress
+from distrl.checkpoint.progress import ENOUGH_EPISODES, Progress
 from distrl.core.interfaces import ReplayStore
 from distrl.core.sparing import SparingWarnings
 from distrl.core.specs import Arrays
@@ -30,7 +30,9 @@ class Saver:
         snapshot: Callable[[], Checkpoint],
         archive: ReplayStore | None,
         on_saved: Callable[[Checkpoint], None] = lambda checkpoint: None,
+        is_evaluated: bool = False,
     ) -> None:
+        """Unless the run `is_evaluated`, an evaluation from an earlier start could never be outdone."""
         self._on_saved = on_saved
         self._directory = directory
         self._archive = archive
@@ -50,13 +52,22 @@ class Saver:
             log.warning("%s It will be replaced.", error)
             best = None
         self._best_rank = _rank(best.progress if best else Progress())
+        self._best_evaluation = best.progress.own_evaluation if best and is_evaluated else None
 
     def note_update(self, progress: Progress, policy: Callable[[], Checkpoint] | None) -> None:
         """The best policy waits in memory, so that a peak between two checkpoints is not missed."""
         self._changed_since_copy_at = self._changed_since_copy_at or time.monotonic()
         self._changed_at = self._changed_at or self._changed_since_copy_at
-        if policy and _rank(progress) > self._best_rank:
+        if policy and not self._best_evaluation and _rank(progress) > self._best_rank:
             self._best_rank, self._unsaved_best = _rank(progress), policy()
+
+    def note_evaluated(self, policy: Checkpoint) -> None:
+        """Any evaluation outranks a mean in training, which is of earlier policies and their noise."""
+        new, old = policy.progress.own_evaluation, self._best_evaluation
+        assert new, "it is this policy that was evaluated"
+        is_surer = old and new.confirms(policy.config.stop_return) and new.episodes > old.episodes
+        if not old or is_surer or (new.mean, new.version) >= (old.mean, old.version):
+            self._best_evaluation, self._unsaved_best = new, policy
 
     def save_if_due(self) -> None:
         """Begins a save, or takes it a step further. It never waits for the disk."""
@@ -156,6 +167,6 @@ def _copy_blocks(archive: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]
 
 
 def _rank(progress: Progress) -> tuple[int, float]:
-    """A mean over a few early episodes may be luck, so one over ten or more outranks it."""
+    """A mean over a few early episodes may be luck, so one over more of them outranks it."""
     mean = progress.mean_return
-    return min(progress.episodes, RECENT_EPISODES // 10), -math.inf if mean is None else mean
+    return min(progress.recent_episodes, ENOUGH_EPISODES), -math.inf if mean is None else mean

@@ -9,6 +9,7 @@ from typing import Any
 from distrl.checkpoint.atomic import write_atomically
 
 SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
+CODE_FILE = "code.sha256"  # lets a report tell runs with the same config apart
 _MOST_BYTES = 1 << 20
 
 

@@ -9,6 +9,7 @@ import typer
 from distrl.cli.commands import capacity, configs, evaluation, export, fleet, ope, report, training
 from distrl.cli.terminal import log_to_stderr
 from distrl.core.errors import DistrlError
+from distrl.core.processes import restart_with_fixed_hashes
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ app.command("status")(fleet.status)
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["eval"], ["play"], ["actor"]):
+        restart_with_fixed_hashes()
     log_to_stderr()
     try:
         app(prog_name="distrl")

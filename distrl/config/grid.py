@@ -23,6 +23,7 @@ from distrl.config.sources import (
     flattened,
     gather,
     gather_each,
+    holds_checkpoints,
     read_value,
     split_arguments,
 )
@@ -56,6 +57,7 @@ class Cell:
 class Grid:
     directory: Path  # holds a run's directory for each cell
     cells: list[Cell]
+    has_default_directory: bool
 
 
 def plan(arguments: Iterable[str]) -> UserConfig | Grid:
@@ -77,7 +79,7 @@ def plan(arguments: Iterable[str]) -> UserConfig | Grid:
     labels = [" ".join(f"{key}={row[key]}" for key in axes) for row in rows]
     _require_distinct(labels, givens)
     directory = _directory(givens[0], axes)
-    if os.path.isdir(directory / "checkpoints"):
+    if holds_checkpoints(directory):
         raise InputError(
             f"{directory} holds one run, but a list on {axes[0]} makes a grid of runs, which needs a "
             "directory of its own. Choose another run_dir."
@@ -87,7 +89,7 @@ def plan(arguments: Iterable[str]) -> UserConfig | Grid:
         Cell(label, replace(given, keys=given.keys | {"run_dir": str(directory / name)}))
         for label, given, name in zip(labels, givens, names, strict=True)
     ]
-    return Grid(directory, cells)
+    return Grid(directory, cells, "run_dir" not in givens[0].keys)
 
 
 def _choices(key: str, text: str) -> list[str]:

@@ -1,14 +1,10 @@
 """What the config of a run with `init_from` owes to the run that it starts from."""
 
-import logging
-import os
 from collections.abc import Iterable
 
 from distrl.config.schema import Config, experiment_keys
 from distrl.config.sources import Tree, flattened
 from distrl.core.errors import InputError
-
-log = logging.getLogger(__name__)
 
 # With other values, the same weights would be another policy.
 FIXED_KEYS = ("network", "normalize_observations", "rescale_actions", "views")
@@ -32,17 +28,10 @@ def differences(old: Config, new: Config, within: Iterable[str]) -> list[str]:
 
 
 def origin_on_resuming(asked: Config, stored: Config) -> str | None:
-    """`init_from` stays what the run began with, and is not read again."""
+    """`init_from` stays what the run began with."""
     if asked.init_from and not stored.init_from:
         raise InputError(
             f"init_from starts a new run, but {asked.run_dir} already holds one. Choose another run_dir, or "
             "remove init_from to resume."
-        )
-    if stored.init_from and os.path.abspath(asked.init_from or stored.init_from) != os.path.abspath(
-        stored.init_from
-    ):
-        log.warning(
-            "%s began from %s and is resumed, so init_from=%s is not read. For a new run, change run_dir.",
-            *(asked.run_dir, stored.init_from, asked.init_from),
         )
     return stored.init_from

@@ -73,7 +73,8 @@ MOVABLE_KEYS = frozenset(
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
         *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
         *("keys", "insecure", "compression", "stall_seconds", "linger_seconds"),
-        *("init_from", "eval_opponent", "refuse_late_mask", "ddpg.replay_size", "alphazero.replay_size"),
+        *("init_from", "resume_changed", "eval_opponent", "refuse_late_mask"),
+        *("ddpg.replay_size", "alphazero.replay_size"),
     }
 )
 
@@ -83,7 +84,7 @@ def experiment_keys(flattened: dict[str, Any]) -> dict[str, Any]:
 
 
 def naming_keys(flat: dict[str, Any]) -> dict[str, Any]:
-    """Those that a default `run_dir` follows. A resumed run ignores `init_from`, but a new one does not."""
+    """Those that a default `run_dir` follows."""
     origin = {"init_from": os.path.normpath(str(flat["init_from"]))} if flat.get("init_from") else {}
     return experiment_keys(flat) | origin
 
@@ -115,7 +116,9 @@ class Config(Settings):
     Default varies: for AlphaZero with one player 200,000.
     """
     stop_return: Number | None = None
-    """Ends the run once the last 100 episodes average this."""
+    """Ends the run once `mean_return` reaches this, and [an evaluation confirms
+    it](runs.md#stopping-at-a-return).
+    """
     gamma: Fraction = 0.99
     """The discount.
     Default varies: for AlphaZero 1.
@@ -191,6 +194,8 @@ class Config(Settings):
     """A run directory or checkpoint file whose weights and normaliser a new run starts from; see
     [Runs](runs.md).
     """
+    resume_changed: bool = Field(False, exclude=True)  # consent is for one command, so it is never stored
+    """Resumes a run although its [code or `init_from` has changed](runs.md#changed-code)."""
     checkpoint_seconds: Positive = 30.0
     """Time between [checkpoints](runs.md#checkpoints)."""
     listen: str | None = None

@@ -97,9 +97,14 @@ def _is_section(value: Any) -> bool:
     return isinstance(value, Mapping) and not is_tagged(value)
 
 
+def holds_checkpoints(directory: Path) -> bool:
+    """Those of a run. Many projects have a folder of that name."""
+    return any(directory.glob(f"checkpoints/step-{'[0-9]' * 16}.safetensors"))
+
+
 def _over_file(keys: Tree, name: str, on_top: Tree) -> UserConfig:
     path = Path(os.path.expanduser(name))
-    if path.name == "config.yaml" and path.with_name("checkpoints").is_dir():
+    if path.name == "config.yaml" and holds_checkpoints(path.parent):
         # A run's own config resumes the run it lies in, which may have been moved or copied.
         keys = keys | {"run_dir": str(path.parent)}
         if "actors" in on_top:

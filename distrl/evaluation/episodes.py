@@ -1,7 +1,6 @@
 """A policy's return over whole episodes."""
 
 import math
-import random
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from distrl.agent.policy import Policy
@@ -18,13 +18,12 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.core import pulse
-from distrl.core.errors import InputError, RunError
+from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.core.faults import blame_environment
 from distrl.core.kernels import require_numba
-from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
 from distrl.envs.agents import Party
-from distrl.envs.draws import draws_undone
+from distrl.envs.draws import draws_undone, seeded
 from distrl.envs.masks import find_mask
 from distrl.envs.recipe import MAIN, Recipe, using
 from distrl.envs.results import StepError, checked_start, transposed_steps
@@ -34,9 +33,10 @@ from distrl.evaluation.camera import Camera, NoPicture, drawing, filming
 from distrl.evaluation.match import Match, play_match
 from distrl.evaluation.recording_policy import RecordingPolicy
 from distrl.evaluation.video import require_video_path
+from distrl.transport.messages import EvalRequest, EvalResult
 
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
-_LEAST_STEPS_IN_TRAINING = 1000
+_LIMIT_IN_MEAN_LENGTHS = 4
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,9 @@ def evaluate_game(
     checkpoint: Checkpoint, opponent: str, games: int, seed: int, max_steps: int | None = None, **options: Any
 ) -> Evaluation:
     """A return is the policy's outcome, from -1 to 1. `options` are those of `play_match`."""
-    limit, against = max_steps or DEFAULT_MAX_STEPS, find_opponent(opponent, open_game(checkpoint))
-    match = play_match(checkpoint, against, games, seed, max_moves=limit, **options)
+    with seeded(seed):
+        limit, against = max_steps or DEFAULT_MAX_STEPS, find_opponent(opponent, open_game(checkpoint))
+        match = play_match(checkpoint, against, games, seed, max_moves=limit, **options)
     mean, std, length = float(match.outcomes.mean()), float(match.outcomes.std()), float(match.lengths.mean())
     return Evaluation(mean, std, games, length, match.capped, limit, match)
 
@@ -98,7 +99,8 @@ def evaluate(
     with (
         blame_environment(config.env),
         closing(policy),
-        closing(_open(config, seed, draws=video is not None)) as env,
+        seeded(seed),
+        closing(_open(config, draws=video is not None)) as env,
         filming(env, config.env, video) if video else nullcontext() as camera,
     ):
         if not checkpoint.spaces.fit(spaces := describe_env(env)):
@@ -106,8 +108,7 @@ def evaluate(
                 f"The spaces of '{config.env}' have changed since training: it had {checkpoint.spaces}, now "
                 f"{spaces}. Evaluate on the version that the policy was trained on."
             )
-        declared = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-        limit = max_steps or declared or default_max_steps
+        limit = max_steps or _time_limit(env) or step_limit(checkpoint.progress, default_max_steps)
         act = partial(_act, policy, asks_for_masks=config.action_mask == "method")
         if searches:
             act = partial(policy.search, simulations=simulations)
@@ -127,31 +128,44 @@ def evaluate(
     return Evaluation(mean, std, episodes, float(lengths.mean()), int(capped.sum()), limit)
 
 
-def evaluate_in_training(config: Config, spaces: Spaces, parameters: Parameters) -> Evaluation:
-    """As `distrl eval` would, but an endless episode is cut sooner. Training's draws go on undisturbed."""
-    share = max((config.eval_every or 0) // config.eval_episodes, _LEAST_STEPS_IN_TRAINING)
+def step_limit(progress: Progress, least: int) -> int:
+    """For an environment that declares none. Episodes that end by themselves in training are not cut."""
+    return max(least, math.ceil(_LIMIT_IN_MEAN_LENGTHS * (progress.mean_episode_length or 0)))
+
+
+def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -> EvalResult:
+    """As `distrl eval` would. Training's draws go on undisturbed."""
+    parameters, seed, episodes, max_steps = request
     checkpoint = Checkpoint(config, spaces, Progress(), parameters.weights.named(), parameters.statistics, {})
-    if spaces.is_game:  # each version meets other games, so that the curve is not that of a few lucky ones
-        return evaluate_game(
-            checkpoint, config.eval_opponent or "random", config.eval_episodes, parameters.version
-        )
-    try:
-        with draws_undone():
-            return evaluate(checkpoint, config.eval_episodes, 0, False, None, min(share, DEFAULT_MAX_STEPS))
-    except RunError as error:
-        raise RunError(
-            "The evaluation failed. It opens one more copy of the environment; if there cannot be one, set "
-            f"eval_every=null. {error}"
-        ) from None
+    if spaces.is_game:
+        played = evaluate_game(checkpoint, config.eval_opponent or "random", episodes, seed)
+    else:
+        try:
+            played = evaluate(checkpoint, episodes, seed, False, None, max_steps)
+        except DistrlError as error:
+            raise RunError(
+                "The evaluation failed. It opens one more copy of the environment; if there cannot be one, "
+                f"set eval_every=null and stop_return=null. {error}"
+            ) from None
+    cut_at = played.max_steps if played.capped_episodes else 0
+    tally = played.match.tally() if played.match else None
+    return EvalResult(episodes, played.mean_return, played.std_return, cut_at, tally)
 
 
-def _open(config: Config, seed: int, draws: bool) -> Any:
-    random.seed(seed)
-    np.random.seed(seed)
+def _open(config: Config, draws: bool) -> Any:
     source = EnvSource(config.env, config.env_args)
     with draws_undone():  # it tries a copy
         make = drawing(source) if draws else source.single
     return make()
+
+
+def _time_limit(env: Any) -> int | None:
+    """Only a registered environment has a `spec`."""
+    while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
+        env = env.env
+    if isinstance(env, gym.wrappers.TimeLimit):
+        return env._max_episode_steps
+    return getattr(getattr(env, "spec", None), "max_episode_steps", None)
 
 
 def _act(policy: Policy, env: Any, observation: Any, info: Any, reward: float, asks_for_masks: bool) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from distrl.config.sources import UserConfig
 from distrl.core.errors import RunError
-from distrl.envs.callables import name_callable, require_no_instance
+from distrl.envs.callables import name_env, require_no_instance
 from distrl.envs.recipe import Recipe, using
 from distrl.learner.callback import Callback
 from distrl.learner.outcome import ActorsLost, Interrupted, Run
@@ -35,9 +35,9 @@ def train(given: UserConfig, function: Callable[[dict[str, Any]], object] | None
 
 def with_named_env(given: UserConfig) -> tuple[UserConfig, Recipe | None]:
     require_no_instance(env := given.keys.get("env"))
-    if not callable(env):
+    if (named := name_env(env)) is None:
         return given, None
-    name, arguments, recipe = name_callable(env)
+    name, arguments, recipe = named
     keys = given.keys | {"env": name}
     if arguments and isinstance(own := keys.get("env_args") or {}, dict):
         keys["env_args"] = arguments | own

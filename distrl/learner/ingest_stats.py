@@ -7,7 +7,7 @@ from distrl.core.fragment import Fragment
 from distrl.core.sparing import SparingWarnings
 from distrl.envs.info import MAX_INFO_NAMES, MAX_NAME_LENGTH, InfoTally
 from distrl.telemetry.catalog import ACTOR_PHASES, Figures, labelled
-from distrl.transport.messages import Delivery, EvalResult
+from distrl.transport.messages import Delivery
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,6 @@ class IngestStats:
         self._discarded_steps: dict[str, float] = {"stale": 0, "run_ended": 0}
         self._seconds = dict.fromkeys(ACTOR_PHASES, 0.0)
         self._info = InfoTally()
-        self._evaluation: Figures = {}
-        self._has_cut_episodes = False
         self._info_overflow_logged = False
         self._shown_failures: list[tuple[str, ...]] = []
 
@@ -48,22 +46,6 @@ class IngestStats:
                 *(MAX_INFO_NAMES, MAX_NAME_LENGTH),
             )
 
-    def note_evaluation(self, result: EvalResult) -> None:
-        version, mean_return, cut_at, tally = result
-        if cut_at and not self._has_cut_episodes:
-            self._has_cut_episodes = True
-            log.warning(
-                "The environment declares no time limit, so evaluation cuts its episodes at %d steps. For "
-                "longer ones, raise eval_every.",
-                cut_at,
-            )
-        if version >= (self._evaluation.get("eval_version") or 0):
-            figures: Figures = {"eval_return": mean_return, "eval_version": version}
-            if tally:
-                figures |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
-                figures["eval_score_low"], figures["eval_score_high"] = tally.interval
-            self._evaluation = figures
-
     def note_trained(self, steps: int) -> None:
         """Until this call, the steps of a batch count as queued."""
         with self._lock:
@@ -83,7 +65,8 @@ class IngestStats:
         self.first_failure = self.first_failure or f"{actor}: {text}"
         place = tuple(line for line in text.splitlines() if line.startswith('  File "')) or (text,)
         if place in self._shown_failures:
-            log.warning("%s stopped on the same error.", actor)
+            if self._received_steps:  # until then it is the run's error, and not this actor's
+                log.warning("%s stopped on the same error.", actor)
         else:
             self._shown_failures = [*self._shown_failures[-_REMEMBERED_FAILURES:], place]
             log.error("%s stopped. %s", actor, text)
@@ -102,7 +85,6 @@ class IngestStats:
                 "queued_steps": self._queued_steps(),
                 "transit_seconds": self._transit_seconds,
                 "actor_failures": self._failures,
-                **self._evaluation,
                 **labelled("discarded_steps", self._discarded_steps),
                 **labelled("fleet_phase_seconds", self._seconds),
             }

@@ -28,9 +28,10 @@ from distrl.learner.distributed.batches import RankReceiver
 from distrl.learner.distributed.broadcast import relayed
 from distrl.learner.distributed.coordinator import RankCoordinator
 from distrl.learner.episode_writer import EpisodeWriter
+from distrl.learner.evaluator import Evaluator, is_evaluated
 from distrl.learner.hardware import taking_hardware
 from distrl.learner.listening import linger_seconds, open_server, own_actors_access, turn_away
-from distrl.learner.loop import is_finished, learn
+from distrl.learner.loop import is_finished, is_over, learn
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, summarize
 from distrl.learner.pending import PendingUpdates
 from distrl.learner.receiver import Receiver
@@ -40,8 +41,6 @@ from distrl.learner.state import Diverged, TrainState
 from distrl.telemetry.catalog import Figures
 
 log = logging.getLogger(__name__)
-
-_EVALUATED = ("eval_return", "eval_score")
 
 
 class _Closes(Protocol):
@@ -86,7 +85,9 @@ class Learner:
         options = ActorOptions(learner, keys, config.metrics_host, port, host_actors=host_actors)
         self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
 
-    def run(self, stored: Checkpoint | None, started: float, display: Display | None) -> Run:
+    def run(
+        self, stored: Checkpoint | None, code_digest: str, started: float, display: Display | None
+    ) -> Run:
         config, spaces = self._config, self._spaces
         coordinator, ranks = self._coordinator, self._coordinator.ranks
         hardware = self._resources.enter_context(
@@ -95,6 +96,7 @@ class Learner:
         state = self._hold(TrainState(config, spaces, hardware, stored, self._stored_blocks))
         progress = state.progress
         progress.starts += 1
+        progress.code_digest = code_digest
         pending = PendingUpdates(state)
         episode_writer = self._begin_directory(state, pending) if coordinator.is_first else None
         ranks.poll()  # no rank deals seeds before this start is saved
@@ -107,6 +109,9 @@ class Learner:
             if ranks.size > 1
             else Receiver(actors, state.prepare)
         )
+        evaluator = Evaluator(config, state, pending, actors, ranks)
+        if self._saver:
+            evaluator.on_evaluated = self._saver.note_evaluated
         logs = self._directory if coordinator.is_first else None
         reporter = self._hold(
             Reporter(
@@ -118,35 +123,44 @@ class Learner:
                 display,
                 self._background_ope,
                 logs,
-                self._figures,
+                lambda: self._figures() | evaluator.figures,
                 self._callback,
             )
         )
         reporter.report()
         self._exporter.is_ready = True
-        steps_before = progress.env_steps
+        steps_before, clock_zero = progress.env_steps, time.monotonic() - progress.run_seconds
         failure: RunError | None = None
         try:
             with ranks.explaining():
                 must_stop = functools.partial(self._must_stop, actors, receiver)
-                learn(config, state, pending, receiver, reporter, self._saver, must_stop)
+                learn(
+                    config,
+                    state,
+                    pending,
+                    receiver,
+                    evaluator,
+                    reporter,
+                    self._saver,
+                    must_stop,
+                    self._wants_stop,
+                )
                 pending.read()
         except (ActorsLost, Diverged, RankLost) as error:
             failure = error
             with suppress(Diverged):  # the first error is the one to show, but nothing unchecked is saved
                 pending.read()
+        if not (failure or progress.updates) and is_over(config, progress):
+            failure = _untrained(config, progress)
         receiver.close()
-        rate = (progress.env_steps - steps_before) / (time.monotonic() - (actors.first_credit_at or 0.0))
+        seconds = clock_zero + progress.run_seconds - (actors.first_credit_at or 0.0)  # to the last update
+        rate = (progress.env_steps - steps_before) / max(seconds, 1e-9)
         status = "failed" if failure else self._status(progress)
         self._wind_up(status, state, actors, reporter)
         summary = summarize(status, progress, started, rate)
-        summary |= {name: value for name, value in actors.figures().items() if name in _EVALUATED}
         if coordinator.is_first:
             self._directory.end(summary | (self._background_ope.latest if self._background_ope else {}))
             summary = self._directory.summary()
-            if status == "finished" and not progress.updates:
-                what = "unchanged" if config.init_from else "untrained"
-                log.warning("The run ended before its first update, so its policy is %s. Raise steps.", what)
         run = Run(self._directory.path, summary)
         if failure:
             raise failure
@@ -178,11 +192,12 @@ class Learner:
                 pending.snapshot,
                 state.archive,
                 self._background_ope.submit,
+                is_evaluated(config, state.progress),
             )
         )
         pending.on_checked = self._saver.note_update
         self._saver.save()  # before any actor has its seeds, so that no later start deals the same ones
-        self._directory.begin(config)
+        self._directory.begin(config, state.progress.code_digest)
         return episode_writer
 
     def _wind_up(self, status: str, state: TrainState, actors: ActorServer, reporter: Reporter) -> None:
@@ -217,21 +232,27 @@ class Learner:
             **(self._saver.figures() if self._saver else {}),
         }
 
+    def _wants_stop(self) -> bool:
+        return bool(self._callback and self._callback.wants_stop and self._callback.error is None)
+
     def _must_stop(self, actors: ActorServer, receiver: Receiver) -> bool:
-        if self._coordinator.must_stop() or (self._callback and self._callback.wants_stop):
+        if self._coordinator.must_stop() or (self._callback and self._callback.error is not None):
             return True
         self._launcher.supervise()
-        if statuses := self._launcher.last_statuses:
-            all_lost = len(self._launcher.final_statuses) == self._local_actors and actors.size == 0
-            if all_lost or (self._config.deterministic and actors.first_credit_at is None):
-                receiver.close()
-                actors.serve()  # their last words
-                what = "Every actor has stopped" if all_lost else "A deterministic run needs all its actors"
-                raise ActorsLost(
-                    f"{what}: one {describe_exit(statuses[-1])}. The run is saved in {self._directory.path}.",
-                    actors.stats.first_failure,
-                )
-        return False
+        statuses, saved = self._launcher.last_statuses, f"The run is saved in {self._directory.path}"
+        cause = f"one {describe_exit(statuses[-1])}" if statuses else "one has left"
+        if self._config.deterministic and (statuses or actors.has_lost_a_turn):
+            message = (
+                f"A deterministic run needs all its actors: {cause}. {saved}. The same command resumes it, "
+                "but only a new run repeats bit for bit."
+            )
+        elif statuses and len(self._launcher.final_statuses) == self._local_actors and actors.size == 0:
+            message = f"Every actor has stopped: {cause}. {saved}."
+        else:
+            return False
+        receiver.close()
+        actors.serve()  # their last words
+        raise ActorsLost(message, actors.stats.first_failure)
 
     def _announce(self, progress: Progress, hardware: Hardware) -> None:
         config = self._config
@@ -247,3 +268,13 @@ class Learner:
         metrics = f", metrics at {self._exporter.url}" if self._exporter.url else ""
         who = f"Rank {place.rank} is listening" if place.size > 1 else "Listening"
         log.info("%s on %s%s", who, self._server.address or "a private local socket", metrics)
+
+
+def _untrained(config: Config, progress: Progress) -> RunError:
+    warmup = getattr(config.algorithm_settings, "warmup_steps", None)
+    return RunError(
+        f"The run reached its steps ({progress.env_steps:,}) before its first update, so its policy is "
+        f"{'unchanged' if config.init_from else 'untrained'}. Raise steps"
+        + (f" beyond warmup_steps ({warmup:,})" if warmup else "")
+        + f", and it goes on from where it is saved in {config.run_dir}."
+    )

@@ -36,6 +36,9 @@ class ActorsLost(RunError):
 def summarize(
     status: str, progress: Progress, started: float, steps_per_second: float | None
 ) -> dict[str, Any]:
+    evaluated = {}
+    if found := progress.own_evaluation:
+        evaluated = {"eval_return": found.mean} | ({} if found.score is None else {"eval_score": found.score})
     return {
         "status": status,
         "env_steps": progress.env_steps,
@@ -44,4 +47,5 @@ def summarize(
         "mean_return": progress.mean_return,
         "wall_seconds": time.monotonic() - started,
         "steps_per_second": steps_per_second or 0.0,
+        **evaluated,
     }

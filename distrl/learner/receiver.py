@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from distrl.core.fragment import Fragment, merge
 from distrl.core.parameters import Parameters
+from distrl.core.returns import Recent, RecentEpisodes
 from distrl.learner.buffer_pool import BufferPool
 from distrl.learner.server import ActorServer
 
@@ -24,11 +25,11 @@ class Batch(NamedTuple):
     fragment: Fragment
     mean_version: float
     own_steps: int  # that this learner rank received
+    recent: Recent | None  # the episodes up to its end
 
 
 class _Publication(NamedTuple):
     parameters: Parameters
-    env_steps: int
     is_finite: Future[bool] | None  # while the weights are on their way from a device
 
 
@@ -42,7 +43,7 @@ class Receiver:
         self._batch: Batch | None = None
         self._is_slot_taken = False  # by a batch that is ready, or being prepared
         self._has_more = False  # a further batch has arrived
-        self._buffers = BufferPool()
+        self._buffers, self._episodes = BufferPool(), RecentEpisodes()
         self._publications: deque[_Publication] = deque()
         self._downloads = 0  # that have not ended
         # What takes long is done beside the thread, which must go on answering.
@@ -52,14 +53,14 @@ class Receiver:
         self._remind_at = time.monotonic() + _REMINDER_SECONDS
         self._thread = threading.Thread(target=self._run, name="receiver", daemon=True)
 
-    def publish(self, parameters: Parameters, env_steps: int) -> None:
+    def publish(self, parameters: Parameters) -> None:
         """Once at the start and once for each batch. Weights that `is_ready` must be known to be finite."""
         weights, is_finite = parameters.weights, None
         if not weights.is_ready:
             with self._news:
                 self._downloads += 1
             is_finite = self._downloader.submit(lambda: weights.is_finite)
-        self._publications.append(_Publication(parameters, env_steps, is_finite))
+        self._publications.append(_Publication(parameters, is_finite))
         self._remind_at = time.monotonic() + _REMINDER_SECONDS
         if is_finite:
             is_finite.add_done_callback(self._note_download)
@@ -72,7 +73,7 @@ class Receiver:
         self._wait(self._has_batch, timeout)
         self._wait(lambda: not self._is_preparing(), None)  # a hung upload is a stall
         if (batch := self._batch) is None:
-            self._note_no_batch()
+            self._remind("fragments")
             return None
         with self._news:
             self._batch, self._is_slot_taken, self._actors.prepared_fragments = None, False, 0
@@ -90,6 +91,11 @@ class Receiver:
         """
         self._wait(lambda: self._downloads <= self._has_batch() and not self._is_preparing(), None)
         return self._downloads
+
+    def note_paused(self) -> None:
+        """Call it often while the loop waits for an evaluation. It raises what the thread has raised."""
+        self._wait(lambda: True, None)
+        self._remind("an evaluation")
 
     def close(self) -> None:
         """From here on, the caller's thread may use the socket."""
@@ -114,11 +120,11 @@ class Receiver:
         """Versions go out in order, each with its credits. After weights that are not finite, none does."""
         has_served = False
         while self._publications:
-            parameters, env_steps, is_finite = self._publications[0]
+            parameters, is_finite = self._publications[0]
             if is_finite and not (is_finite.done() and is_finite.result()):
                 break
             self._publications.popleft()
-            self._actors.publish(parameters, env_steps)
+            self._actors.publish(parameters)
             has_served = True
         if not has_served:
             self._actors.serve()
@@ -145,8 +151,10 @@ class Receiver:
             self._fail(error)
 
     def _prepared(self, fragments: Sequence[Fragment], own: Sequence[Fragment]) -> Batch:
-        batch = self._prepare(merge(fragments, self._buffers.empty))
-        return Batch(batch, fmean(one.version for one in fragments), sum(one.steps for one in own))
+        batch = merge(fragments, self._buffers.empty)
+        recent = self._episodes.add(batch, [one.source for one in fragments])
+        mean_version = fmean(one.version for one in fragments)
+        return Batch(self._prepare(batch), mean_version, sum(one.steps for one in own), recent)
 
     def _fail(self, error: BaseException) -> None:
         with self._news:
@@ -172,11 +180,11 @@ class Receiver:
         if not self._is_closing:
             self._actors.wake()
 
-    def _note_no_batch(self) -> None:
+    def _remind(self, awaited: str) -> None:
         with self._serving:  # a receiver that hangs stops the loop too, so that the stall is seen
             if time.monotonic() > self._remind_at:
                 self._remind_at = time.monotonic() + _REMINDER_SECONDS
                 log.info(
-                    "Waiting for fragments from %d connected actors (actors=%d).",
-                    *(self._actors.size, self._actors.wanted),
+                    "Waiting for %s from %d connected actors (actors=%d).",
+                    *(awaited, self._actors.size, self._actors.wanted),
                 )

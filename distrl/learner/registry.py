@@ -18,6 +18,7 @@ from distrl.transport.wire import encode
 log = logging.getLogger(__name__)
 
 _REMEMBERED_LEAVERS = 4096
+_GOES_ON = " The run goes on without it."
 _SEED_RANGE = 2**31 - 2**17  # an actor's last seed still fits the 32-bit integer that some simulators take
 
 
@@ -67,7 +68,7 @@ class ActorRegistry:
 
     def send(self, actor: ActorEntry, frames: Sequence[object]) -> None:
         if actor.peer in self.by_peer and not self._server.send(actor.peer, frames):
-            log.warning("%s is gone. The run goes on without it.", actor)
+            log.warning("%s is gone.%s", actor, "" if self._config.deterministic else _GOES_ON)
             self.remove(actor)
 
     def send_to_all(self, frames: Sequence[object]) -> None:
@@ -79,5 +80,3 @@ class ActorRegistry:
         self.leavers.append(actor.peer)
         self._server.forget(actor.peer)
         self._on_leaving(actor.number)
-        if self._config.deterministic:
-            log.warning("With an actor lost, this run will not repeat bit for bit.")

@@ -87,6 +87,12 @@ class Reporter:
         if self._display:
             self._display(self._config, figures)
 
+    def show(self) -> None:
+        """Writes no row, so that the one that is due will have the evaluation that the run waits for."""
+        figures = self._exporter.figures = self._figures()
+        if self._display:
+            self._display(self._config, figures)
+
     def close(self) -> None:
         for row_log in self._logs:
             row_log.close()

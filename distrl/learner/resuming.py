@@ -3,6 +3,7 @@
 from contextlib import closing
 from typing import NamedTuple
 
+from distrl.agent.provenance import weights_digest
 from distrl.agent.resolution import Request
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.directory import RunDirectory, checkpoint_at
@@ -27,11 +28,18 @@ class ResumePoint(NamedTuple):
 
 
 def resumed(request: Request, stored: Checkpoint) -> ResumePoint:
-    return ResumePoint(request.resumed(stored.config, stored.spaces), stored.spaces, stored)
+    config = request.resumed(stored.config, stored.spaces)
+    if not config.resume_changed and (changes := request.changes(stored)):
+        raise InputError(
+            f"{request.run_dir} holds a run, but {', and '.join(changes)}. For a new run, choose another "
+            "run_dir. To go on with this one all the same, add resume_changed=true."
+        )
+    return ResumePoint(config, stored.spaces, stored)
 
 
 def fresh(request: Request, has_local_actors: bool = False) -> ResumePoint:
     """With `init_from`, a checkpoint at step 0 that holds the old weights. It is then like any other."""
+    request.require_startable()
     if not (path := request.new_run.init_from):
         return ResumePoint(request.new_run, request.spaces, None)
     try:
@@ -105,4 +113,8 @@ def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
                 else "Use the code that the old run was trained with"
             )
             raise InputError(f"the networks differ: {misfit}. {fix}.") from None
+        state.progress.origin_digest, state.progress.origin_steps = (
+            weights_digest(old),
+            old.progress.env_steps,
+        )
         return state.snapshot()

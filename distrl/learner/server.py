@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from concurrent.futures import Future
 
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
@@ -12,6 +13,7 @@ from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.episode_writer import EpisodeWriter
+from distrl.learner.evaluation_queue import EvaluationQueue
 from distrl.learner.ingest_stats import IngestStats
 from distrl.learner.listening import most_fragment_bytes, most_message_bytes
 from distrl.learner.registry import ActorEntry, ActorRegistry
@@ -23,6 +25,7 @@ from distrl.transport.messages import (
     HEARTBEAT,
     Credit,
     Delivery,
+    EvalRequest,
     EvalResult,
     Failure,
     Hello,
@@ -50,6 +53,8 @@ class ActorServer:
         ranks: int = 1,
     ) -> None:
         self.stats, self.wanted = IngestStats(), config.actors
+        self.evaluations = EvaluationQueue()
+        self.has_lost_a_turn = False  # a deterministic run's actor has left
         self.first_credit_at: float | None = None
         self.prepared_fragments = 0  # taken, and still waiting for their update
         self._server, self._episode_writer = server, episode_writer
@@ -61,26 +66,29 @@ class ActorServer:
         self.scheduler = (
             LockstepScheduler(self._demand, config.actors) if lockstep else CreditScheduler(self._demand)
         )
-        self._registry = ActorRegistry(server, config, spaces, starts, self._place, self.scheduler.leave)
+        self._registry = ActorRegistry(server, config, spaces, starts, self._place, self._note_leaver)
         self._served_at, self._listened_seconds = time.monotonic(), 0.0
         self._version = -1
         self._parameter_frames: list[object] = []
         self._heartbeat_at = 0.0
-        self._next_evaluation = 0  # in steps
-        self._wants_evaluation = False
+        self._ready: set[int] = set()  # the actors that have built their environments
 
     @property
     def size(self) -> int:
         return len(self._registry.by_peer)
 
-    def publish(self, parameters: Parameters, env_steps: int = 0) -> None:
+    def publish(self, parameters: Parameters) -> None:
         """Parameters travel with the next credit, so versions that an actor would skip are never sent."""
         self._version = parameters.version
         self.scheduler.note_published()
         self._parameter_frames = encode(parameters_message(parameters))
-        if (every := self._config.eval_every) and env_steps >= self._next_evaluation:
-            self._next_evaluation, self._wants_evaluation = (env_steps // every + 1) * every, True
         self.serve()
+
+    def evaluate(self, request: EvalRequest, is_awaited: bool) -> Future[EvalResult]:
+        """From any thread."""
+        result = self.evaluations.submit(request, is_awaited)
+        self.wake()
+        return result
 
     def has_batch(self) -> bool:
         return self.scheduler.has_batch(time.monotonic())
@@ -123,6 +131,11 @@ class ActorServer:
         for number, credit in self.scheduler.grant(now):
             self._send_credit(number, credit)
             self.first_credit_at = self.first_credit_at or now
+        for number, serial, request in self.evaluations.deal(self._ready, now):
+            if actor := self._registry.by_number.get(number):
+                self._registry.send(actor, encode(request.to_message(serial)))
+            else:  # an earlier send in this round found it gone
+                self.evaluations.leave(number)
 
     def close_books(self) -> None:
         self.scheduler.remove_older_than(math.inf)
@@ -152,6 +165,18 @@ class ActorServer:
             **({"recorded_episodes": self._episode_writer.episodes} if self._episode_writer else {}),
         }
 
+    def _has_fixed_turns(self, number: int) -> bool:
+        return self._config.deterministic and number < self._config.actors
+
+    def _note_leaver(self, number: int) -> None:
+        """In a deterministic run nobody takes over its turns, so no batch is made that would not repeat."""
+        self._ready.discard(number)
+        self.evaluations.leave(number)
+        if self._has_fixed_turns(number):
+            self.has_lost_a_turn = True
+        else:
+            self.scheduler.leave(number)
+
     def _discard_stale(self) -> None:
         """By the version that the next batch will meet."""
         scheduler, max_lag = self.scheduler, self._demand.max_lag
@@ -168,13 +193,16 @@ class ActorServer:
                 self._spec.check(delivery.fragment, has_finite_observations=message.shared_bytes > 0)
                 self._accept(actor, delivery)
             case "ready":
-                self.scheduler.join(actor.number)
+                self._ready.add(actor.number)
+                if self._has_fixed_turns(actor.number) or not self._config.deterministic:
+                    self.scheduler.join(actor.number)
             case "episodes" if self._episode_writer:
                 self._episode_writer.add(message.arrays)
             case "evaluation":
-                self.stats.note_evaluation(EvalResult.from_message(message))
+                self.evaluations.answer(actor.number, *EvalResult.from_message(message))
             case "failure":
-                self.stats.note_failure(str(actor), Failure.from_message(message).text)
+                self.stats.note_failure(str(actor), text := Failure.from_message(message).text)
+                self.evaluations.leave(actor.number, text)
                 self._registry.remove(actor)
             case _:
                 raise ProtocolError(f"{message.kind!r} is not a message that an actor sends")
@@ -186,7 +214,7 @@ class ActorServer:
         work = max(spent("policy", 0.0) + spent("env", 0.0), 1e-6)
         errands = spent("send", 0.0) + spent("evaluate", 0.0)
         transit = self.scheduler.redeem(
-            actor.number, delivery.credit, fragment, work, time.monotonic(), errands
+            actor.number, delivery.credit, fragment, work, time.monotonic(), errands, spent("env", 0.0)
         )
         self.stats.note_delivery(delivery, transit)
 
@@ -226,5 +254,4 @@ class ActorServer:
         if actor.version != self._version:
             actor.version = self._version
             self._registry.send(actor, self._parameter_frames)
-        self._registry.send(actor, encode(Credit(credit, self._wants_evaluation).to_message()))
-        self._wants_evaluation = False
+        self._registry.send(actor, encode(Credit(credit).to_message()))

@@ -54,7 +54,7 @@ def run_learner(
             if stored and is_finished(config, stored.progress):
                 return _already_finished(config, stored, coordinator, local_actors, started)
             learner = Learner(config, spaces, directory, coordinator, resources, local_actors, callback)
-            return learner.run(stored, started, display)
+            return learner.run(stored, request.code_digest, started, display)
         except OSError as error:
             raise RunError(
                 f"The run in {directory.path} cannot go on: {error}. Once that is put right, the same "

@@ -9,6 +9,7 @@ from typing import Any
 from distrl.checkpoint.cells import require_no_grid
 from distrl.checkpoint.claim import LOCK_FILE, URL_FILE, is_claimed
 from distrl.checkpoint.summary import read_summary
+from distrl.config.sources import holds_checkpoints
 from distrl.core.errors import DistrlError, InputError
 from distrl.telemetry.bottleneck import Finding
 from distrl.telemetry.scrape import Endpoint, NobodyListens
@@ -67,7 +68,7 @@ def _from_files(directory: Path) -> Status:
     is_live = is_claimed(directory)
     rows = map(_json_object, reversed(_tail(directory / "metrics.jsonl").splitlines()))
     row, summary = next(filter(None, rows), {}), read_summary(directory, float) or {}
-    if not (is_live or row or summary or os.path.exists(directory / "config.yaml")):
+    if not (is_live or row or summary or holds_checkpoints(directory)):
         require_no_grid(directory)
         raise InputError(f"{directory} holds no run. Give the run_dir that `distrl train` printed.")
     if is_live:

@@ -16,7 +16,7 @@ MAX_LINES = COLOURS * DASHES
 MAX_CHARTS = 48
 
 _RESULTS = {
-    "mean_return": ("Training return", "Mean of the last 100 episodes, with exploration."),
+    "mean_return": ("Training return", "Mean of each environment's last episodes, with exploration."),
     "eval_return": ("Evaluation return", "Of the noise-free policy."),
     "eval_score": ("Evaluation score", "The share of the points in a match."),
 }

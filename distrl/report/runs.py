@@ -1,5 +1,6 @@
 """Finds runs, and reads what they have written so far. It opens no checkpoint and writes nothing."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -7,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distrl.checkpoint.cells import CHECKPOINTS
 from distrl.checkpoint.claim import LOCK_FILE, is_claimed
-from distrl.checkpoint.summary import SUMMARY_FILE, read_summary
+from distrl.checkpoint.summary import CODE_FILE, SUMMARY_FILE, read_summary
 from distrl.config import yaml_text
 from distrl.config.schema import Config
-from distrl.config.sources import Tree
+from distrl.config.sources import Tree, holds_checkpoints
 from distrl.core.errors import InputError
 from distrl.report.history import LARGEST, History
 from distrl.telemetry.logs import ROW_FORMAT, sample_rows
@@ -41,7 +41,9 @@ class StoredRun:
 
     def final(self, metric: str) -> float | None:
         """The latest value. The summary of a run that has ended stands in for rows that are missing."""
-        if (value := self.history.last(metric)) is not None:
+        # An evaluation in the rows may be of an early policy. That in the summary is of the final one.
+        is_stale = metric.startswith("eval_") and self.status in _ENDINGS
+        if not is_stale and (value := self.history.last(metric)) is not None:
             return value
         stated = self.summary.get(metric)
         return stated if isinstance(stated, float) and abs(stated) < LARGEST else None
@@ -95,7 +97,7 @@ def _is_run(path: Path) -> bool:
 
     if has(LOCK_FILE) and not any(_directories(path)):  # it is starting, or did not get to
         return True
-    return has("metrics.jsonl") or (has("config.yaml") and (has(CHECKPOINTS) or has(SUMMARY_FILE)))
+    return has("metrics.jsonl") or (has("config.yaml") and (holds_checkpoints(path) or has(SUMMARY_FILE)))
 
 
 def _read(path: Path, name: str) -> StoredRun:
@@ -106,6 +108,9 @@ def _read(path: Path, name: str) -> StoredRun:
         summary = {}
     status = "running" if is_live else summary["status"] if summary.get("status") in _ENDINGS else "killed"
     config, history = _config(path / "config.yaml", notes), _history(path / "metrics.jsonl", notes)
+    if config and os.path.isfile(path / CODE_FILE):
+        with contextlib.suppress(OSError), (path / CODE_FILE).open("rb") as file:
+            config["code"] = f"sha_{file.read(6).decode(errors='replace')}"
     return StoredRun(path, name, status, config, summary, history, notes)
 
 

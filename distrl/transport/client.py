@@ -15,7 +15,7 @@ from distrl.core.specs import Array
 from distrl.transport.address import Address
 from distrl.transport.compression import Codec
 from distrl.transport.keys import ActorKeys, public_key
-from distrl.transport.messages import Credit, Hello, Refusal, Welcome, read_parameters
+from distrl.transport.messages import Credit, EvalRequest, Hello, Refusal, Welcome, read_parameters
 from distrl.transport.shared_memory import ActorMemory, open_memory
 from distrl.transport.sockets import HANDSHAKE_FAILURES, open_socket, receive_waiting, send_frames
 from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode, encode_shared
@@ -48,7 +48,7 @@ class Client:
         self._address = address
         self._memory: ActorMemory | None = None
         self._welcome: Welcome | None = None
-        self._credits: deque[Credit] = deque()
+        self._tasks: deque[Credit | tuple[int, EvalRequest]] = deque()
         self._context: zmq.Context[Any] = zmq.Context()
         self._socket = socket = open_socket(self._context, zmq.DEALER, address.is_ipv6, MAX_ARRAY_BYTES)
         socket.rcvhwm, socket.sndhwm = _RECEIVE_QUEUE, 0  # credit bounds what we send
@@ -70,13 +70,13 @@ class Client:
         self._read_one(wait=True)
         return self._welcome
 
-    def next_credit(self, newest: bool) -> Credit:
-        """Waits for the right to send. `parameters` are then the newest, or those sent with the credit."""
-        while not self._credits:
+    def next_task(self, newest: bool) -> Credit | tuple[int, EvalRequest]:
+        """Waits for one. With a credit, `parameters` are the newest, or those that were sent with it."""
+        while not self._tasks:
             self._read_one(wait=True)
         while newest and self._read_one(wait=False):
             pass
-        return self._credits.popleft()
+        return self._tasks.popleft()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """An array to fill and then send, which needs no copy on the way."""
@@ -131,7 +131,9 @@ class Client:
             case "parameters":
                 self.parameters = read_parameters(message)
             case "credit":
-                self._credits.append(Credit.from_message(message))
+                self._tasks.append(Credit.from_message(message))
+            case "evaluate":
+                self._tasks.append(EvalRequest.from_message(message))
             case "finish":
                 raise RunOver
             case "refusal":

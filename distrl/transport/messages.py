@@ -9,7 +9,8 @@ ready       ------------>              its environments are built
             <------------ credit       the right to send one fragment
 episodes    ------------>              with `record`, those that ended in the fragment that follows
 fragment    ------------>
-evaluation  ------------>              the noise-free policy's return or match, if the credit asked for it
+            <------------ evaluate     a policy, and the episodes to play with it
+evaluation  ------------>              their return without noise, or the result of a match
 failure     ------------>              its environment raised; the actor ends
             <------------ heartbeat    fails to send once the actor is gone
             <------------ finish       the run is over
@@ -27,7 +28,7 @@ from distrl.core.specs import Arrays
 from distrl.core.tally import MatchResult
 from distrl.transport.wire import Message
 
-_MOST_SECONDS = 1e9
+_MOST_SECONDS, _LARGEST_RETURN = 1e9, 1e100
 _NUMBERS = (float, int)
 _LONGEST_FAILURE, _LONGEST_REASON = 20_000, 1000  # in characters
 
@@ -65,14 +66,13 @@ class Welcome:
 
 class Credit(NamedTuple):
     number: int
-    wants_evaluation: bool
 
     def to_message(self) -> Message:
         return Message("credit", self._asdict())
 
     @staticmethod
     def from_message(message: Message) -> "Credit":
-        return Credit(message.get("number", int), message.get("wants_evaluation", bool))
+        return Credit(message.get("number", int))
 
 
 class Delivery(NamedTuple):
@@ -106,28 +106,46 @@ class Delivery(NamedTuple):
         )
 
 
-class EvalResult(NamedTuple):
-    """An evaluation of one policy version."""
+class EvalRequest(NamedTuple):
+    parameters: Parameters
+    first_seed: int
+    episodes: int
+    max_steps: int  # of an episode, if the environment declares no time limit
 
-    version: int
+    def to_message(self, number: int) -> Message:
+        """The answer repeats `number`."""
+        fields = self._asdict()
+        policy = parameters_message(fields.pop("parameters"))
+        return Message("evaluate", {**policy.fields, **fields, "number": number}, policy.arrays)
+
+    @staticmethod
+    def from_message(message: Message) -> "tuple[int, EvalRequest]":
+        numbers = (message.get(name, int) for name in ("first_seed", "episodes", "max_steps"))
+        return message.get("number", int), EvalRequest(read_parameters(message), *numbers)
+
+
+class EvalResult(NamedTuple):
+    episodes: int
     mean_return: float
+    std_return: float
     cut_at: int  # the steps after which episodes were cut off; 0 if none was
     tally: MatchResult | None  # of a game
 
-    def to_message(self) -> Message:
-        return Message("evaluation", self._asdict() | {"tally": list(self.tally or ())})
+    def to_message(self, number: int) -> Message:
+        return Message("evaluation", self._asdict() | {"tally": list(self.tally or ()), "number": number})
 
     @staticmethod
-    def from_message(message: Message) -> "EvalResult":
-        mean_return, counts = message.get("mean_return", float), message.get("tally", list)
-        if not math.isfinite(mean_return):
-            raise ProtocolError("an evaluation's return is not finite")
-        if counts and not (
+    def from_message(message: Message) -> "tuple[int, EvalResult]":
+        get = message.get
+        episodes, mean, std = get("episodes", int), get("mean_return", float), get("std_return", float)
+        if not (0 < episodes < 2**31 and abs(mean) < _LARGEST_RETURN and 0 <= std < _LARGEST_RETURN):
+            raise ProtocolError("an evaluation's figures are out of range")
+        if (counts := get("tally", list)) and not (
             len(counts) == 3 and all(type(n) is int and n >= 0 for n in counts) and any(counts)
         ):
             raise ProtocolError("an evaluation's tally is not of wins, draws and losses")
         tally = MatchResult(*counts) if counts else None
-        return EvalResult(message.get("version", int), mean_return, message.get("cut_at", int), tally)
+        return get("number", int), EvalResult(episodes, mean, std, get("cut_at", int), tally)
 
 
 class Failure(NamedTuple):

@@ -17,7 +17,7 @@ from distrl.core.specs import Array, Arrays
 from distrl.transport.compression import Codec
 from distrl.transport.shared_memory import ActorMemory, LearnerMemory
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 MAX_HEADER_BYTES = 4 << 20
 MAX_ARRAY_BYTES = 1 << 30
 MAX_ARRAYS = 1024

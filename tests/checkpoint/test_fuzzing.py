@@ -139,6 +139,7 @@ def test_a_policy_with_a_weight_missing_is_refused_by_name(tmp_path):
     [
         (("progress", "env_steps"), -1, "progress.env_steps"),
         (("progress", "recent_returns"), [float("nan")], "progress.recent_returns"),
+        (("progress", "mean_return"), float("inf"), "progress.mean_return"),
         (("progress", "updates"), "many", "progress.updates"),
         (("spaces", "observation"), [], "spaces"),
         (("spaces", "observation", 0, "shape"), [2**20, 2**20], "too few weights"),

@@ -20,7 +20,9 @@ from distrl.compute.flat import DownloadedWeights
 from distrl.core import pulse
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import Weights
+from distrl.core.ranks import ALONE
 from distrl.learner.buffer_pool import BufferPool
+from distrl.learner.evaluator import Evaluator
 from distrl.learner.loop import learn
 from distrl.learner.pending import PendingUpdates
 from distrl.learner.receiver import Receiver
@@ -87,7 +89,8 @@ def run(monkeypatch):
         receiver = stack.enter_context(closing(Receiver(actors, lambda batch: learning.prepare(batch))))
         saver = stack.enter_context(closing(Saver(directory, 1e9, pending.snapshot, None)))
         pending.on_checked, reporter = saver.note_update, SimpleNamespace(report=lambda: None)
-        arguments = config, state, pending, receiver, reporter, saver, stop.is_set
+        evaluator = Evaluator(config, state, pending, actors, ALONE)
+        arguments = config, state, pending, receiver, evaluator, reporter, saver, stop.is_set, lambda: False
         loop = stack.enter_context(ThreadPoolExecutor(1)).submit(learn, *arguments)
         stack.callback(lambda: wait_until(lambda: end_all_updates(learning) or loop.done()))
         stack.callback(stop.set)

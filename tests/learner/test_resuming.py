@@ -90,16 +90,18 @@ def test_the_first_update_sees_what_the_first_actor_saw():
     assert model.update(rollout.collect())["behavior_kl"] < 1e-9
 
 
-def test_resuming_needs_neither_the_old_run_nor_the_key(caplog):
+def test_resuming_needs_neither_the_old_run_nor_the_key():
     shutil.copytree(FIXTURES / "run-format-1", "old")
     first = fresh(request("env=Pendulum-v1", "init_from=old"))
     assert first.config.run_dir != request("env=Pendulum-v1").run_dir
     shutil.rmtree("old")
-    for keys in (["init_from=old"], [], ["init_from=other"]):
-        assert not caplog.text
+    for keys in (["init_from=old"], []):
         again = resumed(request("env=Pendulum-v1", f"run_dir={first.config.run_dir}", *keys), first.stored)
         assert again.config == first.config
-    assert "init_from=other is not read" in caplog.text
+    with pytest.raises(InputError, match=r"began from old, not from init_from=other.*resume_changed=true"):
+        resumed(
+            request("env=Pendulum-v1", f"run_dir={first.config.run_dir}", "init_from=other"), first.stored
+        )
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_resuming_needs_neither_the_old_run_nor_the_key(caplog):
         ([SAC], "algorithm is sac there and ppo here. Set algorithm=sac"),
         ([PPO, "env=CartPole-v1"], r"observation has shape \(3,\) there and shape \(4,\) here"),
         ([PPO, "network.activation=elu"], "network.activation is tanh there and elu here"),
-        ([PPO, "rewards.bonus.weight=1"], "networks differ.*rewards.bonus"),
+        ([PPO, "connectors=rnd", "rewards.rnd=1"], "networks differ.*rewards.rnd"),
         ([SAC, "algorithm=sac", "ddpg.critics=3"], "networks differ.*ddpg.critics is 2 there and 3 here"),
         ([f"{PPO}/checkpoints/best.safetensors"], "no critic"),
         (["init_from=nowhere"], "init_from=nowhere.*holds no checkpoint"),

@@ -12,10 +12,10 @@ from distrl.config.sources import from_command_line, gather
 from distrl.connectors import Pipeline
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware
+from distrl.core.returns import RecentEpisodes
 from distrl.envs.observations import ObservationReader
 from distrl.envs.spaces import describe
 from distrl.evaluation.episodes import evaluate
-from distrl.learner.loop import is_finished
 from distrl.learner.state import TrainState
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
@@ -54,10 +54,14 @@ def trained_here(config=None, **keys):
         model = TrainState(run, spaces, Hardware("cpu", "traced"), None)
         rollout = Rollout(run, spaces, first_seed, Stopwatch(*ACTOR_PHASES))
         rollout.load(model.parameters)
-        while not is_finished(run, model.progress):
+        episodes, goal = RecentEpisodes(), run.stop_return
+        while model.progress.env_steps < run.steps:
             fragment = rollout.collect()
             rollout.load(model.parameters)
             model.update(fragment)
+            recent = episodes.add(fragment, [0])
+            if goal is not None and recent and recent.is_full and recent.mean_return >= goal:
+                break
     return model.policy_snapshot()
 
 

@@ -124,7 +124,7 @@ def test_an_oversized_frame_ends_its_connection_and_is_counted_but_a_goodbye_is_
     client, before = join(held, server.address, keys), server.bytes_received
     client.send(Message("fragment", {}, {"obs": np.zeros(2 * MAX_HEADER_BYTES, np.uint8)}))
     with pytest.raises(LearnerLost):
-        client.next_credit(newest=True)
+        client.next_task(newest=True)
     wait_until(lambda: "was cut off" in caplog.text)
     assert server.bytes_received == before
     join(held, server.address, keys)
@@ -151,7 +151,7 @@ def test_the_last_word_of_a_learner_that_has_gone_is_still_heard():
     with closing(client), pytest.raises(RunOver):
         for _ in range(20):
             client.send(Message("ready"))
-        client.next_credit(newest=True)
+        client.next_task(newest=True)
 
 
 def test_a_wait_with_an_end_says_what_it_found(held):

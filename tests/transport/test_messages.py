@@ -8,14 +8,14 @@ from distrl.transport.wire import decode, encode
 
 @pytest.mark.parametrize("tally", [None, MatchResult(3, 0, 1)])
 def test_a_verdict_crosses_the_wire(tally):
-    verdict = EvalResult(7, 0.5, 0, tally)
-    assert EvalResult.from_message(decode(encode(verdict.to_message()))) == verdict
+    verdict = EvalResult(4, 0.5, 0.1, 0, tally)
+    assert EvalResult.from_message(decode(encode(verdict.to_message(7)))) == (7, verdict)
 
 
 @pytest.mark.parametrize("counts", [(0, 0, 0), (1, 2), (1, -1, 1), (1, 0.5, 1), (1, "2", 3)])
 def test_a_tally_that_is_not_of_games_is_refused(counts):
     with pytest.raises(ProtocolError, match="tally"):
-        EvalResult.from_message(EvalResult(7, 0.5, 0, counts).to_message())
+        EvalResult.from_message(EvalResult(4, 0.5, 0.1, 0, counts).to_message(7))
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ def evaluate(
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as in training.")] = False,
     checkpoint: Annotated[str, typer.Option(metavar="latest|best")] = "latest",
     max_steps: Annotated[
-        int | None, typer.Option(min=1, help="Cap on an episode. [default: its time limit, or 10000]")
+        int | None,
+        typer.Option(min=1, help="Cap on an episode. [default: its time limit, or at least 10000]"),
     ] = None,
     simulations: Simulations = None,
     opponent: Annotated[

@@ -65,21 +65,22 @@ def _learn(arguments: list[str], local_actors: bool) -> None:
                 f"one learner can do. Give one value for each key, such as {asked.cells[0].label}."
             )
         from distrl.cli.grid import train_grid
+        from distrl.cli.grid_directory import in_own_directory
 
-        raise typer.Exit(train_grid(asked))
+        raise typer.Exit(train_grid(in_own_directory(asked)))
     run = run_with_display(asked, local_actors, place)
     if place.rank:
         return
     summary = run.summary
     score = (
-        "no finished episode"
+        "no mean return, as some first episodes have not ended"
         if summary["mean_return"] is None
         else f"mean return {significant(summary['mean_return'])}"
     )
     if "eval_score" in summary:
-        score = f"score {summary['eval_score']:.2f} at the last evaluation"
+        score = f"score {summary['eval_score']:.2f} in the final evaluation"
     elif "eval_return" in summary:
-        score += f" while exploring and {significant(summary['eval_return'])} at the last evaluation"
+        score += f" while exploring and {significant(summary['eval_return'])} in the final evaluation"
     print(
         f"Finished {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
         f"({significant(summary['steps_per_second'], 2)} per second), {score}. The run is in {run.dir}"

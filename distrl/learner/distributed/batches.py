@@ -65,7 +65,7 @@ class RankReceiver(Receiver):
             self._has_share = actors.has_batch()
         if not givers:
             self._idle_since = self._idle_since or time.monotonic()
-            self._note_no_batch()
+            self._remind("fragments")
             return None
         self._idle_since = None
         return self._prepared(self._shared(own), own)

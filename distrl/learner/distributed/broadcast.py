@@ -68,7 +68,7 @@ def brief(
     if not ranks.rank:
         return config, spaces, stored
     keys, described, progress = json.loads(arrays["json"].tobytes())
-    keys |= {key: getattr(config, key) for key in _OWN_KEYS} | {"eval_every": None}  # rank 0's actors do that
+    keys |= {key: getattr(config, key) for key in _OWN_KEYS}
     config = validate(UserConfig(keys, "Rank 0's config"))
     spaces, sections = Spaces.model_validate(described), {name: section(name, arrays) for name in SECTIONS}
     if progress is None:

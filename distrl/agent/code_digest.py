@@ -1,0 +1,211 @@
+"""A digest of the user's code that a run is made from: its environment, and all else that its config names.
+
+It is taken from the source, so that it is the same on every machine. Comments, docstrings, layout, and
+definitions that the named code never refers to are left out, since an edit of those is no other experiment.
+"""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import itertools
+import pickletools
+import pkgutil
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from distrl.config.schema import Config, experiment_keys
+from distrl.core.imports import working_directory_first
+from distrl.envs.callables import name_callable
+from distrl.envs.source import EnvSource
+
+MAX_MODULES = 500  # the nearest ones
+_MOST_PICKLED_ITEMS = 1_000_000
+_NOT_THE_USERS = {"__main__", "distrl", "gymnasium", *sys.stdlib_module_names}
+_REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([\w./-]+)")
+_MAY_REACH_ANY_NAME = {"globals", "__subclasses__"}
+
+
+def code_digest(config: Config, source: EnvSource) -> str:
+    """Empty where the config names no code but distrl's and Gymnasium's, or a simulator's."""
+    keys = experiment_keys(config.plain()) | ({"env": None} if source.is_simulator else {})
+    texts, parts, pickled = set(_texts_in(keys)), [], set()
+    if recipe := source.recipe:
+        items = itertools.islice(pickletools.genops(recipe.pickled), _MOST_PICKLED_ITEMS)
+        pickled = {value for _, value, _ in items if isinstance(value, str)}
+        parts.append(recipe.fingerprint)
+    for env_id in sorted(pickled & gym.registry.keys()):
+        references, fingerprint = _registration(gym.registry[env_id])
+        texts, parts = texts | references, parts + fingerprint
+    named = {found[1] for found in map(_REFERENCE.fullmatch, texts) if found}
+    if named := {module for module in named if _top(module) not in _NOT_THE_USERS} | _modules_among(pickled):
+        with working_directory_first():
+            parts += _Sources(named).reachable_from(_names_in(texts | pickled))
+    return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else ""
+
+
+class _Sources:
+    """Follows imports into all that is not installed, and within the installed packages that are `named`."""
+
+    def __init__(self, named: set[str]) -> None:
+        self._packages = set(map(_top, named))
+        self._waiting, self._seen = sorted(named), set[str]()
+        self._modules = 0
+        self._unreached: list[tuple[ModuleSpec, ast.stmt]] = []
+        self._parts: list[tuple[str, int, str]] = []
+
+    def reachable_from(self, names: set[str]) -> list[str]:
+        while True:
+            while self._waiting:
+                self._read(self._waiting.pop(0))
+            candidates, self._unreached = self._unreached, []
+            for spec, statement in candidates:
+                defined = _defined_by(statement)
+                if defined and names.isdisjoint(defined) and names.isdisjoint(_MAY_REACH_ANY_NAME):
+                    self._unreached.append((spec, statement))
+                    continue
+                words = list(_words(statement))
+                self._parts.append((spec.name, statement.lineno, repr(words)))
+                names |= _names_in(word for word in words if isinstance(word, str))
+                self._waiting += _imported_by(statement, spec)
+            if len(candidates) == len(self._unreached):
+                return [module + text for module, _, text in sorted(self._parts)]
+
+    def _read(self, module: str) -> None:
+        if module in self._seen or _top(module) in _NOT_THE_USERS or self._modules >= MAX_MODULES:
+            return
+        self._seen.add(module)
+        if "." in module:
+            self._waiting.append(module.rpartition(".")[0])
+        if not ((spec := _find(module)) and (path := _file(spec))):
+            return
+        if _is_installed(path) and not (_top(module) in self._packages and path.suffix == ".py"):
+            return
+        self._modules += 1
+        content = path.read_bytes()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                statements = list(filter(_is_run_on_import, ast.parse(content).body))
+        except (SyntaxError, ValueError):  # as is compiled code
+            self._parts.append((module, 0, hashlib.sha256(content).hexdigest()))
+            return
+        for statement in statements:
+            self._unreached.append((spec, statement))
+            if isinstance(statement, ast.Import | ast.ImportFrom):  # it is run even if nothing uses it
+                self._waiting += _imported_by(statement, spec)
+
+
+def _registration(spec: gym.envs.registration.EnvSpec) -> tuple[set[str], list[str]]:
+    """Of an id that a callable names: the name of its code, and a fingerprint of the rest."""
+    entry: Any = spec.entry_point
+    if isinstance(entry, str) and entry.startswith("__main__:"):
+        entry = gym.envs.registration.load_env_creator(entry)
+    if not isinstance(entry, str):
+        name, _, recipe = name_callable(entry)
+        entry = recipe.fingerprint if recipe else name
+    if _top(entry.partition(":")[0]) in _NOT_THE_USERS:
+        return set(), []
+    rest = name_callable(functools.partial(gym.make, entry, spec.max_episode_steps, **spec.kwargs)).recipe
+    return {entry}, [rest.fingerprint] if rest else []
+
+
+def _modules_among(texts: set[str]) -> set[str]:
+    """Those of the user's that a pickle names. What it takes from the running script is in the pickle."""
+    frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    running = {Path(code.co_filename).resolve() for code in frames if code.co_name == "<module>"}
+    paths = {text: _file(_find(text)) for text in texts if _top(text) not in _NOT_THE_USERS}
+    return {name for name, path in paths.items() if path and not (_is_installed(path) or path in running)}
+
+
+def _find(module: str) -> ModuleSpec | None:
+    """Imports nothing."""
+    parent, _, last = module.rpartition(".")
+    if not last.isidentifier():
+        return None
+    if not parent:
+        with contextlib.suppress(ValueError, ImportError):  # a module that was made by hand
+            return importlib.util.find_spec(module)
+        return None
+    package = _find(parent)
+    finders = map(pkgutil.get_importer, (package and package.submodule_search_locations) or ())
+    return next(filter(None, (finder.find_spec(module) for finder in finders if finder)), None)
+
+
+def _file(spec: ModuleSpec | None) -> Path | None:
+    return Path(spec.origin).resolve() if spec and spec.origin and Path(spec.origin).is_file() else None
+
+
+def _is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def _top(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for inner in value.items() if isinstance(value, dict) else value:
+            yield from _texts_in(inner)
+
+
+def _names_in(texts: Iterable[str]) -> set[str]:
+    return {name for text in texts for name in re.split("[.:]", text)}
+
+
+def _is_run_on_import(node: ast.AST) -> bool:
+    """Neither a docstring nor the part that runs as a script."""
+    if isinstance(node, ast.If):
+        return bool(node.orelse) or ast.unparse(node.test) != "__name__ == '__main__'"
+    return not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+
+
+def _defined_by(statement: ast.stmt) -> set[str]:
+    """Empty if it may do more than give names."""
+    match statement:
+        case ast.FunctionDef(name=name, decorator_list=[]) | ast.ClassDef(name=name, decorator_list=[]):
+            return {name}
+        case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
+            return {one.asname or _top(one.name) for one in aliases} - {"*"}
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return set() if any(isinstance(node, ast.Call) for node in ast.walk(statement)) else {name}
+    return set()
+
+
+def _imported_by(statement: ast.stmt, spec: ModuleSpec) -> Iterator[str]:
+    for node in ast.walk(statement):
+        match node:
+            case ast.Import(names=aliases):
+                yield from (one.name for one in aliases)
+            case ast.ImportFrom(module=module, names=aliases, level=level):
+                with contextlib.suppress(ImportError):  # it reaches above its package
+                    yield (base := importlib.util.resolve_name("." * level + (module or ""), spec.parent))
+                    yield from (f"{base}.{one.name}" for one in aliases)
+            case ast.Constant(value=str(text)) if found := _REFERENCE.fullmatch(text):
+                yield found[1]
+
+
+def _words(statement: ast.stmt) -> Iterator[object]:
+    """Unlike `ast.dump`, these are the same in each version of Python, which may add empty fields."""
+    waiting: list[Any] = [statement]
+    while waiting:
+        if not isinstance(node := waiting.pop(), ast.AST):
+            yield node
+            continue
+        yield [type(node).__name__]
+        for name, value in ast.iter_fields(node):
+            values = list(filter(_is_run_on_import, value)) if isinstance(value, list) else [value]
+            if values and value is not None:
+                yield [name, len(values)]
+                waiting += values

@@ -1,0 +1,67 @@
+"""Whether a stored run was made from the same code and the same `init_from` as the one that is asked for."""
+
+import contextlib
+import glob
+import hashlib
+import os
+from collections.abc import Callable
+
+from distrl.checkpoint.directory import RunDirectory, checkpoint_at
+from distrl.checkpoint.file import Checkpoint
+from distrl.config.schema import Config
+from distrl.core.errors import InputError
+from distrl.envs.recipe import MAIN
+
+
+def weights_digest(checkpoint: Checkpoint) -> str:
+    digest = hashlib.sha256()
+    for _, array in sorted(checkpoint.policy.items()):
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def changes(asked: Config, code_digest: str, stored: Checkpoint) -> list[str]:
+    """Each as a phrase. What a run of an older format did not store counts as the same."""
+    has_moved_to_a_module = stored.config.env.startswith(MAIN) and not asked.env.startswith(MAIN)
+    has_other_code = stored.progress.code_digest not in (None, code_digest) and not has_moved_to_a_module
+    found = ["the code of its environment, or other code that its config names, has changed"] * has_other_code
+    if asked.init_from and stored.config.init_from and (change := _other_origin(asked.init_from, stored)):
+        found.append(change)
+    return found
+
+
+def own_directory(default: str, takes_newest: bool, has_changed: Callable[[str], bool | None]) -> str:
+    """Runs with the same keys and other sources are in `default`, `default`-2, `default`-3 and so on.
+
+    `has_changed` gives None for a directory that holds no run.
+    """
+    suffixes = (path.removeprefix(f"{default}-") for path in glob.glob(f"{glob.escape(default)}-*"))
+    numbers = sorted({1, *map(int, filter(str.isdecimal, suffixes))}, reverse=True)
+    unused = f"{default}-{numbers[0] + 1}"
+    for path in (default if number == 1 else f"{default}-{number}" for number in numbers):
+        if takes_newest or (is_other := has_changed(path)) is False:
+            return path
+        if is_other is None:
+            unused = path
+    return unused
+
+
+def stored_run(path: str) -> Checkpoint | None:
+    """Why one cannot be read is for the learner to say, if it takes this directory."""
+    with contextlib.suppress(InputError):
+        return RunDirectory(path).resume_point()
+    return None
+
+
+def _other_origin(place: str, stored: Checkpoint) -> str | None:
+    """Resuming does not need the old run. That may also train on while this one is unfinished."""
+    progress, began = stored.progress, str(stored.config.init_from)
+    is_same_place = os.path.abspath(place) == os.path.abspath(began)
+    with contextlib.suppress(InputError):
+        if progress.origin_digest and (origin := checkpoint_at(place)):
+            if weights_digest(origin) == progress.origin_digest:
+                return None
+            is_over = progress.env_steps >= stored.config.steps or progress.reached(stored.config.stop_return)
+            if is_same_place and (is_over or origin.progress.env_steps <= progress.origin_steps):
+                return f"init_from={place} now holds other weights than the run began from"
+    return None if is_same_place else f"it began from {began}, not from init_from={place}"

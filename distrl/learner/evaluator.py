@@ -1,0 +1,210 @@
+"""When a run evaluates its policy: at intervals, to confirm `stop_return`, and at its end."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import replace
+
+import numpy as np
+
+from distrl.checkpoint.file import Checkpoint
+from distrl.checkpoint.progress import LEAST_CONFIRMING_EPISODES, EvaluatedReturn, Progress, reaches
+from distrl.config.schema import Config
+from distrl.core.digits import significant
+from distrl.core.ranks import Ranks
+from distrl.core.tally import MatchResult
+from distrl.evaluation.episodes import DEFAULT_MAX_STEPS, step_limit
+from distrl.learner.pending import PendingUpdates
+from distrl.learner.server import ActorServer
+from distrl.learner.state import TrainState
+from distrl.telemetry.catalog import Figures, labelled
+from distrl.transport.messages import EvalRequest, EvalResult
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+_LEAST_MAX_STEPS = 1000  # where the environment declares no time limit
+# A confirmation takes about this share of the steps trained so far. If it fails, twice that share is trained.
+_CONFIRMING_SHARE = 0.1
+_FIRST_EPISODES, _MOST_CONFIRMING_EPISODES = 5, 1000
+_CONFIRMING_SEEDS = range(2**30, 2**31, 10_000)  # apart from each other's, and from those of `distrl eval`
+
+
+def is_evaluated(config: Config, progress: Progress) -> bool:
+    """Whether evaluations choose the best policy. The last one is then evaluated too."""
+    return bool(config.eval_every or (config.stop_return is not None and progress.evaluation))
+
+
+class Evaluator:
+    """Actors play the episodes. All ranks must make the same calls, and they get the same results."""
+
+    def __init__(
+        self, config: Config, state: TrainState, pending: PendingUpdates, actors: ActorServer, ranks: Ranks
+    ) -> None:
+        self.figures: Figures = {}
+        self.on_evaluated: Callable[[Checkpoint], None] = lambda policy: None
+        self._config, self._state, self._progress, self._pending = config, state, state.progress, pending
+        self._actors, self._ranks = actors, ranks
+        self._under_way: dict[Future[EvalResult], Checkpoint] = {}
+        self._periodic_at = self._confirmation_at = 0  # in steps
+        self._has_cut_episodes = False
+
+    def tend(self, may_wait: Callable[[], bool]) -> None:
+        """Call it between updates. Training waits for some evaluations, and calls `may_wait` meanwhile."""
+        config, progress = self._config, self._progress
+        self._collect()
+        if progress.env_steps >= config.steps:
+            self.conclude(may_wait)
+            return
+        if self._may_have_reached_goal():
+            self._confirmation_at = math.ceil(progress.env_steps * (1 + 2 * _CONFIRMING_SHARE))
+            self._confirm(may_wait)
+        if (every := config.eval_every) and progress.env_steps >= self._periodic_at and not self._ranks.rank:
+            self._periodic_at = (progress.env_steps // every + 1) * every
+            if not progress.own_evaluation and (self._actors.size or not self._under_way):
+                policy = self._checked_policy()
+                self._under_way[self._actors.evaluate(self._periodic_request(), is_awaited=False)] = policy
+
+    def conclude(self, may_wait: Callable[[], bool]) -> None:
+        """Evaluates the final policy, if the run has evaluations at all."""
+        progress = self._progress
+        if not is_evaluated(self._config, progress) or progress.own_evaluation or not progress.updates:
+            return
+        if not self._config.eval_every:
+            self._confirm(may_wait)
+            return
+        policy = self._checked_policy()
+        if result := self._play(self._periodic_request(), False, may_wait):
+            progress.evaluation = self._note(policy, result)
+
+    def _may_have_reached_goal(self) -> bool:
+        progress, goal = self._progress, self._config.stop_return
+        if goal is None or progress.mean_return is None or not progress.updates:
+            return False
+        return progress.env_steps >= self._confirmation_at and reaches(progress.mean_return, goal)
+
+    def _confirm(self, may_wait: Callable[[], bool]) -> None:
+        """The number of episodes is fixed beforehand. The first few can only refute the goal."""
+        config, progress, policy = self._config, self._progress, self._checked_policy()
+        assert config.stop_return is not None
+        affordable = int(_CONFIRMING_SHARE * progress.env_steps / max(progress.mean_episode_length or 1, 1))
+        least = max(LEAST_CONFIRMING_EPISODES, config.eval_episodes)
+        episodes = max(min(affordable, _MOST_CONFIRMING_EPISODES), least)
+        seed = _CONFIRMING_SEEDS[progress.version % len(_CONFIRMING_SEEDS)]
+        first = self._request(seed, _FIRST_EPISODES, DEFAULT_MAX_STEPS)
+        if not (result := self._play(first, True, may_wait)):
+            return
+        if not _as_return(progress.version, result).refutes(config.stop_return):
+            rest = first._replace(first_seed=seed + first.episodes, episodes=episodes - first.episodes)
+            if not (more := self._play(rest, True, may_wait)):
+                return
+            result = _pooled([result, more])
+        progress.evaluation = found = self._note(policy, result)
+        if not (found.confirms(config.stop_return) or self._ranks.rank):
+            log.info(
+                "At step %s the noise-free policy scores %s (standard error %s) over %d episodes, which does "
+                "not confirm stop_return.",
+                *(f"{progress.env_steps:,}", significant(found.mean)),
+                *(significant(found.standard_error, 2), found.episodes),
+            )
+
+    def _periodic_request(self) -> EvalRequest:
+        """Each version meets the same episodes, but other games, as a few lucky ones would mislead."""
+        config = self._config
+        share = max((config.eval_every or 0) // config.eval_episodes, _LEAST_MAX_STEPS)
+        seed = 0 if self._state.is_ranked_by_return else self._progress.version
+        return self._request(seed, config.eval_episodes, min(share, DEFAULT_MAX_STEPS))
+
+    def _request(self, first_seed: int, episodes: int, max_steps: int) -> EvalRequest:
+        return EvalRequest(
+            self._state.parameters, first_seed, episodes, step_limit(self._progress, max_steps)
+        )
+
+    def _checked_policy(self) -> Checkpoint:
+        self._pending.read()
+        self._pending.check(0)
+        return self._state.policy_snapshot()
+
+    def _play(self, request: EvalRequest, is_shared: bool, may_wait: Callable[[], bool]) -> EvalResult | None:
+        """On the first rank with actors, and if `is_shared` on all of those. None if the run must stop."""
+        ranks, actors = self._ranks, self._actors
+        parts: list[Future[EvalResult]] = []
+        try:
+            while may_wait():
+                results = [part.result() for part in parts if part.done()]
+                is_done = 0 < len(results) == len(parts)
+                have_actors, are_done = zip(*ranks.poll(actors.size > 0, is_done), strict=True)
+                if any(are_done):
+                    return _from_rank(ranks, are_done.index(True), _pooled(results) if is_done else None)
+                if not parts and any(have_actors) and have_actors.index(True) == ranks.rank:
+                    shares = _shares(request, max(actors.size, 1) if is_shared else 1)
+                    parts = [actors.evaluate(share, is_awaited=True) for share in shares]
+                if parts:
+                    wait(parts, _TICK_SECONDS)
+                else:
+                    time.sleep(_TICK_SECONDS)
+            return None
+        finally:
+            actors.evaluations.withdraw(parts)
+            self._collect()
+
+    def _collect(self) -> None:
+        for result in [one for one in self._under_way if one.done()]:
+            policy = self._under_way.pop(result)
+            if not result.cancelled():
+                self._note(policy, result.result())
+
+    def _note(self, policy: Checkpoint, result: EvalResult) -> EvaluatedReturn:
+        found = _as_return(policy.progress.version, result)
+        if result.cut_at and not (self._has_cut_episodes or self._ranks.rank):
+            self._has_cut_episodes = True
+            log.warning(
+                "The environment declares no time limit, so evaluation cuts its episodes at %d steps. To "
+                "choose their length, wrap it in Gymnasium's TimeLimit.",
+                result.cut_at,
+            )
+        if found.version >= (self.figures.get("eval_version") or 0):
+            figures: Figures = {"eval_return": found.mean, "eval_version": found.version}
+            if tally := result.tally:
+                figures |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
+                figures["eval_score_low"], figures["eval_score_high"] = tally.interval
+            self.figures = figures
+        if self._state.is_ranked_by_return:
+            self.on_evaluated(
+                replace(policy, progress=policy.progress.model_copy(update={"evaluation": found}))
+            )
+        return found
+
+
+def _shares(request: EvalRequest, actors: int) -> list[EvalRequest]:
+    parts = np.array_split(request.first_seed + np.arange(request.episodes), min(actors, request.episodes))
+    return [request._replace(first_seed=int(seeds[0]), episodes=len(seeds)) for seeds in parts]
+
+
+def _pooled(results: Sequence[EvalResult]) -> EvalResult:
+    if len(results) == 1:  # a match is never shared
+        return results[0]
+    counts, means, stds = np.array([(one.episodes, one.mean_return, one.std_return) for one in results]).T
+    mean = float(np.average(means, weights=counts))
+    std = math.sqrt(np.average(stds**2 + (means - mean) ** 2, weights=counts))
+    return EvalResult(int(counts.sum()), mean, std, max(one.cut_at for one in results), None)
+
+
+def _as_return(version: int, result: EvalResult) -> EvaluatedReturn:
+    return EvaluatedReturn(
+        version=version,
+        episodes=result.episodes,
+        mean=result.mean_return,
+        standard_error=result.std_return / math.sqrt(max(result.episodes - 1, 1)),
+        score=result.tally.score if result.tally else None,
+    )
+
+
+def _from_rank(ranks: Ranks, rank: int, own: EvalResult | None) -> EvalResult:
+    arrays = {"result": np.array([*own[:-1], *(own.tally or ())], float)} if own else {}
+    episodes, mean, std, cut_at, *counts = ranks.gather(arrays)[rank]["result"].tolist()
+    return EvalResult(
+        int(episodes), mean, std, int(cut_at), MatchResult(*map(int, counts)) if counts else None
+    )

@@ -1,0 +1,102 @@
+"""What a run says of its policy is what `distrl eval` finds."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from builders import mean_return
+from commands import free_port, rows, summary, wait_until
+from ranks import start_ranks
+
+import distrl
+from distrl.checkpoint.directory import RunDirectory
+from distrl.envs.recipe import Recipe, using
+from distrl.evaluation.episodes import evaluate
+
+SMALL = {"network": {"hidden": [8]}, "compile": "eager", "learner_threads": 1, "actors": 1, "run_dir": "run"}
+PPO = SMALL | {"ppo": {"rollout_length": 8, "epochs": 1}}
+KEYS = ("network.hidden=[8]", "compile=eager", "learner_threads=1", "ppo={rollout_length: 8, epochs: 1}")
+
+
+def test_wins_that_end_first_neither_stop_a_run_nor_choose_its_best_policy():
+    run = distrl.train(PPO, env="uneven_envs:Lottery", envs_per_actor=320, steps=40_000, stop_return=0.95)
+    assert run.summary["env_steps"] >= 40_000
+    means = [row["mean_return"] for row in rows("run") if row["mean_return"] is not None]
+    np.testing.assert_allclose([*means, RunDirectory("run").best().progress.mean_return], 0.5, atol=0.12)
+
+
+def test_a_goal_that_only_the_noise_reaches_does_not_stop_the_run(caplog):
+    caplog.set_level(logging.INFO)
+    run = distrl.train(PPO, env="uneven_envs:Restless", steps=1280, stop_return=0.3, deterministic=True)
+    assert run.summary["env_steps"] == 1280
+    assert run.summary["mean_return"] > 0.3 > run.summary["eval_return"] == mean_return("run") == 0
+    assert "scores 0 (standard error 0) over 5 episodes, which does not confirm" in caplog.text
+
+
+def test_a_stop_is_confirmed_by_the_remote_actors_of_any_rank_and_stays_finished(commands):
+    port = free_port()
+    keys = ("learner", "env=uneven_envs:Restless", "env_args.pay=1e-7", "stop_return=1e-7", *KEYS)
+    keys += (f"listen=tcp://127.0.0.1:{port}", "linger_seconds=0", "run_dir=run")
+    actors = commands.start("actor", f"--learner=tcp://127.0.0.1:{port + 1}", "--count", 2)
+    first, second = start_ranks(commands, *[("-m", "distrl", *keys)] * 2)
+    assert "1.000e-7 while exploring and 1.000e-7 in the final evaluation" in first.ends_with(0).out
+    second.ends_with(0), actors.ends_with(0)
+    latest, best = RunDirectory("run").latest().progress, RunDirectory("run").best().progress
+    assert latest.evaluation == best.evaluation
+    assert (latest.evaluation.version, latest.evaluation.episodes) == (latest.version, 20)
+    before = summary("run")
+    assert distrl.train("run/config.yaml").summary == before
+
+
+def test_the_closing_evaluation_is_of_the_final_policy_and_evaluations_choose_the_best():
+    """With a negative weight on the reward, training makes the policy worse."""
+    keys = {"env": "uneven_envs:Aim", "steps": 1280, "eval_every": 10**6}
+    run = distrl.train(PPO, rewards={"env": -1e6}, deterministic=True, **keys)
+    assert run.summary["eval_return"] == rows("run")[-1]["eval_return"] == mean_return("run", 3)
+    best = RunDirectory("run").best()
+    assert best.progress.env_steps == 0
+    assert evaluate(best, 3, 0, False, None).mean_return > run.summary["eval_return"]
+
+
+def test_a_run_without_an_update_fails_until_it_has_had_one():
+    keys = SMALL | {"env": "uneven_envs:Aim", "algorithm": "ddpg", "ddpg": {"warmup_steps": 200}}
+    for _ in range(2):
+        with pytest.raises(distrl.RunError, match=r"before its first update.*beyond warmup_steps \(200\)"):
+            distrl.train(keys, steps=100)
+        assert summary("run")["status"] == "failed"
+    run = distrl.train(keys, steps=10**6, callback=lambda row: row["updates"] > 0)
+    assert run.summary["eval_return"] == mean_return("run", 3)
+
+
+def test_actors_that_cannot_evaluate_end_the_run_with_their_error():
+    with pytest.raises(distrl.RunError, match=r"(?s)stop_return=null.*no licence left"):
+        distrl.train(PPO, env="uneven_envs:Aim", env_args={"has_spare": False}, stop_return=-1)
+
+
+def test_a_deterministic_run_stops_when_a_remote_actor_leaves(commands):
+    address = f"tcp://127.0.0.1:{free_port()}"
+    keys = ("env=CartPole-v1", "deterministic=true", "actors=2", "steps=1e9", "run_dir=run", *KEYS)
+    learner = commands.start("learner", *keys, f"listen={address}")
+    actors = [commands.start("actor", "--learner", address) for _ in range(2)]
+    wait_until(lambda: rows("run"))
+    actors[0].kill()
+    assert "needs all its actors: one has left" in learner.ends_with(1).err
+    assert summary("run")["status"] == "failed"
+
+
+@pytest.mark.parametrize(("limit", "mean_length"), [(10_050, None), (None, 10_050)])
+def test_a_long_episode_is_not_cut_if_it_has_a_time_limit_or_is_usual(limit, mean_length):
+    def make():
+        env = gym.make("Pendulum-v1").unwrapped
+        env.spec, steps = None, iter(range(1, 10**6))
+        env.step = lambda action: (np.zeros(3, np.float32), 1.0, next(steps) == mean_length, False, {})
+        return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+    stored = RunDirectory(Path(__file__).parents[1] / "fixtures/run-format-1").latest()
+    stored.progress.mean_episode_length = mean_length
+    stored = replace(stored, config=stored.config.model_copy(update={"env": "__main__:make"}))
+    with using(Recipe("__main__:make", make)):
+        assert evaluate(stored, 1, 0, False, None).mean_return == 10_050

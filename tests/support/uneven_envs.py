@@ -1,0 +1,58 @@
+"""Environments on which the episodes of training say little about the policy that ships."""
+
+import gymnasium as gym
+import numpy as np
+
+
+class Lottery(gym.Env):
+    """A win ends the episode. Half of all episodes have none by the limit, whatever the policy does."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+    def __init__(self, limit=100):
+        self._limit, self._chance = limit, 1 - 0.5 ** (1 / limit)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self._steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self._steps += 1
+        has_won = self.np_random.random() < self._chance
+        return 0, float(has_won), has_won, self._steps >= self._limit, {}
+
+
+class Restless(gym.Env):
+    """Two steps, and a reward if their actions differ, which only noise can bring about. Or just `pay`."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+    def __init__(self, pay=None):
+        self._pay = pay
+
+    def reset(self, seed=None, options=None):
+        self._first = None
+        return 0, {}
+
+    def step(self, action):
+        if self._first is None:
+            self._first = action
+            return 0, 0.0, False, False, {}
+        return 0, self._pay or float(action != self._first), True, False, {}
+
+
+class Aim(gym.Env):
+    """One step, in which the return is the action in millionths."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, env_index=0, has_spare=True):
+        if env_index < -1 and not has_spare:
+            raise OSError("no licence left")
+
+    def reset(self, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), float(action[0]) * 1e-6, True, False, {}
