@@ -26,7 +26,7 @@ CHECKS = {
         f"env=benchmarks.controls:LoneAgent {_SHORT_SIGHT} steps=1.5e5",
     ),
     "memory": (f"{_BLIND} network.memory=32 network.shared=true", _BLIND),
-    "pendulum": ("ddpg-pendulum", "ddpg-pendulum steps=1"),
+    "pendulum": ("ddpg-pendulum", "ddpg-pendulum steps=1100 ddpg.learning_rate=1e-12"),
     "taxi": (_TAXI, f"{_TAXI} action_mask=none"),
 }
 # Where a task has a known solution: what the trained runs' mean must exceed, and the control's stay below.

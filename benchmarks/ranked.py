@@ -1,6 +1,7 @@
 """`python -m benchmarks.ranked`: ranked rewards against raw ones, on bin packing."""
 
 import json
+import subprocess
 import tempfile
 from statistics import fmean
 
@@ -14,7 +15,9 @@ _SIDES = {"Ranked": [], "Raw": ["alphazero.ranked_rewards=false"], "Untrained": 
 def returns(keys: list[str], seed: int) -> list[float]:
     """With search, and of the network alone."""
     with tempfile.TemporaryDirectory() as run_dir:
-        run([*DISTRL, "train", "alphazero-binpacking", *keys, f"seed={seed}", f"run_dir={run_dir}"])
+        train = [*DISTRL, "train", "alphazero-binpacking", *keys, f"seed={seed}", f"run_dir={run_dir}"]
+        # A run without an update fails, but it is saved.
+        subprocess.run(train, stdout=subprocess.DEVNULL, check=keys != _SIDES["Untrained"])
         command = [*DISTRL, "eval", run_dir, "--episodes", str(_EPISODES), "--json"]
         evaluations = [run([*command, *more]) for more in ([], ["--simulations", "0"])]
     return [json.loads(evaluation.stdout)["mean_return"] for evaluation in evaluations]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,11 +32,13 @@ from distrl.envs.spaces import describe_env
 from distrl.evaluation.camera import Camera, NoPicture, drawing, filming
 from distrl.evaluation.match import Match, play_match
 from distrl.evaluation.recording_policy import RecordingPolicy
+from distrl.evaluation.side_by_side import for_copies, play_side_by_side
 from distrl.evaluation.video import require_video_path
 from distrl.transport.messages import EvalRequest, EvalResult
 
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
 _LIMIT_IN_MEAN_LENGTHS = 4
+_MOST_COPIES = 16
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,12 @@ def evaluate(
     simulations: int | None = None,
     record: Path | None = None,
     video: Path | None = None,
+    copies: int = 1,
 ) -> Evaluation:
-    """Episode i is reset with `seed + i`. A policy that can search does so, unless `simulations` is 0."""
+    """Episode i is reset with `seed + i`. A policy that can search does so, unless `simulations` is 0.
+
+    Several `copies` of the environment are for one agent that neither searches, records nor films.
+    """
     config, can_search = checkpoint.config, ALGORITHMS[checkpoint.config.algorithm].searches
     if simulations and not can_search:
         raise InputError(f"A policy trained with {config.algorithm} cannot search. Leave out --simulations.")
@@ -95,13 +101,15 @@ def evaluate(
         require_video_path(video)
     policy_seed = int(np.random.default_rng(seed).integers(2**63))
     recording = RecordingPolicy(checkpoint, stochastic, policy_seed, record, searches) if record else None
-    policy = recording or Policy(checkpoint, stochastic, policy_seed, env_may_differ=False)
+    acting = for_copies(checkpoint, copies) if copies > 1 else checkpoint
+    policy = recording or Policy(acting, stochastic, policy_seed, env_may_differ=False)
     with (
         blame_environment(config.env),
         closing(policy),
         seeded(seed),
         closing(_open(config, draws=video is not None)) as env,
         filming(env, config.env, video) if video else nullcontext() as camera,
+        ExitStack() as others,
     ):
         if not checkpoint.spaces.fit(spaces := describe_env(env)):
             raise InputError(
@@ -109,14 +117,20 @@ def evaluate(
                 f"{spaces}. Evaluate on the version that the policy was trained on."
             )
         limit = max_steps or _time_limit(env) or step_limit(checkpoint.progress, default_max_steps)
-        act = partial(_act, policy, asks_for_masks=config.action_mask == "method")
+        envs = [env, *(others.enter_context(closing(_open(config, False))) for _ in range(copies - 1))]
+        asks_for_masks = config.action_mask == "method"
+        act = partial(_act, policy, asks_for_masks=asks_for_masks)
         if searches:
             act = partial(policy.search, simulations=simulations)
         play = _play_together if spaces.agents else partial(_play, act=act)
         played = []
         try:
-            for episode_seed in range(seed, seed + episodes):
-                played.append(play(env, policy, episode_seed, limit, recording, camera))
+            for episode_seed in range(seed, seed + episodes, copies):
+                if copies > 1:
+                    seeds = range(episode_seed, seed + episodes)[:copies]
+                    played += play_side_by_side(envs, policy, seeds, limit, asks_for_masks)
+                else:
+                    played.append(play(env, policy, episode_seed, limit, recording, camera))
                 if recording:
                     recording.save(episode_seed)
         except NoPicture:
@@ -140,8 +154,11 @@ def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -
     if spaces.is_game:
         played = evaluate_game(checkpoint, config.eval_opponent or "random", episodes, seed)
     else:
+        # Only an environment with a vector form is known to allow many copies.
+        has_copies = config.vectorize and not spaces.agents
+        copies = min(episodes, config.envs_per_actor, _MOST_COPIES) if has_copies else 1
         try:
-            played = evaluate(checkpoint, episodes, seed, False, None, max_steps)
+            played = evaluate(checkpoint, episodes, seed, False, None, max_steps, copies=copies)
         except DistrlError as error:
             raise RunError(
                 "The evaluation failed. It opens one more copy of the environment; if there cannot be one, "

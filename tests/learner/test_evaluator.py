@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from builders import mean_return
+from builders import mean_return, model_and_collector
 from commands import free_port, rows, summary, wait_until
 from ranks import start_ranks
 
@@ -100,3 +100,15 @@ def test_a_long_episode_is_not_cut_if_it_has_a_time_limit_or_is_usual(limit, mea
     stored = replace(stored, config=stored.config.model_copy(update={"env": "__main__:make"}))
     with using(Recipe("__main__:make", make)):
         assert evaluate(stored, 1, 0, False, None).mean_return == 10_050
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["env=CartPole-v1", "network.memory=4", "views={obs: '-1:0', reward: -1}"],
+        ["env=toy_envs:Strict", "env_args.source=method"],
+    ],
+)
+def test_episodes_side_by_side_are_those_played_one_by_one(keys):
+    policy = model_and_collector(*keys, mode="eager")[0].policy_snapshot()
+    assert evaluate(policy, 7, 3, False, 12, copies=3) == evaluate(policy, 7, 3, False, 12)
