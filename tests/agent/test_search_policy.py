@@ -1,5 +1,6 @@
 """`policy.search`, with networks that know nothing, so that all it finds comes from looking ahead."""
 
+import functools
 import random
 
 import gymnasium as gym
@@ -16,6 +17,12 @@ from distrl.agent.policy import Policy
 def untrained(*arguments):
     model, _ = model_and_collector("algorithm=alphazero", "envs_per_actor=1", *arguments, mode="eager")
     return Policy(model.policy_snapshot(), stochastic=False, seed=0)
+
+
+@functools.cache
+def coins_run():
+    keys = "algorithm=alphazero", "envs_per_actor=1", "env=searched_envs:coins", "env_args.kind=saved"
+    return model_and_collector(*keys, mode="eager")[0].policy_snapshot()
 
 
 def episode(env, choose, seed=3):
@@ -39,8 +46,7 @@ def episode(env, choose, seed=3):
     ],
 )
 def test_search_neither_disturbs_nor_foresees_the_real_episode(kind, source):
-    policy = untrained("env=searched_envs:coins", f"env_args={{kind: {kind}, source: {source}}}")
-    env = searched_envs.coins(kind, source)
+    policy, env = Policy(coins_run(), stochastic=False, seed=0), searched_envs.coins(kind, source)
     searched = episode(env, lambda *seen: policy.search(env, *seen, simulations=4))
     actions = iter([action for action, *_ in searched])
     assert episode(searched_envs.coins(kind, source), lambda *_: next(actions)) == searched

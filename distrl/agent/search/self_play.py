@@ -20,6 +20,10 @@ class SelfPlay:
         self._acting, self._lookahead = acting, lookahead
         self._steps = self._next_trial = 0
 
+    def skip_first_trial(self) -> None:
+        """For an untrained network, which reaches no more than the learner's own trial did."""
+        self._next_trial = _SECOND_TRIAL
+
     def explore(self, inputs: Arrays) -> Arrays:
         if self._steps == self._next_trial:
             self._lookahead.require_fair(self._envs[0], self._acting)
