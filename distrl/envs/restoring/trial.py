@@ -15,7 +15,8 @@ from distrl.envs.restoring.snapshots import Snapshot, Snapshots, own_generators,
 from distrl.envs.restoring.steering import Choose, Steered
 from distrl.envs.results import checked_start, transposed_steps
 
-_MOST_STEPS, _MOST_SECONDS = 200, 0.25  # of an episode, which is played ten times in all
+_MOST_STEPS, _MOST_SECONDS = 200, 0.25  # of an episode, which is played about five times in all
+_FEW_STEPS = 6
 _MOST_EPISODES, _ENOUGH_STEPS = 8, 16  # a copy that lacks what reset drew may be right in one by chance
 _PARTS = ("observation", "reward", "end")
 
@@ -95,8 +96,10 @@ class _Trial:
     def try_copies(self, episode: list[_Step]) -> None:
         self._renew()
         for at, step in enumerate(episode):
-            if at in (0, 1, len(episode) // 2):
+            if at in (0, len(episode) // 2):
                 self._try_copy(episode, at)
+            if at < 2:  # the twin now holds whatever the end left behind
+                self._try_copy(episode[:_FEW_STEPS], at)
             if not self._repeats(at, step):
                 raise _Unrestorable("stepping a copy changed the environment itself")
 
@@ -108,9 +111,7 @@ class _Trial:
             start = snapshots.keep_first(copied, constants)
             if snapshots.make and real & set(map(id, snapshots.generators(copied, constants))):
                 raise _Unrestorable("a copy shares its random generator")
-            # The second time, the twin holds whatever the first left behind.
-            for _ in range(2):
-                self._follow(start, episode, first)
+            self._follow(start, episode, first)
 
     def _follow(self, snapshot: Snapshot, episode: list[_Step], first: int) -> None:
         for at, step in enumerate(episode[first:], first):
