@@ -16,6 +16,7 @@ from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
 from distrl.cli.display import live_display
 from distrl.config.grid import Cell, Grid
+from distrl.core.digits import significant
 from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.core.printable import printable
 from distrl.core.signals import stop_signals
@@ -27,13 +28,13 @@ log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
 
-_COLUMNS = {  # a summary's key: its heading and format
-    "status": ("status", ""),
-    "env_steps": ("steps", ","),
-    "mean_return": ("return", ",.2f"),
-    "eval_return": ("evaluation", ",.2f"),
-    "eval_score": ("score", ".2f"),
-    "wall_seconds": ("seconds", ",.1f"),
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {  # a summary's key: its heading and format
+    "status": ("status", str),
+    "env_steps": ("steps", "{:,}".format),
+    "mean_return": ("return", significant),
+    "eval_return": ("evaluation", significant),
+    "eval_score": ("score", "{:.2f}".format),
+    "wall_seconds": ("seconds", "{:,.1f}".format),
 }
 
 
@@ -119,7 +120,7 @@ def _table(cells: Sequence[Cell], summaries: Sequence[Summary]) -> str:
     for key, (heading, form) in _COLUMNS.items():
         values = [summary.get(key) for summary in summaries]
         if any(value is not None for value in values):
-            columns.append([heading, *("-" if value is None else format(value, form) for value in values)])
+            columns.append([heading, *("-" if value is None else form(value) for value in values)])
     aligned = [
         [(text.ljust if place < 2 else text.rjust)(max(map(len, column))) for text in column]
         for place, column in enumerate(columns)

@@ -133,6 +133,7 @@ def test_a_list_of_seeds_in_a_file_is_sent_to_the_command_line(line):
 
 def test_a_grid_does_not_move_into_a_runs_directory():
     Path("run/checkpoints").mkdir(parents=True)
+    Path(f"run/checkpoints/step-{0:016d}.safetensors").touch()
     Path("run/config.yaml").write_text("env: A-v1")
     with pytest.raises(InputError, match="run holds one run"):
         plan(["run/config.yaml", "seed=1,2"])
