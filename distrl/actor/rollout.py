@@ -99,6 +99,8 @@ class Rollout:
             if self._version < 0:  # only now do the connectors have the learner's state
                 for part in self._parts:
                     part.obs = self._agent.connectors.record(part.obs, part.slots)
+                if self._self_play and not parameters.version:
+                    self._self_play.skip_first_trial()
             self._version = parameters.version
 
     def collect(self, empty: Callable[..., Array] = np.empty) -> Fragment:

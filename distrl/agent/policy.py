@@ -116,7 +116,8 @@ class Policy:
             slots = np.array([0 if agent is None else self._slot(agent)])
             return self._act(slots, *([one] for one in given))[0]
         slots = np.array([self._slot(name) for name in observation], int)
-        self._forget(np.setdiff1d(np.arange(len(self._slots)), slots))
+        if len(slots) < len(self._slots):
+            self._forget(np.setdiff1d(np.arange(len(self._slots)), slots))
         if not all(isinstance(one, Mapping | None) for one in given):
             raise InputError("With observations by agent, give info, reward and action_mask by agent too.")
         columns = ([(one or {}).get(name) for name in observation] for one in given)

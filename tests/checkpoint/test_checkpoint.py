@@ -47,7 +47,7 @@ def test_a_stored_run_acts_as_it_did_in_the_release_that_made_it(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["run-format-1", "run-format-1-images", "run-format-2", "run-format-4-masks"]
+    "name", ["run-format-1", "run-format-1-images", "run-format-2", "run-format-4-masks", "run-format-5"]
 )
 def test_a_stored_run_resumes(name, tmp_path):
     stored_run = shutil.copytree(FIXTURE.with_name(name), tmp_path / "run")
@@ -84,7 +84,7 @@ def test_a_game_stored_in_format_4_plays_as_it_did_and_resumes_with_its_replay(t
     assert "replay" not in caplog.text
 
 
-@pytest.mark.parametrize("name", ["run-format-4-masks"])
+@pytest.mark.parametrize("name", ["run-format-4-masks", "run-format-5"])
 def test_a_stored_policy_with_masks_and_a_view_of_rewards_acts_as_it_did(name):
     recorded, policy = (
         np.load(FIXTURE.with_name(name) / "played.npz"),

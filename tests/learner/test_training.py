@@ -133,6 +133,14 @@ def test_prometheus_the_log_and_tensorboard_hold_the_same_figures(commands):
     assert [event.value for event in events] == pytest.approx([row["mean_return"] for row in rows("run")])
 
 
+def test_a_slow_reset_loses_no_episode():
+    ppo = {"rollout_length": 10, "batch_size": 20, "epochs": 1}
+    keys = {"actors": 2, "envs_per_actor": 1, "env_workers": 0, "compile": "eager", "ppo": ppo}
+    last = rows(distrl.train(env="sleepy:SlowReset", steps=1500, **keys).dir)[-1]
+    assert last["discarded_steps/stale"] == 0
+    assert last["episodes"] >= last["env_steps"] // 40 - 1
+
+
 def test_a_copied_run_resumes_from_its_own_config_and_uses_added_actors():
     distrl.train(env="CartPole-v1", steps=1, run_dir="original")
     before = files("original")

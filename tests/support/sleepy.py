@@ -17,3 +17,24 @@ class Sleepy(gym.Wrapper):
     def step(self, action):
         time.sleep(0.02)
         return super().step(action)
+
+
+class SlowReset(gym.Env):
+    """Episodes of 40 steps. The first reset after one takes longer than a learner usually waits."""
+
+    observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(2)
+
+    def __init__(self, env_index=0):
+        self.steps, self.pause = 0, 2.0 * (env_index == 0)
+
+    def reset(self, *, seed=None, options=None):
+        if self.steps == 40:
+            time.sleep(self.pause)
+            self.pause = 0
+        self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        time.sleep(0.002)
+        self.steps += 1
+        return 0, float(self.steps == 40), self.steps == 40, False, {}

@@ -29,7 +29,7 @@ class DDPG:
     searches: ClassVar[bool] = False
     metrics: ClassVar[Mapping[str, str]] = {
         "policy_loss": "Minus the critic's value of the policy's action, less its entropy bonus.",
-        "critic_loss": "The critics' mean squared error, summed over the signals.",
+        "critic_loss": "The critics' mean squared error in their units, summed over the signals.",
         "auxiliary_loss": "The loss that the user's encoder adds.",
         "policy_gradient_norm": "Norm of the policy's gradient before clipping.",
         "critic_gradient_norm": "Norm of the critics' gradient before clipping.",

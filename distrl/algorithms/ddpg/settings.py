@@ -83,7 +83,7 @@ class DDPGSettings(Settings):
     """Bound on that noise."""
 
     initial_temperature: Positive = 0.2
-    """SAC's first weight on entropy."""
+    """SAC's first weight on entropy, in the critics' [unit](ddpg.md#updates-and-steps)."""
     target_entropy: Number | None = None
     """What SAC's temperature steers towards.
     Default: minus the number of action values.
