@@ -60,7 +60,8 @@ class Balancing:
         return action, chances[np.arange(len(obs)), action]
 
 
-class Normal(NamedTuple):
+@dataclass(frozen=True)
+class Normal:
     """With a deviation of 1."""
 
     mean: np.ndarray
