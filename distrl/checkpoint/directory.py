@@ -89,7 +89,7 @@ class RunDirectory:
     def resume_point(self) -> Checkpoint | None:
         """None if a new run would lose nothing: there is none here, or one that failed before any batch."""
         if self._numbered():
-            stored = self.latest()
+            stored = self._newest_whole()
             return None if stored.progress.version == 0 and self._failed_at_once() else stored
         if cell := a_cell(self.path):  # a run here would hide them from the report, and block the grid
             raise InputError(
@@ -111,12 +111,15 @@ class RunDirectory:
             raise InputError(
                 f"{self.path} holds no checkpoint. Give the run_dir that `distrl train` printed."
             )
-        for path in paths[:0:-1]:
-            try:
-                return Checkpoint.read(path)
-            except DamagedCheckpoint as error:
-                log.warning("%s Using the one before it.", error)
-        return Checkpoint.read(paths[0])
+        try:
+            return Checkpoint.read(paths[-1])
+        except DamagedCheckpoint as error:
+            if len(paths) == 1:
+                raise
+            raise DamagedCheckpoint(
+                f"{error} Restore it from a copy, or repeat the command that trained the run, which goes on "
+                f"from {paths[-2].name}. To use that earlier policy as it is, delete the damaged file."
+            ) from None
 
     def best(self) -> Checkpoint | None:
         return Checkpoint.read(self._best) if os.path.exists(self._best) else None
@@ -147,6 +150,16 @@ class RunDirectory:
 
     def end(self, summary: dict[str, Any]) -> None:
         write_summary(self.path, summary)
+
+    def _newest_whole(self) -> Checkpoint:
+        """Only for resuming, which trains the lost steps again."""
+        paths = self._numbered()
+        for path in paths[:0:-1]:
+            try:
+                return Checkpoint.read(path)
+            except DamagedCheckpoint as error:
+                log.warning("%s Using the one before it.", error)
+        return Checkpoint.read(paths[0])
 
     def _failed_at_once(self) -> bool:
         summary = self.summary()

@@ -133,11 +133,14 @@ def test_any_damage_is_found(stored_run):
                 Checkpoint.read(path)
 
 
-def test_a_torn_checkpoint_leaves_the_one_before_in_use(stored_run, caplog):
+def test_only_resuming_falls_back_from_a_torn_checkpoint_to_the_one_before(stored_run, caplog):
     torn = newest(stored_run)
     torn.write_bytes(torn.read_bytes()[:-1])
-    assert RunDirectory(stored_run).latest().progress.env_steps < rows(stored_run)[-1]["env_steps"]
+    assert RunDirectory(stored_run).resume_point().progress.env_steps < rows(stored_run)[-1]["env_steps"]
     assert torn.name in caplog.text
+    for use in (distrl.load_policy, lambda old: distrl.train(env="Pendulum-v1", init_from=old)):
+        with pytest.raises(distrl.InputError, match=f"{torn.name} is damaged.*goes on from step-0+512"):
+            use(stored_run)
 
 
 def test_a_newer_format_asks_for_an_upgrade(stored_run):
