@@ -30,9 +30,16 @@ class EvaluatedReturn(BaseModel):
     mean: _Return
     standard_error: _Amount
     score: _Amount | None = None  # in a game
+    max_steps: _Count = 0  # that an episode without a time limit was given
+    is_cut: bool = False  # some episodes had not ended by then
+
+    def is_cut_sooner_than(self, other: "EvaluatedReturn") -> bool:
+        return self.is_cut and self.max_steps < other.max_steps
 
     def confirms(self, goal: float | None) -> bool:
         if goal is None or self.episodes < LEAST_CONFIRMING_EPISODES:
+            return False
+        if self.is_cut and self.mean <= 0:  # costs would go on adding up, whereas rewards can only help
             return False
         return reaches(self.mean - _STANDARD_ERRORS * self.standard_error, goal)
 
@@ -63,6 +70,7 @@ class Progress(BaseModel):
     mean_episode_length: _Amount | None = None
     recent_episodes: _Count = 0  # that these means are of
     evaluation: EvaluatedReturn | None = None  # the last that the run has waited for
+    eval_max_steps: _Count = 0  # where evaluations cut an episode that has no time limit; it only grows
     # What the run was made from. Older formats do not say.
     code_digest: str | None = None
     origin_digest: str | None = None  # of the weights of `init_from`

@@ -52,22 +52,19 @@ class Saver:
             log.warning("%s It will be replaced.", error)
             best = None
         self._best_rank = _rank(best.progress if best else Progress())
-        self._best_evaluation = best.progress.own_evaluation if best and is_evaluated else None
+        self.evaluated_best = best if best and is_evaluated and best.progress.own_evaluation else None
 
     def note_update(self, progress: Progress, policy: Callable[[], Checkpoint] | None) -> None:
         """The best policy waits in memory, so that a peak between two checkpoints is not missed."""
         self._changed_since_copy_at = self._changed_since_copy_at or time.monotonic()
         self._changed_at = self._changed_at or self._changed_since_copy_at
-        if policy and not self._best_evaluation and _rank(progress) > self._best_rank:
+        if policy and not self.evaluated_best and _rank(progress) > self._best_rank:
             self._best_rank, self._unsaved_best = _rank(progress), policy()
 
     def note_evaluated(self, policy: Checkpoint) -> None:
         """Any evaluation outranks a mean in training, which is of earlier policies and their noise."""
-        new, old = policy.progress.own_evaluation, self._best_evaluation
-        assert new, "it is this policy that was evaluated"
-        is_surer = old and new.confirms(policy.config.stop_return) and new.episodes > old.episodes
-        if not old or is_surer or (new.mean, new.version) >= (old.mean, old.version):
-            self._best_evaluation, self._unsaved_best = new, policy
+        if not self.evaluated_best or _outdoes(policy, self.evaluated_best):
+            self.evaluated_best = self._unsaved_best = policy
 
     def save_if_due(self) -> None:
         """Begins a save, or takes it a step further. It never waits for the disk."""
@@ -164,6 +161,16 @@ def _copy_blocks(archive: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]
             blocks[number] = archive.block(number)
             size += sum(array.nbytes for array in blocks[number].values())
     return blocks
+
+
+def _outdoes(policy: Checkpoint, best: Checkpoint) -> bool:
+    new, old = policy.progress.own_evaluation, best.progress.own_evaluation
+    assert new, "it is this policy that was evaluated"
+    assert old
+    if new.is_cut_sooner_than(old) or old.is_cut_sooner_than(new):  # their means cannot be compared
+        return new.max_steps > old.max_steps
+    is_surer = new.confirms(policy.config.stop_return) and new.episodes > old.episodes
+    return is_surer or (new.mean, new.version) >= (old.mean, old.version)
 
 
 def _rank(progress: Progress) -> tuple[int, float]:

@@ -38,6 +38,7 @@ from distrl.transport.messages import EvalRequest, EvalResult
 
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
 _LIMIT_IN_MEAN_LENGTHS = 4
+_MOST_TRIAL_STEPS = 100_000
 _MOST_COPIES = 16
 
 
@@ -49,6 +50,7 @@ class Evaluation:
     mean_length: float
     capped_episodes: int  # cut off at `max_steps` by us, not ended by the environment
     max_steps: int
+    is_cut: bool  # at a length that neither the user nor the environment chose, so the returns are not whole
     match: Match | None = None
 
 
@@ -73,7 +75,9 @@ def evaluate_game(
         limit, against = max_steps or DEFAULT_MAX_STEPS, find_opponent(opponent, open_game(checkpoint))
         match = play_match(checkpoint, against, games, seed, max_moves=limit, **options)
     mean, std, length = float(match.outcomes.mean()), float(match.outcomes.std()), float(match.lengths.mean())
-    return Evaluation(mean, std, games, length, match.capped, limit, match)
+    return Evaluation(
+        mean, std, games, length, match.capped, limit, bool(match.capped and not max_steps), match
+    )
 
 
 def evaluate(
@@ -82,7 +86,7 @@ def evaluate(
     seed: int,
     stochastic: bool,
     max_steps: int | None,
-    default_max_steps: int = DEFAULT_MAX_STEPS,
+    default_max_steps: int | None = None,
     simulations: int | None = None,
     record: Path | None = None,
     video: Path | None = None,
@@ -116,21 +120,33 @@ def evaluate(
                 f"The spaces of '{config.env}' have changed since training: it had {checkpoint.spaces}, now "
                 f"{spaces}. Evaluate on the version that the policy was trained on."
             )
-        limit = max_steps or _time_limit(env) or step_limit(checkpoint.progress, default_max_steps)
+        chosen = max_steps or _time_limit(env)
+        limit = chosen or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
         envs = [env, *(others.enter_context(closing(_open(config, False))) for _ in range(copies - 1))]
         asks_for_masks = config.action_mask == "method"
-        act = partial(_act, policy, asks_for_masks=asks_for_masks)
-        if searches:
-            act = partial(policy.search, simulations=simulations)
-        play = _play_together if spaces.agents else partial(_play, act=act)
+
+        def play(player: Policy, *episode: Any) -> tuple[float, int, bool]:
+            if spaces.agents:
+                return _play_together(env, player, *episode)
+            act = partial(_act, player, asks_for_masks=asks_for_masks)
+            return _play(
+                partial(player.search, simulations=simulations) if searches else act, env, player, *episode
+            )
+
         played = []
         try:
+            if not (chosen or default_max_steps or checkpoint.progress.mean_episode_length):
+                # Nothing tells how long an episode is, so one gets the steps of several to show it.
+                with closing(Policy(checkpoint, stochastic, policy_seed, env_may_differ=False)) as trial:
+                    steps = min(episodes * limit, _MOST_TRIAL_STEPS)
+                    _, length, is_endless = play(trial, seed, steps, None, None)
+                limit = step_limit(None if is_endless else length)
             for episode_seed in range(seed, seed + episodes, copies):
                 if copies > 1:
                     seeds = range(episode_seed, seed + episodes)[:copies]
                     played += play_side_by_side(envs, policy, seeds, limit, asks_for_masks)
                 else:
-                    played.append(play(env, policy, episode_seed, limit, recording, camera))
+                    played.append(play(policy, episode_seed, limit, recording, camera))
                 if recording:
                     recording.save(episode_seed)
         except NoPicture:
@@ -139,12 +155,13 @@ def evaluate(
             raise RunError(f"The environment '{config.env}' failed. {error}") from None
     returns, lengths, capped = np.array(played).T
     mean, std = float(returns.mean()), float(returns.std())
-    return Evaluation(mean, std, episodes, float(lengths.mean()), int(capped.sum()), limit)
+    is_cut = bool(capped.any() and not chosen)
+    return Evaluation(mean, std, episodes, float(lengths.mean()), int(capped.sum()), limit, is_cut)
 
 
-def step_limit(progress: Progress, least: int) -> int:
+def step_limit(mean_length: float | None, least: int = DEFAULT_MAX_STEPS) -> int:
     """For an environment that declares none. Episodes that end by themselves in training are not cut."""
-    return max(least, math.ceil(_LIMIT_IN_MEAN_LENGTHS * (progress.mean_episode_length or 0)))
+    return max(least, math.ceil(_LIMIT_IN_MEAN_LENGTHS * (mean_length or 0)))
 
 
 def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -> EvalResult:
@@ -164,7 +181,7 @@ def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -
                 "The evaluation failed. It opens one more copy of the environment; if there cannot be one, "
                 f"set eval_every=null and stop_return=null. {error}"
             ) from None
-    cut_at = played.max_steps if played.capped_episodes else 0
+    cut_at = played.max_steps if played.is_cut else 0
     tally = played.match.tally() if played.match else None
     return EvalResult(episodes, played.mean_return, played.std_return, cut_at, tally)
 
@@ -191,13 +208,13 @@ def _act(policy: Policy, env: Any, observation: Any, info: Any, reward: float, a
 
 
 def _play(
+    act: Callable[..., Any],
     env: Any,
     policy: Policy,
     seed: int,
     max_steps: int,
     recording: RecordingPolicy | None,
     camera: Camera | None,
-    act: Callable[..., Any],
 ) -> tuple[float, int, bool]:
     """The episode's return and length, and whether it was capped."""
     observation, info = checked_start(env.reset(seed=seed))

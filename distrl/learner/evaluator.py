@@ -11,8 +11,10 @@ import numpy as np
 
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import LEAST_CONFIRMING_EPISODES, EvaluatedReturn, Progress, reaches
+from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
 from distrl.core.digits import significant
+from distrl.core.parameters import Parameters, Weights
 from distrl.core.ranks import Ranks
 from distrl.core.tally import MatchResult
 from distrl.evaluation.episodes import DEFAULT_MAX_STEPS, step_limit
@@ -41,12 +43,17 @@ class Evaluator:
     """Actors play the episodes. All ranks must make the same calls, and they get the same results."""
 
     def __init__(
-        self, config: Config, state: TrainState, pending: PendingUpdates, actors: ActorServer, ranks: Ranks
+        self,
+        config: Config,
+        state: TrainState,
+        pending: PendingUpdates,
+        actors: ActorServer,
+        ranks: Ranks,
+        saver: Saver | None,
     ) -> None:
         self.figures: Figures = {}
-        self.on_evaluated: Callable[[Checkpoint], None] = lambda policy: None
         self._config, self._state, self._progress, self._pending = config, state, state.progress, pending
-        self._actors, self._ranks = actors, ranks
+        self._actors, self._ranks, self._saver = actors, ranks, saver
         self._under_way: dict[Future[EvalResult], Checkpoint] = {}
         self._periodic_at = self._confirmation_at = 0  # in steps
         self._has_cut_episodes = False
@@ -55,6 +62,7 @@ class Evaluator:
         """Call it between updates. Training waits for some evaluations, and calls `may_wait` meanwhile."""
         config, progress = self._config, self._progress
         self._collect()
+        self._lengthen_episodes()
         if progress.env_steps >= config.steps:
             self.conclude(may_wait)
             return
@@ -64,8 +72,7 @@ class Evaluator:
         if (every := config.eval_every) and progress.env_steps >= self._periodic_at and not self._ranks.rank:
             self._periodic_at = (progress.env_steps // every + 1) * every
             if not progress.own_evaluation and (self._actors.size or not self._under_way):
-                policy = self._checked_policy()
-                self._under_way[self._actors.evaluate(self._periodic_request(), is_awaited=False)] = policy
+                self._start(self._checked_policy(), self._periodic_request())
 
     def conclude(self, may_wait: Callable[[], bool]) -> None:
         """Evaluates the final policy, if the run has evaluations at all."""
@@ -78,6 +85,27 @@ class Evaluator:
         policy = self._checked_policy()
         if result := self._play(self._periodic_request(), False, may_wait):
             progress.evaluation = self._note(policy, result)
+
+    def _lengthen_episodes(self) -> None:
+        """All evaluations share one cut. When it moves, a best policy that was cut is evaluated again."""
+        config, progress = self._config, self._progress
+        least = DEFAULT_MAX_STEPS
+        if config.eval_every and config.stop_return is None:
+            least = min(max(config.eval_every // config.eval_episodes, _LEAST_MAX_STEPS), least)
+        if (needed := step_limit(progress.mean_episode_length, least)) <= progress.eval_max_steps:
+            return
+        progress.eval_max_steps = max(needed, 2 * progress.eval_max_steps)  # so that it seldom moves
+        if self._saver and self._saver.evaluated_best:
+            self._repeat_if_cut_sooner(self._saver.evaluated_best)
+
+    def _repeat_if_cut_sooner(self, policy: Checkpoint) -> None:
+        found = policy.progress.own_evaluation
+        if found and found.is_cut and found.max_steps < self._progress.eval_max_steps:
+            self._start(policy, self._periodic_request()._replace(parameters=_parameters(policy)))
+
+    def _start(self, policy: Checkpoint, request: EvalRequest) -> None:
+        progress = policy.progress.model_copy(update={"eval_max_steps": request.max_steps})
+        self._under_way[self._actors.evaluate(request, is_awaited=False)] = replace(policy, progress=progress)
 
     def _may_have_reached_goal(self) -> bool:
         progress, goal = self._progress, self._config.stop_return
@@ -93,10 +121,10 @@ class Evaluator:
         least = max(LEAST_CONFIRMING_EPISODES, config.eval_episodes)
         episodes = max(min(affordable, _MOST_CONFIRMING_EPISODES), least)
         seed = _CONFIRMING_SEEDS[progress.version % len(_CONFIRMING_SEEDS)]
-        first = self._request(seed, _FIRST_EPISODES, DEFAULT_MAX_STEPS)
+        first = self._request(seed, _FIRST_EPISODES)
         if not (result := self._play(first, True, may_wait)):
             return
-        if not _as_return(progress.version, result).refutes(config.stop_return):
+        if not _as_return(progress, result).refutes(config.stop_return):
             rest = first._replace(first_seed=seed + first.episodes, episodes=episodes - first.episodes)
             if not (more := self._play(rest, True, may_wait)):
                 return
@@ -104,23 +132,20 @@ class Evaluator:
         progress.evaluation = found = self._note(policy, result)
         if not (found.confirms(config.stop_return) or self._ranks.rank):
             log.info(
-                "At step %s the noise-free policy scores %s (standard error %s) over %d episodes, which does "
-                "not confirm stop_return.",
+                "At step %s the noise-free policy scores %s (standard error %s) over %d episodes%s, which "
+                "does not confirm stop_return.",
                 *(f"{progress.env_steps:,}", significant(found.mean)),
                 *(significant(found.standard_error, 2), found.episodes),
+                f" cut at {found.max_steps:,} steps" if found.is_cut else "",
             )
 
     def _periodic_request(self) -> EvalRequest:
         """Each version meets the same episodes, but other games, as a few lucky ones would mislead."""
-        config = self._config
-        share = max((config.eval_every or 0) // config.eval_episodes, _LEAST_MAX_STEPS)
         seed = 0 if self._state.is_ranked_by_return else self._progress.version
-        return self._request(seed, config.eval_episodes, min(share, DEFAULT_MAX_STEPS))
+        return self._request(seed, self._config.eval_episodes)
 
-    def _request(self, first_seed: int, episodes: int, max_steps: int) -> EvalRequest:
-        return EvalRequest(
-            self._state.parameters, first_seed, episodes, step_limit(self._progress, max_steps)
-        )
+    def _request(self, first_seed: int, episodes: int) -> EvalRequest:
+        return EvalRequest(self._state.parameters, first_seed, episodes, self._progress.eval_max_steps)
 
     def _checked_policy(self) -> Checkpoint:
         self._pending.read()
@@ -157,24 +182,26 @@ class Evaluator:
                 self._note(policy, result.result())
 
     def _note(self, policy: Checkpoint, result: EvalResult) -> EvaluatedReturn:
-        found = _as_return(policy.progress.version, result)
+        found = _as_return(policy.progress, result)
         if result.cut_at and not (self._has_cut_episodes or self._ranks.rank):
             self._has_cut_episodes = True
             log.warning(
-                "The environment declares no time limit, so evaluation cuts its episodes at %d steps. To "
-                "choose their length, wrap it in Gymnasium's TimeLimit.",
+                "The environment declares no time limit, and an evaluation's episodes had not ended after %d "
+                "steps, so it has no eval_return. To set their length, wrap it in Gymnasium's TimeLimit.",
                 result.cut_at,
             )
         if found.version >= (self.figures.get("eval_version") or 0):
-            figures: Figures = {"eval_return": found.mean, "eval_version": found.version}
+            figures: Figures = {"eval_version": found.version}
+            if not found.is_cut:
+                figures["eval_return"] = found.mean
             if tally := result.tally:
                 figures |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
                 figures["eval_score_low"], figures["eval_score_high"] = tally.interval
             self.figures = figures
-        if self._state.is_ranked_by_return:
-            self.on_evaluated(
-                replace(policy, progress=policy.progress.model_copy(update={"evaluation": found}))
-            )
+        if self._saver and self._state.is_ranked_by_return:
+            policy = replace(policy, progress=policy.progress.model_copy(update={"evaluation": found}))
+            self._saver.note_evaluated(policy)
+            self._repeat_if_cut_sooner(policy)
         return found
 
 
@@ -192,13 +219,21 @@ def _pooled(results: Sequence[EvalResult]) -> EvalResult:
     return EvalResult(int(counts.sum()), mean, std, max(one.cut_at for one in results), None)
 
 
-def _as_return(version: int, result: EvalResult) -> EvaluatedReturn:
+def _parameters(policy: Checkpoint) -> Parameters:
+    flat = np.concatenate([array.ravel() for array in policy.policy.values()])
+    layout = {name: array.shape for name, array in policy.policy.items()}
+    return Parameters(policy.progress.version, Weights(flat, layout), policy.statistics)
+
+
+def _as_return(progress: Progress, result: EvalResult) -> EvaluatedReturn:
     return EvaluatedReturn(
-        version=version,
+        version=progress.version,
         episodes=result.episodes,
         mean=result.mean_return,
         standard_error=result.std_return / math.sqrt(max(result.episodes - 1, 1)),
         score=result.tally.score if result.tally else None,
+        max_steps=progress.eval_max_steps,
+        is_cut=bool(result.cut_at),
     )
 
 

@@ -109,9 +109,7 @@ class Learner:
             if ranks.size > 1
             else Receiver(actors, state.prepare)
         )
-        evaluator = Evaluator(config, state, pending, actors, ranks)
-        if self._saver:
-            evaluator.on_evaluated = self._saver.note_evaluated
+        evaluator = Evaluator(config, state, pending, actors, ranks, self._saver)
         logs = self._directory if coordinator.is_first else None
         reporter = self._hold(
             Reporter(

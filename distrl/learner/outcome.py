@@ -38,7 +38,9 @@ def summarize(
 ) -> dict[str, Any]:
     evaluated = {}
     if found := progress.own_evaluation:
-        evaluated = {"eval_return": found.mean} | ({} if found.score is None else {"eval_score": found.score})
+        cut = {"eval_capped_return": found.mean, "eval_max_steps": found.max_steps}
+        evaluated = cut if found.is_cut else {"eval_return": found.mean}
+        evaluated |= {} if found.score is None else {"eval_score": found.score}
     return {
         "status": status,
         "env_steps": progress.env_steps,

@@ -15,12 +15,12 @@ def test_the_cartpole_preset_solves_it_and_eval_agrees(commands):
     assert (result["episodes"], result["capped_episodes"]) == (5, 0)
 
 
-def test_eval_caps_an_endless_episode_and_keeps_stdout_for_the_json(commands):
+def test_eval_gives_an_endless_episode_no_whole_return_and_keeps_stdout_for_the_json(commands):
     commands.run("train", "env=toy_envs:Faulty", "env_args.chatty=true", "steps=1", "actors=1", "run_dir=run")
     assert summary("run")["mean_return"] is None
-    evaluation = commands.run("eval", "run", "--episodes", 2, "--json")
-    assert json.loads(evaluation.out)["mean_return"] == 10_000
-    assert "2 of 2 episodes had not ended and were capped at 10000 steps" in evaluation.err
+    evaluation = commands.run("eval", "run", "--episodes", 1, "--json")
+    result = json.loads(evaluation.out)
+    assert (result["mean_return"], result["mean_capped_return"]) == (None, 10_000)
 
 
 def test_check_prints_a_config_that_checks_the_same_and_writes_nothing(commands, tmp_path):

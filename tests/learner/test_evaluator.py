@@ -1,5 +1,6 @@
 """What a run says of its policy is what `distrl eval` finds."""
 
+import itertools
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from ranks import start_ranks
 
 import distrl
 from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.progress import EvaluatedReturn
 from distrl.envs.recipe import Recipe, using
 from distrl.evaluation.episodes import evaluate
 
@@ -61,6 +63,34 @@ def test_the_closing_evaluation_is_of_the_final_policy_and_evaluations_choose_th
     assert evaluate(best, 3, 0, False, None).mean_return > run.summary["eval_return"]
 
 
+@pytest.mark.parametrize(("weight", "is_first_best"), [(1e6, False), (-1e6, True)])
+def test_a_best_policy_whose_evaluation_was_cut_competes_again_on_whole_episodes(weight, is_first_best):
+    """Evaluations are cut at 1,000 steps, which flatters them, until the first episode has ended."""
+    keys = {"env": "uneven_envs:Toll", "envs_per_actor": 1, "eval_every": 1000, "eval_episodes": 1}
+    keys |= {"ppo": {"rollout_length": 128, "epochs": 1}, "gamma": 0, "deterministic": True}
+    run = distrl.train(SMALL, steps=1280, rewards={"env": weight}, **keys)
+    best = RunDirectory("run").best()
+    assert best.progress.evaluation.mean == evaluate(best, 1, 0, False, None).mean_return
+    assert best.progress.evaluation.mean >= run.summary["eval_return"]
+    assert (best.progress.version == 0) == is_first_best
+    assert all(row.get("eval_return", -2000) < -1050 for row in rows("run"))
+
+
+def test_a_task_that_never_ends_gets_a_best_policy_but_no_whole_return():
+    keys = {"env": "uneven_envs:Toll", "env_args": {"length": None}, "eval_every": 1000, "eval_episodes": 1}
+    summary = distrl.train(PPO, steps=256, **keys).summary
+    assert (summary.get("eval_return"), summary["eval_max_steps"]) == (None, 1000)
+    assert RunDirectory("run").best().progress.evaluation.mean >= summary["eval_capped_return"]
+
+
+def test_cut_episodes_confirm_a_goal_of_rewards_but_not_one_of_costs():
+    def confirms(mean):
+        found = EvaluatedReturn(version=1, episodes=20, mean=mean, standard_error=0, is_cut=True)
+        return found.confirms(mean - 1)
+
+    assert (confirms(10_000), confirms(-10_000)) == (True, False)
+
+
 def test_a_run_without_an_update_fails_until_it_has_had_one():
     keys = SMALL | {"env": "uneven_envs:Aim", "algorithm": "ddpg", "ddpg": {"warmup_steps": 200}}
     for _ in range(2):
@@ -87,19 +117,25 @@ def test_a_deterministic_run_stops_when_a_remote_actor_leaves(commands):
     assert summary("run")["status"] == "failed"
 
 
-@pytest.mark.parametrize(("limit", "mean_length"), [(10_050, None), (None, 10_050)])
-def test_a_long_episode_is_not_cut_if_it_has_a_time_limit_or_is_usual(limit, mean_length):
+@pytest.mark.parametrize(("limit", "mean_length"), [(10_050, None), (None, 10_050), (None, None)])
+def test_a_long_episode_is_not_cut_if_it_has_a_time_limit_is_usual_or_ends_in_a_trial(limit, mean_length):
     def make():
         env = gym.make("Pendulum-v1").unwrapped
-        env.spec, steps = None, iter(range(1, 10**6))
-        env.step = lambda action: (np.zeros(3, np.float32), 1.0, next(steps) == mean_length, False, {})
+        env.spec, steps = None, itertools.cycle(range(1, 10_051))
+        env.step = lambda action: (
+            np.zeros(3, np.float32),
+            1.0,
+            next(steps) == 10_050 and not limit,
+            False,
+            {},
+        )
         return gym.wrappers.TimeLimit(env, limit) if limit else env
 
     stored = RunDirectory(Path(__file__).parents[1] / "fixtures/run-format-1").latest()
     stored.progress.mean_episode_length = mean_length
     stored = replace(stored, config=stored.config.model_copy(update={"env": "__main__:make"}))
     with using(Recipe("__main__:make", make)):
-        assert evaluate(stored, 1, 0, False, None).mean_return == 10_050
+        assert evaluate(stored, 1 if limit or mean_length else 2, 0, False, None).mean_return == 10_050
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def run(monkeypatch):
         receiver = stack.enter_context(closing(Receiver(actors, lambda batch: learning.prepare(batch))))
         saver = stack.enter_context(closing(Saver(directory, 1e9, pending.snapshot, None)))
         pending.on_checked, reporter = saver.note_update, SimpleNamespace(report=lambda: None)
-        evaluator = Evaluator(config, state, pending, actors, ALONE)
+        evaluator = Evaluator(config, state, pending, actors, ALONE, None)
         arguments = config, state, pending, receiver, evaluator, reporter, saver, stop.is_set, lambda: False
         loop = stack.enter_context(ThreadPoolExecutor(1)).submit(learn, *arguments)
         stack.callback(lambda: wait_until(lambda: end_all_updates(learning) or loop.done()))

@@ -56,3 +56,18 @@ class Aim(gym.Env):
 
     def step(self, action):
         return np.ones(1, np.float32), float(action[0]) * 1e-6, True, False, {}
+
+
+class Toll(Aim):
+    """Each step costs about 1, and less for a higher action. No time limit is declared."""
+
+    def __init__(self, length=1100):
+        self._length = length
+
+    def reset(self, seed=None, options=None):
+        self._steps = 0
+        return super().reset()
+
+    def step(self, action):
+        self._steps += 1
+        return np.ones(1, np.float32), float(action[0]) / 100 - 1, False, self._steps == self._length, {}

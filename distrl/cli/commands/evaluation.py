@@ -88,7 +88,7 @@ def evaluate(
             )
     if video:
         log.info("The video is in %s.", video)
-    if result.capped_episodes:
+    if result.capped_episodes and (result.match or not result.is_cut):
         log.warning(
             "%d of %d episodes had not ended and were capped at %d steps. --max-steps changes the cap.",
             *(result.capped_episodes, episodes, result.max_steps),

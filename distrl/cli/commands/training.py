@@ -81,6 +81,11 @@ def _learn(arguments: list[str], local_actors: bool) -> None:
         score = f"score {summary['eval_score']:.2f} in the final evaluation"
     elif "eval_return" in summary:
         score += f" while exploring and {significant(summary['eval_return'])} in the final evaluation"
+    elif "eval_capped_return" in summary:
+        score += (
+            f", and {significant(summary['eval_capped_return'])} in the final evaluation's first "
+            f"{summary['eval_max_steps']:,} steps"
+        )
     print(
         f"Finished {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
         f"({significant(summary['steps_per_second'], 2)} per second), {score}. The run is in {run.dir}"
