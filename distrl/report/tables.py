@@ -48,6 +48,7 @@ def results(groups: Sequence[Group]) -> Content:
         return each
     return (
         _table(["Group", "Runs"], headings, map(of_group, groups)),
+        (_left_out(group, groups) for group in groups if len(group.counted) < len(group.runs)),
         tag(
             "details",
             tag("summary", "Each run"),
@@ -118,6 +119,13 @@ def _bar(group: Group, groups: Sequence[Group], metric: str, styles: dict[str, s
     )
 
 
+def _left_out(group: Group, groups: Sequence[Group]) -> Markup:
+    counts = Counter(run.status for run in group.runs if run.status != "finished")
+    causes = ", ".join(f"{count} {status}" for status, count in counts.items())
+    text = f": the means leave out {counts.total()} of {len(group.runs)} runs ({causes}), and may flatter it."
+    return tag("p", tag("b", _name(group, groups)), text)
+
+
 def _percent(share: float) -> str:
     return "<1%" if share < 0.005 else f"{share:.0%}"
 
@@ -147,9 +155,8 @@ def _estimate(result: Estimate | None, runs: int) -> Content:
     if result is None:
         return None
     margin = None if result.margin is None else f" ± {significant(result.margin, like=result.mean)}"
-    return significant(result.mean), tag(
-        "span", margin, f" (n={result.runs})" if runs > 1 else None, class_="muted"
-    )
+    count = f" (n={result.runs})" if result.runs == runs else f" (n={result.runs} of {runs})"
+    return significant(result.mean), tag("span", margin, count if runs > 1 else None, class_="muted")
 
 
 def _number(content: Content) -> Markup:

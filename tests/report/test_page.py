@@ -51,7 +51,8 @@ def test_the_table_and_the_chart_show_the_mean_and_its_interval():
         write_run(f"grid/{seed}", returns, seed=seed)
     write_run("grid/3", [15], "failed", seed=3)
     page = Page("grid")
-    assert "20.00 ± 24.84 (n=3)" in page.text  # 4.303 * 10 / sqrt(3)
+    assert "20.00 ± 24.84 (n=3 of 4)" in page.text  # 4.303 * 10 / sqrt(3)
+    assert "the means leave out 1 of 4 runs (1 failed)" in page.text
     x, y = page.drawn("mean")
     assert (x, y) == (pytest.approx([100, 200], abs=0.5), pytest.approx([1, 20], abs=0.1))
     assert page.drawn("band")[1] == pytest.approx([3.48, 44.84, -4.84, -1.48], abs=0.1)
