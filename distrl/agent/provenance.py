@@ -1,4 +1,4 @@
-"""Whether a stored run was made from the same code and the same `init_from` as the one that is asked for."""
+"""Whether a stored run was made from the same code, data and `init_from` as the one that is asked for."""
 
 import contextlib
 import glob
@@ -6,8 +6,10 @@ import hashlib
 import os
 from collections.abc import Callable
 
+from distrl.agent.data_digest import data_digest
 from distrl.checkpoint.directory import RunDirectory, checkpoint_at
 from distrl.checkpoint.file import Checkpoint
+from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
 from distrl.envs.recipe import MAIN
@@ -20,11 +22,24 @@ def weights_digest(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()
 
 
+def sources_digest(progress: Progress) -> str | None:
+    """One for the code and the data."""
+    if not progress.data_digests:
+        return progress.code_digest
+    return hashlib.sha256(
+        repr((progress.code_digest, sorted(progress.data_digests.items()))).encode()
+    ).hexdigest()
+
+
 def changes(asked: Config, code_digest: str, stored: Checkpoint) -> list[str]:
     """Each as a phrase. What a run of an older format did not store counts as the same."""
     has_moved_to_a_module = stored.config.env.startswith(MAIN) and not asked.env.startswith(MAIN)
     has_other_code = stored.progress.code_digest not in (None, code_digest) and not has_moved_to_a_module
     found = ["the code of its environment, or other code that its config names, has changed"] * has_other_code
+    for path, digest in (stored.progress.data_digests or {}).items():
+        # Before its first batch a run has used no data, and has not seen which files it writes.
+        if stored.progress.version and data_digest(path) not in (None, digest):
+            found.append(f"{path}, which its arguments name, has changed")
     if asked.init_from and stored.config.init_from and (change := _other_origin(asked.init_from, stored)):
         found.append(change)
     return found

@@ -136,11 +136,13 @@ class RunDirectory:
     def save_best(self, checkpoint: Checkpoint) -> None:
         checkpoint.write(self._best)
 
-    def begin(self, config: Config, code_digest: str | None) -> None:
-        if code_digest:
-            write_atomically(self.path / CODE_FILE, code_digest.encode())
+    def note_sources(self, digest: str | None) -> None:
+        if digest:
+            write_atomically(self.path / CODE_FILE, digest.encode())
         else:
             (self.path / CODE_FILE).unlink(missing_ok=True)
+
+    def begin(self, config: Config) -> None:
         write_atomically(self._config, yaml_text.dump(config.plain()).encode())
         self._summary.unlink(missing_ok=True)
 

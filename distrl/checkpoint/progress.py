@@ -73,6 +73,7 @@ class Progress(BaseModel):
     eval_max_steps: _Count = 0  # where evaluations cut an episode that has no time limit; it only grows
     # What the run was made from. Older formats do not say.
     code_digest: str | None = None
+    data_digests: dict[str, str] | None = None  # of the files that its arguments name, by path
     origin_digest: str | None = None  # of the weights of `init_from`
     origin_steps: _Count = 0  # that those were trained on
 

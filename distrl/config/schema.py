@@ -187,7 +187,8 @@ class Config(Settings):
     """For [image encoders](networks.md#images)."""
 
     run_dir: Annotated[str, Field(min_length=1)] = "runs"
-    """Holds the [run](runs.md). In the default, the hash is of the experiment's keys as you gave them.
+    """Holds the [run](runs.md). In the default, the hash is of the experiment's keys as you gave them. It
+    gains `-2`, `-3` and so on after [changed code or data](runs.md#changed-code).
     Default: `runs/ENV-ALGORITHM-HASH`.
     """
     init_from: Annotated[str, Field(min_length=1)] | None = None
@@ -195,7 +196,7 @@ class Config(Settings):
     [Runs](runs.md).
     """
     resume_changed: bool = Field(False, exclude=True)  # consent is for one command, so it is never stored
-    """Resumes a run although its [code or `init_from` has changed](runs.md#changed-code)."""
+    """Resumes a run although its [code, data or `init_from` has changed](runs.md#changed-code)."""
     checkpoint_seconds: Positive = 30.0
     """Time between [checkpoints](runs.md#checkpoints)."""
     listen: str | None = None
@@ -226,11 +227,11 @@ class Config(Settings):
     tensorboard: bool = False
     """Also writes the metrics for TensorBoard. Needs the `tensorboard` extra."""
     eval_every: Count | None = None
-    """Steps between evaluations of the noise-free policy on an actor.
+    """Steps between evaluations of the noise-free policy on an actor. The final policy is evaluated too.
     Default varies: for DDPG, TD3 and SAC 10,000; for a game 50,000.
     """
     eval_episodes: Annotated[Count, Field(le=10_000)] = 3
-    """In each evaluation.
+    """In each evaluation. One that confirms `stop_return` plays at least this many, and at least 20.
     Default varies: for a game 20.
     """
     eval_opponent: Annotated[str, Field(min_length=1)] | None = None

@@ -9,6 +9,8 @@ from contextlib import ExitStack, closing, suppress
 from typing import Protocol, TypeVar
 
 from distrl.actor.launcher import GRACE_SECONDS, ActorOptions, Launcher, describe_exit
+from distrl.agent.data_digest import DataFiles
+from distrl.agent.provenance import sources_digest
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
@@ -60,8 +62,9 @@ class Learner:
         resources: ExitStack,
         local_actors: bool,
         callback: Callback | None,
+        data: DataFiles,
     ) -> None:
-        self._config, self._spaces = config, spaces
+        self._config, self._spaces, self._data = config, spaces, data
         self._directory = directory
         self._coordinator, place = coordinator, coordinator.place
         self._resources, self._callback = resources, callback
@@ -187,7 +190,7 @@ class Learner:
             Saver(
                 self._directory,
                 config.checkpoint_seconds,
-                pending.snapshot,
+                functools.partial(self._snapshot, state.progress, pending),
                 state.archive,
                 self._background_ope.submit,
                 is_evaluated(config, state.progress),
@@ -195,8 +198,13 @@ class Learner:
         )
         pending.on_checked = self._saver.note_update
         self._saver.save()  # before any actor has its seeds, so that no later start deals the same ones
-        self._directory.begin(config, state.progress.code_digest)
+        self._directory.note_sources(sources_digest(state.progress))
+        self._directory.begin(config)
         return episode_writer
+
+    def _snapshot(self, progress: Progress, pending: PendingUpdates) -> Checkpoint:
+        progress.data_digests = self._data.digests()
+        return pending.snapshot()
 
     def _wind_up(self, status: str, state: TrainState, actors: ActorServer, reporter: Reporter) -> None:
         actors.close_books()
@@ -214,6 +222,10 @@ class Learner:
             self._is_over = True
             actors.dismiss()
         self._launcher.close(GRACE_SECONDS)
+        if self._saver and state.is_whole:
+            if self._data.digests() != state.progress.data_digests:  # environments wrote as they closed
+                self._saver.save()
+            self._directory.note_sources(sources_digest(state.progress))
         if status == "finished":
             if self._background_ope:
                 self._background_ope.finish(self._coordinator.is_signalled)

@@ -5,6 +5,7 @@ import logging
 import os
 from contextlib import ExitStack, closing, nullcontext
 
+from distrl.agent.data_digest import DataFiles
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
@@ -53,7 +54,9 @@ def run_learner(
         try:
             if stored and is_finished(config, stored.progress):
                 return _already_finished(config, stored, coordinator, local_actors, started)
-            learner = Learner(config, spaces, directory, coordinator, resources, local_actors, callback)
+            # Before any actor starts, since its environment may write to a file.
+            data = DataFiles(config, started, stored.progress.data_digests if stored else None)
+            learner = Learner(config, spaces, directory, coordinator, resources, local_actors, callback, data)
             return learner.run(stored, request.code_digest, started, display)
         except OSError as error:
             raise RunError(

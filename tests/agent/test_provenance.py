@@ -1,4 +1,4 @@
-"""A run is resumed only by the code and the `init_from` that it was made from."""
+"""A run is resumed only by the code, the data and the `init_from` that it was made from."""
 
 import shutil
 import sys
@@ -9,6 +9,7 @@ import gymnasium as gym
 import pytest
 
 import distrl
+from distrl.agent.data_digest import data_digest
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
 from distrl.cli.grid_directory import in_own_directory
@@ -140,6 +141,32 @@ def test_the_digest_is_the_same_on_a_host_with_other_paths(shop, commands):
     there = commands.python("-c", script).ends_with(0).out.strip()
     Path("kept.py").rename("shop/prices.py")
     assert there == request(env="shop.till:Till").code_digest
+
+
+def test_an_edited_data_file_starts_a_new_run_and_files_that_the_environment_writes_do_not():
+    logs = {"at_start": "a.log", "at_step": "b.log", "at_close": "c.log"}
+    for name in ("pay", *logs.values()):
+        Path(name).write_text("1")
+    keys = {"env": "uneven_envs:Ledger", "env_args": {"pay": Path("pay"), **logs}}
+    first = distrl.train(SMALL, **keys)
+    assert list(RunDirectory(first.dir).latest().progress.data_digests) == ["pay"]
+    assert distrl.train(SMALL, **keys) == first
+    Path("pay").write_text("-100")
+    assert distrl.train(SMALL, **keys).summary["mean_return"] == -100
+    assert len(group_seeds(read_runs(["runs"]))) == 2
+    with pytest.raises(distrl.InputError, match="pay, which its arguments name, has changed"):
+        distrl.train(first.dir / "config.yaml")
+
+
+def test_a_directory_of_data_is_digested_by_samples_however_large_it_is():
+    Path("data/inner").mkdir(parents=True)
+    with Path("data/inner/large").open("wb", buffering=0) as file:
+        file.truncate(1 << 30)  # takes no room
+        before = data_digest("data")
+        Path("data/.hidden").touch()
+        assert data_digest("data") == before
+        file.write(b"1")
+    assert data_digest("data") not in (None, before)
 
 
 def test_a_changed_closure_is_refused_in_the_same_run_dir():

@@ -1,5 +1,7 @@
 """Environments on which the episodes of training say little about the policy that ships."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 
@@ -71,3 +73,25 @@ class Toll(Aim):
     def step(self, action):
         self._steps += 1
         return np.ones(1, np.float32), float(action[0]) / 100 - 1, False, self._steps == self._length, {}
+
+
+class Ledger(Aim):
+    """Reads its reward from a file, and writes to three others. Only copies that have played write late."""
+
+    def __init__(self, pay, at_start, at_step, at_close):
+        self._pay, self._logs, self._steps = float(Path(pay).read_text()), (at_step, at_close), 0
+        self._write(at_start)
+
+    def step(self, action):
+        self._steps += 1
+        if self._steps == 8:
+            self._write(self._logs[0])
+        return np.ones(1, np.float32), self._pay, True, False, {}
+
+    def close(self):
+        if self._steps >= 8:
+            self._write(self._logs[1])
+
+    def _write(self, path):
+        with Path(path).open("a") as file:
+            file.write("more")
