@@ -90,7 +90,9 @@ class Rollout:
         self.recorder: Recorder | None = None
         if config.record:
             log_prob = math.nan if self._self_play else None  # a search that explores has no known odds
-            self.recorder = Recorder(config, spaces, agent, self._acting, log_prob, config.record_every)
+            self.recorder = Recorder(
+                config, spaces, agent, self._acting, log_prob, config.record_every, first_seed
+            )
 
     def load(self, parameters: Parameters) -> None:
         if parameters.version != self._version:

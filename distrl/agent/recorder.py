@@ -1,4 +1,4 @@
-"""Gathers the steps of many environments or agents into whole episodes, with their probabilities."""
+"""Gathers the steps of many environments or agents into episodes, with their probabilities."""
 
 import itertools
 import logging
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from distrl.agent.code_digest import code_digest
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core.action_values import ActionValues
@@ -16,8 +17,10 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Acting
 from distrl.core.parameters import prefixed, section
 from distrl.core.spaces import Spaces
-from distrl.core.specs import MASK, Array, Arrays, ArraySpec, is_observation, take
+from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
+from distrl.envs.source import EnvSource
 from distrl.offline.datasets.chunks import NO_SEED, ChunkSpec
+from distrl.offline.datasets.origin import Origin
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,14 @@ def chunk_spec(config: Config, spaces: Spaces, agent: AgentSpec) -> ChunkSpec:
     if config.action_connectors:
         columns["choice"] = action
     return ChunkSpec(spaces=spaces, columns=columns, action_connectors=own_action_connectors(config))
+
+
+def origin_of(config: Config) -> Origin:
+    """The environment as it is now. The policy's own code, such as an encoder, has no part in it."""
+    arguments = {name: value for name, value in config.env_args.items() if name != "render_mode"}
+    alone = Config(env=config.env).model_copy(update={"env_args": arguments})
+    digest = code_digest(alone, EnvSource(config.env, arguments))
+    return Origin(env=config.env, env_args=alone.plain()["env_args"], code_digest=digest)
 
 
 def own_action_connectors(config: Config) -> list[Any]:
@@ -69,9 +80,10 @@ class Recorder:
         acting: Acting,
         log_prob: float | None,
         every: int = 1,
+        seed: int = 0,
     ) -> None:
         """Every action has the given `log_prob`, or with None is drawn by `acting.explore`. One in `every`
-        episodes is kept.
+        episodes is kept. Recorders that write to one file at the same time need different seeds.
         """
         self.spec = chunk_spec(config, spaces, agent)
         self._acting, self._log_prob = acting, log_prob
@@ -80,8 +92,12 @@ class Recorder:
         self._choices: deque[Arrays] = deque()  # steps that wait for their outcome
         self._steps: list[Arrays] = []  # in the order of time, each [slot, ...]
         self._finals: list[deque[Arrays]] = [deque() for _ in range(agent.slots)]
-        self._open: list[list[Arrays]] = [[] for _ in range(agent.slots)]  # pieces of unfinished episodes
-        self._ended: list[Arrays] = []
+        self._unsent: list[list[Arrays]] = [[] for _ in range(agent.slots)]  # of each one's present episode
+        self._pieces: list[Arrays] = []
+        self._no_final = {
+            name: np.empty((0, *one.shape), one.dtype) for name, one in self.spec.final_columns.items()
+        }
+        self._first_id = int(np.random.default_rng([seed, 3]).integers(2**62))
         self._lengths = np.zeros(agent.slots, np.int64)
         self._every, self._numbers = every, np.arange(agent.slots)  # staggered among the slots
         self._most_steps = MAX_EPISODE_BYTES // sum(spec.nbytes for spec in self.spec.columns.values())
@@ -117,16 +133,18 @@ class Recorder:
             self._sort_steps()
 
     def chunks(self, seed: int = NO_SEED) -> list[Arrays]:
-        """The episodes that have ended since the last call."""
+        """The steps since the last call, also those of episodes that go on."""
         self._sort_steps()
+        for slot in range(len(self._unsent)):
+            self._cut_piece(slot, None)
         groups: list[list[Arrays]] = []
         room = 0
-        for episode in self._ended:
-            if (room := room - len(episode["reward"])) < 0:
+        for piece in self._pieces:
+            if (room := room - len(piece["reward"])) < 0:
                 groups.append([])
-                room = self._most_steps - len(episode["reward"])
-            groups[-1].append(episode)
-        self._ended = []
+                room = self._most_steps - len(piece["reward"])
+            groups[-1].append(piece)
+        self._pieces = []
         return [_joined(group) | {"seed": np.full(len(group), seed)} for group in groups]
 
     def _sort_steps(self) -> None:
@@ -139,9 +157,11 @@ class Recorder:
         ends = (np.flatnonzero(ended | (np.diff(slots, append=-1) != 0)) + 1).tolist()
         for start, end in itertools.pairwise([0, *ends]):
             slot, rows = slots[start], order[start:end]
-            # One step beyond the limit has the last observation of an episode that is cut there.
-            if self._numbers[slot] % self._every == 0 and self._lengths[slot] <= self._most_steps:
-                self._open[slot].append({name: steps[name][rows] for name in self.spec.columns})
+            if (
+                self._numbers[slot] % self._every == 0
+                and (room := self._most_steps - self._lengths[slot]) > 0
+            ):
+                self._unsent[slot].append({name: steps[name][rows[:room]] for name in self.spec.columns})
             self._lengths[slot] += end - start
             if ended[end - 1]:
                 self._close(slot)
@@ -156,17 +176,29 @@ class Recorder:
         return {"action": values, "choice": values, "log_prob": fixed if found is None else found} | steps
 
     def _close(self, slot: int) -> None:
-        pieces, final, length = self._open[slot], self._finals[slot].popleft(), self._lengths[slot]
-        self._open[slot], self._lengths[slot] = [], 0
-        self._numbers[slot] += 1
-        if not pieces:
-            return
-        steps, most = _joined(pieces), self._most_steps
-        if length > most:  # leaving it out would favour short episodes
+        final, length, most = self._finals[slot].popleft(), self._lengths[slot], self._most_steps
+        if length > most and self._numbers[slot] % self._every == 0:
             log.warning("Only the first %d steps of an episode of %d are recorded.", most, length)
-            last = {f"final_{name}": one[most, None] for name, one in steps.items() if is_observation(name)}
-            steps, final = take(steps, slice(most)), last | {"terminated": np.array([False])}
-        self._ended.append(steps | final | {"length": np.array([len(steps["reward"])])})
+        self._cut_piece(slot, final if length <= most else None)
+        self._lengths[slot] = 0
+        self._numbers[slot] += 1
+
+    def _cut_piece(self, slot: int, final: Arrays | None) -> None:
+        """Without `final`, the episode is left open."""
+        if not self._unsent[slot]:
+            return
+        steps, self._unsent[slot] = _joined(self._unsent[slot]), []
+        length = len(steps["reward"])
+        fields = {
+            "length": length,
+            "id": self._first_id + self._numbers[slot] * len(self._unsent) + slot,
+            "start": min(self._lengths[slot], self._most_steps) - length,
+            "terminated": False,
+            "is_open": final is None,
+        }
+        self._pieces.append(
+            steps | {name: np.array([one]) for name, one in fields.items()} | (final or self._no_final)
+        )
 
 
 def flat_actions(actions: object) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrl.agent.policy import Policy
-from distrl.agent.recorder import Recorder
+from distrl.agent.recorder import Recorder, origin_of
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import RunError
 from distrl.core.specs import Array, Arrays
@@ -34,7 +34,7 @@ class RecordingPolicy(Policy):
         if stochastic:
             log_prob = math.nan if searches else None  # a search that explores has no known odds
         self._recorder = Recorder(checkpoint.config, checkpoint.spaces, self._parts, self._acting, log_prob)
-        self._file = RecordingWriter(path, self._recorder.spec)
+        self._file = RecordingWriter(path, self._recorder.spec, origin_of(checkpoint.config))
         self._known = {one for chunk in self._file.chunks() for one in fingerprints(chunk)}
         self._written = self._repeated = 0
 

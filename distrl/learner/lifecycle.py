@@ -160,7 +160,7 @@ class Learner:
         self._wind_up(status, state, actors, reporter)
         summary = summarize(status, progress, started, rate)
         if coordinator.is_first:
-            self._directory.end(summary | (self._background_ope.latest if self._background_ope else {}))
+            self._directory.end(summary | (self._background_ope.final if self._background_ope else {}))
             summary = self._directory.summary()
         run = Run(self._directory.path, summary)
         if failure:
@@ -169,6 +169,8 @@ class Learner:
             raise Interrupted(coordinator.signal, run)
         if status == "finished":
             turn_away(self._server, self._linger_seconds, coordinator.is_signalled)
+        if episode_writer:
+            episode_writer.require_whole()
         return run
 
     def _status(self, progress: Progress) -> str:

@@ -1,4 +1,4 @@
-"""Whole episodes laid end to end, as every kind of dataset is read."""
+"""Episodes laid end to end, as every kind of dataset is read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -42,6 +42,8 @@ class Episodes:
     action_connectors: Sequence[Any] = ()
     choice: Array | None = None
     is_rounded: bool = False  # `obs` holds the float32 that a trained policy saw
+    is_open: Array | bool = False  # [episode] cut where the log stops, and never by a time limit
+    is_stopped_blindly: bool = False  # the log is known to have stopped without regard to their states
 
     @property
     def count(self) -> int:

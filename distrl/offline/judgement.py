@@ -66,11 +66,12 @@ def judge(target: Target, method: Method, advance: Callable[[float], None]) -> O
     # A ratio to a return that is not clearly positive could have any size, and point the wrong way.
     rounding = _ROUNDING * bootstrap.discounted(np.abs(episodes.reward)).episodes
     has_gain = behavior.value > rounding.mean() and interval(behavior, Margin())[0] >= 0
-    support, is_blind = support_of(problem, fitting, scores), fitting.is_cut_by_state()
+    support = support_of(problem, fitting, scores)
+    why_none = refuse_all(problem, fitting.is_cut_by_state())
     fields = {}
     for name in {*method.estimators, *checks}:
-        if is_blind:
-            fields[name] = _withheld(None, refuse_all(problem).value)
+        if why_none:
+            fields[name] = _withheld(None, why_none)
         elif (refusal := _refusal(name, problem, support, scores, method)).value:
             fields[name] = _withheld(behavior.value, refusal.value)
         elif refusal.interval:
@@ -102,7 +103,7 @@ def judge(target: Target, method: Method, advance: Callable[[float], None]) -> O
         "warnings": reasons({name: fields[name] for name in usable}),
     }
     columns = {"episode_id": list(episodes.ids), "length": episodes.lengths}
-    columns["v_behavior"] = np.where(is_blind, np.nan, behavior.episodes)
+    columns["v_behavior"] = np.where(bool(why_none), np.nan, behavior.episodes)
     positive = np.where(behavior.episodes > rounding, behavior.episodes, np.nan)
     for name in usable:
         each = np.where("unavailable" in fields[name], np.nan, means[name].episodes)
@@ -133,7 +134,7 @@ def _estimates(
         if scores and name in NEED_MODEL:
             errors = episodes.reward + problem.gamma * following(episodes, scores.v) - scores.q
             # The error of a step that was cut is unknown, and those that go on stand in for it.
-            terms = np.where(episodes.is_last, errors * ~cuts.is_early, errors / cuts.kept)
+            terms = errors * ~cuts.is_early / np.where(episodes.is_last, 1, cuts.kept)
             means[name] = direct = bootstrap.mean(scores.v[episodes.starts])
         if weights is not None and name in NEED_RATIOS:
             if name in _SKEWED:

@@ -20,9 +20,12 @@ class Refusal(NamedTuple):
     interval: str = ""
 
 
-def refuse_all(problem: Problem) -> Refusal:
+def refuse_all(problem: Problem, is_cut_by_state: bool) -> str:
+    """Why not even the logs' own value is known."""
+    if problem.truncations.unseen(problem.gamma)[0] > _MOST_LOST:
+        return _stopping_early(problem)
     cut = int(problem.truncations.is_early.sum())
-    return Refusal(
+    return is_cut_by_state * (
         f"{cut:,} episodes were truncated early, in states unlike the others, so the logs do not show what "
         "would have followed. If those are real ends, mark them as terminated"
     )
@@ -73,6 +76,14 @@ def _lacking(share: float) -> str:
     return f"the logs lack what the target does in about {shown} of its episodes. {_EXPLORE}"
 
 
+def _stopping_early(problem: Problem) -> str:
+    _, step = problem.truncations.unseen(problem.gamma)
+    return (
+        f"the logs stop while episodes are still open, and too few show what follows step {step:,}. Log for "
+        "longer, or lower --gamma. If a time limit ended them, mark them as truncated"
+    )
+
+
 def _more(problem: Problem) -> str:
     nearer = "whole ones" if problem.truncations.is_early.any() else "more"
     return f"Log {nearer}, from a policy nearer to the target"
@@ -82,8 +93,11 @@ def _no_interval(problem: Problem, lost: float) -> str:
     count = problem.episodes.count
     if count < FEWEST_EPISODES:
         return f"there are only {count} episodes. Log at least {FEWEST_EPISODES}"
-    if lost > max(_RARE_EPISODES / count, _RARE_SHARE):
+    rare = max(_RARE_EPISODES / count, _RARE_SHARE)
+    if lost > rare:
         return _lacking(lost)
+    if problem.truncations.unseen(problem.gamma)[0] > rare:
+        return _stopping_early(problem)
     if problem.returns.min() == problem.returns.max():
         return "all logged returns are equal, so they do not show how far others may lie. Log more episodes"
     return ""

@@ -7,7 +7,7 @@ hello       ------------>
 ready       ------------>              its environments are built
             <------------ parameters   before a credit, if the actor's are not the newest
             <------------ credit       the right to send one fragment
-episodes    ------------>              with `record`, those that ended in the fragment that follows
+episodes    ------------>              with `record`, the steps of the fragment that follows
 fragment    ------------>
             <------------ evaluate     a policy, and the episodes to play with it
 evaluation  ------------>              their return without noise, or the result of a match

@@ -4,9 +4,11 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from builders import model_and_collector
+from logged import judged
 from naive_reading import ENVS, lives_by_slot
 
 from distrl import InputError
@@ -15,6 +17,7 @@ from distrl.agent.policy import Policy
 from distrl.evaluation.episodes import evaluate
 from distrl.evaluation.ope.logged_policy import LoggedPolicyEvaluator
 from distrl.offline.callables import callable_target
+from distrl.offline.datasets.origin import Origin
 from distrl.offline.datasets.recording import RecordingWriter, read_recording
 
 REMEMBERING = (
@@ -44,7 +47,7 @@ def trained(*keys, updates=2):
 
 
 def recorded(rollout, fragments, name="logs"):
-    file = RecordingWriter(Path(name), rollout.recorder.spec)
+    file = RecordingWriter(Path(name), rollout.recorder.spec, Origin(env="", env_args={}, code_digest=""))
     for _ in range(fragments):
         rollout.collect()
         for chunk in rollout.recorder.chunks():
@@ -65,18 +68,21 @@ def retraced(checkpoint, episodes, greedy=False):
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("env", ENVS)
-def test_every_finished_episode_is_recorded_raw_and_whole(env, seed):
+def test_every_step_is_recorded_raw_in_its_episode(env, seed):
     rng = np.random.default_rng([seed, ENVS.index(env)])
     arguments = {"layout": int(rng.integers(1000)), "longest": int(rng.choice([1, 4, 12]))}
     length, count = rng.choice([1, 3, 16]), rng.integers(1, 4)
     keys = f"env_args={json.dumps(arguments)}", f"envs_per_actor={count}", f"ppo.rollout_length={length}"
     _, rollout = model_and_collector(f"env=random_envs:{env}", *keys, "rewards.bonus=1", "record=true")
     logs = recorded(rollout, 48 // length)
-    lives = {life.rewards[0]: life for own in lives_by_slot(env, count) for life in own if life.is_over}
+    lives = {life.rewards[0]: life for own in lives_by_slot(env, count) for life in own if life.rewards}
     assert logs.count == len(lives)
-    for start, steps, is_cut in zip(logs.starts, logs.lengths, logs.is_cut, strict=True):
+    for start, steps, is_cut, is_open in zip(
+        logs.starts, logs.lengths, logs.is_cut, logs.is_open, strict=True
+    ):
         life, rows = lives.pop(logs.reward[start]), slice(start, start + steps)
         assert (logs.reward[rows].tolist(), is_cut) == (life.rewards, not life.is_terminated)
+        assert is_open != life.is_over
         assert logs.signals["bonus"][rows].tolist() == [info["bonus"] for info in life.infos[1:]]
         obs = np.hstack([one[rows].reshape(steps, -1) for one in logs.obs.values()])
         np.testing.assert_array_equal(obs, [flat(one) for one in life.observations[:-1]])
@@ -193,11 +199,68 @@ def test_an_episode_that_eval_caps_is_recorded_as_cut():
     assert (read("played").lengths.tolist(), read("played").is_cut.all()) == ([7, 7], True)
 
 
+class Race(gym.Env):
+    """Each of its 100 steps wins with a chance of 0.7%, so it is worth 0.505."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self._steps += 1
+        wins = bool(self.np_random.random() < 0.007)
+        return 0, float(wins), wins, self._steps == 100, {}
+
+
+def test_a_recording_that_stops_does_not_favour_the_episodes_that_end_first():
+    _, rollout = model_and_collector(
+        f"env={__name__}:Race", "envs_per_actor=400", "ppo.rollout_length=30", "record=true"
+    )
+    early, late = (
+        judged(
+            replace(logs, obs={"obs": logs.obs["obs"][:, None] * 1.0}, spaces=None),
+            np.full((2, 2), 0.5),
+            ["dm", "wis"],
+            1,
+        )
+        for logs in (recorded(rollout, 2), recorded(rollout, 3))
+    )
+    assert (early["time_limit"], late["time_limit"]) == (None, 100)
+    for name in ("dm", "wis"):
+        assert early[name]["v_behavior"] is early[name]["v_target"] is None
+        assert "what follows step 60" in early[name]["unavailable"]
+        assert [late[name]["v_behavior"], late[name]["v_target"]] == pytest.approx([0.505] * 2, abs=0.05)
+
+
+def test_one_recording_takes_any_policy_but_only_one_environment(monkeypatch):
+    source = "import gymnasium as gym\ndef make(**keys):\n    return gym.make('Pendulum-v1', **keys)\n"
+    Path("swing.py").write_text(source)
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def record(seed, env, *keys):
+        checkpoint, _ = trained(f"env={env}", *keys, updates=0)
+        evaluate(checkpoint, 1, seed, True, 3, record=Path("played"))
+
+    record(0, "swing:make")
+    record(1, "swing:make", "connectors=[random_envs:RunningSum]")
+    with pytest.raises(InputError, match=r"of 'swing:make', not of 'Pendulum-v1'.*another path"):
+        record(2, "Pendulum-v1")
+    with pytest.raises(InputError, match=r"env_args {}, not {'g': 2}"):
+        record(2, "swing:make", "env_args.g=2")
+    Path("swing.py").write_text(source.replace("**keys)\n", "g=2, **keys)\n"))
+    with pytest.raises(InputError, match="before its code was changed"):
+        record(2, "swing:make")
+    assert read("played").count == 2
+
+
 def test_record_every_keeps_that_share_and_an_oversized_episode_is_cut(monkeypatch, caplog):
     keys = "env=Pendulum-v1", "env_args.max_episode_steps=8", "envs_per_actor=3", "ppo.rollout_length=64"
     assert recorded(model_and_collector(*keys, "record=true", "record_every=4")[1], 1).count == 3 * 8 / 4
     monkeypatch.setattr(recorder, "MAX_EPISODE_BYTES", 200)
     _, rollout = model_and_collector(*keys, "record=true")
     logs = recorded(rollout, 1, "cut")
-    assert (logs.lengths.tolist(), logs.is_cut.all()) == ([5] * 24, True)
+    assert (logs.lengths.tolist(), logs.is_open.all()) == ([5] * 24, True)
     assert "Only the first 5 steps of an episode of 8" in caplog.text

@@ -2,15 +2,24 @@
 
 import csv
 import json
+import resource
 import shutil
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from builders import model_and_collector, resolve
 from commands import free_port, rows, scrape, summary, wait_until
 from logged import Lake, episodes_of, write_table
 
 import distrl
+from distrl.agent.spec import AgentSpec
+from distrl.checkpoint.directory import checkpoint_at
+from distrl.evaluation.ope.background import BackgroundOPE
+from distrl.learner import episode_writer
+from distrl.offline.datasets.frames import framed
 from distrl.offline.datasets.opening import open_dataset
 
 LAKE, FIXTURES = Lake(), Path(__file__).parents[1] / "fixtures"
@@ -25,6 +34,17 @@ def runs(tmp_path_factory):
     shutil.copytree(home / "good", home / "poor")
     distrl.train(TRAIN, steps=50_000, run_dir=home / "good", record=True)
     return home / "poor", home / "good"
+
+
+@contextmanager
+def file_size_limit(size):
+    """As a full disk does, it lets a write fail half way."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def true_value(run):
@@ -142,6 +162,57 @@ def test_a_run_exports_estimates_and_its_recording_survives_a_kill(commands):
             == rows("run")[-1][f"ope_value/{name}"]
             == pytest.approx(value, abs=1e-6)
         )
+
+
+def test_a_run_whose_recording_lacks_steps_is_saved_and_fails(runs):
+    # A frame that is never read makes the recording larger than any other file of the run.
+    Path("own").write_bytes((runs[1] / "episodes.distrl").read_bytes() + framed(bytes(64 << 20)))
+    with (
+        file_size_limit(Path("own").stat().st_size),
+        pytest.raises(distrl.RunError, match=r"own lacks .* steps"),
+    ):
+        distrl.train(TRAIN, steps=1, run_dir="run", record="own")
+    assert summary("run")["status"] == "finished" and distrl.load_policy("run")
+
+
+def test_steps_that_could_not_be_written_are_written_later(monkeypatch):
+    config, spaces = resolve("env=CartPole-v1", "envs_per_actor=2", "ppo.rollout_length=16", "record=own")
+    _, rollout = model_and_collector(
+        "env=CartPole-v1", "envs_per_actor=2", "ppo.rollout_length=16", "record=own"
+    )
+    with closing(episode_writer.EpisodeWriter(config, AgentSpec(config, spaces))) as writer:
+
+        def add():
+            steps = rollout.collect().steps
+            writer.add(*rollout.recorder.chunks())
+            return steps
+
+        with file_size_limit(Path("own").stat().st_size + 100):
+            steps = add() + add()
+        steps += add()
+        writer.require_whole()
+        assert open_dataset("own", {}, False, lambda share: None).steps == steps
+        monkeypatch.setattr(episode_writer, "MAX_WAITING_BYTES", 0)
+        with file_size_limit(Path("own").stat().st_size):
+            lost = add()
+        add()
+        with pytest.raises(distrl.RunError, match=f"lacks {lost} steps"):
+            writer.require_whole()
+
+
+def test_an_earlier_checkpoints_estimate_does_not_stand_for_the_last(runs, caplog):
+    logs = write_table("lake.csv", LAKE.log(LAKE.soft_best(0.5), 50, np.random.default_rng(0)))
+    with closing(BackgroundOPE(Path("work"))) as background:
+
+        def final(run):
+            stored = checkpoint_at(str(run))
+            background.submit(replace(stored, config=stored.config.model_copy(update={"ope_dataset": logs})))
+            background.finish(lambda: False)
+            return background.final
+
+        assert "ope_value/dm" in final(runs[0])
+        Path("work").write_text("in the way")
+        assert final(runs[1]) == {} and "The last checkpoint could not be judged" in caplog.text
 
 
 def test_a_run_exports_no_estimate_that_the_logs_cannot_support():

@@ -122,6 +122,27 @@ def test_truncations_that_depend_on_the_state_leave_no_estimate():
     assert "mark them as terminated" in text.as_text([summary | {"dataset": "logs", "policy": "p"}])
 
 
+def still_open(lengths, is_open, obs=0):
+    """Each step pays 1."""
+    ones = np.ones(sum(lengths))
+    return replace(episodes_of(lengths, obs * ones, 0 * ones, ones, ones, True), is_open=np.array(is_open))
+
+
+@pytest.mark.parametrize("whole", [0, 1])
+def test_episodes_that_are_still_open_give_a_value_only_where_the_discount_hides_their_rest(whole):
+    logs = still_open([20] * 50 + [30] * whole, [True] * 50 + [False] * whole)
+    far, near = (judged(logs, np.eye(2)[:1], ESTIMATORS, gamma) for gamma in (0.95, 0.5))
+    assert is_withheld(far) and far["dm"]["v_behavior"] is None and "follows step" in far["warnings"][0]
+    assert [near[name]["v_target"] for name in ESTIMATORS] == pytest.approx([2] * 5, rel=1e-4)
+
+
+def test_a_recordings_open_episodes_may_be_in_other_states_but_a_tables_may_not():
+    logs = still_open([10] * 200 + [5] * 50, np.arange(250) >= 200, np.arange(2250) >= 2000)
+    assert is_withheld(judged(logs, np.eye(2)[[0, 0]], ["wis"], 1), ["wis"])
+    summary = judged(replace(logs, is_stopped_blindly=True), np.eye(2)[[0, 0]], ["wis"], 1)
+    assert summary["wis"]["v_target"] == pytest.approx(10)
+
+
 def test_a_policy_without_an_estimate_is_left_out_of_the_ranking():
     lost, known = (
         judged(decisions(), np.eye(3)[[action] * 3]) | {"dataset": "logs", "policy": name}

@@ -29,14 +29,14 @@ class BackgroundOPE:
     """One at a time. Of the checkpoints that are written meanwhile, the newest is next."""
 
     def __init__(self, workspace: Path) -> None:
-        self.latest: Figures = {}
+        self._latest: Figures = {}
         self._is_news = False
         self._workspace = workspace
         self._policy, self._result = workspace / "policy.safetensors", workspace / "result.json"
         self._child: Child | None = None
         self._waiting: Checkpoint | None = None
         self._steps = -1  # of the checkpoint that was last taken up
-        self._has_failed = False
+        self._failure = ""
 
     def submit(self, checkpoint: Checkpoint) -> None:
         if checkpoint.config.ope_dataset and checkpoint.progress.env_steps > self._steps:
@@ -46,7 +46,12 @@ class BackgroundOPE:
         """The estimates, if they have come in since the last call."""
         self._tend()
         is_news, self._is_news = self._is_news, False
-        return self.latest if is_news else {}
+        return self._latest if is_news else {}
+
+    @property
+    def final(self) -> Figures:
+        """The estimates, if they are the newest checkpoint's."""
+        return self._latest if not self._waiting and self._latest.get("ope_env_steps") == self._steps else {}
 
     def finish(self, must_stop: Callable[[], bool]) -> None:
         """Waits for the newest checkpoint's estimates, and for no other's."""
@@ -59,6 +64,8 @@ class BackgroundOPE:
             time.sleep(_TICK_SECONDS)
         if self._waiting or self._child:
             log.warning("Stopped before the last checkpoint was judged. `distrl ope` can judge it.")
+        elif self._failure and not self.final:
+            log.warning("The last checkpoint could not be judged from the logs (%s).", self._failure)
 
     def close(self) -> None:
         if self._child:
@@ -89,9 +96,9 @@ class BackgroundOPE:
         if "error" in figures:
             self._warn(figures["error"])
         else:
-            self.latest, self._is_news = {"ope_env_steps": self._steps, **figures}, True
+            self._latest, self._is_news = {"ope_env_steps": self._steps, **figures}, True
 
     def _warn(self, cause: str) -> None:
-        if not self._has_failed:
+        if not self._failure:
             log.warning("A checkpoint could not be judged from the logs (%s). The run goes on.", cause)
-        self._has_failed = True
+        self._failure = cause

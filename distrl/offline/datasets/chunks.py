@@ -1,18 +1,24 @@
-"""Some whole episodes as named arrays: what a recording is made of, on the wire and on disk.
+"""Pieces of episodes as named arrays: what a recording is made of, on the wire and on disk.
+
+A piece is a whole episode, or the steps that one took during a fragment. To wait for its end would leave out
+the long episodes of a run that stops.
 
 obs, obs/*              [step, ...]     raw, as the environment gave them
-final_obs, final_obs/*  [episode, ...]  what the last step led to
+final_obs, final_obs/*  [ended, ...]    what the last step led to, for each piece that is not open
 action                  [step, value]   as `ActionValues` lays it out; not yet clipped to its bounds
 log_prob                [step]          NaN where the policy has none
 reward, reward/KEY      [step]          the second for a key of the info
 action_mask             [step, choice]  if the policy has masks
 choice                  [step, value]   behind the user's action connectors, `action` as it was before them
-length, terminated      [episode]
-seed                    [episode]       of its reset, or `NO_SEED`
+length, terminated      [piece]
+is_open                 [piece]         its episode goes on
+id, start               [piece]         its episode's number, and the steps of that before this piece
+seed                    [piece]         of its episode's reset, or `NO_SEED`
 """
 
 import zlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, JsonValue
@@ -21,6 +27,10 @@ from distrl.core.spaces import Spaces
 from distrl.core.specs import Array, Arrays, ArraySpec, is_observation
 
 NO_SEED = -1
+PIECE_COLUMNS = {
+    **dict.fromkeys(("length", "id", "start", "seed"), ArraySpec((), "int64")),
+    **dict.fromkeys(("terminated", "is_open"), ArraySpec((), "bool")),
+}
 
 
 class ChunkSpec(BaseModel):
@@ -33,17 +43,16 @@ class ChunkSpec(BaseModel):
     action_connectors: list[JsonValue]
 
     @property
-    def episode_columns(self) -> dict[str, ArraySpec]:
-        finals = {f"final_{name}": spec for name, spec in self.columns.items() if is_observation(name)}
-        whole = ArraySpec((), "int64")
-        return finals | {"length": whole, "seed": whole, "terminated": ArraySpec((), "bool")}
+    def final_columns(self) -> dict[str, ArraySpec]:
+        return {f"final_{name}": spec for name, spec in self.columns.items() if is_observation(name)}
 
     def check(self, chunk: Arrays) -> None:
         """Raises ValueError."""
-        if chunk.keys() != {*self.columns, *self.episode_columns}:
+        if chunk.keys() != {*self.columns, *PIECE_COLUMNS, *self.final_columns}:
             raise ValueError(f"recorded episodes have the arrays {sorted(chunk)}")
         lengths, steps = chunk["length"], chunk["reward"].size
-        for count, columns in ((steps, self.columns), (lengths.size, self.episode_columns)):
+        counts = steps, lengths.size, lengths.size - int(np.count_nonzero(chunk["is_open"]))
+        for count, columns in zip(counts, (self.columns, PIECE_COLUMNS, self.final_columns), strict=True):
             for name, spec in columns.items():
                 if ArraySpec(chunk[name].shape, chunk[name].dtype.name) != spec.batched(count):
                     raise ValueError(f"'{name}' of recorded episodes has the wrong shape or type")
@@ -51,9 +60,30 @@ class ChunkSpec(BaseModel):
             raise ValueError("the lengths of recorded episodes do not add up to their steps")
 
     def only(self, chunk: Arrays, kept: Array) -> Arrays:
-        """The episodes where `kept` [episode] holds."""
-        steps = kept.repeat(chunk["length"])
-        return {name: array[steps if name in self.columns else kept] for name, array in chunk.items()}
+        """The pieces where `kept` [piece] holds."""
+        rows = dict.fromkeys(self.columns, kept.repeat(chunk["length"]))
+        rows |= dict.fromkeys(self.final_columns, kept[~chunk["is_open"]])
+        return {name: array[rows.get(name, kept)] for name, array in chunk.items()}
+
+
+class Joined(NamedTuple):
+    steps: Array  # [step] where each lies among those of the pieces
+    lengths: Array  # [episode]
+    last: Array  # [episode] its last piece
+
+
+def join_pieces(ids: Array, starts: Array, lengths: Array) -> Joined:
+    """Episodes in the order in which they began. One that has lost a piece is kept as far as that."""
+    order = ids.argsort(kind="stable")
+    is_first = (starts[order] == 0) | (np.diff(ids[order], prepend=-1) != 0)
+    first = np.maximum.accumulate(np.arange(len(order)) * is_first)
+    before = lengths[order].cumsum() - lengths[order]
+    follows = starts[order] == before - before[first]
+    order = order[follows][order[first[follows]].argsort(kind="stable")]
+    sizes, offsets = lengths[order], (lengths.cumsum() - lengths)[order]
+    steps = np.arange(sizes.sum()) + (offsets - (sizes.cumsum() - sizes)).repeat(sizes)
+    last = order[np.roll(starts[order] == 0, -1)]
+    return Joined(steps, starts[last] + lengths[last], last)
 
 
 def fingerprints(chunk: Arrays) -> Iterator[tuple[int, int]]:

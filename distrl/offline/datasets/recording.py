@@ -1,4 +1,7 @@
-"""distrl's own file of episodes: a frame of JSON with the `ChunkSpec`, then one of safetensors per chunk."""
+"""distrl's own file of episodes: a header of JSON, then a frame of safetensors for each chunk.
+
+A file that was begun in format 1 gets a second header where it is first added to.
+"""
 
 import contextlib
 import json
@@ -16,14 +19,16 @@ from safetensors import SafetensorError
 from distrl.core.errors import InputError
 from distrl.core.parameters import section
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.offline.datasets.chunks import ChunkSpec
+from distrl.offline.datasets.chunks import PIECE_COLUMNS, ChunkSpec, join_pieces
 from distrl.offline.datasets.frames import MAGIC, Frame, find_frames, framed
+from distrl.offline.datasets.origin import Origin
 from distrl.offline.datasets.requirements import require_within_limits
 from distrl.offline.episodes import Episodes
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_HEADER_START = b'{"format'  # safetensors start with a size, which is never as large as these bytes make it
 RUN_RECORDING = "episodes.distrl"  # its name in a run's directory
 
 
@@ -35,8 +40,8 @@ def is_recording(path: Path) -> bool:
 class RecordingWriter:
     """Adds to the recording at `path`, if there is one. Any other file is refused."""
 
-    def __init__(self, path: Path, spec: ChunkSpec) -> None:
-        self.path, self.spec = path, spec
+    def __init__(self, path: Path, spec: ChunkSpec, origin: Origin) -> None:
+        self.path, self.spec, self._origin = path, spec, origin
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
@@ -85,19 +90,26 @@ class RecordingWriter:
             frames = list(find_frames(self._file))
         except ValueError as error:
             raise InputError(f"Cannot add to {self.path}: {error}. Record to another path.") from None
-        if frames and _read_spec(self._file, frames[0], self.path) != self.spec:
+        spec, origin, self._frames = _contents(self._file, frames, self.path) if frames else (None, None, [])
+        if origin and (difference := origin.difference(self._origin)):
+            raise InputError(
+                f"{self.path} holds episodes {difference}. A recording is of one environment, so record to "
+                "another path."
+            )
+        if spec and spec != self.spec:
             raise InputError(
                 f"{self.path} holds episodes with other spaces, masks, reward signals or action connectors. "
                 "Record to another path."
             )
-        self._frames, self._size = frames[1:], frames[-1].end if frames else 0
+        self._size = frames[-1].end if frames else 0
         self._file.truncate(self._size)
-        if not frames:
-            self._write(
-                MAGIC + framed(json.dumps({"format": FORMAT_VERSION, **self.spec.model_dump()}).encode())
-            )
+        if not origin:
+            header = {"format": FORMAT_VERSION, **self.spec.model_dump(), "origin": self._origin.model_dump()}
+            self._write((b"" if frames else MAGIC) + framed(json.dumps(header).encode()))
 
     def _write(self, data: bytes) -> None:
+        if self._file.seek(0, os.SEEK_END) != self._size:  # a failed write could not be taken back
+            self._file.truncate(self._size)
         left = memoryview(data)
         try:
             while left:
@@ -113,9 +125,9 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
         frames = _readable_frames(file, path)
         if not frames:
             raise InputError(f"{path} holds no whole episode. Record some.")
-        spec, steps = _read_spec(file, frames[0], path), 0
-        pieces: dict[str, list[Array]] = {name: [] for name in (*spec.columns, "length", "terminated")}
-        for chunk in _chunks(file, frames[1:], spec, path):
+        (spec, _, bodies), steps = _contents(file, frames, path), 0
+        pieces: dict[str, list[Array]] = {name: [] for name in (*spec.columns, *PIECE_COLUMNS)}
+        for chunk in _chunks(file, bodies, spec, path):
             try:
                 require_within_limits(steps := steps + len(chunk["reward"]), frames[-1].end)
             except InputError as error:
@@ -123,14 +135,16 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
             for name, found in pieces.items():
                 found.append(chunk[name])
             advance(file.tell() / frames[-1].end)
-    if not pieces["length"]:
+    if not any(0 in starts for starts in pieces["start"]):
         raise InputError(f"{path} holds no whole episode. Record some.")
-    arrays = {name: np.concatenate(pieces.pop(name)) for name in list(pieces)}
-    lengths, unknown = arrays["length"], np.isnan(arrays["log_prob"])
+    each = {name: np.concatenate(pieces.pop(name)) for name in PIECE_COLUMNS}
+    rows, lengths, last = join_pieces(each["id"], each["start"], each["length"])
+    arrays = {name: np.concatenate(pieces.pop(name))[rows] for name in spec.columns}
+    unknown = np.isnan(arrays["log_prob"])
     if unknown.any() and not unknown.all():
         log.warning("%s: %s steps have no probability, so none is used.", path, f"{unknown.sum():,}")
     return Episodes(
-        *(str(path), range(len(lengths)), lengths, ~arrays["terminated"], _observations(arrays, spec)),
+        *(str(path), range(len(lengths)), lengths, ~each["terminated"][last], _observations(arrays, spec)),
         *(
             arrays["action"],
             arrays["reward"],
@@ -142,6 +156,8 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
         action_connectors=spec.action_connectors,
         choice=arrays.get("choice"),
         is_rounded=True,
+        is_open=each["is_open"][last],
+        is_stopped_blindly=True,
     )
 
 
@@ -157,7 +173,25 @@ def _readable_frames(file: BinaryIO, path: Path) -> list[Frame]:
     return frames
 
 
-def _read_spec(file: BinaryIO, frame: Frame, path: Path) -> ChunkSpec:
+def _contents(
+    file: BinaryIO, frames: list[Frame], path: Path
+) -> tuple[ChunkSpec, Origin | None, list[Frame]]:
+    """What the headers say, and the frames that hold chunks."""
+    (spec, origin), bodies = _read_header(file, frames[0], path), []
+    for frame in frames[1:]:
+        if origin is None and _is_header(file, frame):
+            _, origin = _read_header(file, frame, path)
+        else:
+            bodies.append(frame)
+    return spec, origin, bodies
+
+
+def _is_header(file: BinaryIO, frame: Frame) -> bool:
+    file.seek(frame.start)
+    return file.read(len(_HEADER_START)) == _HEADER_START
+
+
+def _read_header(file: BinaryIO, frame: Frame, path: Path) -> tuple[ChunkSpec, Origin | None]:
     try:
         header = json.loads(frame.read(file))
         if header["format"] > FORMAT_VERSION:
@@ -165,7 +199,8 @@ def _read_spec(file: BinaryIO, frame: Frame, path: Path) -> ChunkSpec:
                 f"{path} has recording format {header['format']}, and this distrl reads up to "
                 f"{FORMAT_VERSION}. Upgrade distrl."
             )
-        return ChunkSpec.model_validate(header)
+        origin = Origin.model_validate(header["origin"]) if header["format"] > 1 else None
+        return ChunkSpec.model_validate(header), origin
     except (ValueError, KeyError, TypeError):
         raise InputError(f"The header of {path} is damaged. Record the episodes again.") from None
 
@@ -173,13 +208,19 @@ def _read_spec(file: BinaryIO, frame: Frame, path: Path) -> ChunkSpec:
 def _chunks(file: BinaryIO, frames: list[Frame], spec: ChunkSpec, path: Path) -> Iterator[Arrays]:
     for frame in frames:
         try:
-            chunk = safetensors.numpy.load(frame.read(file))
+            chunk = _migrated(safetensors.numpy.load(frame.read(file)))
             spec.check(chunk)
         except (ValueError, SafetensorError) as error:
             span = f"{frame.start:,} to {frame.end:,}"
             log.warning("%s: the episodes in bytes %s are left out, as damaged (%s).", path, span, error)
         else:
             yield chunk
+
+
+def _migrated(chunk: Arrays) -> Arrays:
+    """In format 1, each piece is a whole episode."""
+    count = np.size(chunk.get("length", ()))
+    return {name: np.zeros(count, PIECE_COLUMNS[name].dtype) for name in ("id", "start", "is_open")} | chunk
 
 
 def _observations(arrays: Arrays, spec: ChunkSpec) -> Arrays:

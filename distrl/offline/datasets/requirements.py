@@ -1,4 +1,4 @@
-"""What every reader of outside data asks of episodes: each ends once, and together they fit in memory."""
+"""What every reader of outside data asks of episodes: that they fit in memory, and that some are left."""
 
 import logging
 from collections.abc import Sequence
@@ -18,22 +18,17 @@ def listed(ids: Sequence[Any]) -> str:
     return f"episode{'s' * (len(ids) > 1)} {names}{more}"
 
 
-def report_unfinished(source: str, unfinished: Sequence[Any], total: int, skip: bool) -> None:
+def report_skipped(source: str, unfinished: Sequence[Any], total: int) -> None:
     """Returns only if the caller may go on without those episodes."""
     if not unfinished:
         return
     problem = f"{source}: the last step is neither terminated nor truncated in {listed(unfinished)}"
     if len(unfinished) == total:
-        raise InputError(
-            f"{problem}, so --skip-unfinished would leave nothing. Mark each episode's last step as one or "
-            "the other."
-        )
-    if not skip:
-        raise InputError(
-            f"{problem}. Mark those steps as truncated. Or leave the episodes out with --skip-unfinished, "
-            "which favours short ones."
-        )
-    log.warning("%s. Left out: %s of %s episodes.", problem, f"{len(unfinished):,}", f"{total:,}")
+        raise InputError(f"{problem}, so --skip-unfinished would leave nothing. Do without it.")
+    log.warning(
+        "%s. Left out: %s of %s episodes. That favours short ones; without --skip-unfinished all count.",
+        *(problem, f"{len(unfinished):,}", f"{total:,}"),
+    )
 
 
 def require_within_limits(steps: int, size: int) -> None:

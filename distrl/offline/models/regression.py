@@ -23,7 +23,8 @@ def q_regression(problem: Problem, features: Features) -> Scores:
     ladders = [weights[steps].cumsum() for steps in problem.training_steps]
     # The episodes that go on stand in for those that were cut short.
     episodes, levels = problem.episodes, []
-    returns = scanned(episodes.reward, problem.gamma * ~episodes.is_last / problem.truncations.kept)
+    kept = np.where(episodes.is_last, 1, problem.truncations.kept)
+    returns = scanned(episodes.reward, problem.gamma * ~episodes.is_last / kept)
     for index in range(_ROUNDS):
         shares = problem.rng.random(BATCH * _UPDATES_PER_ROUND)
         drawn = zip(problem.training_steps, ladders, strict=True)

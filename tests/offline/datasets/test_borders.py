@@ -67,6 +67,13 @@ def test_episodes_are_found_from_the_id_the_flags_or_the_step(write, columns, is
     assert logs.reward.tolist() == list(range(6))
 
 
+@pytest.mark.parametrize(
+    "flags", [["done"], ["terminated"], ["truncated"], ["terminated", "truncated"]], ids="+".join
+)
+def test_rows_after_the_last_flag_are_an_open_episode(write, flags):
+    assert read(write(**{flag: [0, 1, 0, 0, 0] for flag in flags})).is_open.tolist() == [False, True]
+
+
 def test_without_any_of_them_each_row_is_a_decision(write):
     logs = write(action=[0, 1] * 3, action_prob=[0.5] * 6, request=list("abcdef"), version=["1.0"] * 6)
     summary = distrl.ope(logs, lambda observation: 1, estimators="is").summary

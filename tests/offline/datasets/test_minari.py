@@ -177,10 +177,9 @@ def test_code_that_the_metadata_names_is_never_imported(tmp_path, monkeypatch):
     assert not Path("imported").exists()
 
 
-def test_unfinished_episodes_are_named_and_can_be_skipped(caplog):
+def test_unfinished_episodes_count_as_open_and_can_be_skipped(caplog):
     save([episode(2), episode(3, end=None), episode(4)])
-    with pytest.raises(InputError, match=r"episode '1'.*--skip-unfinished"):
-        read()
+    assert read().is_open.tolist() == [False, True, False] and read().is_cut[1]
     episodes = read(skip=True)
     assert (episodes.ids, episodes.lengths.tolist(), episodes.steps) == ([0, 2], [2, 4], 6)
     assert "episode '1'" in caplog.text

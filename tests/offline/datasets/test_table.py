@@ -242,9 +242,9 @@ def test_next_obs_may_be_rounded_and_empty_at_the_end(any_chunks):
     assert read(as_lines(records), "log.jsonl").lengths.tolist() == [1, 2]
 
 
-def test_unfinished_episodes_are_named_and_can_be_skipped(caplog):
+def test_unfinished_episodes_count_as_open_and_can_be_skipped(caplog):
     table = HEADER + "a,0,9,1,9,0,0,0.5\n" + "".join(ROWS) + "b,0,9,1,9,0,0,0.5\n"
-    assert re.search("episodes 'a', 'b'.*--skip-unfinished", refusal(table))
+    assert read(table).is_open.tolist() == [True, False, False, True] and read(table).is_cut[[0, 3]].all()
     episodes = read(table, skip=True)
     assert contents(episodes) == contents(read(CLEAN))
     assert episodes.rows.tolist() == [3, 4, 5]

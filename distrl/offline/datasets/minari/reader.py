@@ -15,7 +15,7 @@ from distrl.offline.datasets.minari.location import data_directory, datasets_roo
 from distrl.offline.datasets.minari.metadata import Metadata, read_metadata
 from distrl.offline.datasets.minari.storage import stored_episodes
 from distrl.offline.datasets.precision import narrowed
-from distrl.offline.datasets.requirements import report_unfinished, require_within_limits
+from distrl.offline.datasets.requirements import report_skipped, require_within_limits
 from distrl.offline.episodes import Episodes
 
 log = logging.getLogger(__name__)
@@ -55,12 +55,13 @@ def read_minari(
         raise InputError(
             f"{name} is not a whole Minari dataset ({problem}). Save or fetch it again."
         ) from None
-    unfinished = [
-        index for index, one in stored.items() if not (one["terminated"][-1] or one["truncated"][-1])
-    ]
-    report_unfinished(name, unfinished, len(stored), skip_unfinished)
-    for index in unfinished:
-        del stored[index]
+    if skip_unfinished:
+        unfinished = [
+            index for index, one in stored.items() if not (one["terminated"][-1] or one["truncated"][-1])
+        ]
+        report_skipped(name, unfinished, len(stored))
+        for index in unfinished:
+            del stored[index]
     return _joined(name, stored, metadata.spaces)
 
 
@@ -110,13 +111,23 @@ def _joined(name: str, stored: dict[int, Arrays], spaces: Spaces) -> Episodes:
     lengths = np.array([len(one["reward"]) for one in stored.values()], np.int64)
     fields = list(next(iter(stored.values())))
     table = {field: np.concatenate([one.pop(field) for one in stored.values()]) for field in fields}
-    is_cut = ~table["terminated"][np.cumsum(lengths) - 1]
+    last = np.cumsum(lengths) - 1
+    is_cut = ~table["terminated"][last]
+    is_open = is_cut & ~table["truncated"][last]
     obs = {
         part: narrowed(table[part]) if column.dtype == "float32" else table[part]
         for part, column in spaces.columns().items()
     }
     episodes = Episodes(
-        name, list(stored), lengths, is_cut, obs, table["action"], table["reward"], spaces=spaces
+        name,
+        list(stored),
+        lengths,
+        is_cut,
+        obs,
+        table["action"],
+        table["reward"],
+        spaces=spaces,
+        is_open=is_open,
     )
     fix = "Correct the dataset, or remove the episode."
     is_early = (table["terminated"] | table["truncated"]) & ~episodes.is_last

@@ -38,13 +38,13 @@ def mark_episodes(table: Arrays, ids: Sequence[Any], others: Others, naming: Nam
     for flag, is_there in (("terminated", can_terminate), ("truncated", "truncated" in given)):
         if not (is_there or naming.is_none(flag)):
             _require_no_flags(flag, others)
-    is_open = _is_last(table) & ~is_end
+    is_unflagged = _is_last(table) & ~is_end
+    if given and not has_id and "step" not in table:
+        is_unflagged[-1] = False  # only flags end these episodes, so the logger was stopped in the last
     if not given or not (can_terminate or naming.is_none("terminated")):
-        terminated |= is_open
+        terminated |= is_unflagged
     elif not ("truncated" in given or naming.is_none("truncated")):
-        truncated |= is_open
-    elif not has_id and is_end.any():  # the logger was stopped
-        truncated[-1] |= is_open[-1]
+        truncated |= is_unflagged
     table |= {"terminated": terminated, "truncated": truncated}
     return ids
 

@@ -1,4 +1,4 @@
-"""A table's rows put into whole episodes."""
+"""A table's rows put into episodes."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -9,7 +9,7 @@ import numpy as np
 from distrl.core.errors import InputError
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.offline.datasets.precision import narrowed
-from distrl.offline.datasets.requirements import report_unfinished
+from distrl.offline.datasets.requirements import report_skipped
 from distrl.offline.episodes import Episodes
 
 _BLOCK_VALUES = 1 << 20
@@ -32,9 +32,9 @@ def assemble(source: str, ids: Sequence[Any], table: Arrays, skip_unfinished: bo
     if "next_obs" in table:
         _require_continuous(episodes, table.pop("next_obs"))
     is_finished = is_end[episodes.is_last]
-    report_unfinished(source, list(compress(ids, ~is_finished)), len(ids), skip_unfinished)
-    if is_finished.all():
+    if is_finished.all() or not skip_unfinished:
         return episodes
+    report_skipped(source, list(compress(ids, ~is_finished)), len(ids))
     _take(table, is_finished[table["episode"]])
     return _episodes(source, list(compress(ids, is_finished)), lengths[is_finished], table)
 
@@ -50,7 +50,8 @@ def _episodes(source: str, ids: Sequence[Any], lengths: Array, table: Arrays) ->
         source=source,
         ids=ids,
         lengths=lengths,
-        is_cut=table["truncated"][last] & ~table["terminated"][last],
+        is_cut=~table["terminated"][last],
+        is_open=~(table["terminated"][last] | table["truncated"][last]),
         obs={"obs": table["obs"]},
         action=table["action"],
         reward=table["reward"],
