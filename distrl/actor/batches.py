@@ -103,6 +103,7 @@ def open_batches(
     """One batch or two halves, each with its share of the actor's environments. `resources` closes them."""
     reader, count = AgentSpec(config, spaces, 1).reader, config.envs_per_actor
     reader.refuses_late_mask = config.refuse_late_mask
+    reader.watch_rounding()
     if config.vectorize and not spaces.agents:
         return list(_vector_batches(config, spaces, reader, host, resources))
     indices = range(seat * count, (seat + 1) * count)

@@ -19,6 +19,7 @@ from distrl.core.fragment import Fragment
 from distrl.core.returns import RecentEpisodes
 from distrl.core.spaces import Spaces
 from distrl.envs.draws import seeded
+from distrl.envs.rounding import LostDigits
 from distrl.envs.source import spare_index
 from distrl.evaluation.episodes import evaluate_in_training
 from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
@@ -103,7 +104,10 @@ class Actor:
             self._bytes_received += client.bytes_received
         except DistrlError as error:
             client.send_last(Failure(str(error)).to_message())
-            raise ReportedFailure(f"Actor {welcome.number}: {error}") from None
+            failure = ReportedFailure(f"Actor {welcome.number}: {error}")
+            if isinstance(error, LostDigits):  # so that no replacement trains on more such steps
+                failure.exit_status = error.exit_status
+            raise failure from None
 
     def _serve(self, client: Client, welcome: Welcome, config: Config) -> None:
         spaces = Spaces.model_validate(welcome.spaces)

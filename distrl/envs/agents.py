@@ -124,7 +124,7 @@ class AgentBatch(EnvBatch):
             spread, (reward, terminated, truncated, np.ones(len(acted), bool))
         )
         signals = {name: spread(values) for name, values in signals.items()}
-        return Step(*self._look(), reward, terminated, truncated, valid, final_obs, signals)
+        return Step(*self._look(len(ended)), reward, terminated, truncated, valid, final_obs, signals)
 
     def close(self) -> None:
         for party in self._parties:
@@ -135,7 +135,7 @@ class AgentBatch(EnvBatch):
             raise StepError(f"the agent {agent!r} is not in `possible_agents`")
         return index * len(self._places) + self._places[str(agent)]
 
-    def _look(self) -> Start:
+    def _look(self, ended: int = 0) -> Start:
         """An empty slot keeps a real observation, which every connector can take."""
         self._seats = [
             _Seat(self._slot(index, agent), party, agent)
@@ -146,6 +146,8 @@ class AgentBatch(EnvBatch):
         observations = [party.observations[agent] for _, party, agent in self._seats]
         infos = [party.infos[agent] for _, party, agent in self._seats]
         seen = self._reader.observations.listed(observations)
+        if self._reader.rounding.is_on:
+            self._reader.rounding.add(observations, ended)
         self._obs = take(self._obs, np.arange(self._slots)) or take(seen, np.zeros(self._slots, int))
         for name, values in seen.items():
             self._obs[name][slots] = values

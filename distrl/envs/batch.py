@@ -93,6 +93,8 @@ class LoopBatch(EnvBatch):
                 observations[index], infos[index] = checked_start(self.singles[index].reset(seed=None))
             for name, first in read.observations.listed([observations[index] for index in ended]).items():
                 obs[name][ended] = first
+        if read.rounding.is_on:
+            read.rounding.add(observations, len(ended))
         mask = read.listed_masks(self.singles, observations, infos)
         return Step(obs, mask, reward, terminated, truncated, True, final_obs, signals)
 
@@ -109,6 +111,7 @@ class VectorBatch(EnvBatch):
         self._reader = reader
         self._all = np.ones(count, bool)
         self._valid = self._all
+        self._ended = 0  # episodes that the reader's `rounding` has not heard of
         mode = AutoresetMode(self._envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._restart = {
             AutoresetMode.NEXT_STEP: self._restart_next_step,
@@ -138,6 +141,7 @@ class VectorBatch(EnvBatch):
             start = self._look(observations, info, self._all)
             return Step(*start, reward, terminated, truncated, valid, None, signals)
         reward, terminated, truncated = np.array(reward), np.array(terminated), np.array(truncated)
+        self._ended += int(np.count_nonzero(done))
         start, final_obs = self._restart(observations, info, done, terminated)
         return Step(*start, reward, terminated, truncated, valid, final_obs, signals)
 
@@ -155,6 +159,9 @@ class VectorBatch(EnvBatch):
             self._obs = read.observations.batched(observations)
         else:
             self._obs = read.observations.after_step(observations, terminated, self._obs, is_list=False)
+        if read.rounding.is_on:
+            read.rounding.add(observations, self._ended, rows=acting)
+            self._ended = 0
         return Start(self._obs, read.batched_masks(observations, info, acting))
 
     def _restart_next_step(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:

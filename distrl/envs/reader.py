@@ -9,6 +9,7 @@ from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.masks import MaskReader, MaskSource, find_mask
 from distrl.envs.observations import ObservationReader
 from distrl.envs.results import scalars
+from distrl.envs.rounding import RoundingWatch
 
 if TYPE_CHECKING:  # workers do without pydantic
     from distrl.core.spaces import Spaces
@@ -25,6 +26,11 @@ class Reader:
         self.agents = spaces.agents
         self.signal_keys = signal_keys
         self.refuses_late_mask = False
+        self.rounding, self._parts = RoundingWatch(), parts
+
+    def watch_rounding(self) -> None:
+        """For training. A policy that exists is given its observations as they are."""
+        self.rounding = RoundingWatch(self._parts.values())
 
     def listed_masks(
         self, envs: Sequence[Any], observations: Sequence[Any], infos: Sequence[Any]

@@ -54,6 +54,8 @@ class SharedSingles:
                     finals[row] = last[name][0]
                 observation, info = checked_start(env.reset(seed=None))
             self._show(row, observation, info)
+            if read.rounding.is_on:
+                read.rounding.add([observation], int(terminated or truncated))
 
     def close(self) -> None:
         for env in self._singles:

@@ -153,3 +153,61 @@ class Drawing(gym.Env):
         draws = [one.random() for one in (*self.own, random, np.random, self.np_random)]
         seen = np.float32([*draws, *self.space.sample(), self.first, self.fixed, hash("text") % 997 / 997])
         return seen, float(seen.sum()), random.random() < 0.2, False, {}
+
+
+class Clock(gym.Env):
+    """Observes `base` plus 0 or `spread`, and `jump` more in the second half of each episode."""
+
+    observation_space = spaces.Dict(time=spaces.Box(-np.inf, np.inf, (2,), np.float64))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, base=1_700_000_000, spread=30, jump=0, drift=0, length=1):
+        self.base, self.spread, self.jump, self.drift, self.length = base, spread, jump, drift, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.seen(), {}
+
+    def step(self, action):
+        self.t, self.base = self.t + 1, self.base + self.drift
+        ended = self.t == self.length
+        return {"time": np.zeros(2)} if ended else self.seen(), 0.0, ended, False, {}
+
+    def seen(self):
+        offset = self.spread * int(self.np_random.integers(2)) + self.jump * (self.t > self.length / 2)
+        return {"time": np.array([self.t, self.base + offset])}
+
+
+class Clocks(Pair):
+    def __init__(self):
+        self.members = {agent: Clock() for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return Clock.observation_space
+
+
+def _clocks(num_envs, mode):
+    return SyncVectorEnv([Clock] * num_envs, autoreset_mode=mode)
+
+
+for _mode in AutoresetMode:
+    gym.register(f"Clock{_mode.value}-v0", Clock, vector_entry_point=partial(_clocks, mode=_mode))
+
+
+class Texts(Three):
+    def __init__(self, country="se", zip: "str | None" = None, scale=1.0, size: int | str = "auto", count=1):
+        super().__init__()
+
+
+class MoreTexts(Texts):
+    def __init__(self, version="1", **others):
+        super().__init__(**others)
+
+
+class Dials(Three):
+    action_space = spaces.Box(np.array([-1, 2]), np.array([1, 5]), dtype=np.int16)
+
+    def step(self, action):
+        assert action in self.action_space
+        return super().step(action)
