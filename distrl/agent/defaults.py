@@ -6,10 +6,12 @@ from distrl.agent.spec import build_connectors
 from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config
 from distrl.config.sources import Tree, merged
+from distrl.connectors.defaults import with_flattened
+from distrl.connectors.registry import Entry
 from distrl.core.errors import InputError
 from distrl.core.specs import MASK, Columns
 from distrl.envs.probe import Probe
-from distrl.networks.shapes import require_images, smallest_side
+from distrl.networks.shapes import smallest_side, to_an_image
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +24,11 @@ _PLACES = {
 }
 
 
-def suited_defaults(asked: Config, probe: Probe, stored: Config | None) -> Tree:
-    """A run that is resumed keeps its mask and encoder, also one from before there were any."""
+def suited_defaults(asked: Config, probe: Probe, stored: Config | None) -> tuple[Tree, list[Entry]]:
+    """Also the connectors to use in place of the user's, if the default encoder needs one more.
+
+    A run that is resumed keeps its mask and encoder, also one from before there were any.
+    """
     spaces = probe.spaces
     if is_mask_chosen := MASK in asked.model_fields_set:
         mask = asked.action_mask
@@ -36,7 +41,9 @@ def suited_defaults(asked: Config, probe: Probe, stored: Config | None) -> Tree:
     is_chosen = "encoder" in asked.network.model_fields_set
     encoder = asked.network.encoder if is_chosen else stored.network.encoder if stored else None
     columns = {} if encoder == "none" else build_connectors(plain, spaces, 1, keep_images=True).columns
-    encoder = encoder or _fitting_encoder(columns)
+    encoder, connectors = encoder or _fitting_encoder(columns), []
+    if not is_chosen and encoder in _BY_PREFERENCE and (others := _not_for_convolutions(columns)):
+        connectors = with_flattened(asked.connectors, others)
     board = {"board_shape": probe.board_shape} if encoder == "board" else {}
     has_images = bool(board) or (encoder != "none" and any(one.kind == "image" for one in columns.values()))
     parts = spaces.named_parts(without_mask=mask == "observation").values()
@@ -46,18 +53,27 @@ def suited_defaults(asked: Config, probe: Probe, stored: Config | None) -> Tree:
         "normalize_observations": not all(part.choices for part in parts),
         "network": {"encoder": encoder, **board, **(_IMAGE_NETWORK if has_images else {})},
     }
-    return merged(usual, ALGORITHMS[asked.algorithm].defaults(spaces, has_images))
+    return merged(usual, ALGORITHMS[asked.algorithm].defaults(spaces, has_images)), connectors
 
 
 def _fitting_encoder(columns: Columns) -> str:
-    sides = [min(column.shape[:2]) for column in columns.values() if column.kind == "image"]
-    sides += [sorted(column.shape)[-2] for column in columns.values() if column.kind == "array"]
-    if max(sides, default=0) < smallest_side(_BY_PREFERENCE[-1]):
-        return "none"
-    encoder = next((name for name in _BY_PREFERENCE if smallest_side(name) <= min(sides)), _BY_PREFERENCE[-1])
-    try:
-        require_images(encoder, columns)
-    except InputError as obstacle:
-        log.warning("The images are flattened, which learns slowly. %s", obstacle)
-        return "none"
-    return encoder
+    """For the images that are large enough for any."""
+    least, others = smallest_side(_BY_PREFERENCE[-1]), _not_for_convolutions(columns)
+    for name in others:
+        if (column := columns[name]).kind == "array" and sorted(column.shape)[-2] >= least:
+            log.warning(
+                "'%s' is %s, and is flattened, which learns slowly.%s", name, column, to_an_image(column)
+            )
+    sides = [
+        min(one.shape[:2]) for name, one in columns.items() if one.kind == "image" and name not in others
+    ]
+    return next((name for name in _BY_PREFERENCE if smallest_side(name) <= min(sides, default=0)), "none")
+
+
+def _not_for_convolutions(columns: Columns) -> list[str]:
+    least = smallest_side(_BY_PREFERENCE[-1])
+    return [
+        name
+        for name, column in columns.items()
+        if column.kind == "array" or (column.kind == "image" and min(column.shape[:2]) < least)
+    ]

@@ -19,6 +19,7 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.config.lineage import kept_keys, origin_on_resuming
 from distrl.config.schema import Config, experiment_keys, naming_keys
 from distrl.config.sources import Tree, UserConfig, flattened, merged
+from distrl.config.typed import fitted
 from distrl.config.validation import validate
 from distrl.core.arguments import loosened
 from distrl.core.cores import usable_cores
@@ -52,6 +53,8 @@ class Request:
         asked = validate(_with_search(given) if is_implied else given)
         _require_guarded(asked)
         with contextlib.chdir(os.getcwd()):  # an environment that changes directory must not move run_dir
+            self._as_read, given = asked, _with_fitted_arguments(given, asked)
+            asked = validate(_with_search(given) if is_implied else given)
             source = EnvSource(asked.env, asked.env_args)
             self._probe = probe(source, asked.action_mask if MASK in given.keys else None)
         self.spaces = self._probe.spaces
@@ -123,11 +126,15 @@ class Request:
             key: value for key, value in self._given.keys.items() if value is not None or key not in sections
         }
         asked = merged(kept, asked)
-        suited = suited_defaults(self._validate(asked) if kept else self._asked, self._probe, stored)
+        suited, connectors = suited_defaults(
+            self._validate(asked) if kept else self._asked, self._probe, stored
+        )
         keys: Tree = merged(merged(suited, {self._name: inherited}), asked) | {
             "run_dir": self.run_dir,
             "vectorize": self._vectorize,
         }
+        if connectors:
+            keys["connectors"] = connectors
         if MASK in self._given.overridden:  # a run's own config says to refuse, and this is the remedy
             keys["refuse_late_mask"] = False
         config = self._validate(keys)
@@ -152,7 +159,9 @@ class Request:
             return bool(self.changes(stored)) if (stored := provenance.stored_run(path)) else None
 
         return provenance.own_directory(
-            _default_run_dir(self._asked), self._asked.resume_changed, has_changed
+            _default_run_dir(_with_numbers_of(self._as_read, self._asked)),
+            self._asked.resume_changed,
+            has_changed,
         )
 
     def _validate(self, keys: Tree) -> Config:
@@ -175,6 +184,31 @@ class Request:
 
 def _with_search(given: UserConfig) -> UserConfig:
     return replace(given, keys={**given.keys, "algorithm": _SEARCH})
+
+
+def _with_fitted_arguments(given: UserConfig, asked: Config) -> UserConfig:
+    keys = dict(given.keys)
+    if asked.env_args and (receiver := EnvSource(asked.env, asked.env_args).receiver()):
+        keys["env_args"] = fitted(keys["env_args"], receiver)
+    if asked.network.has_own_encoder and asked.network.encoder_args:
+        from distrl.networks.own_encoder import encoder_class  # imports torch, which is slow
+
+        arguments = fitted(keys["network"]["encoder_args"], encoder_class(asked.network.encoder))
+        keys["network"] = keys["network"] | {"encoder_args": arguments}
+    return replace(given, keys=keys)
+
+
+def _with_numbers_of(read: Config, asked: Config) -> Config:
+    """A 5 that has become 5.0 names the same directory as a 5 from Python."""
+
+    def numbers(old: Tree, new: Tree) -> Tree:
+        return {key: old[key] if type(one) is float else one for key, one in new.items()}
+
+    network = asked.network
+    if network.encoder_args:
+        arguments = numbers(read.network.encoder_args, network.encoder_args)
+        network = network.model_copy(update={"encoder_args": arguments})
+    return asked.model_copy(update={"env_args": numbers(read.env_args, asked.env_args), "network": network})
 
 
 def _with_exact_arguments(stored: Config, asked: Config) -> Config:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from distrl.config import yaml_text
-from distrl.core.arguments import Unsendable, encoded, is_tagged
+from distrl.core.arguments import Typed, Unsendable, encoded, is_tagged
 from distrl.core.errors import InputError, suggest
 
 _PRESETS = Path(__file__).with_name("presets")
@@ -73,7 +73,7 @@ def split_arguments(arguments: Iterable[str]) -> tuple[str | None, dict[str, str
 
 def read_value(key: str, text: str) -> Any:
     is_text = key in _TEXT_KEYS or text.startswith("#")  # YAML would take a colour for a comment
-    return text if is_text else yaml_text.parse(text, f"The value of {key}")
+    return text if is_text else yaml_text.parse(text, f"The value of {key}", keeps_text=True)
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> Tree:
@@ -125,7 +125,9 @@ def _nest(keys: Mapping[Any, Any]) -> Tree:
 
 
 def _plain(value: Any, place: tuple[Any, ...]) -> Any:
-    """Values given from Python, as a file would hold them."""
+    """Values as a file would hold them. Only an argument for the user's code stays `Typed`."""
+    if isinstance(value, Typed):
+        return value if place[:-1] in _ARGUMENTS else value.value
     if any(place[: len(head)] == head != place for head in _ARGUMENTS):
         with contextlib.suppress(Unsendable):  # `validate` says why, and names the key
             return encoded(value)
@@ -148,7 +150,7 @@ def _read(name: str) -> Tree:
         raise InputError(f"'{name}' is not a file or a preset (see `distrl presets`).{hint}")
     if os.path.isdir(path):
         raise InputError(f"'{name}' is a directory. To resume a run, give its {path / 'config.yaml'}.")
-    keys = yaml_text.read(path, name)
+    keys = yaml_text.read(path, name, keeps_text=True)
     if not isinstance(keys, dict | None):
         raise InputError(f"{name} should hold lines of `key: value`, such as `env: CartPole-v1`.")
     places = Counter(place for key, value in (keys or {}).items() for place in flattened({key: value}))

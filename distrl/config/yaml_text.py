@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import yaml
 
+from distrl.core.arguments import Typed
 from distrl.core.errors import InputError
 
 MAX_FILE_BYTES = 1 << 20
@@ -75,7 +76,38 @@ class _Loader(_FirstLoader):
         return self.construct_yaml_str(node)
 
 
+class _TypedLoader(_Loader):
+    """A number or flag is `Typed` if it is the whole document or a key's value, and has no tag."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        return self._with_text(node, super().construct_document(node))
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        nodes = {self.construct_object(key): value for key, value in node.value}
+        return {key: self._with_text(nodes[key], value) for key, value in mapping.items()}
+
+    def _with_text(self, node: yaml.Node, value: Any) -> Any:
+        if (
+            type(value) not in (bool, int, float)
+            or "!" in self.buffer[node.start_mark.index : node.end_mark.index]
+        ):
+            return value
+        return Typed(value, node.value)
+
+
+class _StoredLoader(_TypedLoader):
+    """For files with a version, which `dump` wrote. A value that it would spell otherwise has been edited."""
+
+    def _with_text(self, node: yaml.Node, value: Any) -> Any:
+        found = super()._with_text(node, value)
+        return value if isinstance(found, Typed) and dump(value).split()[0] == found.text else found
+
+
 class _Dumper(yaml.SafeDumper):
+    def represent_typed(self, typed: Typed) -> yaml.ScalarNode:
+        return self.represent_scalar(self.resolve(yaml.ScalarNode, typed.text, (True, False)), typed.text)
+
     def represent_list(self, values: Any) -> yaml.SequenceNode:
         return self.represent_sequence(f"{_TAG}seq", values, flow_style=True)
 
@@ -87,25 +119,30 @@ _Loader.add_constructor(f"{_TAG}str", _Loader.construct_text)
 _Dumper.add_implicit_resolver(f"{_TAG}null", re.compile(r"None\Z|\("), ["N", "("])
 _Dumper.add_implicit_resolver(f"{_TAG}float", _NUMBER, _NUMBER_STARTS)  # so that the text '1e6' gets quotes
 _Dumper.add_representer(list, _Dumper.represent_list)
+_Dumper.add_representer(Typed, _Dumper.represent_typed)
 
 
-def read(path: Path, name: str) -> Any:
+def read(path: Path, name: str, keeps_text: bool = False) -> Any:
     """`name` is the path as the user wrote it."""
     text = _PASTED_SPACES.sub(lambda run: run[0].replace("\xa0", " "), _text(path, name))
     text = _FENCED.sub(r"\1\2", text)
     try:
-        return parse(text, name)
+        return parse(text, name, keeps_text)
     except InputError:
         # YAML forbids indenting with tabs, but most such files mean the same whatever a tab's width.
-        readings = _readings_of_tabs(text, name) if "\t" in text else []
+        readings = _readings_of_tabs(text, name, keeps_text) if "\t" in text else []
         if readings and all(one == readings[0] for one in readings):
             return readings[0]
         raise
 
 
-def parse(text: str, origin: str) -> Any:
-    """`origin` names the file or argument in errors."""
-    loader = _FirstLoader if re.search(r"(?m)^version: 1\s*$", text) else _Loader
+def parse(text: str, origin: str, keeps_text: bool = False) -> Any:
+    """`origin` names the file or argument in errors. If it `keeps_text`, numbers and flags may be `Typed`."""
+    loader: type[_FirstLoader] = _Loader
+    if re.search(r"(?m)^version: 1\s*$", text):
+        loader = _FirstLoader
+    elif keeps_text:
+        loader = _StoredLoader if re.search(r"(?m)^version: ", text) else _TypedLoader
     try:
         documents = [one for one in yaml.load_all(text, loader) if one is not None]
     except yaml.MarkedYAMLError as error:
@@ -152,12 +189,12 @@ def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _readings_of_tabs(text: str, name: str) -> list[Any]:
+def _readings_of_tabs(text: str, name: str, keeps_text: bool) -> list[Any]:
     readings, pieces = [], re.split(r"(?m)^([ \t]+)", text)  # every second piece is an indent
     for width in _TAB_WIDTHS:
         spaced = (piece.expandtabs(width) if place % 2 else piece for place, piece in enumerate(pieces))
         with contextlib.suppress(InputError):
-            readings.append(parse("".join(spaced), name))
+            readings.append(parse("".join(spaced), name, keeps_text))
     return readings
 
 

@@ -46,7 +46,17 @@ def action_pipeline(
     return Pipeline(entries, {"action": layout.column}, slots, seed=seed, actions=actions)
 
 
+def with_flattened(listed: Sequence[Entry], keys: list[str]) -> list[Entry]:
+    """So that these columns join the vector."""
+    place = _first(listed, ("preprocess", "normalize", "rnd"))
+    return [*listed[:place], {"flatten": {"keys": [*keys]}}, *listed[place:]]
+
+
 def _add(entries: list[Entry], name: str, before: Sequence[str]) -> None:
-    names = [split(entry)[0] for entry in entries]
-    if name not in names:
-        entries.insert(next((index for index, one in enumerate(names) if one in before), len(names)), name)
+    if _first(entries, (name,)) == len(entries):
+        entries.insert(_first(entries, before), name)
+
+
+def _first(entries: Sequence[Entry], names: Sequence[str]) -> int:
+    """The place of the first with one of these names, or else the end."""
+    return next((index for index, one in enumerate(entries) if split(one)[0] in names), len(entries))

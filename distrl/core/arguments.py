@@ -7,6 +7,7 @@ import math
 import pathlib
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
@@ -22,6 +23,18 @@ class Unsendable(ValueError):
     """Its text follows "but" in a message about the value."""
 
 
+@dataclass(frozen=True, repr=False)
+class Typed:
+    """A number or flag in YAML, with the text that it was read from. Its receiver may want the text."""
+
+    value: bool | int | float
+    text: str
+
+    def __repr__(self) -> str:
+        """The directories of a grid follow this, so `1.1` and `1.10` must differ."""
+        return repr(self.value) if self.text.lower() == repr(self.value).lower() else self.text
+
+
 def is_tagged(value: Any) -> bool:
     return isinstance(value, Mapping) and len(value) == 1 and next(iter(value)) in _READERS
 
@@ -34,6 +47,7 @@ def encoded(value: Any, depth: int = 0) -> Any:
     def each(values: Any) -> list[Any]:
         return [encoded(one, depth + 1) for one in values]
 
+    value = value.value if isinstance(value, Typed) else value
     kind = type(value)  # a subclass would arrive as its base
     if value is None or kind in (bool, str):
         return value

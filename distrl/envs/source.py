@@ -132,6 +132,13 @@ class EnvSource:
             arguments.pop(_TIME_LIMIT, None)
         return creator, arguments
 
+    def receiver(self) -> Any:
+        """What gets the arguments, if that can be told."""
+        # A package that is missing is named when the environment is made.
+        with blame_environment(self.name), suppress(gym.error.DependencyNotInstalled):
+            return self.creator()[0]
+        return None
+
     def vector_creator(self) -> Any:
         entry = self._spec and self._spec.vector_entry_point
         return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
@@ -153,11 +160,7 @@ class EnvSource:
         if self._callable is None and isinstance(limit := arguments.get(_TIME_LIMIT), str):
             with suppress(ValueError):
                 arguments[_TIME_LIMIT] = int(limit)
-        # A package that is missing is named when the environment is made.
-        with blame_environment(self.name), suppress(gym.error.DependencyNotInstalled):
-            if creator := self.creator()[0]:
-                arguments |= unquoted_numbers(creator, arguments)
-        return arguments
+        return arguments | (unquoted_numbers(receiver, arguments) if (receiver := self.receiver()) else {})
 
     def _require_usable(self, env: Any) -> None:
         pettingzoo = sys.modules.get("pettingzoo")  # whoever made such an environment has imported it

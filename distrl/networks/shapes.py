@@ -114,7 +114,7 @@ def require_images(encoder: str, columns: Columns) -> None:
             raise InputError(
                 f"'{name}' is {column}, but network.encoder={encoder} takes vectors (one axis) and images "
                 f"(three, or two of uint8). To use it as a vector, add {{flatten: {{keys: [{name}]}}}} to "
-                f"connectors.{_TO_AN_IMAGE.get(len(column.shape), '')}"
+                f"connectors.{to_an_image(column)}"
             )
         if column.kind == "image" and min(column.shape[:2]) < least:
             raise InputError(
@@ -127,6 +127,11 @@ def require_images(encoder: str, columns: Columns) -> None:
         raise InputError(
             f"network.encoder={encoder} is for images, but there is only {_listing(columns)}. Remove it{fix}."
         )
+
+
+def to_an_image(array: Column) -> str:
+    """Advice, to follow a sentence."""
+    return _TO_AN_IMAGE.get(len(array.shape), "")
 
 
 def _listing(columns: Columns) -> str:

@@ -5,6 +5,7 @@ from builders import resolve
 from toy_envs import TAXI
 
 from distrl.agent.resolution import Request
+from distrl.agent.spec import AgentSpec
 from distrl.config.sources import from_command_line
 from distrl.core.errors import InputError
 
@@ -34,14 +35,29 @@ def test_a_small_image_is_refused_with_the_minimum_and_a_fix_that_works(encoder,
     showing(*keys, f"connectors={re.search('Add (.*) to connectors', str(refusal.value))[1]}")
 
 
-def test_another_rank_is_refused_with_its_key_and_a_fix_that_works(caplog):
+def test_another_rank_is_refused_with_its_key_and_a_fix_that_works():
     shapes = "eye: [40, 40, 1], voxels: [4, 4, 4, 4]"
     with pytest.raises(InputError, match="'obs/voxels'") as refusal:
         showing(shapes, "network.encoder=simple")
     fix = re.search("add (.*) to connectors", str(refusal.value))[1]
     assert showing(shapes, f"connectors={fix}").network.encoder == "nature_cnn"
-    assert showing(shapes).network.encoder == "none"
-    assert "'obs/voxels'" in caplog.text
+
+
+@pytest.mark.parametrize("other", ["[3, 3]", "[7, 7, 3]", "[4, 4, 4, 4]"])
+@pytest.mark.parametrize("connectors", ["[]", "[grayscale, preprocess]"])
+def test_what_no_convolution_takes_joins_the_vector_beside_a_camera(other, connectors, caplog):
+    keys = (
+        "env=toy_envs:Showing",
+        f"env_args={{eye: [64, 64, 3], pose: {other}}}",
+        f"connectors={connectors}",
+    )
+    run, spaces = resolve(*keys)
+    inputs = AgentSpec(run, spaces).views.inputs.acting
+    assert {name: one.kind for name, one in inputs.items()} == {"obs": "vector", "obs/eye": "image"}
+    assert run.network.encoder == "nature_cnn" and not caplog.text
+    for stored in (run, resolve(*keys, "network.encoder=none")[0]):
+        resumed = Request(from_command_line(keys)).resumed(stored, spaces)
+        assert (resumed.network, resumed.connectors) == (stored.network, stored.connectors)
 
 
 def test_a_run_that_began_without_masks_or_an_encoder_resumes_without():

@@ -124,3 +124,53 @@ def test_a_resume_tells_a_tuple_from_a_list_unless_the_run_was_stored_without_th
         exact.resumed(listed.new_run, listed.spaces)
     stored = listed.new_run.model_copy(update={"version": 1})
     assert exact.resumed(stored, listed.spaces).env_args == {"x": [(3,), {0: 1}]}
+
+
+TEXTS = "env=untidy_envs:MoreTexts"
+
+
+def arrived(*arguments):
+    return Request(plan(arguments)).new_run
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("country", "no", "no"),
+        ("version", "1.10", "1.10"),
+        ("zip", "0123", "0123"),
+        ("zip", "123", "123"),
+        ("scale", "1e3", 1000.0),
+        ("country", "null", None),
+        ("country", "!!bool no", False),
+        ("size", "5", 5),
+        ("count", "1e3", 1000),
+    ],
+)
+def test_an_argument_is_read_as_its_default_or_annotation_says_and_is_stored_so(name, text, value):
+    Path("mine.yaml").write_text(f"env_args:\n  {name}: {text}\n")
+    Path("stored.yaml").write_text(yaml_text.dump(arrived(TEXTS, f"env_args.{name}={text}").plain()))
+    for source in (f"env_args.{name}={text}", f"env_args={{{name}: {text}}}", "mine.yaml", "stored.yaml"):
+        assert repr(arrived(TEXTS, source).env_args) == repr({name: value})
+
+
+def test_values_from_python_and_from_stored_configs_are_not_read_again():
+    values = {"country": False, "zip": 123, "scale": 5}
+    run = Request(gather(None, {"env": "untidy_envs:MoreTexts", "env_args": values})).new_run
+    Path("new.yaml").write_text(yaml_text.dump(run.plain()))
+    Path("old.yaml").write_text("version: 1\nenv_args: {country: no, zip: 0123, scale: 5}\n")
+    assert {repr(one.env_args) for one in (run, arrived("new.yaml"), arrived(TEXTS, "old.yaml"))} == {
+        repr(values)
+    }
+
+
+def test_a_grid_tells_texts_apart_and_a_deployed_config_keeps_them():
+    cells = plan([TEXTS, "env_args.version=1.1,1.10"]).cells
+    assert len({cell.given.keys["run_dir"] for cell in cells}) == 2
+    Path("run.yaml").write_text(yaml_text.dump(cells[1].given.keys))
+    assert arrived("run.yaml").env_args == {"version": "1.10"}
+
+
+def test_a_whole_number_that_becomes_a_float_keeps_its_runs_directory():
+    given = gather(None, {"env": "untidy_envs:MoreTexts", "env_args.scale": 5})
+    assert arrived(TEXTS, "env_args.scale=5").run_dir == Request(given).run_dir

@@ -5,11 +5,12 @@ import pytest
 
 from distrl.config.grid import plan
 from distrl.config.sources import flattened, from_command_line
+from distrl.core.arguments import encoded
 from distrl.core.errors import InputError
 
 
 def values(key, *arguments):
-    return [flattened(cell.given.keys)[key] for cell in plan(["env=A-v1", *arguments]).cells]
+    return [encoded(flattened(cell.given.keys)[key]) for cell in plan(["env=A-v1", *arguments]).cells]
 
 
 def directories(*arguments):
