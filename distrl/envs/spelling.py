@@ -1,13 +1,18 @@
 """The texts that an environment's code and data spell, among which are the keys of its infos."""
 
+import dis
 import gc
 import sys
 from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import gymnasium as gym
+
 _MOST_OBJECTS = 200_000
 _FOREIGN = frozenset({*sys.stdlib_module_names, "numpy", "torch", "scipy", "pandas", "jax", "pygame"})
+# What describes an environment or draws it, and so has no part in a step.
+_ASIDE = frozenset({"metadata", "spec", "_cached_spec", "render", "render_mode", "close", "__doc__"})
 
 
 def is_spelt(key: str, words: Collection[str]) -> bool:
@@ -25,7 +30,10 @@ def is_spelt(key: str, words: Collection[str]) -> bool:
 
 
 def words_in(env: Any) -> set[str]:
-    """The texts that the environment holds, and those in its classes and in the code that these name."""
+    """The texts that the environment holds, and those in its classes and in the code that these name.
+
+    Left out are those that cannot become a key: see `_ASIDE` and `_constants`.
+    """
     words: set[str] = set()
     seen: dict[int, Any] = {}
     waiting = [env]
@@ -39,26 +47,65 @@ def words_in(env: Any) -> set[str]:
 
 
 def _parts(one: Any) -> list[Any]:
-    if isinstance(one, ModuleType):
+    if isinstance(one, ModuleType | gym.envs.registration.EnvSpec):
         return []
-    if isinstance(one, type | FunctionType) and str(one.__module__).partition(".")[0] in _FOREIGN:
+    if isinstance(one, gym.Space):  # an info may follow the keys of an observation or action
+        return [getattr(one, "spaces", None)]
+    if isinstance(one, type | FunctionType) and not _is_own(str(one.__module__)):
         return []
     if isinstance(one, type):
-        return [*one.__bases__, *vars(one).values(), *vars(one).get("__annotations__", ())]
+        # The fields of a record may be keys, but an environment is none.
+        fields = () if _is_env(one) else vars(one).get("__annotations__", ())
+        return [*one.__bases__, *_attributes(one), *fields]
+    if _is_env(type(one)) and hasattr(one, "__dict__"):
+        return [*_attributes(one), type(one)]
     if isinstance(one, FunctionType):
         codes = list(_codes(one.__code__))
         names = {name for code in codes for name in code.co_names}
         named = [one.__globals__[name] for name in names & one.__globals__.keys()]
         modules = [*filter(lambda it: isinstance(it, ModuleType), named), *map(sys.modules.get, names)]
-        named += [vars(it)[name] for it in modules if _is_own(it) for name in names & vars(it).keys()]
-        return [*(code.co_consts for code in codes), *named, one.__closure__, one.__defaults__]
+        own = [it for it in modules if it and _is_own(it.__name__)]
+        named += [vars(it)[name] for it in own for name in names & vars(it).keys()]
+        return [*map(_constants, codes), *named, one.__closure__, one.__defaults__]
     if isinstance(one, dict):
         return [*one, *one.values()]
     return [*gc.get_referents(one), type(one)]
 
 
-def _is_own(module: ModuleType | None) -> bool:
-    return module is not None and module.__name__.partition(".")[0] not in _FOREIGN
+def _is_env(kind: type) -> bool:
+    return any(base.__name__ in ("Env", "VectorEnv", "ParallelEnv", "AECEnv") for base in kind.__mro__)
+
+
+def _attributes(one: Any) -> list[Any]:
+    kind = one if isinstance(one, type) else type(one)
+    aside = _ASIDE if _is_env(kind) else frozenset()
+    if aside and kind.__module__.startswith("gymnasium."):  # their constructors spell out `metadata`
+        aside |= {"__init__"}
+    return [value for name, value in vars(one).items() if name not in aside]
+
+
+def _constants(code: CodeType) -> list[Any]:
+    """Those that it uses for more than to test a setting, as in `self.mode == "human"`."""
+    steps = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+
+    def tests_setting(at: int) -> bool:
+        is_compared = any(one.opname in ("COMPARE_OP", "CONTAINS_OP") for one in steps[at + 1 : at + 2])
+        is_attribute = at >= 2 and steps[at - 1].opname == "LOAD_ATTR" and steps[at - 2].argval == "self"
+        return is_compared and (is_attribute or steps[at - 1].argval == "render_mode")
+
+    return [
+        code.co_consts[one.arg or 0]
+        for at, one in enumerate(steps)
+        if one.opcode in dis.hasconst and not tests_setting(at)
+    ]
+
+
+def _is_own(module: str) -> bool:
+    """Of Gymnasium, only the environments and wrappers write infos."""
+    package, _, rest = module.partition(".")
+    if package == "gymnasium":
+        return rest.startswith(("envs.", "wrappers.")) and not rest.endswith(("registration", "rendering"))
+    return package not in _FOREIGN
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -19,6 +19,10 @@ def started(*arguments):
         ((EVENTS, "rewards.x.info=always.their"), "rewards.x names nothing.* Did you mean 'always.there'"),
         ((EVENTS, "rewards.hit_lfet=1"), "rewards.hit_lfet names nothing"),
         (("env=Pendulum-v1", "algorithm=sac", "rewards.rnd=1"), "no connector makes it"),
+        *(
+            (("env=CartPole-v1", f"rewards.{word}=-5"), "names nothing")
+            for word in ("human", "gravity", "rgb_array")
+        ),
         (("env=untidy_envs:Pair", "rewards.bonus=1"), "rewards.bonus names nothing"),
         (("env=envpool:Pendulum-v1", "rewards.elapsed_stp=1"), "Did you mean 'elapsed_step'"),
     ],
