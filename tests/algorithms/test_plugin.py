@@ -247,7 +247,9 @@ def test_a_new_run_inherits_the_networks_and_not_the_optimisers_moments(mine):
     new._learning.inherit(old.learning)
     networks = {name: one for name, one in old.learning.items() if name.startswith(("policy/", "critic/"))}
     assert len(networks) < len(old.learning)
-    np.testing.assert_equal(new._learning.state(), networks)
+    state = new._learning.state()
+    del state["optimizer/groups"]
+    np.testing.assert_equal(state, networks)
 
 
 def test_a_policy_smaller_than_network_hidden_is_not_taken_for_a_damaged_one(mine):
@@ -255,3 +257,44 @@ def test_a_policy_smaller_than_network_hidden_is_not_taken_for_a_damaged_one(min
     built = "super().__init__(settings, task)"
     model, *_ = trained(mine(built, task + built, "from dataclasses import replace\n"))
     assert sum(one.size for one in saved(model).latest().policy.values()) == 16
+
+
+class Assorted(plugin.Learning):
+    def __init__(self):
+        self.policy, self.log_alpha, self.mean = (
+            torch.nn.Linear(1, 1),
+            torch.nn.Parameter(torch.zeros(())),
+            torch.zeros(2),
+        )
+        self.critics = [torch.nn.Linear(1, 1), {"target": torch.nn.Linear(1, 1)}]
+        self.mask, self.noise = torch.tensor([0, -torch.inf]), torch.Generator()
+        self.optimizer = torch.optim.Adam([self.log_alpha, *self.critics[0].parameters()], 0.1)
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.5)
+
+    def update(self, batch=None, progress=0):
+        seen = torch.rand(1, generator=self.noise)
+        loss = (self.critics[0](seen) + self.critics[1]["target"](seen) + self.log_alpha).square().sum()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.schedule.step()
+        self.mean += seen
+        return {"loss": loss.item(), "mean": self.mean[0].item(), "lr": self.optimizer.param_groups[0]["lr"]}
+
+
+def test_tensors_modules_in_containers_and_a_changed_learning_rate_are_resumed():
+    first, resumed = Assorted(), Assorted()
+    for _ in range(3):
+        first.update()
+    assert all(np.isfinite(one).all() for one in first.state().values())
+    resumed.load(first.state())
+    assert [resumed.update() for _ in range(3)] == [first.update() for _ in range(3)]
+
+
+def test_a_checkpoint_with_only_modules_and_moments_still_resumes():
+    first, resumed = Assorted(), Assorted()
+    first.update()
+    resumed.load(
+        {name: one for name, one in first.state().items() if re.match(r"policy/|optimizer/\d", name)}
+    )
+    assert torch.equal(resumed.policy.weight, first.policy.weight) and len(resumed.optimizer.state) == 3

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
-from distrl.algorithms.plugin.state import Part, load_module, load_part, module_tensors, part_state
+from distrl.algorithms.plugin.state import load_module, load_part, module_tensors, part_state, parts_in
 from distrl.compute.flat import DownloadedWeights
 from distrl.core.distribution import Retraced
 from distrl.core.errors import InputError
@@ -47,7 +47,7 @@ class Acting(ABC):
 
 
 class Learning(ABC):
-    """Runs on the learner. Each attribute that is a module, an optimiser or a NumPy generator is saved."""
+    """Runs on the learner. Each attribute that is a `Part` is saved, as are those in lists and dicts."""
 
     policy: nn.Module  # goes to the actors after each update
 
@@ -60,25 +60,29 @@ class Learning(ABC):
 
     def state(self) -> Arrays:
         state: Arrays = {}
-        for name, part in self._saved_parts().items():
+        for name, part in parts_in(vars(self)):
             state |= prefixed(name, part_state(part))
         return state
 
     def load(self, state: Arrays) -> None:
-        for name, part in self._saved_parts().items():
-            load_part(part, section(name, state))
+        for name, part in parts_in(vars(self)):
+            if (arrays := section(name, state)) or self._is_own_module(name):
+                load_part(part, arrays)
 
     def inherit(self, state: Arrays) -> None:
         """For `init_from`: takes the modules of another run's state, and nothing else."""
-        for name, part in self._saved_parts().items():
-            if isinstance(part, nn.Module):
-                load_module(part, section(name, state))
+        for name, part in parts_in(vars(self)):
+            if isinstance(part, nn.Module) and (
+                (arrays := section(name, state)) or self._is_own_module(name)
+            ):
+                load_module(part, arrays)
 
     def close(self) -> None:  # noqa: B027 (most have nothing to release)
         """Called once, when the learner ends."""
 
-    def _saved_parts(self) -> dict[str, Part]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, Part)}
+    def _is_own_module(self, name: str) -> bool:
+        """Every checkpoint has those. An older one lacks tensors, and all that is in a list or dict."""
+        return isinstance(vars(self).get(name), nn.Module)
 
 
 class Algorithm(ABC):
