@@ -59,6 +59,8 @@ class Acting(Protocol):
 class Searching(Acting, Protocol):
     """An acting half that can also look ahead. `explore` and `exploit` are its network alone."""
 
+    has_seen_returns: bool  # whether training met rewards before the ends of episodes
+
     def planner(self, simulator: Simulator, envs: int, simulations: int | None = None) -> Planner:
         """For up to `envs` environments at once, by default with as many simulations as in training."""
 

@@ -45,6 +45,7 @@ class Simulator(Protocol):
 class Plan(NamedTuple):
     columns: Arrays  # `action`, and the algorithm's others
     reward: Array  # [env] what the search expects the action to pay at once
+    place: Array  # [env] of the state that it expects the action to lead to, or `NOWHERE`
 
 
 class Planner(Protocol):

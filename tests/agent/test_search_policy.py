@@ -2,6 +2,7 @@
 
 import functools
 import random
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -160,3 +161,31 @@ def test_wrong_calls_are_explained():
     model, _ = model_and_collector("env=searched_envs:Corridor", mode="eager")
     with pytest.raises(InputError, match="ppo cannot search"):
         Policy(model.policy_snapshot(), False, 0).search(env)
+
+
+def paid_on_the_way(*arguments):
+    """As after training in which episodes had rewards before their ends."""
+    model, _ = model_and_collector("algorithm=alphazero", "envs_per_actor=1", *arguments, mode="eager")
+    checkpoint = model.policy_snapshot()
+    weights = checkpoint.policy | {"so_far_scaling": np.ones((2, 2), np.float32)}
+    return Policy(replace(checkpoint, policy=weights), stochastic=False, seed=0)
+
+
+def test_search_asks_for_a_reward_that_it_cannot_foresee():
+    policy, env = paid_on_the_way("env=searched_envs:coins"), searched_envs.coins()
+    observation, reward, *_ = env.step(policy.search(env, *env.reset(seed=0), simulations=8))
+    with pytest.raises(InputError, match="reward=reward"):
+        policy.search(env, observation, simulations=8)
+    policy.search(env, observation, reward=reward, simulations=8)
+
+
+def test_search_counts_each_foreseen_reward_once_and_notices_another_action():
+    policy, env = paid_on_the_way("env=CartPole-v1"), gym.make("CartPole-v1")
+    observation, _ = env.reset(seed=0)
+    for _ in range(3):
+        policy.search(env, observation, simulations=4)
+        observation, *_ = env.step(policy.search(env, observation, simulations=4))
+    advice = policy.search(env, observation, simulations=4)
+    assert policy._search_policy._return == 3
+    with pytest.raises(InputError, match="reward=reward"):
+        policy.search(env, env.step(1 - advice)[0], simulations=4)

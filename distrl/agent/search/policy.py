@@ -12,7 +12,7 @@ from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Searching
-from distrl.core.search import Planner
+from distrl.core.search import NOWHERE, Plan, Planner
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.games.game import Game
 from distrl.envs.masks import find_mask, has_mask_method
@@ -54,6 +54,10 @@ class SearchPolicy:
     ) -> None:
         self._config, self._spaces, self._may_differ = checkpoint.config, checkpoint.spaces, may_differ
         self._parts, self._acting, self._rng = parts, acting, rng
+        config = checkpoint.config
+        reads_return = bool(config.algorithm_settings.ranked_rewards) or not config.network.shared
+        # Where training saw rewards only at the ends of episodes, the return so far is zero.
+        self._needs_return = reads_return and not self._spaces.is_game and acting.has_seen_returns
         self._env: Any = None
         self._tried: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._lookahead: Lookahead | None = None
@@ -61,7 +65,8 @@ class SearchPolicy:
         self.reset()
 
     def reset(self) -> None:
-        self._steps, self._return, self._expected_reward = 0, 0.0, 0.0
+        self._steps, self._return = -1, 0.0  # at the last call
+        self._plan: Plan | None = None  # of that call
 
     def advise(
         self, env: Any, observation: Any, info: Any, reward: Any, simulations: int | None, explores: bool
@@ -84,23 +89,31 @@ class SearchPolicy:
             if is_given or info is not None or reward is not None:
                 raise InputError(f"The policy cannot search: {error}.") from None
             raise
+        if simulations == 0 and observation is None:
+            raise InputError("With no simulations the network acts alone. Give it the observation.")
+        steps, paid = self._so_far(env, reward, observation, inputs)
         if simulations == 0:
-            if observation is None:
-                raise InputError("With no simulations the network acts alone. Give it the observation.")
+            self._steps, self._return, self._plan = steps, paid, None  # a later call may search
             return (self._acting.explore if explores else self._acting.exploit)(inputs)["action"]
+        if self._needs_return and np.isnan(paid):
+            raise InputError(
+                "This search needs the episode's return so far, and cannot tell what each step has paid. "
+                "Call policy.reset() when an episode starts, and then at every step policy.search(env, "
+                "observation, info, reward=reward), with simulations=0 where the network may act alone."
+            )
         if self._tried.get(id(env)) is not env:
             lookahead.require_fair(env, self._acting)
             self._tried[id(env)] = env
         if self._planner is None or self._planner[0] != simulations:
             self._planner = simulations, self._acting.planner(lookahead, 1, simulations)
-        plan = self._planner[1].plan([env], inputs, self._so_far(env, reward), explores)
-        self._steps, self._expected_reward = self._steps + 1, float(plan.reward[0])
-        return plan.columns["action"]
+        self._plan = self._planner[1].plan([env], inputs, np.nan_to_num([[steps, paid]]), explores)
+        self._steps, self._return = steps, paid
+        return self._plan.columns["action"]
 
     def close(self) -> None:
         if self._lookahead:
             self._lookahead.close()
-        self._env = self._lookahead = self._planner = None
+        self._env = self._lookahead = self._planner = self._plan = None
 
     def _look_into(self, env: Any) -> Lookahead:
         if self._lookahead is None or env is not self._env:
@@ -128,9 +141,25 @@ class SearchPolicy:
             "policy.search(env, observation, info)."
         )
 
-    def _so_far(self, env: Any, reward: Any) -> Array:
-        """A time limit knows the episode's age better than a count of calls does."""
-        self._steps = next((int(one._elapsed_steps or 0) for one in time_limits(env)), self._steps)
-        paid = self._expected_reward if reward is None else float(reward)
-        self._return = self._return + paid if self._steps else 0.0
-        return np.array([[self._steps, self._return]], float)
+    def _so_far(self, env: Any, reward: Any, observation: Any, inputs: Arrays) -> tuple[int, float]:
+        """The episode's steps, and its return, which is NaN if that is unknown."""
+        # A time limit knows the episode's age better than a count of calls does.
+        steps = next((int(one._elapsed_steps or 0) for one in time_limits(env)), self._steps + 1)
+        if steps in (0, self._steps):
+            return steps, self._return if steps else 0.0
+        if steps != max(self._steps, 0) + 1:
+            return steps, np.nan
+        return steps, self._return + (
+            self._foreseen(observation, inputs) if reward is None else float(reward)
+        )
+
+    def _foreseen(self, observation: Any, inputs: Arrays) -> float:
+        """The reward of the last advice, unless steps are random or the caller has taken another action."""
+        plan, lookahead = self._plan, self._lookahead
+        if not (self._needs_return and plan and lookahead) or lookahead.is_random or plan.place[0] == NOWHERE:
+            return np.nan
+        if observation is not None:
+            obs = self._parts.reader.observations.listed([observation])
+            if not lookahead.foresaw(plan.place, obs, inputs.get(MASK))[0]:
+                return np.nan
+        return float(plan.reward[0])

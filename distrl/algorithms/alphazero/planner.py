@@ -57,7 +57,8 @@ class AlphaZeroPlanner:
         self._children = self._search.children(action)
         columns = {"policy": found.policy, "search_value": found.value, "side": side, "is_random": is_random}
         reward = np.where(self._children == NOWHERE, 0, self._so_far[self._children, 1] - so_far[:, 1])
-        return Plan(columns | {"action": self._actions.split(action), SO_FAR: so_far.copy()}, reward)
+        columns |= {"action": self._actions.split(action), SO_FAR: so_far.copy()}
+        return Plan(columns, reward, self._children)
 
     def follow(self, obs: Arrays, mask: Array | None, ended: Array) -> None:
         children = np.where(ended, NOWHERE, self._children)
