@@ -48,7 +48,7 @@ class DiscreteActions(_Description):
 
 
 class MultiDiscreteActions(_Description):
-    """Also stands for MultiBinary. `choices` and `starts` are flat."""
+    """Also stands for MultiBinary, and for a Box of whole numbers. `choices` and `starts` are flat."""
 
     kind: Literal["multi-discrete"] = "multi-discrete"
     shape: tuple[int, ...]

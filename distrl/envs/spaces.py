@@ -19,6 +19,7 @@ from distrl.core.spaces import (
 from distrl.envs.games.game import Game
 
 MAX_AGENTS = 4096
+_MOST_CHOICES = 4096  # for one value in a Box of whole numbers
 _LARGEST_PEAK = 65535  # a wider bound says nothing about the scale of an image
 
 
@@ -95,7 +96,18 @@ def describe_actions(space: gym.Space[Any], name: str = "action") -> Actions:
     if isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating):
         low, high = ([float(x) if np.isfinite(x) else None for x in b.flat] for b in (space.low, space.high))
         return BoxActions(shape=space.shape, dtype=str(space.dtype), low=tuple(low), high=tuple(high))
+    if isinstance(space, gym.spaces.Box):
+        starts = list(map(int, space.low.flat))
+        choices = [int(high) - low + 1 for low, high in zip(starts, space.high.flat, strict=True)]
+        if max(choices, default=0) > _MOST_CHOICES or max(map(abs, starts), default=0) >= 2**62:
+            raise InputError(
+                f"The space of the {name} is {space}. Each whole number in it is a choice of its own, and a "
+                f"value may have {_MOST_CHOICES:,}. Narrow its bounds, or take floats and round them."
+            )
+        return MultiDiscreteActions(
+            shape=space.shape, dtype=str(space.dtype), choices=tuple(choices), starts=tuple(starts)
+        )
     raise InputError(
-        f"The space of the {name} is {space}. Use Discrete, MultiDiscrete, MultiBinary or a Box of floats, "
+        f"The space of the {name} is {space}. Use Discrete, MultiDiscrete, MultiBinary or Box, "
         "alone or nested in Dict and Tuple; a gymnasium.ActionWrapper can translate from those."
     )
