@@ -189,3 +189,13 @@ def test_search_counts_each_foreseen_reward_once_and_notices_another_action():
     assert policy._search_policy._return == 3
     with pytest.raises(InputError, match="reward=reward"):
         policy.search(env, env.step(1 - advice)[0], simulations=4)
+
+
+def test_a_search_in_the_middle_of_an_episode_is_told_what_was_paid_before():
+    policy, env = paid_on_the_way("env=CartPole-v1"), gym.make("CartPole-v1")
+    env.reset(seed=0)
+    paid = sum(env.step(action)[1] for action in (0, 1, 0))
+    with pytest.raises(InputError, match="reward=reward"):
+        policy.search(env, simulations=4)
+    policy.search(env, reward=paid, simulations=4)
+    assert policy._search_policy._return == 3

@@ -99,7 +99,7 @@ class SearchPolicy:
             raise InputError(
                 "This search needs the episode's return so far, and cannot tell what each step has paid. "
                 "Call policy.reset() when an episode starts, and then at every step policy.search(env, "
-                "observation, info, reward=reward), with simulations=0 where the network may act alone."
+                "observation, info, reward=reward), where reward is all that was paid since the last call."
             )
         if self._tried.get(id(env)) is not env:
             lookahead.require_fair(env, self._acting)
@@ -147,11 +147,11 @@ class SearchPolicy:
         steps = next((int(one._elapsed_steps or 0) for one in time_limits(env)), self._steps + 1)
         if steps in (0, self._steps):
             return steps, self._return if steps else 0.0
-        if steps != max(self._steps, 0) + 1:
-            return steps, np.nan
-        return steps, self._return + (
-            self._foreseen(observation, inputs) if reward is None else float(reward)
-        )
+        if reward is None:
+            # A wrapper outside the time limit may repeat each action, so only an observation can tell.
+            may_follow = steps == self._steps + 1 or observation is not None
+            reward = self._foreseen(observation, inputs) if may_follow else np.nan
+        return steps, self._return + float(reward)
 
     def _foreseen(self, observation: Any, inputs: Arrays) -> float:
         """The reward of the last advice, unless steps are random or the caller has taken another action."""
