@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,15 +63,25 @@ class Sampler:
         self._random = CountedRandom((seed, 0), device)
         self._tree = SumTree(buffer.capacity, device) if exponent else None
         self.highest_priority = torch.ones((), dtype=torch.float64, device=device)
+        self._cleared = 0  # rows before it have lost their priority
 
     @property
     def is_prioritized(self) -> bool:
         return self._tree is not None
 
+    @property
+    def _oldest(self) -> int:
+        """The first row to draw. An n-step return is of the policy that acted, so that must be recent."""
+        return max(self._buffer.tail, self._buffer.head // 2 if self._steps > 1 else 0)
+
     def admit(self, rows: Array) -> None:
         """New steps get the highest priority so far, so that each is soon drawn."""
         if self._tree:
-            self.set_priorities(self._buffer.upload(rows), self.highest_priority)
+            too_old, self._cleared = (
+                np.arange(max(self._cleared, self._buffer.tail), self._oldest),
+                self._oldest,
+            )
+            self.set_priorities(self._buffer.upload(np.union1d(too_old, rows)), self.highest_priority)
 
     def note_errors(self, rows: Tensor, errors: Tensor) -> None:
         priorities = (errors.nan_to_num().double() + _LEAST_ERROR) ** self._exponent
@@ -83,7 +94,8 @@ class Sampler:
 
     def set_priorities(self, rows: Tensor, priorities: Tensor) -> None:
         if self._tree:
-            self._tree.set(rows % self._buffer.capacity, priorities * (self._buffer.read_kinds(rows) == STEP))
+            is_drawn = (self._buffer.read_kinds(rows) == STEP) & (rows >= self._oldest)
+            self._tree.set(rows % self._buffer.capacity, priorities * is_drawn)
 
     def importance(self, rows: Tensor, exponent: float) -> Tensor:
         """For rows [batch, row], weights that undo their priorities' bias. Each batch's largest is 1."""
@@ -132,7 +144,11 @@ class Sampler:
         buffer, read = self._buffer, self._read
         if buffer.size < buffer.head - buffer.tail or (self._tree and read.forth):
             return False
-        return 0 < _ROWS_PER_UNUSABLE * buffer.streams * (read.back + read.forth + 1) <= buffer.size
+        return (
+            0
+            < _ROWS_PER_UNUSABLE * buffer.streams * (read.back + read.forth + 1)
+            <= buffer.head - self._oldest
+        )
 
     def _candidates(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """A row for each number, and whether it is a step that has all that its views need."""
@@ -141,7 +157,7 @@ class Sampler:
             rows = (self._tree.draw(uniform.flatten()) - tail) % buffer.capacity + tail
             is_usable = self.priorities(rows) > 0
         else:
-            rows = uniform.flatten().mul_(buffer.head - tail).long().add_(tail)
+            rows = uniform.flatten().mul_(buffer.head - self._oldest).long().add_(self._oldest)
             is_usable = buffer.read("kind", rows) == STEP
         # A step's successor is newer, so only a missing block can have taken it.
         if self._read.back or self._read.forth or buffer.size < buffer.head - tail:

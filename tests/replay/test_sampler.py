@@ -103,6 +103,15 @@ def test_every_step_is_drawn_equally_often():
     np.testing.assert_allclose(list(counts.values()), 1000, rtol=0.15)
 
 
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_n_step_returns_are_drawn_evenly_from_the_newer_half_of_the_run(prioritized):
+    sampler = filled("ddpg.n_step=3", f"ddpg.prioritized={prioritized}")._learning._sampler
+    sampler.note_errors(torch.arange(10), torch.ones(10))  # as if they were drawn before the last fragment
+    counts = Counter(sampler.draw(range(790), 100).flatten().tolist())
+    assert sorted(counts) == list(range(81, 160))
+    np.testing.assert_allclose(list(counts.values()), 1000, rtol=0.15)
+
+
 def test_importance_weights_undo_the_priorities():
     keys = ("ddpg.prioritized=true", "ddpg.priority_exponent=0.5")
     sampler = filled(*keys)._learning._sampler

@@ -26,7 +26,7 @@ class DDPGSettings(Settings):
     Default varies: with images 100,000.
     """
     n_step: Annotated[Count, Field(le=100)] = 1
-    """Rewards summed before the critic takes over."""
+    """Rewards summed before the critic takes over. Above 1, [old steps are not drawn](ddpg.md#replay)."""
     prioritized: bool = False
     """Draws steps [by their error](ddpg.md#replay)."""
     priority_exponent: Fraction = 0.6

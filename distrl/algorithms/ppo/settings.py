@@ -29,8 +29,9 @@ class PPOSettings(Settings):
     Default varies: with images 4.
     """
     max_lag: Annotated[Integer, Field(ge=0, le=64)] = 1
-    """How many versions old a fragment may be, unless [its environment made it late](distributed.md#failures).
-    0 is on-policy; above 0, acting overlaps learning.
+    """How many versions old a fragment may be, unless
+    [its environment made it late](distributed.md#failures). 0 is on-policy; above 0, acting
+    overlaps learning.
     """
     learning_rate: Schedule = Schedule(start=1e-3, end=1e-4)
     """Adam's step size.
