@@ -11,6 +11,7 @@ from distrl.actor.batches import Host
 from distrl.actor.launcher import ActorOptions
 from distrl.actor.rollout import Rollout
 from distrl.actor.watchdog import Watchdog
+from distrl.agent.code_digest import require_same_code
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
@@ -91,6 +92,7 @@ class Actor:
     def _work_for(self, client: Client, welcome: Welcome) -> None:
         """Returns when the connection breaks. Environments, parameters and credits all go with it."""
         try:
+            require_same_code(welcome.code)
             config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
             client.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
             with (

@@ -16,7 +16,8 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,11 @@ from typing import Any
 import gymnasium as gym
 
 from distrl.config.schema import Config, experiment_keys
+from distrl.core.errors import RunError
 from distrl.core.imports import working_directory_first
 from distrl.envs.callables import name_callable
 from distrl.envs.source import EnvSource
+from distrl.transport.messages import ModuleDigest
 
 MAX_MODULES = 500  # the nearest ones
 _MOST_PICKLED_ITEMS = 1_000_000
@@ -37,6 +40,39 @@ _MAY_REACH_ANY_NAME = {"globals", "__subclasses__"}
 
 def code_digest(config: Config, source: EnvSource) -> str:
     """Empty where the config names no code but distrl's and Gymnasium's, or a simulator's."""
+    parts, _ = _survey(config, source)
+    return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else ""
+
+
+def module_digests(config: Config) -> list[ModuleDigest]:
+    """For actors. Each stands alone, since another host may have installed what is a plain file here."""
+    return _survey(config, EnvSource(config.env, config.env_args))[1]
+
+
+def require_same_code(learners: Sequence[ModuleDigest]) -> None:
+    """Call it before the user's code is imported. A module that has no source here is not compared."""
+    for module, content_digest, names, digest in learners:
+        content = _first_content(module)
+        if content is None or hashlib.sha256(content).hexdigest() == content_digest:
+            continue
+        used = (one for one in _statements(content) or () if _is_reached(one, set(names)))
+        if _digest_of(repr(list(_words(one))) for one in used) != digest:
+            raise RunError(
+                f"The module '{module}' has other code here than the learner started with. Install the same "
+                "version on both, or undo the edit, and start the actor or the run again. To go on with the "
+                "new code, restart the learner with resume_changed=true."
+            )
+
+
+@functools.cache
+def _first_content(module: str) -> bytes | None:
+    """An actor that outlasts its learner still runs what it imported first."""
+    with working_directory_first():
+        path = _file(_find(module))
+    return path.read_bytes() if path and path.suffix == ".py" else None
+
+
+def _survey(config: Config, source: EnvSource) -> tuple[list[str], list[ModuleDigest]]:
     keys = experiment_keys(config.plain()) | ({"env": None} if source.is_simulator else {})
     texts, parts, pickled = set(_texts_in(keys)), [], set()
     if recipe := source.recipe:
@@ -47,10 +83,12 @@ def code_digest(config: Config, source: EnvSource) -> str:
         references, fingerprint = _registration(gym.registry[env_id])
         texts, parts = texts | references, parts + fingerprint
     named = {found[1] for found in map(_REFERENCE.fullmatch, texts) if found}
-    if named := {module for module in named if _top(module) not in _NOT_THE_USERS} | _modules_among(pickled):
-        with working_directory_first():
-            parts += _Sources(named).reachable_from(_names_in(texts | pickled))
-    return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else ""
+    named = {module for module in named if _top(module) not in _NOT_THE_USERS} | _modules_among(pickled)
+    if not named:
+        return parts, []
+    with working_directory_first():
+        parts += (sources := _Sources(named)).reachable_from(_names_in(texts | pickled))
+    return parts, list(sources.digests())
 
 
 class _Sources:
@@ -62,6 +100,14 @@ class _Sources:
         self._modules = 0
         self._unreached: list[tuple[ModuleSpec, ast.stmt]] = []
         self._parts: list[tuple[str, int, str]] = []
+        self._contents: dict[str, str] = {}  # the digest of each module that has source
+        self._used: dict[str, list[tuple[ast.stmt, str]]] = defaultdict(list)
+
+    def digests(self) -> Iterator[ModuleDigest]:
+        for module, content in self._contents.items():
+            used = sorted(self._used[module], key=lambda one: (one[0].lineno, one[0].col_offset))
+            names = sorted({name for statement, _ in used for name in _defined_by(statement)})
+            yield ModuleDigest(module, content, names, _digest_of(text for _, text in used))
 
     def reachable_from(self, names: set[str]) -> list[str]:
         while True:
@@ -69,12 +115,12 @@ class _Sources:
                 self._read(self._waiting.pop(0))
             candidates, self._unreached = self._unreached, []
             for spec, statement in candidates:
-                defined = _defined_by(statement)
-                if defined and names.isdisjoint(defined) and names.isdisjoint(_MAY_REACH_ANY_NAME):
+                if not _is_reached(statement, names) and names.isdisjoint(_MAY_REACH_ANY_NAME):
                     self._unreached.append((spec, statement))
                     continue
                 words = list(_words(statement))
-                self._parts.append((spec.name, statement.lineno, repr(words)))
+                self._parts.append((spec.name, statement.lineno, text := repr(words)))
+                self._used[spec.name].append((statement, text))
                 names |= _names_in(word for word in words if isinstance(word, str))
                 self._waiting += _imported_by(statement, spec)
             if len(candidates) == len(self._unreached):
@@ -92,16 +138,29 @@ class _Sources:
             return
         self._modules += 1
         content = path.read_bytes()
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                statements = list(filter(_is_run_on_import, ast.parse(content).body))
-        except (SyntaxError, ValueError):  # as is compiled code
+        if (statements := _statements(content)) is None:
             self._parts.append((module, 0, hashlib.sha256(content).hexdigest()))
             return
+        self._contents[spec.name] = hashlib.sha256(content).hexdigest()
         for statement in statements:
             self._unreached.append((spec, statement))
             if isinstance(statement, ast.Import | ast.ImportFrom):  # it is run even if nothing uses it
                 self._waiting += _imported_by(statement, spec)
+
+
+def _statements(content: bytes) -> list[ast.stmt] | None:
+    """None for what is not Python's source, such as compiled code."""
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return list(filter(_is_run_on_import, ast.parse(content).body))
+    return None
+
+
+def _is_reached(statement: ast.stmt, names: set[str]) -> bool:
+    return not (defined := _defined_by(statement)) or not names.isdisjoint(defined)
+
+
+def _digest_of(texts: Iterable[str]) -> str:
+    return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
 def _registration(spec: gym.envs.registration.EnvSpec) -> tuple[set[str], list[str]]:

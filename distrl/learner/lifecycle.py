@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Protocol, TypeVar
 
 from distrl.actor.launcher import GRACE_SECONDS, ActorOptions, Launcher, describe_exit
+from distrl.agent.code_digest import module_digests
 from distrl.agent.data_digest import DataFiles
 from distrl.agent.provenance import sources_digest
 from distrl.checkpoint.directory import RunDirectory
@@ -87,6 +88,7 @@ class Learner:
         host_actors = self._local_actors * place.local_size
         options = ActorOptions(learner, keys, config.metrics_host, port, host_actors=host_actors)
         self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
+        self._code = module_digests(config)
 
     def run(
         self, stored: Checkpoint | None, code_digest: str, started: float, display: Display | None
@@ -105,7 +107,7 @@ class Learner:
         ranks.poll()  # no rank deals seeds before this start is saved
         self._announce(progress, hardware)
         actors = ActorServer(
-            self._server, config, spaces, progress.starts, episode_writer, ranks.rank, ranks.size
+            self._server, config, spaces, progress.starts, episode_writer, ranks.rank, ranks.size, self._code
         )
         receiver = self._hold(
             RankReceiver(actors, state.prepare, ranks, state.parts.algorithm.demand())

@@ -11,7 +11,7 @@ from distrl.config.schema import Config
 from distrl.core.printable import printable
 from distrl.core.spaces import Spaces
 from distrl.learner.distributed.rank_info import RankInfo
-from distrl.transport.messages import Hello, Welcome
+from distrl.transport.messages import Hello, ModuleDigest, Welcome
 from distrl.transport.server import Server
 from distrl.transport.wire import encode
 
@@ -45,13 +45,14 @@ class ActorRegistry:
         starts: int,
         place: RankInfo,
         on_leaving: Callable[[int], None],
+        code: Sequence[ModuleDigest],
     ) -> None:
         self.by_peer: dict[bytes, ActorEntry] = {}
         self.by_number: dict[int, ActorEntry] = {}
         self.leavers: deque[bytes] = deque(maxlen=_REMEMBERED_LEAVERS)
         self.joined = 0
         self._server, self._config, self._spaces = server, config, spaces
-        self._place, self._on_leaving = place, on_leaving
+        self._place, self._on_leaving, self._code = place, on_leaving, code
         self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
 
     def admit(self, peer: bytes, hello: Hello) -> None:
@@ -63,7 +64,9 @@ class ActorRegistry:
         self.joined += 1
         log.info("%s joined.", actor)
         first_seed = (self._first_seed + number * config.envs_per_actor) % _SEED_RANGE
-        welcome = Welcome(config.plain(), self._spaces.model_dump(), number, first_seed, shared_seat)
+        welcome = Welcome(
+            config.plain(), self._spaces.model_dump(), number, first_seed, shared_seat, self._code
+        )
         self.send(actor, encode(welcome.to_message()))
 
     def send(self, actor: ActorEntry, frames: Sequence[object]) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 from distrl.agent.spec import AgentSpec
@@ -29,6 +30,7 @@ from distrl.transport.messages import (
     EvalResult,
     Failure,
     Hello,
+    ModuleDigest,
     Refusal,
     parameters_message,
 )
@@ -51,6 +53,7 @@ class ActorServer:
         episode_writer: EpisodeWriter | None = None,
         rank: int = 0,
         ranks: int = 1,
+        code: Sequence[ModuleDigest] = (),
     ) -> None:
         self.stats, self.wanted = IngestStats(), config.actors
         self.evaluations = EvaluationQueue()
@@ -66,7 +69,7 @@ class ActorServer:
         self.scheduler = (
             LockstepScheduler(self._demand, config.actors) if lockstep else CreditScheduler(self._demand)
         )
-        self._registry = ActorRegistry(server, config, spaces, starts, self._place, self._note_leaver)
+        self._registry = ActorRegistry(server, config, spaces, starts, self._place, self._note_leaver, code)
         self._served_at, self._listened_seconds = time.monotonic(), 0.0
         self._version = -1
         self._parameter_frames: list[object] = []

@@ -2,7 +2,7 @@
 
 actor                     learner
 hello       ------------>
-            <------------ welcome      the config, the spaces and this actor's seeds
+            <------------ welcome      the config, the spaces, digests of the code and this actor's seeds
             <------------ memory       on the local socket: where to put the arrays that it sends
 ready       ------------>              its environments are built
             <------------ parameters   before a credit, if the actor's are not the newest
@@ -18,6 +18,7 @@ failure     ------------>              its environment raised; the actor ends
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -46,6 +47,15 @@ class Hello(NamedTuple):
         return Hello(message.get("name", str))
 
 
+class ModuleDigest(NamedTuple):
+    """One of the user's modules, as the learner found it."""
+
+    module: str
+    content: str  # the digest of its file
+    names: list[str]  # of the definitions that the run uses
+    used: str  # the digest of those, and of the statements that always run
+
+
 @dataclass(frozen=True)
 class Welcome:
     config: dict[str, Any]
@@ -53,6 +63,7 @@ class Welcome:
     number: int
     first_seed: int  # the actor's environments take this seed and the following ones
     seat: int  # the lowest number that no other actor holds
+    code: Sequence[ModuleDigest] = ()
 
     def to_message(self) -> Message:
         return Message("welcome", asdict(self))
@@ -60,8 +71,16 @@ class Welcome:
     @staticmethod
     def from_message(message: Message) -> "Welcome":
         get = message.get
-        numbers = (get(name, int) for name in ("number", "first_seed", "seat"))
-        return Welcome(get("config", dict), get("spaces", dict), *numbers)
+        number, first_seed, seat = (get(name, int) for name in ("number", "first_seed", "seat"))
+        code = list(map(_module_digest, get("code", list)))
+        return Welcome(get("config", dict), get("spaces", dict), number, first_seed, seat, code)
+
+
+def _module_digest(fields: Any) -> ModuleDigest:
+    match fields:
+        case [str(), str(), list(names), str()] if all(type(name) is str for name in names):
+            return ModuleDigest(*fields)
+    raise ProtocolError("a welcome's digests are malformed")
 
 
 class Credit(NamedTuple):

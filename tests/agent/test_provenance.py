@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
+import psutil
 import pytest
 
 import distrl
+from distrl.agent.code_digest import module_digests
 from distrl.agent.data_digest import data_digest
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
@@ -141,6 +143,35 @@ def test_the_digest_is_the_same_on_a_host_with_other_paths(shop, commands):
     there = commands.python("-c", script).ends_with(0).out.strip()
     Path("kept.py").rename("shop/prices.py")
     assert there == request(env="shop.till:Till").code_digest
+
+
+def test_an_actor_that_starts_after_an_edit_is_refused_and_the_run_keeps_its_work(shop, monkeypatch):
+    monkeypatch.setattr("distrl.actor.launcher.MOST_CRASHES", 2)
+
+    def edit_and_kill(row):
+        if "3.0" in Path("shop/prices.py").read_text():
+            edit("shop/prices.py", "3.0", "5.0")
+            for child in psutil.Process().children():
+                if "distrl.actor.process" in (child.as_dict(["cmdline"])["cmdline"] or ()):
+                    child.kill()
+
+    with pytest.raises(distrl.RunError, match=r"'shop\.prices' has other code here"):
+        distrl.train(SMALL, env=shop.Till, steps=10**7, run_dir="run", callback=edit_and_kill)
+    saved = RunDirectory("run").latest().progress
+    assert (saved.mean_return, saved.updates > 0) == (3, True)
+
+
+def test_an_actor_may_have_the_code_installed_elsewhere_with_other_comments_and_unused_parts(shop, commands):
+    learners = module_digests(request(env="shop.till:Till").new_run)
+    assert {one.module for one in learners} == {"shop.till", "shop.prices"}
+    shutil.move("shop", "site-packages/shop")
+    edit("site-packages/shop/till.py", "STEPS = 100", "def unused(): ...  # so")
+    script = (
+        "import sys; sys.path.append('site-packages')\n"
+        "from distrl.agent.code_digest import require_same_code\n"
+        f"require_same_code({list(map(tuple, learners))})"
+    )
+    commands.python("-c", script).ends_with(0)
 
 
 def test_an_edited_data_file_starts_a_new_run_and_files_that_the_environment_writes_do_not():
