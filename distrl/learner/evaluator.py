@@ -191,9 +191,8 @@ class Evaluator:
                 result.cut_at,
             )
         if found.version >= (self.figures.get("eval_version") or 0):
-            figures: Figures = {"eval_version": found.version}
-            if not found.is_cut:
-                figures["eval_return"] = found.mean
+            name = f"eval_capped_return/{found.max_steps}" if found.is_cut else "eval_return"
+            figures: Figures = {name: found.mean, "eval_version": found.version}
             if tally := result.tally:
                 figures |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
                 figures["eval_score_low"], figures["eval_score_high"] = tally.interval

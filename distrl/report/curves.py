@@ -21,6 +21,7 @@ _RESULTS = {
     "eval_score": ("Evaluation score", "The share of the points in a match."),
 }
 _OF_THE_RUN = (
+    "eval_capped_return",
     "mean_episode_length",
     "steps_per_second",
     "policy_lag",

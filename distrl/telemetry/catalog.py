@@ -22,6 +22,7 @@ LEARNER_METRICS = {
     "mean_return": Metric("Mean return of each environment's last episodes, about 100 in all."),
     "mean_episode_length": Metric("Mean length of the episodes that the mean return is of."),
     "eval_return": Metric("The noise-free policy's mean return in the last evaluation."),
+    "eval_capped_return": Metric("In its place, the mean up to where episodes were cut.", label="steps"),
     "eval_games": Metric("Wins, draws and losses in the last evaluation of a game.", label="outcome"),
     "eval_score": Metric("The share of the points in those games, with half of one for a draw."),
     "eval_score_low": Metric("The lower end of that score's 95% interval."),

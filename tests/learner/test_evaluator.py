@@ -78,9 +78,11 @@ def test_a_best_policy_whose_evaluation_was_cut_competes_again_on_whole_episodes
 
 def test_a_task_that_never_ends_gets_a_best_policy_but_no_whole_return():
     keys = {"env": "uneven_envs:Toll", "env_args": {"length": None}, "eval_every": 1000, "eval_episodes": 1}
-    summary = distrl.train(PPO, steps=256, **keys).summary
+    run = distrl.train(PPO, steps=256, run_dir="run", **keys)
+    summary = run.summary
     assert (summary.get("eval_return"), summary["eval_max_steps"]) == (None, 1000)
     assert RunDirectory("run").best().progress.evaluation.mean >= summary["eval_capped_return"]
+    assert rows(run.dir)[-1]["eval_capped_return/1000"] == summary["eval_capped_return"]
 
 
 def test_cut_episodes_confirm_a_goal_of_rewards_but_not_one_of_costs():
