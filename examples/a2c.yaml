@@ -1,6 +1,6 @@
 # distrl train examples/a2c.yaml
 env: CartPole-v1
 algorithm: examples.a2c:A2C
-steps: 40_000
+steps: 80_000
 a2c:
   rollout_length: 16

@@ -12,4 +12,4 @@ ppo:
   rollout_length: 64
   minibatch_size: 512
   epochs: 4
-  learning_rate: {start: 5e-3, end: 1e-4}
+  learning_rate: {start: 3e-3, end: 1e-4}

@@ -26,11 +26,11 @@ class Reader:
         self.agents = spaces.agents
         self.signal_keys = signal_keys
         self.refuses_late_mask = False
-        self.rounding, self._parts = RoundingWatch(), parts
+        self.rounding = RoundingWatch(parts.values())
 
     def watch_rounding(self) -> None:
         """For training. A policy that exists is given its observations as they are."""
-        self.rounding = RoundingWatch(self._parts.values())
+        self.rounding.is_on = True
 
     def listed_masks(
         self, envs: Sequence[Any], observations: Sequence[Any], infos: Sequence[Any]

@@ -25,11 +25,11 @@ class LostDigits(InputError):
 
 
 class RoundingWatch:
-    """Follows the values that start large and in a wider type. With none, it is `is_on` for one step."""
+    """Follows the values that start large and in a wider type. With none, `is_on` lasts for one step."""
 
-    def __init__(self, parts: Iterable["ObservationPart"] = ()) -> None:
+    def __init__(self, parts: Iterable["ObservationPart"]) -> None:
         self._leaves = [_Leaf(part) for part in parts if part.column.dtype == "float32"]
-        self.is_on = bool(self._leaves)
+        self.is_on = False
         self._rows = self._steps = self._envs = self._episodes = 0
         self._next_look = _LEAST_ROWS
 

@@ -164,7 +164,8 @@ def test_prometheus_follows_a_run_from_its_start_through_lost_actors_to_its_end(
         stranger.connect(listen)
         stranger.send(b"garbage")
     wait_until(lambda: prometheus.panel("Alerts") == [[1]])
-    assert prometheus.values('ALERTS{alertname="DistrlMessagesRefused", alertstate="firing"}') == [1, 1]
+    refused = 'ALERTS{alertname="DistrlMessagesRefused", alertstate="firing"}'
+    wait_until(lambda: prometheus.values(refused) == [1, 1])
     assert prometheus.values("distrl_actors_lost_total") == [3, 3]
     assert prometheus.series_ever() == series
 

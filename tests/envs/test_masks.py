@@ -58,10 +58,9 @@ def test_the_entropy_is_that_of_the_legal_actions():
     assert model.update(rollout.collect())["entropy"] == pytest.approx(np.log(2), abs=1e-3)
 
 
-def test_a_loaded_policy_that_is_given_no_mask_says_so_once(caplog):
+def test_a_loaded_policy_that_is_given_no_mask_refuses_to_guess():
     policy = distrl.load_policy(distrl.train(env=TAXI, steps=1, actors=1).dir)
     observation, _ = gym.make(TAXI).reset(seed=0)
     assert [policy.act(observation, action_mask=only) for only in np.eye(6)] == list(range(6))
-    assert not caplog.text
-    policy.act(observation), policy.act(observation)
-    assert caplog.text.count("policy.act(observation, info)") == 1
+    with pytest.raises(distrl.InputError, match=r"policy.act\(observation, info\)"):
+        policy.act(observation)

@@ -99,4 +99,4 @@ def test_a_replay_that_cannot_be_written_costs_no_checkpoint_and_an_endless_epis
     distrl.train(**keys, **SMALL, ddpg={"warmup_steps": 190}, steps=200, actors=1, run_dir="run")
     assert RunDirectory("run").latest().progress.env_steps >= 200
     assert caplog.text.count("Could not write run/replay/block-0") == 1
-    assert caplog.text.count("evaluation cuts its episodes at 1000 steps") == 1
+    assert caplog.text.count("had not ended after 1000 steps") == 1
