@@ -26,18 +26,27 @@ class DataFiles:
         """`started` is when the command began, on the monotonic clock. `known` are a resumed run's paths."""
         now = time.time_ns()
         began = now - (time.monotonic() - started) * 1e9
-        self._stamps = {
-            path: stamps
-            for path in (_named_paths(config) if known is None else known)
-            if (stamps := _stamps(path)) and not any(began < at <= now for _, at in stamps.values())
-        }
-        self._digests = {path: digest for path in self._stamps if (digest := data_digest(path))}
+        self._stamps: dict[str, _Stamps] = {}
+        self._digests: dict[str, str] = {}
+        for path in _named_paths(config) if known is None else known:
+            stamps = _stamps(path)
+            self._follow(path, stamps, {file for file, (_, at) in stamps.items() if began < at <= now})
 
     def digests(self) -> dict[str, str]:
-        self._digests = {
-            path: one for path, one in self._digests.items() if _stamps(path) == self._stamps[path]
-        }
-        return self._digests
+        for path in list(self._digests):
+            if (stamps := _stamps(path)) != (before := self._stamps[path]):
+                del self._digests[path]
+                written = {file for file in before | stamps if before.get(file) != stamps.get(file)}
+                self._follow(path, stamps, written)
+        return dict(self._digests)
+
+    def _follow(self, path: str, stamps: _Stamps, written: set[Path]) -> None:
+        """A directory that is written to, as with a cache beside the data, is followed file by file."""
+        others = sorted(stamps.keys() - written)[:_MOST_PATHS]
+        parts = {str(file): {file: stamps[file]} for file in others} if written else {path: stamps}
+        for part, own in parts.items():
+            if digest := data_digest(part):
+                self._stamps[part], self._digests[part] = own, digest
 
 
 def data_digest(path: str) -> str | None:

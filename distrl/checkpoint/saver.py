@@ -173,7 +173,14 @@ def _outdoes(policy: Checkpoint, best: Checkpoint) -> bool:
     return is_surer or (new.mean, new.version) >= (old.mean, old.version)
 
 
-def _rank(progress: Progress) -> tuple[int, float]:
-    """A mean over a few early episodes may be luck, so one over more of them outranks it."""
+def _rank(progress: Progress) -> tuple[int, float, int]:
+    """A mean over a few early episodes may be luck, so one over more of them outranks it.
+
+    Of equal means the later wins: when exploring first reaches the top, the noise-free policy may not yet.
+    """
     mean = progress.mean_return
-    return min(progress.recent_episodes, ENOUGH_EPISODES), -math.inf if mean is None else mean
+    return (
+        min(progress.recent_episodes, ENOUGH_EPISODES),
+        -math.inf if mean is None else mean,
+        progress.episodes,
+    )

@@ -9,6 +9,7 @@ from typing import Any
 from distrl.core.arguments import Typed
 
 _QUOTED = re.compile(r"""(?<=[\[ ])('[^']*'|"[^"]*")""")  # the choices of a Literal
+_NO_KINDS = {"None", "NoneType", "Optional", "Union", "Literal", "Path", "PathLike"}
 
 
 def fitted(arguments: Mapping[str, Any], function: Callable[..., Any]) -> dict[str, Any]:
@@ -16,10 +17,9 @@ def fitted(arguments: Mapping[str, Any], function: Callable[..., Any]) -> dict[s
     parameters, result = _parameters(function), dict(arguments)
     for name, given in arguments.items():
         if isinstance(given, Typed) and name in parameters:
-            kinds = _kinds(parameters[name])
-            if kinds == {"str"}:
+            if _wants_text(parameters[name], given):
                 result[name] = given.text
-            elif "float" in kinds and "int" not in kinds and type(given.value) is int:
+            elif _wants_float(parameters[name], given):
                 with contextlib.suppress(OverflowError):
                     result[name] = float(given.value)
     return result
@@ -37,10 +37,27 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return found
 
 
+def _wants_text(parameter: inspect.Parameter, given: Typed) -> bool:
+    if kinds := _kinds(parameter):
+        return kinds == {"str"}
+    if not isinstance(parameter.default, str):
+        return False
+    # A default such as "auto" often stands for a number or a flag.
+    if isinstance(given.value, bool):
+        return given.text.lower() not in ("true", "false")
+    return not any(map(str.isalpha, parameter.default))
+
+
+def _wants_float(parameter: inspect.Parameter, given: Typed) -> bool:
+    """`10` stays whole, as in Python."""
+    kinds = _kinds(parameter) or {type(parameter.default).__name__}
+    return type(given.value) is int and "e" in given.text.lower() and "float" in kinds and "int" not in kinds
+
+
 def _kinds(parameter: inspect.Parameter) -> set[str]:
-    """The plain types that its annotation names, or else that of its default. Annotations are not run."""
+    """The types that its annotation names, if it has one. Annotations are not run."""
     annotation = parameter.annotation
+    if annotation is parameter.empty:
+        return set()
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    words = re.findall(r"\b(?:str|float|int|bool|True|False|\d+)\b", _QUOTED.sub("str", text))
-    named = {word if word in ("str", "float") else "int" for word in words}
-    return named or {kind.__name__ for kind in (str, float) if isinstance(parameter.default, kind)}
+    return set(re.findall(r"\w+\b(?!\.)", _QUOTED.sub("str", text))) - _NO_KINDS

@@ -1,7 +1,9 @@
 """A run is resumed only by the code, the data and the `init_from` that it was made from."""
 
+import os
 import shutil
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +13,12 @@ import pytest
 
 import distrl
 from distrl.agent.code_digest import module_digests
-from distrl.agent.data_digest import data_digest
+from distrl.agent.data_digest import DataFiles, data_digest
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
 from distrl.cli.grid_directory import in_own_directory
 from distrl.config.grid import plan
+from distrl.config.schema import Config
 from distrl.config.sources import from_command_line, gather
 from distrl.envs.recipe import using
 from distrl.learner.api import with_named_env
@@ -187,6 +190,19 @@ def test_an_edited_data_file_starts_a_new_run_and_files_that_the_environment_wri
     assert len(group_seeds(read_runs(["runs"]))) == 2
     with pytest.raises(distrl.InputError, match="pay, which its arguments name, has changed"):
         distrl.train(first.dir / "config.yaml")
+
+
+@pytest.mark.parametrize("is_written_at_start", [False, True])
+def test_data_is_still_followed_in_a_directory_that_the_environment_writes_to(is_written_at_start):
+    Path("data").mkdir()
+    Path("data/pay").write_text("1")
+    os.utime("data/pay", (0, 0))
+    started, config = time.monotonic() - 1, Config(env="CartPole-v1", env_args={"data": "data"})
+    if is_written_at_start:
+        Path("data/cache").touch()
+    files = DataFiles(config, started, None)
+    Path("data/cache").write_text("made")
+    assert files.digests() == {"data/pay": data_digest("data/pay")}
 
 
 def test_a_directory_of_data_is_digested_by_samples_however_large_it_is():

@@ -47,8 +47,8 @@ def test_rewards_and_observations_in_other_units_give_the_same_policy(keys, step
     [
         "rewards: 1e-9, observations: 1e9",
         "rewards: 1e9, observations: 1e-9",
-        "wild: observation, wild_at: 100",
-        "wild: reward, wild_at: 100",
+        "wild: observation, wild_at: 100, wild_value: 1e9",
+        "wild: reward, wild_at: 100, wild_value: 1e9",
     ],
 )
 def test_ppo_learns_in_any_units_and_despite_one_wild_value(arguments):
@@ -101,4 +101,12 @@ def test_equal_rewards_still_teach_when_episodes_differ_in_length(reward, ends, 
         batch["terminated"][:] = ends == "all"
         batch.arrays["episode_length"] = np.ones(np.count_nonzero(batch.done), int)
     equal = EqualRewards(["reward"])
-    assert [equal.add(one) for one in (varied, batch, batch, batch)] == held
+    assert [equal.add(one) for one in (*[varied] * 8, batch, batch, batch)][7:] == held
+
+
+@pytest.mark.parametrize(("reward", "is_held"), [(0, False), (1, True)])
+def test_after_a_rare_reward_only_a_policy_that_always_earns_it_is_held(reward, is_held):
+    rare, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
+    rare["reward"][:], batch["reward"][:], batch["terminated"][:] = np.eye(16, 4), reward, False
+    equal = EqualRewards(["reward"])
+    assert [equal.add(one) for one in (rare, batch, rare, *[batch] * 20)][-1] == is_held

@@ -144,6 +144,10 @@ def arrived(*arguments):
         ("country", "null", None),
         ("country", "!!bool no", False),
         ("size", "5", 5),
+        ("noise", "false", False),
+        ("noise", "1e-3", 0.001),
+        ("width", "5", 5),
+        ("history", "10", 10),
         ("count", "1e3", 1000),
     ],
 )

@@ -150,3 +150,8 @@ def test_a_long_episode_is_not_cut_if_it_has_a_time_limit_is_usual_or_ends_in_a_
 def test_episodes_side_by_side_are_those_played_one_by_one(keys):
     policy = model_and_collector(*keys, mode="eager")[0].policy_snapshot()
     assert evaluate(policy, 7, 3, False, 12, copies=3) == evaluate(policy, 7, 3, False, 12)
+
+
+def test_without_evaluations_best_does_not_stay_where_exploring_first_won_every_time():
+    run = distrl.train(env="uneven_envs:Grid", steps=40_000, actors=1, deterministic=True)
+    assert evaluate(RunDirectory(run.dir).best(), 1, 0, False, None).mean_return == 1

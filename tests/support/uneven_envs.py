@@ -95,3 +95,19 @@ class Ledger(Aim):
     def _write(self, path):
         with Path(path).open("a") as file:
             file.write("more")
+
+
+class Grid(gym.Env):
+    """Pays 1 in the far corner of 12 by 12. Exploring always wins long before the noise-free policy."""
+
+    observation_space, action_space = gym.spaces.Box(0, 11, (2,)), gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        self.place, self.steps = (0, 0), 0
+        return np.float32(self.place), {}
+
+    def step(self, action):
+        move = ((1, 0), (-1, 0), (0, 1), (0, -1))[action]
+        self.place = tuple(min(max(at + by, 0), 11) for at, by in zip(self.place, move, strict=True))
+        self.steps, has_won = self.steps + 1, self.place == (11, 11)
+        return np.float32(self.place), float(has_won), has_won, self.steps == 200, {}

@@ -1,6 +1,7 @@
 """Environments that use the freedoms of Gymnasium's and PettingZoo's interfaces."""
 
 import json
+import numbers
 import os
 import random
 from functools import partial
@@ -12,7 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from pettingzoo import ParallelEnv
 
-LAST = {"nan": {"x": np.nan, "t": 2}, "outside": {"x": 9.0, "t": 3}, "none": None}
+LAST = {"nan": {"x": [np.nan], "t": 2}, "outside": {"x": [9.0], "t": 3}, "none": None}
 
 
 class Three(gym.Env):
@@ -201,7 +202,9 @@ class Texts(Three):
 
 
 class MoreTexts(Texts):
-    def __init__(self, version="1", **others):
+    def __init__(
+        self, version="1", noise="gaussian", width: str | numbers.Real = "", history=np.inf, **others
+    ):
         super().__init__(**others)
 
 

@@ -80,7 +80,8 @@ def _learn(arguments: list[str], local_actors: bool) -> None:
     if "eval_score" in summary:
         score = f"score {summary['eval_score']:.2f} in the final evaluation"
     elif "eval_return" in summary:
-        score += f" while exploring and {significant(summary['eval_return'])} in the final evaluation"
+        score += "," if summary["mean_return"] is None else " while exploring"
+        score += f" and {significant(summary['eval_return'])} in the final evaluation"
     elif "eval_capped_return" in summary:
         score += (
             f", and {significant(summary['eval_capped_return'])} in the final evaluation's first "
