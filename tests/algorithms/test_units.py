@@ -47,7 +47,7 @@ def test_rewards_and_observations_in_other_units_give_the_same_policy(keys, step
     [
         "rewards: 1e-9, observations: 1e9",
         "rewards: 1e9, observations: 1e-9",
-        "wild: observation, wild_at: 100, wild_value: 1e9",
+        "wild: observation, wild_at: 110",
         "wild: reward, wild_at: 100, wild_value: 1e9",
     ],
 )
