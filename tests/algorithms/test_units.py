@@ -100,7 +100,7 @@ def test_equal_rewards_still_teach_when_episodes_differ_in_length(reward, ends, 
     if ends != "some":
         batch["terminated"][:] = ends == "all"
         batch.arrays["episode_length"] = np.ones(np.count_nonzero(batch.done), int)
-    equal = EqualRewards(["reward"])
+    equal = EqualRewards({"reward": 1})
     assert [equal.add(one) for one in (*[varied] * 8, batch, batch, batch)][7:] == held
 
 
@@ -108,5 +108,21 @@ def test_equal_rewards_still_teach_when_episodes_differ_in_length(reward, ends, 
 def test_after_a_rare_reward_only_a_policy_that_always_earns_it_is_held(reward, is_held):
     rare, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
     rare["reward"][:], batch["reward"][:], batch["terminated"][:] = np.eye(16, 4), reward, False
-    equal = EqualRewards(["reward"])
+    equal = EqualRewards({"reward": 1})
     assert [equal.add(one) for one in (rare, batch, rare, *[batch] * 20)][-1] == is_held
+
+
+@pytest.mark.parametrize(
+    ("earlier", "reward", "weight", "is_held"),
+    [(-1, -1, 1, False), (1, 1, -1, False), (-1, -1, -1, True), (-2, -1, 1, True)],
+)
+def test_a_policy_that_has_only_paid_one_cost_is_not_held_also_after_a_resume(
+    earlier, reward, weight, is_held
+):
+    first, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
+    first["reward"][:], batch["reward"][:], batch["terminated"][:] = earlier, reward, False
+    old, resumed = EqualRewards({"reward": weight}), EqualRewards({"reward": weight})
+    for _ in range(8):
+        old.add(first)
+    resumed.load(old.state())
+    assert [resumed.add(batch) for _ in range(5)] == [is_held] * 5

@@ -17,6 +17,11 @@ def score(env, steps, episodes=200, **keys):
     return evaluate(trained_here(env=env, steps=steps, **keys), episodes, 0, False, None).mean_return
 
 
+def test_a_cost_for_every_step_leads_to_the_end():
+    """Random actions never reach MountainCar's goal, and score -200."""
+    assert score("MountainCar-v0", 6e4, episodes=20) > -190
+
+
 def test_masks_learn_taxi():
     """`benchmarks.learning taxi` shows that these steps are too few without them."""
     masked = trained_here(env=TAXI, steps=8e4, ppo=BRISK | {"minibatch_size": 512})

@@ -54,7 +54,8 @@ class PPOLearning:
         self._upload, self._build_inputs = Uploader(device), DeviceInputs(sight)
         self._returns = DeviceMoments(len(task.signals), device)
         self._scales = {signal_column(name): RewardScale() for name in task.signals}
-        self._equal_rewards, self._is_shared = EqualRewards(list(self._scales)), task.network.shared
+        self._equal_rewards = EqualRewards({signal_column(n): one.weight for n, one in task.signals.items()})
+        self._is_shared = task.network.shared
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = ActorCritic(task, settings.initial_std, dtype).to(device)
@@ -126,16 +127,16 @@ class PPOLearning:
     def state(self) -> Arrays:
         rng = np.frombuffer(json.dumps(self._rng.bit_generator.state).encode(), np.uint8)
         state = {**self._trainer.state(), **prefixed("returns", self._returns.state()), "rng": rng}
-        return state | scales_state(self._scales)
+        return state | scales_state(self._scales) | prefixed("paid", self._equal_rewards.state())
 
     def load(self, state: Arrays) -> None:
         self._trainer.load(state)
-        self._load_units(state)
+        self._load_rewards(state)
         self._rng.bit_generator.state = json.loads(state["rng"].tobytes())
 
     def inherit(self, state: Arrays) -> None:
         self._trainer.load(with_networks_of(state, self._trainer.state()))
-        self._load_units(state)
+        self._load_rewards(state)
 
     def close(self) -> None:
         self._trainer.step.close()
@@ -181,10 +182,11 @@ class PPOLearning:
             loss = loss + figures[-1]
         return loss, torch.stack(figures)
 
-    def _load_units(self, state: Arrays) -> None:
-        """Those of the critic's outputs."""
+    def _load_rewards(self, state: Arrays) -> None:
+        """What the networks were paid, and so the units of the critic's outputs."""
         self._returns.load(section("returns", state))
         load_scales(self._scales, state)
+        self._equal_rewards.load(section("paid", state))
 
     def _scale_rewards(self, batch: Fragment) -> bool:
         """Returns whether a reward is beyond its limit."""
