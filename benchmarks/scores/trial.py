@@ -24,10 +24,10 @@ class Trial(TypedDict):
 def trial(arguments: list[str], seed: int, run_dir: Path, episodes: int) -> Trial:
     """A run that `run_dir` holds already is resumed."""
     run([*DISTRL, "train", *arguments, f"seed={seed}", f"run_dir={run_dir}"])
-    evaluation = run([*DISTRL, "eval", str(run_dir), "--episodes", str(episodes), "--json"])
+    played = json.loads(run([*DISTRL, "eval", str(run_dir), "--episodes", str(episodes), "--json"]).stdout)
     rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     result = Trial(
-        score=round(json.loads(evaluation.stdout)["mean_return"], 3),
+        score=round(played["mean_capped_return" if played["mean_return"] is None else "mean_return"], 3),
         steps=rows[-1]["env_steps"],
         seconds=round(rows[-1]["run_seconds"]),
         lag=round(fmean([row["policy_lag"] for row in rows if "policy_lag" in row] or [0]), 2),

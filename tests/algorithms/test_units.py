@@ -114,15 +114,14 @@ def test_after_a_rare_reward_only_a_policy_that_always_earns_it_is_held(reward, 
 
 @pytest.mark.parametrize(
     ("earlier", "reward", "weight", "is_held"),
-    [(-1, -1, 1, False), (1, 1, -1, False), (-1, -1, -1, True), (-2, -1, 1, True)],
+    [(-1, -1, 1, False), (1, 1, -1, False), (-100, -1, 1, False), (-1, -1, -1, True), (0, -1, 1, True)],
 )
-def test_a_policy_that_has_only_paid_one_cost_is_not_held_also_after_a_resume(
-    earlier, reward, weight, is_held
-):
+def test_a_cost_for_each_step_holds_only_a_policy_that_was_paid_better(earlier, reward, weight, is_held):
     first, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
-    first["reward"][:], batch["reward"][:], batch["terminated"][:] = earlier, reward, False
+    first["reward"][:], batch["reward"][:], batch["terminated"][:] = reward, reward, False
+    first["reward"][::2] = earlier
     old, resumed = EqualRewards({"reward": weight}), EqualRewards({"reward": weight})
     for _ in range(8):
         old.add(first)
     resumed.load(old.state())
-    assert [resumed.add(batch) for _ in range(5)] == [is_held] * 5
+    assert [[one.add(batch) for _ in range(5)][-1] for one in (old, resumed)] == [is_held] * 2

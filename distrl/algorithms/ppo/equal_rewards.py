@@ -1,15 +1,15 @@
 """Tells when rewards no longer favour any action, so that standardised advantages would be pure noise."""
 
+from collections import deque
 from collections.abc import Mapping
 
 import numpy as np
 
 from distrl.core.fragment import Fragment
-from distrl.core.specs import Arrays
+from distrl.core.specs import Array, Arrays
 
 _BATCHES = 3  # after a rare reward, the critic still has something to teach for a while
-_STEADY_BATCHES = 8  # in a row with unequal rewards, after which a policy has learned something to hold
-_STORED = ("_lowest", "_highest", "_has_learned")
+_STEADY_BATCHES = 8  # in a row that pay a reward, after which a policy has learned to earn it
 
 
 class EqualRewards:
@@ -18,41 +18,37 @@ class EqualRewards:
         self._weights = weights
         self._rewards: list[float] | None = None
         self._batches = _BATCHES  # in a row in which all steps were paid alike
-        self._unequal_batches, self._has_learned = 0, np.array(False)
-        limits = np.finfo(np.float32)
-        self._lowest, self._highest = np.full(len(weights), limits.max), np.full(len(weights), limits.min)
+        self._recent: deque[Array] = deque(maxlen=_STEADY_BATCHES)  # the batches' highest rewards
+        # The highest reward that was ever paid, and the highest that was paid steadily.
+        self._highest = self._steady = np.full(len(weights), np.finfo(np.float32).min)
 
     def add(self, batch: Fragment) -> bool:
         """Whether this batch, with those just before it, says nothing about which actions are better."""
-        columns = [batch[name][batch["valid"]] for name in self._weights]
+        columns = [batch[name][batch["valid"]] * weight for name, weight in self._weights.items()]
         before, self._rewards = self._rewards, [float(one[0]) for one in columns]
-        self._lowest = np.minimum(self._lowest, [one.min() for one in columns])
-        self._highest = np.maximum(self._highest, [one.max() for one in columns])
+        self._recent.append(np.array([one.max() for one in columns], np.float32))
+        self._highest = np.maximum(self._highest, self._recent[-1])
+        if len(self._recent) == _STEADY_BATCHES:
+            self._steady = np.maximum(self._steady, np.min(self._recent, 0))
         (steps, envs), lengths = batch["valid"].shape, batch["episode_length"]
         ends = np.count_nonzero(batch["terminated"])
         has_fixed_length = len(lengths) == ends >= max(envs, 2) and lengths.min() == lengths.max()
         # An end decides how often a reward is paid, which matters unless that is zero.
         ends_matter = ends and any(self._rewards) and not has_fixed_length
         if ends_matter or any(one.min() < one.max() for one in columns):
-            self._batches, self._unequal_batches = 0, self._unequal_batches + 1
-            self._has_learned = self._has_learned | (self._unequal_batches >= _STEADY_BATCHES)
+            self._batches = 0
             return False
-        self._unequal_batches = 0
-        if not self._has_learned and (self._highest > self._rewards).any():
-            return False  # it has lost a rare reward, and if it were held it might never find that again
-        if self._pays_one_cost and not has_fixed_length:
-            return False  # no policy does worse, and the critic's error leads to states that it has not seen
+        # Under a cost for each step the task is to reach an end, and the critic's error leads to new states.
+        wants_an_end = sum(self._rewards) < 0 and not has_fixed_length
+        has_lost_a_reward = (self._highest > self._recent[-1]).any()
+        if (wants_an_end or has_lost_a_reward) and not (self._steady > self._recent[-1]).any():
+            return False  # if it were held, it might never find what is better
         self._batches = self._batches + 1 if before in (None, self._rewards) else 1
         return self._batches >= _BATCHES or bool(has_fixed_length and lengths[0] <= steps)
 
     def state(self) -> Arrays:
-        return {name.lstrip("_"): np.array(getattr(self, name)) for name in _STORED}
+        return {"highest": self._highest, "steady": self._steady}
 
     def load(self, state: Arrays) -> None:
-        for name in _STORED if state else ():
-            setattr(self, name, state[name.lstrip("_")].reshape(getattr(self, name).shape))
-
-    @property
-    def _pays_one_cost(self) -> bool:
-        """Whether every step so far has cost the same, so that the task is to reach an end."""
-        return bool((self._lowest == self._highest).all() and self._highest @ [*self._weights.values()] < 0)
+        if state:
+            self._highest, self._steady = (state[name].reshape(len(self._weights)) for name in self.state())

@@ -54,8 +54,8 @@ class PPOLearning:
         self._upload, self._build_inputs = Uploader(device), DeviceInputs(sight)
         self._returns = DeviceMoments(len(task.signals), device)
         self._scales = {signal_column(name): RewardScale() for name in task.signals}
-        self._equal_rewards = EqualRewards({signal_column(n): one.weight for n, one in task.signals.items()})
-        self._is_shared = task.network.shared
+        weights = {signal_column(name): signal.weight or 0.0 for name, signal in task.signals.items()}
+        self._equal_rewards, self._is_shared = EqualRewards(weights), task.network.shared
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = ActorCritic(task, settings.initial_std, dtype).to(device)
