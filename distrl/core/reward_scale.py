@@ -49,7 +49,7 @@ class RewardScale:
         largest = float(sizes.max(initial=0))
         if largest and not had_paid:
             paid = sizes[sizes > 0]
-            self._first = float(np.quantile(paid, 0.9, method="lower"))
+            self._first = float(np.quantile(paid, 0.98, method="lower"))
             self._confirmed = self._first * (len(paid) >= _ENOUGH_REWARDS)
         self._confirmed = max(self._confirmed, min(largest, self._earlier))
         self._open, self._open_steps = max(self._open, largest), self._open_steps + len(rewards)

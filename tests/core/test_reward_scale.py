@@ -37,3 +37,10 @@ def test_a_rare_prize_counts_in_full_once_it_has_come_again(batch):
     rewards[[3000, 15_000]] = 100
     prize, cost = after(rewards, batch).scaled(np.float32([100, -0.01]))
     assert prize / cost == pytest.approx(-10_000)
+
+
+def test_a_penalty_that_is_common_in_the_first_batch_counts_in_full_at_once():
+    rewards = np.full(2048, -1, np.float32)
+    rewards[::25] = -100
+    penalty, cost = after(rewards, 2048).scaled(np.float32([-100, -1]))
+    assert penalty / cost == pytest.approx(100)
