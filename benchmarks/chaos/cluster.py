@@ -119,6 +119,10 @@ class Cluster:
 
         await until(has_sent, f"the actor at {actor.host}:{actor.port} to send steps")
 
+    async def count_sent(self, actor: Endpoint) -> None:
+        steps = await self.sent_by(actor)  # another task may add to the total meanwhile
+        self.record.sent += steps
+
     async def sent_by(self, actor: Endpoint) -> int:
         figures: Figures = {}
 

@@ -39,7 +39,7 @@ async def strike(cluster: Cluster, fault: Fault) -> None:
 async def _kill(cluster: Cluster, fault: Fault, actor: Endpoint) -> None:
     pid = _pid(cluster, actor)
     with cluster.network.cut(actor.host):  # for a moment, so that nothing leaves after its counter is read
-        cluster.record.sent += await cluster.sent_by(actor)
+        await cluster.count_sent(actor)
         os.kill(pid, signal.SIGSTOP)
     os.kill(pid, signal.SIGKILL)
     cluster.record.uncounted += _fragment_steps(cluster)

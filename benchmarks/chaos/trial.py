@@ -48,7 +48,7 @@ async def _finish(cluster: Cluster, is_full_form: bool) -> None:
     if (status := await cluster.ended("learner")) != 128 + signal.SIGTERM:
         raise Broken(f"The learner ended with status {status} on SIGTERM.")
     for actor in ACTORS:
-        record.sent += await cluster.sent_by(actor)
+        await cluster.count_sent(actor)
     goal = int(max(cluster.life.whole) * (1 + _LAST_SHARE)) + 1
     # On an overloaded machine, an actor or a scrape could miss the usual few seconds after the end.
     cluster.start_learner(goal, *([] if is_full_form else [f"linger_seconds={2 * PATIENCE_SECONDS}"]))
