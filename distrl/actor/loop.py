@@ -18,6 +18,7 @@ from distrl.config.validation import validate
 from distrl.core.errors import DistrlError
 from distrl.core.fragment import Fragment
 from distrl.core.returns import RecentEpisodes
+from distrl.core.signals import Freezes
 from distrl.core.spaces import Spaces
 from distrl.envs.draws import seeded
 from distrl.envs.rounding import LostDigits
@@ -67,7 +68,7 @@ class Actor:
     ) -> None:
         self._address, self._keys, self._patience, self._host = address, keys, patience, host
         self._exporter, self._on_delivery = exporter, on_delivery
-        self._stopwatch = Stopwatch(*ACTOR_PHASES)
+        self._stopwatch, self._freezes = Stopwatch(*ACTOR_PHASES), Freezes()
         self._reported_seconds = dict(self._stopwatch.seconds)
         self._steps = self._episodes = self._bytes_sent = self._bytes_received = 0
         self._recent = RecentEpisodes()
@@ -139,6 +140,8 @@ class Actor:
     def _deliver(self, client: Client, credit: int, fragment: Fragment, rollout: Rollout) -> None:
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
         seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
+        if self._freezes.take():  # or the learner would take it for a slow step, and waive `max_lag`
+            seconds |= {"env": 0.0, "wait": seconds["wait"] + seconds["env"]}
         info = rollout.info
         for chunk in rollout.recorder.chunks() if rollout.recorder else ():
             client.send(episodes_message(chunk))

@@ -1,4 +1,4 @@
-"""Signals: a request to the learner to stop at the next safe point, and an actor's cue to unwind."""
+"""Signals: a request to the learner to stop at the next safe point, and an actor's unwinding and freezes."""
 
 import _thread
 import os
@@ -57,6 +57,24 @@ def stop_signals() -> list[int]:
     elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup sets it
         numbers.append(signal.SIGHUP)
     return numbers
+
+
+class Freezes:
+    """Notices that the process was stopped and has been continued, as by Ctrl-Z and `fg`."""
+
+    def __init__(self) -> None:
+        self._has_ended = False
+        if sys.platform != "win32":
+            signal.signal(signal.SIGCONT, self._note)
+            signal.siginterrupt(signal.SIGCONT, False)  # an environment's native code may not retry its calls
+
+    def take(self) -> bool:
+        """Whether one has ended since the last call."""
+        has_ended, self._has_ended = self._has_ended, False
+        return has_ended
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._has_ended = True
 
 
 class StopRequest:

@@ -100,6 +100,36 @@ def test_a_frozen_actor_does_not_stall_the_run_and_is_used_again(commands, max_l
     assert max(row["policy_lag"] for row in rows("run")) <= max_lag
 
 
+FREEZING = """
+import os, signal
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Freezing(CartPoleEnv):
+    def step(self, action):
+        if os.path.exists(cue := f"freeze-{os.getpid()}"):
+            os.remove(cue)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return super().step(action)
+"""
+
+
+def test_a_freeze_within_a_step_is_not_taken_for_a_slow_environment(commands):
+    Path("freezing.py").write_text(FREEZING)
+    port, address = free_port(), f"tcp://127.0.0.1:{free_port()}"
+    keys = ("actors=2", f"listen={address}", f"metrics_port={port}", "ppo.max_lag=0")
+    commands.start("learner", "env=freezing:Freezing", *keys, *ENDLESS)
+    frozen, _ = (psutil.Process(commands.start("actor", "--learner", address).pid) for _ in range(2))
+    wait_until(lambda: scrape(port).get(ACTORS) == 2)
+    wait_for_more_steps(port)
+    Path(f"freeze-{frozen.pid}").touch()
+    wait_until(lambda: frozen.status() == psutil.STATUS_STOPPED)
+    wait_for_more_steps(port, 10_000)
+    stale = "distrl_discarded_steps_total/stale"
+    before = scrape(port)[stale]
+    frozen.resume()
+    wait_until(lambda: scrape(port)[stale] > before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_no_process_outlives_the_launcher_and_a_stop_saves(commands, number):
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup
