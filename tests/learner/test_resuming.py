@@ -57,9 +57,21 @@ def test_the_first_policy_is_the_old_one_and_all_else_is_fresh(name):
     for key, array in new.learning.items():
         if ("adam" in key and not key.startswith("connectors/")) or key == "counts":
             assert not array.any()
-        elif key not in ("rng", "shares", "began_trained", "priorities"):
+        elif key not in ("rng", "shares", "began_trained", "priorities", "paid/highest", "paid/steady"):
             np.testing.assert_equal(array, old.learning[key])
     assert new.progress.env_steps == new.progress.updates == 0 < old.progress.updates
+
+
+def test_what_another_task_paid_does_not_hold_a_policy_that_now_pays_a_cost():
+    keys = ("env=docking:Docking", "actors=1", "envs_per_actor=4", "ppo.batch_size=256")
+    model, rollout = model_and_collector(*keys, "env_args.flat=1", mode="eager")
+    for _ in range(8):
+        model.update(rollout.collect())
+    model.snapshot().write(Path("old"))
+    heir = started(fresh(request(*keys, "env_args.flat=-1", "init_from=old", "seed=1")))
+    before, batch = heir.parameters.weights.flat.copy(), rollout.collect()
+    heir.update(batch.with_rewards({"reward": -batch["reward"]}))
+    assert np.abs(heir.parameters.weights.flat - before).max() > 1e-4
 
 
 def test_a_trained_policy_fills_the_replay_and_the_targets_come_along():

@@ -131,12 +131,13 @@ class PPOLearning:
 
     def load(self, state: Arrays) -> None:
         self._trainer.load(state)
-        self._load_rewards(state)
+        self._load_units(state)
+        self._equal_rewards.load(section("paid", state))
         self._rng.bit_generator.state = json.loads(state["rng"].tobytes())
 
     def inherit(self, state: Arrays) -> None:
         self._trainer.load(with_networks_of(state, self._trainer.state()))
-        self._load_rewards(state)
+        self._load_units(state)
 
     def close(self) -> None:
         self._trainer.step.close()
@@ -182,11 +183,10 @@ class PPOLearning:
             loss = loss + figures[-1]
         return loss, torch.stack(figures)
 
-    def _load_rewards(self, state: Arrays) -> None:
-        """What the networks were paid, and so the units of the critic's outputs."""
+    def _load_units(self, state: Arrays) -> None:
+        """Those of the critic's outputs."""
         self._returns.load(section("returns", state))
         load_scales(self._scales, state)
-        self._equal_rewards.load(section("paid", state))
 
     def _scale_rewards(self, batch: Fragment) -> bool:
         """Returns whether a reward is beyond its limit."""
