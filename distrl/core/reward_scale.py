@@ -17,7 +17,8 @@ _DRIFT = 2.0  # by this factor the size may move before the unit follows
 _LIMIT_IN_SIZES = 3.0
 _NO_LIMIT = float(np.finfo(np.float32).max)
 _WINDOW_STEPS = 256
-_ENOUGH_REWARDS = 20  # in a first batch, to tell their size without the largest few
+_FEW_REWARDS = 4  # the largest of a first batch, which may be wild
+_ENOUGH_REWARDS = 20  # in a first batch, to tell their size without those
 _STORED = ("unit", "limit", "_confirmed", "_first", "_open", "_previous", "_earlier", "_open_steps")
 
 
@@ -49,7 +50,8 @@ class RewardScale:
         largest = float(sizes.max(initial=0))
         if largest and not had_paid:
             paid = sizes[sizes > 0]
-            self._first = float(np.quantile(paid, 0.98, method="lower"))
+            share = np.clip(1 - _FEW_REWARDS / len(paid), 0.9, 0.98)
+            self._first = float(np.quantile(paid, share, method="lower"))
             self._confirmed = self._first * (len(paid) >= _ENOUGH_REWARDS)
         self._confirmed = max(self._confirmed, min(largest, self._earlier))
         self._open, self._open_steps = max(self._open, largest), self._open_steps + len(rewards)

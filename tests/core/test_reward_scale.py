@@ -44,3 +44,9 @@ def test_a_penalty_that_is_common_in_the_first_batch_counts_in_full_at_once():
     rewards[::25] = -100
     penalty, cost = after(rewards, 2048).scaled(np.float32([-100, -1]))
     assert penalty / cost == pytest.approx(100)
+
+
+def test_two_wild_rewards_in_a_small_first_batch_do_not_set_the_unit():
+    rewards = np.ones(2000, np.float32)
+    rewards[[3, 17]] = 9999
+    assert after(rewards, 32).unit == 1
