@@ -127,6 +127,7 @@ class Actor:
                 self._export(client)
                 task = client.next_task(newest=not config.deterministic)
                 self._stopwatch.lap("wait")
+                self._freezes.take()  # one that has ended by now delayed no step
                 if not isinstance(task, Credit):
                     number, request = task
                     client.send(evaluate_in_training(config, spaces, request).to_message(number))
@@ -141,7 +142,7 @@ class Actor:
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
         seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
         if self._freezes.take():  # or the learner would take it for a slow step, and waive `max_lag`
-            seconds |= {"env": 0.0, "wait": seconds["wait"] + seconds["env"]}
+            seconds |= {"env": 0.0, "policy": seconds["policy"] + seconds["env"]}
         info = rollout.info
         for chunk in rollout.recorder.chunks() if rollout.recorder else ():
             client.send(episodes_message(chunk))
