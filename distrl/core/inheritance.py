@@ -4,6 +4,7 @@ import re
 
 from distrl.core.specs import Arrays
 
+SEEN_REWARDS = "paid"  # the section of a learning half's state that holds only while the task stays the same
 _NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `FlatOptimizer` and its target store them
 
 

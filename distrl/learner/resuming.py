@@ -1,6 +1,7 @@
 """Where a learner takes up a run: at its last checkpoint, at another run's weights, or from nothing."""
 
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 from distrl.agent.provenance import weights_digest
@@ -11,7 +12,7 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.config.lineage import FIXED_KEYS, differences
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
-from distrl.core.inheritance import Misfit
+from distrl.core.inheritance import SEEN_REWARDS, Misfit
 from distrl.core.interfaces import Hardware
 from distrl.core.spaces import Spaces, action_leaves
 from distrl.learner.hardware import load_torch
@@ -29,11 +30,14 @@ class ResumePoint(NamedTuple):
 
 def resumed(request: Request, stored: Checkpoint) -> ResumePoint:
     config = request.resumed(stored.config, stored.spaces)
-    if not config.resume_changed and (changes := request.changes(stored)):
-        raise InputError(
-            f"{request.run_dir} holds a run, but {', and '.join(changes)}. For a new run, choose another "
-            "run_dir. To go on with this one all the same, add resume_changed=true."
-        )
+    if changes := request.changes(stored):
+        if not config.resume_changed:
+            raise InputError(
+                f"{request.run_dir} holds a run, but {', and '.join(changes)}. For a new run, choose another "
+                "run_dir. To go on with this one all the same, add resume_changed=true."
+            )
+        kept = {name: one for name, one in stored.learning.items() if not name.startswith(f"{SEEN_REWARDS}/")}
+        stored = replace(stored, learning=kept)
     return ResumePoint(config, stored.spaces, stored)
 
 

@@ -62,13 +62,18 @@ def test_the_first_policy_is_the_old_one_and_all_else_is_fresh(name):
     assert new.progress.env_steps == new.progress.updates == 0 < old.progress.updates
 
 
-def test_what_another_task_paid_does_not_hold_a_policy_that_now_pays_a_cost():
+@pytest.mark.parametrize("way", ["init_from", "resume_changed"])
+def test_what_another_task_paid_does_not_hold_a_policy_that_now_pays_a_cost(way):
     keys = ("env=docking:Docking", "actors=1", "envs_per_actor=4", "ppo.batch_size=256")
     model, rollout = model_and_collector(*keys, "env_args.flat=1", mode="eager")
     for _ in range(8):
         model.update(rollout.collect())
-    model.snapshot().write(Path("old"))
-    heir = started(fresh(request(*keys, "env_args.flat=-1", "init_from=old", "seed=1")))
+    (old := model.snapshot()).write(Path("old"))
+    if way == "init_from":
+        heir = started(fresh(request(*keys, "env_args.flat=-1", "init_from=old", "seed=1")))
+    else:
+        old.progress.code_digest = "of the code before an edit"
+        heir = started(resumed(request(*keys, "env_args.flat=1", "resume_changed=true"), old))
     before, batch = heir.parameters.weights.flat.copy(), rollout.collect()
     heir.update(batch.with_rewards({"reward": -batch["reward"]}))
     assert np.abs(heir.parameters.weights.flat - before).max() > 1e-4

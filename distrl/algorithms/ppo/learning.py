@@ -25,7 +25,7 @@ from distrl.compute.moments import DeviceMoments, masked_moments
 from distrl.compute.trainer import Trainer
 from distrl.compute.transfer import Uploader
 from distrl.core.fragment import Fragment
-from distrl.core.inheritance import with_networks_of
+from distrl.core.inheritance import SEEN_REWARDS, with_networks_of
 from distrl.core.interfaces import Hardware, Sight, Task
 from distrl.core.moments import VARIANCE_FLOOR
 from distrl.core.parameters import Weights, prefixed, section
@@ -127,12 +127,12 @@ class PPOLearning:
     def state(self) -> Arrays:
         rng = np.frombuffer(json.dumps(self._rng.bit_generator.state).encode(), np.uint8)
         state = {**self._trainer.state(), **prefixed("returns", self._returns.state()), "rng": rng}
-        return state | scales_state(self._scales) | prefixed("paid", self._equal_rewards.state())
+        return state | scales_state(self._scales) | prefixed(SEEN_REWARDS, self._equal_rewards.state())
 
     def load(self, state: Arrays) -> None:
         self._trainer.load(state)
         self._load_units(state)
-        self._equal_rewards.load(section("paid", state))
+        self._equal_rewards.load(section(SEEN_REWARDS, state))
         self._rng.bit_generator.state = json.loads(state["rng"].tobytes())
 
     def inherit(self, state: Arrays) -> None:
