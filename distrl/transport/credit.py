@@ -173,7 +173,8 @@ class CreditScheduler:
         return [self._arrived.pop(credit) for credit in sorted(self._arrived)[: self.share]]
 
     def _note_env_seconds(self, account: _Account, seconds: float, waited: float) -> None:
-        if waited - seconds <= account.outlasted < waited:
+        # Only if steps were most of the wait: ordinary ones also add to a delay that a fault has caused.
+        if account.outlasted < waited < _PATIENCE_IN_SLOWEST_STEPS * seconds:
             self._kept_below = self._next_credit  # also the fragments that this one pushes into a later batch
         account.outlasted = math.inf
         fading = 1 - 1 / (_SLOWEST_FADES_OVER * len(self._accounts))

@@ -190,8 +190,11 @@ def test_an_actor_that_an_update_slows_is_not_replaced_while_nobody_waits_for_it
     assert max(overlapped(1, lambda actor, is_training: 4 if is_training and not actor else 0.25, 5)) == 1
 
 
-def with_slow_steps(max_lag, seconds, is_env, period=4, updates=60):
-    """Each actor's every `period`-th fragment takes `seconds`. Returns the lags, and the slow ones' count."""
+def with_slow_steps(max_lag, seconds, env_seconds, period=4, updates=60):
+    """Each actor's every `period`-th fragment takes `seconds`, of which its steps take `env_seconds`.
+
+    Returns the lags, and the slow ones' count.
+    """
     scheduler, version, lags, slow = CreditScheduler(Demand(1, 2, max_lag)), 0, [], Counter()
     queues, due, made = [deque(), deque()], {}, [0, 1]
     for actor in range(2):
@@ -202,7 +205,7 @@ def with_slow_steps(max_lag, seconds, is_env, period=4, updates=60):
         for actor in [actor for actor, (at, *_) in due.items() if at <= now]:
             _, credit, made_with, spent = due.pop(actor)
             fragment = Fragment(made_with, {"is_slow": spent == seconds})
-            scheduler.redeem(actor, credit, fragment, spent, now, env_seconds=spent * is_env)
+            scheduler.redeem(actor, credit, fragment, spent, now, env_seconds=min(spent, env_seconds))
         slow["discarded"] += len(scheduler.remove_older_than(version - max_lag))
         if batch := take_batch(scheduler, now):
             lags += [version - one.version for one in batch]
@@ -221,13 +224,19 @@ def with_slow_steps(max_lag, seconds, is_env, period=4, updates=60):
 @pytest.mark.parametrize("max_lag", [0, 1])
 @pytest.mark.parametrize(("seconds", "period"), [(2, 4), (30, 4), (2, 10)])
 def test_slow_resets_lose_no_fragment_and_after_the_first_keep_to_the_lag(max_lag, seconds, period):
-    lags, slow = with_slow_steps(max_lag, seconds, True, period)
+    lags, slow = with_slow_steps(max_lag, seconds, 0.9 * seconds, period)
     assert slow["discarded"] == 0
     assert slow["trained"] == pytest.approx(len(lags) / period, abs=2)
     assert max(lags[len(lags) // 2 :]) <= max_lag
 
 
-def test_a_fragment_that_is_late_for_another_reason_is_still_held_to_the_lag():
-    lags, slow = with_slow_steps(1, 2, False, 10)
-    assert slow["discarded"] > 0
-    assert max(lags) == 1
+@pytest.mark.parametrize("max_lag", [0, 1])
+@pytest.mark.parametrize("env_seconds", [0, 0.25, 0.5])
+def test_a_fragment_that_is_late_mostly_for_another_reason_is_still_held_to_the_lag(max_lag, env_seconds):
+    """Also where it would just have been in time if its steps had taken none."""
+    discarded = 0
+    for seconds in np.arange(17, 33) / 16:
+        lags, slow = with_slow_steps(max_lag, seconds, env_seconds, 10)
+        assert max(lags) <= max_lag, seconds
+        discarded += slow["discarded"]
+    assert discarded > 0
