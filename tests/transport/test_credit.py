@@ -223,8 +223,9 @@ def with_slow_steps(max_lag, seconds, env_seconds, period=4, updates=60):
 
 @pytest.mark.parametrize("max_lag", [0, 1])
 @pytest.mark.parametrize(("seconds", "period"), [(2, 4), (30, 4), (2, 10)])
-def test_slow_resets_lose_no_fragment_and_after_the_first_keep_to_the_lag(max_lag, seconds, period):
-    lags, slow = with_slow_steps(max_lag, seconds, 0.9 * seconds, period)
+@pytest.mark.parametrize("share", [1, 0.9])
+def test_slow_resets_lose_no_fragment_and_after_the_first_keep_to_the_lag(max_lag, seconds, period, share):
+    lags, slow = with_slow_steps(max_lag, seconds, share * seconds, period)
     assert slow["discarded"] == 0
     assert slow["trained"] == pytest.approx(len(lags) / period, abs=2)
     assert max(lags[len(lags) // 2 :]) <= max_lag
@@ -234,9 +235,7 @@ def test_slow_resets_lose_no_fragment_and_after_the_first_keep_to_the_lag(max_la
 @pytest.mark.parametrize("env_seconds", [0, 0.25, 0.5])
 def test_a_fragment_that_is_late_mostly_for_another_reason_is_still_held_to_the_lag(max_lag, env_seconds):
     """Also where it would just have been in time if its steps had taken none."""
-    discarded = 0
     for seconds in np.arange(17, 33) / 16:
         lags, slow = with_slow_steps(max_lag, seconds, env_seconds, 10)
-        assert max(lags) <= max_lag, seconds
-        discarded += slow["discarded"]
-    assert discarded > 0
+        assert max(lags) == max_lag, seconds
+    assert slow["discarded"] > 0  # at the longest delay
