@@ -19,12 +19,13 @@ from distrl.core.parameters import prefixed, section
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
 from distrl.envs.source import EnvSource
-from distrl.offline.datasets.chunks import NO_SEED, ChunkSpec
+from distrl.offline.datasets.chunks import NO_SEED, PIECE_COLUMNS, ChunkSpec
 from distrl.offline.datasets.origin import Origin
 
 log = logging.getLogger(__name__)
 
 MAX_EPISODE_BYTES = 256 << 20
+CHUNK_BYTES = 4 << 20
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -40,6 +41,11 @@ def chunk_spec(config: Config, spaces: Spaces, agent: AgentSpec) -> ChunkSpec:
     if config.action_connectors:
         columns["choice"] = action
     return ChunkSpec(spaces=spaces, columns=columns, action_connectors=own_action_connectors(config))
+
+
+def most_chunk_bytes(spec: ChunkSpec) -> int:
+    """Of a chunk's arrays. One step always fits, along with the observation that ends its episode."""
+    return max(CHUNK_BYTES, _row_bytes(spec.columns) + _row_bytes(PIECE_COLUMNS | spec.final_columns))
 
 
 def origin_of(config: Config) -> Origin:
@@ -217,3 +223,7 @@ def _joined(pieces: list[Arrays]) -> Arrays:
         if len(pieces) == 1
         else {name: np.concatenate([one[name] for one in pieces]) for name in pieces[0]}
     )
+
+
+def _row_bytes(columns: Mapping[str, ArraySpec]) -> int:
+    return sum(spec.nbytes for spec in columns.values())
