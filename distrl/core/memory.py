@@ -2,23 +2,20 @@
 
 import contextlib
 import ctypes
+import math
 import os
-from pathlib import Path
 
-# Control groups, versions 2 and 1. In a container these are its own limits.
-_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from distrl.core.cgroups import memory_limit
+
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2  # from Linux's headers
 
 
 def usable_memory() -> int | None:
     """In bytes; None where the system does not say."""
-    limits = []
+    limit = memory_limit()
     with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _LIMIT_FILES:
-        with contextlib.suppress(OSError, ValueError):  # "max" stands for no limit
-            limits.append(int(Path(path).read_text()))
-    return min(limits, default=None)
+        limit = min(limit, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return int(limit) if limit < math.inf else None
 
 
 def memory_file() -> int:
