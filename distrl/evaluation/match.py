@@ -82,9 +82,10 @@ def _play(
     """[3, game]: the first of the players' outcomes, the lengths, and whether a game was capped."""
     seats, outcomes = np.resize([1, -1], len(games)), np.zeros(len(games))
     for first in range(0, len(games), 2):
-        moves = _draw_opening(games[first], opening, rng)
+        seed = int(rng.spawn(1)[0].integers(2**31))  # for a game that draws its first position
+        moves = _draw_opening(games[first], seed, opening, rng)
         for game in games[first : first + 2]:
-            game.reset()
+            game.reset(seed=seed)
             for move in moves:
                 game.step(move)
     while on := [
@@ -98,11 +99,11 @@ def _play(
     return np.array([outcomes * seats, [game.moves for game in games], [bool(game.side) for game in games]])
 
 
-def _draw_opening(game: Game, length: int, rng: np.random.Generator) -> list[int]:
+def _draw_opening(game: Game, seed: int, length: int, rng: np.random.Generator) -> list[int]:
     """One that ends the game would be a result in which neither player had a part."""
     opener = random_player(rng)
     for _ in range(_OPENING_DRAWS):
-        game.reset()
+        game.reset(seed=seed)
         moves: list[int] = []
         while game.side and len(moves) < length:
             moves.append(int(opener([game])[0]))

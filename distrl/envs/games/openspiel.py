@@ -1,7 +1,11 @@
 """OpenSpiel's deterministic two-player games of perfect information."""
 
 import functools
-from collections.abc import Sequence
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +15,11 @@ from distrl.core.errors import InputError, suggest
 from distrl.core.imports import import_module
 from distrl.core.search import Reached
 from distrl.core.specs import MASK, Array, Arrays
+from distrl.envs.games import openspiel_loading
 from distrl.envs.games.game import BOARD, BOARD_COLUMN, Game, GameSimulator
+from distrl.envs.games.openspiel_loading import explained, first_state, load_game
+
+_TRIAL_SECONDS = 30
 
 
 class Rules:
@@ -19,11 +27,12 @@ class Rules:
 
     def __init__(self, game: Any, max_moves: int) -> None:
         observations = import_module("open_spiel.python.observation", "env", str(game))
-        self.game, self._max_moves = game, max_moves
+        start = first_state(game, np.random.default_rng(0))
+        self.game, self._max_moves = game, start.move_number() + max_moves
         self.actions: int = game.num_distinct_actions()
         self._observer = observations.make_observation(game)
         self.size: int = self._observer.tensor.size + 1
-        self._first = game.new_initial_state().current_player()
+        self._first = start.current_player()
         self._range = game.max_utility() - game.min_utility() or 1.0
 
     def side(self, state: Any) -> int:
@@ -108,16 +117,16 @@ class OpenSpiel(Game):
         return {BOARD: board, MASK: mask}
 
     def render(self) -> str:
-        return str(self.state).rstrip()
+        return _text(self.state.__str__).rstrip()
 
     def move_name(self, action: int) -> str:
-        return str(self.state.action_to_string(action))
+        return _text(self.state.action_to_string, action)
 
     def simulator(self) -> GameSimulator:
         return OpenSpielSimulator(self._rules)
 
     def _start(self) -> None:
-        self.state = self._rules.game.new_initial_state()
+        self.state = first_state(self._rules.game, self.np_random)
 
     def _is_legal(self, action: int) -> bool:
         return action in self.state.legal_actions()
@@ -125,6 +134,14 @@ class OpenSpiel(Game):
     def _move(self, action: int) -> float:
         self.state.apply_action(action)
         return 0.0 if self.side else self._rules.outcome(self.state)
+
+
+def _text(describe: Callable[..., str], *arguments: int) -> str:
+    """On a board of over 26 columns, OpenSpiel's letters run on into bytes that are not text."""
+    try:
+        return describe(*arguments)
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors="backslashreplace")
 
 
 @functools.cache
@@ -135,36 +152,38 @@ def _known_games(pyspiel: Any) -> dict[str, Any]:
 def _load(text: str, parameters: dict[str, Any]) -> Any:
     env = f"openspiel:{text}"
     pyspiel = import_module("pyspiel", "env", env)
-    name, known = text.partition("(")[0], _known_games(pyspiel)
+    name, known = text.partition("(")[0].strip(), _known_games(pyspiel)
     if name not in known:
         raise InputError(f"env '{env}': OpenSpiel has no such game.{suggest(name, known)}")
     defaults = known[name].parameter_specification
     if unknown := [key for key in parameters if key not in defaults]:
         keys = [*defaults, "max_moves"]
         raise InputError(f"env_args.{unknown[0]} is not a parameter of '{env}'. It takes: {', '.join(keys)}.")
+    plain = json.dumps(
+        parameters, default=lambda one: one.item() if isinstance(one, np.generic) else str(one)
+    )
+    if not (problem := _trial(name, text, plain)):
+        try:
+            return load_game(pyspiel, known[name], text, json.loads(plain))
+        except Exception as error:  # of a game that the user's own code registers
+            problem = explained(error)
+    given = f" with the env_args {plain:.200}" if parameters else ""
+    raise InputError(f"env '{env}'{given} {problem}.")
+
+
+@functools.cache
+def _trial(name: str, text: str, parameters: str) -> str:
+    """What another process finds wrong with the game, if anything. `parameters` are JSON."""
     try:
-        values = pyspiel.game_parameters_from_string(text) | parameters
-        # OpenSpiel takes no whole number for a decimal one, such as komi=7.
-        values |= {
-            key: float(one)
-            for key, one in values.items()
-            if (type(one), type(defaults.get(key))) == (int, float)
-        }
-        game = pyspiel.load_game(values.pop("name"), values)
-    except Exception as error:  # the C++ code raises many kinds
-        raise InputError(f"env '{env}' cannot be loaded: {str(error).partition(chr(10))[0]}") from None
-    kind, kinds = game.get_type(), pyspiel.GameType
-    obstacles = {
-        "is not for two players": game.num_players() != 2,
-        "is not played in turns": kind.dynamics != kinds.Dynamics.SEQUENTIAL,
-        "hides information": kind.information != kinds.Information.PERFECT_INFORMATION,
-        "has chance moves": kind.chance_mode != kinds.ChanceMode.DETERMINISTIC,
-        "is not zero-sum": kind.utility not in (kinds.Utility.ZERO_SUM, kinds.Utility.CONSTANT_SUM),
-        "has no observation tensor": not kind.provides_observation_tensor,
-    }
-    if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
-        raise InputError(
-            f"env '{env}' {' and '.join(found)}. Choose a deterministic, two-player, zero-sum game of "
-            "perfect information, such as openspiel:othello."
+        trial = subprocess.run(
+            [sys.executable, "-P", openspiel_loading.__file__],
+            input=json.dumps([name, text, json.loads(parameters)]).encode(),
+            capture_output=True,
+            env=os.environ | {"PYTHONPATH": os.path.dirname(str(sys.modules["pyspiel"].__file__))},
+            timeout=_TRIAL_SECONDS,
         )
-    return game
+    except subprocess.TimeoutExpired:
+        return f"cannot be loaded: its first move takes over {_TRIAL_SECONDS} s. Choose a smaller game"
+    if trial.returncode:
+        return "cannot be loaded: it makes OpenSpiel crash. Check its parameters"
+    return str(json.loads(trial.stdout.splitlines()[-1]))

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from builders import model_and_collector
 
 from distrl import InputError
 from distrl.envs.source import EnvSource
+from distrl.evaluation.match import play_match
 
 
 def opened(name, **arguments):
@@ -51,6 +53,36 @@ def test_parameters_come_from_the_name_and_from_the_arguments():
 
 
 @pytest.mark.parametrize(
+    ("name", "arguments", "actions"),
+    [
+        ("hex( num_rows = 3, num_cols = 2.0 )", {}, 6),
+        ("hex", {"board_size": np.int64(3)}, 9),
+        ("nim(pile_sizes=3)", {}, 4),
+        ("misere(game=tic_tac_toe)", {}, 9),
+    ],
+)
+def test_parameters_need_not_be_spelled_in_openspiels_own_types(name, arguments, actions):
+    assert opened(name, **arguments).actions == actions
+
+
+def test_a_board_with_more_columns_than_letters_can_be_shown():
+    game = opened("y(board_size=40)")
+    assert "a b c" in game.render()
+    assert len({game.move_name(action) for action in range(40)}) == 40
+
+
+def test_chess960_draws_its_first_position_by_the_seed_and_can_be_trained_and_matched():
+    name = "chess(chess960=true)"
+    game = opened(name, max_moves=1)
+    boards = [game.reset(seed=seed)[0]["board"].tobytes() for seed in (0, 1, 0)]
+    assert boards[0] == boards[2] != boards[1] and game.side == 1
+    keys = "env_args.max_moves=6", "alphazero.simulations=2", "envs_per_actor=2", "network.hidden=[4]"
+    model, rollout = model_and_collector(f"env=openspiel:{name}", *keys, mode="eager")
+    assert set(rollout.collect()["episode_length"]) == {6}
+    assert play_match(model.policy_snapshot(), 0, 8, 0, simulations=0, opening=4).lengths.tolist() == [6] * 8
+
+
+@pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
         ("conect_four", {}, "Did you mean 'connect_four'"),
@@ -61,8 +93,19 @@ def test_parameters_come_from_the_name_and_from_the_arguments():
         ("hex", {"board_size": "big"}, "cannot be loaded"),
         ("hex", {"board_size": [3]}, "cannot be loaded"),
         ("hex", {"max_moves": 0}, "env_args.max_moves"),
+        ("hex(size=3)", {}, "has no parameter 'size'. It takes: board_size"),
+        ("hex(swap=1)", {}, "swap is 1, but should be true or false"),
+        ("hex(board_size=5", {}, "Missing closing bracket"),
+        ("misere(game=nope)", {}, "Unknown game 'nope'. Check"),
+        ("breakthrough", {"rows": 1}, '{"rows": 1} cannot be loaded: OpenSpiel requires rows_ > 1. Check'),
+        ("checkers(rows=3)", {}, "over before its first move"),
+        ("hex(board_size=1)", {}, "nobody can move"),
+        ("hex(board_size=100000)", {}, "too large"),
+        ("hive(board_size=-1)", {}, "no size"),
+        ("connect_four(rows=0)", {}, "cannot be loaded"),
     ],
 )
-def test_a_game_that_cannot_be_searched_is_refused_with_the_reason(name, arguments, message):
+def test_a_game_that_cannot_be_searched_is_refused_with_the_reason(name, arguments, message, capfd):
     with pytest.raises(InputError, match=message):
         opened(name, **arguments)
+    assert not capfd.readouterr().err
