@@ -1,7 +1,6 @@
 """Gathers the steps of many environments or agents into episodes, with their probabilities."""
 
 import itertools
-import logging
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -21,8 +20,6 @@ from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
 from distrl.envs.source import EnvSource
 from distrl.offline.datasets.chunks import NO_SEED, PIECE_COLUMNS, ChunkSpec
 from distrl.offline.datasets.origin import Origin
-
-log = logging.getLogger(__name__)
 
 MAX_EPISODE_BYTES = 256 << 20
 CHUNK_BYTES = 4 << 20
@@ -99,16 +96,25 @@ class Recorder:
         self._steps: list[Arrays] = []  # in the order of time, each [slot, ...]
         self._finals: list[deque[Arrays]] = [deque() for _ in range(agent.slots)]
         self._unsent: list[list[Arrays]] = [[] for _ in range(agent.slots)]  # of each one's present episode
-        self._pieces: list[Arrays] = []
+        self._pieces: deque[Arrays] = deque()
         self._no_final = {
             name: np.empty((0, *one.shape), one.dtype) for name, one in self.spec.final_columns.items()
         }
         self._first_id = int(np.random.default_rng([seed, 3]).integers(2**62))
         self._lengths = np.zeros(agent.slots, np.int64)
         self._every, self._numbers = every, np.arange(agent.slots)  # staggered among the slots
-        self._most_steps = MAX_EPISODE_BYTES // sum(spec.nbytes for spec in self.spec.columns.values())
+        self._step_bytes = _row_bytes(self.spec.columns)
+        self._piece_bytes = _row_bytes(PIECE_COLUMNS | self.spec.final_columns)  # besides its steps
+        self._chunk_bytes = most_chunk_bytes(self.spec)
+        self._most_steps = (self._chunk_bytes - self._piece_bytes) // self._step_bytes  # of a piece
+        self._held_steps = 0
         input_size = agent.slots * sum(one.size for one in agent.views.inputs.acting.values())
         self._steps_at_once = min(_VALUES_AT_ONCE // input_size + 1, 1024)
+
+    @property
+    def is_full(self) -> bool:
+        """It holds a chunk's worth of steps, and grows until `chunks` is called."""
+        return self._held_steps >= self._most_steps
 
     def note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: object) -> None:
         """`obs` is raw, and `sent` is what the environment gets."""
@@ -135,23 +141,26 @@ class Recorder:
         if (valid := outcome.get("valid", True)) is not True and not valid.all():
             step = take(step, valid)
         self._steps.append(step)
+        self._held_steps += len(step["slot"])
         if len(self._steps) == self._steps_at_once:
             self._sort_steps()
 
-    def chunks(self, seed: int = NO_SEED) -> list[Arrays]:
-        """The steps since the last call, also those of episodes that go on."""
+    def chunks(self) -> list[Arrays]:
+        """The steps since the last call, also those of episodes that go on, in `most_chunk_bytes` each."""
         self._sort_steps()
         for slot in range(len(self._unsent)):
-            self._cut_piece(slot, None)
-        groups: list[list[Arrays]] = []
-        room = 0
-        for piece in self._pieces:
-            if (room := room - len(piece["reward"])) < 0:
+            self._cut_pieces(slot, None)
+        groups: deque[list[Arrays]] = deque()
+        room = self._held_steps = 0
+        while self._pieces:
+            piece = self._pieces.popleft()
+            if (size := len(piece["reward"]) * self._step_bytes + self._piece_bytes) > room:
                 groups.append([])
-                room = self._most_steps - len(piece["reward"])
+                room = self._chunk_bytes
             groups[-1].append(piece)
-        self._pieces = []
-        return [_joined(group) | {"seed": np.full(len(group), seed)} for group in groups]
+            room -= size
+        chunks = [_joined(groups.popleft()) for _ in range(len(groups))]  # each group is freed once joined
+        return [chunk | {"seed": np.full(len(chunk["length"]), NO_SEED)} for chunk in chunks]
 
     def _sort_steps(self) -> None:
         noted, self._steps = [step for step in self._steps if len(step["slot"])], []
@@ -163,11 +172,8 @@ class Recorder:
         ends = (np.flatnonzero(ended | (np.diff(slots, append=-1) != 0)) + 1).tolist()
         for start, end in itertools.pairwise([0, *ends]):
             slot, rows = slots[start], order[start:end]
-            if (
-                self._numbers[slot] % self._every == 0
-                and (room := self._most_steps - self._lengths[slot]) > 0
-            ):
-                self._unsent[slot].append({name: steps[name][rows[:room]] for name in self.spec.columns})
+            if self._numbers[slot] % self._every == 0:
+                self._unsent[slot].append({name: steps[name][rows] for name in self.spec.columns})
             self._lengths[slot] += end - start
             if ended[end - 1]:
                 self._close(slot)
@@ -182,29 +188,29 @@ class Recorder:
         return {"action": values, "choice": values, "log_prob": fixed if found is None else found} | steps
 
     def _close(self, slot: int) -> None:
-        final, length, most = self._finals[slot].popleft(), self._lengths[slot], self._most_steps
-        if length > most and self._numbers[slot] % self._every == 0:
-            log.warning("Only the first %d steps of an episode of %d are recorded.", most, length)
-        self._cut_piece(slot, final if length <= most else None)
+        self._cut_pieces(slot, self._finals[slot].popleft())
         self._lengths[slot] = 0
         self._numbers[slot] += 1
 
-    def _cut_piece(self, slot: int, final: Arrays | None) -> None:
+    def _cut_pieces(self, slot: int, final: Arrays | None) -> None:
         """Without `final`, the episode is left open."""
         if not self._unsent[slot]:
             return
         steps, self._unsent[slot] = _joined(self._unsent[slot]), []
-        length = len(steps["reward"])
-        fields = {
-            "length": length,
-            "id": self._first_id + self._numbers[slot] * len(self._unsent) + slot,
-            "start": min(self._lengths[slot], self._most_steps) - length,
-            "terminated": False,
-            "is_open": final is None,
-        }
-        self._pieces.append(
-            steps | {name: np.array([one]) for name, one in fields.items()} | (final or self._no_final)
-        )
+        count, most = len(steps["reward"]), self._most_steps
+        for first in range(0, count, most):
+            ending = final if first + most >= count else None
+            fields = {
+                "length": min(most, count - first),
+                "id": self._first_id + self._numbers[slot] * len(self._unsent) + slot,
+                "start": self._lengths[slot] - count + first,
+                "terminated": False,
+                "is_open": ending is None,
+            }
+            rows = steps if count <= most else take(steps, slice(first, first + most))
+            self._pieces.append(
+                rows | {name: np.array([one]) for name, one in fields.items()} | (ending or self._no_final)
+            )
 
 
 def flat_actions(actions: object) -> Array:

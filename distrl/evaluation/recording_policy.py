@@ -2,14 +2,17 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from distrl.agent.policy import Policy
-from distrl.agent.recorder import Recorder, origin_of
+from distrl.agent.recorder import CHUNK_BYTES, Recorder, origin_of
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import RunError
 from distrl.core.specs import Array, Arrays
@@ -33,9 +36,14 @@ class RecordingPolicy(Policy):
         log_prob: float | None = math.nan if checkpoint.spaces.layout.continuous else 0.0
         if stochastic:
             log_prob = math.nan if searches else None  # a search that explores has no known odds
-        self._recorder = Recorder(checkpoint.config, checkpoint.spaces, self._parts, self._acting, log_prob)
+        self._recorder = Recorder(
+            checkpoint.config, checkpoint.spaces, self._parts, self._acting, log_prob, seed=seed
+        )
         self._file = RecordingWriter(path, self._recorder.spec, origin_of(checkpoint.config))
-        self._known = {one for chunk in self._file.chunks() for one in fingerprints(chunk)}
+        self._known = {one for _, one in fingerprints(self._file.chunks())}
+        # Only an episode's end shows whether it is new. Until then a long one waits on the recording's disk.
+        self._waiting = tempfile.SpooledTemporaryFile(CHUNK_BYTES, dir=str(path.absolute().parent))  # noqa: SIM115
+        self._waiting_sizes: list[int] = []
         self._written = self._repeated = 0
 
     def note_steps(self, steps: Sequence[Any], is_capped: bool) -> None:
@@ -47,23 +55,28 @@ class RecordingPolicy(Policy):
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
         finals = reader.observations.after_step(last, terminated[terminated | truncated]) if last else None
         self._recorder.note_outcome(outcome | reader.listed_signals(infos), finals)
+        if self._recorder.is_full:
+            self._set_aside()
 
     def save(self, seed: int) -> None:
         """The same episode twice would narrow the intervals and add nothing."""
-        for chunk in self._recorder.chunks(seed):
-            is_new = np.array([one not in self._known for one in fingerprints(chunk)])
-            try:
-                if is_new.any():
+        self._set_aside()
+        with self._writing():
+            ended = dict(fingerprints(self._waiting_chunks(seed)))
+            repeated = [number for number, one in ended.items() if one in self._known]
+            for chunk in self._waiting_chunks(seed):
+                if (is_new := ~np.isin(chunk["id"], repeated)).any():
                     self._file.append(self._recorder.spec.only(chunk, is_new))
-            except OSError as error:
-                raise RunError(
-                    f"Cannot write {self._file.path}: {error.strerror}. It holds the episodes so far."
-                ) from None
-            self._written, self._repeated = self._written + is_new.sum(), self._repeated + (~is_new).sum()
+            self._waiting.seek(0)
+        self._waiting_sizes.clear()
+        self._written += len(ended) - len(repeated)
+        self._repeated += len(repeated)
 
     def close(self) -> None:
         super().close()
         self._file.close()
+        with suppress(OSError):  # it flushes what nobody needs
+            self._waiting.close()
         log.info(
             "%s %d episodes to %s.", "Added" if self._known else "Recorded", self._written, self._file.path
         )
@@ -73,6 +86,26 @@ class RecordingPolicy(Policy):
             log.warning(
                 "Noise-free episodes say little about other policies. To judge those, add --stochastic."
             )
+
+    def _set_aside(self) -> None:
+        with self._writing():
+            for chunk in self._recorder.chunks():
+                self._waiting_sizes.append(self._waiting.write(safetensors.numpy.save(chunk)))
+
+    def _waiting_chunks(self, seed: int) -> Iterator[Arrays]:
+        self._waiting.seek(0)
+        for size in self._waiting_sizes:
+            chunk = safetensors.numpy.load(self._waiting.read(size))
+            yield chunk | {"seed": np.full_like(chunk["seed"], seed)}
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {self._file.path}: {error.strerror}. It holds the episodes so far."
+            ) from None
 
     def _note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: Any) -> None:
         self._recorder.note_choice(slots, obs, inputs, chosen, sent)

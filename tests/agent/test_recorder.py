@@ -51,6 +51,7 @@ def recorded(rollout, fragments, name="logs"):
     for _ in range(fragments):
         rollout.collect()
         for chunk in rollout.recorder.chunks():
+            assert sum(one.nbytes for one in chunk.values()) <= recorder.most_chunk_bytes(file.spec)
             file.append(chunk)
     file.close()
     return read(name)
@@ -68,7 +69,8 @@ def retraced(checkpoint, episodes, greedy=False):
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("env", ENVS)
-def test_every_step_is_recorded_raw_in_its_episode(env, seed):
+def test_every_step_is_recorded_raw_in_its_episode(env, seed, monkeypatch):
+    monkeypatch.setattr(recorder, "CHUNK_BYTES", [1, 500, 2000, 10_000, recorder.CHUNK_BYTES][seed])
     rng = np.random.default_rng([seed, ENVS.index(env)])
     arguments = {"layout": int(rng.integers(1000)), "longest": int(rng.choice([1, 4, 12]))}
     length, count = rng.choice([1, 3, 16]), rng.integers(1, 4)
@@ -256,11 +258,19 @@ def test_one_recording_takes_any_policy_but_only_one_environment(monkeypatch):
     assert read("played").count == 2
 
 
-def test_record_every_keeps_that_share_and_an_oversized_episode_is_cut(monkeypatch, caplog):
+def test_record_every_keeps_that_share():
     keys = "env=Pendulum-v1", "env_args.max_episode_steps=8", "envs_per_actor=3", "ppo.rollout_length=64"
     assert recorded(model_and_collector(*keys, "record=true", "record_every=4")[1], 1).count == 3 * 8 / 4
-    monkeypatch.setattr(recorder, "MAX_EPISODE_BYTES", 200)
-    _, rollout = model_and_collector(*keys, "record=true")
-    logs = recorded(rollout, 1, "cut")
-    assert (logs.lengths.tolist(), logs.is_open.all()) == ([5] * 24, True)
-    assert "Only the first 5 steps of an episode of 8" in caplog.text
+
+
+def test_eval_finds_an_episode_again_however_it_was_cut_into_chunks(monkeypatch, caplog):
+    checkpoint, _ = trained("env=random_envs:Crowd", updates=0)
+    evaluate(checkpoint, 4, 0, False, None, record=Path("whole"))
+    monkeypatch.setattr(recorder, "CHUNK_BYTES", 1)
+    for episodes in (2, 4):
+        evaluate(checkpoint, episodes, 0, False, None, record=Path("cut"))
+    evaluate(checkpoint, 4, 0, False, None, record=Path("whole"))
+    whole, cut = read("whole"), read("cut")
+    assert whole.lengths.max() > 1 and not cut.is_open.any()
+    assert (sorted(cut.lengths), sorted(cut.reward)) == (sorted(whole.lengths), sorted(whole.reward))
+    assert f"{whole.count} episodes were already there" in caplog.text

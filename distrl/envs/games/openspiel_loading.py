@@ -4,6 +4,7 @@ With wrong parameters OpenSpiel writes to stderr, fails only in mid-game, or cra
 them is a process of its own, which imports nothing of distrl and starts at once.
 """
 
+import importlib
 import json
 import random
 import re
@@ -106,8 +107,7 @@ def _try_out(name: str, text: str, parameters: dict[str, Any]) -> str:
         for limit, most in ((resource.RLIMIT_DATA, _TRIAL_BYTES), (resource.RLIMIT_CORE, 0)):
             if not 0 <= resource.getrlimit(limit)[0] < most:
                 resource.setrlimit(limit, (most, most))
-    import pyspiel
-
+    pyspiel = importlib.import_module("pyspiel")
     try:
         for kind in pyspiel.registered_games():  # one that the user's own code registers is not among them
             if kind.short_name == name:

@@ -1,7 +1,7 @@
 """Pieces of episodes as named arrays: what a recording is made of, on the wire and on disk.
 
-A piece is a whole episode, or the steps that one took during a fragment. To wait for its end would leave out
-the long episodes of a run that stops.
+A piece is a whole episode, or a stretch of one. To wait for an episode's end would take memory without bound,
+and leave out the long episodes of a run that stops.
 
 obs, obs/*              [step, ...]     raw, as the environment gave them
 final_obs, final_obs/*  [ended, ...]    what the last step led to, for each piece that is not open
@@ -17,7 +17,7 @@ seed                    [piece]         of its episode's reset, or `NO_SEED`
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -86,8 +86,17 @@ def join_pieces(ids: Array, starts: Array, lengths: Array) -> Joined:
     return Joined(steps, starts[last] + lengths[last], last)
 
 
-def fingerprints(chunk: Arrays) -> Iterator[tuple[int, int]]:
-    """An episode with another's seed, actions, probabilities and rewards is the same one again."""
-    steps = np.column_stack([chunk["action"], chunk["log_prob"], chunk["reward"]])
-    for seed, episode in zip(chunk["seed"], np.split(steps, chunk["length"].cumsum()[:-1]), strict=True):
-        yield int(seed), zlib.crc32(episode.tobytes())
+def fingerprints(chunks: Iterable[Arrays]) -> Iterator[tuple[int, tuple[int, int]]]:
+    """The id and the fingerprint of each episode that ends.
+
+    One with another's seed, actions, probabilities and rewards is the same one again.
+    """
+    so_far: dict[int, int] = {}  # the checksums of open episodes
+    for chunk in chunks:
+        steps = np.column_stack([chunk["action"], chunk["log_prob"], chunk["reward"]])
+        fields = (chunk[name].tolist() for name in ("id", "start", "seed", "is_open"))
+        pieces = np.split(steps, chunk["length"].cumsum()[:-1])
+        for piece, number, start, seed, is_open in zip(pieces, *fields, strict=True):
+            so_far[number] = zlib.crc32(piece.tobytes(), so_far.get(number, 0) if start else 0)
+            if not is_open:
+                yield number, (seed, so_far.pop(number))
