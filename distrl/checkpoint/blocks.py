@@ -6,6 +6,8 @@ from pathlib import Path
 
 from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
 from distrl.checkpoint.atomic import remove_obsolete
+from distrl.checkpoint.room import require_room
+from distrl.checkpoint.upkeep import Place, Stamp, is_altered, named, stamp, writing_to
 from distrl.core.errors import InputError
 from distrl.core.specs import Arrays
 
@@ -15,25 +17,32 @@ FORMAT_VERSION = 1
 
 
 class BlockFiles:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._has_warned = False
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._stamps: dict[int, Stamp] = {}  # of the files that were last seen whole
 
-    def write(self, blocks: dict[int, Arrays]) -> list[int]:
-        """As far as they can be written, letting go of each. Returns the numbers of the others."""
+    def write(self, blocks: dict[int, Arrays], spared_bytes: int = 0) -> None:
+        """Takes each out of `blocks` once it is written. None grows into the disk's last `spared_bytes`."""
         for number in sorted(blocks):
-            try:
-                self.path.mkdir(exist_ok=True)
-                write_arrays(self._file(number), FORMAT_VERSION, blocks[number])
-            except OSError as error:
-                self._warn_once(self._file(number), error)
-                break
+            with writing_to(self._file(number)) as path:
+                path.parent.mkdir(exist_ok=True)
+                stored_bytes, _ = stamp(path) or (0, 0)
+                if (growth := sum(array.nbytes for array in blocks[number].values()) - stored_bytes) > 0:
+                    require_room(path.parent, growth + spared_bytes)
+                write_arrays(path, FORMAT_VERSION, blocks[number])
+            self._stamps[number] = stamp(path)
             del blocks[number]
-        return list(blocks)
 
     def keep(self, numbers: range) -> None:
-        for path in set(self.path.glob("block-*.safetensors")).difference(map(self._file, numbers)):
-            remove_obsolete(path)
+        self._stamps = {number: one for number, one in self._stamps.items() if number in numbers}
+        with writing_to(self._place) as directory:
+            kept = {directory / _name(number) for number in numbers}
+            for path in set(directory.glob("block-*.safetensors")) - kept:
+                remove_obsolete(path)
+
+    def altered(self) -> set[int]:
+        directory = Path(self._place)
+        return {number for number, one in self._stamps.items() if is_altered(directory / _name(number), one)}
 
     def read(self, numbers: range, like: Arrays | None = None) -> Iterator[Arrays]:
         """A run can go on without some of its replay, so a block that is missing or damaged is left out.
@@ -43,9 +52,10 @@ class BlockFiles:
         lost = []
         for number in numbers:
             try:
-                block = read_arrays(self._file(number), "replay", FORMAT_VERSION)[0]
+                block = read_arrays(named(self._file(number)), "replay", FORMAT_VERSION)[0]
                 if len({len(one) for one in block.values()}) != 1 or (like and _form(block) != _form(like)):
                     raise ValueError("its arrays are not a block's")
+                self._stamps[number] = stamp(self._file(number))
                 yield block
             except (FileNotFoundError, *DAMAGE):
                 lost.append(self._file(number))
@@ -58,17 +68,12 @@ class BlockFiles:
                 *(len(lost), len(numbers), lost[0]),
             )
 
-    def _warn_once(self, path: Path, error: OSError) -> None:
-        if not self._has_warned:
-            log.warning(
-                "Could not write %s (%s). Checkpoints go on, but a resumed run would lack part of its "
-                "replay. Free some space, or lower the replay_size.",
-                *(path, error.strerror),
-            )
-        self._has_warned = True
+    def _file(self, number: int) -> Place:
+        return self._place / _name(number)
 
-    def _file(self, number: int) -> Path:
-        return self.path / f"block-{number:010d}.safetensors"
+
+def _name(number: int) -> str:
+    return f"block-{number:010d}.safetensors"
 
 
 def _form(block: Arrays) -> dict[str, object]:

@@ -17,7 +17,9 @@ from distrl.checkpoint.blocks import BlockFiles
 from distrl.checkpoint.cells import CHECKPOINTS, a_cell, require_no_grid
 from distrl.checkpoint.claim import LOCK_FILE, URL_FILE
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
+from distrl.checkpoint.hold import HeldPath, Hold
 from distrl.checkpoint.summary import CODE_FILE, SUMMARY_FILE, read_summary, write_summary
+from distrl.checkpoint.upkeep import Place, Stamp, is_altered, named, stamp, writing_to
 from distrl.config import yaml_text
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
@@ -25,66 +27,100 @@ from distrl.core.errors import InputError
 log = logging.getLogger(__name__)
 
 _KEPT_CHECKPOINTS = 2
+_CONFIG = "config.yaml"
 
 
 class RunDirectory:
+    """While it is `claimed`, its paths follow the directory, and never lead to one that takes its name."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.expanduser(path))
-        self.metrics = self.path / "metrics.jsonl"
-        self.tensorboard = self.path / "tensorboard"
-        self.replay = BlockFiles(self.path / "replay")
-        self.appraisal = self.path / ".appraisal"  # holds a checkpoint while it is judged
-        self._metrics_url = self.path / URL_FILE
-        self._config = self.path / "config.yaml"
-        self._summary = self.path / SUMMARY_FILE
-        self._checkpoints = self.path / CHECKPOINTS
+        self._hold: Hold | None = None
+        self._texts: dict[str, str] = {}  # the small files that this learner has written, by name
+        self._best_stamp: Stamp = None
+        self._given = Path(os.path.expanduser(path))
+        self._lay_out(self._given)
+
+    def _lay_out(self, root: Place) -> None:
+        self.root = root
+        self.metrics = root / "metrics.jsonl"
+        self.tensorboard = root / "tensorboard"
+        self.replay = BlockFiles(root / "replay")
+        self.appraisal = root / ".appraisal"  # holds a checkpoint while it is judged
+        self._config = root / _CONFIG
+        self._summary = root / SUMMARY_FILE
+        self._checkpoints = root / CHECKPOINTS
         self._best = self._checkpoints / "best.safetensors"
+
+    @property
+    def path(self) -> Path:
+        """Its present name."""
+        return named(self.root)
+
+    @property
+    def resuming_command(self) -> str:
+        """In words, for a message."""
+        return "the same command" + ("" if self.path == self._given else f" with run_dir={self.path}")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the directory against other learners. The system drops the lock however we end."""
-        import filelock  # slow to import, and only a learner needs it
-
+        """Hold the directory against other learners."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / LOCK_FILE)
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
+            self._hold = hold = Hold(self.path)
+        except BlockingIOError:
             raise InputError(
                 f"Another learner is running in {self.path}. Stop it first, or choose another run_dir."
             ) from None
         except (OSError, ValueError) as error:
-            raise InputError(f"run_dir {self.path} cannot be used: {error}. Choose another.") from None
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise InputError(f"run_dir {self.path} cannot be used: {reason}. Choose another.") from None
         try:
+            self._lay_out(HeldPath(hold))
             with contextlib.suppress(OSError):  # their names may never come again, and the disk may be full
-                remove_unfinished(self._checkpoints, "*.safetensors")
-                remove_unfinished(self.replay.path, "*.safetensors")
-                for path in (self._config, self._summary):
-                    remove_unfinished(self.path, path.name)
+                for folder in (CHECKPOINTS, "replay"):
+                    remove_unfinished(Path(self.root, folder), "*.safetensors")
+                for name in (_CONFIG, SUMMARY_FILE, CODE_FILE, URL_FILE, "metrics.jsonl", "*.distrl"):
+                    remove_unfinished(Path(self.root), name)
             yield
         finally:
-            lock.release()
+            self._hold = None
+            self._lay_out(self.path)
+            hold.close()
+
+    def is_lost(self) -> bool:
+        """Whether it was deleted while it was claimed."""
+        return self._hold is not None and self._hold.is_lost()
+
+    def recover(self) -> None:
+        """If it is lost, go on in a new one. The next save fills that."""
+        if self._hold and self._hold.is_lost():
+            self._hold.recover()
+
+    def restore_texts(self) -> None:
+        """Those that are missing. One that the user has edited stays."""
+        for name, text in self._texts.items():
+            if not os.path.exists(self.root / name):
+                self._write_text(name, text)
 
     @contextlib.contextmanager
     def advertising(self, metrics_url: str | None) -> Iterator[None]:
         """Where `distrl status` finds the live run."""
         with contextlib.suppress(OSError):
-            self._metrics_url.write_text(metrics_url or "")
+            self._write_text(URL_FILE, metrics_url or "")
         try:
             yield
         finally:
             with contextlib.suppress(OSError):
-                self._metrics_url.unlink()
+                self._remove_text(URL_FILE)
 
     def reserves(self, path: Path) -> bool:
         own = self.metrics, self.tensorboard, self.appraisal, self._config, self._summary, self._checkpoints
         return any(
-            path.resolve().is_relative_to(one.resolve())
-            for one in (*own, self._metrics_url, self.path / LOCK_FILE, self.path / CODE_FILE)
+            path.resolve().is_relative_to(named(one).resolve())
+            for one in (*own, *(self.root / name for name in (URL_FILE, LOCK_FILE, CODE_FILE)))
         )
 
     def require_writable(self) -> None:
-        require_writable("run_dir", self.path, self.metrics)
+        require_writable("run_dir", self.path, named(self.metrics))
 
     def resume_point(self) -> Checkpoint | None:
         """None if a new run would lose nothing: there is none here, or one that failed before any batch."""
@@ -96,7 +132,7 @@ class RunDirectory:
                 f"{self.path} holds a grid of runs, such as {cell.name}. Choose another run_dir, or add to "
                 "the grid with a longer list, such as seed=0,1,2."
             )
-        for path in (self._config, self.metrics, self._summary, self._best):
+        for path in map(named, (self._config, self.metrics, self._summary, self._best)):
             if os.path.exists(path):
                 raise InputError(
                     f"{self.path} holds {path.name} but no checkpoint to resume from, and a new run would "
@@ -122,36 +158,54 @@ class RunDirectory:
             ) from None
 
     def best(self) -> Checkpoint | None:
-        return Checkpoint.read(self._best) if os.path.exists(self._best) else None
+        self._best_stamp = stamp(self._best)
+        return Checkpoint.read(named(self._best)) if self._best_stamp else None
+
+    def is_best_altered(self) -> bool:
+        return is_altered(self._best, self._best_stamp)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        self._checkpoints.mkdir(exist_ok=True)
-        path = self._checkpoints / f"step-{checkpoint.progress.env_steps:016d}.safetensors"
-        checkpoint.write(path)
-        # Files that sort after this one were found damaged when the run resumed.
-        kept = [other for other in self._numbered() if other <= path][-_KEPT_CHECKPOINTS:]
-        for other in set(self._numbered()).difference(kept):
-            remove_obsolete(other)
+        with writing_to(self._checkpoints / f"step-{checkpoint.progress.env_steps:016d}.safetensors") as path:
+            path.parent.mkdir(exist_ok=True)
+            checkpoint.write(path)
+            # Files that sort after this one were found damaged when the run resumed.
+            paths = _numbered(path.parent)
+            for other in set(paths).difference([one for one in paths if one <= path][-_KEPT_CHECKPOINTS:]):
+                remove_obsolete(other)
 
     def save_best(self, checkpoint: Checkpoint) -> None:
-        checkpoint.write(self._best)
+        with writing_to(self._best) as path:
+            path.parent.mkdir(exist_ok=True)
+            checkpoint.write(path)
+        self._best_stamp = stamp(path)
 
     def note_sources(self, digest: str | None) -> None:
-        if digest:
-            write_atomically(self.path / CODE_FILE, digest.encode())
-        else:
-            (self.path / CODE_FILE).unlink(missing_ok=True)
+        if not digest:
+            self._remove_text(CODE_FILE)
+        elif digest != self._texts.get(CODE_FILE) or not os.path.exists(self.root / CODE_FILE):
+            self._write_text(CODE_FILE, digest)
 
     def begin(self, config: Config) -> None:
-        write_atomically(self._config, yaml_text.dump(config.plain()).encode())
-        self._summary.unlink(missing_ok=True)
+        self._write_text(_CONFIG, yaml_text.dump(config.plain()))
+        self._remove_text(SUMMARY_FILE)
 
     def summary(self) -> dict[str, Any]:
         """Empty if there is none to read."""
         return read_summary(self.path) or {}
 
     def end(self, summary: dict[str, Any]) -> None:
-        write_summary(self.path, summary)
+        with writing_to(self._summary) as path:
+            write_summary(path.parent, summary)
+
+    def _write_text(self, name: str, text: str) -> None:
+        self._texts[name] = text
+        with writing_to(self.root / name) as path:
+            write_atomically(path, text.encode())
+
+    def _remove_text(self, name: str) -> None:
+        self._texts.pop(name, None)
+        with writing_to(self.root / name) as path:
+            path.unlink(missing_ok=True)
 
     def _newest_whole(self) -> Checkpoint:
         """Only for resuming, which trains the lost steps again."""
@@ -168,9 +222,11 @@ class RunDirectory:
         return (summary.get("status"), summary.get("env_steps")) == ("failed", 0)
 
     def _numbered(self) -> list[Path]:
-        return (
-            sorted(self._checkpoints.glob("step-*.safetensors")) if os.path.isdir(self._checkpoints) else []
-        )
+        return _numbered(named(self._checkpoints))
+
+
+def _numbered(checkpoints: Path) -> list[Path]:
+    return sorted(checkpoints.glob("step-*.safetensors")) if os.path.isdir(checkpoints) else []
 
 
 def checkpoint_at(place: str) -> Checkpoint:

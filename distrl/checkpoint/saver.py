@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from distrl.checkpoint.directory import RunDirectory
-from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
+from distrl.checkpoint.file import SECTIONS, Checkpoint, DamagedCheckpoint
 from distrl.checkpoint.progress import ENOUGH_EPISODES, Progress
 from distrl.core.interfaces import ReplayStore
 from distrl.core.sparing import SparingWarnings
@@ -20,9 +20,14 @@ from distrl.telemetry.catalog import Figures
 log = logging.getLogger(__name__)
 
 _COPIED_BYTES = 8 << 20  # once this much of the replay is copied, the rest waits until that is written
+# The replay leaves room on the disk for this many checkpoints, and for the logs.
+_SPARED_CHECKPOINTS, _SPARED_BYTES = 3, 1 << 20
+_LOOK_SECONDS = 1.0  # between two looks at whether the directory is still there
 
 
 class Saver:
+    """A save writes whatever the directory lacks, be it new, or not written before, or deleted since."""
+
     def __init__(
         self,
         directory: RunDirectory,
@@ -33,24 +38,27 @@ class Saver:
         is_evaluated: bool = False,
     ) -> None:
         """Unless the run `is_evaluated`, an evaluation from an earlier start could never be outdone."""
+        self.restorers: list[Callable[[], None]] = [directory.restore_texts]  # called after each checkpoint
         self._on_saved = on_saved
         self._directory = directory
         self._archive = archive
         self._interval = interval
         self._snapshot = snapshot
-        self._saved_at = time.monotonic()
+        self._saved_at = self._looked_at = time.monotonic()
         self._changed_at: float | None = None  # of the oldest update that is not saved
         self._changed_since_copy_at: float | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._steps: Iterator[Future[Any]] = iter(())  # of the save that is under way
         self._write: Future[Any] | None = None  # that it waits for
         self._failures = SparingWarnings(log)
+        self._lack: OSError | None = None  # why the last save, or a part of it, failed
         self._unsaved_best: Checkpoint | None = None
         try:
             best = directory.best()
         except DamagedCheckpoint as error:
             log.warning("%s It will be replaced.", error)
             best = None
+        self._saved_best = best
         self._best_rank = _rank(best.progress if best else Progress())
         self.evaluated_best = best if best and is_evaluated and best.progress.own_evaluation else None
 
@@ -70,21 +78,37 @@ class Saver:
         """Begins a save, or takes it a step further. It never waits for the disk."""
         if self._write and self._write.done():
             self._advance()
-        if not self._write and self._changed_at and time.monotonic() - self._saved_at >= self._interval:
+        if not self._write and self._is_due():
             self._steps = self._saving()
             self._advance()
 
-    def save(self) -> None:
-        """Returns once the present state is on the disk."""
+    def save(self, should_retry: Callable[[OSError], bool] = lambda error: False) -> None:
+        """Returns once the present checkpoint is on the disk. A run can go on without the rest."""
         self._finish()
-        for write in self._saving():
-            wait([write])
+        while True:
+            self._directory.recover()  # where that fails, another attempt would too
+            try:
+                for write in self._saving():
+                    wait([write])
+            except OSError as error:
+                is_gone = error.errno in (errno.ENOENT, errno.ESTALE) and self._directory.is_lost()
+                if is_gone or should_retry(error):
+                    continue
+                raise
+            if not (self._directory.is_lost() or (self._lack and should_retry(self._lack))):
+                break
+        if self._lack:
+            self._failures.count += 1
+            log.warning("%s The checkpoint itself is saved.", _failure(self._lack))
 
     def save_best(self, last_version: int) -> None:
         """For a run whose versions after `last_version` are not fit to be saved."""
         self._finish()
-        if self._unsaved_best and self._unsaved_best.progress.version <= last_version:
-            self._directory.save_best(self._unsaved_best)
+        self._directory.recover()
+        if (best := self._best_to_write()) and (
+            best is self._saved_best or best.progress.version <= last_version
+        ):
+            self._directory.save_best(best)
 
     def close(self) -> None:
         self._writer.shutdown(cancel_futures=True)
@@ -96,12 +120,25 @@ class Saver:
             "checkpoint_failures": self._failures.count,
         }
 
+    def _is_due(self) -> bool:
+        now = time.monotonic()
+        if (self._changed_at or self._lack) and now - self._saved_at >= self._interval:
+            return True
+        if now - self._looked_at < _LOOK_SECONDS:
+            return False
+        self._looked_at = now
+        return self._directory.is_lost()
+
     def _advance(self) -> None:
         self._write = None
         try:
             self._write = next(self._steps, None)
         except OSError as error:
-            self._failures.warn(f"Could not write a checkpoint ({error}). The last one stays in use.")
+            self._lack = error.with_traceback(None)
+        if self._lack and not self._write:
+            self._failures.warn(
+                f"{_failure(self._lack)} What is stored stays, and the next save tries again."
+            )
 
     def _finish(self) -> None:
         while self._write:
@@ -113,43 +150,60 @@ class Saver:
 
         The replay is written first, a few blocks at a time, so a block may be newer than its checkpoint.
         """
-        self._saved_at = time.monotonic()
+        self._saved_at, self._lack = time.monotonic(), None
+        self._directory.recover()
         checkpoint = self._snapshot()
-        best, self._changed_since_copy_at = self._unsaved_best, None
-        archive, submit = self._archive, self._writer.submit
+        best, self._changed_since_copy_at = self._best_to_write(), None
+        archive, replay, submit = self._archive, self._directory.replay, self._writer.submit
+        if archive:
+            archive.unsaved.update(replay.altered())
         kept, waiting = (archive.numbers(), deque(sorted(archive.unsaved))) if archive else (None, deque())
-        copying = None
+        blocks, copying = {}, None
         while archive and waiting:
-            copying = submit(self._directory.replay.write, _copy_blocks(archive, waiting))
+            blocks = _copy_blocks(archive, waiting)
+            copying = submit(replay.write, blocks, _SPARED_CHECKPOINTS * _size(checkpoint) + _SPARED_BYTES)
             if waiting:  # the last blocks are followed by the checkpoint without a pause
                 yield copying
-                if copying.result():
+                if copying.exception():
                     break
         write = submit(self._write_checkpoint, checkpoint, kept)
         best_write = submit(self._directory.save_best, best) if best else write
         yield best_write
         if archive and copying:
-            archive.unsaved.update(copying.result())
+            archive.unsaved.update(blocks)  # those that were not written
+            self._attempt(copying.result)
         write.result()
         self._on_saved(checkpoint)
         self._changed_at = self._changed_since_copy_at
+        for restore in self.restorers:
+            self._attempt(restore)
         best_write.result()
+        self._saved_best = best or self._saved_best
         if self._unsaved_best is best:
             self._unsaved_best = None
 
-    def _write_checkpoint(self, checkpoint: Checkpoint, kept_blocks: range | None) -> None:
-        """A run can go on without its replay, so the checkpoint has the first claim on the disk."""
-        replay = self._directory.replay
+    def _best_to_write(self) -> Checkpoint | None:
+        return self._unsaved_best or (self._saved_best if self._directory.is_best_altered() else None)
+
+    def _attempt(self, write: Callable[[], object]) -> None:
         try:
-            self._directory.save(checkpoint)
+            write()
         except OSError as error:
-            if kept_blocks is None or error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            log.warning("The disk is full, so the stored replay is deleted to make room for the checkpoint.")
-            replay.keep(range(0))
-            self._directory.save(checkpoint)
+            self._lack = self._lack or error.with_traceback(None)
+
+    def _write_checkpoint(self, checkpoint: Checkpoint, kept_blocks: range | None) -> None:
+        """A block is deleted only once a checkpoint that has no use for it is on the disk."""
+        self._directory.save(checkpoint)
         if kept_blocks is not None:
-            replay.keep(kept_blocks)
+            self._directory.replay.keep(kept_blocks)
+
+
+def _failure(error: OSError) -> str:
+    return f"Could not write {error.filename or 'a checkpoint'} ({error.strerror})."
+
+
+def _size(checkpoint: Checkpoint) -> int:
+    return sum(array.nbytes for name in SECTIONS for array in getattr(checkpoint, name).values())
 
 
 def _copy_blocks(archive: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]:

@@ -1,13 +1,16 @@
 """The learner's end of `record`: checks the episodes that actors send, and adds them to the file."""
 
+import errno
 import logging
 import os
+import threading
 from collections import deque
 from pathlib import Path
 
 from distrl.agent.recorder import chunk_spec, origin_of
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.upkeep import Place, named, put_back, writing_to
 from distrl.config.schema import Config
 from distrl.core.errors import InputError, ProtocolError, RunError
 from distrl.core.specs import Arrays
@@ -19,21 +22,31 @@ MAX_WAITING_BYTES = 256 << 20
 
 
 def recording_path(config: Config) -> Path:
-    run = RunDirectory(config.run_dir)
-    path = run.path / RUN_RECORDING if config.record is True else Path(os.path.expanduser(str(config.record)))
+    return named(_place(config, RunDirectory(config.run_dir)))
+
+
+def _place(config: Config, run: RunDirectory) -> Place:
+    """One in the run's directory goes wherever that does."""
+    if config.record is True:
+        return run.root / RUN_RECORDING
+    path = Path(os.path.expanduser(str(config.record)))
     if run.reserves(path):
         raise InputError(
             f"record is {path}, which the run needs for itself. Set record=true, or another path."
         )
-    return path
+    real, home = Path(os.path.realpath(path)), os.path.realpath(config.run_dir)
+    return run.root / real.relative_to(home) if real.is_relative_to(home) else path
 
 
 class EpisodeWriter:
-    """What cannot be written waits in memory, and is tried again with each later chunk."""
+    """What cannot be written waits in memory, and is tried again with each later chunk and checkpoint."""
 
-    def __init__(self, config: Config, parts: AgentSpec) -> None:
-        spec = chunk_spec(config, parts.spaces, parts)
-        self._file = RecordingWriter(recording_path(config), spec, origin_of(config))
+    def __init__(self, config: Config, parts: AgentSpec, run: RunDirectory | None = None) -> None:
+        self._place = _place(config, run or RunDirectory(config.run_dir))
+        self._spec, self._origin = chunk_spec(config, parts.spaces, parts), origin_of(config)
+        self._file = RecordingWriter(named(self._place), self._spec, self._origin)
+        self._written = self._file.path.open("rb")  # still readable if the file is deleted
+        self._lock = threading.Lock()  # the receiver's thread adds, and the training thread restores
         self._waiting: deque[Arrays] = deque()
         self._waiting_bytes = self._lost_steps = 0
         self._error: OSError | None = None
@@ -41,17 +54,27 @@ class EpisodeWriter:
 
     def add(self, chunk: Arrays) -> None:
         try:
-            self._file.spec.check(chunk)
+            self._spec.check(chunk)
         except ValueError as error:
             raise ProtocolError(str(error)) from None
-        self._write_waiting()
-        if not self._waiting and self._write(chunk):
-            return
-        if self._waiting_bytes + _size(chunk) > MAX_WAITING_BYTES:
-            self._lost_steps += len(chunk["reward"])
-        else:  # a copy, so that the actor's shared memory comes free
-            self._waiting.append({name: array.copy() for name, array in chunk.items()})
-            self._waiting_bytes += _size(chunk)
+        with self._lock:
+            self._write_waiting()
+            if not self._waiting and self._write(chunk):
+                return
+            if self._waiting_bytes + _size(chunk) > MAX_WAITING_BYTES:
+                self._lost_steps += len(chunk["reward"])
+            else:  # a copy, so that the actor's shared memory comes free
+                self._waiting.append({name: array.copy() for name, array in chunk.items()})
+                self._waiting_bytes += _size(chunk)
+
+    def restore(self) -> None:
+        """Writes the chunks that wait for room, and all of them if the run's own file has been deleted."""
+        with self._lock, writing_to(self._place) as path:
+            if not isinstance(self._place, Path) and put_back(self._written, path):
+                self._reopen(path)
+            self._write_waiting()
+            if self._waiting and self._error:
+                raise self._error
 
     def require_whole(self) -> None:
         """At the end of a run that is saved."""
@@ -62,6 +85,16 @@ class EpisodeWriter:
         if loss := self._last_try():
             log.warning("%s", loss)
         self._file.close()
+        self._written.close()
+
+    def _reopen(self, path: Path) -> None:
+        try:
+            file = RecordingWriter(path, self._spec, self._origin)
+        except InputError:  # the copy has the damage that the file had, and is of no use to add to
+            raise OSError(errno.EIO, "It is damaged, or in use") from None
+        self._file.close()
+        self._written.close()
+        self._file, self._written = file, path.open("rb")
 
     def _last_try(self) -> str:
         """Says what is lost, once."""
@@ -69,9 +102,7 @@ class EpisodeWriter:
         lost = self._lost_steps + sum(len(chunk["reward"]) for chunk in self._waiting)
         self._waiting.clear()
         self._waiting_bytes = self._lost_steps = 0
-        return f"{self._file.path} lacks {lost:,} steps that could not be written ({self._error})." * (
-            lost > 0
-        )
+        return f"{self._place} lacks {lost:,} steps that could not be written ({self._error})." * (lost > 0)
 
     def _write_waiting(self) -> None:
         while self._waiting and self._write(self._waiting[0]):
@@ -82,9 +113,7 @@ class EpisodeWriter:
             self._file.append(chunk)
         except OSError as error:
             if not self._error:
-                log.warning(
-                    "Could not write %s (%s). The run goes on, and tries again.", self._file.path, error
-                )
+                log.warning("Could not write %s (%s). The run goes on, and tries again.", self._place, error)
             self._error = error.with_traceback(None)
             return False
         self.episodes += int((~chunk["is_open"]).sum())

@@ -6,7 +6,8 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from typing import Protocol, TypeVar
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 from distrl.actor.launcher import GRACE_SECONDS, ActorOptions, Launcher, describe_exit
 from distrl.agent.code_digest import module_digests
@@ -15,6 +16,7 @@ from distrl.agent.provenance import sources_digest
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
+from distrl.checkpoint.room import WaitForRoom
 from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
 from distrl.core import pulse
@@ -45,6 +47,8 @@ from distrl.telemetry.catalog import Figures
 
 log = logging.getLogger(__name__)
 
+_ROOM_SECONDS = 60.0  # that the last writes wait on a full disk
+
 
 class _Closes(Protocol):
     def close(self) -> None: ...
@@ -74,6 +78,8 @@ class Learner:
         self._is_over = False
         self._saver: Saver | None = None
         self._background_ope: BackgroundOPE | None = None
+        # The other ranks wait for rank 0 no longer than `stall_seconds`.
+        self._room = WaitForRoom(min(_ROOM_SECONDS, config.stall_seconds / 2), coordinator.is_signalled)
         keep_freed_memory()  # before the first thread starts
         self._server = self._hold(open_server(config, spaces, local_actors, place))
         self._exporter = self._hold(open_exporter(config, place))
@@ -130,6 +136,8 @@ class Learner:
                 self._callback,
             )
         )
+        if self._saver:
+            self._saver.restorers += [one.restore for one in (reporter, episode_writer) if one]
         reporter.report()
         self._exporter.is_ready = True
         steps_before, clock_zero = progress.env_steps, time.monotonic() - progress.run_seconds
@@ -154,7 +162,7 @@ class Learner:
             with suppress(Diverged):  # the first error is the one to show, but nothing unchecked is saved
                 pending.read()
         if not (failure or progress.updates) and is_over(config, progress):
-            failure = _untrained(config, progress)
+            failure = _untrained(config, progress, self._directory.path)
         receiver.close()
         seconds = clock_zero + progress.run_seconds - (actors.first_credit_at or 0.0)  # to the last update
         rate = (progress.env_steps - steps_before) / max(seconds, 1e-9)
@@ -162,18 +170,19 @@ class Learner:
         self._wind_up(status, state, actors, reporter)
         summary = summarize(status, progress, started, rate)
         if coordinator.is_first:
-            self._directory.end(summary | (self._background_ope.final if self._background_ope else {}))
+            self._end_directory(summary | (self._background_ope.final if self._background_ope else {}), state)
             summary = self._directory.summary()
-        run = Run(self._directory.path, summary)
         if failure:
             raise failure
         if status != "finished" and coordinator.signal:
-            raise Interrupted(coordinator.signal, run)
+            raise Interrupted(
+                coordinator.signal, Run(self._directory.path, summary), self._directory.resuming_command
+            )
         if status == "finished":
             turn_away(self._server, self._linger_seconds, coordinator.is_signalled)
         if episode_writer:
             episode_writer.require_whole()
-        return run
+        return Run(self._directory.path, summary)
 
     def _status(self, progress: Progress) -> str:
         if is_finished(self._config, progress):
@@ -188,7 +197,10 @@ class Learner:
     def _begin_directory(self, state: TrainState, pending: PendingUpdates) -> EpisodeWriter | None:
         config = self._config
         require_judgeable(state.policy_snapshot())
-        episode_writer = self._hold(EpisodeWriter(config, state.parts)) if config.record else None
+        self._directory.recover()
+        episode_writer = (
+            self._hold(EpisodeWriter(config, state.parts, self._directory)) if config.record else None
+        )
         self._background_ope = self._hold(BackgroundOPE(self._directory.appraisal))
         self._saver = self._hold(
             Saver(
@@ -216,24 +228,32 @@ class Learner:
         pulse.rest()
         if status != "finished":  # actors started by hand wait for the learner to come back
             self._launcher.terminate()
-        if self._saver and state.is_whole:
-            self._saver.save()
-        elif self._saver:
-            self._saver.save_best(state.progress.version)
+        self._save_last(state)
         if status != "failed":
             self._coordinator.ranks.poll()  # a launcher may kill all ranks as soon as one has ended
         if status == "finished":  # only now: had the save failed, the next learner would need the actors
             self._is_over = True
             actors.dismiss()
         self._launcher.close(GRACE_SECONDS)
-        if self._saver and state.is_whole:
-            if self._data.digests() != state.progress.data_digests:  # environments wrote as they closed
-                self._saver.save()
-            self._directory.note_sources(sources_digest(state.progress))
+        if self._saver and state.is_whole and self._data.digests() != state.progress.data_digests:
+            self._save_last(state)  # environments wrote as they closed
         if status == "finished":
             if self._background_ope:
                 self._background_ope.finish(self._coordinator.is_signalled)
             reporter.report()
+
+    def _save_last(self, state: TrainState) -> None:
+        if self._saver and state.is_whole:
+            self._saver.save(self._room.should_retry)
+        elif saver := self._saver:
+            self._room.until_written(lambda: saver.save_best(state.progress.version))
+
+    def _end_directory(self, summary: dict[str, Any], state: TrainState) -> None:
+        if self._directory.is_lost():
+            self._save_last(state)
+        if state.is_whole:
+            self._room.until_written(lambda: self._directory.note_sources(sources_digest(state.progress)))
+        self._room.until_written(lambda: self._directory.end(summary))
 
     def _hold(self, resource: Closable) -> Closable:
         return self._resources.enter_context(closing(resource))
@@ -253,20 +273,23 @@ class Learner:
         if self._coordinator.must_stop() or (self._callback and self._callback.error is not None):
             return True
         self._launcher.supervise()
-        statuses, saved = self._launcher.last_statuses, f"The run is saved in {self._directory.path}"
+        statuses = self._launcher.last_statuses
         cause = f"one {describe_exit(statuses[-1])}" if statuses else "one has left"
         if self._config.deterministic and (statuses or actors.has_lost_a_turn):
             message = (
-                f"A deterministic run needs all its actors: {cause}. {saved}. The same command resumes it, "
+                f"A deterministic run needs all its actors: {cause}. {self._saved()}. It can be resumed, "
                 "but only a new run repeats bit for bit."
             )
         elif statuses and len(self._launcher.final_statuses) == self._local_actors and actors.size == 0:
-            message = f"Every actor has stopped: {cause}. {saved}."
+            message = f"Every actor has stopped: {cause}. {self._saved()}."
         else:
             return False
         receiver.close()
         actors.serve()  # their last words
         raise ActorsLost(message, actors.stats.first_failure)
+
+    def _saved(self) -> str:
+        return "The run is saved" + (f" in {self._directory.path}" if self._coordinator.is_first else "")
 
     def _announce(self, progress: Progress, hardware: Hardware) -> None:
         config = self._config
@@ -277,18 +300,23 @@ class Learner:
         device = hardware.device + (f", {place.size} ranks" if place.size > 1 else "")
         if self._coordinator.is_first:
             log.info(
-                "%s: %s on %s (%s), in %s", opening, config.algorithm, config.env, device, config.run_dir
+                "%s: %s on %s (%s), in %s",
+                opening,
+                config.algorithm,
+                config.env,
+                device,
+                self._directory.path,
             )
         metrics = f", metrics at {self._exporter.url}" if self._exporter.url else ""
         who = f"Rank {place.rank} is listening" if place.size > 1 else "Listening"
         log.info("%s on %s%s", who, self._server.address or "a private local socket", metrics)
 
 
-def _untrained(config: Config, progress: Progress) -> RunError:
+def _untrained(config: Config, progress: Progress, directory: Path) -> RunError:
     warmup = getattr(config.algorithm_settings, "warmup_steps", None)
     return RunError(
         f"The run reached its steps ({progress.env_steps:,}) before its first update, so its policy is "
         f"{'unchanged' if config.init_from else 'untrained'}. Raise steps"
         + (f" beyond warmup_steps ({warmup:,})" if warmup else "")
-        + f", and it goes on from where it is saved in {config.run_dir}."
+        + f", and it goes on from where it is saved in {directory}."
     )

@@ -20,9 +20,10 @@ class Run:
 class Interrupted(Exception):
     """A signal stopped the run, which is saved."""
 
-    def __init__(self, signal: int, run: Run) -> None:
+    def __init__(self, signal: int, run: Run, resuming_command: str) -> None:
         self.signal = signal
         self.run = run
+        self.advice = f"To resume, use {resuming_command}."
 
 
 class ActorsLost(RunError):

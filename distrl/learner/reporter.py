@@ -7,6 +7,7 @@ from collections.abc import Callable
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.progress import Progress
+from distrl.checkpoint.upkeep import put_back, writing_to
 from distrl.config.schema import Config
 from distrl.core.sparing import SparingWarnings
 from distrl.evaluation.ope.background import BackgroundOPE
@@ -14,7 +15,7 @@ from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.pending import PendingUpdates
 from distrl.learner.server import ActorServer
 from distrl.telemetry.catalog import LEARNER_METRICS, Figures, declared, labelled
-from distrl.telemetry.logs import JsonLines, RowLog, TensorBoard
+from distrl.telemetry.logs import JsonLines, RowLog, TensorBoard, sample_rows
 from distrl.telemetry.prometheus import Exporter
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ Display = Callable[[Config, Figures], None]
 # A row is due after this long, or after this share of the run, so that short runs get a curve too.
 _ROW_SECONDS = 1.0
 _ROW_SHARE = 0.01
+_RESTORED_ROWS = 1000  # that TensorBoard gets again, if the run's files were deleted
 
 
 def open_exporter(config: Config, place: RankInfo) -> Exporter:
@@ -62,11 +64,14 @@ class Reporter:
         self._latest: Figures = {}
         self._row_at: float | None = None
         self._row_steps = progress.env_steps
-        self._logs: list[RowLog] = [JsonLines(directory.metrics, progress.env_steps)] if directory else []
-        if directory and config.tensorboard:
-            self._logs.append(TensorBoard(directory.tensorboard, progress.env_steps))
-        if callback:
-            self._logs.append(callback)
+        self._directory = directory
+        self._rows = JsonLines(directory.metrics, progress.env_steps) if directory else None
+        self._board = (
+            TensorBoard(directory.tensorboard, progress.env_steps)
+            if directory and config.tensorboard
+            else None
+        )
+        self._logs: list[RowLog] = [one for one in (self._rows, self._board, callback) if one]
 
     def report(self, last: bool = False) -> None:
         now, steps = time.monotonic(), self._progress.env_steps - self._row_steps
@@ -93,6 +98,17 @@ class Reporter:
         if self._display:
             self._display(self._config, figures)
 
+    def restore(self) -> None:
+        """Writes the rows that wait for room, and all of them if their file has been deleted."""
+        assert self._directory
+        assert self._rows
+        with writing_to(self._directory.metrics) as path:
+            if put_back(self._rows.file, path):
+                self._rows.reopen()
+                if self._board:
+                    self._board.rewrite(sample_rows(path, _RESTORED_ROWS).rows)
+            self._rows.flush()
+
     def close(self) -> None:
         for row_log in self._logs:
             row_log.close()
@@ -115,4 +131,4 @@ class Reporter:
             try:
                 row_log.write(row)
             except OSError as error:
-                self._lost_rows.warn(f"Could not write metrics ({error}). The run goes on without that row.")
+                self._lost_rows.warn(f"Could not write metrics ({error.strerror}). The run goes on.")

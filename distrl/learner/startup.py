@@ -53,15 +53,15 @@ def run_learner(
             config, spaces, stored = brief(ranks, *origin)
         try:
             if stored and is_finished(config, stored.progress):
-                return _already_finished(config, stored, coordinator, local_actors, started)
+                return _already_finished(config, stored, directory, coordinator, local_actors, started)
             # Before any actor starts, since its environment may write to a file.
             data = DataFiles(config, started, stored.progress.data_digests if stored else None)
             learner = Learner(config, spaces, directory, coordinator, resources, local_actors, callback, data)
             return learner.run(stored, request.code_digest, started, display)
         except OSError as error:
             raise RunError(
-                f"The run in {directory.path} cannot go on: {error}. Once that is put right, the same "
-                "command resumes from the last checkpoint."
+                f"The run in {directory.path} cannot go on: {error}. Once that is put right, "
+                f"{directory.resuming_command} resumes from the last checkpoint."
             ) from None
 
 
@@ -77,9 +77,14 @@ def _claim(
 
 
 def _already_finished(
-    config: Config, stored: Checkpoint, coordinator: RankCoordinator, local_actors: bool, started: float
+    config: Config,
+    stored: Checkpoint,
+    directory: RunDirectory,
+    coordinator: RankCoordinator,
+    local_actors: bool,
+    started: float,
 ) -> Run:
-    directory, progress = RunDirectory(config.run_dir), stored.progress
+    progress = stored.progress
     summary = summarize("finished", progress, started, None)
     if coordinator.is_first:
         limit = "steps" if progress.env_steps >= config.steps else "stop_return"

@@ -58,7 +58,7 @@ LEARNER_METRICS = {
     "run_finished": Metric("1 once the run has finished and is saved."),
     "checkpoint_age_seconds": Metric("The age of the oldest update that is not saved."),
     "checkpoint_interval_seconds": Metric("The config's `checkpoint_seconds`."),
-    "checkpoint_failures": Metric("Checkpoints that could not be written.", True),
+    "checkpoint_failures": Metric("Saves that failed, wholly or in part.", True),
     "learner_rank": Metric("This learner's number among several."),
     "learner_ranks": Metric("How many learners make each update."),
     "received_bytes": Metric("Bytes received from actors.", True),

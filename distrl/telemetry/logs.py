@@ -1,14 +1,14 @@
 """Rows of figures, written to files and read back."""
 
 import contextlib
-import errno
 import functools
 import itertools
 import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ from distrl.telemetry.catalog import Figures
 ROW_FORMAT = 1
 MAX_ROW_BYTES = 1 << 16
 _REOPEN_SECONDS = 30.0
+_MOST_WAITING_ROWS = 10_000
 
 
 class RowLog(Protocol):
@@ -26,32 +27,56 @@ class RowLog(Protocol):
 
 
 class JsonLines:
-    """Drops the rows after `resume_step`: they describe work that a crash has lost."""
+    """Drops the rows after `resume_step`: they describe work that a crash has lost.
 
-    def __init__(self, path: Path, resume_step: int) -> None:
-        self._file = path.open("a+b", buffering=0)
-        kept = 0
-        with path.open("rb") as lines:
-            for line in lines:
-                if not line.endswith(b"\n") or _is_after(line, resume_step):
-                    break
-                kept += len(line)
-        self._file.truncate(kept)
+    A row that cannot be written waits in memory, and is tried again with each later one.
+    """
+
+    def __init__(self, path: os.PathLike[str], resume_step: int) -> None:
+        self._path = path
+        self._waiting: deque[bytes] = deque(maxlen=_MOST_WAITING_ROWS)
+        self.file = self._open()
+        kept = end = 0
+        with open(path, "rb") as lines:
+            for line in lines:  # to the end, since a damaged row may seem to be a late one
+                end += len(line)
+                if line.endswith(b"\n") and _is_within(line, resume_step):
+                    kept = end
+        self.file.truncate(kept)
 
     def write(self, row: Figures) -> None:
-        line = json.dumps({"format": ROW_FORMAT, **row}).encode() + b"\n"
-        if (written := self._file.write(line)) < len(line):
-            self._file.truncate(self._file.tell() - written)
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._waiting.append(json.dumps({"format": ROW_FORMAT, **row}).encode() + b"\n")
+        self.flush()
+
+    def flush(self) -> None:
+        while self._waiting:
+            size, left = self.file.seek(0, os.SEEK_END), self._waiting[0]
+            try:
+                while left:
+                    left = left[self.file.write(left) :]
+            except OSError:
+                self.file.truncate(size)
+                raise
+            self._waiting.popleft()
+
+    def reopen(self) -> None:
+        """Once a copy of the file has been put at its path."""
+        old, self.file = self.file, self._open()
+        old.close()
 
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):
+            self.flush()
+        self.file.close()
+
+    def _open(self) -> IO[bytes]:
+        return open(self._path, "a+b", buffering=0)
 
 
-def _is_after(line: bytes, step: int) -> bool:
+def _is_within(line: bytes, step: int) -> bool:
     try:
-        return bool(json.loads(line)["env_steps"] > step)
-    except (ValueError, KeyError, TypeError):
+        return bool(json.loads(line)["env_steps"] <= step)
+    except (ValueError, KeyError, TypeError, RecursionError):
         return False
 
 
@@ -95,7 +120,7 @@ def _read_row(line: bytes) -> Figures | None:
 
 
 class TensorBoard:
-    def __init__(self, directory: Path, resume_step: int) -> None:
+    def __init__(self, directory: os.PathLike[str], resume_step: int) -> None:
         self._directory = directory
         self._writer: Any = self._open(resume_step + 1)
         self._failed_at = 0.0
@@ -104,6 +129,8 @@ class TensorBoard:
         """A writer that has met a full disk never recovers, so a later row opens another."""
         if not self._writer and time.monotonic() - self._failed_at < _REOPEN_SECONDS:
             return
+        if self._opened_at != os.fspath(self._directory):
+            self.close()
         try:
             self._writer = self._writer or self._open(None)
             for name, value in row.items():
@@ -113,6 +140,13 @@ class TensorBoard:
             self._failed_at = time.monotonic()
             self.close()
             raise
+
+    def rewrite(self, rows: Iterable[Figures]) -> None:
+        """These take the place of all earlier rows."""
+        self.close()
+        self._writer = self._open(0)
+        for row in rows:
+            self.write({name: value for name, value in row.items() if name != "format"})
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
@@ -124,7 +158,8 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         _quieten_failed_writers()
-        return SummaryWriter(str(self._directory), purge_step=purge_step, flush_secs=10)
+        self._opened_at = os.fspath(self._directory)  # the writer opens its file anew for each event
+        return SummaryWriter(self._opened_at, purge_step=purge_step, flush_secs=10)
 
 
 @functools.cache

@@ -143,6 +143,19 @@ def test_only_resuming_falls_back_from_a_torn_checkpoint_to_the_one_before(store
             use(stored_run)
 
 
+@pytest.mark.parametrize(
+    "command",
+    ["eval run", "play run", "export run out.onnx", "ope logs.csv --policy run", "check {new} init_from=run"],
+)
+def test_no_command_takes_an_older_checkpoint_for_a_damaged_one(stored_run, commands, command):
+    torn = newest(stored_run)
+    torn.write_bytes(torn.read_bytes()[:-1])
+    Path("logs.csv").write_text("episode,obs,action,reward\n0,0,0,0\n")
+    refused = commands.run(*command.format(new="env=Pendulum-v1").split(), status=2)
+    assert f"{torn.name} is damaged" in refused.err
+    assert not refused.out
+
+
 def test_a_newer_format_asks_for_an_upgrade(stored_run):
     safetensors.numpy.save_file({"a": np.zeros(1)}, newest(stored_run), {"format": "99"})
     with pytest.raises(distrl.InputError, match="Upgrade distrl"):

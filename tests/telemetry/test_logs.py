@@ -15,6 +15,12 @@ def test_resuming_drops_rows_of_lost_work_and_a_torn_line(tmp_path, tail):
     assert [row["env_steps"] for row in rows(tmp_path)] == [10, 20, 25]
 
 
+def test_a_damaged_row_that_seems_to_be_a_late_one_costs_no_other(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("".join(f'{{"env_steps": {n}}}\n' for n in (10, 90, 30, 40)))
+    JsonLines(tmp_path / "metrics.jsonl", 30).close()
+    assert [row["env_steps"] for row in rows(tmp_path)] == [10, 90, 30]
+
+
 FILLING = """
 import resource, sys
 from pathlib import Path
@@ -34,10 +40,10 @@ log.close()
 """
 
 
-def test_a_row_that_does_not_fit_is_left_out_whole_and_the_log_goes_on(commands):
+def test_a_row_that_does_not_fit_is_written_whole_once_there_is_room(commands):
     commands.python("-c", FILLING, "JsonLines", "metrics.jsonl").ends_with(0)
     *early, last = (row["env_steps"] for row in rows("."))
-    assert (early, last) == (list(range(32)), -1)
+    assert (early, last) == (list(range(33)), -1)
 
 
 def test_tensorboard_recovers_from_a_failed_write_without_a_traceback(commands):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import time
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from distrl.checkpoint.file import Checkpoint
+from distrl.checkpoint.handle import DirectoryHandle
+from distrl.checkpoint.upkeep import Place, writing_to
 from distrl.core.processes import Child
 from distrl.telemetry.catalog import Figures
 
@@ -28,18 +31,26 @@ def require_judgeable(checkpoint: Checkpoint) -> None:
 class BackgroundOPE:
     """One at a time. Of the checkpoints that are written meanwhile, the newest is next."""
 
-    def __init__(self, workspace: Path) -> None:
+    def __init__(self, workspace: Place) -> None:
         self._latest: Figures = {}
         self._is_news = False
         self._workspace = workspace
         self._policy, self._result = workspace / "policy.safetensors", workspace / "result.json"
+        self._home: DirectoryHandle | None = (
+            None  # where the dataset's path starts, whoever changes directory
+        )
+        self._judged: Checkpoint | None = None
+        self._opened_at = ""
         self._child: Child | None = None
         self._waiting: Checkpoint | None = None
         self._steps = -1  # of the checkpoint that was last taken up
         self._failure = ""
 
     def submit(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.config.ope_dataset and checkpoint.progress.env_steps > self._steps:
+        """The same one is taken up again if there was no place for its files."""
+        steps, is_unjudged = checkpoint.progress.env_steps, not (self._child or self.final)
+        if checkpoint.config.ope_dataset and (steps > self._steps or is_unjudged):
+            self._home = self._home or DirectoryHandle(Path())
             self._waiting = replace(checkpoint, learning={})
 
     def news(self) -> Figures:
@@ -56,7 +67,7 @@ class BackgroundOPE:
     def finish(self, must_stop: Callable[[], bool]) -> None:
         """Waits for the newest checkpoint's estimates, and for no other's."""
         if self._waiting:
-            self.close()
+            self._stop()
         if self._waiting or self._child:
             log.info("Judging the last checkpoint from the logs.")
         while (self._waiting or self._child) and not must_stop():
@@ -68,29 +79,45 @@ class BackgroundOPE:
             log.warning("The last checkpoint could not be judged from the logs (%s).", self._failure)
 
     def close(self) -> None:
+        self._stop()
+        if self._home:
+            self._home.close()
+        self._home = None
+
+    def _stop(self) -> None:
         if self._child:
             self._child.stop()
         self._child = None
-        shutil.rmtree(self._workspace, ignore_errors=True)
+        shutil.rmtree(Path(self._workspace), ignore_errors=True)
 
     def _tend(self) -> None:
+        if self._child and self._opened_at != os.fspath(self._workspace):  # its files have gone
+            self._waiting = self._waiting or self._judged
+            self._stop()
         if self._child and (status := self._child.exit_status()) is not None:
             self._collect(status)
-            self.close()
+            self._stop()
         if self._waiting and not self._child:
-            checkpoint, self._waiting = self._waiting, None
-            self._steps = checkpoint.progress.env_steps
-            self.close()  # a learner that was killed may have left a result
+            assert self._home
+            self._judged, self._waiting = self._waiting, None
+            self._steps, self._opened_at = self._judged.progress.env_steps, os.fspath(self._workspace)
+            self._stop()  # a learner that was killed may have left a result
             try:
-                self._workspace.mkdir()
-                checkpoint.write(self._policy)
-                self._child = Child("distrl.evaluation.ope.process", [str(self._policy), str(self._result)])
+                with writing_to(self._policy) as path:
+                    path.parent.mkdir()
+                    self._judged.write(path)
+                places = [
+                    os.path.abspath(self._policy),
+                    os.path.abspath(self._result),
+                    str(self._home.anchor()),
+                ]
+                self._child = Child("distrl.evaluation.ope.process", places)
             except OSError as error:
                 self._warn(str(error))
 
     def _collect(self, status: int) -> None:
         try:
-            figures = json.loads(self._result.read_text())
+            figures = json.loads(Path(self._result).read_text())
         except (OSError, ValueError):
             figures = {"error": f"its process ended with status {status}"}
         if "error" in figures:

@@ -1,7 +1,8 @@
-"""`python -m distrl.evaluation.ope.process POLICY RESULT`: judges a checkpoint by its `ope_dataset`."""
+"""`python -m distrl.evaluation.ope.process POLICY RESULT CWD`: judges a checkpoint by its `ope_dataset`."""
 
 import json
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -44,15 +45,20 @@ def _options(config: Config) -> Options:
 
 def _appraise(policy: Path, result: Path) -> None:
     logging.disable()  # the learner has said at its start what there is to say of the dataset
-    checkpoint = Checkpoint.read(policy)
-    config = checkpoint.config
     try:
+        checkpoint = Checkpoint.read(policy)
+        config = checkpoint.config
         (judgement,) = hear(str(config.ope_dataset), {config.run_dir: checkpoint}, _options(config))
-        result.write_text(json.dumps(_figures(judgement.summary)))
+        answer = json.dumps(_figures(judgement.summary))
     except DistrlError as error:
-        result.write_text(json.dumps({"error": str(error)}))
+        answer = json.dumps({"error": str(error)})
+    try:
+        result.write_text(answer)
+    except OSError:  # the disk is full, or the directory is gone; the learner reports the status
+        sys.exit(1)
 
 
 if __name__ == "__main__":
     exit_with_parent()
-    _appraise(*map(Path, sys.argv[1:]))
+    os.chdir(sys.argv[3])
+    _appraise(*map(Path, sys.argv[1:3]))
