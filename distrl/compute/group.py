@@ -1,8 +1,10 @@
 """Learner ranks joined by torch.distributed: gloo for arrays, and for tensors NCCL if they are on a GPU."""
 
 import contextlib
+import logging
 import os
 import re
+import sys
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -13,40 +15,53 @@ import numpy as np
 import safetensors.numpy
 import torch
 from torch import Tensor, distributed
-from torch.distributed.rendezvous import rendezvous
 
+from distrl.compute.rank_network import RankNetwork
 from distrl.compute.summation import Summation
 from distrl.core.errors import DistrlError, InputError, RunError
+from distrl.core.memory import usable_memory
+from distrl.core.printable import printable
 from distrl.core.ranks import RankLost, Ranks
 from distrl.core.specs import Arrays
+
+log = logging.getLogger(__name__)
+_c10d: Any = distributed  # its stubs lack the links' options
 
 _MEETING = timedelta(minutes=10)  # ranks may be placed, and their images pulled, at different times
 _FAREWELL = timedelta(seconds=10)
 _MOST_POLLED = 4
+_MOST_LETTERS = 4000  # of another rank's error
+_ASSUMED_MEMORY = 64 << 30  # where the system does not say
 
 
 class Group(Ranks):
     """Arrays and tensors have links of their own, so that a rank can leave one and say why on the other.
 
     A link's threads end only with the last reference to it, and one that frees a tensor while Python exits
-    aborts the process. So a link is never a variable or an argument, which a traceback would keep, and
-    torch's default group carries nothing: some of torch's modules keep it for good once imported.
+    aborts the process. So a link is never a variable or an argument, which a traceback would keep.
+
+    The links are made without torch's default group, whose gloo listens wherever the host's name leads.
     """
 
-    def __init__(self, device: str, timeout_seconds: float) -> None:
+    def __init__(self, device: str, timeout_seconds: float, insecure: bool = False) -> None:
         """Waits for the others, which it finds by the variables that torchrun sets."""
         self._timeout = timedelta(seconds=timeout_seconds)
         self._loss: RankLost | None = None
         self._is_explained = False
         self._arrays: Any = None
         self._tensors: Any = None
-        is_gpu = torch.device(device).type == "cuda"
+        self._most_bytes = (usable_memory() or _ASSUMED_MEMORY) // 2  # what is received is copied
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        network, is_gpu = RankNetwork(os.environ), torch.device(device).type == "cuda"
+        if not insecure:
+            network.require_loopback(is_gpu)
+        log.info("Rank %d of %d is waiting for the others.", self.rank, self.size)
         if is_gpu:
             torch.cuda.set_device(device)
             # Otherwise `wait` returns at once, and on an error another thread aborts the process.
             os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
         try:
-            self._meet(is_gpu)
+            self._meet(network, is_gpu, insecure)
         except BaseException:
             self.close()
             raise
@@ -58,7 +73,7 @@ class Group(Ranks):
     def gather(self, arrays: Arrays) -> list[Arrays]:
         whole = {name: np.require(array, requirements="C") for name, array in arrays.items()}
         received = self._exchange(safetensors.numpy.save(whole) if whole else b"")[1]
-        return [dict(sorted(safetensors.numpy.load(data).items())) if data else {} for data in received]
+        return [_loaded(data, rank) if data else {} for rank, data in enumerate(received)]
 
     def sum(self, tensor: Tensor, weight: float = 1.0) -> Tensor:
         return self._summation(tensor, weight)
@@ -86,24 +101,41 @@ class Group(Ranks):
             raise self._loss from None  # not `error`: compiled steps wrap what an operation raises
 
     def close(self) -> None:
+        if self._tensors is not None:
+            self._tensors.shutdown()
         self._arrays = self._tensors = None
-        if distributed.is_initialized():
-            distributed.destroy_process_group()
 
-    def _meet(self, is_gpu: bool) -> None:
+    def _meet(self, network: RankNetwork, is_gpu: bool, insecure: bool) -> None:
         try:
-            store, self.rank, self.size = next(rendezvous("env://", timeout=_MEETING))
+            store, address = _open_store(network, self.rank)
             store = _fresh_corner(store, self.rank, self.size)
-            distributed.init_process_group("gloo", None, _MEETING, self.size, self.rank, store)
-            self._arrays = distributed.new_group(None, _MEETING, "gloo")
+            self._arrays = self._gloo(_c10d.PrefixStore("arrays", store), network, address, _MEETING)
+            store = _c10d.PrefixStore("tensors", store)
             if len({gpu for (gpu,) in self.poll(is_gpu)}) > 1:
                 raise InputError("Some learner ranks have a GPU and some have none. Set device=cpu for all.")
-            self._tensors = distributed.new_group(None, self._timeout, "nccl" if is_gpu else "gloo")
-        except (RuntimeError, ValueError) as error:
+            if is_gpu:
+                os.environ.update(network.nccl_variables(address, insecure))
+                self._tensors = self._nccl(store)
+            else:
+                self._tensors = self._gloo(store, network, address, self._timeout)
+        except (OSError, RuntimeError, ValueError) as error:
             raise RunError(
                 f"The learner ranks could not meet ({_cause(error)}). Start all of them, with the same "
                 "MASTER_ADDR and MASTER_PORT. If a host has several networks, set GLOO_SOCKET_IFNAME."
             ) from None
+
+    def _gloo(self, store: Any, network: RankNetwork, address: str, timeout: timedelta) -> Any:
+        gloo = _c10d.ProcessGroupGloo
+        chosen = [gloo.create_device(interface=name) for name in network.gloo_interfaces]
+        options = gloo._Options()
+        options._devices = chosen or [gloo.create_device(hostname=address)]
+        options._threads, options._timeout = 2 * (len(chosen) or 1), timeout
+        return gloo(store, self.rank, self.size, options)
+
+    def _nccl(self, store: Any) -> Any:
+        options = _c10d.ProcessGroupNCCL.Options()
+        options._timeout = self._timeout
+        return _c10d.ProcessGroupNCCL(store, self.rank, self.size, options)
 
     def _exchange(
         self, data: bytes = b"", numbers: Sequence[int] = (), status: int = 0, wait: timedelta | None = None
@@ -113,15 +145,28 @@ class Group(Ranks):
         heads[self.rank, : 2 + len(numbers)] = len(data), status, *numbers
         with self._noting_loss():
             self._arrays.allreduce(torch.from_numpy(heads), timeout=wait).wait()
+            self._require_within_limits(heads[:, 0].tolist())
             buffers = [np.empty(length, np.uint8) for length in heads[:, 0]]
             buffers[self.rank][:] = np.frombuffer(data, np.uint8)
             for rank in np.flatnonzero(heads[:, 0]).tolist():
                 self._arrays.broadcast(torch.from_numpy(buffers[rank]), rank, wait).wait()
         for rank in np.flatnonzero(heads[:, 1]).tolist():
-            self._loss = RankLost(f"Rank {rank} stopped: {buffers[rank].tobytes().decode(errors='replace')}")
-            self._loss.exit_status, self._is_explained = int(heads[rank, 1]), True
+            lines = buffers[rank][:_MOST_LETTERS].tobytes().decode(errors="replace").splitlines()
+            self._loss = RankLost(f"Rank {rank} stopped: " + "\n".join(map(printable, lines)))
+            self._loss.exit_status, self._is_explained = int(heads[rank, 1].clip(1, 255)), True
             raise self._loss
         return heads[:, 2:].tolist(), [buffer.tobytes() for buffer in buffers]
+
+    def _require_within_limits(self, lengths: list[int]) -> None:
+        if min(lengths) < 0 or sum(lengths) > self._most_bytes:
+            rank = max(range(self.size), key=lambda one: abs(lengths[one]))
+            self._is_explained = True
+            self._loss = RankLost(
+                f"Rank {rank} offers {lengths[rank]:,} bytes, but rank {self.rank} takes at most "
+                f"{self._most_bytes:,} from all ranks at once, half of its memory. Give it more memory, or "
+                "make the batch or the network smaller."
+            )
+            raise self._loss
 
     def _sum_in_place(self, tensor: Tensor) -> None:
         with self._noting_loss():
@@ -145,7 +190,6 @@ class Group(Ranks):
     def _leave_tensors(self) -> None:
         """Closing the link wakes the ranks that wait in a sum."""
         self._tensors.abort()
-        distributed.destroy_process_group(self._tensors)
         self._tensors = None
 
     def _say_farewell(self, error: Exception) -> None:
@@ -160,6 +204,20 @@ class Group(Ranks):
             self._exchange(wait=min(_FAREWELL, self._timeout))
 
 
+def _open_store(network: RankNetwork, rank: int) -> tuple[Any, str]:
+    """The store, and the address for this rank's links."""
+    deadline, serving = time.monotonic() + _MEETING.total_seconds(), {}
+    if rank or network.is_launchers_store:
+        there, here = network.find_store(deadline)
+    else:
+        listener = network.listen(deadline)
+        there = here = listener.getsockname()[0]
+        serving = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
+    has_libuv = sys.platform != "win32"
+    store = _c10d.TCPStore(there, network.port, timeout=_MEETING, use_libuv=has_libuv, **serving)
+    return store, here
+
+
 def _fresh_corner(store: Any, rank: int, size: int) -> Any:
     """torchrun keeps its store when it restarts the ranks, and gloo would dial the dead ones' addresses.
 
@@ -169,7 +227,7 @@ def _fresh_corner(store: Any, rank: int, size: int) -> Any:
     if rank:
         store.set(f"distrl/asking/{rank}", name)
         name = store.get(f"distrl/answer/{name}").decode()
-    corner = distributed.PrefixStore(f"distrl/{name}", store)  # type: ignore[attr-defined]
+    corner = _c10d.PrefixStore(f"distrl/{name}", store)
     corner.add("present", 1)
     while not rank and corner.add("present", 0) < size:
         if time.monotonic() > deadline:
@@ -179,6 +237,13 @@ def _fresh_corner(store: Any, rank: int, size: int) -> Any:
                 store.set(f"distrl/answer/{store.get(key).decode()}", name)
         time.sleep(0.05)
     return corner
+
+
+def _loaded(data: bytes, rank: int) -> Arrays:
+    try:
+        return dict(sorted(safetensors.numpy.load(data).items()))
+    except (safetensors.SafetensorError, KeyError):  # the second for a type that numpy lacks
+        raise RunError(f"Rank {rank} sent something other than arrays. Start all ranks alike.") from None
 
 
 def _cause(error: Exception) -> str:

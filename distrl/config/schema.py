@@ -207,7 +207,9 @@ class Config(Settings):
     keys: Annotated[str, Field(min_length=1)] | None = None
     """A directory from [`distrl keygen`](security.md)."""
     insecure: bool = False
-    """Consent to listen beyond loopback without `keys`."""
+    """Consent to listen beyond loopback without `keys`, and for [learner ranks](learners.md#who-can-join) to
+    talk beyond it. With `keys`, actors still need theirs.
+    """
     compression: Compression = "none"
     """For what actors send. Needs the `compression` extra."""
     stall_seconds: Annotated[Number, Field(ge=1, le=1e6)] = 300.0

@@ -9,10 +9,12 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from builders import resolve
 from commands import free_port, rows, scrape, summary, wait_until
-from ranks import start_ranks
+from programs import ROOT
+from ranks import listeners, start_ranks
 from watched_rank import gloo_threads
 
 import distrl
@@ -94,16 +96,24 @@ def test_ranks_wait_for_actors_train_with_those_that_work_and_all_stop_on_one_si
     assert not Path("unused").exists()
 
 
-def test_a_run_goes_from_one_rank_to_two_under_torchrun_and_back_with_its_replay(commands):
+def test_a_run_goes_from_one_rank_to_two_under_torchrun_and_back_with_its_replay(commands, monkeypatch):
+    """By the manual's command, with which torchrun listens nowhere and the ranks only on loopback."""
     ddpg = {"warmup_steps": 200, "updates_per_step": 0.25, "batch_size": 8, "prioritized": True}
     keys = {"env": "Pendulum-v1", "algorithm": "td3", "run_dir": "run", "eval_every": None, "actors": 1}
     keys |= {"ddpg": ddpg, "network": {"hidden": [8]}, "compile": "traced", "learner_threads": 1}
     distrl.train(**keys, steps=400)
     at_first = stored_steps("run")
 
-    launch = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    manual = (ROOT / "docs/learners.md").read_text().replace("\\\n", "")
+    name, value, flags = re.search(r"(\w+)=(\S+) torchrun (.*?) -m distrl train", manual).groups()
+    monkeypatch.setenv(name, value)
     train = ("-m", "distrl", "train", "run/config.yaml", "actors=2", "steps=4000")
-    two = commands.python(*launch, f"--master-port={free_port()}", *train).ends_with(0)
+    two = commands.python("-m", "torch.distributed.run", *flags.split(), *train)
+    wait_until(lambda: "Resuming" in two.err or two.poll() is not None)
+    assert not listeners(two.pid)
+    ranks = psutil.Process(two.pid).children()
+    assert [{host for host, _ in listeners(rank.pid)} for rank in ranks] == [{"127.0.0.1"}] * 2
+    two.ends_with(0)
     assert two.out.count("Finished") == two.err.count(f"Resuming at step {len(at_first)}") == 1
     assert 4000 <= summary("run")["env_steps"] < 4000 + 64
     assert 0 < rows("run")[-1]["trained_steps"] < summary("run")["env_steps"] - len(at_first)

@@ -5,6 +5,7 @@ import socket
 import sys
 from unittest import mock
 
+import psutil
 from torch import distributed
 
 
@@ -30,3 +31,8 @@ def start_ranks(commands, *arguments):
             processes.append(commands.python(*own))
         processes[-1].store = store
     return processes
+
+
+def listeners(pid):
+    """The TCP addresses, as (host, port), on which a process of this network listens."""
+    return [one.laddr for one in psutil.Process(pid).net_connections("tcp") if one.status == "LISTEN"]

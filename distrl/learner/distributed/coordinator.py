@@ -1,10 +1,7 @@
 """Learner ranks find each other, and agree on when to stop."""
 
 import contextlib
-import logging
-import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 
@@ -15,8 +12,6 @@ from distrl.core.signals import StopRequest
 from distrl.learner.distributed.broadcast import require_supported
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.hardware import own_device
-
-log = logging.getLogger(__name__)
 
 
 class RankCoordinator:
@@ -45,14 +40,11 @@ def joining(place: RankInfo, config: Config, has_local_actors: bool) -> Iterator
         yield ALONE
         return
     require_supported(config)
-    if place.local_size == place.size and sys.platform != "win32":  # nothing guards their ports
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     with _ended_by_ctrl_c():
         device = own_device(config, place, has_local_actors)
         from distrl.compute.group import Group
 
-        log.info("Rank %d of %d is waiting for the others.", place.rank, place.size)
-        group = Group(device, config.stall_seconds)
+        group = Group(device, config.stall_seconds, config.insecure)
     with contextlib.closing(group), group.explaining():
         yield group
 
