@@ -38,6 +38,8 @@ SECRETS = {
 def deploy(asked: argparse.Namespace) -> None:
     objects = render(asked)
     print(f"Deploying to the namespace {asked.namespace} of {kubectl('config', 'current-context').strip()}.")
+    if consent := ranks_consent(objects):
+        print(consent)
     # A namespace that exists may hold others' pods, so its Pod Security level is left alone.
     if not kubectl("get", "namespace", asked.namespace, "--ignore-not-found", "--output=name"):
         apply([one for one in objects if one["kind"] == "Namespace"])
@@ -99,6 +101,22 @@ def fit(objects: list[Object], asked: argparse.Namespace) -> None:
         if one["kind"] in ("Job", "Deployment"):
             for container in one["spec"]["template"]["spec"]["containers"]:
                 container["image"] = re.sub("^distrl:local", lambda _: asked.image, container["image"])
+
+
+def ranks_consent(objects: list[Object]) -> str:
+    """What the user must know of the insecure=true that several learners get. Empty for one learner."""
+    if not find(objects, "ConfigMap", "distrl-ranks"):
+        return ""
+    if not find(objects, "NetworkPolicy", "distrl-ranks"):
+        raise InputError(
+            "OVERLAY has several learners, but not the NetworkPolicy distrl-ranks, which is all that keeps "
+            "other pods from joining them. Put it back."
+        )
+    return (
+        "The learners get insecure=true, since they talk to each other without keys or encryption. Only the "
+        "NetworkPolicy distrl-ranks keeps other pods out, and only if the cluster's network plugin enforces "
+        "it. Actors still need their keys."
+    )
 
 
 def count_actors(objects: list[Object]) -> int:

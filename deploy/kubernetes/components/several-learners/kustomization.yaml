@@ -19,5 +19,10 @@ patches:
     patch: | # when a rank's node vanishes, the other ranks fail with it, and that counts
       - {op: replace, path: /spec/backoffLimit, value: 20}
       - {op: add, path: /spec/template/spec/subdomain, value: distrl-ranks}
+  # The ranks talk in clear. The reason for this consent is the NetworkPolicy in network.yaml, which lets
+  # only learners' pods reach their ports. The actors still need their keys.
+  - target: {kind: Job, labelSelector: app.kubernetes.io/component=learner}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: insecure=true}
   - path: first-rank.yaml
   - path: actors.yaml

@@ -8,7 +8,8 @@ spec:
   publishNotReadyAddresses: true
   selector: {app.kubernetes.io/name: distrl, app.kubernetes.io/component: learner}
 ---
-# gloo and NCCL pick their ports at random, and have no keys. This policy is all that guards them.
+# gloo and NCCL pick their ports at random, and have no keys. This policy is all that guards them and the
+# store, and it is why the ranks are given insecure=true. It needs a network plugin that enforces it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
