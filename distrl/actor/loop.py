@@ -15,11 +15,13 @@ from distrl.agent.code_digest import require_same_code
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
+from distrl.core.consent import give_consent
 from distrl.core.errors import DistrlError
 from distrl.core.fragment import Fragment
 from distrl.core.returns import RecentEpisodes
 from distrl.core.signals import Freezes
 from distrl.core.spaces import Spaces
+from distrl.core.trust import UntrustedCode
 from distrl.envs.draws import seeded
 from distrl.envs.rounding import LostDigits
 from distrl.envs.source import spare_index
@@ -94,6 +96,8 @@ class Actor:
         """Returns when the connection breaks. Environments, parameters and credits all go with it."""
         try:
             require_same_code(welcome.code)
+            if self._keys or self._address.is_local:  # so it is the user's own learner
+                give_consent(welcome.config)
             config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
             client.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
             with (
@@ -108,7 +112,7 @@ class Actor:
         except DistrlError as error:
             client.send_last(Failure(str(error)).to_message())
             failure = ReportedFailure(f"Actor {welcome.number}: {error}")
-            if isinstance(error, LostDigits):  # so that no replacement trains on more such steps
+            if isinstance(error, LostDigits | UntrustedCode):  # no replacement should take its place
                 failure.exit_status = error.exit_status
             raise failure from None
 

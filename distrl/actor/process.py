@@ -60,7 +60,7 @@ def main(options: ActorOptions, quiet: bool, proofs: int, parcel: tuple[str, int
         is_reported = isinstance(error, ReportedFailure)
         if not (quiet and is_reported):
             print(f"error: {error}", file=sys.stderr)
-        if is_reported and proof.first_at is None:
+        if is_reported and proof.first_at is None and error.exit_status != InputError.exit_status:
             sys.exit(FAILED_AT_START)
         sys.exit(error.exit_status if is_reported or isinstance(error, InputError) else NO_LEARNER)
     finally:

@@ -5,17 +5,13 @@ definitions that the named code never refers to are left out, since an edit of t
 """
 
 import ast
-import contextlib
 import functools
 import hashlib
-import importlib.util
 import itertools
 import pickletools
-import pkgutil
 import re
 import sys
 import traceback
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
@@ -25,8 +21,9 @@ from typing import Any
 import gymnasium as gym
 
 from distrl.config.schema import Config, experiment_keys
+from distrl.core.consent import CODE_NAME, texts_in
 from distrl.core.errors import RunError
-from distrl.core.imports import working_directory_first
+from distrl.core.modules import file_of, find_module, imports_of, is_installed, parse, top_package
 from distrl.envs.callables import name_callable
 from distrl.envs.source import EnvSource
 from distrl.transport.messages import ModuleDigest
@@ -34,7 +31,6 @@ from distrl.transport.messages import ModuleDigest
 MAX_MODULES = 500  # the nearest ones
 _MOST_PICKLED_ITEMS = 1_000_000
 _NOT_THE_USERS = {"__main__", "distrl", "gymnasium", *sys.stdlib_module_names}
-_REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([\w./-]+)")
 _MAY_REACH_ANY_NAME = {"globals", "__subclasses__"}
 
 
@@ -67,14 +63,13 @@ def require_same_code(learners: Sequence[ModuleDigest]) -> None:
 @functools.cache
 def _first_content(module: str) -> bytes | None:
     """An actor that outlasts its learner still runs what it imported first."""
-    with working_directory_first():
-        path = _file(_find(module))
+    path = file_of(find_module(module))
     return path.read_bytes() if path and path.suffix == ".py" else None
 
 
 def _survey(config: Config, source: EnvSource) -> tuple[list[str], list[ModuleDigest]]:
     keys = experiment_keys(config.plain()) | ({"env": None} if source.is_simulator else {})
-    texts, parts, pickled = set(_texts_in(keys)), [], set()
+    texts, parts, pickled = set(texts_in(keys)), [], set()
     if recipe := source.recipe:
         items = itertools.islice(pickletools.genops(recipe.pickled), _MOST_PICKLED_ITEMS)
         pickled = {value for _, value, _ in items if isinstance(value, str)}
@@ -82,12 +77,13 @@ def _survey(config: Config, source: EnvSource) -> tuple[list[str], list[ModuleDi
     for env_id in sorted(pickled & gym.registry.keys()):
         references, fingerprint = _registration(gym.registry[env_id])
         texts, parts = texts | references, parts + fingerprint
-    named = {found[1] for found in map(_REFERENCE.fullmatch, texts) if found}
-    named = {module for module in named if _top(module) not in _NOT_THE_USERS} | _modules_among(pickled)
+    named = {found[1] for found in map(CODE_NAME.fullmatch, texts) if found}
+    named = {module for module in named if top_package(module) not in _NOT_THE_USERS} | _modules_among(
+        pickled
+    )
     if not named:
         return parts, []
-    with working_directory_first():
-        parts += (sources := _Sources(named)).reachable_from(_names_in(texts | pickled))
+    parts += (sources := _Sources(named)).reachable_from(_names_in(texts | pickled))
     return parts, list(sources.digests())
 
 
@@ -95,7 +91,7 @@ class _Sources:
     """Follows imports into all that is not installed, and within the installed packages that are `named`."""
 
     def __init__(self, named: set[str]) -> None:
-        self._packages = set(map(_top, named))
+        self._packages = set(map(top_package, named))
         self._waiting, self._seen = sorted(named), set[str]()
         self._modules = 0
         self._unreached: list[tuple[ModuleSpec, ast.stmt]] = []
@@ -127,14 +123,14 @@ class _Sources:
                 return [module + text for module, _, text in sorted(self._parts)]
 
     def _read(self, module: str) -> None:
-        if module in self._seen or _top(module) in _NOT_THE_USERS or self._modules >= MAX_MODULES:
+        if module in self._seen or top_package(module) in _NOT_THE_USERS or self._modules >= MAX_MODULES:
             return
         self._seen.add(module)
         if "." in module:
             self._waiting.append(module.rpartition(".")[0])
-        if not ((spec := _find(module)) and (path := _file(spec))):
+        if not ((spec := find_module(module)) and (path := file_of(spec))):
             return
-        if _is_installed(path) and not (_top(module) in self._packages and path.suffix == ".py"):
+        if is_installed(path) and not (top_package(module) in self._packages and path.suffix == ".py"):
             return
         self._modules += 1
         content = path.read_bytes()
@@ -149,10 +145,7 @@ class _Sources:
 
 
 def _statements(content: bytes) -> list[ast.stmt] | None:
-    """None for what is not Python's source, such as compiled code."""
-    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        return list(filter(_is_run_on_import, ast.parse(content).body))
-    return None
+    return list(filter(_is_run_on_import, tree.body)) if (tree := parse(content)) else None
 
 
 def _is_reached(statement: ast.stmt, names: set[str]) -> bool:
@@ -171,7 +164,7 @@ def _registration(spec: gym.envs.registration.EnvSpec) -> tuple[set[str], list[s
     if not isinstance(entry, str):
         name, _, recipe = name_callable(entry)
         entry = recipe.fingerprint if recipe else name
-    if _top(entry.partition(":")[0]) in _NOT_THE_USERS:
+    if top_package(entry.partition(":")[0]) in _NOT_THE_USERS:
         return set(), []
     rest = name_callable(functools.partial(gym.make, entry, spec.max_episode_steps, **spec.kwargs)).recipe
     return {entry}, [rest.fingerprint] if rest else []
@@ -181,42 +174,8 @@ def _modules_among(texts: set[str]) -> set[str]:
     """Those of the user's that a pickle names. What it takes from the running script is in the pickle."""
     frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
     running = {Path(code.co_filename).resolve() for code in frames if code.co_name == "<module>"}
-    paths = {text: _file(_find(text)) for text in texts if _top(text) not in _NOT_THE_USERS}
-    return {name for name, path in paths.items() if path and not (_is_installed(path) or path in running)}
-
-
-def _find(module: str) -> ModuleSpec | None:
-    """Imports nothing."""
-    parent, _, last = module.rpartition(".")
-    if not last.isidentifier():
-        return None
-    if not parent:
-        with contextlib.suppress(ValueError, ImportError):  # a module that was made by hand
-            return importlib.util.find_spec(module)
-        return None
-    package = _find(parent)
-    finders = map(pkgutil.get_importer, (package and package.submodule_search_locations) or ())
-    return next(filter(None, (finder.find_spec(module) for finder in finders if finder)), None)
-
-
-def _file(spec: ModuleSpec | None) -> Path | None:
-    return Path(spec.origin).resolve() if spec and spec.origin and Path(spec.origin).is_file() else None
-
-
-def _is_installed(path: Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-
-
-def _top(module: str) -> str:
-    return module.partition(".")[0]
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for inner in value.items() if isinstance(value, dict) else value:
-            yield from _texts_in(inner)
+    paths = {text: file_of(find_module(text)) for text in texts if top_package(text) not in _NOT_THE_USERS}
+    return {name for name, path in paths.items() if path and not (is_installed(path) or path in running)}
 
 
 def _names_in(texts: Iterable[str]) -> set[str]:
@@ -236,7 +195,7 @@ def _defined_by(statement: ast.stmt) -> set[str]:
         case ast.FunctionDef(name=name, decorator_list=[]) | ast.ClassDef(name=name, decorator_list=[]):
             return {name}
         case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
-            return {one.asname or _top(one.name) for one in aliases} - {"*"}
+            return {one.asname or top_package(one.name) for one in aliases} - {"*"}
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
             return set() if any(isinstance(node, ast.Call) for node in ast.walk(statement)) else {name}
     return set()
@@ -244,15 +203,10 @@ def _defined_by(statement: ast.stmt) -> set[str]:
 
 def _imported_by(statement: ast.stmt, spec: ModuleSpec) -> Iterator[str]:
     for node in ast.walk(statement):
-        match node:
-            case ast.Import(names=aliases):
-                yield from (one.name for one in aliases)
-            case ast.ImportFrom(module=module, names=aliases, level=level):
-                with contextlib.suppress(ImportError):  # it reaches above its package
-                    yield (base := importlib.util.resolve_name("." * level + (module or ""), spec.parent))
-                    yield from (f"{base}.{one.name}" for one in aliases)
-            case ast.Constant(value=str(text)) if found := _REFERENCE.fullmatch(text):
-                yield found[1]
+        for _, name in imports_of(node, spec):
+            yield from (name.rpartition(".")[0], name) if isinstance(node, ast.ImportFrom) else (name,)
+        if isinstance(node, ast.Constant) and (found := CODE_NAME.fullmatch(str(node.value))):
+            yield found[1]
 
 
 def _words(statement: ast.stmt) -> Iterator[object]:

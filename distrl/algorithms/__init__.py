@@ -3,8 +3,7 @@
 from distrl.algorithms.alphazero import AlphaZero
 from distrl.algorithms.ddpg import DDPG, SAC, TD3
 from distrl.algorithms.ppo import PPO
-from distrl.core.faults import blame
-from distrl.core.imports import import_module
+from distrl.core.imports import require_module
 from distrl.core.interfaces import Algorithm
 
 
@@ -12,8 +11,7 @@ class _Algorithms(dict[str, type[Algorithm]]):
     """Lists the built-in ones, and also finds a user's own by `module:Class`."""
 
     def __missing__(self, name: str) -> type[Algorithm]:
-        with blame("algorithm", name):  # first, so that a wrong name does not wait for torch
-            import_module(name.rpartition(":")[0], "algorithm", name)
+        require_module(name, "algorithm")  # first, so that a wrong name does not wait for torch
         from distrl.algorithms.plugin.loading import load_algorithm
 
         return load_algorithm(name)

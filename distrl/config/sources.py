@@ -12,7 +12,9 @@ import numpy as np
 
 from distrl.config import yaml_text
 from distrl.core.arguments import Typed, Unsendable, encoded, is_tagged
+from distrl.core.consent import give_consent
 from distrl.core.errors import InputError, suggest
+from distrl.core.trust import note_run
 
 _PRESETS = Path(__file__).with_name("presets")
 _TEXT_KEYS = ("env", "run_dir", "init_from", "metrics_host")  # run_dir=007 names a directory, not a number
@@ -40,11 +42,14 @@ def gather(config: Source, overrides: Mapping[str, Any]) -> UserConfig:
 
 def gather_each(config: Source, alternatives: Iterable[Mapping[str, Any]]) -> list[UserConfig]:
     """One config under each set of overrides. It is read once, as it may be a pipe."""
+    typed = list(map(_nest, alternatives))
+    give_consent(typed)
     if config is None or isinstance(config, Mapping):
-        return [UserConfig(merged(_nest(config or {}), _nest(overrides))) for overrides in alternatives]
+        give_consent(keys := _nest(config or {}))
+        return [UserConfig(merged(keys, overrides)) for overrides in typed]
     name = os.fspath(config)
     keys = _read(name)
-    return [_over_file(keys, name, _nest(overrides)) for overrides in alternatives]
+    return [_over_file(keys, name, overrides) for overrides in typed]
 
 
 def from_command_line(arguments: Iterable[str]) -> UserConfig:
@@ -107,6 +112,7 @@ def _over_file(keys: Tree, name: str, on_top: Tree) -> UserConfig:
     if path.name == "config.yaml" and holds_checkpoints(path.parent):
         # A run's own config resumes the run it lies in, which may have been moved or copied.
         keys = keys | {"run_dir": str(path.parent)}
+        note_run(path.parent)
         if "actors" in on_top:
             keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number
     return UserConfig(merged(keys, on_top), name, frozenset(flattened(on_top)))

@@ -7,11 +7,15 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from distrl.core.consent import has_consent, note_use
 from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame
+from distrl.core.modules import derives_from, find_callable, find_module, top_package
+from distrl.core.trust import came_with_a_run, is_in_a_run, is_users_own, refusal
 
 # What a missing optional package is installed as.
 _EXTRAS = {
@@ -31,10 +35,51 @@ def require_extra(user: str, extra: str, modules: Sequence[str], packages: str =
         )
 
 
+def import_module(module_name: str, kind: str, name: str) -> ModuleType:
+    """For a module that distrl itself has chosen. `kind` and `name` say, in errors, what it is needed for."""
+    try:
+        with _working_directory_first():
+            return importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise _missing(module_name, kind, name) from None
+
+
+def require_module(name: str, kind: str) -> str:
+    """The module of `module:name`, which exists. This imports nothing."""
+    module_name, _, attribute = name.rpartition(":")
+    if module_name == "__main__" or not all(part.isidentifier() for part in module_name.split(".")):
+        raise InputError(
+            f"{kind} '{name}': actors cannot import '{module_name}'. Put the code in a module, such as "
+            f"my_{kind}.py in the working directory, and name it as my_{kind}:{attribute}."
+        )
+    # A package may make modules as it is imported.
+    if not (module_name in sys.modules or find_module(top_package(module_name))):
+        raise _missing(module_name, kind, name)
+    return module_name
+
+
+def import_chosen(name: str, kind: str, is_fit: Callable[[], bool], unfit: str) -> ModuleType:
+    """The module of `module:name`. Without consent, it must be the user's own or be found fit."""
+    module_name = require_module(name, kind)
+    if has_consent(name):
+        note_use(name)
+    elif module_name not in sys.modules:
+        if came_with_a_run(module_name):
+            raise refusal(kind, name, "is in a folder that came with the run")
+        if module_name.endswith(".__main__") or not (is_users_own(module_name) or is_fit()):
+            raise refusal(kind, name, unfit)
+    return import_module(module_name, kind, name)
+
+
 @contextlib.contextmanager
-def working_directory_first() -> Iterator[None]:
+def _working_directory_first() -> Iterator[None]:
     """For the user's import alone, so that their files cannot shadow our own later ones."""
     here = os.getcwd()
+    if is_in_a_run(Path(here)):  # its files could stand in for any module that the named one imports
+        yield
+        return
     sys.path.insert(0, here)
     try:
         yield
@@ -44,43 +89,25 @@ def working_directory_first() -> Iterator[None]:
             sys.path.append(here)
 
 
-def import_module(module_name: str, kind: str, name: str) -> ModuleType:
-    """`kind` and `name` say, in errors, what the module is needed for."""
-    if module_name == "__main__" or not all(part.isidentifier() for part in module_name.split(".")):
-        raise InputError(
-            f"{kind} '{name}': actors cannot import '{module_name}'. Put the code in a module, such as "
-            f"my_{kind}.py in the working directory, and name it as my_{kind}:{name.rpartition(':')[2]}."
-        )
-    try:
-        with working_directory_first():
-            return importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        if package := _EXTRAS.get(str(error.name)):
-            raise InputError(f"{kind} '{name}' needs a package. Run `pip install {package}`.") from None
-        raise InputError(
-            f"{kind} '{name}': there is no module '{module_name}' in {os.getcwd()} or among the installed "
-            "packages. Run from the directory that holds it, or install it."
-        ) from None
-
-
-def find_callable(module: ModuleType | None, name: str) -> Callable[..., Any] | None:
-    found: Any = module
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found if module and callable(found) else None
+def _missing(module_name: str, kind: str, name: str) -> InputError:
+    if (package := _EXTRAS.get(top := top_package(module_name))) and not find_module(top):
+        return InputError(f"{kind} '{name}' needs a package. Run `pip install {package}`.")
+    return InputError(
+        f"{kind} '{name}': there is no module '{module_name}' in {os.getcwd()} or among the installed "
+        "packages. Run from the directory that holds it, or install it."
+    )
 
 
 def import_class(name: str, kind: str, base: type, base_name: str) -> Any:
-    module_name, _, class_name = name.rpartition(":")
+    class_name, unfit = name.rpartition(":")[2], f"is not known to be a subclass of {base_name}"
     with blame(kind, name):
-        module = import_module(module_name, kind, name)
+        module = import_chosen(name, kind, lambda: derives_from(name.replace(":", "."), (base,)), unfit)
     found = find_callable(module, class_name)
     if found is None:
         raise InputError(f"{kind} '{name}': the module has no such class.{suggest(class_name, dir(module))}")
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"{kind} '{name}' should be a subclass of {base_name}.")
+    note_use(name)
     return found
 
 

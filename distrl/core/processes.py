@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
+from distrl.core.consent import child_environment
+
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _FIXED_HASHES = {"PYTHONHASHSEED": "0"}  # or the order of a set of texts would differ in each process
 _OPEN_FILES = (65_536, 10_240)  # macOS may refuse more than the second, whatever its hard limit says
@@ -31,6 +33,7 @@ class Child:
         environment = {
             **_FIXED_HASHES,
             **os.environ,
+            **child_environment(),
             **dict.fromkeys(THREAD_VARIABLES, "1"),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }

@@ -17,8 +17,9 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from distrl.core.arguments import Unsendable, encoded
+from distrl.core.consent import give_consent
 from distrl.core.errors import InputError
-from distrl.core.imports import find_callable
+from distrl.core.modules import find_callable
 from distrl.envs.recipe import MAIN, Recipe
 from distrl.envs.registration import ENTRY_POINTS, SPEC, as_fields, find_spec, is_known_everywhere
 
@@ -35,9 +36,13 @@ class Named(NamedTuple):
 def name_env(env: Any) -> Named | None:
     """None for what other processes find as it is."""
     if callable(env):
-        return name_callable(env)
-    spec = find_spec(env) if isinstance(env, str) else None
-    return None if spec is None or is_known_everywhere(spec) else _name_registration(env, spec)
+        named = name_callable(env)
+    elif isinstance(env, str) and (spec := find_spec(env)) and not is_known_everywhere(spec):
+        named = _name_registration(env, spec)
+    else:
+        return None
+    give_consent((named.name, named.arguments))
+    return named
 
 
 def _name_registration(name: str, spec: EnvSpec) -> Named:

@@ -1,6 +1,5 @@
 """Simulators that step many environments in C++: `envpool:Id` and `atari:Game`."""
 
-import importlib.util
 import re
 import warnings
 from abc import ABC, abstractmethod
@@ -11,7 +10,8 @@ import gymnasium as gym
 import numpy as np
 
 from distrl.core.errors import InputError, suggest
-from distrl.core.imports import import_module, require_fitting_arguments, working_directory_first
+from distrl.core.imports import import_module, require_fitting_arguments
+from distrl.core.modules import find_module
 
 VectorEnv = gym.vector.VectorEnv
 Maker = Callable[[int, Mapping[str, Any]], "Simulator"]  # from a count and `env_args`
@@ -40,8 +40,7 @@ def find_simulator(name: str) -> Maker | None:
         return _envpool(name, task)
     if prefix != "atari":
         return None
-    with working_directory_first():
-        users_module = importlib.util.find_spec(prefix)
+    users_module = find_module(prefix)
     return None if users_module and users_module.origin else _atari(name, task)
 
 

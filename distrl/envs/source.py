@@ -17,11 +17,13 @@ from gymnasium.envs.registration import EnvSpec
 from distrl.core.arguments import loosened
 from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame_environment
-from distrl.core.imports import find_callable, import_module, require_fitting_arguments, unquoted_numbers
+from distrl.core.imports import import_module, require_fitting_arguments, unquoted_numbers
+from distrl.core.modules import find_callable
 from distrl.envs.normalizers import require_no_normalizer
 from distrl.envs.recipe import find_recipe
 from distrl.envs.registration import SPEC, find_spec, from_fields
 from distrl.envs.simulators import OneOfVector, VectorEnv, find_simulator, require_free_arguments
+from distrl.envs.trust import import_env
 
 _OPENSPIEL = "openspiel:"
 _TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the environment
@@ -56,13 +58,13 @@ class EnvSource:
         if name.startswith(_OPENSPIEL):
             self._arguments["game"] = name.removeprefix(_OPENSPIEL)
             module_name, self._id = "", "distrl/OpenSpiel-v0"
-        if name.startswith("ALE/"):  # importing it registers the ids
-            module_name = "ale_py"
         with blame_environment(name):
+            if name.startswith("ALE/"):
+                import_module("ale_py", "env", name)  # registers the ids
             self._simulator = find_simulator(name)
-            module = import_module(module_name, "env", name) if module_name and not self._simulator else None
+            module = import_env(name, self._arguments) if module_name and not self._simulator else None
             found = self.recipe.content() if self.recipe else find_callable(module, self._id)
-            self._spec = found if isinstance(found, EnvSpec) else _carried_spec(name, arguments.get(SPEC))
+            self._spec = found if isinstance(found, EnvSpec) else _carried_spec(name, arguments)
         self._callable = found if callable(found) else None
         if self._simulator:
             require_free_arguments(name, arguments)
@@ -205,18 +207,16 @@ class EnvSource:
             require_fitting_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
 
 
-def _carried_spec(name: str, fields: Any) -> EnvSpec | None:
+def _carried_spec(name: str, arguments: Mapping[str, Any]) -> EnvSpec | None:
     """It does not apply to another environment, as that of `eval --env`."""
-    spec = None if fields is None else from_fields(fields)
+    spec = None if arguments.get(SPEC) is None else from_fields(arguments[SPEC])
     if spec is None or name not in (spec.id, spec.id.removesuffix(f"-v{spec.version}")):
         return None
-    for entry in (
-        spec.entry_point,
-        spec.vector_entry_point,
-        *(one.entry_point for one in spec.additional_wrappers),
-    ):
-        if isinstance(entry, str):  # Gymnasium would not look in the working directory
-            import_module(entry.partition(":")[0], "env", name)
+    given = spec.kwargs | {key: value for key, value in arguments.items() if key != SPEC}
+    calls = [(spec.entry_point, given), (spec.vector_entry_point, given)]
+    for entry, its_arguments in calls + [(one.entry_point, one.kwargs) for one in spec.additional_wrappers]:
+        if isinstance(entry, str):  # Gymnasium would import anything, but not from the working directory
+            import_env(entry, its_arguments or {})
     return spec
 
 

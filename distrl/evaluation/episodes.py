@@ -18,10 +18,12 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.core import pulse
+from distrl.core.consent import give_consent
 from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.core.faults import blame_environment
 from distrl.core.kernels import require_numba
 from distrl.core.spaces import Spaces
+from distrl.core.trust import UntrustedCode
 from distrl.envs.agents import Party
 from distrl.envs.draws import draws_undone, seeded
 from distrl.envs.masks import find_mask
@@ -57,11 +59,15 @@ class Evaluation:
 @contextmanager
 def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoint]:
     """With `env` in place of its own. A script's is replaced also for an opponent from the same script."""
+    config = checkpoint.config
+    give_consent(env)
+    try:
+        EnvSource(env or config.env, config.env_args)  # refuses a wrong name before it stands for anything
+    except UntrustedCode as error:
+        raise InputError(f"{checkpoint.path}: {error}") from None
     if env is None:
         yield checkpoint
         return
-    config = checkpoint.config
-    EnvSource(env, config.env_args)  # refuses a wrong name before it stands for anything
     stand_in = Recipe(config.env, lambda **arguments: EnvSource(env, arguments).single())
     with using(stand_in if config.env.startswith(MAIN) else None):
         yield replace(checkpoint, config=config.model_copy(update={"env": env}))

@@ -26,7 +26,8 @@ from distrl.envs.source import EnvSource
         ("builtins:dict", {}, "returned dict"),
     ],
 )
-def test_an_unusable_environment_is_refused_with_the_reason(name, arguments, message):
+def test_an_unusable_environment_is_refused_with_the_reason(name, arguments, message, monkeypatch):
+    monkeypatch.setenv("DISTRL_TRUST", "builtins:dict")
     with pytest.raises(InputError, match=message):
         probe(EnvSource(name, arguments))
 

@@ -11,6 +11,9 @@ from distrl.core.errors import InputError
 def actor(
     learner: Annotated[str, typer.Option(metavar="tcp://HOST:PORT", help="Where the learner listens.")],
     keys: Annotated[str | None, typer.Option(metavar="DIR", help="From `distrl keygen`.")] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Work for a learner beyond loopback without keys.")
+    ] = False,
     patience: Annotated[
         float | None,
         typer.Option(
@@ -39,6 +42,11 @@ def actor(
         raise InputError(f"--learner is '{learner}', but {error}.") from None
     if keys is not None:
         keys = str(ActorKeys.read(keys).directory)
+    elif not (insecure or address.from_this_machine().is_loopback):
+        raise InputError(
+            f"--learner is {address}, where whoever answers could give this actor its work. Give --keys DIR, "
+            "with those from `distrl keygen`, or on a network that you trust --insecure."
+        )
     options = ActorOptions(learner, keys, metrics_host, metrics_port, patience)
     raise_on_sigterm()
     try:

@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from distrl.core.cache import cache_directory
 from distrl.core.processes import Child
 from distrl.core.processor import cpuinfo_line
 
@@ -29,12 +30,6 @@ FLAGS = [
     *["-march=native"] * (platform.machine().lower() in ("x86_64", "amd64")),
 ]
 _ABANDONED_SECONDS = 24 * 3600
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("DISTRL_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "distrl").absolute()
 
 
 class KernelBuild:

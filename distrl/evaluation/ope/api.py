@@ -10,6 +10,7 @@ import numpy as np
 
 from distrl.agent.policy import Policy, load_checkpoint
 from distrl.checkpoint.file import Checkpoint
+from distrl.core.consent import give_consent
 from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame
 from distrl.core.imports import import_class
@@ -136,6 +137,7 @@ def _gamma(given: Any, candidates: list[Candidate]) -> float:
 
 def _model(model: Any) -> Any:
     if isinstance(model, str) and ":" in model:
+        give_consent(model)
         kind = import_class(model, "model", object, "object")
         with blame("model", model):
             model = kind()

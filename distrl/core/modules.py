@@ -1,0 +1,138 @@
+"""What can be told of a Python module from its source, without running it."""
+
+import ast
+import contextlib
+import functools
+import importlib.util
+import os
+import pkgutil
+import sys
+import sysconfig
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_MOST_NAMES = 200  # that are followed to find a class's bases
+
+
+def find_module(module: str) -> ModuleSpec | None:
+    """As `import_module` would find it, with the working directory first."""
+    parent, _, last = module.rpartition(".")
+    if not last.isidentifier():
+        return None
+    if parent:
+        package = find_module(parent)
+        places = (package and package.submodule_search_locations) or ()
+        return next(filter(None, (find_in(place, module) for place in places)), None)
+    here = None if module in (*sys.modules, *sys.builtin_module_names) else find_in(os.getcwd(), module)
+    if here and here.origin:
+        return here
+    with contextlib.suppress(ValueError, ImportError):  # a module that was made by hand
+        return importlib.util.find_spec(module) or here
+    return None
+
+
+def find_in(directory: str, module: str) -> ModuleSpec | None:
+    finder = pkgutil.get_importer(directory)
+    return finder.find_spec(module) if finder else None
+
+
+def find_callable(module: ModuleType | None, name: str) -> Callable[..., Any] | None:
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found if module and callable(found) else None
+
+
+def file_of(spec: ModuleSpec | None) -> Path | None:
+    return Path(spec.origin).resolve() if spec and spec.origin and Path(spec.origin).is_file() else None
+
+
+def is_installed(path: Path) -> bool:
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return in_packages or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+
+
+def top_package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def parse(content: bytes) -> ast.Module | None:
+    """None for what is not Python's source, such as compiled code."""
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return ast.parse(content)
+    return None
+
+
+def imports_of(node: ast.AST, spec: ModuleSpec) -> Iterator[tuple[str, str]]:
+    """If it is an import: each name that it binds, and the dotted name of what it imports."""
+    match node:
+        case ast.Import(names=aliases):
+            yield from ((one.asname or one.name, one.name) for one in aliases)
+        case ast.ImportFrom(module=module, names=aliases, level=level):
+            with contextlib.suppress(ImportError):  # it reaches above its package
+                base = importlib.util.resolve_name("." * level + (module or ""), spec.parent)
+                yield from ((one.asname or one.name, f"{base}.{one.name}") for one in aliases)
+
+
+def imported_names(module: str, in_functions: bool) -> list[str]:
+    """The dotted names that a module imports."""
+    spec = find_module(module)
+    return [name for node in _nodes(spec, in_functions) if spec for _, name in imports_of(node, spec)]
+
+
+def derives_from(dotted: str, bases: tuple[type, ...]) -> bool:
+    """Whether the source shows that `package.module.Name` is a subclass of one of them."""
+    waiting, seen = [dotted], set[str]()
+    while waiting and len(seen) < _MOST_NAMES:
+        seen.add(dotted := waiting.pop(0))
+        module, attributes = split_module(dotted)
+        if module in sys.modules:
+            found = find_callable(sys.modules[module], ".".join(attributes))
+            if isinstance(found, type) and issubclass(found, bases):
+                return True
+        elif attributes and (spec := find_module(module)):
+            waiting += (one for one in _meanings(spec, ".".join(attributes)) if one not in seen)
+    return False
+
+
+def split_module(dotted: str) -> tuple[str, list[str]]:
+    """The longest start that names a module, and the attributes that follow."""
+    module, *rest = dotted.split(".")
+    while rest and find_module(f"{module}.{rest[0]}"):
+        module += f".{rest.pop(0)}"
+    return module, rest
+
+
+def _meanings(spec: ModuleSpec, name: str) -> Iterator[str]:
+    """The dotted names that a name in this module stands for, or has as its bases."""
+    for node in _nodes(spec, in_functions=False):
+        for bound, imported in imports_of(node, spec):
+            if bound == "*":
+                yield imported.removesuffix("*") + name
+            elif f"{name}.".startswith(f"{bound}."):
+                yield imported + name.removeprefix(bound)
+            elif bound == imported and top_package(bound) == top_package(name):  # `import a.b` binds `a`
+                yield name
+        match node:
+            case ast.ClassDef(name=defined, bases=values) if defined == name:
+                yield from (f"{spec.name}.{ast.unparse(one).partition('[')[0]}" for one in values)
+            case ast.Assign(targets=[ast.Name(id=defined)], value=value) if defined == name:
+                yield f"{spec.name}.{ast.unparse(value)}"
+
+
+def _nodes(spec: ModuleSpec | None, in_functions: bool) -> Iterator[ast.AST]:
+    """Its statements, also those within others."""
+    path = file_of(spec)
+    tree = _tree(path.read_bytes()) if path and path.suffix == ".py" else None
+    waiting: list[ast.AST] = [tree] if tree else []
+    while waiting:
+        yield (node := waiting.pop())
+        if in_functions or not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            waiting += (one for one in ast.iter_child_nodes(node) if not isinstance(one, ast.expr))
+
+
+_tree = functools.lru_cache(16)(parse)

@@ -1,0 +1,117 @@
+"""Which code a name may run without the user's consent, as when a downloaded run or a learner gives it.
+
+Importing a module runs it, so all is decided from the source. docs/security.md states the rules.
+"""
+
+import functools
+import importlib.metadata
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from distrl.core.consent import VARIABLE, used_names
+from distrl.core.errors import InputError
+from distrl.core.modules import (
+    file_of,
+    find_in,
+    find_module,
+    imported_names,
+    is_installed,
+    split_module,
+    top_package,
+)
+from distrl.core.printable import printable
+
+ENV_LIBRARIES = ("gymnasium", "pettingzoo")
+_MOST_MODULES = 200  # in which to look for an import of those
+
+_opened_runs: set[Path] = set()
+
+
+class UntrustedCode(InputError):
+    """A name needs the user's consent."""
+
+
+def refusal(kind: str, name: str, reason: str) -> UntrustedCode:
+    return UntrustedCode(
+        f"{kind} '{printable(name)}' {reason}, so distrl does not run it unasked. If you know that code and "
+        f"want it run, set {VARIABLE}={printable(shlex.quote(name))} in the environment."
+    )
+
+
+def note_run(directory: Path) -> None:
+    """Of a stored run that is being opened. Code that came with it is not the user's."""
+    _opened_runs.update((Path(os.path.abspath(directory)), directory.resolve()))
+
+
+def is_in_a_run(path: Path) -> bool:
+    return any(map(path.is_relative_to, _unchosen_runs()))
+
+
+def came_with_a_run(module: str) -> bool:
+    """Whether only the working directory offers it, from within an opened run or a folder that holds one."""
+    top = top_package(module)
+    here, found = find_in(os.getcwd(), top), find_module(top)
+    if top in sys.modules or not (here and found and here.origin == found.origin):
+        return False
+    folder, place = Path.cwd() / top, _place(module)
+    holds_a_run = any(
+        run.is_relative_to(one) for run in _unchosen_runs() for one in (folder, folder.resolve())
+    )
+    return holds_a_run or is_in_a_run(folder) or bool(place and is_in_a_run(place.resolve()))
+
+
+def is_users_own(module: str) -> bool:
+    """Whether it is in the working directory, and not merely installed below it."""
+    place = None if top_package(module) == "distrl" else _place(module)
+    return bool(place and place.is_relative_to(Path.cwd()) and not is_installed(place.resolve()))
+
+
+def is_built_on_gymnasium(module: str) -> bool:
+    """Or on PettingZoo: its package's own imports lead to one of them, or to a package that requires one."""
+    parts = module.split(".")
+    modules = [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
+    is_plain = is_plain_file(module)
+    for one in modules:  # which grows
+        if top_package(one) != parts[0] and not (is_plain and is_plain_file(one)):
+            continue
+        for name in one, *imported_names(one, in_functions=one == module):
+            if top_package(name) in ENV_LIBRARIES:
+                return True
+            is_wanted = len(modules) < _MOST_MODULES and top_package(name) not in sys.stdlib_module_names
+            if is_wanted and (imported := split_module(name)[0]) not in modules:
+                modules.append(imported)
+    return any(map(_requires_gymnasium, set(map(top_package, modules)) - sys.stdlib_module_names))
+
+
+def is_plain_file(module: str) -> bool:
+    """Whether no installer has put it where it is, as on PYTHONPATH."""
+    return bool((path := file_of(find_module(module))) and not is_installed(path))
+
+
+def _place(module: str) -> Path | None:
+    """Its file or folder, or else that of its package, which may make modules as it is imported."""
+    spec = find_module(split_module(module)[0])
+    places = [spec.origin] if spec and spec.has_location else spec and spec.submodule_search_locations
+    return next((Path(os.path.abspath(one)) for one in places or () if one), None)
+
+
+def _unchosen_runs() -> list[Path]:
+    """Users may keep their own code in a run's directory, and will then have consented to it."""
+    used = (file_of(find_module(name.rpartition(":")[0])) for name in used_names())
+    own = [path for path in used if path and not is_installed(path)]
+    return [run for run in _opened_runs if not any(path.is_relative_to(run) for path in own)]
+
+
+def _requires_gymnasium(package: str) -> bool:
+    """Not just for one of its extras."""
+    needed = re.compile(rf"({'|'.join(ENV_LIBRARIES)})(?![\w.-])(?!.*\bextra\s*==)", re.IGNORECASE)
+    distributions = _distributions().get(package, ())
+    return any(
+        needed.match(line) for name in distributions for line in importlib.metadata.requires(name) or ()
+    )
+
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)

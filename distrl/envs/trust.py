@@ -1,0 +1,70 @@
+"""What a name may import and call to make an environment, if the user has not chosen that name."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+
+from distrl.core.consent import has_consent, note_use
+from distrl.core.imports import import_chosen
+from distrl.core.modules import derives_from, find_callable, imported_names, top_package
+from distrl.core.trust import ENV_LIBRARIES, is_built_on_gymnasium, is_plain_file, is_users_own, refusal
+
+_ELSEWHERE = "is neither in the working directory nor in a package built on Gymnasium or PettingZoo"
+
+
+def import_env(name: str, arguments: Mapping[str, Any]) -> ModuleType:
+    """The module of `module:callable` or `module:Id-v0`. The callable is fit to get these arguments."""
+    module_name, _, attribute = name.rpartition(":")
+    module = import_chosen(name, "env", lambda: is_built_on_gymnasium(module_name), _ELSEWHERE)
+    if (found := find_callable(module, attribute)) and not has_consent(name):
+        steps = attribute.split(".")  # `module:os.system` leads out of a harmless module
+        owners = [functools.reduce(getattr, steps[:length], module) for length in range(1, len(steps))]
+        if not (all(map(_is_fit_owner, owners)) and _is_fit_maker(_unwrapped(found), arguments)):
+            raise refusal("env", name, "is not known to make an environment")
+    if _unwrapped(found) is gym.make and ":" in (env_id := str(arguments.get("id"))):
+        import_env(env_id, {})  # Gymnasium would import that module
+    note_use(name)
+    return module
+
+
+def _unwrapped(found: Any) -> Any:
+    return _unwrapped(found.func) if isinstance(found, functools.partial) else found
+
+
+def _is_fit_owner(owner: Any) -> bool:
+    if isinstance(owner, ModuleType):
+        return is_users_own(owner.__name__) or is_built_on_gymnasium(owner.__name__)
+    return _is_env_class(owner) or is_users_own(_home(owner))
+
+
+def _is_fit_maker(found: Any, arguments: Mapping[str, Any]) -> bool:
+    """It is judged by the module that defines it, since any other may have imported it."""
+    home = _home(found)
+    if _is_env_class(found) or found is gym.make or is_users_own(home):
+        return True
+    if isinstance(found, type) or top_package(home) in ("distrl", "gymnasium", *sys.stdlib_module_names):
+        return False
+    # An RL library also has functions that unpickle whatever file they are given.
+    return is_built_on_gymnasium(home) and (not arguments or is_plain_file(home) or _imports_envs(home))
+
+
+def _imports_envs(module: str) -> bool:
+    names = imported_names(module, in_functions=True)
+    return any(top_package(name) in ENV_LIBRARIES or derives_from(name, _env_bases()) for name in names)
+
+
+def _is_env_class(found: Any) -> bool:
+    return isinstance(found, type) and issubclass(found, _env_bases())
+
+
+def _env_bases() -> tuple[type, ...]:
+    pettingzoo = sys.modules.get("pettingzoo")  # whoever has such a class has imported it
+    return gym.Env, gym.vector.VectorEnv, *((pettingzoo.ParallelEnv, pettingzoo.AECEnv) if pettingzoo else ())
+
+
+def _home(found: Any) -> str:
+    return str(getattr(found, "__module__", ""))
