@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from cluster import Cluster
 from image import Image
 from node import Node
 from programs import ROOT
@@ -25,15 +26,32 @@ def make():
 
 
 @pytest.fixture(scope="session")
-def image(tmp_path_factory):
-    """The project's Dockerfile, and on top of it the manual's, which adds the environment windy:make."""
+def own_code(tmp_path_factory):
+    """The manual's Dockerfile, beside the environment windy:make that it adds to an image."""
+    directory = tmp_path_factory.mktemp("own-code")
+    (directory / "windy.py").write_text(_WINDY)
+    (directory / "windy.py").chmod(0o644)
+    manual = (ROOT / "docs/kubernetes.md").read_text()
+    (directory / "Dockerfile").write_text(re.search(r"```dockerfile\n(.*?)```", manual, flags=re.DOTALL)[1])
+    return directory
+
+
+@pytest.fixture(scope="session")
+def image(tmp_path_factory, own_code):
     built = Image(tmp_path_factory.mktemp("image"))
     built.build((ROOT / "deploy/Dockerfile").read_text(), ROOT)
-    own_code = tmp_path_factory.mktemp("own-code")
-    (own_code / "windy.py").write_text(_WINDY)
-    manual = (ROOT / "docs/kubernetes.md").read_text()
-    built.build(re.search(r"```dockerfile\n(.*?)```", manual, flags=re.DOTALL)[1], own_code)
+    built.build((own_code / "Dockerfile").read_text(), own_code)
     return built
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    started = Cluster(tmp_path_factory.mktemp("cluster"))
+    try:
+        started.start()
+        yield started
+    finally:
+        started.stop()
 
 
 @pytest.fixture

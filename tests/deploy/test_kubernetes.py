@@ -11,7 +11,7 @@ import urllib.error
 
 import pytest
 import yaml
-from cluster import Cluster, role_of
+from cluster import role_of
 from commands import summary, wait_until
 from kubelet import Kubelet
 from programs import ROOT, program
@@ -20,16 +20,6 @@ KUBERNETES = ROOT / "deploy/kubernetes"
 OVERLAYS = ["base", *sorted(os.listdir(KUBERNETES / "overlays"))]
 JOBS, SCALERS = "batch/v1/jobs", "keda.sh/v1alpha1/scaledobjects"
 METRICS_PORT = 9100
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    started = Cluster(tmp_path_factory.mktemp("cluster"))
-    try:
-        started.start()
-        yield started
-    finally:
-        started.stop()
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +55,8 @@ def test_each_overlay_is_accepted_and_its_pods_are_admitted_as_restricted(cluste
     secrets = cluster.list(overlay, "secrets")
     for pod in pods:
         (container,), is_learner = pod["spec"]["containers"], role_of(pod) == "learner"
-        assert container["image"] == ("mine:1-cuda" if is_learner and overlay == "gpu" else "mine:1")
+        has_gpu = overlay == ("gpu" if is_learner else "gpu-actors")
+        assert container["image"] == ("mine:1-cuda" if has_gpu else "mine:1")
         (keys,) = (secrets[one["secret"]["secretName"]] for one in pod["spec"]["volumes"] if "secret" in one)
         held = map(base64.b64decode, keys["data"].values())
         assert ((cluster.keys / "learner.secret").read_bytes() in held) == is_learner

@@ -1,4 +1,4 @@
-# Each learner gets an NVIDIA GPU and the CUDA image. Actors keep the small image.
+# Each learner gets an NVIDIA GPU and the CUDA image. For the actors, add the component `gpu-actors`.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
