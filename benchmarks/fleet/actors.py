@@ -12,11 +12,12 @@ from benchmarks.fleet.works import Work
 from distrl.agent.spec import AgentSpec
 from distrl.core.fragment import Fragment
 from distrl.core.processes import allow_open_files
+from distrl.transport import pieces
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Delivery
 from distrl.transport.shared_memory import ActorMemory, open_memory
-from distrl.transport.sockets import Socket, open_socket, receive_waiting, send_frames
-from distrl.transport.wire import MAX_ARRAY_BYTES, Message, encode, encode_shared
+from distrl.transport.sockets import Socket, open_socket, receive_frames, send_frames
+from distrl.transport.wire import MAX_ARRAY_BYTES, MAX_FRAMES, Message, encode, encode_shared
 
 
 def distrl_actors(work: Work, address: str, keys: str) -> None:
@@ -26,7 +27,10 @@ def distrl_actors(work: Work, address: str, keys: str) -> None:
     arrays["obs"][:], arrays["valid"][:] = rng.integers(1, 256, size=arrays["obs"].shape), True
     sample = Delivery(0, Fragment(0, arrays), {"env": 1.0}, {}, False).to_message()
     packed, *payload = encode(sample)
-    header, payload = msgpack.unpackb(packed), [zmq.Frame(frame) for frame in payload]
+    header, payload = (
+        msgpack.unpackb(packed),
+        list(map(zmq.Frame, pieces.split(payload) if work.has_keys else payload)),
+    )
     versions, memories = {}, {}
 
     def in_shared_memory(memory: ActorMemory) -> tuple[list[Any], int] | None:
@@ -37,7 +41,7 @@ def distrl_actors(work: Work, address: str, keys: str) -> None:
 
     def answer(socket: Socket, frames: list[Any]) -> None:
         """Observations are written once. TCP then moves them each time, and shared memory never."""
-        message = msgpack.unpackb(frames[0])
+        message = msgpack.unpackb((pieces.join(frames) if work.has_keys else frames)[0])
         if message["kind"] == "credit":
             sample.fields |= {"credit": message["fields"]["number"], "version": versions[socket]}
             shared = socket in memories and in_shared_memory(memories[socket])
@@ -87,6 +91,6 @@ def _answer_all(sockets: list[Socket], answer: Callable[[Socket, list[Any]], obj
         selector.register(socket.FD, selectors.EVENT_READ, socket)
     while True:
         for socket in stirred:
-            while (frames := receive_waiting(socket)) is not None:
-                answer(socket, frames)
+            while (frames := receive_frames(socket, MAX_FRAMES)) is not None:
+                answer(socket, [frame.buffer for frame in frames])
         stirred = [key.data for key, _ in selector.select()]

@@ -23,7 +23,7 @@ def distrl_learner(work: Work, keys: str, announce: Callable[[str], None]) -> It
         config = config.model_copy(update={"listen": "tcp://127.0.0.1:0"})
     server = open_server(config, spaces, work.is_local, ONLY)
     actors, flat = ActorServer(server, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
-    announce(str(server.local_address or server.address))
+    announce(str(server.private_address or server.address))
     next_batch, is_whole = _merging(actors) if work.is_merged else _queueing(actors), False
     for version in itertools.count():
         next_batch(Parameters(version, Weights(flat, {"all": flat.shape}), {}))

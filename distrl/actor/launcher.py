@@ -13,6 +13,7 @@ from distrl.core.processes import Child, allow_open_files, handle_of, piped
 
 if TYPE_CHECKING:
     from distrl.envs.recipe import Recipe
+    from distrl.transport.keys import KeySource
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _FIRST_PAUSE_SECONDS = _TICK_SECONDS = 0.1
 
 class ActorOptions(NamedTuple):
     learner: str
-    keys: str | None
+    keys: "KeySource | None"
     metrics_host: str
     metrics_port: int | None
     patience: float | None = None
@@ -106,12 +107,15 @@ class _Post:
         os.close(self._childs_end)
 
     def _start(self) -> Child:
-        pipes, parcel = [self._childs_end], None
+        options, pipes, parcel = self._options, [self._childs_end], None
         with contextlib.ExitStack() as closing:
             if recipe := self._recipe:
                 pipes.append(closing.enter_context(piped(recipe.pickled)))
                 parcel = recipe.name, handle_of(pipes[1]), len(recipe.pickled)
-            arguments = json.dumps([self._options, self._quiet, handle_of(pipes[0]), parcel])
+            if isinstance(options.keys, bytes):  # any user can read a command line
+                pipes.append(closing.enter_context(piped(options.keys)))
+                options = options._replace(keys=handle_of(pipes[-1]))
+            arguments = json.dumps([options, self._quiet, handle_of(pipes[0]), parcel])
             return Child("distrl.actor.process", [arguments], pipes=pipes)
 
     def _read_proofs(self) -> None:

@@ -4,18 +4,21 @@ import logging
 import time
 from collections.abc import Callable
 
-from distrl.agent.recorder import MAX_EPISODE_BYTES
+from distrl.agent.recorder import chunk_spec, most_chunk_bytes
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core import pulse
 from distrl.core.fragment import FragmentSpec
 from distrl.core.spaces import Spaces
 from distrl.learner.distributed.rank_info import RankInfo
-from distrl.transport.address import HAS_LOCAL_SOCKETS, Address
-from distrl.transport.keys import ActorKeys, LearnerKeys
+from distrl.offline.datasets.chunks import PIECE_COLUMNS
+from distrl.transport.address import Address
+from distrl.transport.credit import most_credits
+from distrl.transport.keys import LearnerKeys
+from distrl.transport.listener import Limits
 from distrl.transport.messages import FINISH
 from distrl.transport.server import Server
-from distrl.transport.wire import encode
+from distrl.transport.wire import MAX_ACTOR_HEADER_BYTES, encode
 
 log = logging.getLogger(__name__)
 
@@ -26,22 +29,16 @@ _TICK_SECONDS = 0.1
 
 def open_server(config: Config, spaces: Spaces, local_actors: bool, place: RankInfo) -> Server:
     keys = LearnerKeys.read(config.keys) if config.keys else None
-    most_bytes = most_message_bytes(config, AgentSpec(config, spaces).fragment_spec)
-    has_local_socket = local_actors and HAS_LOCAL_SOCKETS
-    address = None if has_local_socket and not config.listen else _tcp_address(config, local_actors, place)
-    server = Server(address, keys, most_bytes, has_local_socket)
+    address = None if local_actors and not config.listen else _tcp_address(config, place)
+    server = Server(address, keys, actor_limits(config, AgentSpec(config, spaces)), local_actors)
     if server.address and not (keys or server.address.is_loopback):
         log.warning("Whoever can reach %s can join this run. Use a network you trust.", server.address)
     return server
 
 
-def own_actors_access(server: Server, config: Config) -> tuple[str, str | None]:
+def own_actors_access(server: Server, config: Config) -> tuple[str, bytes | None]:
     """The address and the keys for the learner's own actors."""
-    if server.local_address:
-        return str(server.local_address), None
-    assert server.address, "a server has at least one socket"
-    keys = str(ActorKeys.read(config.keys).directory) if config.keys else None
-    return str(server.address.from_this_machine()), keys
+    return str(server.private_address), server.private_keys
 
 
 def most_fragment_bytes(spec: FragmentSpec) -> int:
@@ -49,9 +46,18 @@ def most_fragment_bytes(spec: FragmentSpec) -> int:
     return sum(array.nbytes for array in spec.arrays(spec.length * spec.envs).values())
 
 
-def most_message_bytes(config: Config, spec: FragmentSpec) -> int:
-    """The arrays of a fragment, or of recorded episodes that last one step."""
-    return max(most_fragment_bytes(spec), 3 * MAX_EPISODE_BYTES if config.record else 0)
+def actor_limits(config: Config, parts: AgentSpec) -> Limits:
+    """For each credit that it holds, an actor sends a fragment, and with `record` its steps in chunks."""
+    spec = parts.fragment_spec
+    arrays = most_fragment_bytes(spec)
+    for_a_credit = arrays + MAX_ACTOR_HEADER_BYTES
+    if config.record:
+        chunks = chunk_spec(config, parts.spaces, parts)
+        columns = (*chunks.columns.values(), *PIECE_COLUMNS.values(), *chunks.final_columns.values())
+        steps = (spec.length + max(spec.ahead.values(), default=0)) * spec.envs
+        for_a_credit += steps * sum(one.nbytes for one in columns)
+        arrays = max(arrays, most_chunk_bytes(chunks))
+    return Limits(arrays, most_credits(parts.algorithm.demand()) * for_a_credit)
 
 
 def linger_seconds(config: Config, local_actors: bool) -> float:
@@ -70,7 +76,6 @@ def turn_away(server: Server, seconds: float, must_stop: Callable[[], bool]) -> 
             server.send(peer, finish)
 
 
-def _tcp_address(config: Config, local_actors: bool, place: RankInfo) -> Address:
-    default = Address("127.0.0.1", 0 if local_actors else _LEARNER_PORT)
-    host, port = Address.parse(config.listen) if config.listen else default
+def _tcp_address(config: Config, place: RankInfo) -> Address:
+    host, port = Address.parse(config.listen) if config.listen else Address("127.0.0.1", _LEARNER_PORT)
     return Address(host, place.port(port, "listen"))

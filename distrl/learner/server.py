@@ -16,7 +16,7 @@ from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.evaluation_queue import EvaluationQueue
 from distrl.learner.ingest_stats import IngestStats
-from distrl.learner.listening import most_fragment_bytes, most_message_bytes
+from distrl.learner.listening import actor_limits, most_fragment_bytes
 from distrl.learner.registry import ActorEntry, ActorRegistry
 from distrl.telemetry.catalog import Figures
 from distrl.transport.compression import find_codec
@@ -64,7 +64,7 @@ class ActorServer:
         self._config, self._place = config, RankInfo(rank, ranks)
         parts = AgentSpec(config, spaces)
         self._spec, self._demand = parts.fragment_spec, parts.algorithm.demand()
-        self._codec, self._most_bytes = find_codec(config.compression), most_message_bytes(config, self._spec)
+        self._codec, self._most_bytes = find_codec(config.compression), actor_limits(config, parts).arrays
         lockstep = config.deterministic
         self.scheduler = (
             LockstepScheduler(self._demand, config.actors) if lockstep else CreditScheduler(self._demand)

@@ -12,15 +12,34 @@ from distrl.core import pulse
 from distrl.core.errors import ProtocolError, RunError
 from distrl.core.parameters import Parameters
 from distrl.core.specs import Array
+from distrl.transport import pieces
 from distrl.transport.address import Address
 from distrl.transport.compression import Codec
+from distrl.transport.handles import bytes_received, is_own_users, open_handle
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Credit, EvalRequest, Hello, Refusal, Welcome, read_parameters
 from distrl.transport.shared_memory import ActorMemory, open_memory
-from distrl.transport.sockets import HANDSHAKE_FAILURES, open_socket, receive_waiting, send_frames
-from distrl.transport.wire import MAX_ARRAY_BYTES, Message, decode, encode, encode_shared
+from distrl.transport.sockets import (
+    HANDSHAKE_FAILURES,
+    open_context,
+    open_socket,
+    receive_frames,
+    send_frames,
+)
+from distrl.transport.wire import (
+    MAX_ARRAY_BYTES,
+    MAX_FRAMES,
+    MAX_HEADER_BYTES,
+    Message,
+    decode,
+    encode,
+    encode_shared,
+)
 
 _RECEIVE_QUEUE = 100_000  # half a day of heartbeats, for an actor that is deep in one fragment
+_MOST_FRAMES = MAX_FRAMES + 2 * MAX_ARRAY_BYTES // pieces.PIECE_BYTES  # weights, and statistics
+_MOST_BEFORE_WELCOME = MAX_HEADER_BYTES + (64 << 10)  # in bytes, with the handshake and heartbeats
+_METER_MS, _SIGNALS_MS = 20, 1000  # a wait's end lets Python run its signal handlers on every platform
 _CONNECT_MS = 4000
 # ZeroMQ must not reconnect, or what is queued for this learner would reach the next. With reconnection turned
 # off it drops unread messages, among them the last word.
@@ -36,6 +55,10 @@ class HandshakeFailed(LearnerLost):
         self.is_denial = is_denial  # the learner has seen our key, and does not admit it
 
 
+class FalseLearner(LearnerLost):
+    """What answers at the address cannot be our learner. The text says why."""
+
+
 class RunOver(Exception):
     """The learner has finished."""
 
@@ -49,32 +72,36 @@ class Client:
         self._memory: ActorMemory | None = None
         self._welcome: Welcome | None = None
         self._tasks: deque[Credit | tuple[int, EvalRequest]] = deque()
-        self._context: zmq.Context[Any] = zmq.Context()
-        self._socket = socket = open_socket(self._context, zmq.DEALER, address.is_ipv6, MAX_ARRAY_BYTES)
+        self._descriptor: int | None = None  # ZeroMQ's, once it has connected
+        self._has_pieces, self._context = keys is not None, open_context()
+        frame_limit = pieces.PIECE_BYTES if keys else MAX_ARRAY_BYTES
+        self._socket = socket = open_socket(self._context, zmq.DEALER, address.is_ipv6, frame_limit)
         socket.rcvhwm, socket.sndhwm = _RECEIVE_QUEUE, 0  # credit bounds what we send
         socket.connect_timeout, socket.reconnect_ivl = _CONNECT_MS, _NEVER_MS
         if keys:
             socket.curve_secretkey, socket.curve_publickey = keys.secret, public_key(keys.secret)
             socket.curve_serverkey = keys.learner
-        self._endings = socket.get_monitor_socket(
-            zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | HANDSHAKE_FAILURES
+        self._events = socket.get_monitor_socket(
+            zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | HANDSHAKE_FAILURES
         )
         self._poller = zmq.Poller()
-        for watched in (socket, self._endings):
+        for watched in (socket, self._events):
             self._poller.register(watched, zmq.POLLIN)
         socket.connect(str(address))
         self.send(Hello(name).to_message())
 
     def welcome(self) -> Welcome | None:
-        """Waits for it for up to a second."""
-        self._read_one(wait=True)
+        """Waits for it briefly. Until it is here, the other end may send little."""
+        self._read_one(_METER_MS)
+        if not self._welcome:
+            self._require_little_received()
         return self._welcome
 
     def next_task(self, newest: bool) -> Credit | tuple[int, EvalRequest]:
         """Waits for one. With a credit, `parameters` are the newest, or those that were sent with it."""
         while not self._tasks:
-            self._read_one(wait=True)
-        while newest and self._read_one(wait=False):
+            self._read_one(_SIGNALS_MS)
+        while newest and self._read_one(0):
             pass
         return self._tasks.popleft()
 
@@ -88,7 +115,7 @@ class Client:
         else:
             frames, shared_bytes = encode(message, self.codec), 0
         with contextlib.suppress(zmq.Again):  # the connection has ended, and the next read says how
-            send_frames(self._socket, frames)
+            send_frames(self._socket, pieces.split(frames) if self._has_pieces else frames)
         self.bytes_sent += sum(map(len, frames)) + shared_bytes
 
     def send_last(self, message: Message) -> None:
@@ -98,29 +125,54 @@ class Client:
 
     def close(self) -> None:
         self._socket.disable_monitor()
-        self._endings.close(0)
+        self._events.close(0)
         self._socket.close()
         self._context.term()
 
-    def _read_one(self, wait: bool) -> bool:
+    def _read_one(self, wait_ms: int) -> bool:
         pulse.beat()
-        # The timeout lets Python run its signal handlers on every platform.
-        ready = dict(self._poller.poll(1000 if wait else 0))
-        # Messages come first: the learner's last word before it closes may be that the run is over.
-        frames = receive_waiting(self._socket)
-        if frames is None:
-            if self._endings in ready:
-                event = recv_monitor_message(self._endings)["event"]
-                if event & HANDSHAKE_FAILURES:
-                    raise HandshakeFailed(event == zmq.EVENT_HANDSHAKE_FAILED_AUTH)
-                raise LearnerLost
+        ready = dict(self._poller.poll(wait_ms))
+        # Once connected, messages come first: the learner's last word may be that the run is over.
+        received = None if self._descriptor is None else receive_frames(self._socket, _MOST_FRAMES)
+        if received is None:
+            if self._events in ready:
+                self._note_event()
             return False
+        frames = [frame.buffer for frame in received]
+        frames = pieces.join(frames) if self._has_pieces else frames
         self.bytes_received += sum(map(len, frames))
         try:
             self._handle(decode(frames))
         except ProtocolError as error:
             raise RunError(f"Cannot work with the learner at {self._address}: {error}.") from None
         return True
+
+    def _note_event(self) -> None:
+        event = recv_monitor_message(self._events)
+        if event["event"] & HANDSHAKE_FAILURES:
+            raise HandshakeFailed(event["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH)
+        if event["event"] != zmq.EVENT_CONNECTED:
+            raise LearnerLost
+        if self._address.is_local:
+            self._require_own_user(event["value"])
+        self._descriptor = event["value"]
+
+    def _require_own_user(self, descriptor: int) -> None:
+        """Any user may take the name of a local socket once its learner has gone."""
+        try:
+            with open_handle(descriptor) as handle:
+                if handle.getpeername() != self._address.host.replace("@", "\0").encode():
+                    raise LearnerLost
+                if not is_own_users(handle):
+                    raise FalseLearner("another user listens there")
+        except OSError:
+            raise LearnerLost from None
+
+    def _require_little_received(self) -> None:
+        if self._descriptor is not None and not self._address.is_local:
+            with contextlib.suppress(OSError), open_handle(self._descriptor) as handle:
+                if bytes_received(handle) > _MOST_BEFORE_WELCOME:
+                    raise FalseLearner("what answers there sends more than a learner would")
 
     def _handle(self, message: Message) -> None:
         match message.kind:
@@ -131,6 +183,8 @@ class Client:
             case "parameters":
                 self.parameters = read_parameters(message)
             case "credit":
+                if self.parameters is None:
+                    raise ProtocolError("a credit came before any parameters")
                 self._tasks.append(Credit.from_message(message))
             case "evaluate":
                 self._tasks.append(EvalRequest.from_message(message))

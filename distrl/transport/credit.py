@@ -28,6 +28,11 @@ _RETRY_SHARE = 0.1
 _REVIEW_SHARE, _REVIEW_SECONDS = 0.25, 0.25
 
 
+def most_credits(demand: Demand) -> int:
+    """That one actor holds."""
+    return max(2, (demand.max_lag or 0) + 1)
+
+
 @dataclass
 class _Account:
     credits: list[int] = field(default_factory=list)
@@ -47,7 +52,7 @@ class CreditScheduler:
         self.in_training = 0  # batches that were taken, and whose version is not published yet
         self._has_just_published = False
         self.best_pace = self.best_pace_anywhere = math.inf  # here, and among all learners
-        self._most_credits = max(2, (demand.max_lag or 0) + 1)  # the rest waits for an actor about to join
+        self._most_credits = most_credits(demand)  # the rest waits for an actor about to join
         self._accounts: dict[int, _Account] = {}
         self._busy: OrderedDict[int, _Account] = OrderedDict()  # not overdue; the longest at it first
         self._awaited: set[int] = set()  # their credits

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from distrl.core import pulse
 from distrl.core.errors import InputError, RunError
 from distrl.transport.address import Address
-from distrl.transport.client import Client, HandshakeFailed, LearnerLost
+from distrl.transport.client import Client, FalseLearner, HandshakeFailed, LearnerLost
 from distrl.transport.keys import ACTOR_SECRET, ADMITTED, LEARNER_PUBLIC, ActorKeys, key_line, public_key
 from distrl.transport.messages import Welcome
 from distrl.transport.sockets import SILENCE_SECONDS
@@ -63,8 +63,12 @@ class Dialer:
                     self._mind_the_time()
             except HandshakeFailed as failure:
                 self._obstacle = "what answers there is not a learner, or is frozen"
-                if time.monotonic() - started < SILENCE_SECONDS and not address.is_local:
+                is_private = address.is_local or (self._keys and not self._keys.directory)
+                if time.monotonic() - started < SILENCE_SECONDS and not is_private:
                     self._require_fitting_keys(address, failure)
+                return None
+            except FalseLearner as reason:
+                self._obstacle = str(reason)
                 return None
             except LearnerLost:
                 self._failed_handshakes, self._obstacle = 0, "nothing answers there"
@@ -75,7 +79,7 @@ class Dialer:
     def _require_fitting_keys(self, address: Address, failure: HandshakeFailed) -> None:
         """A proxy with no learner behind it fails handshakes too, and that is worth waiting out."""
         keys, learner = self._keys, f"The learner at {self._address}"
-        if keys and failure.is_denial:
+        if keys and keys.directory and failure.is_denial:
             raise InputError(
                 f"{learner} does not admit the key in {keys.directory / ACTOR_SECRET}. Add this line to its "
                 f"{ADMITTED}: {key_line('public', public_key(keys.secret))}"
@@ -86,7 +90,7 @@ class Dialer:
         if mechanism == b"NULL" and keys:
             raise InputError(f"{learner} has no keys. Start it with keys=DIR, or leave out --keys.")
         self._failed_handshakes = self._failed_handshakes + 1 if mechanism == b"CURVE" else 0
-        if keys and self._failed_handshakes >= _MOST_FAILED_HANDSHAKES:
+        if keys and keys.directory and self._failed_handshakes >= _MOST_FAILED_HANDSHAKES:
             raise InputError(
                 f"{learner} does not have the key that {keys.directory / LEARNER_PUBLIC} names. Copy that "
                 "file from the learner's keys, or check the address."

@@ -11,11 +11,16 @@ from zmq.utils import z85
 
 from distrl.core.errors import InputError
 from distrl.core.printable import printable
+from distrl.core.processes import inherited
 
 LEARNER_SECRET, ADMITTED = "learner.secret", "actors.public"
 ACTOR_SECRET, LEARNER_PUBLIC = "actor.secret", "learner.public"
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 4 << 20
+_KEY_BYTES = 32
+
+# A directory, `ThrowawayKeys.for_actors`, or in a `Child` the handle of a pipe that holds those.
+KeySource = str | bytes | int
 
 _LINE = re.compile(r"distrl-(?P<kind>secret|public)-(?P<version>\d{1,4}):(?P<key>[A-Za-z0-9+/]{43}=)(\s.*)?")
 
@@ -33,19 +38,41 @@ class LearnerKeys:
             raise InputError(f"{keys.admitted_file} lists no key. Add one with `distrl keygen --actor-of`.")
         return keys
 
+    @property
+    def list_name(self) -> str:
+        return str(self.admitted_file)
+
     def admitted(self) -> frozenset[bytes]:
         return frozenset(_read(self.admitted_file, "public"))
+
+
+class ThrowawayKeys:
+    """For one start of a learner and its own actors. They are never in a file or on a command line."""
+
+    list_name = "the private socket"
+
+    def __init__(self) -> None:
+        self.secret, self._actors_secret = _new_secret(), _new_secret()
+        self.for_actors = self._actors_secret + public_key(self.secret)
+
+    def admitted(self) -> frozenset[bytes]:
+        return frozenset([public_key(self._actors_secret)])
 
 
 @dataclass(frozen=True)
 class ActorKeys:
     secret: bytes = field(repr=False)
     learner: bytes
-    directory: Path
+    directory: Path | None  # throwaway keys have none
 
     @staticmethod
-    def read(directory: str) -> "ActorKeys":
-        path = _directory(directory)
+    def read(source: KeySource) -> "ActorKeys":
+        if isinstance(source, int):
+            with open(inherited(source), "rb") as pipe:
+                source = pipe.read(2 * _KEY_BYTES)
+        if isinstance(source, bytes):
+            return ActorKeys(source[:_KEY_BYTES], source[_KEY_BYTES:], None)
+        path = _directory(source)
         return ActorKeys(
             _read_one(path / ACTOR_SECRET, "secret"), _read_one(path / LEARNER_PUBLIC, "public"), path
         )

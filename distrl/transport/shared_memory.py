@@ -121,5 +121,5 @@ def open_memory(path: str) -> ActorMemory | None:
     try:
         with open(path, "r+b") as file:
             return ActorMemory(file.fileno())
-    except OSError:
+    except (OSError, ValueError):
         return None

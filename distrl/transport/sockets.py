@@ -16,11 +16,19 @@ SILENCE_SECONDS = 15
 # ZeroMQ's own thread answers these, so a long update or a slow environment is never taken for a death.
 _HEARTBEAT_MS = 1000
 _CURVE_OVERHEAD_BYTES = 64
+_ZERO_COPY_RECV = 10  # from ZeroMQ's headers; pyzmq has no name for it
 # pyzmq's multipart calls spend more on these enums than on moving a small frame.
 _EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 
+def open_context() -> "zmq.Context[Any]":
+    context: zmq.Context[Any] = zmq.Context()
+    context.set(_ZERO_COPY_RECV, 0)  # or a frame of 34 bytes could hold on to a whole buffer of 8 KiB
+    return context
+
+
 def open_socket(context: "zmq.Context[Any]", kind: int, is_ipv6: bool, frame_limit: int) -> Socket:
+    """ZeroMQ closes a connection on reading the length of a frame that is over the limit."""
     socket: Socket = context.socket(kind)
     socket.heartbeat_ivl = _HEARTBEAT_MS
     socket.heartbeat_timeout = socket.handshake_ivl = SILENCE_SECONDS * 1000
@@ -30,14 +38,16 @@ def open_socket(context: "zmq.Context[Any]", kind: int, is_ipv6: bool, frame_lim
     return socket
 
 
-def receive_waiting(socket: Socket) -> list[memoryview] | None:
-    """The frames of a message that has already arrived."""
+def receive_frames(socket: Socket, most: int) -> list[zmq.Frame] | None:
+    """Those of a message that has already arrived. Any beyond `most` are dropped."""
     if not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
         return None
-    frames = [socket.recv(copy=False)]
-    while frames[-1].more:
-        frames.append(socket.recv(copy=False))
-    return [frame.buffer for frame in frames]
+    frames = [frame := socket.recv(copy=False)]
+    while frame.more:
+        frame = socket.recv(copy=False)
+        if len(frames) < most:
+            frames.append(frame)
+    return frames
 
 
 def send_frames(socket: Socket, frames: Sequence[Any]) -> None:

@@ -19,10 +19,12 @@ from distrl.transport.shared_memory import ActorMemory, LearnerMemory
 
 PROTOCOL_VERSION = 8
 MAX_HEADER_BYTES = 4 << 20
+MAX_ACTOR_HEADER_BYTES = 256 << 10  # unpacked, a header can take 80 times its size
 MAX_ARRAY_BYTES = 1 << 30
 MAX_ARRAYS = 1024
+MAX_FRAMES = 1 + MAX_ARRAYS
 _MAX_RANK = 16
-# Below this, a frame costs more than a copy. `MAX_ARRAYS` such arrays are no larger than a header may be.
+# Below this, a frame costs more than a copy.
 _OWN_FRAME_BYTES = 4096
 _ALIGNMENT = 8
 # A run's fragments differ only in their number of episodes.

@@ -73,7 +73,7 @@ def test_keys_that_do_not_fit_are_explained(held, caplog, learners, replaced, ac
     with pytest.raises(InputError, match=told):
         join(held, server.address, actors)
     wait_until(lambda: logged in caplog.text)
-    assert server.authenticator.refused_connections.count > 0
+    assert server.refusals[0] > 0
     assert (len(caplog.records), server.bytes_received) == (1, 0)
 
 
@@ -128,7 +128,7 @@ def test_an_oversized_frame_ends_its_connection_and_is_counted_but_a_goodbye_is_
     wait_until(lambda: "was cut off" in caplog.text)
     assert server.bytes_received == before
     join(held, server.address, keys)
-    assert server.authenticator.refused_frames.count == 1
+    assert server.refusals[1] == 1
 
 
 def test_a_frame_is_refused_on_its_claimed_length(held):
@@ -139,7 +139,7 @@ def test_a_frame_is_refused_on_its_claimed_length(held):
         raw.sendall(greeting + bytes([4, len(ready)]) + ready)
         assert b"READY" in answers.read(72)
         raw.sendall(b"\x02" + struct.pack(">Q", 1 << 40) + bytes(20_000))
-        wait_until(lambda: server.authenticator.refused_frames.count)
+        wait_until(lambda: server.refusals[1])
     join(held, server.address, None)
 
 

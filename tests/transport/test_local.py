@@ -14,6 +14,7 @@ from distrl.core.errors import ProtocolError, RunError
 from distrl.transport.address import Address
 from distrl.transport.client import Client
 from distrl.transport.dialer import Dialer
+from distrl.transport.listener import Limits
 from distrl.transport.messages import Welcome
 from distrl.transport.server import Server
 from distrl.transport.shared_memory import SLOTS, LearnerMemory, open_memory
@@ -108,8 +109,10 @@ def test_a_message_outside_the_memory_is_refused(memories, changes):
 )
 def test_the_socket_carries_what_finds_no_room_in_shared_memory(is_local, frame_counts):
     with ExitStack() as stack:
-        server = stack.enter_context(closing(Server(Address("127.0.0.1", 0), has_local_socket=True)))
-        address = server.local_address if is_local else server.address
+        server = stack.enter_context(
+            closing(Server(Address("127.0.0.1", 0), None, Limits(1 << 20), has_private_socket=True))
+        )
+        address = server.private_address if is_local else server.address
         client = stack.enter_context(closing(Client(address, None, "test")))
         ((peer, _),) = wait_until(lambda: list(server.receive()))
         server.share_memory(peer, 1 << 16)
@@ -130,9 +133,9 @@ def test_the_socket_carries_what_finds_no_room_in_shared_memory(is_local, frame_
 def test_the_local_socket_admits_only_its_own_user(monkeypatch):
     other_user = os.geteuid() + 1
     monkeypatch.setattr(os, "geteuid", lambda: other_user)
-    with closing(Server(None, has_local_socket=True)) as server:
+    with closing(Server(None, has_private_socket=True)) as server:
         with pytest.raises(RunError, match="No learner"):
-            Dialer(server.local_address, None, 0.3).join("test")
+            Dialer(server.private_address, None, 0.3).join("test")
         assert not list(server.receive())
 
 
