@@ -1,14 +1,18 @@
 """The endpoints `/metrics`, `/healthz` and `/readyz`."""
 
 import contextlib
+import io
+import ipaddress
 import math
-import mmap
+import os
 import socket
 import socketserver
+import sys
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
-from pathlib import Path
+from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -17,16 +21,33 @@ from prometheus_client.registry import Collector
 
 from distrl.core import pulse
 from distrl.core.errors import InputError
+from distrl.core.resident import resident_bytes
 from distrl.telemetry.catalog import Figures, Metric
+from distrl.telemetry.loopback_user import peer_user
+
+MOST_CLIENTS = 128  # a newer one ends the oldest, so that silent ones cannot keep a probe out
+_MOST_REQUEST_BYTES = 16 << 10
 
 
 class _Handler(MetricsHandler):
     server: "_Server"
     timeout = 10  # a client that says nothing must not keep a thread
 
+    def handle(self) -> None:
+        request = b""
+        with self.rfile:
+            while (line := self.rfile.readline(_MOST_REQUEST_BYTES - len(request))).strip():
+                request += line
+        self.rfile = io.BytesIO(request)
+        super().handle()
+
     def do_GET(self) -> None:
         exporter, path = self.server.exporter, self.path.partition("?")[0]
-        if path == "/healthz":
+        if self.server.is_private and peer_user(self.connection) not in (os.geteuid(), 0):
+            self.send_error(
+                HTTPStatus.FORBIDDEN, explain="Only a metrics port that was set serves other users"
+            )
+        elif path == "/healthz":
             silence = pulse.silent_seconds()
             self._answer(silence < exporter.stall_seconds, f"The loop has not turned for {silence:.0f} s.")
         elif path == "/readyz":
@@ -43,8 +64,23 @@ class _Handler(MetricsHandler):
 
 class _Server(socketserver.ThreadingTCPServer):
     exporter: "Exporter"
-    allow_reuse_address = True
+    is_private = False
     daemon_threads = True
+    request_queue_size = MOST_CLIENTS
+
+    def server_bind(self) -> None:
+        """On Windows, SO_REUSEADDR would let another process take the port while it is in use."""
+        option = getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR)
+        self.socket.setsockopt(socket.SOL_SOCKET, option, 1)
+        super().server_bind()
+        self._clients: deque[socket.socket] = deque()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._clients.append(request)
+        if len(self._clients) > MOST_CLIENTS:
+            with contextlib.suppress(OSError):  # it has usually ended long ago
+                self._clients.popleft().shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
 
     def handle_error(self, request: object, client_address: object) -> None:
         """A scraper that hangs up is not worth a traceback in the run's log."""
@@ -79,8 +115,7 @@ class Exporter(Collector):
                 families[name] = kind(f"distrl_{name}", metric.meaning, labels=labels)
             families[name].add_metric([label] if metric.label else [], value)
         yield from families.values()
-        with contextlib.suppress(OSError):  # Linux only
-            resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        if resident := resident_bytes():
             yield GaugeMetricFamily("distrl_resident_memory_bytes", "This process's memory.", resident)
 
     def close(self) -> None:
@@ -100,6 +135,9 @@ class Exporter(Collector):
                 "any free one."
             ) from None
         self._server.exporter = self
+        # Nobody has asked for a free port on loopback to be shared. Only Linux says who connects.
+        is_loopback = ipaddress.ip_address(self._server.socket.getsockname()[0]).is_loopback
+        self._server.is_private = port == 0 and is_loopback and sys.platform == "linux"
         self.url = f"http://{url_host}:{self._server.server_address[1]}/metrics"
         # The interval is how long `close` can take.
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()

@@ -43,6 +43,10 @@ class Endpoint:
     def figures(self) -> dict[str, float]:
         """By the names in metrics.jsonl."""
         status, body = self._get("metrics")
+        if status == 403:
+            raise RunError(
+                f"{self.url} answers only the user who started it. To share it, give that run a metrics_port."
+            )
         try:
             if status != 200:
                 raise ValueError(status)
