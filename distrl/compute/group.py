@@ -141,15 +141,18 @@ class Group(Ranks):
         self, data: bytes = b"", numbers: Sequence[int] = (), status: int = 0, wait: timedelta | None = None
     ) -> tuple[list[list[int]], list[bytes]]:
         """Every exchange opens alike, so one with a `status` and an error's text can answer any other."""
-        heads, wait = np.zeros((self.size, 2 + _MOST_POLLED), np.int64), wait or self._timeout
+        summing, sending = _c10d.AllreduceOptions(), _c10d.BroadcastOptions()
+        summing.timeout = sending.timeout = wait or self._timeout
+        heads = np.zeros((self.size, 2 + _MOST_POLLED), np.int64)
         heads[self.rank, : 2 + len(numbers)] = len(data), status, *numbers
         with self._noting_loss():
-            self._arrays.allreduce(torch.from_numpy(heads), timeout=wait).wait()
+            self._arrays.allreduce([torch.from_numpy(heads)], summing).wait()
             self._require_within_limits(heads[:, 0].tolist())
             buffers = [np.empty(length, np.uint8) for length in heads[:, 0]]
             buffers[self.rank][:] = np.frombuffer(data, np.uint8)
             for rank in np.flatnonzero(heads[:, 0]).tolist():
-                self._arrays.broadcast(torch.from_numpy(buffers[rank]), rank, wait).wait()
+                sending.rootRank = rank
+                self._arrays.broadcast([torch.from_numpy(buffers[rank])], sending).wait()
         for rank in np.flatnonzero(heads[:, 1]).tolist():
             lines = buffers[rank][:_MOST_LETTERS].tobytes().decode(errors="replace").splitlines()
             self._loss = RankLost(f"Rank {rank} stopped: " + "\n".join(map(printable, lines)))
