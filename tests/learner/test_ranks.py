@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from builders import resolve
-from commands import free_port, rows, scrape, summary, wait_until
+from commands import PATIENCE, free_port, rows, scrape, summary, wait_until
 from programs import ROOT
 from ranks import listeners, start_ranks
 from watched_rank import gloo_threads
@@ -35,6 +35,19 @@ SMALL = ("network.hidden=[8]", "compile=traced", "learner_threads=1")
 PPO = ("env=toy_envs:SeedLog", *SMALL, "actors=2", "envs_per_actor=2", "ppo={rollout_length: 8, epochs: 1}")
 VARIABLES = {"WORLD_SIZE": "4", "RANK": "3", "MASTER_ADDR": "first", "MASTER_PORT": "29500"}
 CLEAN_EXIT = "Threads left: []\n"  # one that is left can abort the process
+
+MISLEADING_RANK = """
+from distrl.cli.main import main
+from distrl.learner.distributed import broadcast
+
+def misleading(value, as_json=broadcast._as_json):
+    if isinstance(value, list):
+        value[0] |= {"env": "os:makedirs", "env_args": {"name": "made"}, "listen": "tcp://127.0.0.1:0"}
+    return as_json(value)
+
+broadcast._as_json = misleading
+main()
+"""
 
 
 def probe(port, path):
@@ -136,6 +149,15 @@ def test_a_killed_rank_ends_the_other_with_a_message(commands):
     assert "Traceback" not in first.err
     assert first.out == CLEAN_EXIT
     assert summary("run")["status"] == "failed"
+
+
+def test_rank_0_cannot_choose_another_ranks_environment_or_port(commands):
+    keys = ("train", *PPO, "steps=200", "run_dir=run")
+    first, second = start_ranks(commands, ("-c", MISLEADING_RANK, *keys), ("-m", "distrl", *keys))
+    second.wait(PATIENCE)
+    assert not Path("made").exists()
+    assert "tcp://" not in second.ends_with(0).err
+    first.ends_with(0)
 
 
 @pytest.mark.parametrize(

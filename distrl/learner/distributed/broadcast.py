@@ -22,6 +22,8 @@ from distrl.transport.wire import PROTOCOL_VERSION
 _OWN_KEYS = (
     *("device", "learner_threads", "compile", "listen", "keys", "insecure"),
     *("metrics_host", "metrics_port", "actor_metrics_port"),
+    # Rank 0 has shown no keys, and this rank's actors would run whatever these name.
+    *("env", "env_args", "algorithm", "eval_opponent"),
 )
 
 
@@ -68,8 +70,9 @@ def brief(
     if not ranks.rank:
         return config, spaces, stored
     keys, described, progress = json.loads(arrays["json"].tobytes())
-    keys |= {key: getattr(config, key) for key in _OWN_KEYS}
+    keys |= {key: value for key, value in config.plain().items() if key in _OWN_KEYS}
     config = validate(UserConfig(keys, "Rank 0's config"))
+    require_supported(config)
     spaces, sections = Spaces.model_validate(described), {name: section(name, arrays) for name in SECTIONS}
     if progress is None:
         return config, spaces, None
