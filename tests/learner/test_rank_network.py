@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import os
+import re
 import socket
 import sys
 from pathlib import Path
@@ -77,12 +77,16 @@ def ended(process, status):
     return process.log()
 
 
+def findings(output):
+    """Without what torch prints."""
+    return [json.loads(line) for line in output.splitlines() if re.match(r'{"|\[\d+, "', line)]
+
+
 def meetings(hosts, places, cases):
     """For each case, what each of the ranks on these hosts found."""
     listed = json.dumps([{"MASTER_PORT": str(29500 + n)} | case for n, case in enumerate(cases)])
     ranks = [hosts.python(host, "-m", "meetings", str(rank), listed) for rank, host in enumerate(places)]
-    lines = [[one for one in ended(rank, 0).splitlines() if one.startswith(('{"', "[2,"))] for rank in ranks]
-    return [tuple(map(json.loads, pair)) for pair in zip(*lines, strict=True)]
+    return list(zip(*(findings(ended(rank, 0)) for rank in ranks), strict=True))
 
 
 def test_ranks_of_one_host_listen_only_on_loopback_wherever_its_name_leads(hosts):
@@ -187,10 +191,10 @@ def test_a_rank_refuses_sizes_and_bytes_that_no_rank_sends(commands):
     faults = [1 << 50, -1, {"text": pickled, "status": 0}, {"text": "\x1b[2J" + "x" * 10**4, "status": 256}]
     cases = json.dumps([VARIABLES | {"MASTER_PORT": str(free_port()), "fault": one} for one in faults])
     first, _ = (commands.python("-m", "meetings", rank, cases) for rank in range(2))
-    statuses, messages = zip(*map(json.loads, first.ends_with(0).out.splitlines()), strict=True)
+    statuses, messages = zip(*findings(first.ends_with(0).out), strict=True)
     assert statuses == (1, 1, 1, 255)
     assert messages[0].startswith(f"Rank 1 offers {1 << 50:,} bytes, but rank 0 takes at most")
     assert messages[1].startswith("Rank 1 offers -1 bytes")
     assert messages[2].startswith("Rank 1 sent something other than arrays")
     assert messages[3] == "Rank 1 stopped: [2J" + "x" * 3996
-    assert not os.path.exists("unpickled")
+    assert not Path("unpickled").exists()
