@@ -111,6 +111,7 @@ def _lock(directory: DirectoryHandle, locks: ExitStack) -> None:
     # The directory's own lock cannot be deleted from under us. The file's also reaches other hosts.
     fcntl.flock(directory.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     locks.callback(fcntl.flock, directory.descriptor, fcntl.LOCK_UN)  # a forked child shares it
-    file = locks.enter_context((directory.anchor() / LOCK_FILE).open("ab"))
+    file = os.open(LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666, dir_fd=directory.descriptor)
+    locks.callback(os.close, file)
     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     locks.callback(fcntl.flock, file, fcntl.LOCK_UN)

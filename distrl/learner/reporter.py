@@ -25,7 +25,7 @@ Display = Callable[[Config, Figures], None]
 # A row is due after this long, or after this share of the run, so that short runs get a curve too.
 _ROW_SECONDS = 1.0
 _ROW_SHARE = 0.01
-_RESTORED_ROWS = 1000  # that TensorBoard gets again, if the run's files were deleted
+_RESTORED_ROWS = 1000  # that TensorBoard gets again, if its files were deleted
 
 
 def open_exporter(config: Config, place: RankInfo) -> Exporter:
@@ -105,9 +105,10 @@ class Reporter:
         with writing_to(self._directory.metrics) as path:
             if put_back(self._rows.file, path):
                 self._rows.reopen()
-                if self._board:
-                    self._board.rewrite(sample_rows(path, _RESTORED_ROWS).rows)
             self._rows.flush()
+        if self._board and self._board.is_gone():
+            with writing_to(self._directory.tensorboard):
+                self._board.rewrite(sample_rows(path, _RESTORED_ROWS).rows)
 
     def close(self) -> None:
         for row_log in self._logs:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import os
 import threading
 import time
@@ -123,14 +124,14 @@ class TensorBoard:
     def __init__(self, directory: os.PathLike[str], resume_step: int) -> None:
         self._directory = directory
         self._writer: Any = self._open(resume_step + 1)
-        self._failed_at = 0.0
+        self._failed_at = -math.inf
 
     def write(self, row: Figures) -> None:
         """A writer that has met a full disk never recovers, so a later row opens another."""
-        if not self._writer and time.monotonic() - self._failed_at < _REOPEN_SECONDS:
-            return
         if self._opened_at != os.fspath(self._directory):
             self.close()
+        if not self._writer and (time.monotonic() - self._failed_at < _REOPEN_SECONDS or self.is_gone()):
+            return
         try:
             self._writer = self._writer or self._open(None)
             for name, value in row.items():
@@ -141,10 +142,13 @@ class TensorBoard:
             self.close()
             raise
 
+    def is_gone(self) -> bool:
+        return not os.path.isdir(self._directory)
+
     def rewrite(self, rows: Iterable[Figures]) -> None:
-        """These take the place of all earlier rows."""
+        """Begins again, once its directory is gone."""
         self.close()
-        self._writer = self._open(0)
+        self._writer = self._open(None)
         for row in rows:
             self.write({name: value for name, value in row.items() if name != "format"})
 

@@ -143,6 +143,7 @@ def test_a_live_run_writes_its_damaged_and_deleted_files_again():
             os.truncate(path, 100)
         for path in (second, "run/metrics.jsonl", "run/episodes.distrl", "run/config.yaml"):
             os.unlink(path)
+        delete("run/tensorboard")
         yield from next_save("run")
 
     run = train_through(story(), **EVERYTHING, run_dir="run")
