@@ -2,6 +2,7 @@ import base64
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 from collections import Counter
@@ -13,7 +14,7 @@ from commands import PATIENCE, is_gone, wait_until
 from zmq.utils import z85
 
 from benchmarks.chaos import checks, network, schedule
-from benchmarks.chaos.record import Footprint, Life, Record, Scrape, Struck
+from benchmarks.chaos.record import Footprint, Life, Loss, Record, Scrape, Struck
 from benchmarks.chaos.schedule import Fault
 
 KEY = bytes(range(100, 132))
@@ -30,7 +31,7 @@ class Unhurried(Target):
 """
 SHORT_FORM = (
     *("--seconds=8", "--seed=1", "--least-steps=6000", "--score=-1", "env=unhurried:Unhurried"),
-    *("ppo.rollout_length=16", "ppo.max_lag=0", "checkpoint_seconds=0.5"),
+    *("ppo.rollout_length=16", "ppo.max_lag=0", "checkpoint_seconds=0.5", "record_every=1"),
 )
 
 
@@ -53,7 +54,19 @@ def chaos(needs_namespaces, commands, tmp_path, monkeypatch):
 def test_a_run_with_every_kind_of_fault_passes_every_check(chaos):
     run = chaos(*SHORT_FORM)
     assert run.wait(600) == 0, run.out + run.err
-    assert "2 kill, 1 freeze, 1 cut, 1 slow, 1 fill, 1 partition, 1 tear, 1 move" in run.out
+    assert "2 kill, 1 freeze, 1 cut, 1 slow, 1 fill, 1 partition, 1 damage, 1 rename, 1 delete" in run.out
+    assert "1 tear, 1 move, 1 corrupt" in run.out
+    assert re.search(
+        r"10 checkpoints, [1-5] best policies, 5 configs, .* [1-9][\d,]* recorded chunks", run.out
+    )
+
+
+def test_a_stored_replay_outlasts_every_fault_on_a_live_runs_files(chaos):
+    only = (f"--only={kind}" for kind in ("fill", "damage", "rename", "delete"))
+    keys = ("ddpg.updates_per_step=0.01", "eval_every=null", "checkpoint_seconds=0.2")
+    run = chaos("--algorithm=ddpg", "--seconds=1", "--least-steps=0", "--score=-1e9", *only, *keys)
+    assert run.wait(600) == 0, run.out + run.err
+    assert re.search(r" [1-9][\d,]* rows of replay", run.out)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -165,6 +178,8 @@ def record():
             Struck(Fault(0, "pool", "slow", 1, 0), 40, 60),
         ],
         steady=[Footprint(at, 50.0, 20) for at in range(140)],
+        losses=[Loss("fill", "rows of replay", 500, 0)],
+        other_runs={"run": []},
         sent=11_200,
         statuses={"learner": 0, "pool": 0},
         summary={"status": "finished", "env_steps": 11_900},
@@ -227,6 +242,8 @@ FLAWS = [
     ("sent", lambda record: setattr(record, "sent", 11_179)),
     ("resumes", lambda record: setattr(record.lives[1], "resumed", 500)),
     ("resumes", lambda record: record.lives[0].damaged.add(1000)),
+    ("kept", lambda record: record.losses.append(Loss("fill", "rows of replay", 500, 1))),
+    ("other runs", lambda record: record.other_runs["run"].append("summary.json")),
     ("pauses", stall),
     ("pace", crawl),
     ("logs", lambda record: record.logs.update(other=b"Traceback (most recent call last):")),

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.chaos.network import Unsupported, require_support
-from benchmarks.chaos.schedule import FEWEST_FAULTS, FULL_FORM_SECONDS, plan
+from benchmarks.chaos.schedule import ACTOR_FAULTS, FEWEST_FAULTS, FULL_FORM_SECONDS, LEARNER_FAULTS, plan
 from benchmarks.process import DISTRL
 
 
@@ -31,13 +31,14 @@ _SHARED = "checkpoint_seconds=2 compile=traced learner_threads=1 device=cpu"
 WORKS = {
     # Returns here never become equal, as they do on a solved CartPole.
     "ppo": Work(
-        "env=Acrobot-v1 envs_per_actor=4 ppo.rollout_length=64 ppo.epochs=4 ppo.entropy_weight=0.001",
+        "env=Acrobot-v1 envs_per_actor=4 ppo.rollout_length=64 ppo.epochs=4 ppo.entropy_weight=0.001 "
+        "record=true record_every=100",
         least_steps=200_000,
         score=-100,
     ),
     "ddpg": Work(
         "env=Pendulum-v1 algorithm=ddpg gamma=0.98 network.hidden=[64,64] ddpg.replay_size=20000 "
-        "ddpg.updates_per_step=0.5",
+        "ddpg.updates_per_step=0.5 record=true record_every=100",
         least_steps=30_000,
         score=-200,
     ),
@@ -60,6 +61,8 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--algorithm", choices=WORKS, default="ppo")
     parser.add_argument("--seconds", type=float, default=600, help="default: %(default)s")
     parser.add_argument("--faults", type=int, help="default: one for every 5 seconds")
+    kinds = ACTOR_FAULTS + LEARNER_FAULTS
+    parser.add_argument("--only", action="append", choices=kinds, help="leave out faults of other kinds")
     parser.add_argument("--seed", type=int, default=0, help="of the schedule and the run")
     parser.add_argument("--score", type=float, help="to reach, for an environment of your own")
     parser.add_argument("--least-steps", type=int, help="to train on, even if the time is up")
@@ -84,6 +87,7 @@ def _passes(options: argparse.Namespace, directory: Path) -> bool:
     work, began = WORKS[options.algorithm], time.monotonic()
     settings = [*_SHARED.split(), *work.settings.split(), f"seed={options.seed}", *options.settings]
     faults = plan(options.seconds, options.faults, options.seed)
+    faults = [fault for fault in faults if not options.only or fault.kind in options.only]
     least_steps = work.least_steps if options.least_steps is None else options.least_steps
     record = None
     try:

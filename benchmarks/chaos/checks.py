@@ -28,7 +28,8 @@ class Verdict(NamedTuple):
 
 def judge(record: Record, planned: int, least_score: float, is_full_form: bool) -> list[Verdict]:
     verdicts = [faults(record, planned), ending(record), score(record, least_score)]
-    verdicts += [check(record) for check in (balance, totals, sent, resumes, logs, files, secrecy)]
+    verdicts += [check(record) for check in (balance, totals, sent, resumes, kept, other_runs)]
+    verdicts += [check(record) for check in (logs, files, secrecy)]
     if is_full_form:  # these need many samples, or a machine that is not overloaded
         verdicts += [check(record) for check in (lost, pauses, pace)]
         verdicts += [check(record) for check in (actor_memory, learner_memory, restart_memory)]
@@ -150,6 +151,28 @@ def resumes(record: Record) -> Verdict:
     return Verdict("resumes", f"{len(record.lives) - 1}, among {seen:,} checkpoints seen", problems)
 
 
+def kept(record: Record) -> Verdict:
+    had: Counter[str] = Counter()
+    for loss in record.losses:
+        had[loss.what] += loss.had
+    return _verdict(
+        "kept",
+        ", ".join(f"{count:,} {what}" for what, count in had.items()),
+        *((not lost, f"{fault} cost {lost:,} of {had:,} {what}") for fault, what, had, lost in record.losses),
+    )
+
+
+def other_runs(record: Record) -> Verdict:
+    return _verdict(
+        "other runs",
+        f"{len(record.other_runs)} at the run's former paths",
+        *(
+            (not changed, f"the learner touched {', '.join(changed)} in {name}")
+            for name, changed in record.other_runs.items()
+        ),
+    )
+
+
 def _overlap(struck: Iterable[Struck], began: float, ended: float) -> set[str]:
     return {one.fault.kind for one in struck if one.began < ended and began < one.ended}
 
@@ -200,7 +223,8 @@ def logs(record: Record) -> Verdict:
 
 def files(record: Record) -> Verdict:
     try:
-        steps = [json.loads(row)["env_steps"] for row in record.run_files["metrics.jsonl"].splitlines()]
+        rows = [json.loads(row) for row in record.run_files["metrics.jsonl"].splitlines()]
+        steps = [row["env_steps"] for row in rows if "corrupted" not in row]
     except (ValueError, KeyError):
         steps = []
     return _verdict(

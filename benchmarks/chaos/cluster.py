@@ -5,6 +5,7 @@ import base64
 import contextlib
 import re
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import safetensors.numpy
+import yaml
 
 from benchmarks.chaos.network import LEARNER_NAME, Network
 from benchmarks.chaos.record import Figures, Footprint, Life, Record, Scrape
@@ -61,14 +63,16 @@ class Cluster:
         self.may_end: set[str] = set()
         self._directory, self._keys, disk = directory, directory / "keys", directory / "disk"
         self._settings = [
-            *(f"actors={len(ACTORS)}", *settings, f"run_dir={disk / 'run'}", f"keys={self._keys}"),
+            *(f"actors={len(ACTORS)}", *settings, f"keys={self._keys}"),
             *(f"listen=tcp://0.0.0.0:{_PORT}", f"metrics_port={_METRICS_PORT}"),
         ]
         disk.mkdir()
         self.network.hosts["learner"].run(f"mount -t tmpfs -o size={_DISK} disk", disk)
         self.disk = self.network.hosts["learner"].view(disk)
-        self.run_dir = self.disk / "run"
-        self.checkpoints = self.run_dir / "checkpoints"
+        self.run_dir = self.disk / "run"  # wherever a fault has left it
+        self.other_runs: dict[Path, dict[str, bytes]] = {}  # that have taken its former paths
+        self.corrupted: set[tuple[str, int]] = set()  # the names and sizes of checkpoints that a fault cut
+        self.fragment_steps = 0
         resources.callback(self._close)
         if (keygen := subprocess.run([*DISTRL, "keygen", self._keys], capture_output=True)).returncode:
             raise Broken(f"`distrl keygen` failed: {keygen.stderr.decode()}")
@@ -80,13 +84,42 @@ class Cluster:
     def life(self) -> Life:
         return self.record.lives[-1]
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.run_dir / "checkpoints"
+
+    def read_config(self) -> None:
+        """Before any fault, since some take the file away."""
+        config = yaml.safe_load((self.run_dir / "config.yaml").read_text())
+        section = next(one for one in config.values() if isinstance(one, dict) and "rollout_length" in one)
+        self.fragment_steps = int(config["envs_per_actor"] * section["rollout_length"])
+
     def figure(self, name: str) -> float:
         """From the present learner's last scrape."""
         return self.life.scrapes[-1].figures.get(name, 0.0) if self.life.scrapes else 0.0
 
     def start_learner(self, steps: int = 10**12, *settings: str) -> None:
         self.record.lives.append(Life())
-        self._start("learner", ["learner", *self._settings, f"steps={steps}", *settings])
+        run_dir = self._directory / "disk" / self.run_dir.name
+        self._start(
+            "learner", ["learner", *self._settings, f"run_dir={run_dir}", f"steps={steps}", *settings]
+        )
+
+    async def stop_learner(self) -> None:
+        await self.look()
+        self.processes["learner"].terminate()
+        if (status := await self.ended("learner")) != 128 + signal.SIGTERM:
+            raise Broken(f"The learner ended with status {status} on SIGTERM.")
+
+    async def restart_learner(self) -> None:
+        """After one whose last steps are lost."""
+        self.life.was_killed = True
+        self.start_learner()
+        await self.recovers()
+
+    async def recovers(self) -> None:
+        await self.advances()
+        await self.delivers(Endpoint(STEADY))
 
     def start_actors(self, host: str) -> None:
         options = f"--learner=tcp://{LEARNER_NAME}:{_PORT}", f"--metrics-port={_METRICS_PORT}"
@@ -175,11 +208,14 @@ class Cluster:
         }
 
     def _note_checkpoints(self) -> None:
+        if self.run_dir in self.other_runs:  # it is deleted, and the new one is not found yet
+            return
         for path in self.checkpoints.glob("step-*.safetensors"):
             if (step := int(path.stem.removeprefix("step-"))) not in self.life.whole:
                 try:
-                    safetensors.numpy.load(path.read_bytes())
-                    self.life.whole.add(step)
+                    if (path.name, len(data := path.read_bytes())) not in self.corrupted:
+                        safetensors.numpy.load(data)
+                        self.life.whole.add(step)
                 except FileNotFoundError:
                     pass  # a newer one has replaced it
                 except safetensors.SafetensorError:
@@ -202,9 +238,16 @@ class Cluster:
         copy = self._directory / "run"
         if self.run_dir.exists():
             shutil.copytree(self.run_dir, copy)
-        files = filter(Path.is_file, copy.rglob("*"))
-        self.record.run_files = {str(path.relative_to(copy)): path.read_bytes() for path in files}
+        self.record.run_files = _contents(copy)
+        for path, planted in self.other_runs.items():
+            changes = planted.items() ^ _contents(path).items()
+            self.record.other_runs[path.name] = sorted({name for name, _ in changes})
         self.record.logs = {path.name: path.read_bytes() for path in self._directory.glob("*.log")}
+
+
+def _contents(directory: Path) -> dict[str, bytes]:
+    files = filter(Path.is_file, directory.rglob("*"))
+    return {str(path.relative_to(directory)): path.read_bytes() for path in files}
 
 
 def _footprint(pid: int, peers: float = 0) -> list[Footprint]:

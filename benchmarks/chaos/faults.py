@@ -13,11 +13,11 @@ from pathlib import Path
 from subprocess import PIPE
 
 import psutil
-import yaml
 
+from benchmarks.chaos import storage
 from benchmarks.chaos.cluster import ACTORS, Broken, Cluster, Endpoint, until
 from benchmarks.chaos.record import Struck
-from benchmarks.chaos.schedule import STEADY, Fault
+from benchmarks.chaos.schedule import Fault
 
 _SLOWEST_KILOBITS, _FASTEST_KILOBITS = 64, 1024
 
@@ -42,19 +42,13 @@ async def _kill(cluster: Cluster, fault: Fault, actor: Endpoint) -> None:
         await cluster.count_sent(actor)
         os.kill(pid, signal.SIGSTOP)
     os.kill(pid, signal.SIGKILL)
-    cluster.record.uncounted += _fragment_steps(cluster)
+    cluster.record.uncounted += cluster.fragment_steps
     if actor.host == "pool":
         await until(lambda: not psutil.pid_exists(pid), "`distrl actor --count` to notice a dead actor")
     else:
         await cluster.ended(actor.host)
         await asyncio.sleep(fault.seconds)
         cluster.start_actors(actor.host)
-
-
-def _fragment_steps(cluster: Cluster) -> int:
-    config = yaml.safe_load((cluster.run_dir / "config.yaml").read_text())
-    section = next(one for one in config.values() if isinstance(one, dict) and "rollout_length" in one)
-    return int(config["envs_per_actor"] * section["rollout_length"])
 
 
 async def _freeze(cluster: Cluster, fault: Fault, actor: Endpoint) -> None:
@@ -98,28 +92,7 @@ async def _hold(cluster: Cluster, fault: Fault) -> None:
 async def _partition(cluster: Cluster, fault: Fault) -> None:
     with cluster.network.cut("learner"):
         await asyncio.sleep(fault.seconds)
-    await _recovery(cluster)
-
-
-async def _fill(cluster: Cluster, fault: Fault) -> None:
-    ballast, failures = cluster.disk / "ballast", cluster.figure("checkpoint_failures")
-    full_until = time.monotonic() + fault.seconds
-
-    def is_felt() -> bool:
-        # Again and again, since the learner deletes files to make room.
-        with ballast.open("ab", buffering=0) as file, contextlib.suppress(OSError):
-            while file.write(bytes(1 << 20)):
-                pass
-        return cluster.figure("checkpoint_failures") > failures and time.monotonic() > full_until
-
-    await until(is_felt, "a checkpoint to fail on the full disk")
-    await cluster.advances()
-    ballast.unlink()
-    steps = cluster.figure("env_steps")
-    rows = cluster.run_dir / "metrics.jsonl"
-    size = rows.stat().st_size
-    await until(lambda: max(cluster.life.whole) > steps, "a checkpoint after the disk was freed")
-    await until(lambda: rows.stat().st_size > size, "a row of metrics after the disk was freed")
+    await cluster.recovers()
 
 
 async def _move(cluster: Cluster, fault: Fault) -> None:
@@ -129,7 +102,7 @@ async def _move(cluster: Cluster, fault: Fault) -> None:
         cluster.processes["learner"].kill()
         await cluster.ended("learner")
         cluster.network.renumber("learner")
-    await _restart(cluster)
+    await cluster.restart_learner()
 
 
 async def _tear(cluster: Cluster, fault: Fault) -> None:
@@ -153,7 +126,7 @@ async def _tear(cluster: Cluster, fault: Fault) -> None:
         await cluster.ended("learner")
     if unfinished.exists():
         cluster.life.torn = unfinished.name, unfinished.stat().st_size
-    await _restart(cluster)
+    await cluster.restart_learner()
 
 
 @contextlib.contextmanager
@@ -169,16 +142,14 @@ def _signalled(pid: int, number: int, directory: Path, event: int) -> Iterator[N
         os.close(descriptor)
 
 
-async def _restart(cluster: Cluster) -> None:
-    cluster.life.was_killed = True
-    cluster.start_learner()
-    await _recovery(cluster)
-
-
-async def _recovery(cluster: Cluster) -> None:
-    await cluster.advances()
-    await cluster.delivers(Endpoint(STEADY))
-
-
 _ON_ACTOR = {"kill": _kill, "freeze": _freeze, "cut": _cut, "slow": _slow}
-_ON_LEARNER = {"partition": _partition, "fill": _fill, "move": _move, "tear": _tear}
+_ON_LEARNER = {
+    "partition": _partition,
+    "move": _move,
+    "tear": _tear,
+    "fill": storage.fill,
+    "damage": storage.damage,
+    "rename": storage.rename,
+    "delete": storage.delete,
+    "corrupt": storage.corrupt,
+}

@@ -25,6 +25,13 @@ class Struck(NamedTuple):
     ended: float
 
 
+class Loss(NamedTuple):
+    fault: str
+    what: str
+    had: int
+    lost: int
+
+
 @dataclass
 class Life:
     """One learner process. Checkpoints go by their step."""
@@ -35,13 +42,17 @@ class Life:
     whole: set[int] = field(default_factory=set)
     damaged: set[int] = field(default_factory=set)
     torn: tuple[str, int] | None = None  # the name and size of the file that it died writing
-    was_killed: bool = False
+    was_killed: bool = False  # or its last checkpoint was corrupted
 
 
 @dataclass
 class Record:
     lives: list[Life] = field(default_factory=list)
     struck: list[Struck] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
+    other_runs: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # at its former paths: the files that changed
     steady: list[Footprint] = field(default_factory=list)
     sent: int = 0  # by the actors' own counters, up to the learner's last start
     uncounted: int = 0  # at most so many steps had left killed actors, who had yet to count them

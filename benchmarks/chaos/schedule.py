@@ -10,14 +10,14 @@ HOSTS = ("learner", STEADY, *VICTIMS)
 
 HINDRANCES = ("freeze", "cut", "slow")
 ACTOR_FAULTS = ("kill", *HINDRANCES)
-RESTARTS = ("tear", "move")
-LEARNER_FAULTS = ("fill", "partition", *RESTARTS)
+RESTARTS = ("tear", "move", "corrupt")
+LEARNER_FAULTS = ("fill", "partition", "damage", "rename", "delete", *RESTARTS)
 FEWEST_FAULTS = len(LEARNER_FAULTS) + len(ACTOR_FAULTS) + 1  # a kill comes in two forms
 
 SILENCE_SECONDS = 15  # distrl drops a link that is silent for so long
 FULL_FORM_SECONDS = 120  # a shorter run has no room to outlast that, and is not judged on time or memory
 _LONG_LIFE = 0.3, 0.75  # the part of a run in which the learner is not restarted
-_LEARNER_SHARE = 1 / 6
+_LEARNER_SHARE = 1 / 5
 
 
 class Fault(NamedTuple):
@@ -25,7 +25,7 @@ class Fault(NamedTuple):
     host: str
     kind: str
     seconds: float
-    draw: float  # from 0 to 1: which of a pool's actors, how slow a link, how much of a checkpoint
+    draw: float  # from 0 to 1: which of a pool's actors, how slow a link, how much of a file
 
     @property
     def is_long(self) -> bool:

@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import signal
 import time
 from collections.abc import Callable, Sequence
 
-from benchmarks.chaos.cluster import ACTORS, PATIENCE_SECONDS, Broken, Cluster, until
+from benchmarks.chaos.cluster import ACTORS, PATIENCE_SECONDS, Cluster, until
 from benchmarks.chaos.faults import strike
-from benchmarks.chaos.schedule import FULL_FORM_SECONDS, HOSTS, RESTARTS, Fault
+from benchmarks.chaos.schedule import ACTOR_FAULTS, FULL_FORM_SECONDS, HOSTS, Fault
 
 _LAST_SHARE = 0.03  # of the steps, which come after the faults
 
@@ -22,6 +21,7 @@ async def conduct(
     async with asyncio.TaskGroup() as tasks:
         watching = tasks.create_task(cluster.watch())
         await cluster.advances()
+        cluster.read_config()
         began = time.monotonic()
 
         async def harass(host: str) -> None:
@@ -43,10 +43,7 @@ async def conduct(
 async def _finish(cluster: Cluster, is_full_form: bool) -> None:
     """Nobody knows beforehand how many steps fill the time, so the learner is restarted with its goal."""
     record = cluster.record
-    await cluster.look()
-    cluster.processes["learner"].terminate()
-    if (status := await cluster.ended("learner")) != 128 + signal.SIGTERM:
-        raise Broken(f"The learner ended with status {status} on SIGTERM.")
+    await cluster.stop_learner()
     for actor in ACTORS:
         await cluster.count_sent(actor)
     goal = int(max(cluster.life.whole) * (1 + _LAST_SHARE)) + 1
@@ -65,5 +62,5 @@ async def _finish(cluster: Cluster, is_full_form: bool) -> None:
 
 
 def _name(fault: Fault) -> str:
-    length = "" if fault.kind in RESTARTS else f" for {fault.seconds:.0f} s"
+    length = f" for {fault.seconds:.0f} s" if fault.kind in (*ACTOR_FAULTS, "fill", "partition") else ""
     return f"{fault.kind} {fault.host}{length}"
