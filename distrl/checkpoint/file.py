@@ -20,10 +20,12 @@ from distrl.core.errors import InputError, RunError
 from distrl.core.parameters import prefixed, section
 from distrl.core.printable import printable
 from distrl.core.spaces import BoxActions, DiscreteActions, Spaces, action_leaves
-from distrl.core.specs import Arrays
+from distrl.core.specs import Arrays, Columns
 from distrl.networks.shapes import dense_weights
 
 FORMAT_VERSION = 5
+MAX_OBSERVED_VALUES = 1 << 26
+_SLACK, _HARMLESS_WEIGHTS = 16, 1 << 22  # `dense_weights` is an estimate; loading checks each shape
 SECTIONS = ("policy", "statistics", "learning")
 _MISFIT = (*DAMAGE, InputError, LookupError, AttributeError, ArithmeticError, MemoryError, RuntimeError)
 _FLOATS, _INTEGERS = (
@@ -88,18 +90,23 @@ class Checkpoint:
                 raise InputError(f"{self.path}: {_printable(str(error))}") from None
             raise _damaged(self.path, error) from None
 
+    def require_weights(self, inputs: Columns) -> None:
+        """Bounds what is allocated for a network with these inputs by the size of the file."""
+        is_built_in = ":" not in self.config.algorithm  # another may make a network of any size
+        asked = max(dense_weights(self.config.network, inputs, 1), self.spaces.layout.size)
+        stored = sum(array.size for array in self.policy.values())
+        if is_built_in and asked > _SLACK * stored + _HARMLESS_WEIGHTS:
+            raise ValueError("it has too few weights for its network and spaces")
+
     def _check(self) -> None:
         """A checksum shows only that the file is as its writer left it."""
         if not _are_coherent(self.spaces):
             raise ValueError("its spaces are not those of any environment")
-        # This bounds what is allocated for the network by the size of the file.
-        config = self.config
+        config, columns = self.config, self.spaces.columns(without_mask=True)
         is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
-        inputs = self.spaces.columns(without_mask=True) if is_plain else {}
-        is_built_in = ":" not in config.algorithm  # another may make a network of any size
-        least = max(dense_weights(config.network, inputs, 1), self.spaces.layout.size)
-        if is_built_in and sum(array.size for array in self.policy.values()) < least:
-            raise ValueError("it has too few weights for its network and spaces")
+        self.require_weights(columns if is_plain else {})
+        if sum(column.size for column in self.spaces.columns().values()) > MAX_OBSERVED_VALUES:
+            raise ValueError(f"its observations have over {MAX_OBSERVED_VALUES:,} values")
 
 
 def _are_coherent(spaces: Spaces) -> bool:

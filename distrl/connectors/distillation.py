@@ -9,7 +9,7 @@ from pydantic import Field
 
 from distrl.connectors.connector import Connector
 from distrl.core.moments import RobustMoments
-from distrl.core.parameters import prefixed, section
+from distrl.core.parameters import prefixed, section, shaped
 from distrl.core.settings import Count, Positive
 from distrl.core.specs import Array, Arrays
 
@@ -49,9 +49,15 @@ class RandomNetworkDistillation(Connector):
         return moments | prefixed("networks", self._novelty.state())
 
     def load(self, state: Arrays) -> None:
+        inputs = len(state["inputs/mean"])
+        shaped(
+            state, "networks/target.0.weight", (self._hidden, inputs)
+        )  # before networks of that size are made
+        if self._inputs.mean.shape != (inputs,):
+            self._inputs = RobustMoments((inputs,))
         self._inputs.load(section("inputs", state))
         self._errors.load(section("errors", state))
-        self._networks(len(self._inputs.mean)).load(section("networks", state))
+        self._networks(inputs).load(section("networks", state))
 
     def _networks(self, inputs: int) -> "Novelty":
         from distrl.connectors.novelty import Novelty  # actors do without torch

@@ -1,5 +1,6 @@
 """Connectors for images. Bytes stay bytes."""
 
+import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -132,24 +133,26 @@ class Resize(_ImageConnector):
     def __init__(self, size: Side | tuple[Side, Side], keys: list[str] | None = None) -> None:
         super().__init__(keys)
         self._size = (size, size) if isinstance(size, int) else tuple(size)
-        self._shares: dict[str, list[Array]] = {}
+        self._sides: dict[str, tuple[int, ...]] = {}
 
     def _shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        self._shares[name] = [_area_shares(*sides) for sides in zip(shape[:2], self._size, strict=True)]
+        self._sides[name] = shape[:2]
         return (*self._size, shape[2])
 
     def _change(self, name: str, pixels: Array) -> Array:
-        (down, across), (count, height, width, channels) = self._shares[name], pixels.shape
+        down, across = map(_area_shares, self._sides[name], self._size)
+        count, height, width, channels = pixels.shape
         shorter = (down @ pixels.reshape(count, height, -1)).reshape(-1, width, channels)
         narrower: Array = shorter.transpose(0, 2, 1).reshape(-1, width) @ across.T
         return narrower.reshape(count, len(down), channels, len(across)).transpose(0, 1, 3, 2)
 
     def _export_change(self, name: str, pixels: "Tensor") -> "Tensor":
-        down, across = self._shares[name]
+        down, across = map(_area_shares, self._sides[name], self._size)
         resized = pixels.new_tensor(down) @ pixels.permute(0, 3, 1, 2) @ pixels.new_tensor(across.T)
         return resized.permute(0, 2, 3, 1)
 
 
+@functools.cache
 def _area_shares(old: int, new: int) -> Array:
     """[new, old]: the share of each new pixel's extent that each old pixel covers."""
     new_edges, old_edges = np.arange(new + 1)[:, None] * old, np.arange(old + 1) * new

@@ -21,8 +21,8 @@ class Normalize(Connector):
     def setup(self, columns: Columns) -> Columns:
         numbers = {name: one for name, one in columns.items() if one.can_be_normalized}
         (self.column,) = chosen_columns("normalize", [self._key], numbers)
-        self._moments = RobustMoments(columns[self.column].shape)
-        self._cache_float32()
+        self._moments = RobustMoments(shape := columns[self.column].shape)
+        self._mean, self._scale = (np.broadcast_to(np.float32(one), shape) for one in (0, 1))
         return columns
 
     def observation(self, obs: Arrays, carry: Arrays) -> Arrays:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from distrl.core.parameters import shaped
 from distrl.core.specs import Array, Arrays
 
 _OUTPUTS = 32
@@ -46,8 +47,14 @@ class Novelty:
             {name: torch.tensor(state[name]) for name in self._networks.state_dict()}
         )
         moments: dict[int, dict[str, torch.Tensor]] = {}
-        for _, index, name in (key.split(".") for key in state if key.startswith("adam.")):
-            moments.setdefault(int(index), {})[name] = torch.tensor(state[f"adam.{index}.{name}"])
+        if any(key.startswith("adam.") for key in state):
+            # The fused step does not check sizes, and would write beyond a moment that is too small.
+            for index, weight in enumerate(self._networks["predictor"].parameters()):
+                shapes = {"step": (), "exp_avg": weight.shape, "exp_avg_sq": weight.shape}
+                moments[index] = {
+                    name: torch.tensor(shaped(state, f"adam.{index}.{name}", shape), dtype=weight.dtype)
+                    for name, shape in shapes.items()
+                }
         self._adam.load_state_dict({**self._adam.state_dict(), "state": moments})
 
 

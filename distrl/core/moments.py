@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from distrl.core.parameters import shaped
 from distrl.core.specs import Array, Arrays
 
 VARIANCE_FLOOR = 1e-26  # far below values of the size 1e-9, and above the rounding of a float64 near 1
@@ -16,8 +17,9 @@ class Moments:
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         self.count = 0
-        self.mean: Array = np.zeros(shape)
-        self.variance: Array = np.ones(shape)
+        # These take no memory yet, since the shape may come from a file whose arrays do not have it.
+        self.mean: Array = np.broadcast_to(0.0, shape)
+        self.variance: Array = np.broadcast_to(1.0, shape)
 
     @property
     def std(self) -> Array:
@@ -45,8 +47,11 @@ class Moments:
 
     def load(self, state: Arrays) -> None:
         self.count = int(state["count"])
-        self.mean = np.array(state["mean"])
-        self.variance = np.array(state["variance"])
+        self.mean, self.variance = (
+            np.array(shaped(state, name, self.mean.shape)) for name in ("mean", "variance")
+        )
+        if self.count < 0 or (self.variance < 0).any():
+            raise ValueError("a count or a variance is negative")
 
     def _screen(self, columns: Array) -> None:
         """May change columns [*shape, sample] before they count."""

@@ -46,6 +46,13 @@ class Parameters:
     statistics: Arrays
 
 
+def shaped(arrays: Arrays, name: str, shape: Sequence[int]) -> Array:
+    """A stored array, for a place where one of another shape would be broadcast, or fail only later."""
+    if arrays[name].shape != tuple(shape):
+        raise ValueError(f"{name!r} has the shape {list(arrays[name].shape)}, not {list(shape)}")
+    return arrays[name]
+
+
 def prefixed(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 

@@ -12,7 +12,7 @@ def acting_tower(
     shapes, settings = [TowerShape(task.inputs, outputs), *([critic] if critic else [])], task.network
     towers: list[Forward]
     if task.acting_device == "cpu" and settings.encoder == "none":
-        towers = [NumpyTower(shape.inputs, settings, layer_norm) for shape in shapes]
+        towers = [NumpyTower(*shape, settings, layer_norm) for shape in shapes]
     else:
         import torch  # takes a second and much memory, which an actor in NumPy is spared
 

@@ -4,10 +4,13 @@ On an actor's small batches NumPy takes a third of torch's time, and an actor th
 starts a second sooner and is much smaller.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
+from distrl.core.parameters import shaped
 from distrl.core.specs import Array, Arrays
 from distrl.core.views import Inputs
 from distrl.networks.forward import Forward, Result
@@ -35,26 +38,40 @@ _ACTIVATIONS_IN_PLACE: dict[str, Callable[[Array], object]] = {
 
 
 class NumpyTower(Forward):
-    def __init__(self, inputs: Inputs, settings: NetworkSettings, layer_norm: bool = False) -> None:
+    def __init__(
+        self, inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
+    ) -> None:
         columns = encoded_columns(inputs.acting)
         self._scales = {name: np.float32(column.scale) for name, column in columns.items()}
         (self._first, first), *others = columns.items()
         self._is_one_vector = not others and len(first.shape) == 1 and first.dtype == "float32"
-        self._depth = len(settings.hidden) + 1
+        features, memory = sum(math.prod(one.shape) for one in columns.values()), settings.memory
+        self._sizes = features + memory, *settings.hidden, outputs
+        self._gate_inputs = (
+            {"input": features + inputs.acting[LAST_ACTION].size, "recurrent": memory} if memory else {}
+        )
         self._norm_count = len(settings.hidden) * layer_norm
-        self._has_memory = settings.memory > 0
         self._activate = _ACTIVATIONS_IN_PLACE[settings.activation]
         self._layers: list[tuple[Array, Array]] = []
 
     def load(self, weights: Arrays, *names: str) -> None:
         (name,) = names
-        layers = (f"{name}.layers.{index}" for index in range(self._depth))
-        self._layers = [(weights[f"{at}.weight"].T.copy(), weights[f"{at}.bias"].copy()) for at in layers]
-        norms = (f"{name}.norms.{index}" for index in range(self._norm_count))
-        self._norms = [(weights[f"{at}.weight"].copy(), weights[f"{at}.bias"].copy()) for at in norms]
-        if self._has_memory:
-            both = [weights[f"{name}.memory.{part}.weight"].T for part in ("input", "recurrent")]
-            self._gates = np.concatenate(both), weights[f"{name}.memory.input.bias"].copy()
+
+        def read(key: str, *shape: int) -> Array:
+            return shaped(weights, f"{name}.{key}", shape).T.astype(np.float32, order="C")
+
+        self._layers = [
+            (read(f"layers.{index}.weight", after, before), read(f"layers.{index}.bias", after))
+            for index, (before, after) in enumerate(itertools.pairwise(self._sizes))
+        ]
+        self._norms = [
+            (read(f"norms.{index}.weight", size), read(f"norms.{index}.bias", size))
+            for index, size in enumerate(self._sizes[1 : 1 + self._norm_count])
+        ]
+        if self._gate_inputs:
+            gates = 4 * self._gate_inputs["recurrent"]
+            both = [read(f"memory.{part}.weight", gates, size) for part, size in self._gate_inputs.items()]
+            self._gates = np.asfortranarray(np.concatenate(both)), read("memory.input.bias", gates)
 
     def __call__(self, inputs: Arrays, state: Array | None) -> Result:
         features = inputs[self._first] if self._is_one_vector else self._flat(inputs)

@@ -1,12 +1,11 @@
 """A whole network from named inputs to outputs: encoder, memory, then dense layers."""
 
-import itertools
-
 import torch
 from torch import Tensor
 
 from distrl.compute.device import convolution_dtype
 from distrl.core.interfaces import Precision
+from distrl.core.parameters import shaped
 from distrl.core.specs import Arrays
 from distrl.core.views import Inputs
 from distrl.networks.encoders import Joined, Tensors, build_encoder
@@ -76,9 +75,12 @@ def frozen_tower(
 
 
 def tower_tensors(tower: Tower, name: str, weights: Arrays) -> dict[str, Tensor]:
-    """Those that `weights` have values for, by their keys there."""
-    tensors = itertools.chain(tower.named_parameters(name), tower.named_buffers(name))
-    return {key: tensor.detach() for key, tensor in tensors if key in weights}
+    """Those that `weights` have values for, by their keys there. A mask that holds an infinity has none."""
+    needed = {key: one for key, one in tower.named_parameters(name) if key in weights or one.isfinite().all()}
+    needed |= {key: one for key, one in tower.named_buffers(name) if key in weights}
+    for key, tensor in needed.items():
+        shaped(weights, key, tensor.shape)
+    return {key: tensor.detach() for key, tensor in needed.items()}
 
 
 def load_tower(tower: Tower, weights: Arrays, name: str) -> None:

@@ -1,40 +1,49 @@
 """Whatever a file holds, reading it gives what was written or an error that names it."""
 
-import copy
+import functools
 import json
 import os
 import random
+import re
 import shutil
 import struct
 import zlib
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from capped import run_capped
+from mutations import (
+    ODD_VALUES,
+    ROUNDS,
+    mangled_safetensors,
+    outcome,
+    safetensors_of,
+    with_odd_array,
+    with_odd_value,
+)
 
 from distrl import InputError, load_policy
+from distrl.actor.rollout import Rollout
+from distrl.agent.resolution import Request
 from distrl.checkpoint.array_file import read_arrays, write_arrays
 from distrl.checkpoint.blocks import BlockFiles
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
+from distrl.config.sources import gather
+from distrl.core.interfaces import Hardware
+from distrl.envs.source import EnvSource
+from distrl.learner.resuming import resumed
+from distrl.learner.state import Diverged, TrainState
+from distrl.telemetry.catalog import ACTOR_PHASES
+from distrl.telemetry.stopwatch import Stopwatch
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-ROUNDS = int(os.environ.get("DISTRL_FUZZ_ROUNDS", 60))
-RUNS = ["run-format-1", "run-format-2", "run-format-3", "run-format-4"]
-ODD_VALUES = [
-    *(None, True, 0, 1, -1, 3, 2**31, 2**63, 10**30, 10**400, 0.5, 1e308, float("nan"), float("inf")),
-    *("", "0", "F64", "BF16", "F8_E4M3", "C64", "object", "\x1b[2J\n" * 500),
-    *([], [[]], [0], [-1], [2**20, 2**20], [16384] * 32, [1] * 100, {}, {"": {}}),
-]
-ODD_ARRAYS = [
-    lambda array: array.ravel()[:-1],
-    lambda array: array[None],
-    lambda array: array.T,
-    lambda array: np.zeros(()),
-    lambda array: np.zeros((0, 2**40)),
-    lambda array: np.full(array.shape, np.nan),
-    lambda array: np.full(array.shape, -(2**62)),
-    *(lambda array, dtype=dtype: np.ones(array.shape, dtype) for dtype in "?BHefd"),
+RUNS = [f"run-format-{version}" for version in range(1, 6)]
+ODD_KEYS = [
+    *ODD_VALUES,
+    *("board", "resnet", "sac", "-1024:0", [{"resize": {"size": 4096}}], [{"rnd": {"hidden": 16384}}]),
 ]
 
 
@@ -42,61 +51,64 @@ def stored(run, folder="checkpoints"):
     return max((FIXTURES / run / folder).iterdir())
 
 
-def with_odd_value(rng, tree):
-    """One entry at any depth is replaced or removed."""
-    tree = node = copy.deepcopy(tree)
-    while True:
-        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        if not (isinstance(node[key], dict | list) and node[key] and rng.random() < 0.85):
-            break
-        node = node[key]
-    if rng.random() < 0.15:
-        del node[key]
-    else:
-        node[key] = rng.choice(ODD_VALUES)
-    return tree
-
-
-def with_odd_array(rng, arrays):
-    name, rest = rng.choice(sorted(arrays)), dict(arrays)
-    array = rest.pop(name)
-    return rest if rng.random() < 0.2 else rest | {name: np.array(rng.choice(ODD_ARRAYS)(array), order="C")}
-
-
-def framed(header, data=b""):
-    text = json.dumps(header).encode()
-    return struct.pack("<Q", len(text)) + text + data
-
-
-def mangled(rng, whole):
-    """With no care for the checksum."""
-    end, way = 8 + struct.unpack("<Q", whole[:8])[0], rng.randrange(4)
-    place = rng.randrange(rng.choice([8, end, len(whole)]))
-    if way == 0:
-        return whole[:place]
-    if way == 1:
-        return whole[:place] + bytes([whole[place] ^ 1 << rng.randrange(8)]) + whole[place + 1 :]
-    if way == 2:
-        return whole[:place] + rng.randbytes(rng.randrange(16)) + whole[place + rng.randrange(16) :]
-    return framed(with_odd_value(rng, json.loads(whole[8:end])), whole[end:])
-
-
 def forge(rng, source, path):
-    """A wrong checkpoint with a right checksum."""
-    arrays, text, _ = read_arrays(source, "checkpoint", 99)
-    if rng.random() < 0.4:
-        write_arrays(path, 1, with_odd_array(rng, arrays), text)
+    """A wrong file with a right checksum."""
+    arrays, text, version = read_arrays(source, "checkpoint", 99)
+    if not text or rng.random() < 0.4:
+        write_arrays(path, version, with_odd_array(rng, arrays), text)
+        return
+    run = json.loads(text)
+    for _ in range(rng.choice([1, 1, 2])):
+        run = with_odd_value(rng, run, ODD_KEYS)
+    write_arrays(path, version, arrays, json.dumps(run))
+
+
+@functools.cache
+def surroundings(run):
+    """What resuming the run asks for, a fragment to train on, and a first observation with its info."""
+    request = Request(gather(FIXTURES / run / "config.yaml", {"run_dir": "run", "steps": 10**7}))
+    config, spaces, checkpoint = resumed(request, Checkpoint.read(stored(run)))
+    state = TrainState(config, spaces, Hardware("cpu", "eager"), checkpoint)
+    rollout = Rollout(config, spaces, 0, Stopwatch(*ACTOR_PHASES))
+    rollout.load(state.parameters)
+    return request, rollout.collect(), EnvSource(config.env, config.env_args).single().reset(seed=0)
+
+
+def use(run, path):
+    """Acts with the policy, and takes the run up for one update. Returns which of those were not refused."""
+    request, fragment, start = surroundings(run)
+
+    def resume(path):
+        config, spaces, checkpoint = resumed(request, Checkpoint.read(max(path.glob("checkpoints/*"))))
+        blocks = BlockFiles(path / "replay").read
+        with closing(TrainState(config, spaces, Hardware("cpu", "eager"), checkpoint, blocks)) as state:
+            with suppress(Diverged):  # finite weights may still be too large
+                state.update(state.prepare(fragment))
+                state.snapshot()
+        return True
+
+    if policy := outcome(load_policy, path):
+        with suppress(InputError):  # its spaces may no longer be those of the environment
+            policy.act(*start)
+    return bool(policy), bool(outcome(resume, path))
+
+
+def use_a_spoilt_run(seed):
+    rng, run, directory = random.Random(seed), RUNS[seed % len(RUNS)], Path("run")
+    shutil.rmtree(directory, ignore_errors=True)
+    shutil.copytree(FIXTURES / run, directory, ignore=shutil.ignore_patterns("*512*", "best*"))
+    source = stored(
+        run, "replay" if (directory / "replay").exists() and rng.random() < 0.3 else "checkpoints"
+    )
+    path = directory / source.relative_to(FIXTURES / run)
+    if rng.random() < 0.75:
+        forge(rng, source, path)
     else:
-        write_arrays(path, 1, arrays, json.dumps(with_odd_value(rng, json.loads(text))))
-
-
-def outcome(read, path):
-    try:
-        return read(path)
-    except InputError as error:
-        assert str(path) in str(error)
-        assert len(str(error)) < 3000 and "\x1b" not in str(error)
-        return None
+        path.write_bytes(mangled_safetensors(rng, source.read_bytes()))
+    if source == stored(run) and (read := outcome(Checkpoint.read, path)):
+        json.dumps([read.progress.model_dump(), read.progress.mean_return], allow_nan=False)
+        read.write(Path("again"))
+    return use(run, directory)
 
 
 @pytest.fixture(autouse=True)
@@ -108,30 +120,28 @@ def no_syncing(monkeypatch):
 def test_a_mangled_checkpoint_is_refused_by_name_or_read_right(run, tmp_path):
     rng, path, truth = random.Random(run), tmp_path / "file", Checkpoint.read(stored(run))
     for _ in range(ROUNDS):
-        path.write_bytes(mangled(rng, stored(run).read_bytes()))
+        path.write_bytes(mangled_safetensors(rng, stored(run).read_bytes()))
         if read := outcome(Checkpoint.read, path):
             np.testing.assert_equal(vars(read) | {"path": None}, vars(truth) | {"path": None})
 
 
+def test_a_spoilt_run_is_refused_by_name_or_acts_and_resumes_in_bounded_memory_and_time():
+    once_broke = [31, 118, 181, 225, 735, 1195, 1546, 2028, 2286, 2390]
+    outcomes = run_capped(use_a_spoilt_run, [*once_broke, *range(2 * ROUNDS)], cpu_seconds=60)
+    assert {(True, True), (True, False), (False, False)} <= set(map(tuple, outcomes))
+
+
 @pytest.mark.parametrize("run", RUNS)
-def test_a_forged_checkpoint_is_refused_by_name_or_can_be_written_again(run, tmp_path):
-    rng, path, refused = random.Random(run), tmp_path / "file", 0
-    for _ in range(ROUNDS):
-        forge(rng, stored(run), path)
-        if read := outcome(Checkpoint.read, path):
-            json.dumps([read.progress.model_dump(), read.progress.mean_return], allow_nan=False)
-            read.write(tmp_path / "again")
-        refused += read is None
-    assert 0 < refused < ROUNDS
-
-
-def test_a_policy_with_a_weight_missing_is_refused_by_name(tmp_path):
-    arrays, text, _ = read_arrays(stored("run-format-1"), "checkpoint", 1)
-    del arrays[next(name for name in arrays if name.startswith("policy/") and "bias" in name)]
+@pytest.mark.parametrize("change", ["missing", "one value"])
+def test_a_policy_with_a_weight_missing_or_of_another_shape_is_refused_by_name(run, change, tmp_path):
+    arrays, text, version = read_arrays(stored(run), "checkpoint", 99)
     (tmp_path / "checkpoints").mkdir()
-    write_arrays(tmp_path / "checkpoints/step-1.safetensors", 1, arrays, text)
-    with pytest.raises(InputError, match=r"step-1\.safetensors is damaged"):
-        load_policy(tmp_path)
+    for name in (name for name in arrays if re.match(r"policy/(policy|distribution)\.", name)):
+        others = {key: one for key, one in arrays.items() if key != name}
+        wrong = {} if change == "missing" else {name: np.ones((1, 1, 1), np.float32)}
+        write_arrays(tmp_path / "checkpoints/step-1.safetensors", version, others | wrong, text)
+        with pytest.raises(InputError, match=r"step-1\.safetensors is damaged"):
+            load_policy(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -160,12 +170,14 @@ def test_an_absurd_description_is_refused_before_anything_is_built(place, value,
 
 
 def described_by(text):
-    return framed({"__metadata__": {"format": "1", "run": text, "crc32": f"{zlib.crc32(text.encode()):08x}"}})
+    return safetensors_of(
+        {"__metadata__": {"format": "1", "run": text, "crc32": f"{zlib.crc32(text.encode()):08x}"}}
+    )
 
 
 def holding(dtype, count, size):
     entry = {"dtype": dtype, "shape": [count], "data_offsets": [0, size]}
-    return framed({"__metadata__": {"format": "1"}, "policy/x": entry}, bytes(min(size, 8)))
+    return safetensors_of({"__metadata__": {"format": "1"}, "policy/x": entry}, bytes(min(size, 8)))
 
 
 FOREIGN = {
@@ -203,7 +215,7 @@ def test_a_wrong_replay_block_is_left_out_by_name(run, tmp_path, caplog):
         if is_forged := rng.random() < 0.5:
             write_arrays(path, 1, with_odd_array(rng, truth))
         else:
-            path.write_bytes(mangled(rng, source.read_bytes()))
+            path.write_bytes(mangled_safetensors(rng, source.read_bytes()))
         caplog.clear()
         blocks = outcome(lambda _: list(BlockFiles(tmp_path).read(range(1), truth)), path)
         if blocks == []:

@@ -35,7 +35,7 @@ def test_the_network_in_numpy_equals_the_one_in_torch(hidden, activation, memory
     weights = {f"net.{name}": rng.normal(0, 0.5, value.shape).astype(np.float32) for name, value in named}
     given = {name: rng.integers(3, size=(7, *one.shape)).astype(one.dtype) for name, one in columns.items()}
     state, results = rng.normal(size=(7, 6)).astype(np.float32) if memory else None, []
-    for stream in (NumpyTower(inputs, settings), CpuTower(frozen_tower(inputs, 2, settings))):
+    for stream in (NumpyTower(inputs, 2, settings), CpuTower(frozen_tower(inputs, 2, settings))):
         stream.load(weights, "net")
         results.append(np.hstack([part for part in stream(given, state) if part is not None]))
     np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-5)

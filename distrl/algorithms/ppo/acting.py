@@ -4,6 +4,7 @@ import numpy as np
 
 from distrl.core.distribution import Retraced
 from distrl.core.interfaces import Task
+from distrl.core.parameters import shaped
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.exploration.sampling import Sampler
 from distrl.networks.acting import acting_tower
@@ -19,7 +20,7 @@ def remembering_towers(network: NetworkSettings) -> int:
 
 class PPOActing:
     def __init__(self, task: Task, rng: np.random.Generator) -> None:
-        self._outputs = task.actions.size
+        self._outputs, self._continuous = task.actions.size, task.actions.continuous
         critic = TowerShape(task.inputs, len(task.signals)) if remembering_towers(task.network) == 2 else None
         self._network = acting_tower(task, self._outputs, critic)
         self._names = ("policy", "critic") if critic else ("policy",)
@@ -28,8 +29,8 @@ class PPOActing:
 
     def load(self, weights: Arrays) -> None:
         self._network.load(weights, *self._names)
-        if "distribution.log_std" in weights:
-            self._sample.set_spread(weights["distribution.log_std"])
+        if self._continuous:
+            self._sample.set_spread(shaped(weights, "distribution.log_std", [self._continuous]))
 
     def explore(self, inputs: Arrays) -> Arrays:
         return self._choose(inputs, self._rng)
