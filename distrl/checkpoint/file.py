@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,22 +15,18 @@ from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
+from distrl.core.coherence import require_coherent
 from distrl.core.errors import InputError, RunError
 from distrl.core.parameters import prefixed, section
 from distrl.core.printable import printable
-from distrl.core.spaces import BoxActions, DiscreteActions, Spaces, action_leaves
+from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays, Columns
 from distrl.networks.shapes import dense_weights
 
 FORMAT_VERSION = 5
-MAX_OBSERVED_VALUES = 1 << 26
 _SLACK, _HARMLESS_WEIGHTS = 16, 1 << 22  # `dense_weights` is an estimate; loading checks each shape
 SECTIONS = ("policy", "statistics", "learning")
 _MISFIT = (*DAMAGE, InputError, LookupError, AttributeError, ArithmeticError, MemoryError, RuntimeError)
-_FLOATS, _INTEGERS = (
-    {np.dtype(code).name for code in codes}
-    for codes in (np.typecodes["Float"], np.typecodes["AllInteger"] + "?")
-)
 
 
 class DamagedCheckpoint(InputError):
@@ -100,35 +95,10 @@ class Checkpoint:
 
     def _check(self) -> None:
         """A checksum shows only that the file is as its writer left it."""
-        if not _are_coherent(self.spaces):
-            raise ValueError("its spaces are not those of any environment")
+        require_coherent(self.spaces)
         config, columns = self.config, self.spaces.columns(without_mask=True)
         is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
         self.require_weights(columns if is_plain else {})
-        if sum(column.size for column in self.spaces.columns().values()) > MAX_OBSERVED_VALUES:
-            raise ValueError(f"its observations have over {MAX_OBSERVED_VALUES:,} values")
-
-
-def _are_coherent(spaces: Spaces) -> bool:
-    def fits(shape: tuple[int, ...], *flat: tuple[object, ...]) -> bool:
-        return min(shape, default=0) >= 0 and all(len(one) == math.prod(shape) for one in flat)
-
-    for part in spaces.observation:
-        described = (part.choices, part.starts) if part.choices else ()
-        if not fits(part.shape, *described) or min(part.choices, default=1) < 1:
-            return False
-    for leaf in action_leaves(spaces.action):
-        if isinstance(leaf, BoxActions):
-            is_sound = fits(leaf.shape, leaf.low, leaf.high) and leaf.dtype in _FLOATS
-        elif isinstance(leaf, DiscreteActions):
-            is_sound = -(2**63) <= leaf.start < 2**63
-        else:
-            is_sound = fits(leaf.shape, leaf.choices, leaf.starts) and leaf.dtype in _INTEGERS
-            is_sound &= all(-(2**63) <= start < 2**63 for start in leaf.starts)
-        if not is_sound:
-            return False
-    layout = spaces.layout
-    return bool(spaces.observation) and layout.size > 0 and min(layout.branches, default=1) > 0
 
 
 def _damaged(path: Path, error: Exception) -> DamagedCheckpoint:

@@ -76,8 +76,10 @@ def frozen_tower(
 
 def tower_tensors(tower: Tower, name: str, weights: Arrays) -> dict[str, Tensor]:
     """Those that `weights` have values for, by their keys there. A mask that holds an infinity has none."""
-    needed = {key: one for key, one in tower.named_parameters(name) if key in weights or one.isfinite().all()}
-    needed |= {key: one for key, one in tower.named_buffers(name) if key in weights}
+    needed = {key: one for key, one in tower.named_buffers(name) if key in weights}
+    needed |= {
+        key: one for key, one in tower.named_parameters(name) if key in weights or one.isfinite().all()
+    }
     for key, tensor in needed.items():
         shaped(weights, key, tensor.shape)
     return {key: tensor.detach() for key, tensor in needed.items()}

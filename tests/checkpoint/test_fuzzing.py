@@ -81,10 +81,10 @@ def use(run, path):
     def resume(path):
         config, spaces, checkpoint = resumed(request, Checkpoint.read(max(path.glob("checkpoints/*"))))
         blocks = BlockFiles(path / "replay").read
-        with closing(TrainState(config, spaces, Hardware("cpu", "eager"), checkpoint, blocks)) as state:
-            with suppress(Diverged):  # finite weights may still be too large
-                state.update(state.prepare(fragment))
-                state.snapshot()
+        state = TrainState(config, spaces, Hardware("cpu", "eager"), checkpoint, blocks)
+        with closing(state), suppress(Diverged):  # finite weights may still be too large
+            state.update(state.prepare(fragment))
+            state.snapshot()
         return True
 
     if policy := outcome(load_policy, path):
@@ -152,7 +152,8 @@ def test_a_policy_with_a_weight_missing_or_of_another_shape_is_refused_by_name(r
         (("progress", "mean_return"), float("inf"), "progress.mean_return"),
         (("progress", "updates"), "many", "progress.updates"),
         (("spaces", "observation"), [], "spaces"),
-        (("spaces", "observation", 0, "shape"), [2**20, 2**20], "too few weights"),
+        (("spaces", "observation", 0, "shape"), [2**20, 2**20], "spaces have over"),
+        (("spaces", "observation", 0, "shape"), [2**12, 2**12], "too few weights"),
         (("spaces", "action", "dtype"), "object", "spaces"),
         (("spaces", "action", "low"), [], "spaces"),
         (("config", "network", "hidden"), [16384] * 32, "too few weights"),

@@ -83,7 +83,7 @@ def mangled_safetensors(rng, whole):
 
 
 def outcome(read, path):
-    """What `read(path)` returns, or None after a refusal that names the path and came before memory ran out."""
+    """What `read(path)` returns, or None for a refusal that names the path, and not for want of memory."""
     try:
         return read(path)
     except InputError as error:

@@ -16,6 +16,7 @@ id, start               [piece]         its episode's number, and the steps of t
 seed                    [piece]         of its episode's reset, or `NO_SEED`
 """
 
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -23,8 +24,10 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, ConfigDict, JsonValue
 
+from distrl.core.action_values import ActionValues
+from distrl.core.coherence import require_coherent
 from distrl.core.spaces import Spaces
-from distrl.core.specs import Array, Arrays, ArraySpec, is_observation
+from distrl.core.specs import MASK, Array, Arrays, ArraySpec, is_observation
 
 NO_SEED = -1
 PIECE_COLUMNS = {
@@ -46,6 +49,23 @@ class ChunkSpec(BaseModel):
     def final_columns(self) -> dict[str, ArraySpec]:
         return {f"final_{name}": spec for name, spec in self.columns.items() if is_observation(name)}
 
+    def require_coherent(self) -> None:
+        """That the columns are those of the spaces. Raises ValueError."""
+        require_coherent(self.spaces)
+        columns, parts = self.columns, self.spaces.named_parts()
+        number, action = (
+            ArraySpec((), "float64"),
+            ArraySpec((len(ActionValues(self.spaces.action)),), "float64"),
+        )
+        needed = {"action": action, "log_prob": number, "reward": number}
+        possible = {"choice": action, MASK: ArraySpec((sum(self.spaces.layout.branches),), "bool")}
+        possible |= {name: number for name in columns if name.startswith("reward/")}
+        possible |= {name: columns[name]._replace(shape=parts[name].shape) for name in parts.keys() & columns}
+        in_mask = [math.prod(part.shape) for name, part in parts.items() if name not in columns]
+        has_all_parts = not in_mask or columns.get(MASK) == ((sum(in_mask),), "bool")
+        if not (has_all_parts and needed.items() <= columns.items() <= (needed | possible).items()):
+            raise ValueError("its columns do not fit its spaces")
+
     def check(self, chunk: Arrays) -> None:
         """Raises ValueError."""
         if chunk.keys() != {*self.columns, *PIECE_COLUMNS, *self.final_columns}:
@@ -58,6 +78,8 @@ class ChunkSpec(BaseModel):
                     raise ValueError(f"'{name}' of recorded episodes has the wrong shape or type")
         if not steps or lengths.sum() != steps or not ((lengths > 0) & (lengths <= steps)).all():
             raise ValueError("the lengths of recorded episodes do not add up to their steps")
+        if (chunk["start"] < 0).any():
+            raise ValueError("a piece of recorded episodes starts before its episode")
 
     def only(self, chunk: Arrays, kept: Array) -> Arrays:
         """The pieces where `kept` [piece] holds."""
@@ -72,13 +94,15 @@ class Joined(NamedTuple):
     last: Array  # [episode] its last piece
 
 
-def join_pieces(ids: Array, starts: Array, lengths: Array) -> Joined:
+def join_pieces(ids: Array, starts: Array, lengths: Array, is_open: Array) -> Joined:
     """Episodes in the order in which they began. One that has lost a piece is kept as far as that."""
     order = ids.argsort(kind="stable")
     is_first = (starts[order] == 0) | (np.diff(ids[order], prepend=-1) != 0)
     first = np.maximum.accumulate(np.arange(len(order)) * is_first)
     before = lengths[order].cumsum() - lengths[order]
-    follows = starts[order] == before - before[first]
+    is_stray = (starts[order] != before - before[first]) | ~(is_first | np.roll(is_open[order], 1))
+    strays = is_stray.cumsum()
+    follows = strays == (strays - is_stray)[first]
     order = order[follows][order[first[follows]].argsort(kind="stable")]
     sizes, offsets = lengths[order], (lengths.cumsum() - lengths)[order]
     steps = np.arange(sizes.sum()) + (offsets - (sizes.cumsum() - sizes)).repeat(sizes)

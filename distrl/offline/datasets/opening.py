@@ -15,6 +15,15 @@ def open_dataset(
     name: str, columns: Mapping[str, str], skip_unfinished: bool, advance: Callable[[float], None]
 ) -> Episodes:
     """`advance` is told the share that has been read."""
+    try:
+        return _read(name, columns, skip_unfinished, advance)
+    except MemoryError:
+        raise InputError(f"{name} is damaged, or does not fit in memory. Use fewer episodes.") from None
+
+
+def _read(
+    name: str, columns: Mapping[str, str], skip_unfinished: bool, advance: Callable[[float], None]
+) -> Episodes:
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path / RUN_RECORDING):
         path /= RUN_RECORDING

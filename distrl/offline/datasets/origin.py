@@ -18,9 +18,9 @@ class Origin(BaseModel):
         # A class that has moved from a script to a module has only its own name left to show for it.
         has_moved = self.env.startswith(MAIN) != other.env.startswith(MAIN)
         if len({name.rpartition(":")[2] if has_moved else name for name in names}) > 1:
-            return f"of '{self.env}', not of '{other.env}'"
+            return f"of {self.env!r:.200}, not of {other.env!r:.200}"
         if self.env_args != other.env_args:
             return f"with the env_args {self.env_args!s:.200}, not {other.env_args!s:.200}"
         if self.code_digest != other.code_digest and not has_moved:
-            return f"of '{self.env}' from before its code was changed"
+            return f"of {self.env!r:.200} from before its code was changed"
         return ""

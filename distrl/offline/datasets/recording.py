@@ -22,7 +22,7 @@ from distrl.core.specs import MASK, Array, Arrays
 from distrl.offline.datasets.chunks import PIECE_COLUMNS, ChunkSpec, join_pieces
 from distrl.offline.datasets.frames import MAGIC, Frame, find_frames, framed
 from distrl.offline.datasets.origin import Origin
-from distrl.offline.datasets.requirements import require_within_limits
+from distrl.offline.datasets.requirements import first_line, require_within_limits
 from distrl.offline.episodes import Episodes
 
 log = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
     if not any(0 in starts for starts in pieces["start"]):
         raise InputError(f"{path} holds no whole episode. Record some.")
     each = {name: np.concatenate(pieces.pop(name)) for name in PIECE_COLUMNS}
-    rows, lengths, last = join_pieces(each["id"], each["start"], each["length"])
+    rows, lengths, last = join_pieces(each["id"], each["start"], each["length"], each["is_open"])
     arrays = {name: np.concatenate(pieces.pop(name))[rows] for name in spec.columns}
     unknown = np.isnan(arrays["log_prob"])
     if unknown.any() and not unknown.all():
@@ -196,12 +196,14 @@ def _read_header(file: BinaryIO, frame: Frame, path: Path) -> tuple[ChunkSpec, O
         header = json.loads(frame.read(file))
         if header["format"] > FORMAT_VERSION:
             raise InputError(
-                f"{path} has recording format {header['format']}, and this distrl reads up to "
+                f"{path} has recording format {header['format']!s:.20}, and this distrl reads up to "
                 f"{FORMAT_VERSION}. Upgrade distrl."
             )
         origin = Origin.model_validate(header["origin"]) if header["format"] > 1 else None
-        return ChunkSpec.model_validate(header), origin
-    except (ValueError, KeyError, TypeError):
+        spec = ChunkSpec.model_validate(header)
+        spec.require_coherent()
+        return spec, origin
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"The header of {path} is damaged. Record the episodes again.") from None
 
 
@@ -210,9 +212,11 @@ def _chunks(file: BinaryIO, frames: list[Frame], spec: ChunkSpec, path: Path) ->
         try:
             chunk = _migrated(safetensors.numpy.load(frame.read(file)))
             spec.check(chunk)
-        except (ValueError, SafetensorError) as error:
+        except (ValueError, KeyError, SafetensorError) as error:  # KeyError: a type that NumPy lacks
             span = f"{frame.start:,} to {frame.end:,}"
-            log.warning("%s: the episodes in bytes %s are left out, as damaged (%s).", path, span, error)
+            log.warning(
+                "%s: the episodes in bytes %s are left out, as damaged (%s).", path, span, first_line(error)
+            )
         else:
             yield chunk
 

@@ -89,6 +89,13 @@ def test_pieces_are_joined_and_an_episode_that_lost_one_is_open_from_there():
     assert logs.obs["obs"].tolist() == logs.time.tolist()
 
 
+def test_an_episode_that_lost_its_first_piece_does_not_continue_an_earlier_one_with_its_id():
+    with closing(RecordingWriter(PATH, SPEC, ORIGIN)) as file:
+        file.append(episode(2, id=7))
+        file.append(episode(3, id=7, start=2))
+    assert lengths() == [2]
+
+
 def test_a_file_cut_anywhere_keeps_its_whole_episodes_and_can_be_added_to(caplog):
     sizes, whole = write(1, 2), PATH.read_bytes()
     for cut in [*range(0, len(whole), 13), *sizes]:

@@ -335,6 +335,11 @@ def test_a_table_over_the_limits_is_refused(limit, monkeypatch):
     assert "over the limit" in refusal(CLEAN)
 
 
+def test_a_table_that_would_fill_the_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(requirements, "_room", lambda: 100)
+    assert "half of the memory" in refusal(CLEAN)
+
+
 def test_only_parquet_needs_an_extra(monkeypatch):
     content = as_parquet([END])
     for module in ("pyarrow", "pyarrow.parquet", "pandas"):

@@ -15,7 +15,7 @@ from distrl.offline.datasets.minari.location import data_directory, datasets_roo
 from distrl.offline.datasets.minari.metadata import Metadata, read_metadata
 from distrl.offline.datasets.minari.storage import stored_episodes
 from distrl.offline.datasets.precision import narrowed
-from distrl.offline.datasets.requirements import report_skipped, require_within_limits
+from distrl.offline.datasets.requirements import first_line, report_skipped, require_within_limits
 from distrl.offline.episodes import Episodes
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def read_minari(
     except ImportError:
         raise InputError(f"{name} needs the minari extra. Run `pip install 'minari[hdf5,arrow]'`.") from None
     except _DAMAGE as error:
-        problem = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        problem = first_line(f"{type(error).__name__}: {error}")
         raise InputError(
             f"{name} is not a whole Minari dataset ({problem}). Save or fetch it again."
         ) from None

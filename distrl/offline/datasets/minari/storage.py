@@ -5,6 +5,7 @@ Minari's own loader decodes every info, splits long episodes in Arrow, and alloc
 
 import io
 import math
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,14 @@ import numpy as np
 from distrl.core.errors import InputError
 from distrl.core.specs import Array
 from distrl.offline.datasets.minari.location import HDF5_FILE
-from distrl.offline.datasets.requirements import require_within_limits
+from distrl.offline.datasets.requirements import require_plausible, require_within_limits
+from distrl.offline.datasets.table.parquet import stored_values
 
 Keys = tuple[str | int, ...]  # the way to a leaf, such as ("observations", "position", 0)
 Fetch = Callable[[Keys], Array | None]  # one episode's array [row, ...], or None if it has none
 
 _PER_STEP = ("actions", "rewards", "terminations", "truncations")
+_UNCHECKED_BYTES = 1 << 20
 
 
 def stored_episodes(directory: Path, data_format: str, count: int) -> Iterator[Fetch]:
@@ -39,10 +42,13 @@ def stored_episodes(directory: Path, data_format: str, count: int) -> Iterator[F
                 if data_format == "arrow":
                     table = pyarrow.ipc.open_file(pyarrow.py_buffer(file.read())).read_all()
                 else:
-                    table = pyarrow.parquet.ParquetFile(file).read(use_threads=False)
+                    stored = pyarrow.parquet.ParquetFile(file)
+                    require_plausible(stored_values(stored), os.fstat(file.fileno()).st_size)
+                    table = stored.read(use_threads=False)
+            table.validate(full=True)  # Arrow follows wrong offsets out of its buffers
             yield partial(_from_arrow, table)
     else:
-        raise InputError(f"its format is {data_format!r}. Save it as hdf5, arrow or parquet.")
+        raise InputError(f"its format is {data_format!r:.40}. Save it as hdf5, arrow or parquet.")
 
 
 def decode_images(frames: Array, shape: tuple[int, ...]) -> Array:
@@ -67,7 +73,9 @@ def _from_hdf5(group: Any, keys: Keys) -> Array | None:
     except KeyError:
         return None
     shape, dtype = stored.shape, stored.dtype
-    require_within_limits(0, math.prod(shape) * dtype.itemsize)
+    require_within_limits(0, size := math.prod(shape) * dtype.itemsize)
+    if size > _UNCHECKED_BYTES:  # chunks that were never written take no room, and read as zeros
+        require_plausible(size, stored.get_storage_size())
     array = np.empty(shape, dtype)
     stored.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
     return array

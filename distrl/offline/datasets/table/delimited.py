@@ -12,7 +12,7 @@ import numpy as np
 
 from distrl.core.errors import InputError
 from distrl.offline.datasets.table.header import Chunk, Naming, by_field
-from distrl.offline.datasets.table.text import MAX_ROW_CHARACTERS, rows_per_chunk
+from distrl.offline.datasets.table.text import MAX_ROW_CHARACTERS, in_chunks, too_long
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ def csv_chunks(text: TextIO, naming: Naming, share: Callable[[], float], source:
     at, separator, header = _find_header(head, naming)
     places = naming.locate(header)
     rows = _rows(chain(head[at + 1 :], lines), at + 1, separator, header, source)
-    for first in rows:
-        numbers, records = zip(first, *islice(rows, rows_per_chunk(sum(map(len, first[1])))), strict=True)
-        columns = list(zip(*records, strict=False))  # rows differ only in empty cells at their end
+    for numbers, records in in_chunks(rows):
+        # Rows differ only in empty cells at their end.
+        columns = list(islice(zip(*records, strict=False), len(header)))
         yield Chunk(np.array(numbers), by_field(places, header, columns.__getitem__), share(), separator)
 
 
@@ -69,14 +69,23 @@ def _find_header(head: list[str], naming: Naming) -> tuple[int, str, list[str]]:
 
 def _rows(
     lines: Iterable[str], above: int, separator: str, header: list[str], source: str
-) -> Iterator[tuple[int, list[str]]]:
-    """Each step's first line and its cells. `above` lines of the file come before `lines`."""
+) -> Iterator[tuple[int, list[str], int]]:
+    """Each step's first line, its cells and its characters. `above` lines of the file come before `lines`."""
+    width, following, is_first, held = len(header), above + 1, True, 0
+
+    def counted() -> Iterator[str]:
+        nonlocal held
+        for line in lines:
+            if (held := held + len(line)) >= MAX_ROW_CHARACTERS:
+                raise too_long(following)
+            yield line
+
     # Strict, or a stray quote would swallow the rows that follow it.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    width, following, is_first = len(header), above + 1, True
+    reader = csv.reader(counted(), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             row, following = following, above + reader.line_num + 1
+            characters, held = held, 0
             if is_first or len(cells) != width or not cells[0].isdigit():
                 filled = [cell.strip() for cell in cells if cell and not cell.isspace()]
                 if not filled or filled[0].startswith("```") or _repeats(cells, header):
@@ -94,7 +103,7 @@ def _rows(
                         f"row {row} has {len(cells)} cells, and the header has {width}. Complete the row, or "
                         f"put quotes around each cell that holds {separator!r}."
                     )
-            yield row, cells
+            yield row, cells, characters
     except csv.Error as error:
         raise InputError(f"row {following} is not valid CSV: {error}. Check its quotes.") from None
 

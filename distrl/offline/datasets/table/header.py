@@ -14,6 +14,7 @@ ENDS = ("terminated", "truncated", "done")
 OPTIONAL = ("episode_id", *ENDS, "step", "next_obs", "action_prob", MASK)
 VECTORS = ("obs", "action", "next_obs", MASK)
 OTHER = "other"  # among the fields, the columns that hold none
+WATCHED_ROWS = 10_000  # of those
 _MOST_NAMES = 40
 _NUMBERED = re.compile(r"((?:[\W_]*[0-9]{1,9}(?![0-9]))+)\W*")
 

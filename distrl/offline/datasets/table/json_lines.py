@@ -3,20 +3,24 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 from typing import Any, TextIO
 
 import numpy as np
 from pydantic_core import from_json
 
 from distrl.core.errors import InputError
-from distrl.offline.datasets.table.header import OTHER, Chunk, Naming, Places, by_field
-from distrl.offline.datasets.table.text import MAX_ROW_CHARACTERS, rows_per_chunk
+from distrl.core.printable import printable
+from distrl.offline.datasets.table.header import OTHER, WATCHED_ROWS, Chunk, Naming, Places, by_field
+from distrl.offline.datasets.table.text import MAX_ROW_CHARACTERS, in_chunks, too_long
 
 _BLOCK = 1 << 16
 # Space, an array's punctuation, and lines of comments or code fences.
 _BETWEEN = re.compile(r"(?:[\s,\[\]\ufeff]+|(?://|#|```)[^\n]*\n)*+")
 _LAST_REMARK = re.compile(r"((//|#|```)[^\n]*)?")
+# Texts, comments and stray commas are the group, and are kept.
+_TRAILING_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*+"?|(?://|#|```).*|[\[{,]\s*+,[\s,]*+)|,(?=\s*+[]}])')
+_MOST_GAPS = 1 << 25  # keys that rows lack, each of which takes memory as an empty cell
 
 Record = dict[str, Any]
 
@@ -26,13 +30,19 @@ def is_json(head: str) -> bool:
 
 
 def json_chunks(text: TextIO, naming: Naming, share: Callable[[], float]) -> Iterator[Chunk]:
-    objects = _objects(text)
     header: list[str] = []
     places: Places = {}
-    for first in objects:
-        rows, records = zip(first, *islice(objects, rows_per_chunk(len(str(first[1])))), strict=True)
+    count = given = 0
+    for rows, records in in_chunks(_objects(text)):
+        count, given = count + len(records), given + sum(map(len, records))
         if new := set().union(*records).difference(header):
             header += [key for key in dict.fromkeys(chain.from_iterable(records)) if key in new]
+        if min(count, WATCHED_ROWS) * len(header) > given + _MOST_GAPS:
+            raise InputError(
+                f"up to row {rows[-1]} it has {len(header):,} keys, most of which most rows lack. Put those "
+                "that are not read into one object."
+            )
+        if new:
             before, places = places, naming.locate(header)
             late = {header[place] for field in places.keys() - {OTHER} for place in places[field]} & new
             if before and late:
@@ -41,7 +51,7 @@ def json_chunks(text: TextIO, naming: Naming, share: Callable[[], float]) -> Ite
         yield Chunk(np.array(rows), by_field(places, header, _column_of(records, header)), share())
 
 
-def _column_of(records: tuple[Record, ...], header: list[str]) -> Callable[[int], list[Any]]:
+def _column_of(records: list[Record], header: list[str]) -> Callable[[int], list[Any]]:
     def column(place: int) -> list[Any]:
         return list(map(dict.get, records, repeat(header[place])))
 
@@ -53,8 +63,8 @@ def _skip(text: str, at: int) -> int:
     return between.end() if between else at
 
 
-def _objects(text: TextIO) -> Iterator[tuple[int, Record]]:
-    """Each with its line, or with its number where several share a line."""
+def _objects(text: TextIO) -> Iterator[tuple[int, Record, int]]:
+    """Each with its line, or with its number where several share a line, and with its characters."""
     decode = json.JSONDecoder().raw_decode
     held, at, line, row = "", 0, 1, 0
     while True:
@@ -64,19 +74,21 @@ def _objects(text: TextIO) -> Iterator[tuple[int, Record]]:
                 record = from_json(held[at:end])
             except ValueError:
                 break
-            at, line, row = end, line + 1, line + 1
-            yield row, record
+            line = row = line + 1
+            yield row, record, end - at
+            at = end
         start = _skip(held, at)
         line, at = line + held.count("\n", at, start), start
         try:
             record, end = decode(held, start)
         except json.JSONDecodeError as error:
-            closing = error.pos
-            if held[closing : closing + 1] in ("}", "]") and held[start:closing].rstrip().endswith(","):
-                comma = held.rindex(",", start, closing)
-                held = f"{held[:comma]} {held[comma + 1 :]}"
+            rest, is_at_comma = held[start:], held.startswith((",", "}", "]"), error.pos)
+            if is_at_comma and (mended := _TRAILING_COMMA.sub(r"\1", rest)) != rest:
+                held, at = mended, 0
                 continue
-            rest = held[start:]
+            is_cut_off = error.msg.startswith("Unterminated") or error.pos > len(held) - _BLOCK
+            if len(rest) >= MAX_ROW_CHARACTERS and is_cut_off:
+                raise too_long(max(line, row + 1)) from None
             if len(rest) < MAX_ROW_CHARACTERS and (more := text.read(max(_BLOCK, len(rest)))):
                 held, at = rest + more, 0
                 continue
@@ -87,8 +99,8 @@ def _objects(text: TextIO) -> Iterator[tuple[int, Record]]:
             raise _invalid(max(line, row + 1), "a value is too long or too deeply nested") from None
         row = line if line > row else row + 1
         if not isinstance(record, dict):
-            raise _invalid(row, f"it starts with {held[start : min(end, start + 40)]}")
-        yield row, record
+            raise _invalid(row, f"it starts with {printable(held[start : min(end, start + 40)])}")
+        yield row, record, end - start
         at = end
         line += held.count("\n", start, end)
 

@@ -12,13 +12,15 @@ _FORMS = {
 }
 _NOT_DIGITS = {mark: re.compile(rf"[^-+\deE{mark}]") for mark in ".,"}
 # As spreadsheets show numbers: `(1.5)` and `1.5-` are negative.
-_DECORATED = re.compile(r"\((?P<bracketed>[^(),]*(?:,\d+[^(),]*)*)\)|(?P<followed>.*\d)-|(?P<percent>.*)%")
+_DECORATED = re.compile(r"\((?P<bracketed>[^(),]*+(?:,\d[^(),]*+)*+)\)|(?P<followed>.*\d)-|(?P<percent>.*)%")
 # What Python prints around values: `array([1., 2.], dtype=float32)`, `np.float32(1.5)`, `tensor([1, 2])`.
 _WRAPPERS = re.compile(r"dtype=[\w.]+|device='[\w:]+'|\b(?:(?:np|numpy)\.\w+|array|tensor)(?=\()")
 _NUMPY_TRUTH = re.compile(r"np\.(True|False)_")
 _PUNCTUATION = str.maketrans("[](),", "     ")
 _AS_JSON = str.maketrans("'()", '"[]')
-_KEY_OR_VALUE = re.compile(r'("[^"]*")|([-+.\w]+)(?![-+.\w]*\s*:)|,[\s,]*(?=[]}])')
+# The first group is kept: a text, a bare key, or commas that more follows.
+_KEY_OR_VALUE = re.compile(r'("[^"]*+"|[-+.\w]++(?=\s*+:)|,[\s,]*+(?![]}]))|([-+.\w]++)|,[\s,]*+')
+_LONGEST_DECORATED = 100
 # The typographic minus, and the full-width forms of East Asian keyboards.
 _AS_ASCII = {0x2212: "-"} | {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
 _TRUTHS = {"true": 1.0, "false": 0.0}
@@ -56,7 +58,7 @@ class Notation:
             return float(_NOT_DIGITS[self.mark or "."].sub("", text).replace(",", "."))
         if self.mark == "," and _FORMS["."].fullmatch(text):
             raise Ambiguous("other numbers have a decimal comma. Use one decimal mark throughout")
-        if decorated := _DECORATED.fullmatch(text):
+        if len(text) <= _LONGEST_DECORATED and (decorated := _DECORATED.fullmatch(text)):
             inner = decorated[decorated.lastgroup or 0]
             if inner.strip()[:1].isdigit() or decorated["percent"]:
                 return self.number(inner) / (100 if decorated["percent"] else -1)

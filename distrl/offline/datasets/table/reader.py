@@ -37,6 +37,8 @@ def read_table(
         ids = mark_episodes(table, list(steps.ids), steps.others, naming)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: a value is too deeply nested. Remove its column.") from None
     except (OSError, EOFError, zlib.error) as error:
         problem = getattr(error, "strerror", None) or error
         raise InputError(

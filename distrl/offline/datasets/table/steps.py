@@ -11,14 +11,14 @@ from distrl.core.errors import InputError
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.offline.datasets.requirements import require_within_limits
 from distrl.offline.datasets.table.cells import NumberColumn, is_empty, refusal
-from distrl.offline.datasets.table.header import ENDS, OTHER, VECTORS, Cells, Chunk
+from distrl.offline.datasets.table.header import ENDS, OTHER, VECTORS, WATCHED_ROWS, Cells, Chunk
 from distrl.offline.datasets.table.notation import Notation
 from distrl.offline.episodes import Keys
 
 _FLAGS = (*ENDS, MASK)
 _MAY_BE_EMPTY = ("action_prob", MASK, "step")  # throughout, and then they count as absent
 _DTYPES = {"next_obs": "float32", "step": "int64"} | dict.fromkeys(_FLAGS, "bool")
-_WATCHED_ROWS, _WATCHED_CHARACTERS = 10_000, 100  # of the other columns
+_WATCHED_CHARACTERS = 100  # of a cell in the other columns
 _EXACT_BELOW = 2.0**53
 _LONG_WHOLE = re.compile(r"(?<![\d.])\d{16,39}(?![\d.eE])")
 _WHOLE = re.compile(r"-?(0|[1-9]\d{0,30})([.,]0+)?|\d[.,]\d{1,30}[eE]\+\d\d|\d[eE]\+\d\d")
@@ -42,7 +42,7 @@ class Steps:
         arrays = {"rows": chunk.rows}
         if "episode_id" in chunk.cells:
             arrays["episode"] = self._episodes(chunk)
-        for name, cells in chunk.cells.get(OTHER, {}).items() if self._count < _WATCHED_ROWS else ():
+        for name, cells in chunk.cells.get(OTHER, {}).items() if self._count < WATCHED_ROWS else ():
             listed = cells[:, 0].tolist() if isinstance(cells, np.ndarray) else cells
             texts = self.others.setdefault(name, [""] * self._count)
             texts += ("" if is_empty(cell) else str(cell)[:_WATCHED_CHARACTERS].strip() for cell in listed)

@@ -4,17 +4,20 @@ import codecs
 import gzip
 import io
 import re
-from typing import Any, TextIO
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO, TypeVar
 
 from distrl.core.errors import InputError
 
-MAX_ROW_CHARACTERS = 1 << 26
+MAX_ROW_CHARACTERS = 1 << 24
 _CHUNK_CHARACTERS = 1 << 20
 _CHUNK_ROWS = 1024
 _HEAD_BYTES = 1 << 16
 _GZIP = b"\x1f\x8b"
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x19]")
+
+Row = TypeVar("Row")
 
 
 def open_text(file: io.BufferedReader) -> tuple[TextIO, str]:
@@ -34,5 +37,20 @@ def open_text(file: io.BufferedReader) -> tuple[TextIO, str]:
     return io.TextIOWrapper(stream, encoding, "backslashreplace"), head
 
 
-def rows_per_chunk(row_characters: int) -> int:
-    return min(_CHUNK_ROWS, 1 + _CHUNK_CHARACTERS // (1 + row_characters))
+def in_chunks(rows: Iterable[tuple[int, Row, int]]) -> Iterator[tuple[list[int], list[Row]]]:
+    """A row is its number, its content and its length in characters. A chunk lists the first two."""
+    numbers, contents, size = [], [], 0
+    for number, content, characters in rows:
+        numbers.append(number)
+        contents.append(content)
+        if (size := size + characters) > _CHUNK_CHARACTERS or len(numbers) > _CHUNK_ROWS:
+            yield numbers, contents
+            numbers, contents, size = [], [], 0
+    if numbers:
+        yield numbers, contents
+
+
+def too_long(row: int) -> InputError:
+    return InputError(
+        f"row {row} has over {MAX_ROW_CHARACTERS:,} characters. Check its quotes, or use Parquet."
+    )
