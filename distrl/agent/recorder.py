@@ -21,7 +21,6 @@ from distrl.envs.source import EnvSource
 from distrl.offline.datasets.chunks import NO_SEED, PIECE_COLUMNS, ChunkSpec
 from distrl.offline.datasets.origin import Origin
 
-MAX_EPISODE_BYTES = 256 << 20
 CHUNK_BYTES = 4 << 20
 _VALUES_AT_ONCE = 1 << 22
 
