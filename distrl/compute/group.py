@@ -209,6 +209,10 @@ class Group(Ranks):
 
 def _open_store(network: RankNetwork, rank: int) -> tuple[Any, str]:
     """The store, and the address for this rank's links."""
+    if network.store_file:
+        store = _c10d.FileStore(str(network.store_file))
+        store.set_timeout(_MEETING)
+        return store, network.host
     deadline, serving = time.monotonic() + _MEETING.total_seconds(), {}
     if rank or network.is_launchers_store:
         there, here = network.find_store(deadline)

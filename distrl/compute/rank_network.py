@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from ipaddress import ip_address
+from pathlib import Path
 from typing import TypeVar
 
 from distrl.compute.network_interfaces import interface_with
@@ -20,9 +21,6 @@ Result = TypeVar("Result")
 _LOOPBACK_INTERFACES = {"lo", "lo0"}
 _NCCL_ADDRESSES = ("NCCL_COMM_ID", "NCCL_RAS_ADDR")  # NCCL listens on these, whatever its interface
 _DIAL_SECONDS, _RETRY_SECONDS = 5.0, 0.2
-_PORTLESS_TORCHRUN = (
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --rdzv-backend=c10d --rdzv-conf=store_type=file"
-)
 
 
 class RankNetwork:
@@ -36,15 +34,18 @@ class RankNetwork:
         is_one_host = variables.get("LOCAL_WORLD_SIZE") == variables["WORLD_SIZE"]
         if self.host == "localhost" or (is_one_host and not _is_loopback(self.host)):
             self.host = "127.0.0.1"
+        # torchrun's store is open on every interface, but it makes a private directory for each start.
+        errors = variables.get("TORCHELASTIC_ERROR_FILE")  # DIRECTORY/LOCAL_RANK/error.json
+        self.store_file = Path(errors).parents[1] / "distrl-store" if errors and is_one_host else None
 
     def require_loopback(self, is_gpu: bool) -> None:
         """No name is looked up: one that leads to loopback now may lead elsewhere when it is dialled."""
         if not _is_loopback(self.host):
             raise _refusal(f"MASTER_ADDR is {self.host}", "On one host, set it to 127.0.0.1")
-        if self.is_launchers_store and "TORCHELASTIC_RUN_ID" in self._variables:
+        if self.is_launchers_store and "TORCHELASTIC_RUN_ID" in self._variables and not self.store_file:
             raise _refusal(
                 f"torchrun listens on port {self.port} of every interface",
-                f"On one host, begin the command with `{_PORTLESS_TORCHRUN}`, which opens no port",
+                "On one host, start all ranks with one torchrun, and let it keep its log directory",
             )
         beyond = {"GLOO_SOCKET_IFNAME": not _LOOPBACK_INTERFACES.issuperset(self.gloo_interfaces)}
         if is_gpu:

@@ -17,6 +17,21 @@ from distrl.transport import keys
 
 VARIABLES = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 ONLY_LOOPBACK = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket"}
+UNDER_TORCHRUN = """
+import os, torch
+from ranks import listeners
+from distrl.compute.group import Group
+from distrl.compute.rank_network import RankNetwork
+
+group = Group("cpu", 300)
+total = group.sum(torch.tensor(group.rank + 1.0)).item()
+listening = sorted({host for host, _ in listeners(os.getpid())})
+store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+keys = [key for key in store.list_keys() if "distrl" in key]
+mode = RankNetwork(os.environ).store_file.parents[1].stat().st_mode & 0o777
+os.write(1, f"Sum {total:.0f}, listening on {listening}, keys {keys}, mode {mode:o}\\n".encode())
+group.poll(), group.close()
+"""
 
 
 class Hosts:
@@ -153,13 +168,18 @@ def test_each_rank_needs_its_own_consent_and_the_actors_still_need_their_keys(ho
     assert summary("run")["status"] == "finished"
 
 
-def test_ranks_refuse_a_torchrun_that_listens_on_every_interface(hosts):
-    launch = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    train = ("-m", "distrl", "train", "env=CartPole-v1", "steps=1", "run_dir=run", "compile=eager")
-    log = ended(hosts.python(0, *launch, "--master-port=29500", *train), 1)
-    assert "error: torchrun listens on port 29500 of every interface" in log
-    assert "--rdzv-conf=store_type=file" in log
-    assert not Path("run").exists()
+@pytest.mark.parametrize("flags", [[], ["--master-addr=127.0.0.1", "--master-port=29500"]])
+def test_the_ranks_of_one_torchrun_keep_away_from_its_open_store(hosts, flags):
+    Path("rank.py").write_text(UNDER_TORCHRUN)
+    log = ended(hosts.python(0, "-m", "torch.distributed.run", "--nproc-per-node=2", *flags, "rank.py"), 0)
+    assert log.count("Sum 3, listening on ['127.0.0.1'], keys [], mode 700") == 2
+
+
+def test_ranks_refuse_the_open_store_of_a_torchrun_when_they_have_no_other():
+    torchrun = {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RUN_ID": "none"}
+    torchrun |= {"TORCHELASTIC_ERROR_FILE": "/logs/attempt_0/0/error.json", "LOCAL_WORLD_SIZE": "1"}
+    with pytest.raises(InputError, match="torchrun listens on port 29500 of every interface"):
+        RankNetwork(VARIABLES | torchrun).require_loopback(is_gpu=False)
 
 
 @pytest.mark.parametrize(
