@@ -48,7 +48,7 @@ def run_with_display(given: "UserConfig", local_actors: bool, place: "RankInfo |
     except Interrupted as stopped:
         if not place.rank:
             steps = f"{stopped.run.summary['env_steps']:,}"
-            log.info("Stopped and saved at step %s in %s. The same command resumes.", steps, stopped.run.dir)
+            log.info("Stopped and saved at step %s in %s. %s", steps, stopped.run.dir, stopped.advice)
         raise typer.Exit(128 + stopped.signal) from None
 
 
