@@ -39,7 +39,7 @@ def validate(given: UserConfig) -> Config:
         try:
             _require_free_names(algorithm)
         except InputError as error:
-            raise InputError(f"{_origin('algorithm', given)}{error}") from None
+            raise type(error)(f"{_origin('algorithm', given)}{error}") from None
     elif not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise InputError(
             f"{_origin('algorithm', given)}algorithm is {reprlib.repr(algorithm)}, but should be one of: "

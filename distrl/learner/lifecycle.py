@@ -21,6 +21,7 @@ from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
 from distrl.core import pulse
 from distrl.core.allocator import keep_freed_memory
+from distrl.core.consent import remember
 from distrl.core.errors import RunError
 from distrl.core.interfaces import Hardware
 from distrl.core.ranks import RankLost
@@ -105,6 +106,7 @@ class Learner:
             taking_hardware(config, self._local_actors, coordinator.must_stop, coordinator.place, ranks)
         )
         state = self._hold(TrainState(config, spaces, hardware, stored, self._stored_blocks))
+        remember(config.plain())
         progress = state.progress
         progress.starts += 1
         progress.code_digest = code_digest
