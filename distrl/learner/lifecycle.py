@@ -166,10 +166,10 @@ class Learner:
         if not (failure or progress.updates) and is_over(config, progress):
             failure = _untrained(config, progress, self._directory.path)
         receiver.close()
-        seconds = clock_zero + progress.run_seconds - (actors.first_credit_at or 0.0)  # to the last update
-        rate = (progress.env_steps - steps_before) / max(seconds, 1e-9)
         status = "failed" if failure else self._status(progress)
         self._wind_up(status, state, actors, reporter)
+        seconds = clock_zero + progress.run_seconds - (reporter.began_at or 0.0)  # to the last update
+        rate = (progress.env_steps - steps_before) / max(seconds, 1e-9)
         summary = summarize(status, progress, started, rate)
         if coordinator.is_first:
             self._end_directory(summary | (self._background_ope.final if self._background_ope else {}), state)

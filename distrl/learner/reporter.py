@@ -62,6 +62,8 @@ class Reporter:
         self._display = display
         self._background_ope = background_ope
         self._latest: Figures = {}
+        self.began_at: float | None = None  # when the work on this start's first batch began
+        self._idle_at = time.monotonic()
         self._row_at: float | None = None
         self._row_steps = progress.env_steps
         self._directory = directory
@@ -75,7 +77,11 @@ class Reporter:
 
     def report(self, last: bool = False) -> None:
         now, steps = time.monotonic(), self._progress.env_steps - self._row_steps
-        seconds = now - (self._row_at or self._actors.first_credit_at or now)
+        if not steps:
+            self._idle_at = now
+        # A rank without actors gives no credit, though the others' train.
+        self.began_at = self.began_at or self._actors.first_credit_at or (self._idle_at if steps else None)
+        seconds = now - (self._row_at or self.began_at or now)
         due = steps > 0 and (last or seconds >= _ROW_SECONDS or steps >= _ROW_SHARE * self._config.steps)
         if due:
             self._pending.read()

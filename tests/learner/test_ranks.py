@@ -84,6 +84,7 @@ def test_ranks_wait_for_actors_train_with_those_that_work_and_all_stop_on_one_si
     second = commands.start("actor", f"--learner=tcp://127.0.0.1:{listen + 1}")
     wait_until(lambda: trained(port + 1) > 100)
     assert trained(port) == 0 < scrape(port)["distrl_env_steps_total"]
+    assert 0 < wait_until(lambda: rows("run"))[0]["steps_per_second"] < 1e6
     commands.start("actor", f"--learner=tcp://127.0.0.1:{listen}")
     wait_until(lambda: trained(port) > 100)
     second.send_signal(signal.SIGSTOP)
