@@ -15,6 +15,7 @@ TORCH_VERSION ?= 2.13.0
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(VENV)/bin
+BUILT := $(IMAGE)$(if $(filter cuda,$(DEVICE)),-cuda)
 GPU_PYTHON := $(if $(INSTALLED),$(PYTHON),$(BIN)/python)
 CLUSTER := PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python deploy/cluster.py --namespace "$(NAMESPACE)"
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -33,7 +34,7 @@ define new_environment
 endef
 
 .PHONY: help install train learner actors image deploy undeploy monitor manifests docs
-.PHONY: tools test test-gpu test-oldest lint chaos scores bench bench-gpu bench-scaling bench-ope bench-fleet
+.PHONY: tools test test-gpu test-image test-oldest lint chaos scores bench bench-gpu bench-scaling bench-ope bench-fleet
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s%s\n", $$1, $$2}' Makefile
@@ -50,9 +51,9 @@ learner: $(VENV)/.base ## Start the learner alone: on CartPole for N actors at L
 actors: $(VENV)/.base ## Start N actors for the learner at LEARNER
 	@exec $(BIN)/distrl actor --count $(N) --learner "$(LEARNER)"
 
-image: ## Build IMAGE, with EXTRAS; DEVICE=cuda builds IMAGE-cuda for a learner with a GPU
+image: ## Build IMAGE with DOCKER, EXTRAS and BUILD_FLAGS; DEVICE=cuda builds IMAGE-cuda, for a GPU
 	$(DOCKER) build --file deploy/Dockerfile --build-arg DEVICE="$(DEVICE)" --build-arg TORCH_VERSION="$(TORCH_VERSION)" \
-		--build-arg EXTRAS="$(EXTRAS)" --tag "$(IMAGE)$(if $(filter cuda,$(DEVICE)),-cuda)" .
+		--build-arg EXTRAS="$(EXTRAS)" --tag "$(BUILT)" $(BUILD_FLAGS) .
 
 deploy: $(VENV)/.base ## Start or resume CONFIG in NAMESPACE of kubectl's cluster, with OVERLAY, IMAGE and KEYS
 	@$(CLUSTER) deploy --overlay "$(OVERLAY)" --image "$(IMAGE)" --keys "$(KEYS)" \
@@ -79,6 +80,9 @@ test: $(VENV)/.dev ## Run the tests, and list the skipped ones with their reason
 test-gpu: $(if $(INSTALLED),,$(VENV)/.dev) ## Run the tests that need a GPU; INSTALLED=1 uses PYTHON as it is
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device here.")'
 	$(GPU_PYTHON) -m pytest -q -rfEs -m gpu tests/gpu tests/algorithms tests/networks
+
+test-image: image $(VENV)/.dev ## Build IMAGE, and train in its containers with DOCKER and COMPOSE
+	TESTED_IMAGE="$(BUILT)" DOCKER="$(DOCKER)" COMPOSE="$(COMPOSE)" $(BIN)/pytest -q -rfEs tests/deploy/test_containers.py
 
 test-oldest: ## Run TESTS, or all, on the oldest version of each dependency, in .venv-oldest
 	.ci/oldest $(TESTS)

@@ -29,7 +29,11 @@ COPY . /opt/distrl
 RUN pip install "/opt/distrl[compression${EXTRAS:+,${EXTRAS}}]"
 
 # Modules in the working directory are found, so your own environment's code goes here.
+# Left to WORKDIR, Podman would make the directory for the last USER, and Docker for root.
+RUN mkdir /app
 WORKDIR /app
+# Caches go here, also for a user that /etc/passwd does not list.
+ENV HOME=/tmp
 USER 10001:10001
 ENTRYPOINT ["tini", "--"]
 CMD ["distrl", "--help"]

@@ -1,4 +1,5 @@
 # A run on one machine, with keys, Prometheus and Grafana. `make monitor` starts it.
+# Each lasting service states its stop_grace_period, since Podman would otherwise kill it at once.
 name: distrl
 
 x-distrl: &distrl
@@ -16,7 +17,7 @@ services:
       - -ec
       - |
         test -e /keys/learner/learner.secret && exit
-        distrl keygen /tmp/keys
+        distrl keygen /tmp/keys >/dev/null
         cp /tmp/keys/actor.secret /tmp/keys/learner.public /keys/actor
         cp /tmp/keys/actors.public /tmp/keys/learner.secret /keys/learner
     volumes: ["learner-keys:/keys/learner", "actor-keys:/keys/actor"]
@@ -60,12 +61,14 @@ services:
     volumes: ["actor-keys:/keys:ro"]
     depends_on: *after-keygen
     restart: on-failure:6
+    stop_grace_period: 10s
     deploy:
       replicas: ${ACTORS:-4}
 
   prometheus:
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]
+    stop_grace_period: 10s
     volumes:
       - ./monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
@@ -74,6 +77,7 @@ services:
   grafana:
     image: grafana/grafana:12.1.0
     ports: ["127.0.0.1:3000:3000"]
+    stop_grace_period: 10s
     environment: # anyone on this machine may look, and there is no default password to forget
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_BASIC_ENABLED: "false"

@@ -24,12 +24,13 @@ def test_the_image_holds_the_whole_package_and_runs_it_without_root(image, node)
 
 
 def test_make_image_sets_only_arguments_that_the_dockerfile_has_and_tags_cuda_as_the_overlay_expects():
-    words = make("image", "DOCKER=echo", "IMAGE=mine:1", "DEVICE=cuda").split()
+    words = make("image", "DOCKER=echo", "IMAGE=mine:1", "DEVICE=cuda", "BUILD_FLAGS=--quiet").split()
     dockerfile = (ROOT / words[words.index("--file") + 1]).read_text()
     given = {word.split("=")[0] for word in words if "=" in word}
     assert "DEVICE" in given
     assert given <= set(re.findall(r"^ARG (\w+)", dockerfile, flags=re.MULTILINE))
     assert words[words.index("--tag") + 1] == "mine:1-cuda"
+    assert words[-2:] == ["--quiet", "."]
 
 
 def test_keys_and_runs_stay_out_of_the_image(tmp_path):
@@ -58,6 +59,11 @@ def test_compose_mounts_files_that_exist_and_opens_ports_on_loopback_alone(servi
     assert all(map(os.path.exists, bound))
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert {(port["host_ip"], port["target"]) for port in ports} == {("127.0.0.1", 3000), ("127.0.0.1", 9090)}
+    assert not any("network_mode" in service for service in services.values())  # `host` would open all
+
+
+def test_compose_gives_each_lasting_service_time_to_stop(services):
+    assert [name for name, service in services.items() if "stop_grace_period" not in service] == ["keygen"]
 
 
 def test_the_compose_services_make_keys_and_train_to_the_end(services, image, node, tmp_path):
