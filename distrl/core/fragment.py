@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 FLAG = ArraySpec((), "bool")
 
+_LONGEST_EPISODE, _LARGEST_RETURN = 2**48, 1e100  # sums and multiples of these still fit their types
+
 _Form = tuple[tuple[int, ...], np.dtype[Any]]
 
 
@@ -120,6 +122,11 @@ class FragmentSpec:
             is_known = has_finite_observations and name in self.observations
             if not is_known and arrays[name].size and not _is_finite(arrays[name]):
                 raise ProtocolError(f"a fragment's '{name}' holds NaN or infinity")
+        if ended and not (
+            arrays["episode_length"].view(np.uint64).max() < _LONGEST_EPISODE  # a negative one is huge here
+            and np.abs(arrays["episode_return"]).max() < _LARGEST_RETURN
+        ):
+            raise ProtocolError("the length or the return of a fragment's episode is out of range")
 
     @functools.cached_property
     def _expected(self) -> tuple[dict[str, _Form], dict[str, _Form], list[str]]:

@@ -25,11 +25,13 @@ from typing import Any, NamedTuple
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters, Weights, prefixed, section
+from distrl.core.printable import printable
 from distrl.core.specs import Arrays
 from distrl.core.tally import MatchResult
-from distrl.transport.wire import Message
+from distrl.transport.wire import Message, is_shape
 
 _MOST_SECONDS, _LARGEST_RETURN = 1e9, 1e100
+_MOST_COUNT = 2**31  # of episodes, actors and the like
 _NUMBERS = (float, int)
 _LONGEST_FAILURE, _LONGEST_REASON = 20_000, 1000  # in characters
 
@@ -71,9 +73,15 @@ class Welcome:
     @staticmethod
     def from_message(message: Message) -> "Welcome":
         get = message.get
-        number, first_seed, seat = (get(name, int) for name in ("number", "first_seed", "seat"))
+        number, first_seed, seat = (_count(message, name) for name in ("number", "first_seed", "seat"))
         code = list(map(_module_digest, get("code", list)))
         return Welcome(get("config", dict), get("spaces", dict), number, first_seed, seat, code)
+
+
+def _count(message: Message, name: str, least: int = 0, most: int = _MOST_COUNT) -> int:
+    if not least <= (number := message.get(name, int)) < most:
+        raise ProtocolError(f"the {name!r} of a {message.kind!r} message is out of range")
+    return number
 
 
 def _module_digest(fields: Any) -> ModuleDigest:
@@ -119,6 +127,8 @@ class Delivery(NamedTuple):
                 raise ProtocolError("a fragment's info is malformed")
             if not all(type(number) in _NUMBERS and math.isfinite(number) for number in pair):
                 raise ProtocolError("a fragment's info is not of finite numbers")
+            if pair[1] < 1:
+                raise ProtocolError("a fragment's info has a count below 1")
         fragment = Fragment(message.get("version", int), message.arrays, source)
         return Delivery(
             message.get("credit", int), fragment, seconds, info, message.get("info_overflowed", bool)
@@ -139,7 +149,10 @@ class EvalRequest(NamedTuple):
 
     @staticmethod
     def from_message(message: Message) -> "tuple[int, EvalRequest]":
-        numbers = (message.get(name, int) for name in ("first_seed", "episodes", "max_steps"))
+        numbers = (
+            _count(message, name, least, 2**63)
+            for name, least in (("first_seed", 0), ("episodes", 1), ("max_steps", 0))
+        )
         return message.get("number", int), EvalRequest(read_parameters(message), *numbers)
 
 
@@ -157,14 +170,16 @@ class EvalResult(NamedTuple):
     def from_message(message: Message) -> "tuple[int, EvalResult]":
         get = message.get
         episodes, mean, std = get("episodes", int), get("mean_return", float), get("std_return", float)
-        if not (0 < episodes < 2**31 and abs(mean) < _LARGEST_RETURN and 0 <= std < _LARGEST_RETURN):
+        if not (0 < episodes < _MOST_COUNT and abs(mean) < _LARGEST_RETURN and 0 <= std < _LARGEST_RETURN):
             raise ProtocolError("an evaluation's figures are out of range")
         if (counts := get("tally", list)) and not (
             len(counts) == 3 and all(type(n) is int and n >= 0 for n in counts) and any(counts)
         ):
             raise ProtocolError("an evaluation's tally is not of wins, draws and losses")
         tally = MatchResult(*counts) if counts else None
-        return get("number", int), EvalResult(episodes, mean, std, get("cut_at", int), tally)
+        return get("number", int), EvalResult(
+            episodes, mean, std, _count(message, "cut_at", most=2**63), tally
+        )
 
 
 class Failure(NamedTuple):
@@ -176,7 +191,8 @@ class Failure(NamedTuple):
 
     @staticmethod
     def from_message(message: Message) -> "Failure":
-        return Failure(message.get("text", bytes).decode(errors="replace"))
+        lines = message.get("text", bytes).decode(errors="replace")[-_LONGEST_FAILURE:].split("\n")
+        return Failure("\n".join(map(printable, lines)))
 
 
 class Refusal(NamedTuple):
@@ -187,7 +203,7 @@ class Refusal(NamedTuple):
 
     @staticmethod
     def from_message(message: Message) -> "Refusal":
-        return Refusal(message.get("reason", str))
+        return Refusal(printable(message.get("reason", str)[:_LONGEST_REASON]))
 
 
 def memory_message(path: str) -> Message:
@@ -207,5 +223,9 @@ def parameters_message(parameters: Parameters) -> Message:
 def read_parameters(message: Message) -> Parameters:
     if "weights" not in message.arrays:
         raise ProtocolError("a 'parameters' message lacks its weights")
-    weights = Weights(message.arrays["weights"], message.get("layout", dict))
-    return Parameters(message.get("version", int), weights, section("statistics", message.arrays))
+    flat, layout = message.arrays["weights"], message.get("layout", dict)
+    is_plain = flat.ndim == 1 and all(type(shape) is list and is_shape(shape) for shape in layout.values())
+    if not (is_plain and sum(map(math.prod, layout.values())) == flat.size):
+        raise ProtocolError("a policy's weights do not fit their layout")
+    version = _count(message, "version", most=2**63)
+    return Parameters(version, Weights(flat, layout), section("statistics", message.arrays))

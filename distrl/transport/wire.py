@@ -194,12 +194,12 @@ def _read_declaration(declaration: Any) -> tuple[str, np.dtype[Any], tuple[int, 
     """An array's name, type, shape and size in bytes."""
     if type(declaration) is list and len(declaration) == 3:
         name, code, shape = declaration
-        if type(name) is type(code) is str and code in _DTYPES and type(shape) is list and _is_shape(shape):
+        if type(name) is type(code) is str and code in _DTYPES and type(shape) is list and is_shape(shape):
             return name, _DTYPES[code], tuple(shape), math.prod(shape) * _DTYPES[code].itemsize
     raise ProtocolError("an array's name, type or shape is not valid")
 
 
-def _is_shape(sizes: list[Any]) -> bool:
+def is_shape(sizes: list[Any]) -> bool:
     elements = 1
     for size in sizes[:_MAX_RANK]:
         if type(size) is not int or size < 0:

@@ -5,6 +5,7 @@ import msgpack
 import numpy as np
 import pytest
 from builders import random_fragment, resolve
+from wire_mutations import mutated
 
 from distrl.agent.spec import AgentSpec
 from distrl.core.errors import ProtocolError
@@ -86,28 +87,6 @@ def test_a_damaged_header_raises_nothing_but_protocol_errors():
             decode([bytes(damaged), *rest])
             accepted += 1
     assert 0 < accepted < 1500
-
-
-def random_value(rng, depth=0):
-    kind = rng.integers(7 if depth < 3 else 5)
-    if kind == 5:
-        return [random_value(rng, depth + 1) for _ in range(rng.integers(4))]
-    if kind == 6:
-        return {name: random_value(rng, depth + 1) for name in rng.permutation(["a", "env", ""])[:2].tolist()}
-    choices = [[None, True], [0, 1, -1, 2**64 - 1], [0.5, np.nan, -np.inf], ["", "<f4", "|O"], [b"", b"\xff"]]
-    return choices[kind][rng.integers(len(choices[kind]))]
-
-
-def mutated(rng, value):
-    """With one part, at any depth, replaced or left out."""
-    if not (isinstance(value, dict | list) and value) or rng.random() < 0.1:
-        return random_value(rng)
-    key = list(value if isinstance(value, dict) else range(len(value)))[rng.integers(len(value))]
-    if rng.random() < 0.1:
-        del value[key]
-    else:
-        value[key] = mutated(rng, value[key])
-    return value
 
 
 @pytest.mark.parametrize("compression", ["none", "lz4", "zstd"])
