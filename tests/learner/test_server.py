@@ -10,7 +10,7 @@ from commands import wait_until
 from distrl.core.parameters import Parameters, Weights
 from distrl.learner.server import ActorServer
 from distrl.transport.address import Address
-from distrl.transport.messages import Delivery
+from distrl.transport.messages import Delivery, Failure
 from distrl.transport.server import Server
 from distrl.transport.wire import Message, decode, encode
 
@@ -124,3 +124,40 @@ def test_a_fragment_from_a_stranger_is_counted(sides):
     deliver(peer, 0, version=5)
     wait_until(lambda: actors.serve() or actors.figures()["refused_messages"])
     assert actors.figures()["received_steps"] == 0
+
+
+@pytest.mark.parametrize(
+    ("info", "arrays", "reason"),
+    [
+        ({"x": (1.0, 0.0)}, {}, "count below 1"),
+        ({}, {"episode_length": 2**62}, "out of range"),
+        ({}, {"episode_length": -1}, "out of range"),
+        ({}, {"episode_return": 1e308}, "out of range"),
+    ],
+)
+def test_figures_that_no_mean_can_be_taken_of_get_their_actor_refused(sides, info, arrays, reason):
+    actors, peer = sides
+    join(actors, peer)
+    fragment = random_fragment(np.random.default_rng(0), 8, 2, 5)
+    for name, value in arrays.items():
+        fragment[name][0] = value
+    peer.send_multipart(encode(Delivery(0, fragment, {}, info, False).to_message()))
+    wait_until(lambda: actors.serve() or not actors.size or actors.figures()["received_steps"])
+    assert actors.figures()["received_steps"] == 0
+    assert reason in hear(actors, peer).fields["reason"]
+
+
+def test_a_header_that_would_unpack_to_much_more_is_refused(sides, caplog):
+    actors, peer = sides
+    join(actors, peer)
+    peer.send(msgpack.packb([{}] * (1 << 20)))
+    wait_until(lambda: actors.serve() or actors.figures()["refused_messages"])
+    assert "larger than 262,144 bytes" in caplog.text or "more than 262,144 bytes" in caplog.text
+
+
+def test_an_actors_last_words_cannot_steer_the_terminal(sides, caplog):
+    actors, peer = sides
+    join(actors, peer)
+    peer.send_multipart(encode(Failure("first\n\x1b]0;second\x07").to_message()))
+    wait_until(lambda: actors.serve() or not actors.size)
+    assert caplog.messages[-1].endswith("stopped. first\n]0;second")
