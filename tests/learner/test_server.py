@@ -129,7 +129,7 @@ def test_a_fragment_from_a_stranger_is_counted(sides):
 @pytest.mark.parametrize(
     ("info", "arrays", "reason"),
     [
-        ({"x": (1.0, 0.0)}, {}, "count below 1"),
+        ({"x": (1e10, 5e-324)}, {}, "count below 1"),
         ({}, {"episode_length": 2**62}, "out of range"),
         ({}, {"episode_length": -1}, "out of range"),
         ({}, {"episode_return": 1e308}, "out of range"),
