@@ -149,10 +149,8 @@ class EvalRequest(NamedTuple):
 
     @staticmethod
     def from_message(message: Message) -> "tuple[int, EvalRequest]":
-        numbers = (
-            _count(message, name, least, 2**63)
-            for name, least in (("first_seed", 0), ("episodes", 1), ("max_steps", 0))
-        )
+        first_seed, max_steps = (_count(message, name, most=2**63) for name in ("first_seed", "max_steps"))
+        numbers = first_seed, _count(message, "episodes", least=1), max_steps
         return message.get("number", int), EvalRequest(read_parameters(message), *numbers)
 
 
