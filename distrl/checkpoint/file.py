@@ -25,6 +25,7 @@ from distrl.networks.shapes import dense_weights
 
 FORMAT_VERSION = 5
 _SLACK, _HARMLESS_WEIGHTS = 16, 1 << 22  # `dense_weights` is an estimate; loading checks each shape
+_MOST_OWED_UPDATES = 1e9
 SECTIONS = ("policy", "statistics", "learning")
 _MISFIT = (*DAMAGE, InputError, LookupError, AttributeError, ArithmeticError, MemoryError, RuntimeError)
 
@@ -99,6 +100,10 @@ class Checkpoint:
         config, columns = self.config, self.spaces.columns(without_mask=True)
         is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
         self.require_weights(columns if is_plain else {})
+        if ":" not in config.algorithm and "counts" in self.learning:  # a built-in algorithm with a replay
+            counts, owed_updates = self.learning["counts"], self.learning["shares"].ravel()[:1]
+            if counts.dtype.kind != "i" or (counts < 0).any() or (owed_updates > _MOST_OWED_UPDATES).any():
+                raise ValueError("its replay's counts are not those of any run")
 
 
 def _damaged(path: Path, error: Exception) -> DamagedCheckpoint:
