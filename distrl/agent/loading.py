@@ -11,6 +11,7 @@ def load_acting(checkpoint: Checkpoint, slots: int, rng: np.random.Generator) ->
     """For `slots` environments or agents at once. A file whose arrays do not fit is refused by its name."""
     with checkpoint.blamed():
         parts = AgentSpec(checkpoint.config, checkpoint.spaces, slots)
+        checkpoint.require_weights(parts.views.inputs.acting)
         parts.load_statistics(checkpoint.statistics)
         acting = parts.algorithm.acting(rng)
         acting.load(checkpoint.policy)

@@ -170,6 +170,26 @@ def test_an_absurd_description_is_refused_before_anything_is_built(place, value,
         Checkpoint.read(tmp_path / "file")
 
 
+def load_with(change):
+    arrays, text, version = read_arrays(stored("run-format-2"), "checkpoint", 99)
+    run = json.loads(text)
+    run["config"]["connectors"] = change.get("connectors", [])
+    run["spaces"]["observation"][2]["shape"] = change["shape"]
+    Path("run/checkpoints").mkdir(parents=True, exist_ok=True)
+    write_arrays(Path("run/checkpoints/step-1.safetensors"), version, arrays, json.dumps(run))
+    return outcome(load_policy, Path("run")) is None
+
+
+def test_a_description_that_asks_for_a_huge_network_or_connector_is_refused_in_little_memory():
+    resize = [{"resize": {"size": 4096}}]
+    changes = [
+        {"shape": [4096, 4096, 3]},
+        {"shape": [2**25]},
+        {"shape": [40, 500_000, 3], "connectors": resize},
+    ]
+    assert run_capped(load_with, changes, megabytes=300) == [True] * 3
+
+
 def described_by(text):
     return safetensors_of(
         {"__metadata__": {"format": "1", "run": text, "crc32": f"{zlib.crc32(text.encode()):08x}"}}
