@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
+from distrl.checkpoint.cells import CHECKPOINTS
 from distrl.checkpoint.migration import from_format_4
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
@@ -21,6 +22,7 @@ from distrl.core.parameters import prefixed, section
 from distrl.core.printable import printable
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays, Columns
+from distrl.core.trust import note_run
 from distrl.networks.shapes import dense_weights
 
 FORMAT_VERSION = 5
@@ -56,6 +58,8 @@ class Checkpoint:
 
     @staticmethod
     def read(path: Path) -> "Checkpoint":
+        if path.absolute().parent.name == CHECKPOINTS:
+            note_run(path.absolute().parents[1])
         try:
             arrays, text, version = read_arrays(path, "checkpoint", FORMAT_VERSION)
             run = json.loads(text)
