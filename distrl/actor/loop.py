@@ -4,8 +4,8 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
 from distrl.actor.batches import Host
 from distrl.actor.launcher import ActorOptions
@@ -16,7 +16,7 @@ from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
 from distrl.core.consent import give_consent
-from distrl.core.errors import DistrlError
+from distrl.core.errors import DistrlError, RunError
 from distrl.core.fragment import Fragment
 from distrl.core.returns import RecentEpisodes
 from distrl.core.signals import Freezes
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 
 _REJOIN_SECONDS = 0.25
+_MISFIT = "policy does not fit its config"
 
 
 class ReportedFailure(DistrlError):
@@ -117,7 +118,8 @@ class Actor:
             raise failure from None
 
     def _serve(self, client: Client, welcome: Welcome, config: Config) -> None:
-        spaces = Spaces.model_validate(welcome.spaces)
+        with self._blaming_learner("spaces are malformed"):
+            spaces = Spaces.model_validate(welcome.spaces)
         place = welcome.seat % config.actors / max(config.actors - 1, 1)
         rollout = Rollout(
             config, spaces, welcome.first_seed, self._stopwatch, place, welcome.seat, self._host
@@ -134,13 +136,25 @@ class Actor:
                 self._freezes.take()  # one that has ended by now delayed no step
                 if not isinstance(task, Credit):
                     number, request = task
-                    client.send(evaluate_in_training(config, spaces, request).to_message(number))
+                    with self._blaming_learner(_MISFIT):
+                        client.send(evaluate_in_training(config, spaces, request).to_message(number))
                     self._stopwatch.lap("evaluate")
                     continue
                 assert client.parameters, "the learner sends parameters before the first credit"
-                rollout.load(client.parameters)
+                with self._blaming_learner(_MISFIT):
+                    rollout.load(client.parameters)
                 self._deliver(client, task.number, rollout.collect(client.empty), rollout)
                 self._stopwatch.lap("send")
+
+    @contextmanager
+    def _blaming_learner(self, fault: str) -> Iterator[None]:
+        try:
+            yield
+        except (KeyError, TypeError, ValueError) as error:
+            raise RunError(
+                f"Cannot work with the learner at {self._address}: its {fault} ({repr(error)[:200]}). Check "
+                "the address, and that both have the same version of distrl."
+            ) from None
 
     def _deliver(self, client: Client, credit: int, fragment: Fragment, rollout: Rollout) -> None:
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
