@@ -89,7 +89,7 @@ class Learner:
             resources.enter_context(directory.advertising(self._exporter.url))
         self._launcher = self._hold(Launcher())
         # First, so that the actors start up while this process imports torch.
-        learner, keys = own_actors_access(self._server, config) if local_actors else ("", None)
+        learner, keys = own_actors_access(self._server) if local_actors else ("", None)
         port = config.actor_metrics_port
         port = port and place.port(port, "actor_metrics_port", math.ceil(config.actors / place.size))
         host_actors = self._local_actors * place.local_size

@@ -36,7 +36,7 @@ def open_server(config: Config, spaces: Spaces, local_actors: bool, place: RankI
     return server
 
 
-def own_actors_access(server: Server, config: Config) -> tuple[str, bytes | None]:
+def own_actors_access(server: Server) -> tuple[str, bytes | None]:
     """The address and the keys for the learner's own actors."""
     return str(server.private_address), server.private_keys
 
