@@ -35,8 +35,6 @@ class ActorOptions(NamedTuple):
     metrics_port: int | None
     patience: float | None = None
     host_actors: int = 1  # that share this host's cores
-    insecure: bool = False  # may dial beyond loopback without keys
-    trust_code: bool = False  # may run any code that the learner names
 
 
 def require_launchable(count: int, first_metrics_port: int | None) -> None:
