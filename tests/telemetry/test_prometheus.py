@@ -53,6 +53,12 @@ def test_other_users_read_the_metrics_only_on_a_port_that_was_chosen(commands, h
             assert get(address) == 200
 
 
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_the_runs_own_user_reads_the_metrics_through_a_dual_stack_socket():
+    with closing(Exporter(LEARNER_METRICS, "127.0.0.1", 0)) as exporter:
+        assert get(exporter.url.split("/")[2].replace("127.0.0.1", "[::ffff:127.0.0.1]")) == 200
+
+
 def test_on_windows_the_port_is_exclusive_and_elsewhere_it_can_be_taken_again_at_once(monkeypatch):
     def options(exporter):
         listener = exporter._server.socket
