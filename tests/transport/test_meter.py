@@ -19,14 +19,12 @@ from commands import PATIENCE, free_port, wait_until
 from raw_peer import COMMAND, MORE, dial, flood, frame, frame_start, greeting, message, read_message, ready
 
 from distrl.agent.spec import AgentSpec
-from distrl.core.errors import RunError
 from distrl.core.parameters import Parameters, Weights
 from distrl.learner.listening import actor_limits
 from distrl.transport import meter
 from distrl.transport.address import Address
-from distrl.transport.client import Client
+from distrl.transport.client import Client, LearnerLost
 from distrl.transport.credit import most_credits
-from distrl.transport.dialer import Dialer
 from distrl.transport.keys import ActorKeys, LearnerKeys, generate
 from distrl.transport.listener import Limits
 from distrl.transport.messages import Credit, Delivery, Hello, episodes_message, parameters_message
@@ -226,7 +224,8 @@ def test_an_actor_hangs_up_on_a_false_learner_that_floods_it(held, keys, opening
             sent.append(flood(connection, data, most))
 
     (thread := threading.Thread(target=answer)).start()
-    with pytest.raises(RunError, match="No learner"):
-        Dialer(Address(*listener.getsockname()), keys and ActorKeys.read(keys), 1.5).join("test")
+    client = Client(Address(*listener.getsockname()), keys and ActorKeys.read(keys), "test")
+    with closing(client), pytest.raises(LearnerLost):
+        wait_until(client.welcome)
     thread.join()
     assert sent[0] < most / 2
