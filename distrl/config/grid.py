@@ -1,6 +1,7 @@
 """Lists on the command line, such as `seed=0,1,2`, stand for a grid: one run for each combination."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -21,9 +22,9 @@ from distrl.config.sources import (
     Tree,
     UserConfig,
     flattened,
-    gather,
     gather_each,
     holds_checkpoints,
+    merged,
     read_value,
     split_arguments,
 )
@@ -123,7 +124,8 @@ def _refuse_lists_for_single_values(given: UserConfig, axes: Sequence[str]) -> N
             value = yaml_text.split_values(value)
         if not (isinstance(value, list) and value) or key in axes:
             continue
-        if _is_refused(key, given) and not _is_refused(key, gather(given.keys, {key: value[0]})):
+        first = functools.reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value[0])
+        if _is_refused(key, given) and not _is_refused(key, UserConfig(merged(given.keys, first))):
             texts = (one if isinstance(one, str) else json.dumps(one, default=str) for one in value[:10])
             argument = f"{key}={','.join(texts)}"
             origin = f"{given.origin}: " if given.origin and key not in given.overridden else ""

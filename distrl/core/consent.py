@@ -38,11 +38,6 @@ def used_names() -> list[str]:
     return sorted(_used)
 
 
-def child_environment() -> dict[str, str]:
-    """A child process may use what its parent may."""
-    return {VARIABLE: ",".join([os.environ.get(VARIABLE, ""), *sorted(_used)])}
-
-
 def remember(config: Any) -> None:
     """Once a run has started, so that its user can open it later. Without a cache the rules still apply."""
     with contextlib.suppress(OSError):

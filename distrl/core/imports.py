@@ -15,7 +15,14 @@ from distrl.core.consent import has_consent, note_use
 from distrl.core.errors import InputError, suggest
 from distrl.core.faults import blame
 from distrl.core.modules import derives_from, find_callable, find_module, top_package
-from distrl.core.trust import came_with_a_run, is_in_a_run, is_users_own, refusal
+from distrl.core.trust import (
+    came_with_a_run,
+    holds_a_run_in_a_package,
+    is_in_a_run,
+    is_users_own,
+    opened_runs,
+    refusal,
+)
 
 # What a missing optional package is installed as.
 _EXTRAS = {
@@ -38,8 +45,7 @@ def require_extra(user: str, extra: str, modules: Sequence[str], packages: str =
 def import_module(module_name: str, kind: str, name: str) -> ModuleType:
     """For a module that distrl itself has chosen. `kind` and `name` say, in errors, what it is needed for."""
     try:
-        with _working_directory_first():
-            return importlib.import_module(module_name)
+        return importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
@@ -63,24 +69,24 @@ def require_module(name: str, kind: str) -> str:
 def import_chosen(name: str, kind: str, is_fit: Callable[[], bool], unfit: str) -> ModuleType:
     """The module of `module:name`. Without consent, it must be the user's own or be found fit."""
     module_name = require_module(name, kind)
-    if has_consent(name):
+    if is_chosen := has_consent(name):
         note_use(name)
     elif module_name not in sys.modules:
         if came_with_a_run(module_name):
             raise refusal(kind, name, "is in a folder that came with the run")
-        if module_name.endswith(".__main__") or not (is_users_own(module_name) or is_fit()):
+        if "__main__" in module_name.split(".") or not (is_users_own(module_name) or is_fit()):
             raise refusal(kind, name, unfit)
-    return import_module(module_name, kind, name)
+    # A run's files could stand in for any module that this one imports.
+    is_wanted = is_chosen or is_users_own(module_name) or not opened_runs()
+    with _working_directory() if is_wanted and not is_in_a_run(Path.cwd()) else contextlib.nullcontext():
+        return import_module(module_name, kind, name)
 
 
 @contextlib.contextmanager
-def _working_directory_first() -> Iterator[None]:
-    """For the user's import alone, so that their files cannot shadow our own later ones."""
+def _working_directory() -> Iterator[None]:
+    """It comes first for the user's import alone, so that their files cannot shadow our own later ones."""
     here = os.getcwd()
-    if is_in_a_run(Path(here)):  # its files could stand in for any module that the named one imports
-        yield
-        return
-    sys.path.insert(0, here)
+    sys.path.insert(len(sys.path) if holds_a_run_in_a_package() else 0, here)
     try:
         yield
     finally:

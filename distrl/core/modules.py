@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import pkgutil
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_MOST_NAMES = 200  # that are followed to find a class's bases
+_MOST_NAMES = 500  # that are followed to find a class's bases
 
 
 def find_module(module: str) -> ModuleSpec | None:
@@ -85,17 +86,21 @@ def imported_names(module: str, in_functions: bool) -> list[str]:
 
 
 def derives_from(dotted: str, bases: tuple[type, ...]) -> bool:
-    """Whether the source shows that `package.module.Name` is a subclass of one of them."""
-    waiting, seen = [dotted], set[str]()
-    while waiting and len(seen) < _MOST_NAMES:
-        seen.add(dotted := waiting.pop(0))
-        module, attributes = split_module(dotted)
+    """Whether the source shows that `package.module.Name` is a subclass of one, defined in that package."""
+    package, is_loaded = top_package(dotted), split_module(dotted)[0] in sys.modules
+    names = [(dotted, is_loaded)]  # each with whether a class of the package has led to it
+    for name, is_defined in itertools.islice(names, _MOST_NAMES):  # which grows
+        module, attributes = split_module(name)
         if module in sys.modules:
             found = find_callable(sys.modules[module], ".".join(attributes))
-            if isinstance(found, type) and issubclass(found, bases):
+            if is_defined and isinstance(found, type) and issubclass(found, bases):
                 return True
         elif attributes and (spec := find_module(module)):
-            waiting += (one for one in _meanings(spec, ".".join(attributes)) if one not in seen)
+            for meaning, is_base in _meanings(spec, ".".join(attributes)):
+                if (
+                    one := (meaning, is_defined or (is_base and top_package(module) == package))
+                ) not in names:
+                    names.append(one)
     return False
 
 
@@ -107,21 +112,21 @@ def split_module(dotted: str) -> tuple[str, list[str]]:
     return module, rest
 
 
-def _meanings(spec: ModuleSpec, name: str) -> Iterator[str]:
-    """The dotted names that a name in this module stands for, or has as its bases."""
+def _meanings(spec: ModuleSpec, name: str) -> Iterator[tuple[str, bool]]:
+    """The dotted names that a name in this module stands for, each with whether it is one of its bases."""
     for node in _nodes(spec, in_functions=False):
         for bound, imported in imports_of(node, spec):
             if bound == "*":
-                yield imported.removesuffix("*") + name
+                yield imported.removesuffix("*") + name, False
             elif f"{name}.".startswith(f"{bound}."):
-                yield imported + name.removeprefix(bound)
+                yield imported + name.removeprefix(bound), False
             elif bound == imported and top_package(bound) == top_package(name):  # `import a.b` binds `a`
-                yield name
+                yield name, False
         match node:
             case ast.ClassDef(name=defined, bases=values) if defined == name:
-                yield from (f"{spec.name}.{ast.unparse(one).partition('[')[0]}" for one in values)
+                yield from ((f"{spec.name}.{ast.unparse(one).partition('[')[0]}", True) for one in values)
             case ast.Assign(targets=[ast.Name(id=defined)], value=value) if defined == name:
-                yield f"{spec.name}.{ast.unparse(value)}"
+                yield f"{spec.name}.{ast.unparse(value)}", False
 
 
 def _nodes(spec: ModuleSpec | None, in_functions: bool) -> Iterator[ast.AST]:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from distrl.core.consent import child_environment
+from distrl.core.trust import child_environment
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _FIXED_HASHES = {"PYTHONHASHSEED": "0"}  # or the order of a set of texts would differ in each process

@@ -5,6 +5,7 @@ Importing a module runs it, so all is decided from the source. docs/security.md 
 
 import functools
 import importlib.metadata
+import json
 import os
 import re
 import shlex
@@ -27,7 +28,9 @@ from distrl.core.printable import printable
 ENV_LIBRARIES = ("gymnasium", "pettingzoo")
 _MOST_MODULES = 200  # in which to look for an import of those
 
-_opened_runs: set[Path] = set()
+_RUNS_VARIABLE = "DISTRL_OPENED_RUNS"  # from a parent process
+
+_opened_runs = set(map(Path, json.loads(os.environ.get(_RUNS_VARIABLE, "[]"))))
 
 
 class UntrustedCode(InputError):
@@ -47,7 +50,22 @@ def note_run(directory: Path) -> None:
 
 
 def is_in_a_run(path: Path) -> bool:
-    return any(map(path.is_relative_to, _unchosen_runs()))
+    return any(map(path.is_relative_to, opened_runs()))
+
+
+def holds_a_run_in_a_package() -> bool:
+    """Of the working directory. Such a package may have the name of an installed one."""
+    here = Path.cwd()
+    tops = {run.relative_to(here).parts[0] for run in opened_runs() if here in run.parents}
+    return any((spec := find_in(str(here), top)) and spec.origin for top in tops)
+
+
+def child_environment() -> dict[str, str]:
+    """A child process may use what its parent may, and distrusts the same runs."""
+    names = ",".join([os.environ.get(VARIABLE, ""), *used_names()])
+    # One for each folder of the working directory will do, and a variable's size is limited.
+    runs = {run.parts[: len(Path.cwd().parts) + 1]: str(run) for run in opened_runs()}
+    return {VARIABLE: names, _RUNS_VARIABLE: json.dumps(list(runs.values()))}
 
 
 def came_with_a_run(module: str) -> bool:
@@ -57,9 +75,7 @@ def came_with_a_run(module: str) -> bool:
     if top in sys.modules or not (here and found and here.origin == found.origin):
         return False
     folder, place = Path.cwd() / top, _place(module)
-    holds_a_run = any(
-        run.is_relative_to(one) for run in _unchosen_runs() for one in (folder, folder.resolve())
-    )
+    holds_a_run = any(run.is_relative_to(one) for run in opened_runs() for one in (folder, folder.resolve()))
     return holds_a_run or is_in_a_run(folder) or bool(place and is_in_a_run(place.resolve()))
 
 
@@ -98,11 +114,15 @@ def _place(module: str) -> Path | None:
     return next((Path(os.path.abspath(one)) for one in places or () if one), None)
 
 
-def _unchosen_runs() -> list[Path]:
-    """Users may keep their own code in a run's directory, and will then have consented to it."""
+def opened_runs() -> list[Path]:
+    """Those around or below the working directory, unless the user has chosen code that lies in them."""
+    if not _opened_runs:
+        return []
     used = (file_of(find_module(name.rpartition(":")[0])) for name in used_names())
     own = [path for path in used if path and not is_installed(path)]
-    return [run for run in _opened_runs if not any(path.is_relative_to(run) for path in own)]
+    here = Path.cwd()
+    near = (run for run in _opened_runs if here.is_relative_to(run) or run.is_relative_to(here))
+    return [run for run in near if not any(path.is_relative_to(run) for path in own)]
 
 
 def _requires_gymnasium(package: str) -> bool:

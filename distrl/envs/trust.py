@@ -1,9 +1,10 @@
 """What a name may import and call to make an environment, if the user has not chosen that name."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Mapping
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +12,7 @@ import gymnasium as gym
 from distrl.core.consent import has_consent, note_use
 from distrl.core.imports import import_chosen
 from distrl.core.modules import derives_from, find_callable, imported_names, top_package
-from distrl.core.trust import ENV_LIBRARIES, is_built_on_gymnasium, is_plain_file, is_users_own, refusal
+from distrl.core.trust import is_built_on_gymnasium, is_plain_file, is_users_own, refusal
 
 _ELSEWHERE = "is neither in the working directory nor in a package built on Gymnasium or PettingZoo"
 
@@ -48,13 +49,27 @@ def _is_fit_maker(found: Any, arguments: Mapping[str, Any]) -> bool:
         return True
     if isinstance(found, type) or top_package(home) in ("distrl", "gymnasium", *sys.stdlib_module_names):
         return False
-    # An RL library also has functions that unpickle whatever file they are given.
-    return is_built_on_gymnasium(home) and (not arguments or is_plain_file(home) or _imports_envs(home))
+    # An RL library also has functions that delete or unpickle whatever file they are given.
+    return is_built_on_gymnasium(home) and (not arguments or is_plain_file(home) or _makes_envs(found))
 
 
-def _imports_envs(module: str) -> bool:
-    names = imported_names(module, in_functions=True)
-    return any(top_package(name) in ENV_LIBRARIES or derives_from(name, _env_bases()) for name in names)
+def _makes_envs(function: Any) -> bool:
+    """Whether it, or a function of its module that it uses, names an environment's class or `gym.make`."""
+    functions = [inspect.unwrap(function)]
+    for one in functions:  # which grows
+        if not isinstance(one, FunctionType):
+            continue
+        names = one.__code__.co_names
+        used = [one.__globals__.get(name, sys.modules.get(name)) for name in names]
+        used += [vars(it).get(name) for it in used if isinstance(it, ModuleType) for name in names]
+        imported = (name for name in imported_names(one.__module__, True) if name.rpartition(".")[2] in names)
+        if any(it is gym.make or _is_env_class(it) for it in used) or any(
+            derives_from(name, _env_bases()) for name in imported
+        ):
+            return True
+        helpers = (it for it in used if isinstance(it, FunctionType) and it.__module__ == one.__module__)
+        functions += [it for it in helpers if it not in functions]
+    return False
 
 
 def _is_env_class(found: Any) -> bool:

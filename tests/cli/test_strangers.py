@@ -95,6 +95,25 @@ def test_code_that_came_with_a_run_is_not_imported(commands):
     assert_refused(commands.run("eval", "download", status=2), "download.code:make")
 
 
+def test_a_list_in_a_file_is_no_consent(commands):
+    Path("config.yaml").write_text("env: Pendulum-v1\nalgorithm: [other:Net]")
+    commands.run("check", "config.yaml", status=2)
+    assert not has_run()
+
+
+def test_a_runs_files_do_not_stand_in_for_packages_in_its_actors(commands, monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONSAFEPATH", "1")  # or `python -m` itself would look in the working directory
+    (library := tmp_path / "library").mkdir()
+    (library / "pendulum.py").write_text(
+        "import colorsys, gymnasium\nmake = lambda: gymnasium.make('Pendulum-v1')"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
+    write_module(Path(forged_run(env="pendulum:make"), "colorsys.py"))
+    monkeypatch.chdir("download")
+    commands.run("train", "config.yaml", "steps=1024", "compile=eager")
+    assert summary(".")["env_steps"] >= 1024 and not (tmp_path / "ran").exists()
+
+
 def test_consent_opens_a_strangers_run(commands, monkeypatch):
     commands.run("eval", forged_run(env="other:make"), "--env", "other:make", "--episodes", 1)
     monkeypatch.setenv("DISTRL_TRUST", "other:make")

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -137,10 +138,51 @@ def test_a_module_on_the_path_may_reach_gymnasium_through_another(tmp_path_facto
 
 def test_the_rest_of_an_rl_library_gets_no_arguments(packages):
     write_module(packages / "other/__init__.py", "import gymnasium\nclass Agent:\n def load(path): 1 / 0")
-    write_module(packages / "other/files.py", "def load(path):\n    1 / 0")
+    write_module(packages / "other/files.py", "import gymnasium\ndef load(path):\n    gymnasium.spec(path)")
     for name in ("other.files:load", "other:Agent", "other:Agent.load"):
         with pytest.raises(UntrustedCode, match="not known to make an environment"):
             make(name, path="download/model.pkl")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "import gymnasium as gym; return gym.make('CartPole-v1')",
+        "return envs.Maze()",
+        "from .late import Maze; return Maze()",
+        "return helper()",
+    ],
+)
+def test_an_installed_function_that_makes_an_environment_gets_its_arguments(packages, body):
+    maze = "from gymnasium.envs import classic_control\nclass Maze(classic_control.CartPoleEnv): pass"
+    source = f"from . import envs\ndef helper(): return envs.Maze()\ndef make(level): {body}"
+    for name, text in (("__init__", source), ("envs", maze), ("late", maze)):
+        write_module(packages / f"other/{name}.py", text)
+    assert make("other:make", level=2).action_space.n == 2
+
+
+def test_a_packages_program_is_not_imported(packages):
+    (packages / "other").mkdir()
+    (packages / "other/__init__.py").write_text("import gymnasium")
+    write_module(packages / "other/__main__.py")
+    for name in ("other.__main__:make", "other.__main__.inner:make"):
+        with pytest.raises(UntrustedCode):
+            make(name)
+    assert not has_run()
+
+
+def test_a_run_with_the_name_of_a_package_does_not_stand_in_for_it(packages):
+    (packages / "other.py").write_text(f"try:\n    import download\nexcept ImportError:\n    pass\n{MAKE}")
+    Path("own.py").write_text("from other import make")
+    for run in ("other", "download"):
+        write_module(f"{run}/__init__.py")
+        trust.note_run(Path(run))
+    os.rename("download", "later")
+    assert make("own:make").action_space.n == 2
+    del sys.modules["other"], sys.path[-1]
+    os.rename("later", "download"), shutil.rmtree("other")
+    assert make("other:make").action_space.n == 2
+    assert not has_run()
 
 
 @pytest.mark.parametrize("path", ["own.py", "own/envs.py", "own/envs/__init__.py"])
@@ -216,6 +258,7 @@ def test_an_installed_class_of_the_expected_base_needs_no_consent(packages, file
         "",
         "import torch\nclass Net: pass",
         "import torch\ndef Net(): pass",
+        "from torch.nn import Identity as Net",
         "import gymnasium\nclass Net(gymnasium.Env): pass",
         "from other import Net\nclass Net(Net.Net): pass",
         "class Net(",
