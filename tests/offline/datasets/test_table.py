@@ -346,3 +346,37 @@ def test_only_parquet_needs_an_extra(monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
     assert "pip install pyarrow" in refusal(content, "log.parquet")
     assert (read(CLEAN).steps, read(as_lines([END]), "log.jsonl").steps) == (3, 1)
+
+
+ENCODINGS = {  # all that pyarrow writes besides a dictionary, and the columns that each takes
+    "PLAIN": ["episode_id", "note", "action", "reward", "terminated"],
+    "RLE": ["terminated"],
+    "BYTE_STREAM_SPLIT": ["action", "reward"],
+    "DELTA_BINARY_PACKED": ["action"],
+    "DELTA_BYTE_ARRAY": ["episode_id", "note"],
+    "DELTA_LENGTH_BYTE_ARRAY": ["episode_id", "note"],
+}
+
+
+def encoded(table, encodings, **options):
+    out = io.BytesIO()
+    pq.write_table(table, out, use_dictionary=False, column_encoding=encodings, **options)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("text_type", [pa.string(), pa.large_string(), pa.string_view()], ids=str)
+def test_parquet_is_read_alike_in_every_encoding(encoding, text_type):
+    more = {"note": "x", "reward": 0.5, "action_prob": 0.5}
+    records = [step | more | {"episode_id": f"day {day}"} for day in range(5) for step in (STEP, END)]
+    table, expected = pa.Table.from_pylist(records), contents(read(as_lines(records)))
+    for name in ("episode_id", "note"):
+        table = table.set_column(table.column_names.index(name), name, table[name].cast(text_type))
+    for name in ENCODINGS[encoding]:
+        assert contents(read(encoded(table, {name: encoding}, row_group_size=7))) == expected
+
+
+def test_text_that_parquet_stores_as_deltas_counts_towards_the_limits(monkeypatch):
+    monkeypatch.setattr(requirements, "MAX_BYTES", 100_000)
+    table = pa.Table.from_pylist([END | {"episode_id": f"{'x' * 10_000}{day}"} for day in range(20)])
+    assert "over the limit" in refusal(encoded(table, {"episode_id": "DELTA_BYTE_ARRAY"}))

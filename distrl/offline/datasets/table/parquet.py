@@ -13,6 +13,7 @@ from distrl.offline.datasets.table.header import OTHER, Cells, Chunk, Naming, by
 
 MAGIC = b"PAR1"
 _CHUNK_VALUES = 1 << 19
+_DELTAS = frozenset({"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"})
 
 
 def parquet_chunks(file: BinaryIO, naming: Naming) -> Iterator[Chunk]:
@@ -21,13 +22,8 @@ def parquet_chunks(file: BinaryIO, naming: Naming) -> Iterator[Chunk]:
     except ImportError:
         raise InputError("Parquet needs the parquet extra. Run `pip install pyarrow`.") from None
     try:
-        schema = pyarrow.parquet.ParquetFile(file).schema
         # As a dictionary, text that many rows share can be measured before each row gets its copy.
-        texts = [
-            column.path
-            for column in schema
-            if column.physical_type == "BYTE_ARRAY" and "." not in column.path
-        ]
+        texts = _dictionary_columns(pyarrow.parquet.ParquetFile(file))
         table = pyarrow.parquet.ParquetFile(file, read_dictionary=texts)
         yield from _chunks(table, os.fstat(file.fileno()).st_size, naming)
     except MemoryError:
@@ -39,11 +35,22 @@ def parquet_chunks(file: BinaryIO, naming: Naming) -> Iterator[Chunk]:
 
 def stored_values(table: Any) -> int:
     """Of all columns of a `ParquetFile`, as its footer says."""
+    return sum(column.num_values for column in _column_chunks(table))
+
+
+def _dictionary_columns(table: Any) -> list[str]:
+    """The columns of text that pyarrow can read as a dictionary."""
+    deltas = {one.path_in_schema for one in _column_chunks(table) if _DELTAS.intersection(one.encodings)}
+    texts = (column.path for column in table.schema if column.physical_type == "BYTE_ARRAY")
+    return [path for path in texts if "." not in path and path not in deltas]
+
+
+def _column_chunks(table: Any) -> Iterator[Any]:
     for group in range(table.num_row_groups):
         # This reads no row. It raises for a damaged footer, over which `column` would abort the process.
         next(table.reader.iter_batches(0, [group], use_threads=False), None)
     groups = map(table.metadata.row_group, range(table.num_row_groups))
-    return sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
+    return (group.column(i) for group in groups for i in range(group.num_columns))
 
 
 def _chunks(table: Any, file_bytes: int, naming: Naming) -> Iterator[Chunk]:
@@ -69,7 +76,7 @@ def _text_bytes(column: Any) -> int:
     from pyarrow import compute, types
 
     if not types.is_dictionary(column.type):
-        return 0
+        return 0 if types.is_primitive(column.type) or types.is_nested(column.type) else int(column.nbytes)
     return compute.sum(compute.binary_length(column.dictionary).take(column.indices)).as_py() or 0
 
 
