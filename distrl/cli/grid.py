@@ -9,12 +9,15 @@ import socket
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from distrl.actor.launcher import require_launchable
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
 from distrl.cli.display import live_display
+from distrl.cli.grid_directory import moved
+from distrl.cli.grid_hold import CellDirectory, GridHold
 from distrl.config.grid import Cell, Grid
 from distrl.core.digits import significant
 from distrl.core.errors import DistrlError, InputError, RunError
@@ -43,26 +46,36 @@ def train_grid(grid: Grid) -> int:
     for cell in grid.cells:
         with cell.named_in_errors():
             _require_trainable(cell)
-    summaries: list[Summary] = [{"status": "not run"} for _ in grid.cells]
+    with contextlib.closing(GridHold(grid.directory)) as hold:
+        return _train_all(grid.cells, hold)
+
+
+def _train_all(cells: Sequence[Cell], hold: GridHold) -> int:
+    summaries: list[Summary] = [{"status": "not run"} for _ in cells]
     try:
         with _noting_signals() as stop_signal:
-            for number, cell in enumerate(grid.cells):
-                log.info("Run %d of %d: %s", number + 1, len(grid.cells), cell.label)
+            for number, cell in enumerate(cells):
+                log.info("Run %d of %d: %s", number + 1, len(cells), cell.label)
                 summaries[number] = {"status": "interrupted"}
-                summaries[number] = _train(cell)
+                summaries[number] = _train(cell, hold)
                 gc.collect()  # or a run's replay could still be held while the next fills its own
                 if stopped_by := stop_signal():
                     break
     except KeyboardInterrupt:  # before a run has anything to save, or for the second time
         stopped_by = signal.SIGINT
     with contextlib.suppress(OSError):  # the terminal is gone
-        print(_table(grid.cells, summaries), flush=True)
-        print(f"\nTo compare them: distrl report {_as_argument(str(grid.directory))}", flush=True)
+        print(_table(cells, summaries), flush=True)
+        if hold.is_lost():
+            log.warning("The grid's directory has been deleted, or moved to another disk.")
+        else:
+            print(f"\nTo compare them: distrl report {_as_argument(str(hold.path))}", flush=True)
     if any(summary["status"] in ("interrupted", "not run") for summary in summaries):
-        log.info("The grid is stopped. The same command resumes it.")
+        log.info("The grid is stopped. To resume it, use %s.", hold.resuming_command)
         return 128 + (stopped_by or signal.SIGINT)
     if failed := sum(summary["status"] != "finished" for summary in summaries):
-        log.error("%d of %d runs failed. The same command tries them again.", failed, len(summaries))
+        log.error(
+            "%d of %d runs failed. To try them again, use %s.", failed, len(cells), hold.resuming_command
+        )
         return RunError.exit_status
     return 0
 
@@ -78,11 +91,16 @@ def _require_trainable(cell: Cell) -> None:
         )
 
 
-def _train(cell: Cell) -> Summary:
+def _train(cell: Cell, hold: GridHold) -> Summary:
+    directory = CellDirectory(hold, Path(cell.given.keys["run_dir"]).name)
     try:
         with live_display() as display:
             return run_learner(
-                cell.given, local_actors=True, started=time.monotonic(), display=display
+                moved(cell, str(hold.path)).given,
+                local_actors=True,
+                started=time.monotonic(),
+                display=display,
+                directory=directory,
             ).summary
     except Interrupted as stopped:
         return stopped.run.summary
@@ -90,7 +108,7 @@ def _train(cell: Cell) -> Summary:
         log.error("%s failed: %s", cell.label, error)
     except Exception:  # whatever the fault, the other cells may not have it
         log.error("%s failed:\n%s", cell.label, traceback.format_exc().rstrip())
-    return RunDirectory(cell.given.keys["run_dir"]).summary() | {"status": "failed"}
+    return directory.own_summary | {"status": "failed"}
 
 
 @contextlib.contextmanager

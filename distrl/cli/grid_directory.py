@@ -16,7 +16,7 @@ def in_own_directory(grid: Grid) -> Grid:
             return Request(grid.cells[number].given)
 
     def has_changed(directory: str) -> bool | None:
-        found = (stored_run(_moved(cell, directory).given.keys["run_dir"]) for cell in grid.cells)
+        found = (stored_run(moved(cell, directory).given.keys["run_dir"]) for cell in grid.cells)
         changes = [request(number).changes(stored) for number, stored in enumerate(found) if stored]
         return any(changes) if changes else None
 
@@ -24,9 +24,9 @@ def in_own_directory(grid: Grid) -> Grid:
         return grid
     takes_newest = grid.cells[0].given.keys.get("resume_changed") is True
     directory = own_directory(str(grid.directory), takes_newest, has_changed)
-    return replace(grid, directory=Path(directory), cells=[_moved(cell, directory) for cell in grid.cells])
+    return replace(grid, directory=Path(directory), cells=[moved(cell, directory) for cell in grid.cells])
 
 
-def _moved(cell: Cell, directory: str) -> Cell:
+def moved(cell: Cell, directory: str) -> Cell:
     run_dir = str(Path(directory, Path(cell.given.keys["run_dir"]).name))
     return replace(cell, given=replace(cell.given, keys=cell.given.keys | {"run_dir": run_dir}))

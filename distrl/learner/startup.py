@@ -36,10 +36,11 @@ def run_learner(
     display: Display | None = None,
     place: RankInfo = ONLY,
     callback: Callback | None = None,
+    directory: RunDirectory | None = None,
 ) -> Run:
     """`started` is when the command began, on the monotonic clock. A `callback` is for a single learner."""
     request = Request(given, place.size)
-    directory = RunDirectory(request.run_dir)
+    directory = directory or RunDirectory(request.run_dir)
     pulse.rest()  # starting takes as long as it takes
     with ExitStack() as resources:
         # While it waits for the others, a rank answers probes: it is healthy, and not ready.

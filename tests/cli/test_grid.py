@@ -1,20 +1,28 @@
 import os
+import shutil
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import pytest
 import typer
 import yaml
 from commands import rows, summary
+from storage import contents
 
 import distrl
+from distrl.cli import grid
 from distrl.cli.commands.configs import check
 from distrl.cli.commands.training import learner, train
 from distrl.core.errors import InputError
 from distrl.learner.reporter import Reporter
 
 SMALL = ["actors=1", "envs_per_actor=1", "ppo.rollout_length=16", "steps=48", "compile=eager", "run_dir=g"]
+TWO_SEEDS = ["env=CartPole-v1", "vectorize=false", "deterministic=true", "seed=0,1"]
+OTHER_RUN = Path(__file__).parents[1] / "fixtures" / "run-format-3"
+
+moves = pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let go of an open directory")
 
 
 def exit_status(*arguments):
@@ -23,42 +31,61 @@ def exit_status(*arguments):
     return ending.value.exit_code
 
 
-def statuses(capsys):
+def statuses(capsys, directory="g"):
     table, _, advice = capsys.readouterr().out.partition("\n\n")
-    assert advice == "To compare them: distrl report g\n"
+    assert advice == f"To compare them: distrl report {directory}\n"
     return [line.split("  ", 1)[1].strip().split("  ")[0] for line in table.splitlines()[1:]]
 
 
-def press_ctrl_c_once(monkeypatch, at_step):
+def once(monkeypatch, action, at_step):
     report = Reporter.report
 
-    def report_and_press(reporter, last=False):
+    def report_and_act(reporter, last=False):
         report(reporter, last)
         if reporter._progress.env_steps == at_step:
             monkeypatch.setattr(Reporter, "report", report)
-            signal.raise_signal(signal.SIGINT)
+            action()
 
-    monkeypatch.setattr(Reporter, "report", report_and_press)
+    monkeypatch.setattr(Reporter, "report", report_and_act)
+
+
+def press_ctrl_c_once(monkeypatch, at_step):
+    once(monkeypatch, lambda: signal.raise_signal(signal.SIGINT), at_step)
+
+
+def before_each_cell(monkeypatch, *actions):
+    """The last moment at which the grid could choose a path."""
+    run_learner, left = grid.run_learner, iter(actions)
+
+    def act_and_run(*arguments, **options):
+        next(left)()
+        return run_learner(*arguments, **options)
+
+    monkeypatch.setattr(grid, "run_learner", act_and_run)
+
+
+def another_grid_at(path):
+    shutil.copytree(OTHER_RUN, f"{path}/seed=1")
+    return contents(path)
 
 
 def test_ctrl_c_stops_the_grid_and_the_same_command_does_what_is_left(monkeypatch, capsys):
-    command = "env=CartPole-v1", "vectorize=false", "deterministic=true", "seed=0,1"
     handler = signal.getsignal(signal.SIGINT)
 
     press_ctrl_c_once(monkeypatch, at_step=16)
-    assert (exit_status(*command), statuses(capsys)) == (130, ["interrupted", "not run"])
+    assert (exit_status(*TWO_SEEDS), statuses(capsys)) == (130, ["interrupted", "not run"])
     assert summary("g/seed=0")["env_steps"] == 16
 
     press_ctrl_c_once(monkeypatch, at_step=48)  # too late to stop that run
-    assert (exit_status(*command), statuses(capsys)) == (130, ["finished", "not run"])
+    assert (exit_status(*TWO_SEEDS), statuses(capsys)) == (130, ["finished", "not run"])
     assert [row["env_steps"] for row in rows("g/seed=0")] == [16, 32, 48]
     finished = summary("g/seed=0")
 
-    assert (exit_status(*command), statuses(capsys)) == (0, ["finished", "finished"])
+    assert (exit_status(*TWO_SEEDS), statuses(capsys)) == (0, ["finished", "finished"])
     assert summary("g/seed=0") == finished
     assert signal.getsignal(signal.SIGINT) is handler
 
-    train([*SMALL, *command, "seed=1", "run_dir=alone"])  # a cell learns what it would outside a grid
+    train([*SMALL, *TWO_SEEDS, "seed=1", "run_dir=alone"])  # a cell learns what it would outside a grid
     in_grid, alone = ([row["value_loss"] for row in rows(one)] for one in ("g/seed=1", "alone"))
     assert in_grid == alone != [row["value_loss"] for row in rows("g/seed=0")]
 
@@ -69,6 +96,58 @@ def test_a_failed_cell_does_not_keep_the_next_from_running(capsys, caplog):
         assert exit_status("env=CartPole-v1", f"metrics_port={port},0") == 1
     assert statuses(capsys) == ["failed", "finished"]
     assert f"metrics_port={port} failed" in caplog.text
+
+
+@moves
+def test_a_grid_follows_its_directory_and_leaves_the_grid_at_its_old_path_alone(
+    monkeypatch, capsys, caplog, tmp_path
+):
+    other, moved = {}, tmp_path.resolve() / "moved"
+    caplog.set_level("INFO", "distrl")
+
+    def move_again():
+        Path("first").rename("moved")
+        other.update(another_grid_at("g"))
+        press_ctrl_c_once(monkeypatch, at_step=16)
+
+    once(monkeypatch, lambda: Path("g").rename("first"), at_step=16)
+    before_each_cell(monkeypatch, lambda: None, move_again)
+    assert exit_status(*TWO_SEEDS) == 130
+    assert statuses(capsys, moved) == ["finished", "interrupted"]
+    assert f"To resume it, use the same command with run_dir={moved}." in caplog.text
+    assert [summary(moved / cell)["env_steps"] for cell in ("seed=0", "seed=1")] == [48, 16]
+    assert contents("g") == other and not os.path.exists("first")
+
+
+@moves
+def test_a_grid_whose_directory_is_deleted_goes_on_beside_it(monkeypatch, capsys, tmp_path):
+    other, recovered = {}, tmp_path.resolve() / "g-recovered-2"
+    Path("g-recovered").mkdir()
+
+    def replace_the_grid():
+        shutil.rmtree("g")
+        other.update(another_grid_at("g"))
+
+    before_each_cell(monkeypatch, lambda: None, replace_the_grid)
+    assert exit_status(*TWO_SEEDS) == 0
+    assert statuses(capsys, recovered) == ["finished", "finished"]
+    assert summary(recovered / "seed=1")["env_steps"] == 48
+    assert contents("g") == other and not os.listdir("g-recovered")
+
+
+def test_a_failed_cell_shows_only_figures_of_its_own(monkeypatch, capsys):
+    def take_the_directory():
+        another_grid_at("g")
+        Path("g/seed=1/summary.json").write_text('{"status": "finished", "env_steps": 777}')
+
+    before_each_cell(monkeypatch, lambda: None, take_the_directory)
+    untrained = ["env=Pendulum-v1", "algorithm=ddpg", "eval_every=null", "steps=1"]  # it ends in its warm-up
+    with pytest.raises(typer.Exit):
+        train([*(one for one in SMALL if "ppo" not in one), *untrained, "seed=0,1"])
+    assert [line.split()[:3] for line in capsys.readouterr().out.splitlines()[1:3]] == [
+        ["seed=0", "failed", str(summary("g/seed=0")["env_steps"])],
+        ["seed=1", "failed", "-"],
+    ]
 
 
 @pytest.mark.parametrize(
