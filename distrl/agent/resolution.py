@@ -17,6 +17,7 @@ from distrl.agent.spec import AgentSpec
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.lineage import kept_keys, origin_on_resuming
+from distrl.config.record_path import carried
 from distrl.config.schema import Config, experiment_keys, naming_keys
 from distrl.config.sources import Tree, UserConfig, flattened, merged
 from distrl.config.typed import fitted
@@ -25,6 +26,7 @@ from distrl.core.arguments import loosened
 from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
 from distrl.core.imports import require_extra
+from distrl.core.printable import printable
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.probe import probe
@@ -41,6 +43,7 @@ MAX_BATCH_BYTES = 8 << 30
 MAX_NETWORK_WEIGHTS = 200_000_000
 _MOST_GPU_ACTORS = 4  # each has a CUDA context of its own
 _SEARCH = "alphazero"
+_MOST_CHANGES, _MOST_LETTERS = 5, 80  # in a message; the letters are of one key or value
 
 
 class Request:
@@ -97,17 +100,20 @@ class Request:
         config = self._resolve(inherited, stored if stored.env == self._asked.env else None, kept)
         before, now = (experiment_keys(flattened(one.plain())) for one in (stored, config))
         changes = [
-            f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
+            _change(key, str(before.get(key, "not set")), str(now.get(key, "not set")))
             for key in before | now
             if before.get(key) != now.get(key)
         ]
         if not changes and not stored_spaces.fit(self.spaces):
             changes = [f"the environment's spaces have changed: it had {stored_spaces}, now {self.spaces}"]
+        if (more := len(changes) - _MOST_CHANGES) > 0:
+            changes[_MOST_CHANGES:] = [f"and {more:,} more"]
         if changes:
             raise InputError(
                 f"{self.run_dir} holds a different experiment: {'; '.join(changes)}. Choose another run_dir, "
                 f"or resume that one with `distrl train {os.path.join(self.run_dir, 'config.yaml')}`."
             )
+        _require_own_recording(config, stored)
         return config.model_copy(update={"init_from": origin_on_resuming(config, stored)})
 
     def changes(self, stored: Checkpoint) -> list[str]:
@@ -133,6 +139,8 @@ class Request:
             "run_dir": self.run_dir,
             "vectorize": self._vectorize,
         }
+        if "record" in keys:  # stored so that it is seen to lie in the run, from any working directory
+            keys["record"] = carried(keys["record"], self.run_dir, self.run_dir)
         if connectors:
             keys["connectors"] = connectors
         if MASK in self._given.overridden:  # a run's own config says to refuse, and this is the remedy
@@ -180,6 +188,30 @@ class Request:
         if self._vectorize or self._deterministic:
             return self._least_actors
         return max(min(8, 1 << (usable_cores().bit_length() - 1)), self._least_actors)
+
+
+def _change(key: str, before: str, now: str) -> str:
+    """Of long values, the part where they begin to differ."""
+    is_long = max(len(before), len(now)) > _MOST_LETTERS
+    alike = len(os.path.commonprefix([before, now]))  # noqa: RUF071, since these are no paths
+    start = max(0, alike - _MOST_LETTERS // 2) if is_long else 0
+    return f"{_excerpt(key, 0)} was {_excerpt(before, start)}, now {_excerpt(now, start)}"
+
+
+def _excerpt(text: str, start: int) -> str:
+    end = start + _MOST_LETTERS
+    return "..." * (start > 0) + printable(text[start:end]) + "..." * (end < len(text))
+
+
+def _require_own_recording(config: Config, stored: Config) -> None:
+    """A repeated command still names the place that the run has left, and another run may be there now."""
+    asked, own = (carried(one.record, stored.run_dir, config.run_dir) for one in (config, stored))
+    is_outside = carried(config.record, config.run_dir, "") == config.record
+    if is_outside and asked == own != stored.record:
+        raise InputError(
+            f"record is {config.record}, in the directory that this run has left. Set record={own}, where "
+            "its recording is now."
+        )
 
 
 def _with_search(given: UserConfig) -> UserConfig:

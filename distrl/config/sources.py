@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from distrl.config import yaml_text
+from distrl.config.record_path import carried
 from distrl.core.arguments import Typed, Unsendable, encoded, is_tagged
 from distrl.core.consent import give_consent
 from distrl.core.errors import InputError, suggest
@@ -111,7 +112,9 @@ def _over_file(keys: Tree, name: str, on_top: Tree) -> UserConfig:
     path = Path(os.path.expanduser(name))
     if path.name == "config.yaml" and holds_checkpoints(path.parent):
         # A run's own config resumes the run it lies in, which may have been moved or copied.
-        keys = keys | {"run_dir": str(path.parent)}
+        former, keys = keys.get("run_dir"), keys | {"run_dir": str(path.parent)}
+        if "record" in keys:
+            keys["record"] = carried(keys["record"], former, on_top.get("run_dir", keys["run_dir"]))
         note_run(path.parent)
         if "actors" in on_top:
             keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number

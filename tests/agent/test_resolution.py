@@ -1,7 +1,9 @@
+import re
+
 import pytest
 from builders import resolve
 
-from distrl.agent.resolution import Request
+from distrl.agent.resolution import Request, _change
 from distrl.config.sources import from_command_line
 from distrl.core.errors import InputError
 
@@ -57,3 +59,15 @@ def test_the_default_directory_follows_the_experiment_and_not_where_it_runs():
 )
 def test_a_few_actors_with_a_vector_form_of_images_may_act_on_a_gpu(keys, device):
     assert resolve("env=worker_envs:Pictures-v0", *keys)[0].actor_device == device
+
+
+def test_a_refusal_shows_few_changes_and_of_a_long_value_the_part_that_differs():
+    request = Request(from_command_line(["env=Pendulum-v1", f"network.hidden=[{'8,' * 15}8]"]))
+    stored, spaces = request.new_run, request.spaces
+    many = {f"{number}{'k' * 5000}": "\x1b" + "v" * 5000 for number in range(100)}
+    with pytest.raises(InputError, match=r"and 95 more\. Choose") as refusal:
+        request.resumed(stored.model_copy(update={"env_args": many}), spaces)
+    assert len(str(refusal.value)) < 1500 and str(refusal.value).isprintable()
+
+    paths = (f"{'folder/' * 100}{name}{'/file' * 100}" for name in ("old", "new"))
+    assert re.fullmatch(r"map was \S{,90}/old/\S{,90}, now \S{,90}/new/\S{,90}", _change("map", *paths))
