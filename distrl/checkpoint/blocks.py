@@ -1,5 +1,6 @@
 """An archive's blocks, each a safetensors file that is replaced whole."""
 
+import contextlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,31 +15,44 @@ from distrl.core.specs import Arrays
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_NAMES = "block-*.safetensors"
 
 
 class BlockFiles:
     def __init__(self, place: Place) -> None:
         self._place = place
         self._stamps: dict[int, Stamp] = {}  # of the files that were last seen whole
+        self._gained_bytes = 0  # written and not yet deleted elsewhere, since the replay was last whole
+
+    def has(self, number: int) -> bool:
+        return number in self._stamps
 
     def write(self, blocks: dict[int, Arrays], spared_bytes: int = 0) -> None:
         """Takes each out of `blocks` once it is written. None grows into the disk's last `spared_bytes`."""
-        for number in sorted(blocks):
+        for number in list(blocks):
             with writing_to(self._file(number)) as path:
                 path.parent.mkdir(exist_ok=True)
-                stored_bytes, _ = stamp(path) or (0, 0)
+                stored_bytes = _size(path)
                 if (growth := sum(array.nbytes for array in blocks[number].values()) - stored_bytes) > 0:
                     require_room(path.parent, growth + spared_bytes)
                 write_arrays(path, FORMAT_VERSION, blocks[number])
             self._stamps[number] = stamp(path)
+            self._gained_bytes += _size(path) - stored_bytes
             del blocks[number]
 
-    def keep(self, numbers: range) -> None:
+    def keep(self, numbers: range, is_whole: bool) -> None:
+        """Until all of `numbers` are written, older blocks stand in, and go only for as much as has come."""
         self._stamps = {number: one for number, one in self._stamps.items() if number in numbers}
         with writing_to(self._place) as directory:
             kept = {directory / _name(number) for number in numbers}
-            for path in set(directory.glob("block-*.safetensors")) - kept:
+            older = [] if is_whole else _before(directory, numbers.start)
+            while older and (size := _size(older[0])) <= self._gained_bytes:
+                self._gained_bytes -= size
+                del older[0]
+            for path in set(directory.glob(_NAMES)).difference(kept, older):
                 remove_obsolete(path)
+        if is_whole:
+            self._gained_bytes = 0
 
     def altered(self) -> set[int]:
         directory = Path(self._place)
@@ -47,14 +61,13 @@ class BlockFiles:
     def read(self, numbers: range, like: Arrays | None = None) -> Iterator[Arrays]:
         """A run can go on without some of its replay, so a block that is missing or damaged is left out.
 
-        So is one whose arrays are not `like` those of this block, which may have no rows.
+        So is one whose arrays are not `like` those of this block, which may have no rows. Any older blocks
+        that a full disk has left come after the others, the newest first.
         """
         lost = []
         for number in numbers:
             try:
-                block = read_arrays(named(self._file(number)), "replay", FORMAT_VERSION)[0]
-                if len({len(one) for one in block.values()}) != 1 or (like and _form(block) != _form(like)):
-                    raise ValueError("its arrays are not a block's")
+                block = _read(named(self._file(number)), like)
                 self._stamps[number] = stamp(self._file(number))
                 yield block
             except (FileNotFoundError, *DAMAGE):
@@ -67,6 +80,9 @@ class BlockFiles:
                 "without their steps.",
                 *(len(lost), len(numbers), lost[0]),
             )
+        for path in reversed(_before(named(self._place), numbers.start)):
+            with contextlib.suppress(OSError, *DAMAGE):
+                yield _read(path, like)
 
     def _file(self, number: int) -> Place:
         return self._place / _name(number)
@@ -74,6 +90,21 @@ class BlockFiles:
 
 def _name(number: int) -> str:
     return f"block-{number:010d}.safetensors"
+
+
+def _before(directory: Path, number: int) -> list[Path]:
+    return sorted(path for path in directory.glob(_NAMES) if path.name < _name(number))
+
+
+def _size(path: Path) -> int:
+    return (stamp(path) or (0, 0))[0]
+
+
+def _read(path: Path, like: Arrays | None) -> Arrays:
+    block = read_arrays(path, "replay", FORMAT_VERSION)[0]
+    if len({len(one) for one in block.values()}) != 1 or (like and _form(block) != _form(like)):
+        raise ValueError("its arrays are not a block's")
+    return block
 
 
 def _form(block: Arrays) -> dict[str, object]:

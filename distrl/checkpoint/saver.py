@@ -158,6 +158,9 @@ class Saver:
         if archive:
             archive.unsaved.update(replay.altered())
         kept, waiting = (archive.numbers(), deque(sorted(archive.unsaved))) if archive else (None, deque())
+        if kept and kept.start in waiting and replay.has(kept.start):
+            waiting.remove(kept.start)
+            waiting.append(kept.start)  # its file loses the oldest rows, so their successors go first
         blocks, copying = {}, None
         while archive and waiting:
             blocks = _copy_blocks(archive, waiting)
@@ -166,7 +169,7 @@ class Saver:
                 yield copying
                 if copying.exception():
                     break
-        write = submit(self._write_checkpoint, checkpoint, kept)
+        write = submit(self._write_checkpoint, checkpoint, kept, copying)
         best_write = submit(self._directory.save_best, best) if best else write
         yield best_write
         if archive and copying:
@@ -191,11 +194,13 @@ class Saver:
         except OSError as error:
             self._lack = self._lack or error.with_traceback(None)
 
-    def _write_checkpoint(self, checkpoint: Checkpoint, kept_blocks: range | None) -> None:
+    def _write_checkpoint(
+        self, checkpoint: Checkpoint, kept_blocks: range | None, last_blocks: Future[None] | None
+    ) -> None:
         """A block is deleted only once a checkpoint that has no use for it is on the disk."""
         self._directory.save(checkpoint)
         if kept_blocks is not None:
-            self._directory.replay.keep(kept_blocks)
+            self._directory.replay.keep(kept_blocks, is_whole=not (last_blocks and last_blocks.exception()))
 
 
 def _failure(error: OSError) -> str:

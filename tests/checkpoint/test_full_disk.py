@@ -4,9 +4,12 @@ import logging
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
+from builders import model_and_collector
 from commands import free_port, rows, scrape, summary, wait_until
 from ranks import start_ranks
 from storage import (
@@ -23,7 +26,11 @@ from storage import (
 
 import distrl
 from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.saver import Saver
+from distrl.core.interfaces import Hardware
+from distrl.learner.state import TrainState
 from distrl.offline.datasets.opening import open_dataset
+from distrl.replay.buffer import LOST, STEP
 
 ALPHAZERO = SMALL | {"env": "distrl/TicTacToe-v0", "eval_every": None, "compile": "eager"}
 ALPHAZERO["alphazero"] = {"simulations": 2, "warmup_steps": 200, "batch_size": 8}
@@ -151,3 +158,69 @@ def test_several_learners_keep_their_replay_on_a_full_disk_and_follow_their_dire
     assert f"Stopped and saved at step {saved_step(moved):,} in {moved}" in first.err
     assert holds_its_whole_replay(moved, rows(moved)[-1])
     assert os.listdir("disk") == ["moved"]
+
+
+class Ring:
+    """A replay on the small disk, of steps that are never learned from."""
+
+    def __init__(self, size):
+        keys = (
+            f"ddpg={{replay_size: {size}, prioritized: true, warmup_steps: 100, updates_per_step: 1.0e-9}}",
+        )
+        keys += ("env=Pendulum-v1", "algorithm=ddpg", "network.hidden=[2]", "envs_per_actor=2")
+        self.model, self._rollout = model_and_collector(*keys, "env_args.max_episode_steps=7")
+        self._directory, self._steps = RunDirectory("disk"), set()
+        self._saver = Saver(self._directory, 0.0, self.model.snapshot, self.model.archive)
+
+    def turn(self, share):
+        buffer = self.model._learning._buffer
+        end = buffer.head + share * buffer.capacity
+        while buffer.head < end:
+            self.model.update(self._rollout.collect())
+            self._steps |= self._links(self.model)
+
+    def save(self):
+        """Returns how many steps a resumed run can draw."""
+        self._saver.save()
+        model, directory = self.model, RunDirectory("disk")
+        self.resumed = TrainState(
+            model._config, model._spaces, Hardware("cpu", "eager"), directory.latest(), directory.replay.read
+        )
+        learning = self.resumed._learning
+        learning._restore_priorities()
+        assert self._links(self.resumed) <= self._steps
+        return len(learning._sampler.draw(range(1), 30_000).unique())
+
+    def close(self):
+        self._saver.close()
+
+    def _links(self, model):
+        """Each pair of observations that follow each other, by either link."""
+        buffer, pairs = model._learning._buffer, set()
+        rows = torch.arange(buffer.tail, buffer.head)
+        steps, previous = rows[buffer.read_kinds(rows) == STEP], buffer.read("previous", rows)
+        follows = (buffer.read_kinds(previous) != LOST) & (buffer.read_kinds(rows) != LOST)
+        for ends in ((steps, buffer.read("next", steps)), (previous[follows], rows[follows])):
+            pairs |= set(map(bytes, torch.cat([buffer.read("obs", one) for one in ends], 1).numpy()))
+        return pairs
+
+
+@pytest.mark.parametrize("size", [1000, 150], ids=["many-blocks", "less-than-a-block"])
+def test_the_replay_that_a_resumed_run_has_does_not_shrink_for_lack_of_room(ballast, size):
+    def leave_room(size):
+        fill(ballast)
+        os.truncate(ballast, ballast.stat().st_size - size)
+
+    with closing(Ring(size)) as ring:
+        ring.turn(1.5)
+        least = 0.9 * ring.save()  # the share of rows that are steps varies
+        assert least > 0.6 * size
+        for room in [900_000] * 5 + [1_100_000, 1_110_000, 1_120_000, 900_000]:
+            leave_room(room)
+            ring.turn(0.4)
+            assert ring.save() > least
+        ballast.unlink()
+        ring.save()
+        buffer = ring.model._learning._buffer
+        assert stored_rows("disk")[-size:].tolist() == list(range(buffer.tail, buffer.head))
+        assert len(list(Path("disk/replay").iterdir())) == len(ring.model.archive.numbers())

@@ -179,6 +179,8 @@ class DDPGLearning:
             buffer = self._buffer
             rows = np.arange(buffer.tail, buffer.head)
             priorities = self._stored_priorities[rows - buffer.head].astype(np.float64)
+            # A step that stands in for a row that was not stored may have none.
+            priorities[priorities == 0] = float(self._sampler.highest_priority)
             self._sampler.set_priorities(buffer.upload(rows), buffer.upload(priorities))
             self._stored_priorities = None
 
