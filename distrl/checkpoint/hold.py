@@ -24,18 +24,31 @@ class Hold:
 
     def __init__(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
-        self.directory, self._locks, self._lock_file = _take(path)
+        self._locks = _Locks(path)
         self._lost: DirectoryHandle | None = None  # stays open, so that its anchor leads to nothing else
+
+    @property
+    def directory(self) -> DirectoryHandle:
+        return self._locks.directory
 
     def is_lost(self) -> bool:
         """Also while it is still being deleted, as by an `mv` that has copied it to another disk."""
-        try:
-            return not os.path.samestat(self._lock_file, os.stat(self.directory.anchor() / LOCK_FILE))
-        except OSError as error:
-            return error.errno in (errno.ENOENT, errno.ESTALE)
+        return not self._locks.has_file()
 
     def recover(self) -> None:
         """Takes a new directory beside the lost one, whose own path is left free for another run."""
+        try:
+            self._move_beside()
+        except OSError:  # as for a volume, whose parent cannot be written
+            if not self._locks.renew_file():
+                raise
+            log.warning("The run's %s was deleted. The run goes on in %s.", LOCK_FILE, self.directory.name())
+
+    def close(self) -> None:
+        self._let_go()
+        self.directory.close()
+
+    def _move_beside(self) -> None:
         lost = self.directory.location()
         stem = _FORMER_ENDING.sub("", lost.name, count=1) + _RECOVERED
         lost.parent.mkdir(parents=True, exist_ok=True)
@@ -44,27 +57,21 @@ class Hold:
                 (path := lost.parent / (stem if number == 1 else f"{stem}-{number}")).mkdir()
                 break
         try:
-            taken = _take(path)
+            taken = _Locks(path)
         except OSError:
             with contextlib.suppress(OSError):  # or each attempt would leave one
                 path.rmdir()
             raise
         self._let_go()
-        self._lost = self.directory
-        self.directory, self._locks, self._lock_file = taken
+        self._lost, self._locks = self.directory, taken
         log.warning(
             "The run's directory has been deleted, or moved to another disk. The run goes on in %s, and is "
             "saved there.",
             path,
         )
 
-    def close(self) -> None:
-        self._let_go()
-        self.directory.close()
-
     def _let_go(self) -> None:
-        with contextlib.suppress(OSError):  # on a network disk, what another host has deleted is stale
-            self._locks.close()
+        self._locks.release()
         if self._lost:
             self._lost.close()
 
@@ -85,33 +92,70 @@ class HeldPath:
         return str(self._hold.directory.name() / self._inside)
 
 
-def _take(path: Path) -> tuple[DirectoryHandle, ExitStack, os.stat_result]:
-    directory = DirectoryHandle(path)
-    try:
-        with ExitStack() as locks:
-            _lock(directory, locks)
-            lock_file = os.stat(directory.anchor() / LOCK_FILE)
-            return directory, locks.pop_all(), lock_file
-    except OSError:
-        directory.close()
-        raise
+class _Locks:
+    """The directory's own lock cannot be deleted from under us. The file's also reaches other hosts."""
 
+    def __init__(self, path: Path) -> None:
+        self.directory = DirectoryHandle(path)
+        self._on_directory, self._on_file = ExitStack(), ExitStack()
+        self._file: os.stat_result | None = None
+        self._is_ceded = False  # another learner has been here since
+        try:
+            self._lock_directory()
+            self._lock_file()
+        except OSError:
+            self.release()
+            self.directory.close()
+            raise
 
-def _lock(directory: DirectoryHandle, locks: ExitStack) -> None:
-    if sys.platform == "win32":
-        import filelock
+    def has_file(self) -> bool:
+        try:
+            found = os.stat(self.directory.anchor() / LOCK_FILE)
+        except OSError as error:
+            return error.errno not in (errno.ENOENT, errno.ESTALE)
+        return self._file is not None and os.path.samestat(self._file, found)
+
+    def renew_file(self) -> bool:
+        """Returns whether the directory is still there, and ours again."""
+        if self._is_ceded or not os.path.isdir(self.directory.location()):
+            return False
+        self._release_file()
+        try:
+            self._lock_file()
+        except BlockingIOError:
+            self._is_ceded = True
+        return not self._is_ceded
+
+    def release(self) -> None:
+        self._release_file()
+        with contextlib.suppress(OSError):
+            self._on_directory.close()
+
+    def _release_file(self) -> None:
+        self._file = None
+        with contextlib.suppress(OSError):  # on a network disk, what another host has deleted is stale
+            self._on_file.close()
+
+    def _lock_directory(self) -> None:
+        if sys.platform == "win32":
+            return
+        import fcntl
 
         try:
-            locks.enter_context(filelock.FileLock(directory.anchor() / LOCK_FILE, timeout=0))
+            fcntl.flock(self.directory.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:  # some file systems, such as NFS, lock no directories
+            return
+        # Closing would not let go, since a forked child shares it.
+        self._on_directory.callback(fcntl.flock, self.directory.descriptor, fcntl.LOCK_UN)
+
+    def _lock_file(self) -> None:
+        import filelock  # slow to import, and only a learner needs it
+
+        path = self.directory.anchor() / LOCK_FILE
+        try:
+            self._on_file.enter_context(filelock.FileLock(path, timeout=0, thread_local=False))
         except filelock.Timeout:
             raise BlockingIOError from None
-        return
-    import fcntl
-
-    # The directory's own lock cannot be deleted from under us. The file's also reaches other hosts.
-    fcntl.flock(directory.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    locks.callback(fcntl.flock, directory.descriptor, fcntl.LOCK_UN)  # a forked child shares it
-    file = os.open(LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666, dir_fd=directory.descriptor)
-    locks.callback(os.close, file)
-    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    locks.callback(fcntl.flock, file, fcntl.LOCK_UN)
+        self._file = os.stat(path)
