@@ -1,6 +1,8 @@
 """The learner's end of `record`: checks the episodes that actors send, and adds them to the file."""
 
+import contextlib
 import errno
+import itertools
 import logging
 import os
 import threading
@@ -46,10 +48,12 @@ class EpisodeWriter:
         self._spec, self._origin = chunk_spec(config, parts.spaces, parts), origin_of(config)
         self._file = RecordingWriter(named(self._place), self._spec, self._origin)
         self._written = self._file.path.open("rb")  # still readable if the file is deleted
+        self._first_path = self._file.path.resolve()
         self._lock = threading.Lock()  # the receiver's thread adds, and the training thread restores
         self._waiting: deque[Arrays] = deque()
         self._waiting_bytes = self._lost_steps = 0
         self._error: OSError | None = None
+        self._is_over = False
         self.episodes = 0  # whose end is in the file
 
     def add(self, chunk: Arrays) -> None:
@@ -68,10 +72,9 @@ class EpisodeWriter:
                 self._waiting_bytes += _size(chunk)
 
     def restore(self) -> None:
-        """Writes the chunks that wait for room, and all of them if the run's own file has been deleted."""
-        with self._lock, writing_to(self._place) as path:
-            if not isinstance(self._place, Path) and put_back(self._written, path):
-                self._reopen(path)
+        """Writes the chunks that wait for room, and all of them if the file has been deleted."""
+        with self._lock, writing_to(self._place):
+            self._repair()
             self._write_waiting()
             if self._waiting and self._error:
                 raise self._error
@@ -87,22 +90,52 @@ class EpisodeWriter:
         self._file.close()
         self._written.close()
 
+    def _repair(self) -> None:
+        if isinstance(self._place, Path) and self._file.is_deleted():
+            self._copy_to_a_free_path()
+        self._file.mend()
+        if not isinstance(self._place, Path) and put_back(self._written, self._place):
+            self._reopen(Path(self._place))
+
+    def _copy_to_a_free_path(self) -> None:
+        """Outside the run's directory, another run may have taken the path."""
+        first = self._first_path
+        first.parent.mkdir(parents=True, exist_ok=True)
+        endings = itertools.chain(["", "-recovered"], (f"-recovered-{n}" for n in itertools.count(2)))
+        for ending in endings:
+            with contextlib.suppress(FileExistsError, BlockingIOError):
+                self._file.continue_in(path := first.with_stem(first.stem + ending))
+                break
+        self._place = path
+        self._written.close()
+        log.warning("The run's recording was deleted. It is written again, to %s.", path)
+
     def _reopen(self, path: Path) -> None:
         try:
             file = RecordingWriter(path, self._spec, self._origin)
         except InputError:  # the copy has the damage that the file had, and is of no use to add to
             raise OSError(errno.EIO, "It is damaged, or in use") from None
+        file.path, file.lost_bytes = named(self._place), self._file.lost_bytes
         self._file.close()
         self._written.close()
         self._file, self._written = file, path.open("rb")
 
     def _last_try(self) -> str:
         """Says what is lost, once."""
+        if self._is_over:
+            return ""
+        self._is_over, losses = True, []
+        try:
+            self._repair()
+        except OSError as error:
+            if self._file.is_deleted():
+                return f"{self._place} was deleted, and could not be written again ({error.strerror})."
         self._write_waiting()
-        lost = self._lost_steps + sum(len(chunk["reward"]) for chunk in self._waiting)
-        self._waiting.clear()
-        self._waiting_bytes = self._lost_steps = 0
-        return f"{self._place} lacks {lost:,} steps that could not be written ({self._error})." * (lost > 0)
+        if cut := self._file.lost_bytes:
+            losses.append(f"{self._place} lacks {cut:,} bytes of steps that something else cut off.")
+        if lost := self._lost_steps + sum(len(chunk["reward"]) for chunk in self._waiting):
+            losses.append(f"{self._place} lacks {lost:,} steps that could not be written ({self._error}).")
+        return " ".join(losses)
 
     def _write_waiting(self) -> None:
         while self._waiting and self._write(self._waiting[0]):

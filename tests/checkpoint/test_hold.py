@@ -1,7 +1,10 @@
 """A live run whose directory is moved, deleted or damaged."""
 
+import errno
 import os
 import shutil
+import stat
+import subprocess
 import sys
 from pathlib import Path
 
@@ -177,3 +180,83 @@ def test_a_directory_whose_lock_file_is_deleted_gets_no_second_learner_before_th
         with RunDirectory("run").claimed():
             first.end({"status": "finished"})
     assert summary("run-recovered") and not Path("run/summary.json").exists()
+
+
+def test_a_run_goes_on_in_place_if_its_lock_file_is_deleted_and_its_parent_cannot_be_written():
+    story = """if True:
+        from pathlib import Path
+        from distrl.checkpoint.claim import is_claimed
+        from distrl.checkpoint.directory import RunDirectory
+
+        run = RunDirectory("top/volume")
+        with run.claimed():
+            for _ in range(2):
+                Path("top/volume/.lock").unlink()
+                run.recover()
+                assert is_claimed(run.path) and not run.is_lost()
+            run.end({"status": "finished"})
+    """
+    if not (os.geteuid() or shutil.which("setpriv")):
+        pytest.skip("root needs setpriv to give up its right to write anywhere")
+    Path("top/volume").mkdir(parents=True)
+    Path("top").chmod(0o555)
+    as_anyone = [] if os.geteuid() else ["setpriv", "--bounding-set=-all"]
+    subprocess.run([*as_anyone, sys.executable, "-c", story], check=True)
+    assert summary("top/volume") and os.listdir("top") == ["volume"]
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("refusal", [errno.ENOSYS, errno.EBADF, errno.ENOLCK], ids=errno.errorcode.get)
+def test_a_directory_that_cannot_be_locked_is_held_by_its_lock_file(refusal, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    real = fcntl.flock
+
+    def flock(file, operation):
+        if refusal == errno.ENOSYS or stat.S_ISDIR(os.fstat(file).st_mode):
+            raise OSError(refusal, os.strerror(refusal))
+        real(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    for _ in range(2):
+        with (run := RunDirectory("run")).claimed():
+            assert not run.is_lost()
+            with pytest.raises(distrl.InputError, match="Another learner"), RunDirectory("run").claimed():
+                pass
+
+
+def recorded_steps(path):
+    return open_dataset(str(path), {}, False, lambda share: None).steps
+
+
+def test_a_recording_that_is_cut_short_goes_on_and_its_loss_is_reported():
+    path, cut_at = Path("run/episodes.distrl"), []
+
+    def story():
+        for share in (0.0, 0.6):
+            row = yield from next_save("run")
+            yield from rows_until(lambda later, row=row: later["env_steps"] > row["env_steps"] + 1000)
+            os.truncate(path, int(share * path.stat().st_size))
+        cut_at.append(recorded_steps(path))
+        row = yield
+        yield from rows_until(lambda later: later["env_steps"] > row["env_steps"] + 1000)
+
+    with pytest.raises(
+        distrl.RunError, match=r"run/episodes.distrl lacks [\d,]+ bytes .* run itself is saved"
+    ):
+        train_through(story(), **DDPG, record=True, run_dir="run")
+    assert recorded_steps(path) > cut_at[0] + 500
+
+
+def test_a_deleted_recording_outside_the_run_is_written_again_but_over_no_other_file():
+    path = Path("runs/logs.distrl")
+
+    def story():
+        yield from next_save("runs/run")
+        delete("runs")
+        yield from rows_until(lambda _: path.exists())
+        Path("other").write_text("another run's")
+        Path("other").replace(path)
+
+    run = train_through(story(), **DDPG, record=str(path), run_dir="runs/run")
+    assert path.read_text() == "another run's"
+    assert recorded_steps("runs/logs-recovered.distrl") >= run.summary["env_steps"]

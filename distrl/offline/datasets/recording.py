@@ -4,9 +4,11 @@ A file that was begun in format 1 gets a second header where it is first added t
 """
 
 import contextlib
+import errno
 import json
 import logging
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -42,14 +44,19 @@ class RecordingWriter:
 
     def __init__(self, path: Path, spec: ChunkSpec, origin: Origin) -> None:
         self.path, self.spec, self._origin = path, spec, origin
+        self.lost_bytes = 0  # that something else has cut off
+        self._size, self._is_cut = 0, False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot record to {path}: {error}. Name a file that can be written.") from None
         try:
-            self._claim()
+            _claim(self._file)
             self._resume()
+        except BlockingIOError:
+            self._file.close()
+            raise InputError(f"Another process is recording to {path}. Choose another path.") from None
         except OSError as error:
             self._file.close()
             raise InputError(f"Cannot record to {path}: {error.strerror}. Choose another path.") from None
@@ -62,23 +69,44 @@ class RecordingWriter:
         return _chunks(self._file, self._frames, self.spec, self.path)
 
     def append(self, chunk: Arrays) -> None:
+        self.mend()
         self._write(framed(safetensors.numpy.save(chunk)))
+
+    def mend(self) -> None:
+        """If something else has made the file shorter, it goes on from its last whole frame."""
+        if self._file.seek(0, os.SEEK_END) < self._size:
+            lost = self._size - (end := _end_of_whole_frames(self._file))
+            self._size, self._is_cut = end, True
+            self.lost_bytes += lost
+            log.warning("Something else has cut %s bytes off %s. Recording goes on.", f"{lost:,}", self.path)
+        if self._is_cut:
+            self._take_back()
+            try:
+                self._resume()
+            except InputError:
+                raise OSError(errno.EIO, "Another recording was written over it") from None
+            self._is_cut = False
+
+    def is_deleted(self) -> bool:
+        return not os.fstat(self._file.fileno()).st_nlink
+
+    def continue_in(self, path: Path) -> None:
+        """In a copy. Raises FileExistsError rather than touch another file."""
+        with contextlib.ExitStack() as undo:
+            copy = undo.enter_context(open(path, "a+b", buffering=0, opener=_open_new))
+            _claim(copy)
+            undo.callback(path.unlink)
+            self._file.seek(0)
+            with open(copy.fileno(), "ab", closefd=False) as buffered:  # which leaves no write unfinished
+                shutil.copyfileobj(self._file, buffered)
+            undo.pop_all()
+        self._file.close()
+        self.path, self._file = path, copy
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             os.fsync(self._file.fileno())
         self._file.close()
-
-    def _claim(self) -> None:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"Another process is recording to {self.path}. Choose another path."
-                ) from None
 
     def _resume(self) -> None:
         self._file.seek(0)
@@ -108,16 +136,44 @@ class RecordingWriter:
             self._write((b"" if frames else MAGIC) + framed(json.dumps(header).encode()))
 
     def _write(self, data: bytes) -> None:
-        if self._file.seek(0, os.SEEK_END) != self._size:  # a failed write could not be taken back
-            self._file.truncate(self._size)
+        self._take_back()  # if that could not be done when a write failed
         left = memoryview(data)
         try:
             while left:
                 left = left[self._file.write(left) :]
         except OSError:
-            self._file.truncate(self._size)
+            self._take_back()
             raise
         self._size += len(data)
+
+    def _take_back(self) -> None:
+        if self._file.seek(0, os.SEEK_END) > self._size:
+            self._file.truncate(self._size)
+
+
+def _claim(file: BinaryIO) -> None:
+    """Raises BlockingIOError if another process has it."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno != errno.ENOSYS:  # the file system has no locks
+                raise
+
+
+def _open_new(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_EXCL, 0o666)
+
+
+def _end_of_whole_frames(file: BinaryIO) -> int:
+    end = file.seek(0)
+    if file.read(len(MAGIC)) == MAGIC:
+        with contextlib.suppress(ValueError):
+            for frame in find_frames(file):
+                end = frame.end
+    return end
 
 
 def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
