@@ -253,7 +253,9 @@ def test_a_deleted_recording_outside_the_run_is_written_again_but_over_no_other_
     def story():
         yield from next_save("runs/run")
         delete("runs")
-        yield from rows_until(lambda _: path.exists())
+        for _ in range(2):
+            yield from next_save("runs/run-recovered")
+        assert recorded_steps(path)
         Path("other").write_text("another run's")
         Path("other").replace(path)
 
