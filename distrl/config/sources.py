@@ -110,12 +110,13 @@ def holds_checkpoints(directory: Path) -> bool:
 
 def _over_file(keys: Tree, name: str, on_top: Tree) -> UserConfig:
     path = Path(os.path.expanduser(name))
-    if path.name == "config.yaml" and holds_checkpoints(path.parent):
+    if is_in_run := holds_checkpoints(path.parent):
+        note_run(path.parent)
+    if is_in_run and path.name == "config.yaml":
         # A run's own config resumes the run it lies in, which may have been moved or copied.
         former, keys = keys.get("run_dir"), keys | {"run_dir": str(path.parent)}
         if "record" in keys:
             keys["record"] = carried(keys["record"], former, on_top.get("run_dir", keys["run_dir"]))
-        note_run(path.parent)
         if "actors" in on_top:
             keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number
     return UserConfig(merged(keys, on_top), name, frozenset(flattened(on_top)))

@@ -3,6 +3,7 @@
 Importing a module runs it, so all is decided from the source. docs/security.md states the rules.
 """
 
+import contextlib
 import functools
 import importlib.metadata
 import json
@@ -63,8 +64,10 @@ def holds_a_run_in_a_package() -> bool:
 def child_environment() -> dict[str, str]:
     """A child process may use what its parent may, and distrusts the same runs."""
     names = ",".join([os.environ.get(VARIABLE, ""), *used_names()])
-    # One for each folder of the working directory will do, and a variable's size is limited.
-    runs = {run.parts[: len(Path.cwd().parts) + 1]: str(run) for run in opened_runs()}
+    runs = {}
+    with contextlib.suppress(FileNotFoundError):  # a working directory that was deleted holds no code
+        # One for each of its folders will do, and a variable's size is limited.
+        runs = {run.parts[: len(Path.cwd().parts) + 1]: str(run) for run in opened_runs()}
     return {VARIABLE: names, _RUNS_VARIABLE: json.dumps(list(runs.values()))}
 
 
@@ -116,8 +119,6 @@ def _place(module: str) -> Path | None:
 
 def opened_runs() -> list[Path]:
     """Those around or below the working directory, unless the user has chosen code that lies in them."""
-    if not _opened_runs:
-        return []
     used = (file_of(find_module(name.rpartition(":")[0])) for name in used_names())
     own = [path for path in used if path and not is_installed(path)]
     here = Path.cwd()

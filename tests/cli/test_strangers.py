@@ -93,6 +93,8 @@ def test_load_policy_does_not_import_what_a_run_names(commands):
 def test_code_that_came_with_a_run_is_not_imported(commands):
     write_module(Path(forged_run(env="download.code:make"), "code.py"), "import gymnasium")
     assert_refused(commands.run("eval", "download", status=2), "download.code:make")
+    Path("download/finetune.yaml").write_text("env: download.code:make")
+    assert_refused(commands.run("check", "download/finetune.yaml", status=2), "download.code:make")
 
 
 def test_a_list_in_a_file_is_no_consent(commands):

@@ -3,6 +3,7 @@
 import importlib
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch import nn
 from distrl.core import consent, trust
 from distrl.core.errors import InputError
 from distrl.core.imports import import_class
+from distrl.core.processes import Child
 from distrl.core.trust import UntrustedCode
 from distrl.envs.source import EnvSource
 
@@ -269,6 +271,13 @@ def test_a_module_is_not_imported_to_find_out_that_it_has_no_such_class(packages
     with pytest.raises(UntrustedCode, match=r"not known to be a subclass of torch\.nn\.Module"):
         encoder("other:Net")
     assert not has_run()
+
+
+def test_a_child_starts_when_the_working_directory_has_been_deleted(monkeypatch):
+    os.mkdir("run"), trust.note_run(Path("run")), monkeypatch.chdir("run"), os.rmdir("../run")
+    child = Child("this", [], subprocess.DEVNULL)
+    child.wait(), child.stop()
+    assert child.exit_status() == 0
 
 
 def test_a_missing_module_is_called_missing():
