@@ -35,10 +35,10 @@ class Hold:
         """Also while it is still being deleted, as by an `mv` that has copied it to another disk."""
         return not self._locks.has_file()
 
-    def recover(self) -> None:
-        """Takes a new directory beside the lost one, whose own path is left free for another run."""
+    def recover(self, wanted: Path | None = None) -> None:
+        """Takes a new directory, by default beside the lost one, whose path is left free for another run."""
         try:
-            self._move_beside()
+            self._move_to(wanted or beside(self.directory.location()))
         except OSError:  # as for a volume, whose parent cannot be written
             if not self._locks.renew_file():
                 raise
@@ -48,14 +48,8 @@ class Hold:
         self._let_go()
         self.directory.close()
 
-    def _move_beside(self) -> None:
-        lost = self.directory.location()
-        stem = _FORMER_ENDING.sub("", lost.name, count=1) + _RECOVERED
-        lost.parent.mkdir(parents=True, exist_ok=True)
-        for number in itertools.count(1):
-            with contextlib.suppress(FileExistsError):
-                (path := lost.parent / (stem if number == 1 else f"{stem}-{number}")).mkdir()
-                break
+    def _move_to(self, wanted: Path) -> None:
+        path = new_directory(wanted)
         try:
             taken = _Locks(path)
         except OSError:
@@ -74,6 +68,20 @@ class Hold:
         self._locks.release()
         if self._lost:
             self._lost.close()
+
+
+def beside(lost: Path) -> Path:
+    return lost.parent / (_FORMER_ENDING.sub("", lost.name, count=1) + _RECOVERED)
+
+
+def new_directory(wanted: Path) -> Path:
+    """Makes it, with a number after its name if that is taken."""
+    wanted.parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (path := wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")).mkdir()
+            break
+    return path
 
 
 class HeldPath:

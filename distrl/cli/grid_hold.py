@@ -1,16 +1,15 @@
 """A live grid's directory, which its cells follow wherever it is moved."""
 
 import contextlib
-import itertools
 import logging
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.handle import DirectoryHandle
+from distrl.checkpoint.hold import beside, new_directory
 from distrl.core.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -44,12 +43,7 @@ class GridHold:
     def place_for(self, cell: str) -> Path:
         """If the directory was deleted, its path is left free for another grid or run."""
         if self.is_lost():
-            lost = self._directory.location()
-            stem = re.sub(r"(-recovered(-\d+)?)?( \(deleted\))?$", "-recovered", lost.name, count=1)
-            for number in itertools.count(1):
-                with contextlib.suppress(FileExistsError):
-                    (path := lost.with_name(stem if number == 1 else f"{stem}-{number}")).mkdir(parents=True)
-                    break
+            path = new_directory(beside(self._directory.location()))
             former, self._directory = self._directory, DirectoryHandle(path)
             former.close()
             log.warning(
@@ -83,6 +77,13 @@ class CellDirectory(RunDirectory):
             raise InputError(f"The grid's directory is gone, and no other can be made: {error}.") from None
         with super().claimed():
             yield
+
+    def recover(self) -> None:
+        """If the whole grid is gone, under its own name in the grid's new directory."""
+        if self._hold and self._hold.is_lost():
+            place = self._grid.place_for(self._name)
+            is_in_grid = self._hold.directory.location().parent == place.parent.resolve()
+            self._hold.recover(None if is_in_grid else place)
 
     def end(self, summary: dict[str, Any]) -> None:
         super().end(summary)

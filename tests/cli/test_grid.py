@@ -135,6 +135,23 @@ def test_a_grid_whose_directory_is_deleted_goes_on_beside_it(monkeypatch, capsys
     assert contents("g") == other and not os.listdir("g-recovered")
 
 
+@moves
+@pytest.mark.parametrize(
+    ("deleted", "taken", "first"), [("g", "g", "g-recovered/seed=0"), ("g/seed=0", "h", "g/seed=0-recovered")]
+)
+def test_a_live_cell_whose_directory_is_deleted_stays_with_its_grid(deleted, taken, first, monkeypatch):
+    other = {}
+
+    def delete():
+        shutil.rmtree(deleted)
+        other.update(another_grid_at(taken))
+
+    once(monkeypatch, delete, at_step=16)
+    assert exit_status(*TWO_SEEDS) == 0
+    assert summary(first)["env_steps"] == summary(Path(first).with_name("seed=1"))["env_steps"] == 48
+    assert contents(taken) == other
+
+
 def test_a_failed_cell_shows_only_figures_of_its_own(monkeypatch, capsys):
     def take_the_directory():
         another_grid_at("g")
