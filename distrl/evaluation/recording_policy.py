@@ -71,6 +71,8 @@ class RecordingPolicy(Policy):
         self._waiting_sizes.clear()
         self._written += len(ended) - len(repeated)
         self._repeated += len(repeated)
+        if self._file.lost_bytes:
+            raise RunError(f"Something else has cut episodes off {self._file.path}. Record them again.")
 
     def close(self) -> None:
         super().close()

@@ -53,7 +53,7 @@ class EpisodeWriter:
         self._waiting: deque[Arrays] = deque()
         self._waiting_bytes = self._lost_steps = 0
         self._error: OSError | None = None
-        self._is_over = False
+        self._told_loss = ""
         self.episodes = 0  # whose end is in the file
 
     def add(self, chunk: Arrays) -> None:
@@ -122,9 +122,11 @@ class EpisodeWriter:
 
     def _last_try(self) -> str:
         """Says what is lost, once."""
-        if self._is_over:
-            return ""
-        self._is_over, losses = True, []
+        told, self._told_loss = self._told_loss, self._loss()
+        return "" if self._told_loss == told else self._told_loss
+
+    def _loss(self) -> str:
+        losses = []
         try:
             self._repair()
         except OSError as error:

@@ -17,7 +17,9 @@ from logged import Lake, episodes_of, write_table
 import distrl
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.directory import checkpoint_at
+from distrl.evaluation.episodes import evaluate
 from distrl.evaluation.ope.background import BackgroundOPE
+from distrl.evaluation.recording_policy import RecordingPolicy
 from distrl.learner import episode_writer
 from distrl.offline.datasets.frames import framed
 from distrl.offline.datasets.opening import open_dataset
@@ -173,6 +175,16 @@ def test_a_run_whose_recording_lacks_steps_is_saved_and_fails(runs):
     ):
         distrl.train(TRAIN, steps=1, run_dir="run", record="own")
     assert summary("run")["status"] == "finished" and distrl.load_policy("run")
+
+
+def test_eval_fails_if_its_recording_is_cut_short_meanwhile(monkeypatch):
+    def save_and_cut(policy, seed, save=RecordingPolicy.save):
+        save(policy, seed)
+        Path("played").write_bytes(b"")
+
+    monkeypatch.setattr(RecordingPolicy, "save", save_and_cut)
+    with pytest.raises(distrl.RunError, match="cut episodes off played"):
+        evaluate(checkpoint_at(FIXTURES / "run-format-1"), 2, 0, True, 5, record=Path("played"))
 
 
 def test_steps_that_could_not_be_written_are_written_later(monkeypatch):
