@@ -71,7 +71,9 @@ def import_chosen(name: str, kind: str, is_fit: Callable[[], bool], unfit: str) 
     module_name = require_module(name, kind)
     if is_chosen := has_consent(name):
         note_use(name)
-    elif module_name not in sys.modules:
+    if module_name in sys.modules:  # so no more of it is run
+        return import_module(module_name, kind, name)
+    if not is_chosen:
         if came_with_a_run(module_name):
             raise refusal(kind, name, "is in a folder that came with the run")
         if "__main__" in module_name.split(".") or not (is_users_own(module_name) or is_fit()):
