@@ -65,8 +65,9 @@ undeploy: $(VENV)/.base ## Stop the run in NAMESPACE, and keep its volume
 monitor: ## Run IMAGE on the file CONFIG with N actors, Prometheus and Grafana (localhost:3000) in Compose
 	IMAGE="$(IMAGE)" ACTORS="$(N)" RUN_CONFIG="$(abspath $(CONFIG))" $(COMPOSE) --file deploy/compose.yaml up
 
-docs: $(VENV)/.base ## Write the tables of docs/config.md from the settings
+docs: $(VENV)/.dev ## Write the config reference, and build the manual into site/
 	$(BIN)/python -m docs.generate_config
+	$(BIN)/mkdocs build --strict --quiet
 
 manifests: $(VENV)/.base ## Write deploy/monitoring's alerts and dashboard as Kubernetes objects
 	$(BIN)/python deploy/monitoring_objects.py

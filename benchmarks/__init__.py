@@ -1,1 +1,1 @@
-"""Speed and score measurements. See docs/benchmarks.md."""
+"""Speed and score measurements. See docs/reference/benchmarks.md."""

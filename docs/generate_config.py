@@ -17,7 +17,7 @@ from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import MOVABLE_KEYS, Config
 from distrl.core.schedule import Schedule
 
-PAGE = Path(__file__).with_name("config.md")
+PAGE = Path(__file__).parent / "reference/config.md"
 
 _TABLE = re.compile(r"(<!-- keys: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _PLAIN_TYPES = {bool: "boolean", str: "text", NoneType: "null", Schedule: "schedule"}

@@ -1,4 +1,4 @@
-"""Advantage actor-critic (Mnih et al. 2016) for discrete actions. See a2c.yaml and docs/new-algorithm.md."""
+"""Advantage actor-critic (Mnih et al. 2016) for discrete actions. See a2c.yaml and docs/how-to/new-algorithm.md."""
 
 from typing import ClassVar
 

@@ -88,7 +88,7 @@ def test_every_key_in_the_tables_for_newcomers_exists():
         for section, names in generate_config.tables().items()
         for name in names
     }
-    page = (ROOT / "docs/migrating.md").read_text("utf-8")
+    page = (ROOT / "docs/how-to/migrating.md").read_text("utf-8")
     first_cells = re.findall(r"^\| (`.*?) \|", page, re.M)
     named = {key for cell in first_cells for key in re.findall(r"`([\w.]+)", cell)}
     named |= set(re.findall(r"`((?:ppo|ddpg|network)\.[\w.]+)", page))
@@ -96,7 +96,7 @@ def test_every_key_in_the_tables_for_newcomers_exists():
 
 
 def test_the_page_of_formats_has_the_versions_and_messages_of_the_code():
-    page = (ROOT / "docs/formats.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/formats.md").read_text("utf-8")
     stated = {name: int(version) for name, version in re.findall(r"^\| \[(.*?)\].*? \| (\d+) \|", page, re.M)}
     assert stated == {
         "Protocol": wire.PROTOCOL_VERSION,

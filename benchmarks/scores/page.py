@@ -12,7 +12,7 @@ from benchmarks.scores.studies import STUDIES, Case
 from benchmarks.scores.trial import Trial
 
 _DOCS = Path(__file__).parents[2] / "docs"
-PAGE, PLOT = _DOCS / "benchmarks.md", _DOCS / "scores.svg"
+PAGE, PLOT = _DOCS / "reference/benchmarks.md", _DOCS / "images/scores.svg"
 _INK, _LINE = "#444444", "#0072b2"
 
 

@@ -1,6 +1,6 @@
 """Which code a name may run without the user's consent, as when a downloaded run or a learner gives it.
 
-Importing a module runs it, so all is decided from the source. docs/security.md states the rules.
+Importing a module runs it, so all is decided from the source. docs/concepts/security.md states the rules.
 """
 
 import contextlib

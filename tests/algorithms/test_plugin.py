@@ -63,7 +63,7 @@ def test_the_example_imports_nothing_else_of_ours_and_the_manual_has_every_publi
         "from distrl.algorithms import plugin"
     ]
     assert set(re.findall(r"plugin\.(\w+)", A2C)) <= set(plugin.__all__)
-    manual = (ROOT / "docs/new-algorithm.md").read_text()
+    manual = (ROOT / "docs/how-to/new-algorithm.md").read_text()
     assert [name for name in plugin.__all__ if not re.search(rf"`{name}\b", manual)] == []
 
 
@@ -230,7 +230,7 @@ def test_without_retrace_recording_says_what_to_add(mine):
 
 
 def test_the_manuals_class_can_be_exported_and_the_plain_example_says_what_to_add(mine):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-algorithm.md").read_text(), re.S)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/new-algorithm.md").read_text(), re.S)
     mine(added=code.replace("from examples.a2c import A2C, A2CActing", ""))
     with pytest.raises(InputError, match="does not offer export"):
         export(trained("algorithm=mine:A2C", updates=1)[0].snapshot(), Path("policy.onnx"))

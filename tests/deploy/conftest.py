@@ -31,7 +31,7 @@ def own_code(tmp_path_factory):
     directory = tmp_path_factory.mktemp("own-code")
     (directory / "windy.py").write_text(_WINDY)
     (directory / "windy.py").chmod(0o644)
-    manual = (ROOT / "docs/kubernetes.md").read_text()
+    manual = (ROOT / "docs/how-to/kubernetes.md").read_text()
     (directory / "Dockerfile").write_text(re.search(r"```dockerfile\n(.*?)```", manual, flags=re.DOTALL)[1])
     return directory
 

@@ -71,7 +71,7 @@ def test_each_overlay_is_accepted_and_its_pods_are_admitted_as_restricted(cluste
 
 
 def test_the_manuals_own_overlay_and_the_reader_are_admitted(cluster, tmp_path):
-    manual = (ROOT / "docs/kubernetes.md").read_text()
+    manual = (ROOT / "docs/how-to/kubernetes.md").read_text()
     (tmp_path / "deploy").symlink_to(ROOT / "deploy")
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/kustomization.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])

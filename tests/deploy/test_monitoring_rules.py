@@ -77,5 +77,5 @@ def test_only_metrics_that_every_learner_may_serve_are_named(file):
 
 
 def test_the_manual_lists_the_alerts():
-    listed = re.findall(r"^\| `(Distrl\w+)`", (ROOT / "docs" / "monitoring.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `(Distrl\w+)`", (ROOT / "docs/how-to/monitoring.md").read_text(), re.MULTILINE)
     assert listed == ALERTS

@@ -300,7 +300,7 @@ def test_the_command_and_the_loop_in_the_docs_play_the_best_checkpoints_episode(
     latest.rename(latest.with_name("best.safetensors"))
     app(["export", "run", "policy.onnx", "--checkpoint", "best"], standalone_mode=False)
     assert "obs  float32[batch, 4]" in capsys.readouterr().out
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1], {})
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/how-to/export.md").read_text(), re.DOTALL)[1], {})
     policy, env = distrl.load_policy("run", checkpoint="best"), gym.make("CartPole-v1")
     (observation, _), steps, is_over = env.reset(seed=0), 0, False
     while not is_over:

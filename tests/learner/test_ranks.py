@@ -118,7 +118,7 @@ def test_a_run_goes_from_one_rank_to_two_under_torchrun_and_back_with_its_replay
     distrl.train(**keys, steps=400)
     at_first = stored_steps("run")
 
-    manual = (ROOT / "docs/learners.md").read_text().replace("\\\n", "")
+    manual = (ROOT / "docs/how-to/learners.md").read_text().replace("\\\n", "")
     name, value, flags = re.search(r"(\w+)=(\S+) torchrun (.*?) -m distrl train", manual).groups()
     monkeypatch.setenv(name, value)
     train = ("-m", "distrl", "train", "run/config.yaml", "actors=2", "steps=4000")

@@ -1,4 +1,4 @@
-"""All that an algorithm outside the package imports. These names are public; see docs/new-algorithm.md."""
+"""All that an algorithm outside the package imports. These names are public; see docs/how-to/new-algorithm.md."""
 
 from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning
 from distrl.algorithms.plugin.network import Network
