@@ -17,8 +17,7 @@ from torch.nn import functional
 
 from benchmarks.works import RATE_WORKS, RateWork, ReplayWork
 from distrl.compute.cpu.build import FLAGS, SOURCES
-from distrl.core.allocator import keep_freed_memory
-from distrl.core.cores import usable_cores
+from distrl.core.machine import keep_freed_memory, usable_cores
 
 _ROWS = 256  # of a PPO operation, so that it fits the cache
 _NATURE_CNN = [(84, 4, 32, 8, 4), (20, 32, 64, 4, 2), (9, 64, 64, 3, 1)]  # side, channels, kernel, stride

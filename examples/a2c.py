@@ -1,4 +1,4 @@
-"""Advantage actor-critic (Mnih et al. 2016) for discrete actions. See a2c.yaml and docs/how-to/new-algorithm.md."""
+"""Advantage actor-critic (Mnih et al. 2016) for discrete actions. a2c.yaml trains with it."""
 
 from typing import ClassVar
 

@@ -17,8 +17,8 @@ from distrl.checkpoint import blocks, summary
 from distrl.checkpoint import file as checkpoint
 from distrl.config.schema import Config
 from distrl.core.settings import Settings
+from distrl.datasets import frames, recording
 from distrl.export import interface
-from distrl.offline.datasets import frames, recording
 from distrl.telemetry import logs
 from distrl.transport import keys, messages, wire
 from docs import generate_config

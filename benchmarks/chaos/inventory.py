@@ -10,7 +10,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from distrl.offline.datasets.frames import find_frames
+from distrl.datasets.frames import find_frames
 
 Inventory = dict[str, set[Hashable]]  # by kind. Of what is always being replaced, only the number counts
 

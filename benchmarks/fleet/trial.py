@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from benchmarks.fleet.actors import bare_actors, distrl_actors
 from benchmarks.fleet.learners import bare_learner, distrl_learner
 from benchmarks.fleet.works import Work
-from distrl.core.allocator import keep_freed_memory
+from distrl.core.machine import keep_freed_memory
 
 SIDES = {"distrl": (distrl_learner, distrl_actors), "bare": (bare_learner, bare_actors)}
 _WARM_UP_SECONDS, _WARM_UP_BATCHES = 1.0, 3

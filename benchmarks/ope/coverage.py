@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.ope.problems import Balancing, Case, Pumping, control, lake, rare_clicks
-from distrl.offline.callables import callable_target
-from distrl.offline.estimators import ESTIMATORS
-from distrl.offline.judgement import Method, judge
+from distrl.ope.callables import callable_target
+from distrl.ope.estimation import Method, judge
+from distrl.ope.estimators import ESTIMATORS
 from tests.support.logged import GAMMA
 
 

@@ -29,11 +29,11 @@ def own(is_discrete: bool, width: int, batch: int, threads: int) -> Callable[[in
     import torch
 
     from distrl.compute.device import computing_on
-    from distrl.offline.callables import callable_target
-    from distrl.offline.episodes import Episodes
-    from distrl.offline.models.features import Features
-    from distrl.offline.models.fitted import UPDATES_PER_ROUND, FittedQ
-    from distrl.offline.models.problem import Problem
+    from distrl.datasets.episodes import Episodes
+    from distrl.ope.callables import callable_target
+    from distrl.ope.models.features import Features
+    from distrl.ope.models.fitted import UPDATES_PER_ROUND, FittedQ
+    from distrl.ope.models.problem import Problem
 
     class OneNetwork(Problem):
         step_fold = np.ones(_EPISODES * _LENGTH, int)  # so that the only network, 0, trains on every step

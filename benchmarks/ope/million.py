@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.process import DISTRL, run
-from distrl.offline.datasets.opening import open_dataset
+from distrl.datasets.opening import open_dataset
 
 _TASKS = ("CartPole-v1", "Pendulum-v1", "HalfCheetah-v5")
 _STEPS = 1_020_000  # a little more, since unfinished episodes are not recorded

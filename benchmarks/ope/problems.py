@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from distrl.offline.episodes import Episodes
+from distrl.datasets.episodes import Episodes
 from tests.support.logged import GAMMA, Lake, cut_at_random, episodes_of
 
 

@@ -19,20 +19,19 @@ from distrl.agent.spec import AgentSpec
 from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config
 from distrl.connectors.defaults import action_pipeline
-from distrl.core import pulse
-from distrl.core.cores import cores_for_each_actor
+from distrl.core import heartbeat
 from distrl.core.errors import RunError
-from distrl.core.memory import usable_memory
+from distrl.core.machine import cores_for_each_actor, usable_memory
 from distrl.core.spaces import Spaces
 from distrl.envs.agents import AgentBatch
 from distrl.envs.batch import EnvBatch, LoopBatch, SimulatorBatch, VectorBatch
 from distrl.envs.draws import draws_undone
-from distrl.envs.reader import Reader
+from distrl.envs.reader import StepReader
 from distrl.envs.sharing import shared_variables
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe, describe_env
 from distrl.envs.workers import HAS_WORKERS, Workers, shares
-from distrl.exploration.sampling import Sampler
+from distrl.exploration.sampling import ActionSampler
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +82,7 @@ class _Copies:
     def _source(self) -> EnvSource:
         return EnvSource(self._config.env, self._config.env_args)
 
-    def batch(self, count: int, reader: Reader) -> EnvBatch:
+    def batch(self, count: int, reader: StepReader) -> EnvBatch:
         """Of the first `count`."""
         self._made.extend(map(self._source.single, self._indices[len(self._made) : count]))
         _require_same(self._config, self._spaces, describe_env(self._made[0]))
@@ -141,7 +140,7 @@ def _most_parts(config: Config) -> int:
     return 1 if config.deterministic or ":" in config.algorithm else 2
 
 
-def _worker_count(config: Config, spaces: Spaces, reader: Reader, copies: _Copies, host: Host) -> int:
+def _worker_count(config: Config, spaces: Spaces, reader: StepReader, copies: _Copies, host: Host) -> int:
     if config.env_workers is not None:
         copies.batch(1, reader)  # checks the spaces
         return min(config.env_workers, config.envs_per_actor)
@@ -162,7 +161,7 @@ def _worker_count(config: Config, spaces: Spaces, reader: Reader, copies: _Copie
 
 
 def _vector_batches(
-    config: Config, spaces: Spaces, reader: Reader, host: Host, resources: ExitStack
+    config: Config, spaces: Spaces, reader: StepReader, host: Host, resources: ExitStack
 ) -> Iterator[tuple[EnvBatch, range]]:
     source, count = EnvSource(config.env, config.env_args), config.envs_per_actor
     threads = parts = 1
@@ -179,7 +178,7 @@ def _vector_batches(
         yield batch, share
 
 
-def _simulator_seconds(source: EnvSource, spaces: Spaces, reader: Reader, count: int) -> float:
+def _simulator_seconds(source: EnvSource, spaces: Spaces, reader: StepReader, count: int) -> float:
     """Of a step of the whole batch on one thread."""
     if any(part.is_bytes for part in spaces.observation):  # drawing is slow, and so is starting an emulator
         return math.inf
@@ -191,7 +190,10 @@ def _timed_step(envs: EnvBatch, spaces: Spaces, slots: int) -> StepTime:
     """The median of a few with random legal actions. If these fail, the policy's own may still do."""
     layout, rng = spaces.layout, np.random.default_rng(0)
     times: list[tuple[float, float]] = []
-    sample, connectors = Sampler(layout), action_pipeline([], spaces.action, slots, seed=0, unsquash=True)
+    sample, connectors = (
+        ActionSampler(layout),
+        action_pipeline([], spaces.action, slots, seed=0, unsquash=True),
+    )
     sample.set_spread(np.full(layout.continuous, -1.0))
     try:
         step: Any = envs.reset(0)
@@ -202,7 +204,7 @@ def _timed_step(envs: EnvBatch, spaces: Spaces, slots: int) -> StepTime:
             step = envs.receive()
             seconds, busy = time.perf_counter() - started, time.process_time() - busy
             times.append((max(seconds - (_queued_seconds() - queued), min(busy, seconds)), busy))
-            pulse.beat()
+            heartbeat.beat()
     except (Exception, SystemExit):
         return StepTime(0.0, 0.0)
     return StepTime(*map(median, zip(*times, strict=True)))

@@ -12,7 +12,7 @@ from distrl.core.errors import InputError
 from distrl.core.processes import Child, allow_open_files, handle_of, piped
 
 if TYPE_CHECKING:
-    from distrl.envs.recipe import Recipe
+    from distrl.envs.recipe import PickledEnv
     from distrl.transport.keys import KeySource
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def describe_exit(status: int) -> str:
 class _Post:
     """One actor, and those that follow it."""
 
-    def __init__(self, options: ActorOptions, quiet: bool, recipe: "Recipe | None") -> None:
+    def __init__(self, options: ActorOptions, quiet: bool, recipe: "PickledEnv | None") -> None:
         self.status: int | None = None  # of the last that ended
         self.is_abandoned = self.is_held = False
         self.restarts = 0
@@ -131,7 +131,9 @@ class Launcher:
         self.last_statuses: list[int] = []  # of each place where an actor has ended
         self.final_statuses: list[int] = []  # of those where no other will follow
 
-    def start(self, count: int, options: ActorOptions, quiet: bool, recipe: "Recipe | None" = None) -> None:
+    def start(
+        self, count: int, options: ActorOptions, quiet: bool, recipe: "PickledEnv | None" = None
+    ) -> None:
         """Metrics ports count up. Actors are `quiet` where their learner speaks for them."""
         first_port = options.metrics_port
         require_launchable(count, first_port)

@@ -19,7 +19,7 @@ from distrl.actor.loop import ReportedFailure, run_actor
 from distrl.core.errors import DistrlError, InputError
 from distrl.core.processes import exit_with_parent, inherited
 from distrl.core.signals import Terminated, raise_on_sigterm
-from distrl.envs.recipe import Recipe, using
+from distrl.envs.recipe import PickledEnv, using
 
 
 class _Proof:
@@ -40,9 +40,9 @@ class _Proof:
             self._pipe = None
 
 
-def _receive(name: str, handle: int, size: int) -> Recipe:
+def _receive(name: str, handle: int, size: int) -> PickledEnv:
     with open(inherited(handle), "rb") as pipe:
-        return Recipe.received(name, pipe.read(size))
+        return PickledEnv.received(name, pipe.read(size))
 
 
 def main(options: ActorOptions, quiet: bool, proofs: int, parcel: tuple[str, int, int] | None) -> None:

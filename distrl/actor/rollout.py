@@ -10,23 +10,22 @@ import numpy as np
 from distrl.actor.batches import ONE_CORE, Host, open_batches
 from distrl.actor.buffer import RolloutBuffer
 from distrl.actor.device import acting_device
-from distrl.agent.recorder import Recorder
+from distrl.agent.recorder import EpisodeRecorder
 from distrl.agent.search.lookahead import Lookahead
 from distrl.agent.search.self_play import SelfPlay
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.connectors.window import Window
-from distrl.core.distribution import DRAW
-from distrl.core.faults import blame_environment
+from distrl.core.errors import blame_environment
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Searching
+from distrl.core.interfaces import DRAW, SearchingProtocol
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.envs.batch import EnvBatch, LoopBatch, Step
-from distrl.envs.info import InfoTally
-from distrl.envs.restoring.snapshots import Snapshots
+from distrl.envs.batch import BatchStep, EnvBatch, LoopBatch
+from distrl.envs.info import InfoSums
 from distrl.envs.source import EnvSource
+from distrl.mcts.restoring.snapshots import Snapshots
 from distrl.telemetry.stopwatch import Stopwatch
 
 
@@ -58,7 +57,7 @@ class Rollout:
         host: Host = ONE_CORE,
     ) -> None:
         self._name, self._stopwatch, self._version = config.env, stopwatch, -1
-        self.info = InfoTally()
+        self.info = InfoSums()
         self._parts: list[_Part] = []
         self._resources = ExitStack()
         try:
@@ -80,17 +79,17 @@ class Rollout:
         # The second number keeps this stream apart from that of the environment with the same seed.
         self._acting = agent.algorithm.acting(np.random.default_rng([first_seed, 1]), place)
         self._self_play: SelfPlay | None = None
-        if isinstance(self._acting, Searching):
+        if isinstance(self._acting, SearchingProtocol):
             envs = self._parts[0].envs
             assert isinstance(envs, LoopBatch), "the environments of a search are in this process"
             snapshots = Snapshots(EnvSource(config.env, config.env_args).single)
             lookahead = Lookahead(agent, snapshots, envs.singles[0], np.random.default_rng([first_seed, 2]))
             self._self_play = SelfPlay(self._acting, lookahead, envs.singles)
             self._resources.callback(self._self_play.close)
-        self.recorder: Recorder | None = None
+        self.recorder: EpisodeRecorder | None = None
         if config.record:
             log_prob = math.nan if self._self_play else None  # a search that explores has no known odds
-            self.recorder = Recorder(
+            self.recorder = EpisodeRecorder(
                 config, spaces, agent, self._acting, log_prob, config.record_every, first_seed
             )
 
@@ -158,7 +157,7 @@ class Rollout:
         part.raw_obs, part.obs, part.mask = step.obs, connectors.record(step.obs, slots), step.mask
         self._stopwatch.lap("env")
 
-    def _move_on(self, row: int, slots: slice, step: Step) -> None:
+    def _move_on(self, row: int, slots: slice, step: BatchStep) -> None:
         window, arrays = self._window, self._buffer.arrays
         window.note({name: arrays[name][row, slots] for name in window.noted}, slots)
         window.advance(slots)

@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 
-from distrl.core import pulse
+from distrl.core import heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Watchdog:
         self._thread.join()
 
     def _watch(self) -> None:
-        while pulse.silent_seconds() < self._limit:
+        while heartbeat.silent_seconds() < self._limit:
             # Native code that hangs with the GIL stops this thread too, but not faulthandler's.
             faulthandler.dump_traceback_later(self._limit + _BACKSTOP_SECONDS, exit=True, file=_STDERR)
             if self._closed.wait(1.0):

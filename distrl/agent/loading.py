@@ -4,10 +4,12 @@ import numpy as np
 
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
-from distrl.core.interfaces import Acting
+from distrl.core.interfaces import ActingProtocol
 
 
-def load_acting(checkpoint: Checkpoint, slots: int, rng: np.random.Generator) -> tuple[AgentSpec, Acting]:
+def load_acting(
+    checkpoint: Checkpoint, slots: int, rng: np.random.Generator
+) -> tuple[AgentSpec, ActingProtocol]:
     """For `slots` environments or agents at once. A file whose arrays do not fit is refused by its name."""
     with checkpoint.blamed():
         parts = AgentSpec(checkpoint.config, checkpoint.spaces, slots)

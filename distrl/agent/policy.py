@@ -13,10 +13,9 @@ from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.connectors.window import Window
-from distrl.core.errors import InputError, suggest
-from distrl.core.faults import blame_environment
-from distrl.core.interfaces import Searching
-from distrl.core.kernels import require_numba
+from distrl.core.errors import InputError, blame_environment, suggest
+from distrl.core.interfaces import SearchingProtocol
+from distrl.core.jit import require_numba
 from distrl.core.specs import ALL, MASK, Array, Arrays, Index
 from distrl.envs.masks import find_mask
 from distrl.envs.results import StepError, scalars, unbatched
@@ -36,7 +35,7 @@ class Policy:
         self._config, self._is_stochastic = checkpoint.config, stochastic
         self._checkpoint = replace(checkpoint, learning={})
         self._search_policy: SearchPolicy | None = None
-        if isinstance(acting, Searching):
+        if isinstance(acting, SearchingProtocol):
             self._search_policy = SearchPolicy(checkpoint, parts, acting, rng, env_may_differ)
         self._choose = acting.explore if stochastic else acting.exploit
         self._slots = {name: slot for slot, name in enumerate(spaces.agents)}

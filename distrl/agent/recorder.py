@@ -11,15 +11,14 @@ from distrl.agent.code_digest import code_digest
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core.action_values import ActionValues
-from distrl.core.distribution import DRAW
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Acting
+from distrl.core.interfaces import DRAW, ActingProtocol
 from distrl.core.parameters import prefixed, section
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
+from distrl.datasets.chunks import NO_SEED, PIECE_COLUMNS, ChunkSpec
+from distrl.datasets.origin import Origin
 from distrl.envs.source import EnvSource
-from distrl.offline.datasets.chunks import NO_SEED, PIECE_COLUMNS, ChunkSpec
-from distrl.offline.datasets.origin import Origin
 
 CHUNK_BYTES = 4 << 20
 _VALUES_AT_ONCE = 1 << 22
@@ -67,7 +66,7 @@ def require_one_sided(config: Config, spaces: Spaces, refusal: str) -> None:
         )
 
 
-class Recorder:
+class EpisodeRecorder:
     """For each step call `note_choice`, then `note_outcome` for the same slots. Several groups of slots may
     wait for their outcomes, which then come in the order of their choices.
 
@@ -79,7 +78,7 @@ class Recorder:
         config: Config,
         spaces: Spaces,
         agent: AgentSpec,
-        acting: Acting,
+        acting: ActingProtocol,
         log_prob: float | None,
         every: int = 1,
         seed: int = 0,

@@ -23,10 +23,10 @@ from distrl.config.sources import Tree, UserConfig, flattened, merged
 from distrl.config.typed import fitted
 from distrl.config.validation import validate
 from distrl.core.arguments import loosened
-from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
 from distrl.core.imports import require_extra
-from distrl.core.printable import printable
+from distrl.core.machine import usable_cores
+from distrl.core.printing import printable
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.probe import probe

@@ -14,17 +14,16 @@ import numpy as np
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.connectors.defaults import action_pipeline
-from distrl.core.errors import InputError, suggest
-from distrl.core.faults import blame_environment
+from distrl.core.errors import InputError, blame_environment, suggest
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays
 from distrl.envs.agents import AgentBatch
 from distrl.envs.batch import LoopBatch
 from distrl.envs.draws import seeded
-from distrl.envs.reader import Reader
+from distrl.envs.reader import StepReader
 from distrl.envs.source import EnvSource
 from distrl.envs.spelling import is_spelt, words_in
-from distrl.exploration.sampling import Sampler
+from distrl.exploration.sampling import ActionSampler
 
 _MOST_STEPS, _MOST_SECONDS = 1000, 3.0
 _MOST_DEPTH = 8
@@ -47,7 +46,7 @@ def require_known_signals(config: Config, spaces: Spaces) -> None:
         )
 
 
-class _KeyReader(Reader):
+class _KeyReader(StepReader):
     """Notes the keys in each step's info. Nested ones are joined by dots."""
 
     def __init__(self, config: Config, spaces: Spaces) -> None:
@@ -62,7 +61,10 @@ class _KeyReader(Reader):
 def _keys_seen(env: Any, config: Config, spaces: Spaces, wanted: Collection[str]) -> set[str]:
     """With random legal actions, until all that are `wanted` have come."""
     reader, layout, slots = _KeyReader(config, spaces), spaces.layout, spaces.slots_per_env
-    sample, connectors = Sampler(layout), action_pipeline([], spaces.action, slots, seed=0, unsquash=True)
+    sample, connectors = (
+        ActionSampler(layout),
+        action_pipeline([], spaces.action, slots, seed=0, unsquash=True),
+    )
     sample.set_spread(np.zeros(layout.continuous))
     batch, rng = (AgentBatch if spaces.agents else LoopBatch)([env], reader), np.random.default_rng(0)
     mask, deadline = batch.reset(0).mask, time.monotonic() + _MOST_SECONDS

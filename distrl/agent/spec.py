@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pydantic import TypeAdapter, ValidationError
 
-from distrl.agent.search.fit import require_searchable
+from distrl.agent.search.compatibility import require_searchable
 from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config, ViewSection
 from distrl.connectors.defaults import action_pipeline, observation_pipeline
@@ -15,12 +15,11 @@ from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment, FragmentSpec
 from distrl.core.interfaces import Task
 from distrl.core.parameters import prefixed, section
-from distrl.core.reward_scale import RewardScale, load_scales, scales_state
-from distrl.core.rewards import Signal
+from distrl.core.rewards import RewardScale, Signal, load_scales, scales_state
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Arrays, Column, Columns, signal_column
 from distrl.core.views import View
-from distrl.envs.reader import Reader
+from distrl.envs.reader import StepReader
 from distrl.envs.registration import SPEC
 from distrl.networks.shapes import require_fit
 
@@ -47,7 +46,7 @@ class AgentSpec:
             unsquash=config.rescale_actions,
         )
         self.signals, self.signal_keys = _signals(config, self.connectors)
-        self.reader = Reader(spaces, config.action_mask, self.signal_keys)
+        self.reader = StepReader(spaces, config.action_mask, self.signal_keys)
         kind, settings, layout = ALGORITHMS[config.algorithm], config.algorithm_settings, spaces.layout
         self._step_columns: Columns = {
             **kind.columns(settings, layout, config.network),

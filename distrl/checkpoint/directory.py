@@ -17,7 +17,7 @@ from distrl.checkpoint.blocks import BlockFiles
 from distrl.checkpoint.cells import CHECKPOINTS, a_cell, require_no_grid
 from distrl.checkpoint.claim import LOCK_FILE, URL_FILE
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
-from distrl.checkpoint.hold import HeldPath, Hold
+from distrl.checkpoint.hold import DirectoryLock, HeldPath
 from distrl.checkpoint.summary import CODE_FILE, SUMMARY_FILE, read_summary, write_summary
 from distrl.checkpoint.upkeep import Place, Stamp, is_altered, named, stamp, writing_to
 from distrl.config import yaml_text
@@ -34,7 +34,7 @@ class RunDirectory:
     """While it is `claimed`, its paths follow the directory, and never lead to one that takes its name."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._hold: Hold | None = None
+        self._hold: DirectoryLock | None = None
         self._texts: dict[str, str] = {}  # the small files that this learner has written, by name
         self._best_stamp: Stamp = None
         self._given = Path(os.path.expanduser(path))
@@ -63,9 +63,9 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the directory against other learners."""
+        """Lock the directory against other learners."""
         try:
-            self._hold = hold = Hold(self.path)
+            self._hold = hold = DirectoryLock(self.path)
         except BlockingIOError:
             raise InputError(
                 f"Another learner is running in {self.path}. Stop it first, or choose another run_dir."

@@ -16,11 +16,10 @@ from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
-from distrl.core.coherence import require_coherent
 from distrl.core.errors import InputError, RunError
 from distrl.core.parameters import prefixed, section
-from distrl.core.printable import printable
-from distrl.core.spaces import Spaces
+from distrl.core.printing import printable
+from distrl.core.spaces import Spaces, require_coherent
 from distrl.core.specs import Arrays, Columns
 from distrl.core.trust import note_run
 from distrl.networks.shapes import dense_weights

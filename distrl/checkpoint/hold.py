@@ -19,7 +19,7 @@ _RECOVERED = "-recovered"
 _FORMER_ENDING = re.compile(rf"({_RECOVERED}(-\d+)?)?( \(deleted\))?$")
 
 
-class Hold:
+class DirectoryLock:
     """Raises BlockingIOError if another learner has the directory. The system lets go however we end."""
 
     def __init__(self, path: Path) -> None:
@@ -87,7 +87,7 @@ def new_directory(wanted: Path) -> Path:
 class HeldPath:
     """A path in the held directory. It is the anchor's as a path, and the present name's as a text."""
 
-    def __init__(self, hold: Hold, inside: Path = Path()) -> None:
+    def __init__(self, hold: DirectoryLock, inside: Path = Path()) -> None:
         self._hold, self._inside = hold, inside
 
     def __truediv__(self, name: str | Path) -> "HeldPath":

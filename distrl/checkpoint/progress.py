@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from distrl.core.fragment import Fragment
-from distrl.core.returns import RECENT_EPISODES, Recent
+from distrl.core.returns import RECENT_EPISODES, RecentMeans
 from distrl.core.schedule import advance
 
 ENOUGH_EPISODES = RECENT_EPISODES // 2  # a mean of fewer may be luck
@@ -105,7 +105,7 @@ class Progress(BaseModel):
         self.version += 1
         self.episodes += len(batch["episode_return"])
 
-    def note_recent(self, recent: Recent | None) -> None:
+    def note_recent(self, recent: RecentMeans | None) -> None:
         """After a resume, or with new actors, the old means stand until the new are of enough episodes."""
         if recent and (recent.is_full or recent.episodes >= min(self.recent_episodes, ENOUGH_EPISODES)):
             self.mean_return, self.mean_episode_length, self.recent_episodes, _ = recent

@@ -13,7 +13,7 @@ from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import SECTIONS, Checkpoint, DamagedCheckpoint
 from distrl.checkpoint.progress import ENOUGH_EPISODES, Progress
 from distrl.core.interfaces import ReplayStore
-from distrl.core.sparing import SparingWarnings
+from distrl.core.printing import ThrottledWarnings
 from distrl.core.specs import Arrays
 from distrl.telemetry.catalog import Figures
 
@@ -50,7 +50,7 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._steps: Iterator[Future[Any]] = iter(())  # of the save that is under way
         self._write: Future[Any] | None = None  # that it waits for
-        self._failures = SparingWarnings(log)
+        self._failures = ThrottledWarnings(log)
         self._lack: OSError | None = None  # why the last save, or a part of it, failed
         self._unsaved_best: Checkpoint | None = None
         try:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from distrl.config.schema import Config
-from distrl.core.digits import significant
+from distrl.core.printing import significant
 from distrl.learner.reporter import Display
 from distrl.telemetry.catalog import Figures
 

@@ -19,9 +19,8 @@ from distrl.cli.display import live_display
 from distrl.cli.grid_directory import moved
 from distrl.cli.grid_hold import CellDirectory, GridHold
 from distrl.config.grid import Cell, Grid
-from distrl.core.digits import significant
 from distrl.core.errors import DistrlError, InputError, RunError
-from distrl.core.printable import printable
+from distrl.core.printing import printable, significant
 from distrl.core.signals import stop_signals
 from distrl.learner.outcome import Interrupted
 from distrl.learner.resuming import foreseen

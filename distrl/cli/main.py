@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from distrl.cli.commands import capacity, configs, evaluation, export, fleet, ope, report, training
+from distrl.cli.commands import actors, capacity, configs, evaluation, export, ope, report, training
 from distrl.cli.terminal import log_to_stderr
 from distrl.core.errors import DistrlError
 from distrl.core.processes import restart_with_fixed_hashes
@@ -31,9 +31,9 @@ app.command("export")(export.export)
 app.command("check")(configs.check)
 app.command("presets")(configs.presets)
 app.command("learner")(training.learner)
-app.command("actor")(fleet.actor)
-app.command("keygen")(fleet.keygen)
-app.command("status")(fleet.status)
+app.command("actor")(actors.actor)
+app.command("keygen")(actors.keygen)
+app.command("status")(actors.status)
 
 
 def main() -> None:

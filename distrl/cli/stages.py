@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from distrl.evaluation.ope.api import Stages
+from distrl.ope.api import Stages
 
 log = logging.getLogger(__name__)
 

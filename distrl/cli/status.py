@@ -5,9 +5,8 @@ import json
 import os
 from pathlib import Path
 
-from distrl.core.digits import significant
 from distrl.core.errors import InputError
-from distrl.core.printable import printable
+from distrl.core.printing import printable, significant
 from distrl.learner.status import live_runs, of_directory
 from distrl.telemetry.scrape import Endpoint
 from distrl.telemetry.status import Status, watch

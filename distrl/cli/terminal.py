@@ -10,7 +10,7 @@ from collections.abc import Iterator
 _PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
 
 
-class _Handler(logging.Handler):
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because the live display replaces it.
         with contextlib.suppress(OSError):  # a closed terminal must not end a run
@@ -20,7 +20,7 @@ class _Handler(logging.Handler):
 
 def log_to_stderr() -> None:
     logger = logging.getLogger("distrl")
-    logger.addHandler(_Handler())
+    logger.addHandler(_LogHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
 

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from distrl.core.allocator import keep_freed_memory
 from distrl.core.errors import InputError, RunError
 from distrl.core.interfaces import Precision
-from distrl.core.processor import cpuinfo_line, has_nvidia_card
+from distrl.core.machine import cpuinfo_line, has_nvidia_card, keep_freed_memory
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from torch import Tensor, distributed
 from distrl.compute.rank_network import RankNetwork
 from distrl.compute.summation import Summation
 from distrl.core.errors import DistrlError, InputError, RunError
-from distrl.core.memory import usable_memory
-from distrl.core.printable import printable
+from distrl.core.machine import usable_memory
+from distrl.core.printing import printable
 from distrl.core.ranks import RankLost, Ranks
 from distrl.core.specs import Arrays
 
@@ -34,7 +34,7 @@ _MOST_LETTERS = 4000  # of another rank's error
 _ASSUMED_MEMORY = 64 << 30  # where the system does not say
 
 
-class Group(Ranks):
+class DistributedRanks(Ranks):
     """Arrays and tensors have links of their own, so that a rank can leave one and say why on the other.
 
     A link's threads end only with the last reference to it, and one that frees a tensor while Python exits

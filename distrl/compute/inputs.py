@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Sight
+from distrl.core.interfaces import InputBuilderProtocol
 from distrl.core.parameters import prefixed, section
 from distrl.core.specs import MASK, Arrays, rows_of
 from distrl.core.views import BoundView
@@ -18,7 +18,7 @@ Tensors = dict[str, Tensor]
 class DeviceInputs:
     """What `sight(batch)` gives, as tensors. Upload `stored(batch)` and `current(batch)`, then call it."""
 
-    def __init__(self, sight: Sight) -> None:
+    def __init__(self, sight: InputBuilderProtocol) -> None:
         self._sight = sight
         self._only_scales = sight.scalings() is not None
 

@@ -64,7 +64,7 @@ class Program:
                     yield from (one["slot"] for one in as_list(given) if one)
 
 
-class Recorder(TorchDispatchMode):
+class OpRecorder(TorchDispatchMode):
     """Notes the operations of one real call. Tensors that the call finds elsewhere become further inputs."""
 
     def __init__(self) -> None:
@@ -172,7 +172,7 @@ class Recorder(TorchDispatchMode):
 def fusable(name: str, plain: Callable[[], list[Tensor]], *arguments: Any) -> list[Tensor]:
     """`plain()`. A program notes that the one operation `name(*arguments)` gives the same."""
     recorder = _get_current_dispatch_mode()
-    return recorder.note_fusable(name, plain, arguments) if isinstance(recorder, Recorder) else plain()
+    return recorder.note_fusable(name, plain, arguments) if isinstance(recorder, OpRecorder) else plain()
 
 
 def _depends_on_values(operation: Any, args: Any) -> bool:

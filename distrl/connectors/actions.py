@@ -10,7 +10,7 @@ import numpy as np
 from distrl.connectors.connector import Connector
 from distrl.core.action_values import centre_and_radius
 from distrl.core.errors import InputError
-from distrl.core.exporting import Tensors
+from distrl.core.interfaces import Tensors
 from distrl.core.spaces import (
     ActionLayout,
     Actions,

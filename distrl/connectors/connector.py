@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from distrl.core.exporting import Tensors
+from distrl.core.interfaces import Tensors
 from distrl.core.spaces import Actions
 from distrl.core.specs import Array, Arrays, Columns
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from distrl.connectors.connector import Connector
 from distrl.connectors.vectors import chosen_columns
 from distrl.core.errors import InputError
-from distrl.core.exporting import Tensors
+from distrl.core.interfaces import Tensors
 from distrl.core.settings import Count
 from distrl.core.specs import Array, Arrays, Column, Columns
 

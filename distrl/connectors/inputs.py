@@ -8,7 +8,7 @@ from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Lookup, Scaling, Seen
+from distrl.core.interfaces import InputIndex, ModelInputs, Scaling
 from distrl.core.specs import MASK, Array, Arrays, rows_of
 from distrl.core.views import BoundView
 
@@ -22,7 +22,7 @@ class InputBuilder:
         self.views: Mapping[str, BoundView] = views.bound
         self._pipeline = pipeline
 
-    def __call__(self, fragment: Fragment) -> Seen:
+    def __call__(self, fragment: Fragment) -> ModelInputs:
         """Views that are not for acting are left out of the bootstraps, where the future is unknown."""
         found, steps = self.look_up(fragment), fragment["valid"].size
         shown = self.show({name: np.concatenate(pieces) for name, pieces in found.observations.items()})
@@ -33,17 +33,17 @@ class InputBuilder:
             view = self.views[name]
             table = (shown if view.of_observation else found.steps)[view.column]
             inputs[name] = view.present(table[rows], found.in_episode.get(name))
-        return Seen(
+        return ModelInputs(
             {name: values[:steps] for name, values in inputs.items()},
             {name: values[steps:] for name, values in inputs.items() if len(values) > steps},
         )
 
-    def look_up(self, fragment: Fragment) -> Lookup:
+    def look_up(self, fragment: Fragment) -> InputIndex:
         sample, (length, envs) = next(iter(self.stored)), fragment["valid"].shape
         first = sum(len(rows_of(one)) for one in _margin(fragment, f"past/{sample}"))
         every_point = (length + 1) * envs + len(fragment[f"final_{sample}"])
         observations = {name: _observation_pieces(fragment, name) for name in self.stored}
-        found = Lookup(observations, {}, slice(first, first + every_point), {}, {})
+        found = InputIndex(observations, {}, slice(first, first + every_point), {}, {})
         if wanted := {name: view for name, view in self.views.items() if view.training}:
             points = _Points(fragment, first)
             for name, view in wanted.items():

@@ -4,8 +4,7 @@ import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.connectors.vectors import chosen_columns
-from distrl.core.exporting import Tensors
-from distrl.core.interfaces import Scaling
+from distrl.core.interfaces import Scaling, Tensors
 from distrl.core.moments import RobustMoments
 from distrl.core.settings import Positive
 from distrl.core.specs import Array, Arrays, Columns

@@ -14,8 +14,7 @@ from distrl.connectors.images import ChannelOrder, Grayscale, Resize
 from distrl.connectors.normalize import Normalize
 from distrl.connectors.rewards import ClipReward
 from distrl.connectors.vectors import Flatten, Preprocess
-from distrl.core.errors import InputError, suggest
-from distrl.core.faults import blame
+from distrl.core.errors import InputError, blame, suggest
 from distrl.core.imports import import_class, require_fitting_arguments
 
 Entry = str | Mapping[str, Any]

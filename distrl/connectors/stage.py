@@ -8,8 +8,7 @@ import numpy as np
 
 from distrl.connectors.connector import Connector, overrides
 from distrl.connectors.registry import BUILT_IN, name_of
-from distrl.core.errors import InputError
-from distrl.core.faults import blame
+from distrl.core.errors import InputError, blame
 from distrl.core.specs import Array, Arrays, Column, Columns, Index, is_observation, signal_column, take
 
 _DTYPES = ("float32", "uint8", "int64", "bool")

@@ -7,7 +7,7 @@ import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.core.errors import InputError, suggest
-from distrl.core.exporting import Tensors
+from distrl.core.interfaces import Tensors
 from distrl.core.specs import Array, Arrays, Column, Columns, one_hot
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from distrl.core.errors import InputError, suggest
-from distrl.core.reward_scale import RewardScale
+from distrl.core.rewards import RewardScale
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import MASK, Columns, is_observation
 from distrl.core.views import BoundView, Inputs, View

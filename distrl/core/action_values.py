@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from distrl.core.distribution import Distribution
+from distrl.core.interfaces import Distribution
 from distrl.core.spaces import LARGEST_REAL_BOUND, Actions, BoxActions, DiscreteActions, action_leaves
 from distrl.core.specs import Array
 

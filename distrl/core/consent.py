@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from distrl.core.cache import cache_directory
+from distrl.core.machine import cache_directory
 from distrl.core.modules import file_of, find_module
 
 VARIABLE = "DISTRL_TRUST"

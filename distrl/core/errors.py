@@ -1,7 +1,10 @@
 """The failures that are reported to a user as a message, with no traceback of ours."""
 
 import difflib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 
 class DistrlError(Exception):
@@ -28,3 +31,34 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def users_traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame
+        for frame in report.stack
+        if frame.filename != "<string>"
+        and not Path(frame.filename).is_relative_to(_PACKAGE)
+        and Path(frame.filename).name != "contextlib.py"
+    ]
+    if not report.stack:  # one of our checks raised it, and its message says all
+        return str(error)
+    return "\n" + "".join(report.format()).rstrip()
+
+
+@contextmanager
+def blame(kind: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except DistrlError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise RunError(f"The {kind} '{name}' failed: {users_traceback(error)}") from error
+
+
+def blame_environment(name: str) -> AbstractContextManager[None]:
+    return blame("environment", name)

@@ -12,8 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from distrl.core.consent import has_consent, note_use
-from distrl.core.errors import InputError, suggest
-from distrl.core.faults import blame
+from distrl.core.errors import InputError, blame, suggest
 from distrl.core.modules import derives_from, find_callable, find_module, top_package
 from distrl.core.trust import (
     came_with_a_run,

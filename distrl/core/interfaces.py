@@ -13,11 +13,19 @@ Neither half knows about sockets, files or metrics servers.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, SupportsFloat, runtime_checkable
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Protocol,
+    SupportsFloat,
+    runtime_checkable,
+)
 
 import numpy as np
 
-from distrl.core.distribution import Retraced
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Weights
 from distrl.core.ranks import ALONE, Ranks
@@ -28,10 +36,40 @@ from distrl.core.spaces import ActionLayout, Spaces, Symmetry
 from distrl.core.specs import Array, Arrays, Columns
 from distrl.core.views import BoundView, Inputs, View
 
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+Tensors = dict[str, "Tensor"]
 CompileMode = Literal["auto", "native", "traced", "eager"]
 Precision = Literal["float32", "bfloat16", "auto"]
 
 UPDATES = "updates"  # among an update's metrics, how many updates the batch counts as, if not one
+DRAW = "draw"  # among `explore`'s columns, the action before it was clipped, if later steps depend on that
+
+
+class Distribution(Protocol):
+    """Over actions [row, value] in a policy's own terms: choices from zero, then continuous values."""
+
+    @property
+    def shares(self) -> Array:
+        """[row, choice] the probabilities, if an action is one choice."""
+
+    def log_prob(self, action: Array, sides: Array) -> Array | None:
+        """[row], or None if continuous values have no density.
+
+        Where `sides` [row, continuous value] is -1 or 1, the value was clipped at its lower or upper bound,
+        and counts with the probability of everything beyond.
+        """
+
+    def draw(self, rng: np.random.Generator) -> Array: ...
+
+    def best(self) -> Array:
+        """The noise-free action."""
+
+
+class Retraced(NamedTuple):
+    distribution: Distribution
+    columns: Arrays  # what acting would have noted for its next steps, had it drawn the given action
 
 
 class Stateful(Protocol):
@@ -40,7 +78,7 @@ class Stateful(Protocol):
     def load(self, state: Arrays) -> None: ...
 
 
-class Acting(Protocol):
+class ActingProtocol(Protocol):
     """Chooses actions for inputs shaped [env, ...]."""
 
     def load(self, weights: Arrays) -> None: ...
@@ -56,7 +94,7 @@ class Acting(Protocol):
 
 
 @runtime_checkable
-class Searching(Acting, Protocol):
+class SearchingProtocol(ActingProtocol, Protocol):
     """An acting half that can also look ahead. `explore` and `exploit` are its network alone."""
 
     has_seen_returns: bool  # whether training met rewards before the ends of episodes
@@ -65,15 +103,15 @@ class Searching(Acting, Protocol):
         """For up to `envs` environments at once, by default with as many simulations as in training."""
 
 
-class Seen(NamedTuple):
+class ModelInputs(NamedTuple):
     """A fragment as a model's inputs."""
 
     steps: Arrays  # [time * env, ...]
     bootstraps: Arrays  # [env + episode, ...] at the fragment's last row, then at each episode's end
 
 
-class Lookup(NamedTuple):
-    """Where a fragment holds each input. A point is a step or, after all steps, a bootstrap (see `Seen`)."""
+class InputIndex(NamedTuple):
+    """Where a fragment has each input. A point is a step or, after all steps, a bootstrap."""
 
     observations: dict[str, list[Array]]  # by stored column, the pieces [row, ...] that make its table
     steps: Arrays  # by column, a table [row, ...] of what was done and paid
@@ -91,16 +129,16 @@ class Scaling(NamedTuple):
     clip: float
 
 
-class Sight(Protocol):
+class InputBuilderProtocol(Protocol):
     """From what fragments store to a model's inputs: the `plain` observation columns, and the `views`."""
 
     stored: Columns
     plain: Sequence[str]
     views: Mapping[str, BoundView]
 
-    def __call__(self, fragment: Fragment) -> Seen: ...
+    def __call__(self, fragment: Fragment) -> ModelInputs: ...
 
-    def look_up(self, fragment: Fragment) -> Lookup:
+    def look_up(self, fragment: Fragment) -> InputIndex:
         """Copies no observation and calls no connector, so any thread can."""
 
     def show(self, stored: Arrays) -> Arrays:
@@ -124,7 +162,7 @@ class ReplayStore(Protocol):
         """After `load`. Some blocks may be missing."""
 
 
-class Learning(Stateful, Protocol):
+class LearningProtocol(Stateful, Protocol):
     @property
     def archive(self) -> ReplayStore | None: ...
 
@@ -186,11 +224,11 @@ class Hardware:
     local_ranks: int = 1  # that share this host's memory
 
 
-class Algorithm(Protocol):
+class AlgorithmProtocol(Protocol):
     section: ClassVar[str]  # of a config
     settings_type: ClassVar[type[Settings]]
     is_learner_bound: ClassVar[bool]  # actors mostly wait, so the learner may use their cores
-    searches: ClassVar[bool]  # its acting half is `Searching`
+    searches: ClassVar[bool]  # its acting half is `SearchingProtocol`
     metrics: ClassVar[Mapping[str, str]]  # `name`, or `name/label` for one with a label: meaning
 
     def __init__(self, settings: Any, task: Task) -> None: ...
@@ -217,7 +255,13 @@ class Algorithm(Protocol):
 
     def demand(self) -> Demand: ...
 
-    def acting(self, rng: np.random.Generator, place: float = 0.0) -> Acting:
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> ActingProtocol:
         """`place` runs from 0 for the first actor to 1 for the last."""
 
-    def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning: ...
+    def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol: ...
+
+
+@runtime_checkable
+class Exportable(Protocol):
+    def exported(self, weights: Arrays) -> "nn.Module":
+        """The acting half's `exploit` with these weights, as a module from `Tensors` to `Tensors`."""

@@ -1,10 +1,6 @@
-"""The mean of recent episodes, taken so that it favours neither short nor long ones.
+"""Summaries of episodes: the mean of recent returns, and the result of a match."""
 
-Of many environments, the episodes that ended last are no fair sample: at first only the short ones have
-ended, and later all that reach a time limit end together. The last episodes of one environment are a fair
-sample, as soon as it has run for as long as an episode can last. So each environment gives its last few.
-"""
-
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +13,7 @@ RECENT_EPISODES = 100
 _SILENT_TURNS = 8  # an actor is forgotten when all could have delivered this often without it
 
 
-class Recent(NamedTuple):
+class RecentMeans(NamedTuple):
     mean_return: float
     mean_length: float
     episodes: int
@@ -30,7 +26,7 @@ class RecentEpisodes:
         self._table: Array = np.zeros(0)
         self._fragments = 0
 
-    def add(self, batch: Fragment, sources: Sequence[int]) -> Recent | None:
+    def add(self, batch: Fragment, sources: Sequence[int]) -> RecentMeans | None:
         """`batch` is a fragment of each of these actors, side by side. None if there is no news."""
         valid, parts = batch["valid"], len(sources)
         slots = valid.shape[1] // parts
@@ -66,7 +62,7 @@ class RecentEpisodes:
             kept = (source for source, place in self._places.items() if is_heard[place])
             self._places = {source: place for place, source in enumerate(kept)}
 
-    def _mean(self) -> Recent | None:
+    def _mean(self) -> RecentMeans | None:
         """Of the environments that have run for longer than any first episode that is still under way."""
         self._forget_the_silent()
         table = self._table
@@ -84,7 +80,7 @@ class RecentEpisodes:
             float(((table[name][at] * exists).sum(1) / counts).mean())
             for name in ("episode_return", "episode_length")
         )
-        return Recent(mean_return, mean_length, int(counts.sum()), bool(exists.all()))
+        return RecentMeans(mean_return, mean_length, int(counts.sum()), bool(exists.all()))
 
 
 def _each_gives(envs: int) -> int:
@@ -101,3 +97,31 @@ def _row(slots: int) -> np.dtype[np.void]:
         ],
         align=True,
     )
+
+
+_Z = 1.959964  # 95% of a normal distribution lies within so many deviations
+
+
+class MatchResult(NamedTuple):
+    wins: int
+    draws: int
+    losses: int
+
+    @property
+    def games(self) -> int:
+        return sum(self)
+
+    @property
+    def score(self) -> float:
+        """The share of the points, with half of one for a draw."""
+        return (self.wins + self.draws / 2) / self.games
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's, at 95%. Draws vary less than wins and losses do, so with draws it is on the safe side."""
+        score, pull = self.score, _Z**2 / self.games
+        centre, half = score + pull / 2, math.sqrt(pull * score * (1 - score) + pull**2 / 4)
+        return max((centre - half) / (1 + pull), 0.0), min((centre + half) / (1 + pull), 1.0)
+
+    def __str__(self) -> str:
+        return f"{self.wins} won, {self.draws} drawn, {self.losses} lost"

@@ -17,7 +17,7 @@ from distrl.core.specs import Array, Arrays
 NOWHERE = -1  # in place of a place
 
 
-class Reached(NamedTuple):
+class SimulatedStep(NamedTuple):
     """Where simulated steps led."""
 
     obs: Arrays  # [row, ...]
@@ -36,7 +36,7 @@ class Simulator(Protocol):
     def begin(self, envs: Sequence[Any], places: Array) -> AbstractContextManager[Array]:
         """Puts the environments' present states in `places`, and gives their sides. Step only inside it."""
 
-    def step(self, sources: Array, actions: Any, targets: Array) -> Reached: ...
+    def step(self, sources: Array, actions: Any, targets: Array) -> SimulatedStep: ...
 
     def foresaw(self, places: Array, obs: Arrays, mask: Array | None) -> Array:
         """[env] whether the real step led to the state in each place, which may be `NOWHERE`."""

@@ -9,7 +9,7 @@ from distrl.core.arguments import encoded, exact_copy, within_limit
 
 
 class Settings(BaseModel):
-    """The text below each of our own fields is its meaning in docs/reference/config.md; run `make docs` after a change.
+    """The text below each of our own fields is its meaning in the config reference; `make docs` copies it.
 
     A line that starts with `Default:` stands there in place of the field's default, and one that starts with
     `Default varies:` beside it.

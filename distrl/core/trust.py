@@ -24,7 +24,7 @@ from distrl.core.modules import (
     split_module,
     top_package,
 )
-from distrl.core.printable import printable
+from distrl.core.printing import printable
 
 ENV_LIBRARIES = ("gymnasium", "pettingzoo")
 _MOST_MODULES = 200  # in which to look for an import of those

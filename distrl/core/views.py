@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import field_validator, model_validator
 
-from distrl.core.reward_scale import RewardScale
+from distrl.core.rewards import RewardScale
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array, Column, Columns, is_observation, one_hot

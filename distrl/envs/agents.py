@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrl.core.specs import Array, Arrays, take
-from distrl.envs.batch import EnvBatch, Start, Step
-from distrl.envs.info import InfoTally
+from distrl.envs.batch import BatchReset, BatchStep, EnvBatch
+from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
-from distrl.envs.reader import Reader
+from distrl.envs.reader import StepReader
 from distrl.envs.results import StepError, checked_start, transposed_steps, unbatched
 
 
-class Party:
+class AgentGroup:
     """One parallel environment, and what its living agents see.
 
     Some environments keep an agent in `agents` after its end, and still look up its action. It gets its last
@@ -72,29 +72,29 @@ class Party:
 
 class _Seat(NamedTuple):
     slot: int
-    party: Party
+    party: AgentGroup
     agent: Any
 
 
 class AgentBatch(EnvBatch):
     """An agent's life is an episode. Its slot is not valid while it is away."""
 
-    def __init__(self, singles: list[Any], reader: Reader) -> None:
+    def __init__(self, singles: list[Any], reader: StepReader) -> None:
         self.singles = singles
-        self._parties = [Party(env) for env in self.singles]
+        self._parties = [AgentGroup(env) for env in self.singles]
         self._reader = reader
-        self._info = InfoTally()
+        self._info = InfoSums()
         self._places = {name: place for place, name in enumerate(reader.agents)}
         self._slots = len(singles) * len(self._places)
         self._seats: list[_Seat] = []
         self._obs: Arrays = {}
 
-    def reset(self, first_seed: int) -> Start:
+    def reset(self, first_seed: int) -> BatchReset:
         for index, party in enumerate(self._parties):
             party.reset(first_seed + index)
         return self._look()
 
-    def receive(self) -> Step:
+    def receive(self) -> BatchStep:
         chosen, acted = list(unbatched(self._actions)), [seat.slot for seat in self._seats]
         results: list[tuple[Any, ...]] = []
         for index, party in enumerate(self._parties):
@@ -124,7 +124,7 @@ class AgentBatch(EnvBatch):
             spread, (reward, terminated, truncated, np.ones(len(acted), bool))
         )
         signals = {name: spread(values) for name, values in signals.items()}
-        return Step(*self._look(len(ended)), reward, terminated, truncated, valid, final_obs, signals)
+        return BatchStep(*self._look(len(ended)), reward, terminated, truncated, valid, final_obs, signals)
 
     def close(self) -> None:
         for party in self._parties:
@@ -135,7 +135,7 @@ class AgentBatch(EnvBatch):
             raise StepError(f"the agent {agent!r} is not in `possible_agents`")
         return index * len(self._places) + self._places[str(agent)]
 
-    def _look(self, ended: int = 0) -> Start:
+    def _look(self, ended: int = 0) -> BatchReset:
         """An empty slot keeps a real observation, which every connector can take."""
         self._seats = [
             _Seat(self._slot(index, agent), party, agent)
@@ -153,7 +153,7 @@ class AgentBatch(EnvBatch):
             self._obs[name][slots] = values
         legal = self._reader.listed_masks([None] * len(slots), observations, infos)
         if legal is None:
-            return Start(self._obs, None)
+            return BatchReset(self._obs, None)
         mask = np.ones((self._slots, legal.shape[1]), bool)
         mask[slots] = legal
-        return Start(self._obs, mask)
+        return BatchReset(self._obs, mask)

@@ -7,23 +7,23 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from distrl.core.specs import Array, Arrays, take
-from distrl.envs.info import InfoTally
+from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
-from distrl.envs.reader import Reader
+from distrl.envs.reader import StepReader
 from distrl.envs.results import batched_flags, checked_start, transposed_steps, unbatched
-from distrl.envs.simulators import Simulator, VectorEnv
+from distrl.envs.simulators import NativeSimulator, VectorEnv
 
 
-class Start(NamedTuple):
+class BatchReset(NamedTuple):
     obs: Arrays  # [env, ...]
     mask: Array | None  # [env, action]
 
 
 Info = dict[str, Any]
-Restart = tuple[Start, Arrays]  # with the last observation of each episode that ended
+Restart = tuple[BatchReset, Arrays]  # with the last observation of each episode that ended
 
 
-class Step(NamedTuple):
+class BatchStep(NamedTuple):
     obs: Arrays  # [env, ...] what to act on next
     mask: Array | None  # [env, action]
     reward: Any  # [env]
@@ -42,19 +42,19 @@ class Step(NamedTuple):
 class EnvBatch(ABC):
     """A step is `send`, then `receive`. In between, a batch that has workers or threads is at work."""
 
-    _info: InfoTally
+    _info: InfoSums
 
     @abstractmethod
-    def reset(self, first_seed: int) -> Start:
+    def reset(self, first_seed: int) -> BatchReset:
         """Start every environment, with the seeds `first_seed`, `first_seed + 1` and so on."""
 
     def send(self, actions: Any) -> None:
         self._actions = actions
 
     @abstractmethod
-    def receive(self) -> Step: ...
+    def receive(self) -> BatchStep: ...
 
-    def drain_info(self, into: InfoTally) -> None:
+    def drain_info(self, into: InfoSums) -> None:
         """Hands over the numbers from the infos since the last call. No step may be under way."""
         into.merge(self._info.drain(), self._info.overflowed)
 
@@ -65,19 +65,19 @@ class EnvBatch(ABC):
 class LoopBatch(EnvBatch):
     """Single environments, stepped in turn and reset in the step that ends their episode."""
 
-    def __init__(self, singles: list[Any], reader: Reader) -> None:
+    def __init__(self, singles: list[Any], reader: StepReader) -> None:
         self.singles = singles
         self._reader = reader
-        self._info = InfoTally()
+        self._info = InfoSums()
 
-    def reset(self, first_seed: int) -> Start:
+    def reset(self, first_seed: int) -> BatchReset:
         starts = [checked_start(env.reset(seed=first_seed + index)) for index, env in enumerate(self.singles)]
         observations, infos = zip(*starts, strict=True)
         read = self._reader
         self._obs = read.observations.listed(observations)
-        return Start(self._obs, read.listed_masks(self.singles, observations, infos))
+        return BatchReset(self._obs, read.listed_masks(self.singles, observations, infos))
 
-    def receive(self) -> Step:
+    def receive(self) -> BatchStep:
         read, actions = self._reader, unbatched(self._actions)
         results = [env.step(action) for env, action in zip(self.singles, actions, strict=True)]
         observations, reward, terminated, truncated, infos = transposed_steps(results)
@@ -96,7 +96,7 @@ class LoopBatch(EnvBatch):
         if read.rounding.is_on:
             read.rounding.add(observations, len(ended))
         mask = read.listed_masks(self.singles, observations, infos)
-        return Step(obs, mask, reward, terminated, truncated, True, final_obs, signals)
+        return BatchStep(obs, mask, reward, terminated, truncated, True, final_obs, signals)
 
     def close(self) -> None:
         for env in self.singles:
@@ -106,7 +106,7 @@ class LoopBatch(EnvBatch):
 class VectorBatch(EnvBatch):
     """An environment's own vector form, in any of Gymnasium's three autoreset modes."""
 
-    def __init__(self, envs: VectorEnv, count: int, reader: Reader) -> None:
+    def __init__(self, envs: VectorEnv, count: int, reader: StepReader) -> None:
         self._envs = envs
         self._reader = reader
         self._all = np.ones(count, bool)
@@ -118,13 +118,13 @@ class VectorBatch(EnvBatch):
             AutoresetMode.SAME_STEP: self._restart_same_step,
             AutoresetMode.DISABLED: self._restart_by_hand,
         }[mode]
-        self._info = InfoTally()
+        self._info = InfoSums()
 
-    def reset(self, first_seed: int) -> Start:
+    def reset(self, first_seed: int) -> BatchReset:
         observations, info = self._envs.reset(seed=first_seed)
         return self._look(observations, info, self._all)
 
-    def receive(self) -> Step:
+    def receive(self) -> BatchStep:
         observations, reward, terminated, truncated, info = self._results()
         valid, self._valid = self._valid, self._all
         terminated = batched_flags(terminated, len(valid), "terminated")
@@ -139,11 +139,11 @@ class VectorBatch(EnvBatch):
             self._info.add_batched(info.get("final_info", {}), done)
         if not np.count_nonzero(done):
             start = self._look(observations, info, self._all)
-            return Step(*start, reward, terminated, truncated, valid, None, signals)
+            return BatchStep(*start, reward, terminated, truncated, valid, None, signals)
         reward, terminated, truncated = np.array(reward), np.array(terminated), np.array(truncated)
         self._ended += int(np.count_nonzero(done))
         start, final_obs = self._restart(observations, info, done, terminated)
-        return Step(*start, reward, terminated, truncated, valid, final_obs, signals)
+        return BatchStep(*start, reward, terminated, truncated, valid, final_obs, signals)
 
     def close(self) -> None:
         self._envs.close()
@@ -152,7 +152,9 @@ class VectorBatch(EnvBatch):
     def _results(self) -> tuple[Any, ...]:
         return self._envs.step(self._actions)
 
-    def _look(self, observations: Any, info: Info, acting: Array, terminated: Array | None = None) -> Start:
+    def _look(
+        self, observations: Any, info: Info, acting: Array, terminated: Array | None = None
+    ) -> BatchReset:
         """Those that have `terminated` show their last observation."""
         read = self._reader
         if terminated is None:
@@ -162,7 +164,7 @@ class VectorBatch(EnvBatch):
         if read.rounding.is_on:
             read.rounding.add(observations, self._ended, rows=acting)
             self._ended = 0
-        return Start(self._obs, read.batched_masks(observations, info, acting))
+        return BatchReset(self._obs, read.batched_masks(observations, info, acting))
 
     def _restart_next_step(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
         self._valid = ~done
@@ -178,13 +180,13 @@ class VectorBatch(EnvBatch):
         last = self._look(observations, info, ~done, terminated)
         obs, mask = self._look(*self._envs.reset(options={"reset_mask": done}), done)
         # Each of the two masks allows everything where the other one counts.
-        return Start(obs, None if mask is None else mask & last.mask), take(last.obs, done)
+        return BatchReset(obs, None if mask is None else mask & last.mask), take(last.obs, done)
 
 
 class SimulatorBatch(VectorBatch):
     """A vector form whose own threads step it."""
 
-    _envs: Simulator
+    _envs: NativeSimulator
 
     def send(self, actions: Any) -> None:
         self._envs.send(actions)

@@ -20,7 +20,7 @@ from distrl.core.arguments import Unsendable, encoded
 from distrl.core.consent import give_consent
 from distrl.core.errors import InputError
 from distrl.core.modules import find_callable
-from distrl.envs.recipe import MAIN, Recipe
+from distrl.envs.recipe import MAIN, PickledEnv
 from distrl.envs.registration import ENTRY_POINTS, SPEC, as_fields, find_spec, is_known_everywhere
 
 MAX_RECIPE_BYTES = 256 << 20
@@ -30,7 +30,7 @@ _HIDDEN = ("__", "_abc_")  # what Python itself adds to a class
 class Named(NamedTuple):
     name: str
     arguments: dict[str, Any]  # a partial's, or an id's registration
-    recipe: Recipe | None  # if the name cannot be imported
+    recipe: PickledEnv | None  # if the name cannot be imported
 
 
 def name_env(env: Any) -> Named | None:
@@ -53,7 +53,7 @@ def _name_registration(name: str, spec: EnvSpec) -> Named:
     spec, name = _with_loaded_entries(spec), MAIN + name
     with _by_value(sys.modules.get(getattr(spec.entry_point, "__module__", ""))):
         pickled = _pickled(name, spec)
-        return Named(name, {}, Recipe(name, spec, pickled, _fingerprint(spec, pickled)))
+        return Named(name, {}, PickledEnv(name, spec, pickled, _fingerprint(spec, pickled)))
 
 
 def _entry_name(entry: Any) -> str | None:
@@ -75,7 +75,7 @@ def name_callable(make: Callable[..., Any]) -> Named:
     name = MAIN + getattr(inner, "__name__", type(inner).__name__)
     with _by_value(sys.modules.get(getattr(inner, "__module__", ""))):
         pickled = _pickled(name, make)
-        return Named(name, arguments, Recipe(name, make, pickled, _fingerprint(make, pickled)))
+        return Named(name, arguments, PickledEnv(name, make, pickled, _fingerprint(make, pickled)))
 
 
 def require_no_instance(env: Any) -> None:

@@ -17,7 +17,7 @@ _FLOATS = frozenset((float, np.float64, np.float32))
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 
 
-class InfoTally:
+class InfoSums:
     """A sum and a count for each of the first `MAX_INFO_NAMES` names. Nested keys are joined by dots."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ class ObservationReader:
     """Returns new arrays [env, ...], since an environment may reuse its own."""
 
     def __init__(self, parts: Mapping[str, "ObservationPart"]) -> None:
-        self._leaves = {name: _Leaf(part) for name, part in parts.items()}
+        self._leaves = {name: _LeafReader(part) for name, part in parts.items()}
 
     def listed(self, observations: Sequence[Any]) -> Arrays:
         return {name: leaf.read(observations, is_list=True) for name, leaf in self._leaves.items()}
@@ -53,7 +53,7 @@ class ObservationReader:
         return {name: leaf.check(columns[name]) for name, leaf in self._leaves.items()}
 
 
-class _Leaf:
+class _LeafReader:
     def __init__(self, part: "ObservationPart") -> None:
         self._name, self._path, self._shape = part.name, part.path, part.shape
         self._dtype = None if part.is_bytes else part.column.dtype

@@ -7,8 +7,7 @@ from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv
 
-from distrl.core.errors import DistrlError
-from distrl.core.faults import blame_environment
+from distrl.core.errors import DistrlError, blame_environment
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.masks import MaskReader, MaskSource, find_mask, has_mask_method

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # workers do without pydantic
     from distrl.core.spaces import Spaces
 
 
-class Reader:
+class StepReader:
     def __init__(self, spaces: "Spaces", mask_source: MaskSource, signal_keys: Mapping[str, str]) -> None:
         """`signal_keys` has the key in the info for each further reward column."""
         self.mask_source = mask_source

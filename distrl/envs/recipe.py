@@ -21,15 +21,15 @@ MAIN = "__main__:"  # how such a callable's name starts
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PickledEnv:
     name: str  # the config's `env`
     make: Callable[..., Any] | EnvSpec | None  # None if only `pickled` has it
     pickled: bytes = b""  # `make`, and the `EnvSpec`s of the ids that it names
     fingerprint: str = ""  # tells it from others of the same name
 
     @staticmethod
-    def received(name: str, pickled: bytes) -> "Recipe":
-        return Recipe(name, None, pickled)
+    def received(name: str, pickled: bytes) -> "PickledEnv":
+        return PickledEnv(name, None, pickled)
 
     def content(self) -> Callable[..., Any] | EnvSpec:
         """Unpickled at its first use, where an actor can report a failure to its learner."""
@@ -43,11 +43,11 @@ class Recipe:
         return make
 
 
-_in_use: ContextVar[Recipe | None] = ContextVar("recipe", default=None)
+_in_use: ContextVar[PickledEnv | None] = ContextVar("recipe", default=None)
 
 
 @contextlib.contextmanager
-def using(recipe: Recipe | None) -> Iterator[None]:
+def using(recipe: PickledEnv | None) -> Iterator[None]:
     """Meanwhile, its name stands for it. Names such as `<lambda>` repeat, so none is kept for longer."""
     token = _in_use.set(recipe)
     try:
@@ -56,7 +56,7 @@ def using(recipe: Recipe | None) -> Iterator[None]:
         _in_use.reset(token)
 
 
-def find_recipe(name: str) -> Recipe | None:
+def find_recipe(name: str) -> PickledEnv | None:
     """None for the name of anything else."""
     if not name.startswith(MAIN):
         return None

@@ -28,7 +28,7 @@ class RoundingWatch:
     """Follows the values that start large and in a wider type. With none, `is_on` lasts for one step."""
 
     def __init__(self, parts: Iterable["ObservationPart"]) -> None:
-        self._leaves = [_Leaf(part) for part in parts if part.column.dtype == "float32"]
+        self._leaves = [_LeafRange(part) for part in parts if part.column.dtype == "float32"]
         self.is_on = False
         self._rows = self._steps = self._envs = self._episodes = 0
         self._next_look = _LEAST_ROWS
@@ -53,7 +53,7 @@ class RoundingWatch:
         self.is_on = bool(self._leaves)
 
 
-class _Leaf:
+class _LeafRange:
     def __init__(self, part: "ObservationPart") -> None:
         self._name, self._path = part.name, part.path
         self.places: Array | None = None  # of the values that are followed, in the flat leaf

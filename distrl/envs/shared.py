@@ -6,9 +6,9 @@ import numpy as np
 
 from distrl.core.specs import MASK, Arrays, take
 from distrl.envs.agents import AgentBatch
-from distrl.envs.info import InfoTally
+from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
-from distrl.envs.reader import Reader
+from distrl.envs.reader import StepReader
 from distrl.envs.results import checked_start, transposed_steps, unbatched
 
 _NUMBERS, _FLAGS = (float, int, np.float64, np.float32), (bool, np.bool_)
@@ -21,12 +21,12 @@ class SharedSingles:
     many a step. So usual values are written as they are, and the actor checks them for its whole batch.
     """
 
-    def __init__(self, singles: list[Any], reader: Reader, shared: Arrays, actions: Any) -> None:
+    def __init__(self, singles: list[Any], reader: StepReader, shared: Arrays, actions: Any) -> None:
         self._singles = singles
         self._reader, self._shared, self._action_names = reader, shared, actions
         self._finals = {name: shared[f"final_{name}"] for name in reader.columns}
         self._outcomes = [shared[name].data for name in ("reward", "terminated", "truncated")]
-        self.info = InfoTally()
+        self.info = InfoSums()
         shared["valid"][:] = True
 
     def reset(self, first_seed: int) -> None:
@@ -70,12 +70,12 @@ class SharedSingles:
 class SharedAgents:
     """An `AgentBatch`."""
 
-    def __init__(self, singles: list[Any], reader: Reader, shared: Arrays, actions: Any) -> None:
+    def __init__(self, singles: list[Any], reader: StepReader, shared: Arrays, actions: Any) -> None:
         self._batch, self._shared, self._action_names = AgentBatch(singles, reader), shared, actions
-        self._info = InfoTally()
+        self._info = InfoSums()
 
     @property
-    def info(self) -> InfoTally:
+    def info(self) -> InfoSums:
         self._batch.drain_info(self._info)
         return self._info
 

@@ -14,13 +14,13 @@ from distrl.core.imports import import_module, require_fitting_arguments
 from distrl.core.modules import find_module
 
 VectorEnv = gym.vector.VectorEnv
-Maker = Callable[[int, Mapping[str, Any]], "Simulator"]  # from a count and `env_args`
+Maker = Callable[[int, Mapping[str, Any]], "NativeSimulator"]  # from a count and `env_args`
 
 _OUR_ARGUMENTS = ("num_envs", "batch_size", "seed", "game", "autoreset_mode", "env_type")
 _STICKINESS = {"": 0.0, "v0": 0.25, "v4": 0.0, "v5": 0.25}  # as ale_py registers each version
 
 
-class Simulator(VectorEnv, ABC):
+class NativeSimulator(VectorEnv, ABC):
     """Its threads work from `send` until `recv`."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ def _atari(name: str, game: str) -> Maker:
     defaults = {"game": roms[wanted], "stack_num": 1, "reward_clipping": False}
     defaults["repeat_action_probability"] = _STICKINESS[version]
 
-    def make(count: int, arguments: Mapping[str, Any]) -> Simulator:
+    def make(count: int, arguments: Mapping[str, Any]) -> NativeSimulator:
         complete = {**defaults, **arguments, "num_envs": count}
         require_fitting_arguments(ale.AtariVectorEnv, complete, f"env_args do not fit '{name}'")
         return _Atari(ale.AtariVectorEnv(**complete))
@@ -72,7 +72,7 @@ def _atari(name: str, game: str) -> Maker:
     return make
 
 
-class _Atari(Simulator):
+class _Atari(NativeSimulator):
     """A stack of one frame is that frame."""
 
     def __init__(self, envs: Any) -> None:
@@ -109,7 +109,7 @@ def _envpool(name: str, task: str) -> Maker:
         raise InputError(f"env '{name}': EnvPool has no such task.{suggest(task, known)}")
     keys = envpool.make_spec(task).config._fields
 
-    def make(count: int, arguments: Mapping[str, Any]) -> Simulator:
+    def make(count: int, arguments: Mapping[str, Any]) -> NativeSimulator:
         if unknown := [key for key in arguments if key not in keys]:
             raise InputError(
                 f"env_args.{unknown[0]} is not an option of '{name}'.{suggest(unknown[0], keys)}"
@@ -122,7 +122,7 @@ def _envpool(name: str, task: str) -> Maker:
     return make
 
 
-class _Pool(Simulator):
+class _Pool(NativeSimulator):
     """EnvPool takes its seed when it is made, so a seeded reset makes it again."""
 
     def __init__(self, make: Callable[[int], Any]) -> None:

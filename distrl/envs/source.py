@@ -15,8 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from distrl.core.arguments import loosened
-from distrl.core.errors import InputError, suggest
-from distrl.core.faults import blame_environment
+from distrl.core.errors import InputError, blame_environment, suggest
 from distrl.core.imports import import_module, require_fitting_arguments, unquoted_numbers
 from distrl.core.modules import find_callable
 from distrl.envs.normalizers import require_no_normalizer

@@ -20,13 +20,12 @@ from typing import Any
 
 import numpy as np
 
-from distrl.core.errors import DistrlError, InputError
-from distrl.core.faults import blame_environment
+from distrl.core.errors import DistrlError, InputError, blame_environment
 from distrl.core.signals import Terminated, raise_on_sigterm
 from distrl.core.specs import Arrays, ArraySpec, take
 from distrl.envs.draws import seeded
-from distrl.envs.reader import Reader
-from distrl.envs.recipe import Recipe, using
+from distrl.envs.reader import StepReader
+from distrl.envs.recipe import PickledEnv, using
 from distrl.envs.shared import SharedAgents, SharedSingles
 from distrl.envs.source import EnvSource
 
@@ -46,7 +45,7 @@ class Job:
     env_args: Mapping[str, Any]
     directory: str
     recipe: bytes | None
-    reader: Reader
+    reader: StepReader
     first_index: int
     global_seed: int  # the first worker's, for the generators that `reset` does not seed
     shares: list[range]  # of the actor's environments, for each worker
@@ -107,7 +106,7 @@ def _be_worker(job: Job, share: range, shared: Arrays, actor: socket.socket) -> 
         faulthandler.register(SHOW_STACK)
     _report(actor, pid=os.getpid())
     seed = job.global_seed + share.start
-    recipe = None if job.recipe is None else Recipe.received(job.env, job.recipe)
+    recipe = None if job.recipe is None else PickledEnv.received(job.env, job.recipe)
     try:
         with contextlib.suppress(Terminated), using(recipe), blame_environment(job.env), seeded(seed):
             _work(job, share, take(shared, job.slots(share)), actor)

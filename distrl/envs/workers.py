@@ -17,15 +17,15 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.errors import InputError, RunError
-from distrl.core.memory import memory_file
+from distrl.core.machine import memory_file
 from distrl.core.processes import Child, allow_open_files
 from distrl.core.spaces import Actions, DiscreteActions, NestedActions
 from distrl.core.specs import MASK, Arrays, ArraySpec, take
-from distrl.envs.batch import EnvBatch, Start, Step
-from distrl.envs.info import InfoTally
-from distrl.envs.reader import Reader
+from distrl.envs.batch import BatchReset, BatchStep, EnvBatch
+from distrl.envs.info import InfoSums
+from distrl.envs.reader import StepReader
 from distrl.envs.recipe import find_recipe
 from distrl.envs.results import StepError
 from distrl.envs.worker import DONE, INFO, RESET, SHOW_STACK, STEP, Job
@@ -52,7 +52,7 @@ class Workers:
         env_args: Mapping[str, Any],
         indices: range,
         count: int,
-        reader: Reader,
+        reader: StepReader,
         actions: Actions,
         stall_seconds: float,
         directory: str = os.curdir,
@@ -122,7 +122,7 @@ class WorkerBatch(EnvBatch):
         self._workers, self._shared = workers, shared
         self._reader, self._action_names = job.reader, job.actions
 
-    def reset(self, first_seed: int) -> Start:
+    def reset(self, first_seed: int) -> BatchReset:
         for worker in self._workers:
             worker.send(RESET + (first_seed + worker.share.start - self._workers[0].share.start).to_bytes(8))
         _answers(self._workers)
@@ -134,7 +134,7 @@ class WorkerBatch(EnvBatch):
         for worker in self._workers:
             worker.send(STEP)
 
-    def receive(self) -> Step:
+    def receive(self) -> BatchStep:
         # The last to start is likely the last to end, and then this process sleeps only once.
         _answers(reversed(self._workers))
         shared, read = self._shared, self._reader
@@ -144,9 +144,9 @@ class WorkerBatch(EnvBatch):
         (ended,) = (terminated | truncated).nonzero()
         final_obs = {name: shared[f"final_{name}"][ended] for name in read.columns} if len(ended) else None
         signals = {name: shared[name].copy() for name in read.signal_keys}
-        return Step(*self._look(), reward, terminated, truncated, valid, final_obs, signals)
+        return BatchStep(*self._look(), reward, terminated, truncated, valid, final_obs, signals)
 
-    def drain_info(self, into: InfoTally) -> None:
+    def drain_info(self, into: InfoSums) -> None:
         for worker in self._workers:
             worker.send(INFO)
         for report in _answers(self._workers):
@@ -155,11 +155,11 @@ class WorkerBatch(EnvBatch):
     def close(self) -> None:
         """`Workers.close` ends the workers of all batches."""
 
-    def _look(self) -> Start:
+    def _look(self) -> BatchReset:
         obs = self._reader.observations.checked(
             {name: self._shared[name].copy() for name in self._reader.columns}
         )
-        return Start(obs, self._shared[MASK].copy() if self._reader.masks else None)
+        return BatchReset(obs, self._shared[MASK].copy() if self._reader.masks else None)
 
 
 class _Worker:
@@ -228,14 +228,14 @@ class _Worker:
 
 
 def _answers(workers: Iterable[_Worker]) -> list[dict[str, Any]]:
-    pulse.rest()  # the sockets' timeouts stand in for the watchdog, and can say where a worker hangs
+    heartbeat.rest()  # the sockets' timeouts stand in for the watchdog, and can say where a worker hangs
     try:
         return [worker.answer() for worker in workers]
     finally:
-        pulse.beat()
+        heartbeat.beat()
 
 
-def _step_columns(reader: Reader) -> dict[str, ArraySpec]:
+def _step_columns(reader: StepReader) -> dict[str, ArraySpec]:
     observations = {name: column.spec for name, column in reader.columns.items()}
     return {
         **observations,

@@ -9,8 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from distrl.core.errors import InputError
-from distrl.core.faults import blame_environment
+from distrl.core.errors import InputError, blame_environment
 from distrl.core.specs import Array
 from distrl.envs.draws import draws_undone
 from distrl.envs.source import EnvSource

@@ -17,17 +17,16 @@ from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.consent import give_consent
-from distrl.core.errors import DistrlError, InputError, RunError
-from distrl.core.faults import blame_environment
-from distrl.core.kernels import require_numba
+from distrl.core.errors import DistrlError, InputError, RunError, blame_environment
+from distrl.core.jit import require_numba
 from distrl.core.spaces import Spaces
 from distrl.core.trust import UntrustedCode
-from distrl.envs.agents import Party
+from distrl.envs.agents import AgentGroup
 from distrl.envs.draws import draws_undone, seeded
 from distrl.envs.masks import find_mask
-from distrl.envs.recipe import MAIN, Recipe, using
+from distrl.envs.recipe import MAIN, PickledEnv, using
 from distrl.envs.results import StepError, checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
@@ -68,7 +67,7 @@ def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoi
     if env is None:
         yield checkpoint
         return
-    stand_in = Recipe(config.env, lambda **arguments: EnvSource(env, arguments).single())
+    stand_in = PickledEnv(config.env, lambda **arguments: EnvSource(env, arguments).single())
     with using(stand_in if config.env.startswith(MAIN) else None):
         yield replace(checkpoint, config=config.model_copy(update={"env": env}))
 
@@ -229,7 +228,7 @@ def _play(
         camera.shoot()
     total = reward = 0.0
     for length in range(1, max_steps + 1):
-        pulse.beat()
+        heartbeat.beat()
         result = env.step(act(env, observation, info or {}, reward=reward))
         (observation,), (reward,), terminated, truncated, (info,) = transposed_steps([result])
         total = _finite(total + reward)
@@ -251,7 +250,7 @@ def _play_together(
     camera: Camera | None,
 ) -> tuple[float, int, bool]:
     """The return is the mean over the agents' lives, as in training."""
-    party = Party(env)
+    party = AgentGroup(env)
     party.reset(seed)
     policy.reset()
     if camera:
@@ -259,7 +258,7 @@ def _play_together(
     total, lives, length = 0.0, 0, 0
     rewards: dict[Any, float] = {}  # of the agents whose lives go on
     while party.observations and length < max_steps:
-        pulse.beat()
+        heartbeat.beat()
         lives += len(party.observations.keys() - rewards.keys())
         steps = party.step(policy.act(party.observations, party.infos, reward=rewards))
         _, paid, terminated, truncated, _ = transposed_steps(list(steps.values()))

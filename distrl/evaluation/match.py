@@ -14,13 +14,12 @@ from distrl.agent.search.players import (
     trained_player,
 )
 from distrl.checkpoint.file import Checkpoint
-from distrl.core import pulse
-from distrl.core.errors import InputError
-from distrl.core.faults import blame_environment
+from distrl.core import heartbeat
+from distrl.core.errors import InputError, blame_environment
+from distrl.core.returns import MatchResult
 from distrl.core.specs import Array
-from distrl.core.tally import MatchResult
 from distrl.envs.games.game import Game
-from distrl.exploration.search.forest import MAX_FOREST_BYTES, forest_bytes
+from distrl.mcts.tree import MAX_FOREST_BYTES, forest_bytes
 
 _MOST_GAMES = 128  # at a time
 _OPENING_MOVES = 2  # between two policies, which would otherwise play one game over and over
@@ -91,7 +90,7 @@ def _play(
     while on := [
         index for index, game in enumerate(games) if game.side and game.moves < (max_moves or np.inf)
     ]:
-        pulse.beat()
+        heartbeat.beat()
         turns = [[index for index in on if games[index].side * seats[index] == sign] for sign in (1, -1)]
         for player, turn in zip(players, turns, strict=True):
             for index, move in zip(turn, player([games[at] for at in turn]) if turn else (), strict=True):

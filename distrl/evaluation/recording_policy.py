@@ -12,14 +12,14 @@ import numpy as np
 import safetensors.numpy
 
 from distrl.agent.policy import Policy
-from distrl.agent.recorder import CHUNK_BYTES, Recorder, origin_of
+from distrl.agent.recorder import CHUNK_BYTES, EpisodeRecorder, origin_of
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import RunError
 from distrl.core.specs import Array, Arrays
+from distrl.datasets.chunks import fingerprints
+from distrl.datasets.recording import RecordingWriter
 from distrl.envs.masks import find_mask
 from distrl.envs.results import transposed_steps
-from distrl.offline.datasets.chunks import fingerprints
-from distrl.offline.datasets.recording import RecordingWriter
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class RecordingPolicy(Policy):
         log_prob: float | None = math.nan if checkpoint.spaces.layout.continuous else 0.0
         if stochastic:
             log_prob = math.nan if searches else None  # a search that explores has no known odds
-        self._recorder = Recorder(
+        self._recorder = EpisodeRecorder(
             checkpoint.config, checkpoint.spaces, self._parts, self._acting, log_prob, seed=seed
         )
         self._file = RecordingWriter(path, self._recorder.spec, origin_of(checkpoint.config))

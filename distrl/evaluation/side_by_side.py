@@ -8,7 +8,7 @@ import numpy as np
 
 from distrl.agent.policy import Policy
 from distrl.checkpoint.file import Checkpoint
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.envs.masks import find_mask
 from distrl.envs.results import StepError, checked_start, transposed_steps
 
@@ -28,7 +28,7 @@ def play_side_by_side(
     returns, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
     policy.reset()
     for length in range(1, max_steps + 1):
-        pulse.beat()
+        heartbeat.beat()
         copies = list(seen)
         actions = policy.act(
             {copy: observation for copy, (observation, _, _) in seen.items()},

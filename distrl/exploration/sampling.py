@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from distrl.core.distribution import Distribution
+from distrl.core.interfaces import Distribution
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array
 from distrl.exploration.distributions import Choices, Mixed, Values
@@ -13,7 +13,7 @@ from distrl.exploration.distributions import Choices, Mixed, Values
 _VALUES_AHEAD = 2048
 
 
-class Sampler:
+class ActionSampler:
     """For a policy's output [env, size]: logits for each discrete branch, then the continuous means.
 
     A call returns action [env, ...] and log_prob [env]. Without a generator it takes the most likely action.

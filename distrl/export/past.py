@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distrl.connectors.tensors import joined, one_hot
 from distrl.connectors.views import Views
-from distrl.core.exporting import Tensors
+from distrl.core.interfaces import Tensors
 from distrl.core.views import BoundView
 from distrl.export.state import State
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.stage import Stage, UsersStage
-from distrl.core.errors import InputError
-from distrl.core.exporting import Tensors
-from distrl.core.faults import blame
+from distrl.core.errors import InputError, blame
+from distrl.core.interfaces import Tensors
 from distrl.core.specs import Array, Arrays, Columns
 from distrl.export.samples import rounded_otherwise
 from distrl.export.state import State

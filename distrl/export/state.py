@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from distrl.core.exporting import Tensors
+from distrl.core.interfaces import Tensors
 
 STARTED = "started"
 

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
-from distrl.core.errors import InputError, RunError
-from distrl.core.exporting import Exportable, Tensors
-from distrl.core.faults import blame
+from distrl.core.errors import InputError, RunError, blame
+from distrl.core.interfaces import Exportable, Tensors
 from distrl.core.specs import MASK, Column, is_observation
 from distrl.export.interface import Interface, Port, action_ports, leaf_at, observed_ports
 from distrl.export.past import Past
@@ -25,7 +24,7 @@ _TRIAL_ROWS, _TRIAL_STEPS = 16, 3
 _SCALES = (0.0, 1e-9, 1e-6, 1e-3, 1.0, 10.0, 1e3, 1e6, 1e9)
 
 
-class Step(nn.Module):
+class ExportedStep(nn.Module):
     """From the interface's inputs to its outputs, both in order."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -16,7 +16,7 @@ from onnx import helper
 from distrl.core.errors import InputError
 from distrl.export.branches import watched
 from distrl.export.interface import Ports
-from distrl.export.step import Step
+from distrl.export.step import ExportedStep
 
 OPSET = 17
 
@@ -24,14 +24,14 @@ _BATCH = "batch"
 _TRACED_ROWS = 3  # not 1, which would broadcast to any size and hide a batch size that the trace has fixed
 
 
-def batched(step: Step) -> onnx.ModelProto:
+def batched(step: ExportedStep) -> onnx.ModelProto:
     """Computes all rows at once."""
     model = _traced(step, _TRACED_ROWS)
     _declare(model.graph, step.interface.inputs, step.interface.outputs, _BATCH)
     return model
 
 
-def row_by_row(step: Step) -> onnx.ModelProto:
+def row_by_row(step: ExportedStep) -> onnx.ModelProto:
     """A loop over the rows, for code that a trace fixes to one batch size, as `len(tensor)` does."""
     model, inputs, outputs = _traced(step, 1), step.interface.inputs, step.interface.outputs
     _declare(model.graph, inputs, outputs, 1)
@@ -48,7 +48,7 @@ def row_by_row(step: Step) -> onnx.ModelProto:
     return model
 
 
-def _traced(step: Step, rows: int) -> onnx.ModelProto:
+def _traced(step: ExportedStep, rows: int) -> onnx.ModelProto:
     file, inputs, outputs = io.BytesIO(), list(step.interface.inputs), list(step.interface.outputs)
     # The tracer warns of each size that is read, as of a value. `watched` tells the two apart.
     with _without_fused_attention(), warnings.catch_warnings(action="ignore"), watched(step) as places:

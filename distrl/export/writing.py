@@ -13,7 +13,7 @@ from distrl.core.errors import DistrlError, InputError
 from distrl.export import tracing
 from distrl.export.check import Check
 from distrl.export.interface import FORMAT_VERSION, Interface
-from distrl.export.step import Step
+from distrl.export.step import ExportedStep
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ MAX_WEIGHT_BYTES = 2_000_000_000  # one ONNX file holds 2 GiB
 
 def export(checkpoint: Checkpoint, path: Path) -> Interface:
     policy = Policy(checkpoint, stochastic=False, seed=None)  # first, since it finds a damaged checkpoint
-    step = Step(checkpoint)
+    step = ExportedStep(checkpoint)
     if (size := sum(tensor.nbytes for tensor in step.state_dict().values())) > MAX_WEIGHT_BYTES:
         raise InputError(
             f"The policy has {size / 1e9:.1f} GB of weights, and one ONNX file holds "
@@ -37,7 +37,7 @@ def export(checkpoint: Checkpoint, path: Path) -> Interface:
     return step.interface
 
 
-def _checked_model(step: Step, checkpoint: Checkpoint, check: Check) -> bytes:
+def _checked_model(step: ExportedStep, checkpoint: Checkpoint, check: Check) -> bytes:
     for trace in (tracing.batched, tracing.row_by_row):
         try:
             model = _labelled(trace(step), step.interface, checkpoint)
@@ -71,7 +71,7 @@ def _labelled(model: onnx.ModelProto, interface: Interface, checkpoint: Checkpoi
     return bytes(model.SerializeToString())
 
 
-def _advice(step: Step, checkpoint: Checkpoint) -> str:
+def _advice(step: ExportedStep, checkpoint: Checkpoint) -> str:
     config = checkpoint.config
     suspects = [f"the connector '{name}'" for name in step.users_connectors]
     suspects += [f"the encoder '{config.network.encoder}'"] if config.network.has_own_encoder else []

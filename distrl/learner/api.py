@@ -8,7 +8,7 @@ from typing import Any
 from distrl.config.sources import UserConfig
 from distrl.core.errors import RunError
 from distrl.envs.callables import name_env, require_no_instance
-from distrl.envs.recipe import Recipe, using
+from distrl.envs.recipe import PickledEnv, using
 from distrl.learner.callback import Callback
 from distrl.learner.outcome import ActorsLost, Interrupted, Run
 from distrl.learner.startup import run_learner
@@ -33,7 +33,7 @@ def train(given: UserConfig, function: Callable[[dict[str, Any]], object] | None
     return run
 
 
-def with_named_env(given: UserConfig) -> tuple[UserConfig, Recipe | None]:
+def with_named_env(given: UserConfig) -> tuple[UserConfig, PickledEnv | None]:
     require_no_instance(env := given.keys.get("env"))
     if (named := name_env(env)) is None:
         return given, None

@@ -13,11 +13,11 @@ from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
-from distrl.evaluation.ope.background import require_judgeable
+from distrl.datasets.recording import is_recording
 from distrl.learner.episode_writer import recording_path
 from distrl.learner.resuming import foreseen
 from distrl.learner.state import TrainState
-from distrl.offline.datasets.recording import is_recording
+from distrl.ope.background import require_judgeable
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 

@@ -16,7 +16,7 @@ from distrl.checkpoint.upkeep import Place, named, put_back, writing_to
 from distrl.config.schema import Config
 from distrl.core.errors import InputError, ProtocolError, RunError
 from distrl.core.specs import Arrays
-from distrl.offline.datasets.recording import RUN_RECORDING, RecordingWriter
+from distrl.datasets.recording import RUN_RECORDING, RecordingWriter
 
 log = logging.getLogger(__name__)
 

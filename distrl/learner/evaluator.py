@@ -13,10 +13,10 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import LEAST_CONFIRMING_EPISODES, EvaluatedReturn, Progress, reaches
 from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
-from distrl.core.digits import significant
 from distrl.core.parameters import Parameters, Weights
+from distrl.core.printing import significant
 from distrl.core.ranks import Ranks
-from distrl.core.tally import MatchResult
+from distrl.core.returns import MatchResult
 from distrl.evaluation.episodes import DEFAULT_MAX_STEPS, step_limit
 from distrl.learner.pending import PendingUpdates
 from distrl.learner.server import ActorServer

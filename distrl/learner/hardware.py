@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from distrl.algorithms import ALGORITHMS
 from distrl.compute.cpu.build import kernel_build
 from distrl.config.schema import Config
-from distrl.core.cores import usable_cores
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
+from distrl.core.machine import usable_cores
 from distrl.core.ranks import Ranks
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.networks.shapes import dense_weights

@@ -4,8 +4,8 @@ import logging
 import threading
 
 from distrl.core.fragment import Fragment
-from distrl.core.sparing import SparingWarnings
-from distrl.envs.info import MAX_INFO_NAMES, MAX_NAME_LENGTH, InfoTally
+from distrl.core.printing import ThrottledWarnings
+from distrl.envs.info import MAX_INFO_NAMES, MAX_NAME_LENGTH, InfoSums
 from distrl.telemetry.catalog import ACTOR_PHASES, Figures, labelled
 from distrl.transport.messages import Delivery
 
@@ -20,12 +20,12 @@ class IngestStats:
     def __init__(self) -> None:
         self.first_failure: str | None = None
         self._lock = threading.Lock()
-        self.refusals = SparingWarnings(log)
+        self.refusals = ThrottledWarnings(log)
         self._received_steps = self._trained_steps = self._failures = 0
         self._transit_seconds = 0.0
         self._discarded_steps: dict[str, float] = {"stale": 0, "run_ended": 0}
         self._seconds = dict.fromkeys(ACTOR_PHASES, 0.0)
-        self._info = InfoTally()
+        self._info = InfoSums()
         self._info_overflow_logged = False
         self._shown_failures: list[tuple[str, ...]] = []
 

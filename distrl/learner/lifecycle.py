@@ -19,16 +19,15 @@ from distrl.checkpoint.progress import Progress
 from distrl.checkpoint.room import WaitForRoom
 from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
-from distrl.core import pulse
-from distrl.core.allocator import keep_freed_memory
+from distrl.core import heartbeat
 from distrl.core.consent import remember
 from distrl.core.errors import RunError
 from distrl.core.interfaces import Hardware
+from distrl.core.machine import keep_freed_memory
 from distrl.core.ranks import RankLost
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays
 from distrl.envs.recipe import find_recipe
-from distrl.evaluation.ope.background import BackgroundOPE, require_judgeable
 from distrl.learner.callback import Callback
 from distrl.learner.distributed.batches import RankReceiver
 from distrl.learner.distributed.broadcast import relayed
@@ -44,6 +43,7 @@ from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Display, Reporter, open_exporter, rank_figures
 from distrl.learner.server import ActorServer
 from distrl.learner.state import Diverged, TrainState
+from distrl.ope.background import BackgroundOPE, require_judgeable
 from distrl.telemetry.catalog import Figures
 
 log = logging.getLogger(__name__)
@@ -227,7 +227,7 @@ class Learner:
     def _wind_up(self, status: str, state: TrainState, actors: ActorServer, reporter: Reporter) -> None:
         actors.close_books()
         reporter.report(last=True)
-        pulse.rest()
+        heartbeat.rest()
         if status != "finished":  # actors started by hand wait for the learner to come back
             self._launcher.terminate()
         self._save_last(state)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from distrl.agent.recorder import chunk_spec, most_chunk_bytes
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.fragment import FragmentSpec
 from distrl.core.spaces import Spaces
+from distrl.datasets.chunks import PIECE_COLUMNS
 from distrl.learner.distributed.rank_info import RankInfo
-from distrl.offline.datasets.chunks import PIECE_COLUMNS
 from distrl.transport.address import Address
 from distrl.transport.credit import most_credits
 from distrl.transport.keys import LearnerKeys
@@ -70,7 +70,7 @@ def turn_away(server: Server, seconds: float, must_stop: Callable[[], bool]) -> 
     """Tell the actors that are waiting for a learner, or just starting, that the run is over."""
     deadline, finish = time.monotonic() + seconds, encode(FINISH)
     while time.monotonic() < deadline and not must_stop():
-        pulse.beat()
+        heartbeat.beat()
         server.wait(_TICK_SECONDS)
         for peer, _ in server.receive():
             server.send(peer, finish)

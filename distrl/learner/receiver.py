@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from distrl.core.fragment import Fragment, merge
 from distrl.core.parameters import Parameters
-from distrl.core.returns import Recent, RecentEpisodes
+from distrl.core.returns import RecentEpisodes, RecentMeans
 from distrl.learner.buffer_pool import BufferPool
 from distrl.learner.server import ActorServer
 
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     fragment: Fragment
     mean_version: float
     own_steps: int  # that this learner rank received
-    recent: Recent | None  # the episodes up to its end
+    recent: RecentMeans | None  # the episodes up to its end
 
 
 class _Publication(NamedTuple):

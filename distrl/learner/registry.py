@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrl.config.schema import Config
-from distrl.core.printable import printable
+from distrl.core.printing import printable
 from distrl.core.spaces import Spaces
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.transport.messages import Hello, ModuleDigest, Welcome

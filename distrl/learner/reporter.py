@@ -9,11 +9,11 @@ from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.progress import Progress
 from distrl.checkpoint.upkeep import put_back, writing_to
 from distrl.config.schema import Config
-from distrl.core.sparing import SparingWarnings
-from distrl.evaluation.ope.background import BackgroundOPE
+from distrl.core.printing import ThrottledWarnings
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.pending import PendingUpdates
 from distrl.learner.server import ActorServer
+from distrl.ope.background import BackgroundOPE
 from distrl.telemetry.catalog import LEARNER_METRICS, Figures, declared, labelled
 from distrl.telemetry.logs import JsonLines, RowLog, TensorBoard, sample_rows
 from distrl.telemetry.prometheus import Exporter
@@ -54,7 +54,7 @@ class Reporter:
         more_figures: Callable[[], Figures],
         callback: RowLog | None = None,
     ) -> None:
-        self._more_figures, self._lost_rows = more_figures, SparingWarnings(log)
+        self._more_figures, self._lost_rows = more_figures, ThrottledWarnings(log)
         self._config = config
         self._progress, self._pending = progress, pending
         self._actors = actors

@@ -12,9 +12,9 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.config.lineage import FIXED_KEYS, differences
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
-from distrl.core.inheritance import SEEN_REWARDS, Misfit
 from distrl.core.interfaces import Hardware
 from distrl.core.spaces import Spaces, action_leaves
+from distrl.core.warm_start import SEEN_REWARDS, ShapeMismatch
 from distrl.learner.hardware import load_torch
 from distrl.learner.state import TrainState
 
@@ -109,7 +109,7 @@ def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
     with closing(TrainState(config, spaces, Hardware("cpu", "eager"), None)) as state:
         try:
             state.inherit(old)
-        except Misfit as misfit:
+        except ShapeMismatch as misfit:
             changes = differences(old.config, config, (*_SHAPING_KEYS, ALGORITHMS[config.algorithm].section))
             fix = (
                 f"Of these keys, set those that shape the networks as they were: {'; '.join(changes)}"

@@ -11,7 +11,7 @@ from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.errors import RunError
 from distrl.core.signals import StopRequest
 from distrl.learner.callback import Callback
@@ -41,7 +41,7 @@ def run_learner(
     """`started` is when the command began, on the monotonic clock. A `callback` is for a single learner."""
     request = Request(given, place.size)
     directory = directory or RunDirectory(request.run_dir)
-    pulse.rest()  # starting takes as long as it takes
+    heartbeat.rest()  # starting takes as long as it takes
     with ExitStack() as resources:
         # While it waits for the others, a rank answers probes: it is healthy, and not ready.
         with closing(open_exporter(request.new_run, place)) if place.size > 1 else nullcontext():

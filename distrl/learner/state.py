@@ -13,11 +13,11 @@ from distrl.config.schema import Config
 from distrl.connectors.inputs import InputBuilder
 from distrl.core.errors import RunError
 from distrl.core.fragment import Fragment
-from distrl.core.inheritance import require_same_shapes
 from distrl.core.interfaces import UPDATES, Hardware
 from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays, signal_column
+from distrl.core.warm_start import require_same_shapes
 from distrl.learner.metrics import Metrics
 
 

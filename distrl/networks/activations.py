@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distrl.core.processor import is_amd
+from distrl.core.machine import is_amd
 
 
 class TanhBySigmoid(torch.autograd.Function):

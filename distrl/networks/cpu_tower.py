@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distrl.core.specs import Array, Arrays
-from distrl.networks.encoders import Joined
+from distrl.networks.encoders import ConcatEncoder
 from distrl.networks.forward import Forward, Result
 from distrl.networks.tower import Tower, load_tower
 
@@ -24,7 +24,7 @@ class CpuTower(Forward):
         """`tower` is frozen."""
         self._tower, self._packed = tower, []
         self._sizes: set[int] = set()
-        for layer in tower.modules() if isinstance(tower.encoder, Joined) else ():
+        for layer in tower.modules() if isinstance(tower.encoder, ConcatEncoder) else ():
             if isinstance(layer, nn.Linear | nn.Conv2d) and _is_worth_packing(layer.weight):
                 layer.weight = PackedWeight(layer.weight.data, requires_grad=False)
                 self._packed.append(layer.weight)

@@ -36,7 +36,7 @@ class Flat(nn.Module):
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
-class Joined(nn.Module):
+class ConcatEncoder(nn.Module):
     """Each image through convolutions and a dense layer, the vectors through a dense layer."""
 
     def __init__(self, columns: Columns, settings: NetworkSettings, dtype: torch.dtype) -> None:
@@ -64,8 +64,8 @@ class Joined(nn.Module):
 
 def build_encoder(
     inputs: Inputs, settings: NetworkSettings, dtype: torch.dtype
-) -> Flat | Joined | OwnEncoder:
+) -> Flat | ConcatEncoder | OwnEncoder:
     if settings.has_own_encoder:
         return OwnEncoder(inputs, settings)
     columns = encoded_columns(inputs.acting)
-    return Flat(columns) if settings.encoder == "none" else Joined(columns, settings, dtype)
+    return Flat(columns) if settings.encoder == "none" else ConcatEncoder(columns, settings, dtype)

@@ -8,8 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from distrl.core.errors import InputError
-from distrl.core.faults import blame
+from distrl.core.errors import InputError, blame
 from distrl.core.imports import import_class, require_fitting_arguments
 from distrl.core.specs import Columns
 from distrl.core.views import Inputs

@@ -8,7 +8,7 @@ from distrl.core.interfaces import Precision
 from distrl.core.parameters import shaped
 from distrl.core.specs import Arrays
 from distrl.core.views import Inputs
-from distrl.networks.encoders import Joined, Tensors, build_encoder
+from distrl.networks.encoders import ConcatEncoder, Tensors, build_encoder
 from distrl.networks.memory import LSTM
 from distrl.networks.mlp import MLP
 from distrl.networks.settings import NetworkSettings
@@ -66,7 +66,7 @@ def frozen_tower(
     with torch.random.fork_rng(devices=[]):  # an orthogonal start takes long, and loading replaces it
         quick = settings.model_copy(update={"initializer": "variance_scaling"})
         tower = Tower(inputs, outputs, quick, 1.0, dtype, layer_norm).requires_grad_(False)
-    for encoder in tower.encoder.images if isinstance(tower.encoder, Joined) else ():
+    for encoder in tower.encoder.images if isinstance(tower.encoder, ConcatEncoder) else ():
         _, *others = encoder.parameters()  # the first is scaled before it is rounded
         for tensor in others:
             layout = torch.channels_last if tensor.dim() == 4 else torch.preserve_format

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distrl.compute.inputs import present
 from distrl.compute.transfer import Uploader
-from distrl.core.interfaces import Scaling, Sight
+from distrl.core.interfaces import InputBuilderProtocol, Scaling
 from distrl.core.specs import Array, ArraySpec
 from distrl.core.views import BoundView
 from distrl.replay.buffer import FIRST, LOST, OPEN, STEP, ReplayBuffer
@@ -16,7 +16,7 @@ from distrl.replay.buffer import FIRST, LOST, OPEN, STEP, ReplayBuffer
 Tensors = dict[str, Tensor]
 
 
-def viewed_steps(sight: Sight) -> dict[str, ArraySpec]:
+def viewed_steps(sight: InputBuilderProtocol) -> dict[str, ArraySpec]:
     """The columns beside observations that a replay must hold for the views."""
     views = (view for view in sight.views.values() if view.training and not view.of_observation)
     return {f"raw/{view.column}": view.source.spec for view in views}
@@ -33,13 +33,15 @@ class _Trail(NamedTuple):
     is_known: Tensor  # [point] whether the replay holds all of it
 
 
-class Reader:
+class ReplayInputs:
     """With `acting_only` it leaves out the views of the future, which a step's successor need not have.
 
     Rows are gathered where they are stored, and are scaled and stacked on the device of `upload`.
     """
 
-    def __init__(self, buffer: ReplayBuffer, sight: Sight, upload: Uploader, acting_only: bool) -> None:
+    def __init__(
+        self, buffer: ReplayBuffer, sight: InputBuilderProtocol, upload: Uploader, acting_only: bool
+    ) -> None:
         self._buffer, self._sight, self._upload = buffer, sight, upload
         self._views: Mapping[str, BoundView] = {
             name: view for name, view in sight.views.items() if view.training and view.acting >= acting_only

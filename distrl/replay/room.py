@@ -3,8 +3,8 @@
 import torch
 
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Sight
-from distrl.core.memory import usable_memory
+from distrl.core.interfaces import InputBuilderProtocol
+from distrl.core.machine import usable_memory
 from distrl.core.specs import ArraySpec
 
 _HOST_SHARE = 0.75  # of the machine's memory
@@ -12,11 +12,11 @@ _DEVICE_SHARE = 0.5  # of what is free on a GPU
 HOST = torch.device("cpu")
 
 
-def stored_observations(sight: Sight) -> dict[str, ArraySpec]:
+def stored_observations(sight: InputBuilderProtocol) -> dict[str, ArraySpec]:
     return {name: column.spec for name, column in sight.stored.items()}
 
 
-def fits_device(size: int, sight: Sight, device: torch.device) -> bool:
+def fits_device(size: int, sight: InputBuilderProtocol, device: torch.device) -> bool:
     """A user's connector that learns computes on the host, and would have to read every batch back."""
     if device.type in ("cpu", "mps") or sight.scalings() is None:  # mps lacks float64, and shares the memory
         return False

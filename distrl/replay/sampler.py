@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from distrl.compute.transfer import Uploader
-from distrl.core.interfaces import Sight
-from distrl.core.reward_scale import RewardScale
-from distrl.core.rewards import Signal
+from distrl.core.interfaces import InputBuilderProtocol
+from distrl.core.rewards import RewardScale, Signal
 from distrl.core.specs import Array, signal_column
 from distrl.replay.buffer import STEP, TERMINATED, ReplayBuffer
 from distrl.replay.priorities import SumTree
 from distrl.replay.randomness import CountedRandom
-from distrl.replay.reading import Reader, Tensors, delivered
+from distrl.replay.reading import ReplayInputs, Tensors, delivered
 
 _LEAST_ERROR = 1e-6  # so that every step can be drawn again
 _SPARE = 96  # candidates beyond a batch's size. If one row in four will do, none does once in 10^12 batches
@@ -38,7 +37,7 @@ class Transitions(NamedTuple):
     next_inputs: Tensors  # [row, ...]
 
 
-class Sampler:
+class ReplaySampler:
     """A step's priority is its error to the power of `exponent`, so 0 draws evenly.
 
     Rows, errors and priorities are on the replay's device, and transitions on that of `upload`.
@@ -47,7 +46,7 @@ class Sampler:
     def __init__(
         self,
         buffer: ReplayBuffer,
-        sight: Sight,
+        sight: InputBuilderProtocol,
         signals: Mapping[str, Signal],
         steps: int,
         exponent: float,
@@ -55,7 +54,9 @@ class Sampler:
         upload: Uploader,
     ) -> None:
         self._buffer, self._steps, self._exponent, self._upload = buffer, steps, exponent, upload
-        self._read, self._read_next = (Reader(buffer, sight, upload, acting) for acting in (False, True))
+        self._read, self._read_next = (
+            ReplayInputs(buffer, sight, upload, acting) for acting in (False, True)
+        )
         self._reward_columns, device = list(map(signal_column, signals)), buffer.device
         self.scales = {name: RewardScale(_REWARD_SIZE) for name in self._reward_columns}
         self._gammas = torch.tensor([one.gamma for one in signals.values()], dtype=torch.float32).to(device)

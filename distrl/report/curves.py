@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from distrl.algorithms import ALGORITHMS
-from distrl.core.digits import significant
+from distrl.core.printing import significant
 from distrl.report.charts import Series, line_chart
-from distrl.report.groups import Group
+from distrl.report.groups import RunGroup
 from distrl.report.history import Clock
 from distrl.report.markup import Content, Markup, tag
 from distrl.telemetry.catalog import LEARNER_METRICS
@@ -37,7 +37,7 @@ _OF_BANDS = (
 _CLOCKS: tuple[Clock, ...] = ("env_steps", "run_seconds")
 
 
-def environment_section(heading: str, groups: Sequence[Group]) -> Markup:
+def environment_section(heading: str, groups: Sequence[RunGroup]) -> Markup:
     drawn = _best(groups)
     styled = [(group, f"k{n} c{n % COLOURS} d{n // COLOURS}") for n, group in enumerate(drawn)]
     results = [
@@ -59,7 +59,7 @@ def environment_section(heading: str, groups: Sequence[Group]) -> Markup:
     )
 
 
-def _best(groups: Sequence[Group]) -> list[Group]:
+def _best(groups: Sequence[RunGroup]) -> list[RunGroup]:
     def rank(place: int) -> float:
         result = groups[place].final("mean_return")
         return -result.mean if result else float("inf")
@@ -67,14 +67,14 @@ def _best(groups: Sequence[Group]) -> list[Group]:
     return [groups[place] for place in sorted(sorted(range(len(groups)), key=rank)[:MAX_LINES])]
 
 
-def _legend_entry(group: Group, style: str) -> Markup:
+def _legend_entry(group: RunGroup, style: str) -> Markup:
     sample = tag("svg", tag("path", d="M1 5h28", class_="mean"), width=30, height=10, aria_hidden="true")
     count = tag("small", f"{len(group.runs)} runs") if len(group.runs) > 1 else None
     box = tag("input", type="checkbox", checked="")
     return tag("label", box, sample, tag("span", group.name, " ", count), class_=style)
 
 
-def _series(styled: Sequence[tuple[Group, str]], metric: str, clock: Clock = "env_steps") -> list[Series]:
+def _series(styled: Sequence[tuple[RunGroup, str]], metric: str, clock: Clock = "env_steps") -> list[Series]:
     series = []
     for group, style in styled:
         others = {run.name: curve for run in group.runs if (curve := run.history.curve(metric, clock))}
@@ -85,9 +85,9 @@ def _series(styled: Sequence[tuple[Group, str]], metric: str, clock: Clock = "en
     return series
 
 
-def _other_metrics(styled: Sequence[tuple[Group, str]]) -> Content:
+def _other_metrics(styled: Sequence[tuple[RunGroup, str]]) -> Content:
     # Algorithms share a chart only where they mean the same by a name.
-    sharing: dict[tuple[str, str], list[tuple[Group, str]]] = defaultdict(list)
+    sharing: dict[tuple[str, str], list[tuple[RunGroup, str]]] = defaultdict(list)
     for group, style in styled:
         for metric in _metrics(group):
             sharing[metric].append((group, style))
@@ -114,7 +114,7 @@ def _other_metrics(styled: Sequence[tuple[Group, str]]) -> Content:
     ]
 
 
-def _metrics(group: Group) -> Iterator[tuple[str, str]]:
+def _metrics(group: RunGroup) -> Iterator[tuple[str, str]]:
     """Each with its meaning. What the runtime does not declare is the algorithm's."""
     algorithm = ALGORITHMS.get(group.keys.get("algorithm", ""))  # unlike [], this imports no user's module
     meanings = {

@@ -22,7 +22,7 @@ NOT_SET = "not set"
 
 
 @dataclass(frozen=True)
-class Group:
+class RunGroup:
     env: str
     name: str  # among the groups of its environment
     keys: Keys
@@ -38,24 +38,24 @@ class Group:
         return estimate(values) if values else None
 
 
-def group_seeds(runs: Sequence[StoredRun]) -> list[Group]:
+def group_seeds(runs: Sequence[StoredRun]) -> list[RunGroup]:
     """In the order of their environments, and then of their names."""
     members: dict[object, list[StoredRun]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: _natural(str(run.config.get("seed")))):
         members[frozenset(_keys(run.config).items()) or run.path].append(run)
     has_one_algorithm = len({str(run.config["algorithm"]) for run in runs if "algorithm" in run.config}) == 1
-    by_env: dict[str, list[Group]] = defaultdict(list)
+    by_env: dict[str, list[RunGroup]] = defaultdict(list)
     for alike in members.values():
         keys = _keys(alike[0].config)
         env = keys.get("env", "unknown environment")
-        by_env[env].append(Group(env, keys.get("algorithm", alike[0].name), keys, alike))
+        by_env[env].append(RunGroup(env, keys.get("algorithm", alike[0].name), keys, alike))
     named = [group for groups in by_env.values() for group in _named(groups)]
     if has_one_algorithm:  # it need not lead every name
         named = [replace(one, name=one.name.removeprefix(f"{one.keys.get('algorithm')} ")) for one in named]
     return sorted(named, key=lambda group: (_natural(group.env), _natural(group.name)))
 
 
-def differing_keys(groups: Sequence[Group]) -> list[str]:
+def differing_keys(groups: Sequence[RunGroup]) -> list[str]:
     """A section that a group lacks as a whole, such as another algorithm's, makes no difference."""
     return [
         key
@@ -64,7 +64,7 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
     ]
 
 
-def _named(groups: list[Group]) -> list[Group]:
+def _named(groups: list[RunGroup]) -> list[RunGroup]:
     """Splits them by one key after another, so that defaults which follow from a key stay out of the name."""
     named, unnamed = [], [groups]
     while unnamed:
@@ -73,7 +73,7 @@ def _named(groups: list[Group]) -> list[Group]:
         if not keys:
             named += alike
             continue
-        parts: dict[str | None, list[Group]] = defaultdict(list)
+        parts: dict[str | None, list[RunGroup]] = defaultdict(list)
         for group in alike:
             value = group.keys.get(key := keys[0])
             name = group.name if key in ("algorithm", "env") else f"{group.name} {key}={value or NOT_SET}"
@@ -82,7 +82,7 @@ def _named(groups: list[Group]) -> list[Group]:
     return named
 
 
-def _by_interest(groups: Sequence[Group]) -> list[str]:
+def _by_interest(groups: Sequence[RunGroup]) -> list[str]:
     """A grid names its cells' directories after the keys that were chosen."""
     chosen = set(re.findall(r"([\w.]+)=", " ".join(group.runs[0].path.name for group in groups)))
     keys = dict.fromkeys(key for group in groups for key in group.keys)

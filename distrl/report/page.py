@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distrl.report import tables
 from distrl.report.curves import MAX_LINES, environment_section
-from distrl.report.groups import Group, group_seeds
+from distrl.report.groups import RunGroup, group_seeds
 from distrl.report.markup import Content, Markup, tag
 from distrl.report.runs import MAX_ROWS, StoredRun
 
@@ -68,7 +68,7 @@ def _hint(text: str) -> Markup:
     return tag("p", text, class_="hint")
 
 
-def _notes(groups: Sequence[Group]) -> Content:
+def _notes(groups: Sequence[RunGroup]) -> Content:
     runs = [run for group in groups for run in group.runs if run.notes]
     items = (tag("li", tag("b", run.name), ": ", " ".join(run.notes)) for run in runs)
     return tag("ul", items, class_="notes") if runs else None

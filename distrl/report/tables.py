@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from distrl.core.digits import significant
-from distrl.report.groups import Group, differing_keys
+from distrl.core.printing import significant
+from distrl.report.groups import RunGroup, differing_keys
 from distrl.report.markup import Content, Markup, tag
 from distrl.report.numbers import duration
 from distrl.report.runs import StoredRun
@@ -20,7 +20,7 @@ _WHO = {  # the heading, and each phase's colour
 }
 
 
-def results(groups: Sequence[Group]) -> Content:
+def results(groups: Sequence[RunGroup]) -> Content:
     runs = [run for group in groups for run in group.runs]
     shown = {
         name: text for name, text in _RESULTS.items() if any(run.final(name) is not None for run in runs)
@@ -34,10 +34,10 @@ def results(groups: Sequence[Group]) -> Content:
         yield _number(None if seconds is None else duration(seconds))
         yield _number(significant(steps / seconds, 2) if steps and seconds else None)
 
-    def of_group(group: Group) -> Content:
+    def of_group(group: RunGroup) -> Content:
         return _heading(group, groups), _statuses(group.runs), numbers(group.final, len(group.runs))
 
-    def of_run(group: Group, run: StoredRun) -> Content:
+    def of_run(group: RunGroup, run: StoredRun) -> Content:
         seed, final = str(run.config.get("seed", "-")), replace(group, runs=[run]).final
         return tag("th", run.name, scope="row"), _statuses([run]), _number(seed), numbers(final, 1)
 
@@ -47,7 +47,7 @@ def results(groups: Sequence[Group]) -> Content:
     if len(runs) == 1:
         return each
     return (
-        _table(["Group", "Runs"], headings, map(of_group, groups)),
+        _table(["RunGroup", "Runs"], headings, map(of_group, groups)),
         (_left_out(group, groups) for group in groups if len(group.counted) < len(group.runs)),
         tag(
             "details",
@@ -58,7 +58,7 @@ def results(groups: Sequence[Group]) -> Content:
     )
 
 
-def time_spent(groups: Sequence[Group]) -> Content:
+def time_spent(groups: Sequence[RunGroup]) -> Content:
     panels = []
     for metric, (who, colours) in _WHO.items():
         styles = {phase: "idle" if colour is None else f"c{colour}" for phase, colour in colours.items()}
@@ -67,7 +67,7 @@ def time_spent(groups: Sequence[Group]) -> Content:
     return tag("div", panels, class_="charts large") if panels else None
 
 
-def configs(groups: Sequence[Group]) -> Content:
+def configs(groups: Sequence[RunGroup]) -> Content:
     differing = differing_keys(groups)
     keys = differing[:MAX_KEYS]
     known = [group for group in groups if group.keys]
@@ -84,14 +84,14 @@ def configs(groups: Sequence[Group]) -> Content:
         differences = _table(["Key", *(_name(group, groups) for group in known)], [], rows)
     elif keys:
         rows = ((_heading(one, groups), (_value(one, key) for key in keys)) for one in known)
-        differences = _table(["Group", *keys], [], rows)
+        differences = _table(["RunGroup", *keys], [], rows)
     title = "The keys that are the same" if keys else "The keys"
     return differences, tag(
         "details", tag("summary", title), tag("dl", shared[: 10 * MAX_KEYS])
     ) if shared else None
 
 
-def _bar(group: Group, groups: Sequence[Group], metric: str, styles: dict[str, str]) -> Markup | None:
+def _bar(group: RunGroup, groups: Sequence[RunGroup], metric: str, styles: dict[str, str]) -> Markup | None:
     seconds: Counter[str] = Counter()
     for run in group.runs:
         seconds.update(run.history.seconds_by_phase(metric))
@@ -119,7 +119,7 @@ def _bar(group: Group, groups: Sequence[Group], metric: str, styles: dict[str, s
     )
 
 
-def _left_out(group: Group, groups: Sequence[Group]) -> Markup:
+def _left_out(group: RunGroup, groups: Sequence[RunGroup]) -> Markup:
     counts = Counter(run.status for run in group.runs if run.status != "finished")
     causes = ", ".join(f"{count} {status}" for status, count in counts.items())
     text = f": the means leave out {counts.total()} of {len(group.runs)} runs ({causes}), and may flatter it."
@@ -136,12 +136,12 @@ def _table(texts: Sequence[Content], numbers: Sequence[str], rows: Iterable[Cont
     return tag("div", table, class_="scroll", tabindex=0)
 
 
-def _name(group: Group, groups: Sequence[Group]) -> Content:
+def _name(group: RunGroup, groups: Sequence[RunGroup]) -> Content:
     has_one_env = groups[0].env == groups[-1].env
     return group.name if has_one_env else (tag("span", group.env, class_="muted"), " ", group.name)
 
 
-def _heading(group: Group, groups: Sequence[Group]) -> Markup:
+def _heading(group: RunGroup, groups: Sequence[RunGroup]) -> Markup:
     return tag("th", _name(group, groups), scope="row")
 
 
@@ -163,5 +163,5 @@ def _number(content: Content) -> Markup:
     return tag("td", content or "-", class_="number")
 
 
-def _value(group: Group, key: str) -> Markup:
+def _value(group: RunGroup, key: str) -> Markup:
     return tag("td", group.keys.get(key, "-"), class_="value")

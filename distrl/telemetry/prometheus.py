@@ -19,9 +19,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.core import Metric as Family
 from prometheus_client.registry import Collector
 
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.errors import InputError
-from distrl.core.resident import resident_bytes
+from distrl.core.machine import resident_bytes
 from distrl.telemetry.catalog import Figures, Metric
 from distrl.telemetry.loopback_user import peer_user
 
@@ -29,7 +29,7 @@ MOST_CLIENTS = 128  # a newer one ends the oldest, so that silent ones cannot ke
 _MOST_REQUEST_BYTES = 16 << 10
 
 
-class _Handler(MetricsHandler):
+class _RequestHandler(MetricsHandler):
     server: "_Server"
     timeout = 10  # a client that says nothing must not keep a thread
 
@@ -48,7 +48,7 @@ class _Handler(MetricsHandler):
                 HTTPStatus.FORBIDDEN, explain="Only a metrics port that was set serves other users"
             )
         elif path == "/healthz":
-            silence = pulse.silent_seconds()
+            silence = heartbeat.silent_seconds()
             self._answer(silence < exporter.stall_seconds, f"The loop has not turned for {silence:.0f} s.")
         elif path == "/readyz":
             self._answer(exporter.is_ready, "Not ready.")
@@ -128,7 +128,7 @@ class Exporter(Collector):
         registry.register(self)
         server_type, url_host = (_Server6, f"[{host}]") if ":" in host else (_Server, host)
         try:
-            self._server = server_type((host, port), _Handler.factory(registry))
+            self._server = server_type((host, port), _RequestHandler.factory(registry))
         except (OSError, TypeError) as error:
             raise InputError(
                 f"Cannot serve metrics on {url_host}:{port}: {error}. Choose another metrics_port, or 0 for "

@@ -2,7 +2,7 @@
 
 import time
 
-from distrl.core import pulse
+from distrl.core import heartbeat
 
 
 class Stopwatch:
@@ -12,6 +12,6 @@ class Stopwatch:
 
     def lap(self, phase: str) -> None:
         """Charge the time since the last lap to `phase`."""
-        now = pulse.beat()
+        now = heartbeat.beat()
         self.seconds[phase] += now - self._last
         self._last = now

@@ -12,7 +12,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from distrl.core.errors import InputError
-from distrl.core.sparing import SparingWarnings
+from distrl.core.printing import ThrottledWarnings
 from distrl.transport.keys import LearnerKeys, ThrowawayKeys, key_line
 from distrl.transport.meter import Meter
 from distrl.transport.sockets import HANDSHAKE_FAILURES, Socket
@@ -32,11 +32,11 @@ class Authenticator:
         keys: LearnerKeys | ThrowawayKeys | None,
         meter: Meter,
     ) -> None:
-        self.refusals = SparingWarnings(log)
+        self.refusals = ThrottledWarnings(log)
         self._keys, self._meter = keys, meter
         self._admitted = keys.admitted() if keys else frozenset()
         self._listed_at = time.monotonic()
-        self._bad_lists = SparingWarnings(log)
+        self._bad_lists = ThrottledWarnings(log)
         self._has_handshake_failed = False
         guarded.zap_domain = b"distrl"  # asks without keys too, so that the meter starts before any message
         if keys:

@@ -8,7 +8,7 @@ import numpy as np
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.errors import ProtocolError, RunError
 from distrl.core.parameters import Parameters
 from distrl.core.specs import Array
@@ -130,7 +130,7 @@ class Client:
         self._context.term()
 
     def _read_one(self, wait_ms: int) -> bool:
-        pulse.beat()
+        heartbeat.beat()
         ready = dict(self._poller.poll(wait_ms))
         # Once connected, messages come first: the learner's last word may be that the run is over.
         received = None if self._descriptor is None else receive_frames(self._socket, _MOST_FRAMES)

@@ -6,7 +6,7 @@ import socket
 import time
 from contextlib import ExitStack, closing
 
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.errors import InputError, RunError
 from distrl.transport.address import Address
 from distrl.transport.client import Client, FalseLearner, HandshakeFailed, LearnerLost
@@ -97,7 +97,7 @@ class Dialer:
             )
 
     def _mind_the_time(self) -> None:
-        pulse.beat()
+        heartbeat.beat()
         now = time.monotonic()
         if self._patience is not None and now - self._started > self._patience:
             raise RunError(

@@ -10,7 +10,7 @@ import zmq
 from zmq.utils import z85
 
 from distrl.core.errors import InputError
-from distrl.core.printable import printable
+from distrl.core.printing import printable
 from distrl.core.processes import inherited
 
 LEARNER_SECRET, ADMITTED = "learner.secret", "actors.public"

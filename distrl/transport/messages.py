@@ -25,9 +25,9 @@ from typing import Any, NamedTuple
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters, Weights, prefixed, section
-from distrl.core.printable import printable
+from distrl.core.printing import printable
+from distrl.core.returns import MatchResult
 from distrl.core.specs import Arrays
-from distrl.core.tally import MatchResult
 from distrl.transport.wire import Message, is_shape
 
 _MOST_SECONDS, _LARGEST_RETURN = 1e9, 1e100

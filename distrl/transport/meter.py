@@ -13,8 +13,8 @@ import threading
 import time
 from dataclasses import dataclass
 
-from distrl.core.resident import resident_bytes
-from distrl.core.sparing import SparingWarnings
+from distrl.core.machine import resident_bytes
+from distrl.core.printing import ThrottledWarnings
 from distrl.transport.handles import bytes_received, open_handle
 from distrl.transport.sockets import SILENCE_SECONDS
 
@@ -41,7 +41,7 @@ class Meter:
     """Connections go by ZeroMQ's descriptors. A stranger is one from which no message has been read."""
 
     def __init__(self, frame_limit: int, unread_limit: int) -> None:
-        self.refusals = SparingWarnings(log)
+        self.refusals = ThrottledWarnings(log)
         self.port = 0  # the learner's, once it is bound
         self._frame_limit, self._unread_limit = frame_limit, unread_limit
         self._lock = threading.Lock()  # between the authenticator's thread and the one that reads

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from distrl.core.errors import ProtocolError
-from distrl.core.memory import memory_file
+from distrl.core.machine import memory_file
 from distrl.core.specs import Array
 
 SLOTS = 6  # a slot gets its pages only when all before it are in use

@@ -14,11 +14,11 @@ from naive_reading import ENVS, lives_by_slot
 from distrl import InputError
 from distrl.agent import recorder
 from distrl.agent.policy import Policy
+from distrl.datasets.origin import Origin
+from distrl.datasets.recording import RecordingWriter, read_recording
 from distrl.evaluation.episodes import evaluate
-from distrl.evaluation.ope.logged_policy import LoggedPolicyEvaluator
-from distrl.offline.callables import callable_target
-from distrl.offline.datasets.origin import Origin
-from distrl.offline.datasets.recording import RecordingWriter, read_recording
+from distrl.ope.callables import callable_target
+from distrl.ope.logged_policy import LoggedPolicyEvaluator
 
 REMEMBERING = (
     "connectors=[{resize: {size: 20}}, grayscale, preprocess, random_envs:RunningSum]",

@@ -28,8 +28,8 @@ import distrl
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.saver import Saver
 from distrl.core.interfaces import Hardware
+from distrl.datasets.opening import open_dataset
 from distrl.learner.state import TrainState
-from distrl.offline.datasets.opening import open_dataset
 from distrl.replay.buffer import LOST, STEP
 
 ALPHAZERO = SMALL | {"env": "distrl/TicTacToe-v0", "eval_every": None, "compile": "eager"}

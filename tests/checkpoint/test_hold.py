@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import distrl
 from distrl.checkpoint.claim import is_claimed
 from distrl.checkpoint.directory import RunDirectory
-from distrl.offline.datasets.opening import open_dataset
+from distrl.datasets.opening import open_dataset
 
 pytestmark = pytest.mark.skipif(
     sys.platform == "win32", reason="Windows does not let go of an open directory"

@@ -9,8 +9,8 @@ from capped import run_capped
 
 import distrl
 from distrl.agent.policy import load_checkpoint
+from distrl.datasets.opening import open_dataset
 from distrl.evaluation.episodes import evaluate
-from distrl.offline.datasets.opening import open_dataset
 
 KEYS = {
     "env": "film:Film",

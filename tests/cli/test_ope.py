@@ -17,12 +17,12 @@ from logged import Lake, episodes_of, write_table
 import distrl
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.directory import checkpoint_at
+from distrl.datasets.frames import framed
+from distrl.datasets.opening import open_dataset
 from distrl.evaluation.episodes import evaluate
-from distrl.evaluation.ope.background import BackgroundOPE
 from distrl.evaluation.recording_policy import RecordingPolicy
 from distrl.learner import episode_writer
-from distrl.offline.datasets.frames import framed
-from distrl.offline.datasets.opening import open_dataset
+from distrl.ope.background import BackgroundOPE
 
 LAKE, FIXTURES = Lake(), Path(__file__).parents[1] / "fixtures"
 TRAIN = {"env": "FrozenLake-v1", "actors": 1, "deterministic": True}

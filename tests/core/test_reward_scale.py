@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from distrl.core.reward_scale import RewardScale
+from distrl.core.rewards import RewardScale
 
 
 def after(rewards, batch):

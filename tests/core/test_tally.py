@@ -1,6 +1,6 @@
 import pytest
 
-from distrl.core.tally import MatchResult
+from distrl.core.returns import MatchResult
 
 
 # The scores 81 of 263, 0 of 20 and 1 of 29: each end p solves (score - p)^2 = 1.96^2 p (1 - p) / games.

@@ -97,9 +97,9 @@ def test_a_worker_that_dies_or_hangs_is_named_and_leaves_nothing_behind(fault, m
 
 def test_workers_are_light_and_go_with_an_actor_that_is_killed():
     script = (
-        "from distrl.envs.workers import Workers; from distrl.envs.reader import Reader; import time;"
+        "from distrl.envs.workers import Workers; from distrl.envs.reader import StepReader; import time;"
         "from distrl.envs.spaces import describe_env; import worker_envs;"
-        "spaces = describe_env(worker_envs.Numbered(0)); reader = Reader(spaces, 'none', {});"
+        "spaces = describe_env(worker_envs.Numbered(0)); reader = StepReader(spaces, 'none', {});"
         "pool = Workers('worker_envs:Numbered', {}, range(3), 3, reader, spaces.action, 60);"
         "print(pool.batches(1)[0][0].reset(0).obs['obs'][:, 1].sum(), flush=True); time.sleep(60)"
     )

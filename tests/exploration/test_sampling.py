@@ -4,7 +4,7 @@ import torch
 from torch import distributions
 
 from distrl.core.spaces import ActionLayout
-from distrl.exploration.sampling import Sampler
+from distrl.exploration.sampling import ActionSampler
 from distrl.networks.distributions import ActionDistribution
 
 
@@ -15,14 +15,14 @@ def layout(branches, continuous):
 def test_categorical_draws_follow_the_softmax_over_the_legal_actions():
     probabilities, mask = np.array([0.1, 0.6, 5, 0.3]), np.array([True, True, False, True])
     logits = np.tile(np.log(probabilities) + 500, (40_000, 1)).astype(np.float32)
-    action, log_prob = Sampler(layout((4,), 0))(logits, mask[None], np.random.default_rng(0))
+    action, log_prob = ActionSampler(layout((4,), 0))(logits, mask[None], np.random.default_rng(0))
     np.testing.assert_allclose(np.bincount(action) / len(action), probabilities * mask, rtol=0.05)
     np.testing.assert_allclose(log_prob, np.log(probabilities)[action], atol=1e-3)
-    assert Sampler(layout((4,), 0))(logits[:1], mask[None], None)[0] == 1
+    assert ActionSampler(layout((4,), 0))(logits[:1], mask[None], None)[0] == 1
 
 
 def test_noise_drawn_ahead_is_used_once_and_with_the_spread_of_the_moment():
-    sample, sizes = Sampler(layout((), 3)), np.random.default_rng(0)
+    sample, sizes = ActionSampler(layout((), 3)), np.random.default_rng(0)
     for seed in (1, 2):
         ours, plain = (np.random.default_rng(seed) for _ in range(2))
         for rows in sizes.integers(1, 900, 20):
@@ -37,7 +37,7 @@ def test_noise_drawn_ahead_is_used_once_and_with_the_spread_of_the_moment():
 
 
 def test_gaussian_draws_have_the_stated_mean_and_spread():
-    mean, std, sample = np.float32([1, -2]), np.float32([0.5, 3]), Sampler(layout((), 2))
+    mean, std, sample = np.float32([1, -2]), np.float32([0.5, 3]), ActionSampler(layout((), 2))
     sample.set_spread(np.log(std))
     action, _ = sample(np.tile(mean, (40_000, 1)), None, np.random.default_rng(0))
     np.testing.assert_allclose([action.mean(0), action.std(0)], [mean, std], rtol=0.02)
@@ -48,7 +48,7 @@ def test_actor_and_learner_give_the_probabilities_of_torchs_distributions(branch
     rng, actions, choices = np.random.default_rng(0), layout(branches, continuous), sum(branches)
     output, mask = rng.normal(0, 3, (50, actions.size)).astype(np.float32), rng.random((50, choices)) < 0.4
     mask[:, np.cumsum(branches, dtype=int) - 1] = True
-    sample, learner = Sampler(actions), ActionDistribution(actions, 0.7)
+    sample, learner = ActionSampler(actions), ActionDistribution(actions, 0.7)
     sample.set_spread(np.log(np.full(continuous, 0.7, np.float32)))
     action, actors_log_prob = sample(output, mask, rng)
     given, flat = torch.tensor(output, requires_grad=True), torch.tensor(action).reshape(50, -1)

@@ -20,10 +20,10 @@ ONLY_LOOPBACK = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket"}
 UNDER_TORCHRUN = """
 import os, torch
 from ranks import listeners
-from distrl.compute.group import Group
+from distrl.compute.group import DistributedRanks
 from distrl.compute.rank_network import RankNetwork
 
-group = Group("cpu", 300)
+group = DistributedRanks("cpu", 300)
 total = group.sum(torch.tensor(group.rank + 1.0)).item()
 listening = sorted({host for host, _ in listeners(os.getpid())})
 store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))

@@ -17,7 +17,7 @@ from distrl.algorithms.ppo import PPO
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.saver import Saver
 from distrl.compute.flat import DownloadedWeights
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import Weights
 from distrl.core.ranks import ALONE
@@ -130,7 +130,7 @@ def test_the_host_runs_one_batch_ahead_and_credits_wait_for_the_weights(run):
     wait_until(lambda: len(run.learning.preparers) == 3 and run.state.progress.version == 2)
     assert hears_only_heartbeats(run.peer)
     assert (run.state.progress.version, run.learning.preparers) == (2, ["batches_0"] * 3)
-    assert pulse.silent_seconds() > 0.3  # a device that hangs is a stall
+    assert heartbeat.silent_seconds() > 0.3  # a device that hangs is a stall
     run.learning.versions[1].arrival.set()
     assert heard(run.peer, 2) == [("parameters", 1), ("credit", None)]
     wait_until(lambda: run.state.progress.version == 3)

@@ -8,7 +8,7 @@ import pytest
 from distrl.compute.cpu.build import kernel_build
 from distrl.compute.cpu.instructions import TorchCall
 from distrl.compute.cpu.native import Kernels, NativeProgram
-from distrl.compute.program import Recorder
+from distrl.compute.program import OpRecorder
 
 # The second has 8 floats in a vector where the first may have 16.
 COMPILERS = ["", "g++ -mno-avx512f", "clang++"]
@@ -29,7 +29,7 @@ def built_by(compiler, cache, monkeypatch):
 
 def native(kernels, function, *tensors):
     """Records one call. Each call of the result repeats it on whatever `tensors` hold then."""
-    recorder = Recorder()
+    recorder = OpRecorder()
     program = recorder.program(recorder.run(function, tensors))
     assert program.is_plain
     return NativeProgram(program, [tensor.detach() for tensor in recorder.inputs], kernels)

@@ -5,9 +5,9 @@ import csv
 import gymnasium as gym
 import numpy as np
 
-from distrl.offline.callables import callable_target
-from distrl.offline.episodes import Episodes
-from distrl.offline.judgement import Method, judge
+from distrl.datasets.episodes import Episodes
+from distrl.ope.callables import callable_target
+from distrl.ope.estimation import Method, judge
 
 GAMMA, LIMIT = 0.99, 100
 

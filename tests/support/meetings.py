@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from ranks import listeners
 
-from distrl.compute.group import Group
+from distrl.compute.group import DistributedRanks
 from distrl.compute.rank_network import RankNetwork
 from distrl.core.errors import DistrlError
 
@@ -27,7 +27,7 @@ def misbehave(group, fault):
 
 
 def meet(insecure, fault):
-    with closing(Group("cpu", 300, insecure)) as group:
+    with closing(DistributedRanks("cpu", 300, insecure)) as group:
         if fault:
             return misbehave(group, fault) if group.rank else group.gather({})
         listening = listeners(os.getpid())

@@ -15,7 +15,7 @@ import torch
 from builders import resolve
 
 from distrl.actor.rollout import Rollout
-from distrl.compute.group import Group
+from distrl.compute.group import DistributedRanks
 from distrl.connectors import Connector
 from distrl.core.errors import DistrlError, InputError
 from distrl.core.fragment import merge
@@ -90,9 +90,11 @@ def train(case, mode, group):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    Group("cpu", 300).close()  # it leaves its addresses in the store, as ranks do that torchrun restarts
+    DistributedRanks(
+        "cpu", 300
+    ).close()  # it leaves its addresses in the store, as ranks do that torchrun restarts
     time.sleep(int(os.environ["RANK"]) / 2)
-    group = Group("cpu", 300)
+    group = DistributedRanks("cpu", 300)
     try:
         with closing(group), group.explaining():
             for case in sys.argv[2:]:

@@ -8,7 +8,7 @@ from commands import free_port, scrape, wait_until
 from other_user import as_other_user, get, needs_root
 from raw_peer import dial
 
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.errors import InputError
 from distrl.telemetry.catalog import LEARNER_METRICS
 from distrl.telemetry.prometheus import MOST_CLIENTS, Exporter
@@ -34,11 +34,11 @@ def test_the_probes_follow_the_loop():
             return connection.getresponse().status
 
     with closing(Exporter(LEARNER_METRICS, "127.0.0.1", port)) as exporter:
-        pulse.beat()
+        heartbeat.beat()
         assert (probe("/healthz"), probe("/readyz")) == (200, 503)
         exporter.is_ready, exporter.stall_seconds = True, 0.1
         wait_until(lambda: probe("/healthz") == 503)
-        pulse.rest()
+        heartbeat.rest()
         assert (probe("/healthz"), probe("/readyz")) == (200, 200)
 
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from distrl.agent.spec import AgentSpec
-from distrl.core.interfaces import Acting
+from distrl.core.interfaces import ActingProtocol
 from distrl.core.search import JointActions, random_legal
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.envs.restoring.generators import preserved
-from distrl.envs.restoring.hidden import require_nothing_hidden
-from distrl.envs.restoring.snapshots import Snapshots, own_generators
-from distrl.envs.restoring.steering import Steered
-from distrl.envs.restoring.trial import refusing, require_restorable
 from distrl.envs.results import unbatched
+from distrl.mcts.restoring.generators import preserved
+from distrl.mcts.restoring.hidden import require_nothing_hidden
+from distrl.mcts.restoring.snapshots import Snapshots, own_generators
+from distrl.mcts.restoring.steering import Steered
+from distrl.mcts.restoring.trial import refusing, require_restorable
 
 _RANDOM_SHARE = 0.02  # of a network's actions, so that it does not stay in one place for good
 
@@ -26,7 +26,7 @@ def try_environment(
     parts: AgentSpec,
     make: Callable[[], Any] | None,
     env: Any = None,
-    acting: Acting | None = None,
+    acting: ActingProtocol | None = None,
     seed: int = 0,
 ) -> None:
     """On instances from `make`, or without it on copies of `env`.

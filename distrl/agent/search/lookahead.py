@@ -9,12 +9,12 @@ import numpy as np
 from distrl.agent.search.env_trial import try_environment
 from distrl.agent.spec import AgentSpec
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Acting
-from distrl.core.search import Reached
+from distrl.core.interfaces import ActingProtocol
+from distrl.core.search import SimulatedStep
 from distrl.core.specs import Array, Arrays
 from distrl.envs.games.game import Game, GameSimulator
-from distrl.envs.restoring.simulator import RestoringSimulator
-from distrl.envs.restoring.snapshots import ONLOOKERS, Snapshots, layers
+from distrl.mcts.restoring.simulator import RestoringSimulator
+from distrl.mcts.restoring.snapshots import ONLOOKERS, Snapshots, layers
 
 
 class Lookahead:
@@ -38,9 +38,9 @@ class Lookahead:
     def begin(self, envs: Sequence[Any], places: Array) -> AbstractContextManager[Array]:
         return self._raw.begin(envs, places)
 
-    def step(self, sources: Array, actions: Array, targets: Array) -> Reached:
+    def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep:
         obs, *rest = self._raw.step(sources, self._parts.action_connectors.action(actions), targets)
-        return Reached(self._parts.connectors.observation(obs), *rest)  # type: ignore[arg-type]
+        return SimulatedStep(self._parts.connectors.observation(obs), *rest)  # type: ignore[arg-type]
 
     def foresaw(self, places: Array, obs: Arrays, mask: Array | None) -> Array:
         """`obs` have not been through the connectors."""
@@ -52,7 +52,7 @@ class Lookahead:
             return self._raw.observation(env)
         return env.unwrapped.observe()
 
-    def require_fair(self, env: Any, acting: Acting) -> None:
+    def require_fair(self, env: Any, acting: ActingProtocol) -> None:
         """Repeats the trial of a run's start where the network now leads. A game shows all by its rules."""
         if isinstance(self._raw, RestoringSimulator):
             name = env.unwrapped.spec.id if env.unwrapped.spec else type(env.unwrapped).__name__

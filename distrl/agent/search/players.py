@@ -12,14 +12,14 @@ from distrl.agent.search.policy import inputs_of
 from distrl.checkpoint.directory import checkpoint_at
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Searching
+from distrl.core.interfaces import SearchingProtocol
 from distrl.core.search import random_legal
 from distrl.core.specs import MASK, Array
 from distrl.envs.games.game import Game
-from distrl.envs.restoring.snapshots import Snapshots
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
-from distrl.exploration.search.settings import MAX_SIMULATIONS, SearchSettings
+from distrl.mcts.restoring.snapshots import Snapshots
+from distrl.mcts.settings import MAX_SIMULATIONS, SearchSettings
 
 Player = Callable[[Sequence[Game]], Array]  # a move for each of the games
 Opponent = Checkpoint | int  # or the simulations of a rollout search; none of those is random play
@@ -67,8 +67,8 @@ def random_player(rng: np.random.Generator) -> Player:
 
 def rollout_player(game: Game, most_games: int, simulations: int, rng: np.random.Generator) -> Player:
     """A search that knows nothing: its priors are even, and a leaf is worth one game of random moves."""
-    from distrl.exploration.search.search import Search  # imports numba, which is slow
-    from distrl.exploration.search.walks import Leaves
+    from distrl.mcts.search import Search  # imports numba, which is slow
+    from distrl.mcts.walks import Leaves
 
     settings = SearchSettings(
         search="puct", simulations=simulations, reuse_subtree=False, puct_weight=_ROLLOUT_PUCT_WEIGHT
@@ -103,7 +103,7 @@ def trained_player(
 ) -> Player:
     """With no `simulations` it has as many as in training, and with 0 its network plays alone."""
     parts, acting = load_acting(checkpoint, 1, rng)
-    assert isinstance(acting, Searching)
+    assert isinstance(acting, SearchingProtocol)
     lookahead = Lookahead(parts, Snapshots(lambda: game), game, rng)
     planner = None if simulations == 0 else acting.planner(lookahead, most_games, simulations)
 

@@ -11,16 +11,16 @@ from distrl.agent.search.lookahead import Lookahead
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Searching
+from distrl.core.interfaces import SearchingProtocol
 from distrl.core.search import NOWHERE, Plan, Planner
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.games.game import Game
 from distrl.envs.masks import find_mask, has_mask_method
-from distrl.envs.restoring.snapshots import Snapshots, layers, time_limits
 from distrl.envs.results import StepError, scalars
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
-from distrl.exploration.search.settings import MAX_SIMULATIONS
+from distrl.mcts.restoring.snapshots import Snapshots, layers, time_limits
+from distrl.mcts.settings import MAX_SIMULATIONS
 
 
 def require_simulations(simulations: Any) -> None:
@@ -48,7 +48,7 @@ class SearchPolicy:
         self,
         checkpoint: Checkpoint,
         parts: AgentSpec,
-        acting: Searching,
+        acting: SearchingProtocol,
         rng: np.random.Generator,
         may_differ: bool,
     ) -> None:

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from distrl.agent.search.lookahead import Lookahead
-from distrl.core.interfaces import Searching
+from distrl.core.interfaces import SearchingProtocol
 from distrl.core.specs import Arrays
-from distrl.envs.batch import Step
+from distrl.envs.batch import BatchStep
 
 _SECOND_TRIAL = 256  # steps; each further one comes after twice as many
 
 
 class SelfPlay:
-    def __init__(self, acting: Searching, lookahead: Lookahead, envs: Sequence[Any]) -> None:
+    def __init__(self, acting: SearchingProtocol, lookahead: Lookahead, envs: Sequence[Any]) -> None:
         self._planner, self._envs, self.close = acting.planner(lookahead, len(envs)), envs, lookahead.close
         self._so_far = np.zeros((len(envs), 2))
         self._acting, self._lookahead = acting, lookahead
@@ -31,7 +31,7 @@ class SelfPlay:
         self._steps += 1
         return self._planner.plan(self._envs, inputs, self._so_far, explores=True).columns
 
-    def note(self, step: Step) -> None:
+    def note(self, step: BatchStep) -> None:
         ended = step.terminated | step.truncated
         self._so_far[:, 0] += 1
         self._so_far[:, 1] += step.reward

@@ -7,8 +7,8 @@ from distrl.agent.search.lookahead import require_bare_game
 from distrl.agent.search.players import find_opponent
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
-from distrl.core.faults import blame_environment
-from distrl.core.kernels import require_numba
+from distrl.core.errors import blame_environment
+from distrl.core.jit import require_numba
 from distrl.core.spaces import Spaces
 from distrl.envs.source import EnvSource
 

@@ -6,10 +6,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from distrl.algorithms.alphazero.acting import AlphaZeroActing
-from distrl.algorithms.alphazero.fit import MAX_ACTIONS, require_fit
+from distrl.algorithms.alphazero.compatibility import MAX_ACTIONS, require_fit
 from distrl.algorithms.alphazero.layout import search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
-from distrl.core.interfaces import Acting, Demand, Hardware, Learning, Sight, Task
+from distrl.core.interfaces import (
+    ActingProtocol,
+    Demand,
+    Hardware,
+    InputBuilderProtocol,
+    LearningProtocol,
+    Task,
+)
 from distrl.core.search import JointActions
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
@@ -89,15 +96,15 @@ class AlphaZero:
     def demand(self) -> Demand:
         return Demand(self._settings.rollout_length, fragments=1, max_lag=None)
 
-    def acting(self, rng: np.random.Generator, place: float = 0.0) -> Acting:
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> ActingProtocol:
         return AlphaZeroActing(self._settings, self._task, rng)
 
     def exported(self, weights: Arrays) -> "nn.Module":
-        from distrl.algorithms.alphazero.network import ExportedPolicy
+        from distrl.algorithms.alphazero.network import ExportedAlphaZero
 
-        return ExportedPolicy(self._task, weights)
+        return ExportedAlphaZero(self._task, weights)
 
-    def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning:
+    def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
         from distrl.algorithms.alphazero.learning import AlphaZeroLearning  # actors do without torch
 
         return AlphaZeroLearning(self._settings, self._task, seed, sight, hardware)

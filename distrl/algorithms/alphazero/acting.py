@@ -6,8 +6,7 @@ import numpy as np
 
 from distrl.algorithms.alphazero.layout import SO_FAR, SO_FAR_CLIP, critic_inputs, is_bounded
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
-from distrl.core.distribution import Retraced
-from distrl.core.interfaces import Task
+from distrl.core.interfaces import Retraced, Task
 from distrl.core.search import JointActions, Planner, Simulator
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.exploration.distributions import JointChoices

@@ -20,15 +20,15 @@ from distrl.compute.trainer import Trainer
 from distrl.compute.transfer import Uploader
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
-from distrl.core.inheritance import Misfit, with_networks_of
-from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
+from distrl.core.interfaces import UPDATES, Hardware, InputBuilderProtocol, Task
 from distrl.core.moments import Moments
 from distrl.core.parameters import Weights, prefixed, section
-from distrl.core.reward_scale import RewardScale, load_scales, scales_state
+from distrl.core.rewards import RewardScale, load_scales, scales_state
 from distrl.core.search import JointActions
 from distrl.core.specs import Array, Arrays
+from distrl.core.warm_start import ShapeMismatch, with_networks_of
 from distrl.replay.rate_limiter import RateLimiter
-from distrl.replay.reading import Reader, delivered
+from distrl.replay.reading import ReplayInputs, delivered
 from distrl.replay.room import HOST
 
 _LONGEST_FIRST_EPISODE = 4000  # steps, with ranked rewards
@@ -38,7 +38,12 @@ _FIGURES = ("total_loss", "policy_loss", "value_loss", "entropy", "auxiliary_los
 
 class AlphaZeroLearning:
     def __init__(
-        self, settings: AlphaZeroSettings, task: Task, seed: int, sight: Sight, hardware: Hardware
+        self,
+        settings: AlphaZeroSettings,
+        task: Task,
+        seed: int,
+        sight: InputBuilderProtocol,
+        hardware: Hardware,
     ) -> None:
         self._settings, self._seed, self._should_stop = settings, seed, hardware.should_stop
         self._device = device = torch.device(hardware.device)
@@ -47,7 +52,7 @@ class AlphaZeroLearning:
         assert gamma is not None
         self._replay = Replay(settings, actions, gamma, sight, device, hardware.local_ranks)
         self.archive = self._replay.archive
-        self._read = Reader(self._replay.buffer, sight, self._upload, acting_only=False)
+        self._read = ReplayInputs(self._replay.buffer, sight, self._upload, acting_only=False)
         self._names = (*sight.plain, SO_FAR)
         self._ranking = Ranking(settings.ranked_rewards) if settings.ranked_rewards else None
         self._symmetries = [
@@ -140,7 +145,7 @@ class AlphaZeroLearning:
     def inherit(self, state: Arrays) -> None:
         """The critic's outputs are in units of the moments, or are ranks among the recent returns."""
         if bool(section("ranking", state)) != bool(self._ranking):
-            raise Misfit("only one of the two ranks its rewards")
+            raise ShapeMismatch("only one of the two ranks its rewards")
         self._trainer.load(with_networks_of(state, self._trainer.state()))
         self._moments.load(section("moments", state))
         if self._ranking:

@@ -7,7 +7,7 @@ import numpy as np
 from distrl.algorithms.alphazero.layout import SO_FAR, SO_FAR_CLIP
 from distrl.core.fragment import Fragment
 from distrl.core.moments import Moments
-from distrl.core.reward_scale import RewardScale
+from distrl.core.rewards import RewardScale
 
 _LIMITS = 10.0  # a search's value may lie so many of a reward's limit beyond the usual values
 

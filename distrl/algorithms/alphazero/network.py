@@ -38,7 +38,7 @@ class PolicyValue(nn.Module):
         return output[:, : self._actions], value.tanh() if self._is_bounded else value, auxiliary
 
 
-class ExportedPolicy(nn.Module):
+class ExportedAlphaZero(nn.Module):
     """The legal action that the network alone likes best."""
 
     def __init__(self, task: Task, weights: Arrays) -> None:

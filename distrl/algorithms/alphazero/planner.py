@@ -10,8 +10,8 @@ from distrl.algorithms.alphazero.ranking import expected_rank
 from distrl.core.search import NOWHERE, Plan, Simulator, random_legal
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.exploration.sampling import sample_tempered
-from distrl.exploration.search.search import Search, SearchOutput
-from distrl.exploration.search.walks import Leaves
+from distrl.mcts.search import Search, SearchOutput
+from distrl.mcts.walks import Leaves
 
 if TYPE_CHECKING:
     from distrl.algorithms.alphazero.acting import AlphaZeroActing

@@ -9,7 +9,7 @@ from distrl.algorithms.alphazero.buffer import POLICY, SearchBuffer
 from distrl.algorithms.alphazero.layout import SO_FAR, search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Sight
+from distrl.core.interfaces import InputBuilderProtocol
 from distrl.core.specs import Array, ArraySpec
 from distrl.replay.blocks import Blocks
 from distrl.replay.buffer import LINKS, STEP, TRUNCATED, row_bytes
@@ -30,7 +30,7 @@ class Replay:
         settings: AlphaZeroSettings,
         actions: int,
         gamma: float,
-        sight: Sight,
+        sight: InputBuilderProtocol,
         device: torch.device,
         copies: int = 1,
     ) -> None:

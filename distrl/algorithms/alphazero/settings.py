@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from distrl.core.schedule import Schedule
 from distrl.core.settings import Count, Fraction, Integer, NonNegative, Number, Positive, Settings
-from distrl.exploration.search.settings import SearchSettings
+from distrl.mcts.settings import SearchSettings
 
 
 class RankedSettings(Settings):

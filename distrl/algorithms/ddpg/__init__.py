@@ -6,9 +6,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from distrl.algorithms.ddpg.acting import NOISE, DDPGActing
-from distrl.algorithms.ddpg.fit import require_fit
+from distrl.algorithms.ddpg.compatibility import require_fit
 from distrl.algorithms.ddpg.settings import DDPGSettings
-from distrl.core.interfaces import Acting, Demand, Hardware, Learning, Sight, Task
+from distrl.core.interfaces import (
+    ActingProtocol,
+    Demand,
+    Hardware,
+    InputBuilderProtocol,
+    LearningProtocol,
+    Task,
+)
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Arrays, Column, Columns
@@ -81,15 +88,15 @@ class DDPG:
     def demand(self) -> Demand:
         return Demand(self._settings.rollout_length, fragments=1, max_lag=None)
 
-    def acting(self, rng: np.random.Generator, place: float = 0.0) -> Acting:
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> ActingProtocol:
         return DDPGActing(self._settings, self._task, self._is_stochastic, rng, place)
 
     def exported(self, weights: Arrays) -> "nn.Module":
-        from distrl.algorithms.ddpg.network import ExportedPolicy
+        from distrl.algorithms.ddpg.network import ExportedDDPG
 
-        return ExportedPolicy(self._settings, self._task, self._is_stochastic, weights)
+        return ExportedDDPG(self._settings, self._task, self._is_stochastic, weights)
 
-    def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning:
+    def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
         from distrl.algorithms.ddpg.learning import DDPGLearning  # actors do without torch
 
         return DDPGLearning(self._settings, self._task, self._is_stochastic, seed, sight, hardware)

@@ -3,8 +3,7 @@
 import numpy as np
 
 from distrl.algorithms.ddpg.settings import DDPGSettings
-from distrl.core.distribution import DRAW, Retraced
-from distrl.core.interfaces import Task
+from distrl.core.interfaces import DRAW, Retraced, Task
 from distrl.core.specs import Array, Arrays
 from distrl.exploration.distributions import Values
 from distrl.exploration.noise import ornstein_uhlenbeck, ornstein_uhlenbeck_law

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from distrl.core.errors import InputError
-from distrl.core.faults import blame
+from distrl.core.errors import InputError, blame
 from distrl.core.imports import import_class, require_fitting_arguments
 from distrl.core.interfaces import Task
 

@@ -17,16 +17,16 @@ from distrl.compute.flat import DownloadedWeights
 from distrl.compute.step import CompiledStep
 from distrl.compute.transfer import Uploader, download
 from distrl.core.fragment import Fragment
-from distrl.core.inheritance import with_networks_of
-from distrl.core.interfaces import UPDATES, Hardware, Sight, Task
+from distrl.core.interfaces import UPDATES, Hardware, InputBuilderProtocol, Task
 from distrl.core.parameters import Weights
-from distrl.core.reward_scale import load_scales, scales_state
+from distrl.core.rewards import load_scales, scales_state
 from distrl.core.specs import Array, Arrays
+from distrl.core.warm_start import with_networks_of
 from distrl.replay.blocks import Blocks
 from distrl.replay.randomness import CountedRandom
 from distrl.replay.rate_limiter import MOST_BATCHES, RateLimiter
 from distrl.replay.reading import delivered
-from distrl.replay.sampler import Sampler, Transitions
+from distrl.replay.sampler import ReplaySampler, Transitions
 
 # Beside small updates a draw's cost shows, so more of them share one. Priorities and a stop wait for them.
 _SMALL_UPDATE, _SMALL_BATCHES = 10**8, 64  # weights times rows; batches drawn at once
@@ -46,7 +46,7 @@ class DDPGLearning:
         task: Task,
         is_stochastic: bool,
         seed: int,
-        sight: Sight,
+        sight: InputBuilderProtocol,
         hardware: Hardware,
     ) -> None:
         self._settings, self._is_stochastic, self._seed = settings, is_stochastic, seed
@@ -56,7 +56,9 @@ class DDPGLearning:
             require_room_to_update(settings, task)
         self._buffer = buffer = allocate_replay(settings, task, sight, hardware)
         exponent = settings.priority_exponent * settings.prioritized
-        self._sampler = Sampler(buffer, sight, task.signals, settings.n_step, exponent, seed, self._upload)
+        self._sampler = ReplaySampler(
+            buffer, sight, task.signals, settings.n_step, exponent, seed, self._upload
+        )
         self.archive = Blocks(buffer)
         self._shard = hardware.ranks.shard(settings.batch_size, "ddpg.batch_size")
         with seeded(seed, device):

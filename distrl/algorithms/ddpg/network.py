@@ -61,7 +61,7 @@ class Critics(nn.Module):
             critic.dense.scale_outputs(by_signal)
 
 
-class Policy(nn.Module):
+class PolicyNetwork(nn.Module):
     """With `network.shared` it takes the critics' features, which only their loss trains."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Policy(nn.Module):
         self.dense = Dense(sizes, task.network, options, (_HIDDEN_GAIN, _POLICY_GAIN))
 
 
-class ExportedPolicy(nn.Module):
+class ExportedDDPG(nn.Module):
     """The noise-free action, from the weights in the plain form that actors get."""
 
     def __init__(self, settings: DDPGSettings, task: Task, is_stochastic: bool, weights: Arrays) -> None:

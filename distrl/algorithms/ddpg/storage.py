@@ -4,8 +4,8 @@ import torch
 
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Hardware, Sight, Task
-from distrl.core.memory import usable_memory
+from distrl.core.interfaces import Hardware, InputBuilderProtocol, Task
+from distrl.core.machine import usable_memory
 from distrl.core.specs import ArraySpec, signal_column
 from distrl.networks.shapes import dense_weights
 from distrl.replay.buffer import LINKS, ReplayBuffer, row_bytes
@@ -16,7 +16,9 @@ _WEIGHT_COPIES = 5  # themselves, their targets, their gradient and Adam's momen
 _PRIORITY_BYTES = 9  # for each row, at most
 
 
-def allocate_replay(settings: DDPGSettings, task: Task, sight: Sight, hardware: Hardware) -> ReplayBuffer:
+def allocate_replay(
+    settings: DDPGSettings, task: Task, sight: InputBuilderProtocol, hardware: Hardware
+) -> ReplayBuffer:
     """All of it lies on the learner's device if it fits there on every rank, and else on the host."""
     rewards = {signal_column(name): ArraySpec((), "float32") for name in task.signals}
     steps = {"action": task.actions.column.spec, **rewards, **viewed_steps(sight)}

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from distrl.algorithms.ddpg.known_model import KnownModel
 from distrl.algorithms.ddpg.loss import most_pessimistic, saturation, smoothed, squashed_sample
-from distrl.algorithms.ddpg.network import Critics, Policy, Temperature
+from distrl.algorithms.ddpg.network import Critics, PolicyNetwork, Temperature
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.compute.optimizer import FlatOptimizer
 from distrl.core.interfaces import Task
 from distrl.core.parameters import prefixed, section
 from distrl.core.ranks import WHOLE, Shard
-from distrl.core.reward_scale import RewardScale
+from distrl.core.rewards import RewardScale
 from distrl.core.specs import Arrays
 from distrl.networks.dense import LayerOptions, remember_moments
 from distrl.networks.encoders import Tensors
@@ -45,7 +45,7 @@ class Update:
         options = LayerOptions(settings.normalization, settings.dropout, settings.relu_bias, shard)
         self.critics = Critics(settings, task, options, dtype).to(device)
         outputs = self._actions * (1 + is_stochastic)
-        self.policy = Policy(task, options, self.critics.encoder.size, outputs, dtype).to(device)
+        self.policy = PolicyNetwork(task, options, self.critics.encoder.size, outputs, dtype).to(device)
         self._model = KnownModel(settings.model, task, device) if settings.model else None
         self.optimizers = {
             name: FlatOptimizer(module, settings.max_grad_norm, settings.optimizer, _EPSILON, shard)

@@ -1,11 +1,10 @@
-"""All that an algorithm outside the package imports. These names are public; see docs/how-to/new-algorithm.md."""
+"""The public names for an algorithm outside the package. See docs/how-to/new-algorithm.md."""
 
 from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning
 from distrl.algorithms.plugin.network import Network
 from distrl.algorithms.ppo.advantages import advantages
-from distrl.core.distribution import Retraced
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Demand
+from distrl.core.interfaces import Demand, Retraced
 from distrl.core.schedule import Schedule
 from distrl.core.settings import Count, Fraction, NonNegative, Positive, Settings
 from distrl.core.specs import Column

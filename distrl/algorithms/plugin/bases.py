@@ -9,10 +9,9 @@ from torch import nn
 
 from distrl.algorithms.plugin.state import load_module, load_part, module_tensors, part_state, parts_in
 from distrl.compute.flat import DownloadedWeights
-from distrl.core.distribution import Retraced
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Demand, Hardware, Sight, Task
+from distrl.core.interfaces import Demand, Hardware, InputBuilderProtocol, Retraced, Task
 from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
@@ -104,7 +103,7 @@ class Algorithm(ABC):
         """`place` runs from 0 for the first actor to 1 for the last."""
 
     @abstractmethod
-    def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning:
+    def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> Learning:
         """While it is built, torch draws from `seed`."""
 
     @staticmethod

@@ -13,12 +13,9 @@ import torch
 from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning
 from distrl.algorithms.plugin.network import Network
 from distrl.compute.device import seeded
-from distrl.core.distribution import Retraced
-from distrl.core.errors import InputError
-from distrl.core.exporting import Exportable
-from distrl.core.faults import blame
+from distrl.core.errors import InputError, blame
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import UPDATES, Demand, Hardware, Sight, Task
+from distrl.core.interfaces import UPDATES, Demand, Exportable, Hardware, InputBuilderProtocol, Retraced, Task
 from distrl.core.parameters import Weights
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
@@ -108,7 +105,7 @@ class GuardedAlgorithm:
             self._move_networks(own)
         return GuardedActing(self.name, own, self._columns)
 
-    def learning(self, seed: int, sight: Sight, hardware: Hardware) -> "GuardedLearning":
+    def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> "GuardedLearning":
         with seeded(seed, torch.device(hardware.device)):
             own = _call(self.name, Learning, self._own.learning, seed, sight, hardware)
         return GuardedLearning(self.name, own, self.metrics)

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 
 from distrl.algorithms.plugin.bases import Algorithm
 from distrl.algorithms.plugin.guards import ExportableAlgorithm, GuardedAlgorithm
-from distrl.core.errors import InputError
-from distrl.core.exporting import Exportable
-from distrl.core.faults import blame
+from distrl.core.errors import InputError, blame
 from distrl.core.imports import import_class
+from distrl.core.interfaces import Exportable
 from distrl.core.settings import Settings
 
 _PUBLIC = "distrl.algorithms.plugin"

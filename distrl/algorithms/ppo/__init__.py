@@ -8,7 +8,14 @@ import numpy as np
 
 from distrl.algorithms.ppo.acting import PPOActing, remembering_towers
 from distrl.algorithms.ppo.settings import PPOSettings
-from distrl.core.interfaces import Acting, Demand, Hardware, Learning, Sight, Task
+from distrl.core.interfaces import (
+    ActingProtocol,
+    Demand,
+    Hardware,
+    InputBuilderProtocol,
+    LearningProtocol,
+    Task,
+)
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Arrays, Column, Columns
@@ -90,15 +97,15 @@ class PPO:
         fragments = round((self._settings.batch_size or 0) / (length * self._task.envs_per_actor))
         return Demand(length, max(1, fragments), self._settings.max_lag)
 
-    def acting(self, rng: np.random.Generator, place: float = 0.0) -> Acting:
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> ActingProtocol:
         return PPOActing(self._task, rng)
 
     def exported(self, weights: Arrays) -> "nn.Module":
-        from distrl.algorithms.ppo.network import ExportedPolicy
+        from distrl.algorithms.ppo.network import ExportedPPO
 
-        return ExportedPolicy(self._task, weights)
+        return ExportedPPO(self._task, weights)
 
-    def learning(self, seed: int, sight: Sight, hardware: Hardware) -> Learning:
+    def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
         from distrl.algorithms.ppo.learning import PPOLearning  # actors do without torch
 
         envs = self.demand().fragments * self._task.envs_per_actor

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from distrl.core.distribution import Retraced
-from distrl.core.interfaces import Task
+from distrl.core.interfaces import Retraced, Task
 from distrl.core.parameters import shaped
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.exploration.sampling import Sampler
+from distrl.exploration.sampling import ActionSampler
 from distrl.networks.acting import acting_tower
 from distrl.networks.forward import TowerShape
 from distrl.networks.settings import NetworkSettings
@@ -24,7 +23,7 @@ class PPOActing:
         critic = TowerShape(task.inputs, len(task.signals)) if remembering_towers(task.network) == 2 else None
         self._network = acting_tower(task, self._outputs, critic)
         self._names = ("policy", "critic") if critic else ("policy",)
-        self._sample = Sampler(task.actions)
+        self._sample = ActionSampler(task.actions)
         self._rng = rng
 
     def load(self, weights: Arrays) -> None:

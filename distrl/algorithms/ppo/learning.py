@@ -25,12 +25,12 @@ from distrl.compute.moments import DeviceMoments, masked_moments
 from distrl.compute.trainer import Trainer
 from distrl.compute.transfer import Uploader
 from distrl.core.fragment import Fragment
-from distrl.core.inheritance import SEEN_REWARDS, with_networks_of
-from distrl.core.interfaces import Hardware, Sight, Task
+from distrl.core.interfaces import Hardware, InputBuilderProtocol, Task
 from distrl.core.moments import VARIANCE_FLOOR
 from distrl.core.parameters import Weights, prefixed, section
-from distrl.core.reward_scale import RewardScale, load_scales, scales_state
+from distrl.core.rewards import RewardScale, load_scales, scales_state
 from distrl.core.specs import Arrays, rows_of, signal_column
+from distrl.core.warm_start import SEEN_REWARDS, with_networks_of
 from distrl.networks.shapes import REDUCTIONS
 
 MAX_LAG_WEIGHT = 4.0  # bounds the variance that one unlikely sample can add
@@ -45,7 +45,13 @@ class PPOLearning:
     archive = None
 
     def __init__(
-        self, settings: PPOSettings, task: Task, envs: int, seed: int, sight: Sight, hardware: Hardware
+        self,
+        settings: PPOSettings,
+        task: Task,
+        envs: int,
+        seed: int,
+        sight: InputBuilderProtocol,
+        hardware: Hardware,
     ) -> None:
         """A batch has `envs` environments. A row is one step of one of them, and rows go time first."""
         self._settings, self._signals, self._ranks = settings, task.signals, hardware.ranks

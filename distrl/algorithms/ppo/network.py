@@ -70,7 +70,7 @@ class ActorCritic(nn.Module):
         return features, stream.recall(features, inputs, state)[0]
 
 
-class ExportedPolicy(nn.Module):
+class ExportedPPO(nn.Module):
     """The noise-free action. No action depends on the critic, so its part of the memory stands still."""
 
     def __init__(self, task: Task, weights: Arrays) -> None:

@@ -11,7 +11,7 @@ import typer
 from distrl.cli.commands.training import run_with_display
 from distrl.cli.terminal import results_only_on_stdout
 from distrl.cli.threads import leave_cores_to_torch
-from distrl.core.digits import significant
+from distrl.core.printing import significant
 
 log = logging.getLogger(__name__)
 

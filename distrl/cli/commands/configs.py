@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from distrl.cli.terminal import results_only_on_stdout
-from distrl.core.printable import printable
+from distrl.core.printing import printable
 
 if TYPE_CHECKING:
     from distrl.config.sources import UserConfig

@@ -60,7 +60,7 @@ def evaluate(
         for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
             os.environ.setdefault(name, "dummy")
     from distrl.agent.policy import load_checkpoint
-    from distrl.cli import verdict
+    from distrl.cli import eval_text
     from distrl.evaluation import episodes as evaluation
 
     with (
@@ -93,7 +93,7 @@ def evaluate(
             "%d of %d episodes had not ended and were capped at %d steps. --max-steps changes the cap.",
             *(result.capped_episodes, episodes, result.max_steps),
         )
-    print(json.dumps(verdict.as_fields(result)) if as_json else verdict.as_text(result, stored, against))
+    print(json.dumps(eval_text.as_fields(result)) if as_json else eval_text.as_text(result, stored, against))
 
 
 def play(

@@ -47,7 +47,7 @@ def ope(
     from distrl.cli.ope import flags, text
     from distrl.cli.ope.per_episode import require_new, write_episodes
     from distrl.cli.stages import shown_stages
-    from distrl.evaluation.ope.api import Options, find_candidate, hear
+    from distrl.ope.api import Options, find_candidate, hear
 
     dataset, names = flags.dataset_and_estimators(words, estimator or ())
     columns = flags.column_names(column or ())

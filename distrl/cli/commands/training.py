@@ -9,8 +9,8 @@ import typer
 import distrl
 from distrl.cli.commands.configs import ConfigArguments
 from distrl.cli.threads import leave_cores_to_torch
-from distrl.core.digits import significant
 from distrl.core.errors import InputError
+from distrl.core.printing import significant
 
 if TYPE_CHECKING:
     from distrl.config.sources import UserConfig

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from distrl.core.errors import InputError
-from distrl.offline.estimators import ESTIMATORS
+from distrl.ope.estimators import ESTIMATORS
 
 
 def dataset_and_estimators(words: Sequence[str], flagged: Sequence[str]) -> tuple[str, Sequence[str]]:

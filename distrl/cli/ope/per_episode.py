@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.core.errors import InputError
-from distrl.offline.judgement import OPEResult
+from distrl.ope.estimation import OPEResult
 
 
 def require_new(path: Path) -> None:

@@ -5,10 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from distrl.core.digits import significant
-from distrl.core.printable import printable
-from distrl.offline.estimators import ESTIMATORS
-from distrl.offline.judgement import reasons
+from distrl.core.printing import printable, significant
+from distrl.ope.estimation import reasons
+from distrl.ope.estimators import ESTIMATORS
 
 log = logging.getLogger(__name__)
 

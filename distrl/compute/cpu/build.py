@@ -16,9 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from distrl.core.cache import cache_directory
+from distrl.core.machine import cache_directory, cpuinfo_line
 from distrl.core.processes import Child
-from distrl.core.processor import cpuinfo_line
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import torch
 from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.products import has_wide_vectors
 from distrl.compute.cpu.reductions import RULES as REDUCTIONS
-from distrl.compute.cpu.schedule import Schedule
-from distrl.compute.cpu.views import FLOAT, Unsupported, View
+from distrl.compute.cpu.schedule import LoopFusion
+from distrl.compute.cpu.views import FLOAT, TensorView, Unsupported
 
 _CHANNELS_LAST = 0, 2, 3, 1
 # The fewest columns and terms of a product that skips zeros. See sparse.hpp.
@@ -18,7 +18,13 @@ _SPARSE_DEPTH = 64
 
 
 def _sizes(
-    x: View, weight: View, y: View, stride: list[int], padding: list[int], dilation: list[int], *rest: Any
+    x: TensorView,
+    weight: TensorView,
+    y: TensorView,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    *rest: Any,
 ) -> list[Word]:
     """See `Convolution` in convolve.cpp."""
     is_transposed, _, groups = rest
@@ -29,20 +35,27 @@ def _sizes(
     return [*x.shape[:2], y.shape[1], *(number for axis in axes for number in axis)]
 
 
-def _stored(schedule: Schedule, view: View, axes: Sequence[int] = _CHANNELS_LAST) -> View:
+def _stored(schedule: LoopFusion, view: TensorView, axes: Sequence[int] = _CHANNELS_LAST) -> TensorView:
     return schedule.stored(view.along(axes), view.along(axes).shape)
 
 
-def _write(schedule: Schedule, kernel: str, sizes: list[Word], operands: list[View], written: int) -> None:
+def _write(
+    schedule: LoopFusion, kernel: str, sizes: list[Word], operands: list[TensorView], written: int
+) -> None:
     """Of the input, the weights and the output, one is written from the other two."""
     out = operands[written].along(_CHANNELS_LAST)
-    operands[written] = target = out if out.is_contiguous else View.new(out.shape)
+    operands[written] = target = out if out.is_contiguous else TensorView.new(out.shape)
     schedule.append(Call(kernel, [*sizes, *operands], [one for one in operands if one != target], [target]))
     schedule.assign(out, target)
 
 
 def _forward(
-    schedule: Schedule, outs: list[View], x: View, weight: View, bias: View | None, *how: Any
+    schedule: LoopFusion,
+    outs: list[TensorView],
+    x: TensorView,
+    weight: TensorView,
+    bias: TensorView | None,
+    *how: Any,
 ) -> None:
     sizes, (y,) = _sizes(x, weight, outs[0], *how), outs
     if y.shape[1] % _SPARSE_WIDTH:
@@ -52,7 +65,9 @@ def _forward(
         schedule.assign(y, y + bias.spliced(1, 1, y.shape[2:]))
 
 
-def _backward(schedule: Schedule, outs: list[Any], g: View, x: View, weight: View, _: Any, *how: Any) -> None:
+def _backward(
+    schedule: LoopFusion, outs: list[Any], g: TensorView, x: TensorView, weight: TensorView, _: Any, *how: Any
+) -> None:
     sizes, (of_input, of_weight, of_bias) = _sizes(x, weight, g, *how[:-1]), outs
     if g.shape[1] < (_SPARSE_DEPTH if of_input else _SPARSE_DEPTH // 2):
         raise Unsupported

@@ -15,9 +15,9 @@ from distrl.compute.cpu.views import (
     BOOL,
     WORD,
     Operand,
+    TensorView,
     Term,
     Unsupported,
-    View,
     apply,
     are_words,
     cast,
@@ -114,9 +114,9 @@ def _softplus_backward(g: Term, x: Term, beta: float, threshold: float) -> Opera
     return where(scaled > threshold, g, g * sigmoid(scaled))
 
 
-def _range(*arguments: Any) -> View:
+def _range(*arguments: Any) -> TensorView:
     *numbers, dtype, _, _, _ = arguments
-    return View.of(torch.arange(*numbers, dtype=dtype))
+    return TensorView.of(torch.arange(*numbers, dtype=dtype))
 
 
 _FORMULAS: dict[str, Callable[..., Operand]] = {

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from distrl.compute.cpu.instructions import Call, Word
-from distrl.compute.cpu.schedule import Schedule
-from distrl.compute.cpu.views import WORD, Unsupported, View, coalesced
+from distrl.compute.cpu.schedule import LoopFusion
+from distrl.compute.cpu.views import WORD, TensorView, Unsupported, coalesced
 from distrl.compute.program import Program, decode
 
 
-def _cat(schedule: Schedule, outs: list[View], pieces: list[View], axis: int) -> None:
+def _cat(schedule: LoopFusion, outs: list[TensorView], pieces: list[TensorView], axis: int) -> None:
     (out,), start = outs, 0
     axis %= len(out.shape)
     for piece in pieces:
@@ -38,22 +38,22 @@ def joined_in_place(program: Program) -> dict[int, tuple[int, int]]:
     return homes
 
 
-def _stack(schedule: Schedule, outs: list[View], pieces: list[View], axis: int) -> None:
+def _stack(schedule: LoopFusion, outs: list[TensorView], pieces: list[TensorView], axis: int) -> None:
     for index, piece in enumerate(pieces):
         schedule.assign(outs[0].selected(axis % len(outs[0].shape), index), piece)
 
 
 def _select_backward(
-    schedule: Schedule, outs: list[View], g: View, shape: list[int], axis: int, index: int
+    schedule: LoopFusion, outs: list[TensorView], g: TensorView, shape: list[int], axis: int, index: int
 ) -> None:
     schedule.assign(outs[0], 0)
     schedule.assign(outs[0].selected(axis % len(shape), index % shape[axis]), g)
 
 
 def _slice_backward(
-    schedule: Schedule,
-    outs: list[View],
-    g: View,
+    schedule: LoopFusion,
+    outs: list[TensorView],
+    g: TensorView,
     shape: list[int],
     axis: int,
     start: int,
@@ -67,7 +67,9 @@ def _slice_backward(
     schedule.assign(outs[0].narrowed(axis % len(shape), first, g.shape[axis]), g)
 
 
-def _gather(schedule: Schedule, out: View, x: View, axis: int, index: View, span: int, wraps: bool) -> None:
+def _gather(
+    schedule: LoopFusion, out: TensorView, x: TensorView, axis: int, index: TensorView, span: int, wraps: bool
+) -> None:
     """`index` is shaped like `out`, where `span` axes stand for that one of `x`."""
     if index.dtype != WORD or not x.shape:
         raise Unsupported
@@ -83,25 +85,33 @@ def _gather(schedule: Schedule, out: View, x: View, axis: int, index: View, span
     schedule.append(Call("gather", words, [x, index], [out]))
 
 
-def _take(schedule: Schedule, out: View, x: View, axis: int, index: View, wraps: bool) -> None:
+def _take(
+    schedule: LoopFusion, out: TensorView, x: TensorView, axis: int, index: TensorView, wraps: bool
+) -> None:
     """The axes of `index` take the place of `axis`."""
     span = len(index.shape)
     spread = index.spliced(span, span, x.shape[axis + 1 :]).spliced(0, 0, x.shape[:axis])
     _gather(schedule, out, x, axis, spread, span, wraps)
 
 
-def _index_select(schedule: Schedule, outs: list[View], x: View, axis: int, index: View) -> None:
+def _index_select(
+    schedule: LoopFusion, outs: list[TensorView], x: TensorView, axis: int, index: TensorView
+) -> None:
     _take(schedule, outs[0], x, axis % max(len(x.shape), 1), index.expanded([index.size]), False)
 
 
-def _index(schedule: Schedule, outs: list[View], x: View, indices: list[View | None]) -> None:
+def _index(
+    schedule: LoopFusion, outs: list[TensorView], x: TensorView, indices: list[TensorView | None]
+) -> None:
     given = [(axis, index) for axis, index in enumerate(indices) if index]
     if len(given) > 1:
         raise Unsupported
     _take(schedule, outs[0], x, *given[0], True)
 
 
-def _gather_along(schedule: Schedule, outs: list[View], x: View, axis: int, index: View, _: bool) -> None:
+def _gather_along(
+    schedule: LoopFusion, outs: list[TensorView], x: TensorView, axis: int, index: TensorView, _: bool
+) -> None:
     if len(x.shape) != len(index.shape):
         raise Unsupported
     _gather(schedule, outs[0], x, axis % max(len(x.shape), 1), index, 1, False)

@@ -5,23 +5,23 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from distrl.compute.cpu.views import Buffer, View, coalesced
+from distrl.compute.cpu.views import Buffer, TensorView, coalesced
 from distrl.compute.program import as_list
 
 LOOP_AXES = 4
 
 # An argument of a kernel: a number, or the address of a view or of a symbol in the library.
-Word = int | View | str
+Word = int | TensorView | str
 
 
 @dataclass
 class Call:
     kernel: str
     arguments: Sequence[Word]
-    reads: Sequence[View]
-    writes: Sequence[View]
+    reads: Sequence[TensorView]
+    writes: Sequence[TensorView]
 
-    def views(self) -> list[View]:
+    def views(self) -> list[TensorView]:
         return [*self.reads, *self.writes]
 
 
@@ -30,14 +30,16 @@ class Loop:
     """Element-wise steps on views of one shape. Two of its views are equal, or apart, or both only read."""
 
     shape: tuple[int, ...]
-    steps: list[tuple[str, View, Sequence[View]]] = field(default_factory=list)  # name, result, operands
+    steps: list[tuple[str, TensorView, Sequence[TensorView]]] = field(
+        default_factory=list
+    )  # name, result, operands
 
-    def views(self) -> list[View]:
+    def views(self) -> list[TensorView]:
         return [view for _, out, operands in self.steps for view in (*operands, out)]
 
     def handovers(self, ending: Container[Buffer], starting: Container[Buffer]) -> dict[Buffer, Buffer]:
         """For buffers that start here, one that ends here and that they can overwrite value by value."""
-        uses: dict[Buffer, list[tuple[int, View]]] = defaultdict(list)
+        uses: dict[Buffer, list[tuple[int, TensorView]]] = defaultdict(list)
         for index, (_, out, operands) in enumerate(self.steps):
             for view in (*operands, out):
                 uses[view.buffer].append((index, view))
@@ -58,15 +60,15 @@ class Loop:
 
     def as_call(self, in_memory: Container[Buffer]) -> Call:
         """Views of the other buffers exist only as registers. See `Loop` in loop.cpp."""
-        is_read: dict[View, bool] = {}
-        last_use: dict[View, int] = {}
+        is_read: dict[TensorView, bool] = {}
+        last_use: dict[TensorView, int] = {}
         for index, (_, out, operands) in enumerate(self.steps):
             for view in (*operands, out):
                 is_read.setdefault(view, view in operands)
                 last_use[view] = index
         bound = [view for view in is_read if view.buffer in in_memory]
         written = {out for _, out, _ in self.steps}
-        shape, strides = coalesced(bound or [View.new(())], LOOP_AXES)
+        shape, strides = coalesced(bound or [TensorView.new(())], LOOP_AXES)
         words: list[Word] = []
         for view, own in zip(bound, strides, strict=False):
             words += [view, *own, view.dtype.itemsize, is_read[view], view in written]
@@ -86,9 +88,9 @@ class TorchCall:
     operation: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any]
-    results: Sequence[View | None]  # None for one that needs no copy
+    results: Sequence[TensorView | None]  # None for one that needs no copy
 
-    def views(self) -> list[View]:
+    def views(self) -> list[TensorView]:
         return views_in([self.args, list(self.kwargs.values()), list(self.results)])
 
     def bound(self) -> Callable[[], None]:
@@ -104,13 +106,13 @@ class TorchCall:
         return run
 
 
-def views_in(value: Any) -> list[View]:
+def views_in(value: Any) -> list[TensorView]:
     if isinstance(value, list):
         return [view for item in value for view in views_in(item)]
-    return [value] if isinstance(value, View) else []
+    return [value] if isinstance(value, TensorView) else []
 
 
 def _tensors(value: Any) -> Any:
     if isinstance(value, list):
         return [_tensors(item) for item in value]
-    return value.tensor() if isinstance(value, View) else value
+    return value.tensor() if isinstance(value, TensorView) else value

@@ -11,8 +11,8 @@ from distrl.compute.adam import ROOT
 from distrl.compute.cpu import convolutions, indexing, products, reductions
 from distrl.compute.cpu.formulas import formula_for, sqrt
 from distrl.compute.cpu.instructions import TorchCall, views_in
-from distrl.compute.cpu.schedule import Instruction, Schedule
-from distrl.compute.cpu.views import Buffer, Unsupported, View
+from distrl.compute.cpu.schedule import Instruction, LoopFusion
+from distrl.compute.cpu.views import Buffer, TensorView, Unsupported
 from distrl.compute.program import Operation, Program, decode, in_schema_order, operation_named
 
 # Each gets the schedule, the views of its results, and all arguments of its operation's schema.
@@ -25,23 +25,23 @@ _RULES: dict[str, Callable[..., None]] = {
 }
 
 
-def lowered(program: Program, inputs: Sequence[Tensor]) -> tuple[list[Instruction], View]:
+def lowered(program: Program, inputs: Sequence[Tensor]) -> tuple[list[Instruction], TensorView]:
     """The instructions, which work in the memory of `inputs`, and the view of the result."""
     buffers = {layout.storage: Buffer(layout.storage_bytes) for layout in program.layouts.values()}
     for slot, tensor in zip(program.inputs, inputs, strict=True):
         buffers[program.layouts[slot].storage].storage = tensor.untyped_storage()
-    homes, views = indexing.joined_in_place(program), dict[int | None, View]()
+    homes, views = indexing.joined_in_place(program), dict[int | None, TensorView]()
     for slot, layout in program.layouts.items():
         storage, offset = layout.storage, layout.offset
         while storage in homes:
             storage, offset = homes[storage][0], offset + homes[storage][1]
-        views[slot] = View(buffers[storage], offset, layout.shape, layout.strides, layout.dtype)
+        views[slot] = TensorView(buffers[storage], offset, layout.shape, layout.strides, layout.dtype)
 
     def suits(fusion: Operation) -> bool:
         used = views_in(decode(fusion[1], views))
         return fusion[0] in _RULES and all(view.dtype == torch.float32 and view.size for view in used)
 
-    schedule = Schedule()
+    schedule = LoopFusion()
     known = {program.layouts[slot].storage for slot in program.inputs}
     for name, args, kwargs, results in products.with_relus_fused(program.fused(suits), views):
         storages = [None if slot is None else program.layouts[slot].storage for slot in results]
@@ -54,12 +54,12 @@ def lowered(program: Program, inputs: Sequence[Tensor]) -> tuple[list[Instructio
 
 
 def _lower(
-    schedule: Schedule,
+    schedule: LoopFusion,
     name: str,
     args: list[Any],
     kwargs: dict[str, Any],
     outs: list[Any],
-    new: list[View | None],
+    new: list[TensorView | None],
 ) -> None:
     """`new` are those of the `outs` that are no view of an argument."""
     if "." not in name:  # a fusion

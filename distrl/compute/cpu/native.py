@@ -15,7 +15,7 @@ from torch import Tensor
 from distrl.compute.cpu.instructions import Call, Loop, TorchCall, Word
 from distrl.compute.cpu.lowering import lowered
 from distrl.compute.cpu.schedule import Instruction
-from distrl.compute.cpu.views import Buffer, View
+from distrl.compute.cpu.views import Buffer, TensorView
 from distrl.compute.program import Program
 
 _OPEN_MP = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"  # as in kernel.hpp
@@ -96,7 +96,7 @@ def _placed(instructions: list[Instruction], result: Buffer) -> list[Call | Torc
 
 def _bound(calls: Iterable[Call], kernels: Kernels) -> Callable[[], None]:
     def number(word: Word) -> int:
-        if isinstance(word, View):
+        if isinstance(word, TensorView):
             return word.address()
         return kernels.address(word) if isinstance(word, str) else word
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from distrl.compute.cpu.instructions import Call, Word, views_in
-from distrl.compute.cpu.schedule import Schedule
-from distrl.compute.cpu.views import FLOAT, Term, Unsupported, View
+from distrl.compute.cpu.schedule import LoopFusion
+from distrl.compute.cpu.views import FLOAT, TensorView, Term, Unsupported
 from distrl.compute.perceptron import BACKWARD, FORWARD
 from distrl.compute.program import Operation, Program, decode, operation_named
-from distrl.core.processor import is_amd
+from distrl.core.machine import is_amd
 
 SGEMM = "sgemm_"
 _WITH_RELU = "product_with_relu"
@@ -39,12 +39,17 @@ def _beats_blas() -> bool:
     return is_amd() and has_wide_vectors()
 
 
-def _suits(out: View, a: View) -> bool:
+def _suits(out: TensorView, a: TensorView) -> bool:
     return a.dtype == FLOAT and out.is_contiguous and sorted([*out.shape, a.shape[1]])[1] <= _LARGEST_SIDE
 
 
 def _mm(
-    schedule: Schedule, outs: list[View], a: View, b: View, bias: View | None = None, gate: View | None = None
+    schedule: LoopFusion,
+    outs: list[TensorView],
+    a: TensorView,
+    b: TensorView,
+    bias: TensorView | None = None,
+    gate: TensorView | None = None,
 ) -> None:
     """[row, term] @ [term, column]. See `Product` in multiply.cpp."""
     (out,), (rows, terms), columns = outs, a.shape, b.shape[1]
@@ -58,7 +63,7 @@ def _mm(
     schedule.append(Call("multiply", words, [a, b, *filter(None, [bias, gate])], [out]))
 
 
-def with_relus_fused(program: Program, views: Mapping[int | None, View]) -> list[Operation]:
+def with_relus_fused(program: Program, views: Mapping[int | None, TensorView]) -> list[Operation]:
     """A product that only a ReLU reads, forward or back, moves down to that ReLU and becomes one with it."""
     operations = dict(enumerate(program.operations))
     read = [decode([args, *kwargs.values()], views) for _, args, kwargs, _ in program.operations]
@@ -80,21 +85,31 @@ def with_relus_fused(program: Program, views: Mapping[int | None, View]) -> list
     return list(operations.values())
 
 
-def _suits_relu(out: View, a: View, b: View, bias: View | None, gate: View | None) -> bool:
+def _suits_relu(
+    out: TensorView, a: TensorView, b: TensorView, bias: TensorView | None, gate: TensorView | None
+) -> bool:
     (extra,), shape = filter(None, [bias, gate]), out.shape[1:] if bias else out.shape
     is_alike = extra.shape == shape and extra.is_contiguous and extra.dtype == a.dtype
     is_whole = out.shape == (a.shape[0], b.shape[1]) and min(a.size, b.size) > 0 and b.shape[1] % _LINE == 0
     return is_alike and is_whole and _suits(out, a)
 
 
-def _addmm(schedule: Schedule, outs: list[View], bias: Term, a: View, b: View, beta: Any, alpha: Any) -> None:
+def _addmm(
+    schedule: LoopFusion,
+    outs: list[TensorView],
+    bias: Term,
+    a: TensorView,
+    b: TensorView,
+    beta: Any,
+    alpha: Any,
+) -> None:
     if beta != 1 or alpha != 1:
         raise Unsupported
-    _mm(schedule, [product := View.new(outs[0].shape)], a, b)
+    _mm(schedule, [product := TensorView.new(outs[0].shape)], a, b)
     schedule.assign(outs[0], product + bias)
 
 
-def _bmm(schedule: Schedule, outs: list[View], a: View, b: View) -> None:
+def _bmm(schedule: LoopFusion, outs: list[TensorView], a: TensorView, b: TensorView) -> None:
     if a.shape[0] > _MOST_IN_BATCH:
         raise Unsupported
     for index in range(a.shape[0]):
@@ -102,13 +117,13 @@ def _bmm(schedule: Schedule, outs: list[View], a: View, b: View) -> None:
 
 
 def _pass(
-    schedule: Schedule,
+    schedule: LoopFusion,
     kernel: str,
     activation: str,
-    parameters: list[View],
-    inputs: list[View],
-    outs: Sequence[Sequence[View]],
-    gradient: View | None,
+    parameters: list[TensorView],
+    inputs: list[TensorView],
+    outs: Sequence[Sequence[TensorView]],
+    gradient: TensorView | None,
 ) -> None:
     """See `Network` in perceptron.cpp. `inputs` and `outs` have an item for each layer."""
     reads = [schedule.stored(one, one.shape) for one in (*inputs, *parameters, *filter(None, [gradient]))]
@@ -120,12 +135,19 @@ def _pass(
     schedule.append(Call(kernel, words, reads, writes))
 
 
-def _forward(schedule: Schedule, outs: list[View], x: View, parameters: list[View], activation: str) -> None:
+def _forward(
+    schedule: LoopFusion, outs: list[TensorView], x: TensorView, parameters: list[TensorView], activation: str
+) -> None:
     _pass(schedule, "perceptron", activation, parameters, [x, *outs[:-1]], [[out] for out in outs], None)
 
 
 def _backward(
-    schedule: Schedule, outs: list[View], g: View, inputs: list[View], parameters: list[View], activation: str
+    schedule: LoopFusion,
+    outs: list[TensorView],
+    g: TensorView,
+    inputs: list[TensorView],
+    parameters: list[TensorView],
+    activation: str,
 ) -> None:
     pairs = list(zip(outs[::2], outs[1::2], strict=True))
     _pass(schedule, "perceptron_backward", activation, parameters, inputs, pairs, g)

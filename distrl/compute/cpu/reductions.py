@@ -8,11 +8,13 @@ from typing import Any
 
 from distrl.compute.cpu.formulas import exp, log, sqrt
 from distrl.compute.cpu.instructions import Call, Word
-from distrl.compute.cpu.schedule import Schedule
-from distrl.compute.cpu.views import FLOAT, Term, Unsupported, View
+from distrl.compute.cpu.schedule import LoopFusion
+from distrl.compute.cpu.views import FLOAT, TensorView, Term, Unsupported
 
 
-def _reduced(schedule: Schedule, kind: str, x: Term, like: View, axes: Sequence[int] | None) -> View:
+def _reduced(
+    schedule: LoopFusion, kind: str, x: Term, like: TensorView, axes: Sequence[int] | None
+) -> TensorView:
     """`x` has the shape of `like`. The result keeps the reduced axes, which are all if none is named."""
     rank = len(like.shape)
     gone = {axis % rank for axis in axes} if axes and rank else set(range(rank))
@@ -23,7 +25,7 @@ def _reduced(schedule: Schedule, kind: str, x: Term, like: View, axes: Sequence[
     if places and places[-1] - places[0] >= len(places):  # the kernel reduces one run of axes
         order.sort(key=gone.__contains__)
         places = list(range(len(order) - len(places), len(order)))
-    if not (isinstance(x, View) and x.along(order).is_contiguous):
+    if not (isinstance(x, TensorView) and x.along(order).is_contiguous):
         schedule.assign(copy := _dense(like.shape, order), x)
         x = copy
     if not places and kind != "squares":
@@ -35,20 +37,22 @@ def _reduced(schedule: Schedule, kind: str, x: Term, like: View, axes: Sequence[
     return out
 
 
-def _dense(shape: Sequence[int], order: Sequence[int]) -> View:
+def _dense(shape: Sequence[int], order: Sequence[int]) -> TensorView:
     """A new view whose axes lie in memory in this order."""
-    ordered = View.new([shape[axis] for axis in order])
+    ordered = TensorView.new([shape[axis] for axis in order])
     strides = dict(zip(order, ordered.strides, strict=True))
     return replace(ordered, shape=tuple(shape), strides=tuple(strides.get(n, 0) for n in range(len(shape))))
 
 
-def _like(out: View, reduced: View) -> View:
+def _like(out: TensorView, reduced: TensorView) -> TensorView:
     """With or without the reduced axes, as `out` is."""
     strides = iter(reduced.along(sorted(reduced.memory_order())).strides)
     return replace(reduced, shape=out.shape, strides=tuple(0 if n == 1 else next(strides) for n in out.shape))
 
 
-def _total(kind: str, is_mean: bool, schedule: Schedule, outs: list[View], x: View, *rest: Any) -> None:
+def _total(
+    kind: str, is_mean: bool, schedule: LoopFusion, outs: list[TensorView], x: TensorView, *rest: Any
+) -> None:
     (out,), axes = outs, rest[0] if len(rest) > 1 else None
     if out.dtype != FLOAT:
         raise Unsupported
@@ -57,31 +61,37 @@ def _total(kind: str, is_mean: bool, schedule: Schedule, outs: list[View], x: Vi
 
 
 def _norm(
-    schedule: Schedule, outs: list[View], x: View, order: float, axes: list[int] | None, *_: Any
+    schedule: LoopFusion, outs: list[TensorView], x: TensorView, order: float, axes: list[int] | None, *_: Any
 ) -> None:
     if order != 2:
         raise Unsupported
     schedule.assign(outs[0], sqrt(_like(outs[0], _reduced(schedule, "squares", x, x, axes))))
 
 
-def _softmax(is_log: bool, schedule: Schedule, outs: list[View], x: View, axis: int, _: bool) -> None:
+def _softmax(
+    is_log: bool, schedule: LoopFusion, outs: list[TensorView], x: TensorView, axis: int, _: bool
+) -> None:
     shifted = x - _reduced(schedule, "maximum", x, x, [axis])
     powers = schedule.stored(exp(shifted), x.shape)
     total = _reduced(schedule, "sum", powers, powers, [axis])
     schedule.assign(outs[0], shifted - schedule.stored(log(total), total.shape) if is_log else powers / total)
 
 
-def _softmax_backward(schedule: Schedule, outs: list[View], g: View, y: View, axis: int, _: Any) -> None:
+def _softmax_backward(
+    schedule: LoopFusion, outs: list[TensorView], g: TensorView, y: TensorView, axis: int, _: Any
+) -> None:
     schedule.assign(outs[0], y * (g - _reduced(schedule, "sum", g * y, y, [axis])))
 
 
-def _log_softmax_backward(schedule: Schedule, outs: list[View], g: View, y: View, axis: int, _: Any) -> None:
+def _log_softmax_backward(
+    schedule: LoopFusion, outs: list[TensorView], g: TensorView, y: TensorView, axis: int, _: Any
+) -> None:
     schedule.assign(outs[0], g - exp(y) * _reduced(schedule, "sum", g, g, [axis]))
 
 
 def _rows(
-    schedule: Schedule, x: View, shape: list[int], out: View, weight: View | None
-) -> tuple[list[Word], View, View]:
+    schedule: LoopFusion, x: TensorView, shape: list[int], out: TensorView, weight: TensorView | None
+) -> tuple[list[Word], TensorView, TensorView]:
     """The rows and columns to normalise, and the input and the weight, contiguous."""
     if x.dtype != FLOAT or not out.is_contiguous:
         raise Unsupported
@@ -90,7 +100,13 @@ def _rows(
 
 
 def _layer_norm(
-    schedule: Schedule, outs: list[View], x: View, shape: list[int], weight: Any, bias: Any, epsilon: float
+    schedule: LoopFusion,
+    outs: list[TensorView],
+    x: TensorView,
+    shape: list[int],
+    weight: Any,
+    bias: Any,
+    epsilon: float,
 ) -> None:
     out, mean, scale = outs
     sizes, x, weight = _rows(schedule, x, shape, out, weight)
@@ -99,16 +115,18 @@ def _layer_norm(
 
 
 def _layer_norm_backward(
-    schedule: Schedule,
+    schedule: LoopFusion,
     outs: list[Any],
-    g: View,
-    x: View,
+    g: TensorView,
+    x: TensorView,
     shape: list[int],
-    mean: View,
-    scale: View,
+    mean: TensorView,
+    scale: TensorView,
     *rest: Any,
 ) -> None:
-    to_x, *others = (out or View.new(one) for out, one in zip(outs, (x.shape, shape, shape), strict=True))
+    to_x, *others = (
+        out or TensorView.new(one) for out, one in zip(outs, (x.shape, shape, shape), strict=True)
+    )
     sizes, x, weight = _rows(schedule, x, shape, to_x, rest[0])
     g = schedule.stored(g, g.shape)
     words = [*sizes, 0, x, weight, 0, mean, scale, to_x, g, *others]

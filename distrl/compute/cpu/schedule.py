@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from distrl.compute.cpu.instructions import LOOP_AXES, Call, Loop, TorchCall
-from distrl.compute.cpu.views import WORD, Buffer, Formula, Operand, Unsupported, View, cast, dtype_of
+from distrl.compute.cpu.views import WORD, Buffer, Formula, Operand, TensorView, Unsupported, cast, dtype_of
 
 Instruction = Call | Loop | TorchCall
 
 
-class Schedule:
+class LoopFusion:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         # The instruction's index, the view, and whether it is written.
-        self._uses: dict[Buffer, list[tuple[int, View, bool]]] = defaultdict(list)
-        self._constants: dict[str, View] = {}
+        self._uses: dict[Buffer, list[tuple[int, TensorView, bool]]] = defaultdict(list)
+        self._constants: dict[str, TensorView] = {}
 
     def append(self, call: Call | TorchCall) -> None:
         # Some of torch's operations change an argument without saying so.
@@ -24,23 +24,23 @@ class Schedule:
         self._note(len(self.instructions), reads, writes)
         self.instructions.append(call)
 
-    def assign(self, out: View, value: Operand) -> None:
+    def assign(self, out: TensorView, value: Operand) -> None:
         """`out[...] = value`, which is broadcast and cast."""
-        axes, known = out.memory_order(), dict[Formula, View]()
+        axes, known = out.memory_order(), dict[Formula, TensorView]()
         if len(axes) > LOOP_AXES:
             raise Unsupported
         target = out.along(axes)
 
-        def computed(x: Operand, into: View | None = None) -> View:
+        def computed(x: Operand, into: TensorView | None = None) -> TensorView:
             if not isinstance(x, Formula):
                 return self._in_memory(x).expanded(out.shape).along(axes)
             if x not in known:
                 operands = [computed(operand) for operand in x.operands]
-                known[x] = into or View.new(target.shape, x.dtype)
+                known[x] = into or TensorView.new(target.shape, x.dtype)
                 self._add_step(x.step, known[x], operands)
             return known[x]
 
-        if isinstance(value, View) and value.expanded(out.shape).along(axes) == target:
+        if isinstance(value, TensorView) and value.expanded(out.shape).along(axes) == target:
             return
         value = cast(value, out.dtype)
         if not isinstance(value, Formula):
@@ -48,21 +48,21 @@ class Schedule:
         if out.size:
             computed(value, target)
 
-    def stored(self, value: Operand, shape: Sequence[int]) -> View:
+    def stored(self, value: Operand, shape: Sequence[int]) -> TensorView:
         """`value` as a contiguous view of this shape."""
-        if isinstance(value, View) and value.shape == tuple(shape) and value.is_contiguous:
+        if isinstance(value, TensorView) and value.shape == tuple(shape) and value.is_contiguous:
             return value
-        self.assign(out := View.new(shape, dtype_of(value)), value)
+        self.assign(out := TensorView.new(shape, dtype_of(value)), value)
         return out
 
-    def _in_memory(self, x: Operand) -> View:
-        if isinstance(x, View):
+    def _in_memory(self, x: Operand) -> TensorView:
+        if isinstance(x, TensorView):
             return x
         if (key := repr(x)) not in self._constants:
-            self._constants[key] = View.of(torch.tensor(x, dtype=dtype_of(x)))
+            self._constants[key] = TensorView.of(torch.tensor(x, dtype=dtype_of(x)))
         return self._constants[key]
 
-    def _add_step(self, name: str, out: View, operands: Sequence[View]) -> None:
+    def _add_step(self, name: str, out: TensorView, operands: Sequence[TensorView]) -> None:
         """It joins the last instruction that it must follow, or else the very last, if that loop fits.
 
         A single number is computed as early as it can be, so that it does not come between two loops.
@@ -80,14 +80,14 @@ class Schedule:
         loop.steps.append((name, out, operands))
         self._note(index, operands, [out])
 
-    def _dependencies(self, reads: Sequence[View], write: View) -> Iterator[tuple[int, bool]]:
+    def _dependencies(self, reads: Sequence[TensorView], write: TensorView) -> Iterator[tuple[int, bool]]:
         """Each instruction that must come first, and whether it uses the memory through the same view."""
         for view, is_written in ((write, True), *((view, False) for view in reads)):
             for index, other, was_written in self._uses[view.buffer]:
                 if (is_written or was_written) and view.may_overlap(other):
                     yield index, view == other
 
-    def _note(self, index: int, reads: Sequence[View], writes: Sequence[View]) -> None:
+    def _note(self, index: int, reads: Sequence[TensorView], writes: Sequence[TensorView]) -> None:
         for views, is_written in ((reads, False), (writes, True)):
             for view in views:
                 self._uses[view.buffer].append((index, view, is_written))

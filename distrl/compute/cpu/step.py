@@ -8,7 +8,7 @@ from torch import Tensor
 from distrl.compute.cpu.build import KernelBuild, kernel_build
 from distrl.compute.cpu.native import Kernels, NativeProgram
 from distrl.compute.cpu.traced import traced
-from distrl.compute.program import Program, Recorder, Unrecordable
+from distrl.compute.program import OpRecorder, Program, Unrecordable
 from distrl.core.interfaces import CompileMode
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class CpuStep:
     def _record(self, *inputs: Tensor) -> Tensor:
         # A program works on fixed memory, so it gets copies of the inputs.
         self._inputs = [tensor.detach().clone() for tensor in inputs]
-        recorder = Recorder()
+        recorder = OpRecorder()
         result = recorder.run(self._function, (*self._state, *self._inputs))
         self._tensors = [tensor.detach() for tensor in recorder.inputs]
         try:

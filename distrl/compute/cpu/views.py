@@ -70,7 +70,7 @@ class Formula(Term):
 
 
 @dataclass(frozen=True)
-class View(Term):
+class TensorView(Term):
     buffer: Buffer
     offset: int  # in elements, like the strides
     shape: tuple[int, ...]
@@ -78,15 +78,15 @@ class View(Term):
     dtype: torch.dtype
 
     @staticmethod
-    def new(shape: Sequence[int], dtype: torch.dtype = FLOAT) -> "View":
+    def new(shape: Sequence[int], dtype: torch.dtype = FLOAT) -> "TensorView":
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return View(Buffer(math.prod(shape) * dtype.itemsize), 0, tuple(shape), strides, dtype)
+        return TensorView(Buffer(math.prod(shape) * dtype.itemsize), 0, tuple(shape), strides, dtype)
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> "View":
+    def of(tensor: torch.Tensor) -> "TensorView":
         storage = tensor.untyped_storage()
         place = Buffer(storage.nbytes(), storage), int(tensor.storage_offset())
-        return View(*place, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return TensorView(*place, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @property
     def size(self) -> int:
@@ -109,7 +109,7 @@ class View(Term):
             self.buffer.storage, self.offset, self.shape, self.strides
         )
 
-    def may_overlap(self, other: "View") -> bool:
+    def may_overlap(self, other: "TensorView") -> bool:
         (start, stop), (other_start, other_stop) = self._bytes(), other._bytes()
         return self.buffer is other.buffer and start < other_stop and other_start < stop
 
@@ -118,16 +118,16 @@ class View(Term):
         axes = [axis for axis, length in enumerate(self.shape) if length != 1]
         return sorted(axes, key=lambda axis: -self.strides[axis])
 
-    def along(self, axes: Sequence[int]) -> "View":
+    def along(self, axes: Sequence[int]) -> "TensorView":
         """With just these axes, in this order."""
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
-    def expanded(self, shape: Sequence[int]) -> "View":
+    def expanded(self, shape: Sequence[int]) -> "TensorView":
         own = (stride * (length != 1) for length, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=tuple(shape), strides=(*[0] * (len(shape) - len(self.shape)), *own))
 
-    def spliced(self, start: int, stop: int, shape: Sequence[int] = ()) -> "View":
+    def spliced(self, start: int, stop: int, shape: Sequence[int] = ()) -> "TensorView":
         """The axes from `start` to `stop` give way to new ones, along which the values repeat."""
         return replace(
             self,
@@ -135,11 +135,11 @@ class View(Term):
             strides=(*self.strides[:start], *[0] * len(shape), *self.strides[stop:]),
         )
 
-    def narrowed(self, axis: int, start: int, length: int) -> "View":
+    def narrowed(self, axis: int, start: int, length: int) -> "TensorView":
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return replace(self, offset=self.offset + start * self.strides[axis], shape=shape)
 
-    def selected(self, axis: int, index: int) -> "View":
+    def selected(self, axis: int, index: int) -> "TensorView":
         return self.narrowed(axis, index, 1).spliced(axis, axis + 1)
 
     def _bytes(self) -> tuple[int, int]:
@@ -147,7 +147,7 @@ class View(Term):
         return self.offset * self.dtype.itemsize, (self.offset + span + 1) * self.dtype.itemsize
 
 
-def coalesced(views: Sequence[View], axes: int) -> tuple[list[int], list[list[int]]]:
+def coalesced(views: Sequence[TensorView], axes: int) -> tuple[list[int], list[list[int]]]:
     """The views' common shape and the strides of each, with axes joined where they can be, and padded."""
     shape: list[int] = []
     strides: list[list[int]] = []  # [axis, view]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
-from distrl.compute.program import Program, Recorder, Unrecordable, decode, operation_named
+from distrl.compute.program import OpRecorder, Program, Unrecordable, decode, operation_named
 
 
 class Recording(NamedTuple):
@@ -16,7 +16,7 @@ class Recording(NamedTuple):
     found: list[Tensor]  # that the step used without being given them
 
 
-class DeviceRecorder(Recorder):
+class DeviceRecorder(OpRecorder):
     """Also notes work on the host, which a graph would not repeat. It finds that out before any capture."""
 
     def __init__(self, device: torch.device) -> None:

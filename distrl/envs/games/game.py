@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from distrl.core.search import Reached
+from distrl.core.search import SimulatedStep
 from distrl.core.spaces import Symmetry
 from distrl.core.specs import MASK, Array, Arrays
 
@@ -28,7 +28,7 @@ class GameSimulator(ABC):
     def put(self, games: Sequence[Any], places: Array) -> None: ...
 
     @abstractmethod
-    def step(self, sources: Array, actions: Array, targets: Array) -> Reached: ...
+    def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep: ...
 
     @abstractmethod
     def play_out(self, places: Array, rng: np.random.Generator) -> Array:

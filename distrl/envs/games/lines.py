@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from distrl.core.search import Reached
+from distrl.core.search import SimulatedStep
 from distrl.core.spaces import Symmetry
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.games import bitboards
@@ -27,10 +27,10 @@ class LineSimulator(GameSimulator):
     def put(self, games: Sequence[Any], places: Array) -> None:
         self.positions[places] = [game.position for game in games]
 
-    def step(self, sources: Array, actions: Array, targets: Array) -> Reached:
+    def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep:
         out = np.empty((2, len(sources)))
         obs, mask = bitboards.advance(self._board, self._bits, self.positions, sources, actions, targets, out)
-        return Reached({BOARD_COLUMN: obs}, mask, out[0], out[1])
+        return SimulatedStep({BOARD_COLUMN: obs}, mask, out[0], out[1])
 
     def play_out(self, places: Array, rng: np.random.Generator) -> Array:
         draws = rng.random((len(places), len(self._bits)))

@@ -13,7 +13,7 @@ import numpy as np
 
 from distrl.core.errors import InputError, suggest
 from distrl.core.imports import import_module
-from distrl.core.search import Reached
+from distrl.core.search import SimulatedStep
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.games import openspiel_loading
 from distrl.envs.games.game import BOARD, BOARD_COLUMN, Game, GameSimulator
@@ -64,7 +64,7 @@ class OpenSpielSimulator(GameSimulator):
         for game, place in zip(games, places.tolist(), strict=True):
             self._states[place] = game.state.clone()
 
-    def step(self, sources: Array, actions: Array, targets: Array) -> Reached:
+    def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep:
         rules, rows = self._rules, len(sources)
         obs, mask = np.zeros((rows, rules.size), np.float32), np.zeros((rows, rules.actions), bool)
         reward, sides = np.zeros((2, rows))
@@ -75,7 +75,7 @@ class OpenSpielSimulator(GameSimulator):
                 rules.look(state, side, obs[row], mask[row])
             else:
                 reward[row] = rules.outcome(state)
-        return Reached({BOARD_COLUMN: obs}, mask, reward, sides)
+        return SimulatedStep({BOARD_COLUMN: obs}, mask, reward, sides)
 
     def play_out(self, places: Array, rng: np.random.Generator) -> Array:
         outcomes = np.zeros(len(places))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from distrl.config.schema import Config
-from distrl.core import pulse
+from distrl.core import heartbeat
 from distrl.core.ranks import ALONE, Ranks
 from distrl.core.signals import StopRequest
 from distrl.learner.distributed.broadcast import require_supported
@@ -25,7 +25,7 @@ class RankCoordinator:
 
     def must_stop(self) -> bool:
         """Whether any rank has had a signal. All must ask together, and get the same answer."""
-        pulse.beat()
+        heartbeat.beat()
         self.signal = self.signal or max(self.ranks.poll(self._stop.signal or 0))[0] or None
         return self.signal is not None
 
@@ -42,9 +42,9 @@ def joining(place: RankInfo, config: Config, has_local_actors: bool) -> Iterator
     require_supported(config)
     with _ended_by_ctrl_c():
         device = own_device(config, place, has_local_actors)
-        from distrl.compute.group import Group
+        from distrl.compute.group import DistributedRanks
 
-        group = Group(device, config.stall_seconds, config.insecure)
+        group = DistributedRanks(device, config.stall_seconds, config.insecure)
     with contextlib.closing(group), group.explaining():
         yield group
 

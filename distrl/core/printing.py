@@ -1,0 +1,52 @@
+"""What is shown to people: figures, text from a peer or a file, and warnings that may come at any rate."""
+
+import logging
+import math
+import time
+
+_PLAIN_EXPONENTS = range(-3, 9)  # beyond these, a figure is shorter with a power of ten
+
+
+def significant(value: float, digits: int = 4, like: float | None = None) -> str:
+    """With `digits` significant digits, and all before the point: -3.500, 12,346, 0.001235, 1.235e-7.
+
+    With `like`, it has the decimals which that figure gets, as suits a spread beside its mean. It never shows
+    as 0 unless it is.
+    """
+    if not value or not math.isfinite(value):
+        return f"{value + 0:g}"
+    own = _exponent(value, digits)
+    exponent = _exponent(like, digits) if like and math.isfinite(like) else own
+    if own not in _PLAIN_EXPONENTS:
+        mantissa, power = f"{value:.{digits - 1}e}".split("e")
+        return f"{mantissa}e{int(power)}"
+    decimals = digits - 1 - max(exponent, own)
+    return f"{value:,.{max(decimals, min(digits, 2) - 1 - own, 0)}f}"
+
+
+def _exponent(value: float, digits: int) -> int:
+    """After rounding, which makes 9.9996 a 10."""
+    return int(f"{value:.{digits - 1}e}".partition("e")[2])
+
+
+def printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
+
+
+_QUIET_SECONDS = 10.0
+
+
+class ThrottledWarnings:
+    def __init__(self, log: logging.Logger) -> None:
+        self.count = 0
+        self._log = log
+        self._logged_count = 0
+        self._logged_at = -math.inf
+
+    def warn(self, text: str) -> None:
+        self.count += 1
+        if time.monotonic() - self._logged_at > _QUIET_SECONDS:
+            skipped = self.count - self._logged_count - 1
+            self._logged_count, self._logged_at = self.count, time.monotonic()
+            shown = printable(text[:600])
+            self._log.warning("%s%s", shown, f" ({skipped:,} more since the last.)" if skipped else "")

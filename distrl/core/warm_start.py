@@ -1,0 +1,26 @@
+"""What a new run's learning half takes over from another run's."""
+
+import re
+
+from distrl.core.specs import Arrays
+
+SEEN_REWARDS = "paid"  # the section of a learning half's state that holds only while the task stays the same
+_NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `FlatOptimizer` and its target store them
+
+
+class ShapeMismatch(Exception):
+    """Says how the old run's arrays differ from those that the new run needs."""
+
+
+def with_networks_of(old: Arrays, fresh: Arrays) -> Arrays:
+    """The state `fresh`, with the weights of `old` but not its optimiser's moments."""
+    had, needed = ({name: one[name] for name in filter(_NETWORKS.search, one)} for one in (old, fresh))
+    require_same_shapes(had, needed)
+    return fresh | had
+
+
+def require_same_shapes(old: Arrays, new: Arrays) -> None:
+    for name in new | old:
+        there, here = (list(one[name].shape) if name in one else "absent" for one in (old, new))
+        if there != here:
+            raise ShapeMismatch(f"{name} is {there} there and {here} here")

@@ -1,1 +1,0 @@
-"""Off-policy evaluation: the value of a trained policy, from logged episodes."""

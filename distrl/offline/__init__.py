@@ -1,1 +1,0 @@
-"""Judging a policy from logged episodes: datasets, Q models and estimators."""

@@ -1,5 +1,0 @@
-"""Tables of logged steps: CSV, JSON lines and Parquet."""
-
-from distrl.offline.datasets.table.reader import read_table
-
-__all__ = ["read_table"]
