@@ -77,7 +77,7 @@ def _keys(model: type[BaseModel]) -> Keys:
 def _table(section: str, keys: Keys) -> str:
     rows = ["| Key | Values | Default | Meaning |", "|---|---|---|---|"]
     for name, (field, text) in keys.items():
-        text, _, stated = text.partition("Default: ")
+        text, _, stated = _linked(text).partition("Default: ")
         meaning, _, variation = text.partition("Default varies: ")
         if not meaning:
             raise ValueError(f"'{name}' of {section} has no meaning. Write one in a string below its field.")
@@ -85,6 +85,12 @@ def _table(section: str, keys: Keys) -> str:
         cells = f"`{name}`", _values(field.annotation, field.metadata), default, meaning.strip()
         rows.append(f"| {' | '.join(cell.removesuffix('.') for cell in cells)} |")
     return "\n" + "\n".join(rows) + "\n\n"
+
+
+def _linked(text: str) -> str:
+    """A field's text names a page by its file name alone, so that the source need not know the folders."""
+    folders = {page.name: page.parent.name for page in PAGE.parents[1].glob("*/*.md")}
+    return re.sub(r"\]\(([\w-]+\.md)", lambda link: f"](../{folders[link[1]]}/{link[1]}", text)
 
 
 def _default(field: FieldInfo) -> str:
