@@ -1,1 +1,1 @@
-"""A run's policy as one ONNX file. `writing` tells the story, and `step` is what the file computes."""
+"""A run's policy as one ONNX file. Start at `writing`; `step` is what the file computes."""

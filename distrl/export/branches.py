@@ -1,87 +1,81 @@
-"""Finds code that reads its input's values into Python, where a trace keeps only the one that it met."""
+"""Handles code that reads a tensor's values into Python, as `if` and `.item()` do.
 
-import contextlib
-import os
+torch.export runs the code on tensors that have no values. A read that depends on the input is therefore
+refused. A read of weights, buffers or constants is answered with the value from an ordinary run.
+"""
+
 import traceback
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
-_ARGUMENT_CHECKS = f"{_TORCH}distributions{os.sep}"  # these only raise
+from distrl.core.errors import InputError
+
+_TORCH = Path(torch.__file__).parent
+_VARIES = object()  # in place of a value that depends on the input
 
 _READS_VALUES = frozenset(
     {"__bool__", "__int__", "__index__", "__float__", "__complex__", "__contains__", "__array__"}
     | {"__dlpack__", "item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 )
-_READS_LENGTH = frozenset({"__len__", "__iter__", "unbind"})
-_SELECTS = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"})
-# Of their first argument. In a trace, a size is a tensor too.
-_USES_ONLY_THE_SHAPE = frozenset(
-    {"__len__", "shape", "size", "numel"}
-    | {"new_zeros", "new_ones", "new_full", "new_tensor", "zeros_like", "ones_like"}
+_USES_ONLY_THE_SHAPE = frozenset(  # of their first argument
+    {"new_zeros", "new_ones", "new_full", "new_tensor", "zeros_like", "ones_like"}
 )
 
 
-@contextlib.contextmanager
-def watched(module: nn.Module) -> Iterator[list[str]]:
-    """Fills the list with each `file:line` that does so while `module` runs."""
-    reads = _Reads()
-    with contextlib.ExitStack() as stack, contextlib.ExitStack() as running:
+class ValueReads(TorchFunctionMode):
+    """Enter it twice: for an ordinary run, in which it follows the `inputs`, and then for the export."""
 
-        def start(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            reads.varying |= {_memory(one): one for one in inputs}
-            running.enter_context(reads)
-
-        stack.enter_context(module.register_forward_pre_hook(start))
-        stack.enter_context(module.register_forward_hook(lambda *_: running.close(), always_call=True))
-        yield reads.places
-
-
-class _Reads(TorchFunctionMode):
-    """Follows the inputs through each torch call. Sizes, weights and buffers may be read freely."""
-
-    def __init__(self) -> None:
+    def __init__(self, inputs: Iterable[Tensor]) -> None:
         super().__init__()
-        self.places: list[str] = []
-        # Both hold their tensors, so that no address is used twice.
-        self.varying: dict[int, Tensor] = {}  # by memory, which views share: the values depend on the inputs
-        self._selected: dict[int, Tensor] = {}  # by id: so does the shape
+        # By memory, which views share. The tensors stay alive, so that no address is used twice.
+        self._varying = {_memory(one): one for one in inputs}
+        self._values: dict[tuple[str, str], deque[Any]] = defaultdict(deque)  # by line and function
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = (func.__self__ if func.__name__ == "__get__" else func).__name__  # a property has a getter
-        given, result = list(_tensors((args, kwargs))), func(*args, **kwargs or {})
-        is_selected = any(id(one) in self._selected for one in given)
-        read = given[1:] if name in _USES_ONLY_THE_SHAPE and not is_selected else given
-        if not any(_memory(one) in self.varying for one in read):
-            return result
-        if name in _READS_VALUES or (is_selected and name in _READS_LENGTH):
-            self._note_place()
-        results = list(_tensors(args[0] if name == "__setitem__" else result))
-        self.varying |= {_memory(one): one for one in results}
-        if is_selected or _selects(name, args, given):
-            self._selected |= {id(one): one for one in results if all(one is not old for old in given)}
+        name, kwargs = func.__name__, kwargs or {}
+        stack = traceback.extract_stack() if name in _READS_VALUES else None
+        if torch.compiler.is_exporting():
+            if not stack or not (values := self._values[_users_line(stack), name]):
+                return func(*args, **kwargs)
+            if values[0] is _VARIES:
+                raise branch_refusal(stack)
+            return values.popleft()
+        result = func(*args, **kwargs)
+        used = list(_tensors((args, kwargs)))[name in _USES_ONLY_THE_SHAPE :]
+        if varies := any(_memory(one) in self._varying for one in used):
+            self._varying |= {
+                _memory(one): one for one in _tensors(args[0] if name == "__setitem__" else result)
+            }
+        if stack:
+            # torch.distributions reads its arguments only to raise an error.
+            only_checks = any(Path(one.filename).is_relative_to(_TORCH / "distributions") for one in stack)
+            self._values[_users_line(stack), name].append(_VARIES if varies and not only_checks else result)
         return result
 
-    def _note_place(self) -> None:
-        frames = [one for one in traceback.extract_stack() if one.filename != __file__]
-        if not any(one.filename.startswith(_ARGUMENT_CHECKS) for one in frames):
-            frame = next(one for one in reversed(frames) if not one.filename.startswith(_TORCH))
-            self.places.append(f"{frame.filename}:{frame.lineno}")
+
+def branch_refusal(stack: traceback.StackSummary) -> InputError:
+    return InputError(
+        f"Nothing was written: {_users_line(stack)} takes a value that depends on the input out of a tensor, "
+        "as `if` and `.item()` do, and the file would hold one outcome for all inputs. Use torch.where, and "
+        "put a check that only raises under `if not torch.compiler.is_exporting():`. The run needs no new "
+        "training."
+    )
 
 
-def _selects(name: str, args: Any, given: list[Tensor]) -> bool:
-    if name == "__getitem__":
-        return any(one.dtype == torch.bool for one in given[1:])
-    return len(args) == len(given) == 1 if name == "where" else name in _SELECTS
+def _users_line(stack: traceback.StackSummary) -> str:
+    """The innermost `file:line` outside torch and this module."""
+    outside = [one for one in stack if one.filename != __file__ and _TORCH not in Path(one.filename).parents]
+    return f"{outside[-1].filename}:{outside[-1].lineno}"
 
 
 def _memory(tensor: Tensor) -> int:
-    """An empty tensor has none."""
+    """Its address, or for an empty or sparse tensor its id."""
     return (tensor.layout == torch.strided and tensor.untyped_storage().data_ptr()) or id(tensor)
 
 

@@ -1,4 +1,4 @@
-"""Short episodes of sampled inputs, in each of which a file must act as the loaded policy does."""
+"""Checks on short episodes of sampled inputs that an ONNX model acts as the loaded policy does."""
 
 import contextlib
 from dataclasses import replace
@@ -12,20 +12,19 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.connectors.normalize import Normalize
 from distrl.core.errors import RunError
 from distrl.core.specs import Array, Arrays
-from distrl.export.interface import Interface, leaf_at
-from distrl.export.samples import resized, rounded_otherwise, sampled
+from distrl.export.interface import Interface, leaf_at, perturbed, rescaled, sample_inputs
 
 _EPISODES, _STEPS = 16, 5
 _TOLERANCE = 2e-3  # of how much each number of an action varies
 _ROUNDING = 3e-7  # of its size
-_NUDGED_POLICIES, _WEIGHT_NUDGE = 8, 1e-5
+_PERTURBED_POLICIES, _WEIGHT_PERTURBATION = 8, 1e-5
 _ONLY_FATAL = 4
 
 Episodes = list[Arrays]  # for each step, the inputs [episode, ...]
 
 
-class Check:
-    """A difference counts unless the policy's own action there turns on rounding, as at a near tie."""
+class ActionCheck:
+    """A difference counts unless the policy's own action there depends on rounding, as at a near tie."""
 
     def __init__(self, policy: Policy, checkpoint: Checkpoint, interface: Interface) -> None:
         self._checkpoint, self._interface = checkpoint, interface
@@ -34,9 +33,9 @@ class Check:
             self._played = [self._play(policy, self._sampled(signed=True))]
         except RunError:  # a user's connector may refuse negative values
             self._played = [self._play(policy, self._sampled(signed=False))]
-        if familiar := self._as_in_training(policy):
+        if typical := self._as_in_training(policy):
             with contextlib.suppress(RunError):
-                self._played.append(self._play(policy, familiar))
+                self._played.append(self._play(policy, typical))
 
     def differing(self, model: bytes) -> str | None:
         """The name of an action on which the model does not agree."""
@@ -56,29 +55,29 @@ class Check:
 
     def _beyond_rounding(self, episodes: Episodes, expected: Arrays, found: Arrays) -> str | None:
         rng = np.random.default_rng(0)
-        others = [self._play_nudged(episodes, rng) for _ in range(_NUDGED_POLICIES)]
+        others = [self._play_perturbed(episodes, rng) for _ in range(_PERTURBED_POLICIES)]
         for name, one in expected.items():
-            swing = np.nan_to_num(
+            variation = np.nan_to_num(
                 np.fmax.reduce([np.abs(other[name] - one.astype(float)) for other in others])
             )
-            allowed = 4 * swing if one.dtype.kind == "f" else np.where(swing, np.inf, 0)
+            allowed = 4 * variation if one.dtype.kind == "f" else np.where(variation, np.inf, 0)
             if (_excess(found[name], one) > allowed).any():
                 return name
         return None
 
     def _sampled(self, signed: bool) -> Episodes:
         ports, spaces = self._interface.observed, self._checkpoint.spaces
-        return [sampled(ports, spaces, _EPISODES, step, signed) for step in range(_STEPS)]
+        return [sample_inputs(ports, spaces, _EPISODES, step, signed) for step in range(_STEPS)]
 
     def _as_in_training(self, policy: Policy) -> Episodes:
-        """Around each normaliser's mean. It clips samples of another scale, or makes them all alike."""
+        """Samples around each normaliser's mean. It would clip those of another scale, or make them equal."""
         ports = self._interface.observed
         episodes: Episodes = []
         for one in (one.scaling for one in policy.connectors if isinstance(one, Normalize)):
             if (port := ports.get(one.column)) and port.shape == one.mean.shape:
                 spread = np.divide(2, one.scale, out=np.zeros(port.shape), where=one.scale > 0)
                 episodes = [
-                    resized(step, {one.column: port}, spread, one.mean)
+                    rescaled(step, {one.column: port}, spread, one.mean)
                     for step in episodes or self._sampled(signed=True)
                 ]
         return episodes
@@ -94,17 +93,17 @@ class Check:
             state = results[len(interface.actions) :]
         return dict(zip(interface.actions, map(np.array, zip(*actions, strict=True)), strict=True))
 
-    def _play_nudged(self, episodes: Episodes, rng: np.random.Generator) -> Arrays:
+    def _play_perturbed(self, episodes: Episodes, rng: np.random.Generator) -> Arrays:
         """With the weights and the inputs off by somewhat more than two runtimes' rounding."""
-        weights = {name: _nudged_weights(one, rng) for name, one in self._checkpoint.policy.items()}
+        weights = {name: _perturbed_weights(one, rng) for name, one in self._checkpoint.policy.items()}
         policy = Policy(replace(self._checkpoint, policy=weights), stochastic=False, seed=None)
-        nudged = [{name: self._nudged_input(one, rng) for name, one in step.items()} for step in episodes]
-        return self._play(policy, nudged)[1]
+        noisy = [{name: self._perturbed_input(one, rng) for name, one in step.items()} for step in episodes]
+        return self._play(policy, noisy)[1]
 
-    def _nudged_input(self, values: Array, rng: np.random.Generator) -> Array:
+    def _perturbed_input(self, values: Array, rng: np.random.Generator) -> Array:
         if self._resizes and values.dtype == np.uint8:  # a resized pixel may round the other way
             return values - ((rng.random(values.shape) < 0.1) & (values > 0))
-        return rounded_otherwise(values, rng)
+        return perturbed(values, rng)
 
     def _play(self, policy: Policy, episodes: Episodes) -> tuple[Episodes, Arrays]:
         """The actions are [step, episode, ...]."""
@@ -123,10 +122,10 @@ class Check:
         given: dict[Any, Any] = {"info": {}}
         for name, port in self._interface.observed.items():
             *keys, last = port.role, *port.path
-            place = given
+            parent = given
             for key in keys:
-                place = place.setdefault(key, {})
-            place[last] = observed[name][episode]
+                parent = parent.setdefault(key, {})
+            parent[last] = observed[name][episode]
         return policy.act(**given, agent=next(iter(self._checkpoint.spaces.agents), None))
 
 
@@ -140,7 +139,7 @@ def _excess(found: Array, expected: Array) -> Array:
     return np.where(np.isnan(excess), np.inf, excess.clip(0))
 
 
-def _nudged_weights(values: Array, rng: np.random.Generator) -> Array:
+def _perturbed_weights(values: Array, rng: np.random.Generator) -> Array:
     if values.dtype.kind == "f" and not values.any():  # a bias that has not been trained
         return np.asarray(rng.uniform(-1e-6, 1e-6, values.shape), values.dtype)
-    return rounded_otherwise(values, rng, _WEIGHT_NUDGE)
+    return perturbed(values, rng, _WEIGHT_PERTURBATION)

@@ -1,13 +1,15 @@
-"""An exported file's inputs and outputs."""
+"""An exported file's inputs and outputs, and random samples of the inputs."""
 
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from distrl.agent.spec import AgentSpec
-from distrl.core.spaces import Actions, BoxActions, DiscreteActions, NestedActions
-from distrl.core.specs import MASK
+from distrl.core.spaces import Actions, BoxActions, DiscreteActions, NestedActions, Spaces
+from distrl.core.specs import MASK, Array, Arrays
 
 FORMAT_VERSION = 1
 
@@ -61,9 +63,9 @@ def observed_ports(parts: AgentSpec) -> Ports:
     if parts.reader.masks:
         ports[MASK] = Port("action_mask", (), (parts.reader.masks.size,), "bool")
     viewed = {view.column for view in parts.views.bound.values() if view.acting}
-    paid = {column: Port("info", (key,), (), "float32") for column, key in parts.signal_keys.items()}
-    paid = {"reward": Port("reward", (), (), "float32")} | paid
-    return ports | {column: port for column, port in paid.items() if column in viewed}
+    reward_ports = {column: Port("info", (key,), (), "float32") for column, key in parts.signal_keys.items()}
+    reward_ports = {"reward": Port("reward", (), (), "float32")} | reward_ports
+    return ports | {column: port for column, port in reward_ports.items() if column in viewed}
 
 
 def action_ports(actions: Actions) -> Ports:
@@ -93,3 +95,39 @@ def _leaves(space: Actions, path: Path) -> Iterator[Port]:
         yield Port("action", path, space.shape, space.dtype if space.dtype in _FLOATS else "float64")
     else:
         yield Port("action", path, space.shape, space.dtype if space.dtype in _INTEGERS else "int64")
+
+
+def sample_inputs(observed: Ports, spaces: Spaces, rows: int, seed: int = 0, signed: bool = False) -> Arrays:
+    """A checkpoint has no bounds but those of images, so other numbers are at most 1 in size."""
+    rng = np.random.default_rng(seed)
+    drawn = {port: _draw(port, spaces, rows, signed, rng) for port in observed.values()}
+    return {name: drawn[port].astype(port.dtype) for name, port in observed.items()}
+
+
+def rescaled(drawn: Arrays, observed: Ports, scale: Any, centre: Any = 0.0) -> Arrays:
+    """Scales and shifts those of the `drawn` inputs that are float32 ports in `observed`."""
+    floats = [name for name, port in observed.items() if port.dtype == "float32"]
+    return drawn | {name: (centre + scale * drawn[name]).astype(np.float32) for name in floats}
+
+
+def perturbed(values: Array, rng: np.random.Generator, share: float = 3e-7) -> Array:
+    """Adds a relative error of up to `share` to floats. The default changes only their last bits."""
+    if values.dtype.kind != "f":
+        return values
+    return np.asarray(values * (1 + rng.uniform(-share, share, values.shape)), values.dtype)
+
+
+def _draw(port: Port, spaces: Spaces, rows: int, signed: bool, rng: np.random.Generator) -> Array:
+    shape, peak = (rows, *port.shape), 1.0
+    if port.role == "action_mask":
+        odds = [rng.random((rows, size)) for size in spaces.layout.branches]
+        return np.hstack([(one > 0.5) | (one == one.max(1, keepdims=True)) for one in odds])  # one is legal
+    if port.role == "observation":
+        part = next(part for part in spaces.observation if part.path == port.path)
+        if part.choices:
+            chosen: Array = rng.integers(part.choices, size=(rows, len(part.choices))) + part.starts
+            return chosen.reshape(shape)
+        if part.is_bytes:
+            return rng.integers(int(part.peak or 255) + 1, size=shape)
+        peak = part.peak or peak
+    return rng.uniform(-peak if signed else 0, peak, shape)

@@ -1,45 +1,120 @@
-"""What an episode keeps from one step to the next, as tensors that go in and come out."""
+"""What an exported policy carries from one step to the next, as tensors that go in and come out."""
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from distrl.connectors.tensors import joined, one_hot
+from distrl.connectors.views import Views
 from distrl.core.interfaces import Tensors
+from distrl.core.views import BoundView
 
 STARTED = "started"
 
 
-class State:
-    """For one step. Zeros stand for an episode's start, whatever a part would start from.
+class EpisodeState:
+    """The state during one step. Zeros mark an episode's start, whatever a part's own initial value is.
 
-    With nothing `given`, every row is at its start, and `kept` then shows which tensors there are.
+    With nothing `given`, every row is at its start, and `stored` then shows which tensors there are.
     """
 
     def __init__(self, given: Mapping[str, Tensor], rows: int) -> None:
         self._given, self.rows = given, rows
-        self.kept: Tensors = {}
+        self.stored: Tensors = {}
+        self._has_started = given.get(STARTED, torch.zeros(rows)) != 0  # [row]
 
-    def recall(self, name: str, first: Tensor) -> Tensor:
-        """What the last step kept, or at an episode's start `first`, which is [row or 1, ...]."""
+    def previous(self, name: str, first: Tensor) -> Tensor:
+        """What the last step stored, or at an episode's start `first`, which is [row or 1, ...]."""
         if name not in self._given:
             return first.expand(self.rows, *first.shape[1:])
         return self.unless_starting(self._given[name], _storable(first)).to(first.dtype)
 
     def unless_starting(self, values: Tensor, first: Tensor) -> Tensor:
-        started = self._given.get(STARTED, torch.zeros(self.rows)) != 0
         self._mark_started()
-        return torch.where(started.reshape(-1, *[1] * (values.dim() - 1)), values, first)
+        return torch.where(self._has_started.reshape(-1, *[1] * (values.dim() - 1)), values, first)
 
-    def keep(self, name: str, values: Tensor) -> None:
+    def store(self, name: str, values: Tensor) -> None:
         self._mark_started()
-        self.kept[name] = _storable(values)
+        self.stored[name] = _storable(values)
 
     def _mark_started(self) -> None:
-        if STARTED not in self.kept:
-            self.kept[STARTED] = torch.ones(self.rows)
+        if STARTED not in self.stored:
+            self.stored[STARTED] = torch.ones(self.rows)
 
 
 def _storable(values: Tensor) -> Tensor:
     """ONNX Runtime cannot choose between tensors of bool."""
     return values.to(torch.uint8) if values.dtype == torch.bool else values
+
+
+class ViewHistory:
+    """The views of an exported policy. Each viewed column's last steps are state, oldest first.
+
+    In each step, call `inputs` before the network and `record` after it.
+    """
+
+    def __init__(self, views: Views, state: EpisodeState) -> None:
+        self._plain, self._state = views.plain, state
+        self._views = {name: view for name, view in views.bound.items() if view.acting}
+        by_depth = sorted(self._views.values(), key=_depth)
+        self._deepest = {view.column: view for view in by_depth}
+        self._steps: Tensors = {}  # [row, step, ...]
+
+    def inputs(self, observation: Tensors, rewards: Mapping[str, Tensor]) -> Tensors:
+        """From the observation after the connectors, and the `rewards` that came with it."""
+        for column, view in self._deepest.items():
+            if view.of_observation:
+                self._steps[column] = self._extended(
+                    column, observation[column], observation[column], _depth(view)
+                )
+            elif column in rewards:
+                nothing = torch.zeros(1)
+                reward = self._state.unless_starting(rewards[column], nothing)
+                self._steps[column] = self._extended(column, reward, nothing, _depth(view) - 1)
+            else:
+                shape = (view.actions.size,) if column == "action" else view.source.shape
+                self._steps[column] = self._state.previous(column, torch.zeros(1, _depth(view), *shape))
+        viewed = {name: _presented(view, self._steps[view.column]) for name, view in self._views.items()}
+        return {name: observation[name] for name in self._plain} | viewed
+
+    def record(self, columns: Tensors) -> None:
+        """A column that is never recorded stays zero, and is no part of the state."""
+        for column, view in self._deepest.items():
+            if column in columns:
+                newest = _encoded(view, columns[column])[:, None]
+                earlier = [self._steps[column][:, 1:]] if _depth(view) > 1 else []
+                self._state.store(column, torch.cat([*earlier, newest], 1))
+
+    def _extended(self, column: str, newest: Tensor, padding: Tensor, earlier: int) -> Tensor:
+        """`newest` after the `earlier` steps, which before an episode's start are `padding`."""
+        if not earlier:
+            return newest[:, None]
+        first = padding[:, None].expand(-1, earlier, *padding.shape[1:])
+        steps = torch.cat([self._state.previous(column, first), newest[:, None]], 1)
+        self._state.store(column, steps[:, 1:])
+        return steps
+
+
+def _depth(view: BoundView) -> int:
+    return -int(view.shifts.min())
+
+
+def _encoded(view: BoundView, values: Tensor) -> Tensor:
+    """An action's choices become one-hot before they are stored, so that zeros stand for no action."""
+    branches = view.actions.branches
+    if view.column != "action" or not branches:
+        return values.float()
+    if not view.actions.continuous:
+        return one_hot(values, branches)
+    return joined([one_hot(values[:, : len(branches)], branches), values[:, len(branches) :]])
+
+
+def _presented(view: BoundView, steps: Tensor) -> Tensor:
+    """The last of `steps` is at the shift 0 for an observation, and at -1 for other columns."""
+    chosen = steps.index_select(1, torch.tensor(view.shifts + int(steps.shape[1]) - view.of_observation))
+    if not view.is_stack:
+        return chosen[:, 0]
+    if view.source.kind == "image":
+        return chosen.permute(0, 2, 3, 1, 4).reshape(-1, *view.output.shape)
+    return chosen

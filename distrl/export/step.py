@@ -14,11 +14,17 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError, RunError, blame
 from distrl.core.interfaces import Exportable, Tensors
 from distrl.core.specs import MASK, Column, is_observation
-from distrl.export.interface import Interface, Port, action_ports, leaf_at, observed_ports
-from distrl.export.past import Past
-from distrl.export.samples import resized, sampled
-from distrl.export.stages import Stages
-from distrl.export.state import State
+from distrl.export.connectors import ExportedConnectors
+from distrl.export.interface import (
+    Interface,
+    Port,
+    action_ports,
+    leaf_at,
+    observed_ports,
+    rescaled,
+    sample_inputs,
+)
+from distrl.export.state import EpisodeState, ViewHistory
 
 _TRIAL_ROWS, _TRIAL_STEPS = 16, 3
 _SCALES = (0.0, 1e-9, 1e-6, 1e-3, 1.0, 10.0, 1e3, 1e6, 1e9)
@@ -38,8 +44,8 @@ class ExportedStep(nn.Module):
                 "exported(weights), which returns a torch module that does what its acting half's exploit "
                 "does; or act with distrl.load_policy."
             )
-        self._connectors = Stages(parts.connectors, "observation")
-        self._action_connectors = Stages(parts.action_connectors, "action")
+        self._connectors = ExportedConnectors(parts.connectors, "observation")
+        self._action_connectors = ExportedConnectors(parts.action_connectors, "action")
         self._views, self._spaces = parts.views, parts.spaces
         self._algorithm_name = config.algorithm
         self.network = parts.algorithm.exported(checkpoint.policy).eval().requires_grad_(False)
@@ -52,13 +58,13 @@ class ExportedStep(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         interface = self.interface
         count, names = len(interface.observed), [str(port.path[0]) for port in interface.state]
-        state = State(dict(zip(names, tensors[count:], strict=True)), tensors[0].shape[0])
+        state = EpisodeState(dict(zip(names, tensors[count:], strict=True)), tensors[0].shape[0])
         actions = self._act(dict(zip(interface.observed, tensors[:count], strict=True)), state)
-        return *actions, *(state.kept[name] for name in names)
+        return *actions, *(state.stored[name] for name in names)
 
     def example(self, rows: int) -> Tensors:
         """Inputs for the first step of some episodes."""
-        drawn = sampled(self.interface.observed, self._spaces, rows)
+        drawn = sample_inputs(self.interface.observed, self._spaces, rows)
         return {
             name: torch.from_numpy(
                 drawn[name] if name in drawn else np.zeros((rows, *port.shape), port.dtype)
@@ -66,16 +72,16 @@ class ExportedStep(nn.Module):
             for name, port in self.interface.inputs.items()
         }
 
-    def _act(self, observed: Tensors, state: State) -> list[Tensor]:
+    def _act(self, observed: Tensors, state: EpisodeState) -> list[Tensor]:
         obs = {name: one for name, one in observed.items() if is_observation(name)}
         mask = {MASK: observed[MASK]} if MASK in observed else {}
         rewards = {name: one for name, one in observed.items() if name not in obs | mask}
-        past = Past(self._views, state)
-        inputs = past.inputs(self._connectors(obs, state), rewards) | mask
+        history = ViewHistory(self._views, state)
+        inputs = history.inputs(self._connectors(obs, state), rewards) | mask
         with blame("algorithm", self._algorithm_name):
             chosen = self.network(inputs)
             action = _checked_action(chosen, self._spaces.layout.column)
-        past.note(chosen | mask | {"valid": torch.ones(state.rows)})
+        history.record(chosen | mask | {"valid": torch.ones(state.rows)})
         ports = self.interface.actions.values()
         if any(port.dtype == "float64" for port in ports):  # float32 could not hold their bounds
             action = action.double()
@@ -84,23 +90,23 @@ class ExportedStep(nn.Module):
 
     def _find_state(self) -> tuple[Port, ...]:
         return tuple(
-            Port("state", (name,), tuple(kept.shape[1:]), kept.numpy().dtype.name)
-            for name, kept in self._try(1.0, signed=False).kept.items()
+            Port("state", (name,), tuple(stored.shape[1:]), stored.numpy().dtype.name)
+            for name, stored in self._run_trial(1.0, signed=False).stored.items()
         )
 
     def _try_other_scales(self) -> None:
-        """A connector's two forms may part only for values of some size or sign."""
+        """A connector's two forms may differ only for values of some size or sign."""
         for scale, signed in itertools.product(_SCALES, (False, True)):
             with contextlib.suppress(RunError):  # it may refuse values that its environment never gives
-                self._try(scale, signed)
+                self._run_trial(scale, signed)
 
     @torch.no_grad()
-    def _try(self, scale: float, signed: bool) -> State:
+    def _run_trial(self, scale: float, signed: bool) -> EpisodeState:
         """A few steps, in which each of the user's connectors is checked."""
-        state, ports = State({}, _TRIAL_ROWS), self.interface.observed
+        state, ports = EpisodeState({}, _TRIAL_ROWS), self.interface.observed
         for seed in range(_TRIAL_STEPS):
-            state = State(state.kept, _TRIAL_ROWS)
-            drawn = resized(sampled(ports, self._spaces, _TRIAL_ROWS, seed, signed), ports, scale)
+            state = EpisodeState(state.stored, _TRIAL_ROWS)
+            drawn = rescaled(sample_inputs(ports, self._spaces, _TRIAL_ROWS, seed, signed), ports, scale)
             with np.errstate(all="ignore"):
                 self._act({name: torch.from_numpy(values) for name, values in drawn.items()}, state)
         return state

@@ -1,4 +1,4 @@
-"""Traces a checkpoint's policy, checks the result against the loaded policy, and writes it."""
+"""Converts a checkpoint's policy, checks the result against the loaded policy, and writes it."""
 
 import json
 import logging
@@ -9,9 +9,9 @@ import onnx
 from distrl.agent.policy import Policy
 from distrl.checkpoint.atomic import write_atomically
 from distrl.checkpoint.file import Checkpoint
-from distrl.core.errors import DistrlError, InputError
-from distrl.export import tracing
-from distrl.export.check import Check
+from distrl.core.errors import InputError
+from distrl.export import conversion
+from distrl.export.check import ActionCheck
 from distrl.export.interface import FORMAT_VERSION, Interface
 from distrl.export.step import ExportedStep
 
@@ -28,7 +28,7 @@ def export(checkpoint: Checkpoint, path: Path) -> Interface:
             f"The policy has {size / 1e9:.1f} GB of weights, and one ONNX file holds "
             f"{MAX_WEIGHT_BYTES / 1e9:.0f} GB. Act with distrl.load_policy, or train a smaller network."
         )
-    model = _checked_model(step, checkpoint, Check(policy, checkpoint, step.interface))
+    model = _checked_model(step, checkpoint, ActionCheck(policy, checkpoint, step.interface))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, model)
@@ -37,18 +37,19 @@ def export(checkpoint: Checkpoint, path: Path) -> Interface:
     return step.interface
 
 
-def _checked_model(step: ExportedStep, checkpoint: Checkpoint, check: Check) -> bytes:
-    for trace in (tracing.batched, tracing.row_by_row):
+def _checked_model(step: ExportedStep, checkpoint: Checkpoint, check: ActionCheck) -> bytes:
+    for convert in (conversion.batched, conversion.row_by_row):
         try:
-            model = _labelled(trace(step), step.interface, checkpoint)
+            model = _with_metadata(convert(step), step.interface, checkpoint)
             differing = check.differing(model)
-        except DistrlError:
+        except InputError:
             raise
         except Exception as error:  # torch and ONNX Runtime raise many kinds, with no common base
-            problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+            cause = conversion.root_cause(error)
+            problem = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0][:300]}"
             continue
         if differing is None:
-            if trace is tracing.row_by_row:
+            if convert is conversion.row_by_row:
                 log.warning(
                     "Your code depends on the batch size, so the file computes its rows one by one. For "
                     "large batches it is quicker with x.shape[0] in place of len(x)."
@@ -58,7 +59,7 @@ def _checked_model(step: ExportedStep, checkpoint: Checkpoint, check: Check) -> 
     raise InputError(f"Nothing was written: {problem.rstrip('.')}. {_advice(step, checkpoint)}")
 
 
-def _labelled(model: onnx.ModelProto, interface: Interface, checkpoint: Checkpoint) -> bytes:
+def _with_metadata(model: onnx.ModelProto, interface: Interface, checkpoint: Checkpoint) -> bytes:
     config = checkpoint.config
     about = {"env": config.env, "algorithm": config.algorithm, "env_steps": checkpoint.progress.env_steps}
     model.producer_name, model.producer_version = "distrl", ""
@@ -80,5 +81,5 @@ def _advice(step: ExportedStep, checkpoint: Checkpoint) -> str:
         return "This is a fault in distrl, or in how it uses these versions of torch and onnxruntime."
     return (
         f"Look at {' and '.join(suspects)}: what is exported must compute what acting does, with torch "
-        f"operations that ONNX opset {tracing.OPSET} has."
+        f"operations that ONNX opset {conversion.OPSET} has."
     )

@@ -26,8 +26,7 @@ class TanhBySigmoid(torch.autograd.Function):
 
 def _tanh_on_amd(x: Tensor) -> Tensor:
     """torch leaves tanh to Intel's MKL, which there takes ten times as long as torch's own sigmoid."""
-    is_exported = torch.jit.is_tracing()  # type: ignore[attr-defined]
-    y: Tensor = TanhBySigmoid.apply(x) if x.is_cpu and not is_exported else x.tanh()
+    y: Tensor = TanhBySigmoid.apply(x) if x.is_cpu and not torch.compiler.is_exporting() else x.tanh()
     return y
 
 

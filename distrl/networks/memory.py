@@ -23,10 +23,12 @@ class LSTM(nn.Module):
         continues [time * sequence] is 0 at an episode's first step. `state` is right for time 0 as it is.
         """
         output, cell = state.chunk(2, 1)
-        outputs = []
-        for t, projected in enumerate(self.input(inputs).chunk(len(inputs) // len(state))):
+        outputs, sequences = [], state.shape[0]  # `len` would fix an exported file's batch size
+        steps, gates = inputs.shape[0] // sequences, self.input(inputs)
+        # The ONNX exporter fails on a split into one piece.
+        for t, projected in enumerate(gates.chunk(steps) if steps > 1 else [gates]):
             if t and continues is not None:
-                keep = continues[t * len(state) : (t + 1) * len(state), None]
+                keep = continues[t * sequences : (t + 1) * sequences, None]
                 output, cell = output * keep, cell * keep
             admit, retain, candidate, emit = (projected + self.recurrent(output)).chunk(4, 1)
             cell = retain.sigmoid() * cell + admit.sigmoid() * candidate.tanh()

@@ -69,7 +69,7 @@ class OwnEncoder(nn.Module):
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         prepared = self._prepared({name: inputs[name] for name in self._acting_names if name in inputs})
         with blame("encoder", self._name):
-            return self._checked("forward", self.module(prepared), len(next(iter(prepared.values()))), 2)
+            return self._checked("forward", self.module(prepared), next(iter(prepared.values())).shape[0], 2)
 
     def auxiliary_loss(self, features: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         """[batch]"""
@@ -89,7 +89,7 @@ class OwnEncoder(nn.Module):
         return prepared
 
     def _checked(self, method: str, result: Any, rows: int, rank: int) -> Tensor:
-        if not isinstance(result, Tensor) or result.dim() != rank or len(result) != rows:
+        if not isinstance(result, Tensor) or result.dim() != rank or result.shape[0] != rows:
             found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
             expected = "[batch, features]" if rank == 2 else "[batch]"
             raise InputError(

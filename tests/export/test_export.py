@@ -55,6 +55,7 @@ CASES = {  # what it sees, what it does, and the config
     "own_algorithm": "vector box algorithm=exportables:Exportable views.action=-1",
     "attention": "vector box network.encoder=examples.attention:Attention",
     "no_branch": "vector box network.encoder=exportables:Branching network.encoder_args.how=straight",
+    "recurrent": "vector box network.encoder=toy_networks:Recurrent",
     "transformer": "vector box network.encoder=toy_networks:Untidy",
 }
 
@@ -164,6 +165,7 @@ def test_the_file_acts_as_the_loaded_policy_over_whole_episodes(case, caplog, ca
     export("run", Path("policy.onnx"))
     assert not caplog.text and not capfd.readouterr().err
     assert "Scan" not in operators()
+    assert not re.search(rb"\.py\b|stack_trace", Path("policy.onnx").read_bytes())
     assert_acts_as_the_loaded_policy(make_env, 2e-3 if "resize" in CASES[case] else 1e-4)
 
 
@@ -290,7 +292,7 @@ def test_bad_arguments_are_refused(out, message):
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(distrl.InputError, match="pip install onnx onnxruntime"):
+    with pytest.raises(distrl.InputError, match="pip install onnx onnxruntime onnxscript"):
         export("run", Path("policy.onnx"))
 
 

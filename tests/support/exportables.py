@@ -144,9 +144,9 @@ class Odd(nn.Module):
     def forward(self, inputs):
         features = self.layer(inputs["obs"])
         if self.does == "drift":
-            return -features if torch.jit.is_tracing() else features
+            return -features if torch.compiler.is_exporting() else features
         if self.does == "seldom":
-            wrong = -features if torch.jit.is_tracing() else features
+            wrong = -features if torch.compiler.is_exporting() else features
             return torch.where(inputs["obs"][:, :1] > 0.90, wrong, features)
         return torch.special.zeta(features.abs() + 2, 1)  # ONNX has no such operator
 
@@ -158,7 +158,7 @@ def _through_a_view(x):
 
 
 def _checked_outside_the_trace(x):
-    if not torch.jit.is_tracing():
+    if not torch.compiler.is_exporting():
         assert x.isfinite().all()
     return x
 
@@ -185,9 +185,12 @@ class Branching(nn.Module):
         super().__init__()
         self.steps = list(STRAIGHT.values()) if how == "straight" else [BRANCHES[how]]
         self.layer = nn.Linear(shapes["obs"][0], 8)
+        self.register_buffer("gains", torch.tensor([0.5, 2.0]))
 
     def forward(self, inputs):
         features = self.layer(inputs["obs"])
+        if self.layer.weight.abs().sum() > 0:  # weights and buffers may be read
+            features = features * float(self.gains.numpy()[0]) + self.gains.tolist()[1]
         for step in self.steps:
             features = step(features)
         return features

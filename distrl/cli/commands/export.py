@@ -26,7 +26,7 @@ def export(
     from distrl.core.imports import require_extra
 
     require_writable("The file to write", out)
-    require_extra("distrl export", "export", ["onnx", "onnxruntime"])
+    require_extra("distrl export", "export", ["onnx", "onnxruntime", "onnxscript"])
     with results_only_on_stdout():
         stored = load_checkpoint(run_dir, checkpoint)
         from distrl.export import writing  # torch is slow to import, so a wrong RUN_DIR is refused first

@@ -1,4 +1,4 @@
-"""A pipeline's connectors in their exported forms, with what they carry as state."""
+"""Runs the connectors' exported forms, and checks those of the user against their NumPy forms."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -12,8 +12,8 @@ from distrl.connectors.stage import Stage, UsersStage
 from distrl.core.errors import InputError, blame
 from distrl.core.interfaces import Tensors
 from distrl.core.specs import Array, Arrays, Columns
-from distrl.export.samples import rounded_otherwise
-from distrl.export.state import State
+from distrl.export.interface import perturbed
+from distrl.export.state import EpisodeState
 
 Method = Literal["observation", "action"]
 
@@ -22,7 +22,7 @@ _ROUNDING = 1e-6  # of its size
 _CARRIES = {"observation": "connectors", "action": "action_connectors"}
 
 
-class Stages:
+class ExportedConnectors:
     def __init__(self, pipeline: Pipeline, method: Method) -> None:
         self._method = method
         self._stages = {index: stage for index, stage in enumerate(pipeline.stages) if stage.does(method)}
@@ -35,18 +35,18 @@ class Stages:
                 f"on both, write `export_{method} = {method}` in the class. The run needs no new training."
             )
 
-    def __call__(self, batch: Any, state: State) -> Any:
+    def __call__(self, batch: Any, state: EpisodeState) -> Any:
         for index, stage in self._stages.items():
-            place = f"{_CARRIES[self._method]}/{index}"
-            recalled = {
-                name: state.recall(f"{place}/{name}", _as_row(first))
+            prefix = f"{_CARRIES[self._method]}/{index}"
+            previous = {
+                name: state.previous(f"{prefix}/{name}", _as_row(first))
                 for name, first in stage.connector.initial_carry().items()
             }
-            carry = _copies(recalled)
+            carry = _copies(previous)
             with blame("connector", stage.name):
                 batch = self._through(stage, batch, carry)
-                for name, old in recalled.items():
-                    state.keep(f"{place}/{name}", torch.as_tensor(carry[name]).to(old.dtype).expand_as(old))
+                for name, old in previous.items():
+                    state.store(f"{prefix}/{name}", torch.as_tensor(carry[name]).to(old.dtype).expand_as(old))
         return batch
 
     def _through(self, stage: Stage, batch: Any, carry: Tensors) -> Any:
@@ -58,25 +58,25 @@ class Stages:
             result: Any = _conformed(method(_copies(batch), carry), stage.columns)
         else:
             result = _conformed_actions(method(batch.clone(), carry), batch)
-        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if not torch.compiler.is_exporting():
             self._require_same(stage, _by_name(_arrays(result)), batch, before)
         return result
 
     def _require_same(self, stage: Stage, exported: Arrays, batch: Any, carry: Tensors) -> None:
-        """Here, since a normaliser that clips, or a choice of action, could hide a difference later on."""
+        """Compares the two forms directly: a later clip, or the choice of action, could hide a difference."""
         method, rng = self._method, np.random.default_rng(0)
         compute = getattr(stage.connector, method)
         plain = _by_name(compute(_arrays(batch), _arrays(carry)))
-        nudged = _by_name(compute(*(_nudged(_arrays(one), rng) for one in (batch, carry))))
+        noisy = _by_name(compute(*(_perturbed_batch(_arrays(one), rng) for one in (batch, carry))))
         for name, found in exported.items():
             expected = np.asarray(plain[name], float)
             is_number = np.abs(expected) < np.finfo(np.float32).max
             expected, found = np.where(is_number, expected, 0), np.where(is_number, found, False)
-            size, unsure = np.abs(expected).max(0), np.abs(nudged[name] - expected)
+            size, sensitivity = np.abs(expected).max(0), np.abs(noisy[name] - expected)
             # Sums of numbers near 1, as in the first samples, round so much however small their result is.
             floor = self._floors.setdefault((stage, name), np.minimum(size, 1))
             allowed = _TOLERANCE * np.ptp(expected, 0) + _ROUNDING * np.maximum(size, floor)
-            allowed = allowed + 8 * np.where(is_number, np.nan_to_num(unsure), 0).max(0)
+            allowed = allowed + 8 * np.where(is_number, np.nan_to_num(sensitivity), 0).max(0)
             if not (np.abs(found - expected) <= allowed + (found.dtype == np.uint8)).all():
                 largest = max(float(np.abs(one).max(initial=0)) for one in _by_name(_arrays(batch)).values())
                 raise InputError(
@@ -90,10 +90,10 @@ def _by_name(batch: Any) -> Arrays:
     return dict(batch) if isinstance(batch, Mapping) else {"action": batch}
 
 
-def _nudged(batch: Any, rng: np.random.Generator) -> Any:
+def _perturbed_batch(batch: Any, rng: np.random.Generator) -> Any:
     if isinstance(batch, Mapping):
-        return {name: rounded_otherwise(one, rng) for name, one in batch.items()}
-    return rounded_otherwise(batch, rng)
+        return {name: perturbed(one, rng) for name, one in batch.items()}
+    return perturbed(batch, rng)
 
 
 def _is_exportable(stage: Stage, method: Method) -> bool:
