@@ -1,17 +1,32 @@
-"""YAML as people write configs: `3e-4` is a number, a key may not repeat, and a date is only text.
+"""Reads and writes YAML with ruamel.yaml.
 
-`None` and `(3, 3)` are what they are in Python.
+Configs and stored runs rely on three differences from YAML 1.2:
+
+- `yes`, `no`, `on` and `off` are booleans, as in YAML 1.1.
+- Numbers are decimal, and `1e6` is an integer. `0x10`, `1:30` and dates are text.
+- `None` and `(3, 3)` mean what they do in Python, except in a file that says `version: 1`.
 """
 
 import codecs
 import contextlib
+import io
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer, ComposerError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import SafeRepresenter
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.scanner import Scanner
+from ruamel.yaml.tag import Tag
+from ruamel.yaml.tokens import ScalarToken
 
 from distrl.core.arguments import Typed
 from distrl.core.errors import InputError
@@ -19,186 +34,88 @@ from distrl.core.errors import InputError
 MAX_FILE_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # after aliases are expanded
 _MAX_DEPTH = 32
-_TAG = "tag:yaml.org,2002:"
-_NUMBER = re.compile(
-    r"[-+]?(([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))\Z"
-)
-_NUMBER_STARTS = list("-+.0123456789")
+_CORE = "tag:yaml.org,2002:"
+_NUMBER = r"[-+]?(([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))"
+_FLAG = "true|True|TRUE|false|False|FALSE|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF"
+# A quoted text where a value starts, a comment, a comma or a bracket.
+_TOKEN = re.compile(r"""(?:^|(?<=[,:(\[{]))\s*(?:'(?:[^']|'')*'|"(?:[^"\\]|\\.)*")| #.*|[,()\[\]{}]""")
+_VALUE_END = re.compile(r"[ \t]*([\r\n\0,\]}]|:\s|[ \t]#)")
 # Text pasted from a web page brings no-break spaces where YAML needs plain ones.
 _PASTED_SPACES = re.compile(r"(?m)^[- \xa0]+|:\xa0+|,\xa0+(?=[\[\d])")
 _FENCED = re.compile(r"\A(\s*)```\w*(.*\n)```\s*\Z", re.DOTALL)  # copied whole from Markdown
-_TAB_WIDTHS = (2, 4, 8)
-# A text in quotes where a value starts, a comment, or a sign that nests or separates values.
-_SIGN = re.compile(r"""(?:^|(?<=[,:(\[{]))\s*(?:'(?:[^']|'')*'|"(?:[^"\\]|\\.)*")| #.*|[,()\[\]{}]""")
-_VALUE_END = re.compile(r"[ \t]*([\r\n\0,\]}]|:\s|[ \t]#)")
 _FIXES = {"\\t": " Indent with spaces, not tabs.", "'`'": " Remove Markdown's backticks."}
 
 
-class _FirstLoader(yaml.SafeLoader):
-    """For files of version 1, where `None` and `(3, 3)` are text."""
+def parse(text: str, origin: str, keeps_text: bool = False) -> Any:
+    """Read one document. `origin` names the file or argument in errors.
 
-    yaml_implicit_resolvers: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
-        first: [entry for entry in entries if entry[0].removeprefix(_TAG) in ("bool", "null", "merge")]
-        for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key '{key.value}' is given twice; keep one"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_number(self, node: yaml.ScalarNode) -> int | float:
-        text = node.value.replace("_", "").lower()
-        if text.lstrip("-+").isdigit():
-            return int(text)
-        number = float(text.replace(".inf", "inf").replace(".nan", "nan"))
-        return int(number) if "e" in text and number.is_integer() and abs(number) <= 2**53 else number
-
-
-class _Loader(_FirstLoader):
-    def scan_plain(self) -> yaml.ScalarToken:
-        """YAML would end a tuple at its first comma, if it is within brackets."""
-        if self.peek() == "(" and (text := _leading_tuple(self.buffer, self.pointer)):
-            start = self.get_mark()
-            self.forward(len(text))
-            return yaml.ScalarToken(text, False, start, self.get_mark(), style="(")
-        token: yaml.ScalarToken = super().scan_plain()
-        return token
-
-    def construct_text(self, node: yaml.ScalarNode) -> Any:
-        if node.style == "(":
-            return tuple(yaml.load(f"[{node.value[1:-1]}]", _Loader))
-        return self.construct_yaml_str(node)
-
-
-class _TypedLoader(_Loader):
-    """A number or flag is `Typed` if it is the whole document or a key's value, and has no tag."""
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        return self._with_text(node, super().construct_document(node))
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        nodes = {self.construct_object(key): value for key, value in node.value}
-        return {key: self._with_text(nodes[key], value) for key, value in mapping.items()}
-
-    def _with_text(self, node: yaml.Node, value: Any) -> Any:
-        if (
-            type(value) not in (bool, int, float)
-            or "!" in self.buffer[node.start_mark.index : node.end_mark.index]
-        ):
-            return value
-        return Typed(value, node.value)
-
-
-class _StoredLoader(_TypedLoader):
-    """For files with a version, which `dump` wrote. A value that it would spell otherwise has been edited."""
-
-    def _with_text(self, node: yaml.Node, value: Any) -> Any:
-        found = super()._with_text(node, value)
-        return value if isinstance(found, Typed) and dump(value).split()[0] == found.text else found
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_typed(self, typed: Typed) -> yaml.ScalarNode:
-        return self.represent_scalar(self.resolve(yaml.ScalarNode, typed.text, (True, False)), typed.text)
-
-    def represent_list(self, values: Any) -> yaml.SequenceNode:
-        return self.represent_sequence(f"{_TAG}seq", values, flow_style=True)
-
-
-_FirstLoader.add_implicit_resolver("!number", _NUMBER, _NUMBER_STARTS)
-_FirstLoader.add_constructor("!number", _FirstLoader.construct_number)
-_Loader.add_implicit_resolver(f"{_TAG}null", re.compile(r"None\Z"), ["N"])
-_Loader.add_constructor(f"{_TAG}str", _Loader.construct_text)
-_Dumper.add_implicit_resolver(f"{_TAG}null", re.compile(r"None\Z|\("), ["N", "("])
-_Dumper.add_implicit_resolver(f"{_TAG}float", _NUMBER, _NUMBER_STARTS)  # so that the text '1e6' gets quotes
-_Dumper.add_representer(list, _Dumper.represent_list)
-_Dumper.add_representer(Typed, _Dumper.represent_typed)
+    With `keeps_text`, a number or boolean may come back as a `Typed`, which also has the text.
+    """
+    yaml = _reader()
+    if re.search(r"(?m)^version: 1\s*$", text):
+        yaml.Resolver, yaml.Scanner = _Version1Resolver, Scanner
+    elif keeps_text:
+        yaml.Constructor = _StoredConstructor if re.search(r"(?m)^version: ", text) else _TypedConstructor
+    try:
+        nodes = list(yaml.compose_all(text))
+        _require_bounded(nodes, origin)
+        documents = [one for one in map(yaml.constructor.construct_document, nodes) if one is not None]
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+        fix = next((fix for sign, fix in _FIXES.items() if sign in str(error.problem)), "")
+        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.{fix}") from None
+    # ruamel.yaml raises the others for a value that does not fit its tag, or an unknown %YAML version.
+    except (
+        YAMLError,
+        ValueError,
+        TypeError,
+        OverflowError,
+        LookupError,
+        AssertionError,
+        RecursionError,
+    ) as error:
+        problem = str(error).partition("\n")[0]
+        raise InputError(f"{origin} is not valid YAML: {problem}.") from None
+    if len(documents) > 1:
+        raise InputError(f"{origin} holds {len(documents)} YAML documents. Keep one.")
+    return documents[0] if documents else None
 
 
 def read(path: Path, name: str, keeps_text: bool = False) -> Any:
-    """`name` is the path as the user wrote it."""
-    text = _PASTED_SPACES.sub(lambda run: run[0].replace("\xa0", " "), _text(path, name))
+    """Read a file. `name` is the path as the user wrote it."""
+    text = _PASTED_SPACES.sub(lambda run: run[0].replace("\xa0", " "), _read_text(path, name))
     text = _FENCED.sub(r"\1\2", text)
     try:
         return parse(text, name, keeps_text)
     except InputError:
         # YAML forbids indenting with tabs, but most such files mean the same whatever a tab's width.
-        readings = _readings_of_tabs(text, name, keeps_text) if "\t" in text else []
+        readings, pieces = [], re.split(r"(?m)^([ \t]+)", text)  # every second piece is an indent
+        for width in (2, 4, 8) if "\t" in text else ():
+            spaced = (piece.expandtabs(width) if index % 2 else piece for index, piece in enumerate(pieces))
+            with contextlib.suppress(InputError):
+                readings.append(parse("".join(spaced), name, keeps_text))
         if readings and all(one == readings[0] for one in readings):
             return readings[0]
         raise
 
 
-def parse(text: str, origin: str, keeps_text: bool = False) -> Any:
-    """`origin` names the file or argument in errors. If it `keeps_text`, numbers and flags may be `Typed`."""
-    loader: type[_FirstLoader] = _Loader
-    if re.search(r"(?m)^version: 1\s*$", text):
-        loader = _FirstLoader
-    elif keeps_text:
-        loader = _StoredLoader if re.search(r"(?m)^version: ", text) else _TypedLoader
-    try:
-        documents = [one for one in yaml.load_all(text, loader) if one is not None]
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        fix = next((fix for sign, fix in _FIXES.items() if sign in str(error.problem)), "")
-        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.{fix}") from None
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
-    if len(documents) > 1:
-        raise InputError(f"{origin} holds {len(documents)} YAML documents. Keep one.")
-    _require_bounded(documents, origin)
-    return documents[0] if documents else None
+def dump(data: Any) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Resolver, yaml.Representer = _QuotingResolver, _Representer
+    yaml.default_flow_style, yaml.width = False, sys.maxsize
+    yaml.brace_single_entry_mapping_in_flow_sequence = True
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(data, text)
+    return text.getvalue()
 
 
 def split_values(text: str) -> list[str]:
-    """At the commas outside brackets, braces, parentheses and quotes: `1,[2,3],'a,b'` has three."""
-    commas = [sign.start() for sign, depth in _signs(text, 0) if sign[0] == "," and depth == 0]
+    """Split at the commas outside brackets and quotes: `1,[2,3],'a,b'` has three values."""
+    commas = [token.start() for token, depth in _tokens(text, 0) if token[0] == "," and depth == 0]
     return [text[start + 1 : end].strip() for start, end in itertools.pairwise([-1, *commas, len(text)])]
 
 
-def _signs(text: str, start: int) -> Iterator[tuple[re.Match[str], int]]:
-    """Each with the number of brackets that are open after it."""
-    depth = 0
-    for sign in _SIGN.finditer(text, start):
-        depth = max(depth + (sign[0] in "([{") - (sign[0] in ")]}"), 0)
-        yield sign, depth
-
-
-def _leading_tuple(text: str, start: int) -> str | None:
-    """Neither `(3)` nor `(a, b) or c` is one."""
-    has_comma = False
-    for sign, depth in _signs(text, start):
-        if depth > _MAX_DEPTH:
-            break
-        has_comma |= sign[0] == "," and depth == 1
-        if depth == 0:
-            found = text[start : sign.end()]
-            is_whole = sign[0] == ")" and _VALUE_END.match(text, sign.end())
-            return found if is_whole and (has_comma or found == "()") else None
-    return None
-
-
-def dump(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def _readings_of_tabs(text: str, name: str, keeps_text: bool) -> list[Any]:
-    readings, pieces = [], re.split(r"(?m)^([ \t]+)", text)  # every second piece is an indent
-    for width in _TAB_WIDTHS:
-        spaced = (piece.expandtabs(width) if place % 2 else piece for place, piece in enumerate(pieces))
-        with contextlib.suppress(InputError):
-            readings.append(parse("".join(spaced), name, keeps_text))
-    return readings
-
-
-def _text(path: Path, name: str) -> str:
+def _read_text(path: Path, name: str) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -206,26 +123,185 @@ def _text(path: Path, name: str) -> str:
         raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a YAML file.")
+    # The config reference promises these three encodings.
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
-        try:
+        with contextlib.suppress(UnicodeDecodeError):
             return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
     raise InputError(f"{name} is not text. Save it as UTF-8.")
 
 
-def _require_bounded(level: list[Any], origin: str) -> None:
-    """Aliases can make a few lines stand for an enormous or endless value."""
+def _tokens(text: str, start: int) -> Iterator[tuple[re.Match[str], int]]:
+    """Yield each `_TOKEN` with the number of brackets that are open after it."""
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        depth = max(depth + (token[0] in "([{") - (token[0] in ")]}"), 0)
+        yield token, depth
+
+
+def _leading_tuple(text: str, start: int) -> str | None:
+    """The tuple that begins at `start`, if there is one. Neither `(3)` nor `(a, b) or c` is a tuple."""
+    has_comma = False
+    for token, depth in _tokens(text, start):
+        if depth > _MAX_DEPTH:
+            break
+        has_comma |= token[0] == "," and depth == 1
+        if depth == 0:
+            found = text[start : token.end()]
+            is_whole = token[0] == ")" and _VALUE_END.match(text, token.end())
+            return found if is_whole and (has_comma or found == "()") else None
+    return None
+
+
+def _reader() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner, yaml.Resolver = _TupleScanner, _Resolver
+    yaml.Composer, yaml.Constructor = _Composer, _Constructor
+    yaml.composer.warn_double_anchors = False  # YAML allows an anchor to be redefined
+    return yaml
+
+
+def _require_bounded(level: list[Node], origin: str) -> None:
+    """With aliases, a few lines can stand for an enormous or endless value."""
+
+    def children(node: Node) -> Iterator[Node]:
+        if isinstance(node, SequenceNode):
+            yield from node.value
+        elif isinstance(node, MappingNode):
+            for key, value in node.value:
+                yield from (value,) if isinstance(key, ScalarNode) else (key, value)
+
     values = 0
     for _ in range(_MAX_DEPTH):
-        nested = (one for one in level if isinstance(one, dict | list | tuple))
-        groups = [one.values() if isinstance(one, dict) else one for one in nested]
-        values += sum(map(len, groups))
+        values += sum(len(node.value) for node in level if not isinstance(node, ScalarNode))
         if values > _MAX_VALUES:
             break
-        if not (level := [value for group in groups for value in group]):
+        if not (level := [child for node in level for child in children(node)]):
             return
     raise InputError(
         f"{origin} has more than {_MAX_VALUES:,} values or {_MAX_DEPTH} levels. Make it smaller."
     )
+
+
+class _TupleScanner(Scanner):
+    def scan_plain(self) -> Any:
+        """Take a tuple as one token. Inside brackets, YAML would end it at its first comma."""
+        reader = self.reader
+        if reader.peek() == "(" and (text := _leading_tuple(reader.buffer, reader.pointer)):
+            start = reader.get_mark()
+            reader.forward(len(text))
+            return ScalarToken(text, False, start, reader.get_mark(), style="(")
+        return super().scan_plain()
+
+
+class _Resolver(VersionedResolver):
+    """Chooses the type of each value that has no quotes and no tag."""
+
+    patterns = (
+        ("!number", _NUMBER),
+        ("!flag", _FLAG),
+        (f"{_CORE}merge", "<<"),
+        (f"{_CORE}null", "~|null|Null|NULL|"),
+        (f"{_CORE}null", "None"),
+    )
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is ScalarNode and implicit[0]:
+            tags = (tag for tag, pattern in self.patterns if re.fullmatch(pattern, value))
+            return Tag(suffix=next(tags, f"{_CORE}str"))
+        return super().resolve(kind, value, implicit)
+
+
+class _Version1Resolver(_Resolver):
+    patterns = _Resolver.patterns[:-1]  # type: ignore[assignment]
+
+
+class _Composer(Composer):
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        node = super().compose_scalar_node(anchor)
+        if node.style == "(":
+            node = self.anchors[anchor] = _reader().compose(f"[{node.value[1:-1]}]")
+            node.tag = "!tuple"
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        """ruamel.yaml's own check for repeated keys skips a mapping that has a merge key."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, ScalarNode)):
+            if key.value in seen:
+                problem = f"the key '{key.value}' is given twice; keep one"
+                raise ComposerError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node
+
+
+class _Constructor(SafeConstructor):
+    def construct_number(self, node: ScalarNode) -> int | float:
+        text = self.construct_scalar(node).replace("_", "").lower()
+        if text.lstrip("-+").isdigit():
+            return int(text)
+        number = float(text.replace(".inf", "inf").replace(".nan", "nan"))
+        return int(number) if "e" in text and number.is_integer() and abs(number) <= 2**53 else number
+
+    def construct_tuple(self, node: SequenceNode) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
+
+
+_Constructor.add_constructor("!number", _Constructor.construct_number)
+_Constructor.add_constructor("!flag", _Constructor.construct_yaml_bool)
+_Constructor.add_constructor("!tuple", _Constructor.construct_tuple)
+
+
+class _TypedConstructor(_Constructor):
+    """Keeps the text of a number or boolean that is a key's value, or the whole document."""
+
+    def construct_document(self, node: Any) -> Any:
+        return self._with_text(node, super().construct_document(node))
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping = super().construct_mapping(node, deep)
+        nodes = {self.construct_object(key): value for key, value in node.value}
+        return {key: self._with_text(nodes[key], value) for key, value in mapping.items()}
+
+    def _with_text(self, node: Node, value: Any) -> Any:
+        return Typed(value, node.value) if node.tag in ("!number", "!flag") else value
+
+
+class _StoredConstructor(_TypedConstructor):
+    """For a file that `dump` wrote. It keeps the text only of values that someone has edited since."""
+
+    def _with_text(self, node: Node, value: Any) -> Any:
+        found = super()._with_text(node, value)
+        return value if isinstance(found, Typed) and dump(value).split()[0] == found.text else found
+
+
+class _QuotingResolver(VersionedResolver):
+    """Puts text in quotes if distrl, or a tool that reads YAML 1.1, could take it for something else."""
+
+    processing_version = (1, 1)
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        if tag == f"{_CORE}str" and implicit[0] and re.fullmatch(rf"(?s){_NUMBER}|None|[(:].*|.*\?.*", value):
+            return Tag(suffix="!not-text")
+        return tag
+
+
+class _Representer(SafeRepresenter):
+    def represent_typed(self, typed: Typed) -> ScalarNode:
+        tag = self.dumper.resolver.resolve(ScalarNode, typed.text, (True, False))
+        return self.represent_scalar(tag, typed.text)
+
+    def represent_list(self, data: Any) -> SequenceNode:
+        return self.represent_sequence(f"{_CORE}seq", data, flow_style=True)
+
+    def represent_float(self, data: Any) -> ScalarNode:
+        """YAML 1.1 needs the point in `1.0e-05`."""
+        node = super().represent_float(data)
+        node.value = re.sub(r"^(-?\d+)e", r"\1.0e", node.value)
+        return node
+
+
+_Representer.add_representer(Typed, _Representer.represent_typed)
+_Representer.add_representer(list, _Representer.represent_list)
+_Representer.add_representer(float, _Representer.represent_float)

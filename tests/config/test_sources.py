@@ -6,6 +6,7 @@ from distrl.config.validation import validate
 from distrl.core.errors import InputError
 
 CLEAN = "# café\nenv: CartPole-v1\nsteps: 1e6\nppo:\n  learning_rate: 3e-4\n"
+MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 10}]}}\n" for n in range(10))
 
 
 def read(tmp_path, data):
@@ -39,6 +40,10 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, data):
         (b"env_args:\n  a:\n\tb: 2\n", "line 3 .* not tabs"),
         (b"env: !!python/object/apply:os.getcwd []\n", "line 1 is not valid YAML"),
         (b"env: &loop [*loop]\n", "32 levels"),
+        (b"a: &a {x: 1}\nb: {<<: *a, y: 1, y: 2}\n", "line 2 .* 'y' is given twice"),
+        (b"env: !!bool maybe\n", "is not valid YAML"),
+        (b"%YAML 1.3\n---\nenv: A\n", "is not valid YAML"),
+        pytest.param(MERGES.encode(), "more than 100,000 values", id="merges"),
         (b"```yaml\nenv: A\n", "line 1 .* backticks"),
         (b"env=CartPole-v1\n", "key: value"),
         (b"ppo.epochs: 3\nppo: {epochs: 7}\n", "'ppo.epochs' is given twice"),
@@ -58,8 +63,18 @@ def test_overrides_merge_into_a_preset_and_keep_text_as_text():
     assert config.env_args == {"day": "2026-01-02"}
 
 
+@pytest.mark.parametrize("head", ["", "version: 1\n", "%YAML 1.2\n---\n"])
+def test_values_that_differ_between_versions_of_yaml_have_one_meaning(head):
+    text = "x: [yes, no, on, Off, y, n, 010, 1_000, 1e3, 1:30, 0x10, 0o7, 2026-01-02, =]"
+    expected = [True, False, True, False, "y", "n", 10, 1000, 1000, "1:30", "0x10", "0o7", "2026-01-02", "="]
+    assert repr(yaml_text.parse(head + text, "test")["x"]) == repr(expected)
+
+
 def test_what_is_written_reads_back_the_same():
-    values = {"a": [1e-5, 1e22, 3, 2.0, -0.5, None, True], "b": ["1e6", "no", "010", "1_0", "", "é: #"]}
+    values = {
+        "a": [1e-5, 1e22, 3, 2.0, -0.5, None, True],
+        "b": ["1e6", "no", "010", "1_0", "", "é: #", {"?": ":a"}],
+    }
     assert repr(yaml_text.parse(yaml_text.dump(values), "test")) == repr(values)
 
 
