@@ -1,4 +1,4 @@
-"""An action as one flat row of the environment's values, and its relation to a policy's own terms."""
+"""Converts actions between the environment's values and the policy's representation."""
 
 import math
 
@@ -12,40 +12,42 @@ _AT_BOUND = 1e-6  # relative; about what float32 and a table's digits keep
 
 
 def centre_and_radius(low: Array, high: Array, wanted: Array | bool = True) -> tuple[Array, Array]:
-    """What maps [-1, 1] onto each `wanted` pair of real bounds. Other values get 0 and 1."""
+    """The affine map from [-1, 1] onto each `wanted` pair of finite bounds. Other values get 0 and 1."""
     stretched = wanted & (low > -LARGEST_REAL_BOUND) & (high < LARGEST_REAL_BOUND) & (low < high)
     bottom, top = np.where(stretched, low, -1.0), np.where(stretched, high, 1.0)
     return (top + bottom) / 2, (top - bottom) / 2
 
 
 class ActionValues:
-    """A row holds the leaves of the action space in order. A policy puts choices first, counts them from
-    zero, and if it `rescales` spans each pair of bounds with [-1, 1]. Arrays are [row, value].
+    """Actions as flat rows [row, value] that hold the leaves of the action space in order.
+
+    A policy differs: it puts discrete choices first and counts them from 0, and if it `rescales`, [-1, 1]
+    spans each pair of bounds.
     """
 
     def __init__(self, actions: Actions, rescales: bool = False) -> None:
-        places: list[tuple[float, float, bool]] = []
+        ranges: list[tuple[float, float, bool]] = []
         for leaf in action_leaves(actions):
             if isinstance(leaf, BoxActions):
-                places += [
+                ranges += [
                     (-math.inf if low is None else low, math.inf if high is None else high, False)
                     for low, high in zip(leaf.low, leaf.high, strict=True)
                 ]
             else:
                 starts = (leaf.start,) if isinstance(leaf, DiscreteActions) else leaf.starts
-                places += [(at, at + n - 1, True) for at, n in zip(starts, leaf.choices, strict=True)]
-        self.low, self.high, self.is_choice = (np.array(one) for one in zip(*places, strict=True))
+                ranges += [(at, at + n - 1, True) for at, n in zip(starts, leaf.choices, strict=True)]
+        self.low, self.high, self.is_choice = (np.array(one) for one in zip(*ranges, strict=True))
         self._order = np.argsort(~self.is_choice, kind="stable")
         centre, self._radius = centre_and_radius(self.low, self.high, rescales & ~self.is_choice)
         self._centre = np.where(self.is_choice, self.low, centre)
         bounds = np.abs([self.low, self.high])
-        self._slack = _AT_BOUND * np.where(bounds < LARGEST_REAL_BOUND, bounds, 0).max(0)
+        self._tolerance = _AT_BOUND * np.where(bounds < LARGEST_REAL_BOUND, bounds, 0).max(0)
 
     def __len__(self) -> int:
         return len(self.low)
 
     def from_policy(self, action: Array) -> Array:
-        """Not clipped."""
+        """Convert to the environment's values, without clipping."""
         values: Array = (
             action.reshape(len(action), -1)[:, self._order.argsort()] * self._radius + self._centre
         )
@@ -60,13 +62,13 @@ class ActionValues:
         return inside
 
     def sides(self, values: Array) -> Array:
-        """[row, continuous value] -1 on its lower bound and 1 on its upper; 0 between them, or beyond."""
-        on_low, on_high = (np.abs(values - bound) <= self._slack for bound in (self.low, self.high))
+        """[row, continuous value]: -1 on the lower bound, 1 on the upper bound, and otherwise 0."""
+        on_low, on_high = (np.abs(values - bound) <= self._tolerance for bound in (self.low, self.high))
         sides: Array = (on_high.astype(np.int8) - on_low)[:, ~self.is_choice]
         return sides
 
     def log_prob(self, distribution: Distribution, values: Array) -> Array | None:
-        """[row], with densities in the environment's units. A value on a bound was clipped to it."""
+        """[row], with densities in the environment's units. A value on a bound counts as clipped to it."""
         sides = self.sides(values)
         own = distribution.log_prob(self.to_policy(values), sides)
         return None if own is None else own - (sides == 0) @ np.log(self._radius[~self.is_choice])

@@ -1,6 +1,6 @@
-"""Arguments for the user's code, as JSON that gives back the same types and values. Nothing is pickled.
+"""Encodes arguments for the user's code as JSON, keeping their Python types. Nothing is pickled.
 
-What JSON lacks is a mapping with one key, its tag: `(3, 3)` is `{"__tuple__": [3, 3]}`.
+A type that JSON lacks becomes a mapping whose only key is a tag: `(3, 3)` is `{"__tuple__": [3, 3]}`.
 """
 
 import math
@@ -20,27 +20,27 @@ _DTYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|<U\d{1,6}")
 
 
 class Unsendable(ValueError):
-    """Its text follows "but" in a message about the value."""
+    """A value cannot be stored in a config. The message is a clause that can follow "but"."""
 
 
 @dataclass(frozen=True, repr=False)
 class Typed:
-    """A number or flag in YAML, with the text that it was read from. Its receiver may want the text."""
+    """A number or boolean from YAML with its original text, in case the user's function takes text."""
 
     value: bool | int | float
     text: str
 
     def __repr__(self) -> str:
-        """The directories of a grid follow this, so `1.1` and `1.10` must differ."""
+        """A grid's directory names use this, so `1.1` and `1.10` must differ."""
         return repr(self.value) if self.text.lower() == repr(self.value).lower() else self.text
 
 
 def is_tagged(value: Any) -> bool:
-    return isinstance(value, Mapping) and len(value) == 1 and next(iter(value)) in _READERS
+    return isinstance(value, Mapping) and len(value) == 1 and next(iter(value)) in _DECODERS
 
 
 def encoded(value: Any, depth: int = 0) -> Any:
-    """What is encoded already stays as it is."""
+    """Convert to JSON's types, with tags. A value that is already encoded stays as it is."""
     if depth > _MAX_DEPTH:
         raise Unsendable(f"should have at most {_MAX_DEPTH} levels")
 
@@ -92,13 +92,13 @@ def decoded(value: Any) -> Any:
         return {key: decoded(one) for key, one in value.items()}
     ((tag, content),) = value.items()
     try:
-        return _READERS[tag](decoded(content))
+        return _DECODERS[tag](decoded(content))
     except (TypeError, ValueError, OverflowError) as error:
         raise Unsendable(f"its {tag} is malformed: {error}") from None
 
 
 def exact_copy(value: Any) -> Any:
-    """Of a value that is encoded or not, as another process would get it."""
+    """Return the value, whether encoded or not, as another process would receive it."""
     return decoded(encoded(value))
 
 
@@ -112,7 +112,7 @@ def within_limit(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def loosened(value: Any) -> Any:
-    """With the nearest of JSON's own types in place of each other one."""
+    """Convert to the nearest of JSON's types, without tags: a tuple or an array becomes a list."""
     if isinstance(value, Mapping):
         return {str(key): loosened(one) for key, one in value.items()}
     if isinstance(value, list | tuple):
@@ -135,7 +135,7 @@ def _scalar(value: Any, dtype: str) -> Any:
     return _array(value, dtype, ())[()]
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
+_DECODERS: dict[str, Callable[[Any], Any]] = {
     "__int__": int,
     "__float__": float,
     "__dict__": dict,

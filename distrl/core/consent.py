@@ -1,6 +1,6 @@
-"""The names of code, `module:name`, that the user has chosen. Any other is held to the rules of `trust`.
+"""Records which `module:name` code the user has allowed. Other names must pass the rules in `trust`.
 
-To choose a name is to type it, to list it in DISTRL_TRUST, or to have trained with it before.
+The user allows a name by typing it, by listing it in DISTRL_TRUST, or by having trained with it before.
 """
 
 import contextlib
@@ -18,16 +18,20 @@ VARIABLE = "DISTRL_TRUST"
 CODE_NAME = re.compile(r"([A-Za-z_][\w.]*):([\w./-]+)")
 
 _given: set[str] = set()
-_used: set[str] = set()  # by this process, with consent or by the rules
+_used: set[str] = set()  # the names that this process has run, with consent or under the rules
 
 
 def give_consent(keys: Any) -> None:
-    """To each name within keys that the user wrote, or that come from a learner with the user's keys."""
+    """Allow every name in `keys`, which the user wrote or an authenticated learner sent."""
     _given.update(filter(CODE_NAME.fullmatch, texts_in(keys)))
 
 
 def has_consent(name: str) -> bool:
-    return name in _given or name in os.environ.get(VARIABLE, "").split(",") or os.path.exists(_record(name))
+    return (
+        name in _given
+        or name in os.environ.get(VARIABLE, "").split(",")
+        or os.path.exists(_consent_file(name))
+    )
 
 
 def note_use(name: str) -> None:
@@ -39,14 +43,15 @@ def used_names() -> list[str]:
 
 
 def remember(config: Any) -> None:
-    """Once a run has started, so that its user can open it later. Without a cache the rules still apply."""
+    """Save the consent for a run that has started, so that its user can open it later."""
     with contextlib.suppress(OSError):
-        for record in map(_record, _used.intersection(texts_in(config))):
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.touch()
+        for file in map(_consent_file, _used.intersection(texts_in(config))):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
 
 
 def texts_in(tree: Any) -> Iterator[str]:
+    """Yield every string in nested dicts, lists and tuples, including the keys."""
     waiting, seen = [tree], set()  # a list that has not been validated yet may hold itself
     while waiting:
         if isinstance(value := waiting.pop(), str):
@@ -56,7 +61,7 @@ def texts_in(tree: Any) -> Iterator[str]:
             waiting += (*value, *value.values()) if isinstance(value, dict) else value
 
 
-def _record(name: str) -> Path:
-    """With the module's file, since a downloaded run may bring a module of the same name."""
+def _consent_file(name: str) -> Path:
+    """The file that marks consent. It depends on the module's path, since a download may reuse a name."""
     path = file_of(find_module(name.rpartition(":")[0]))
     return cache_directory() / "trained" / hashlib.sha256(ascii((name, str(path))).encode()).hexdigest()

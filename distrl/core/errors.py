@@ -1,4 +1,4 @@
-"""The failures that are reported to a user as a message, with no traceback of ours."""
+"""The errors that are reported to a user as a message, without a traceback through distrl."""
 
 import difflib
 import traceback
@@ -8,19 +8,33 @@ from pathlib import Path
 
 
 class DistrlError(Exception):
-    """Base of the errors that distrl raises on purpose."""
+    """The base class of the errors that distrl raises on purpose.
+
+    The message is written for the user. The command line prints it without a traceback.
+
+    Attributes:
+        exit_status: The status with which a command exits after this error.
+    """
 
     exit_status = 1
 
 
 class InputError(DistrlError):
-    """A config, file or argument cannot be used. The message says which, and what to do."""
+    """A config, file or argument cannot be used.
+
+    The message names the file or key, and says what to change. A command exits with status 2. Your own
+    algorithm or connector can raise it to refuse a config.
+    """
 
     exit_status = 2
 
 
 class RunError(DistrlError):
-    """A run started and could not go on."""
+    """A run started and could not go on, for example because its environment raised an exception.
+
+    If the failure was in your code, the message includes your part of the traceback. A command exits with
+    status 1.
+    """
 
 
 class ProtocolError(DistrlError):
@@ -37,6 +51,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def users_traceback(error: BaseException) -> str:
+    """Format an exception with only the frames outside distrl."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [
         frame
@@ -45,13 +60,14 @@ def users_traceback(error: BaseException) -> str:
         and not Path(frame.filename).is_relative_to(_PACKAGE)
         and Path(frame.filename).name != "contextlib.py"
     ]
-    if not report.stack:  # one of our checks raised it, and its message says all
+    if not report.stack:  # one of our checks raised it, and its message is enough
         return str(error)
     return "\n" + "".join(report.format()).rstrip()
 
 
 @contextmanager
 def blame(kind: str, name: str) -> Iterator[None]:
+    """Report an exception in the user's code as a `RunError` that names the code."""
     try:
         yield
     except DistrlError:

@@ -1,4 +1,4 @@
-"""The one unit of data: a stretch of consecutive steps from a batch of environments."""
+"""The unit of data: consecutive steps from a batch of environments."""
 
 import functools
 import math
@@ -18,14 +18,14 @@ FLAG = ArraySpec((), "bool")
 
 _LONGEST_EPISODE, _LARGEST_RETURN = 2**48, 1e100  # sums and multiples of these still fit their types
 
-_Form = tuple[tuple[int, ...], np.dtype[Any]]
+_ShapeAndType = tuple[tuple[int, ...], np.dtype[Any]]
 
 
 class Upload(NamedTuple):
     """Arrays on their way to a device."""
 
     arrays: Mapping[str, Array]
-    tensors: Callable[[], "dict[str, Tensor]"]  # work on the device that follows this call waits for the copy
+    tensors: Callable[[], "dict[str, Tensor]"]  # later work on the device waits for the copy
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Fragment:
                                       the order of `np.nonzero(done)`
     episode_return, episode_length    [episode], in the same order
 
-    An algorithm adds its own [time, env, ...] columns. For views that reach over the fragment's borders:
+    An algorithm adds its own [time, env, ...] columns. Views that reach outside the fragment also need:
 
     past/COLUMN   [rows, env, ...]    the steps just before it
     ahead/COLUMN  [rows, env, ...]    the steps just after it; of an observation, what each of them led to
@@ -51,8 +51,8 @@ class Fragment:
 
     version: int
     arrays: Arrays
-    source: int = 0  # the learner's number for its actor, whose fragments follow on from each other
-    upload: Upload | None = field(default=None, compare=False)  # begun while the last batch trained
+    source: int = 0  # the learner's number for the actor; one actor's fragments are consecutive
+    upload: Upload | None = field(default=None, compare=False)  # started during the previous update
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]
@@ -67,11 +67,12 @@ class Fragment:
         return int(np.count_nonzero(self["valid"]))
 
     def with_rewards(self, rewards: Arrays) -> "Fragment":
-        """With these reward columns to train on. `as_acted` still gives the ones that the actor saw."""
+        """Return a copy with these reward columns to train on. `as_acted` still gives the original ones."""
         raw = {f"raw/{name}": self[name] for name in rewards if name in self.arrays}
         return replace(self, arrays=self.arrays | raw | rewards)
 
     def as_acted(self, name: str) -> Array:
+        """A column as the actor saw it, before any connector changed its rewards."""
         return self.arrays.get(f"raw/{name}", self[name])
 
     def following(self, name: str) -> Array:
@@ -114,10 +115,10 @@ class FragmentSpec:
         arrays, (steps, episodes, floats) = fragment.arrays, self._expected
         if arrays.keys() != (names := steps.keys() | episodes.keys()):
             raise ProtocolError(f"a fragment has the arrays {sorted(arrays)}, not {sorted(names)}")
-        _check_forms(arrays, steps)
+        _check_shapes(arrays, steps)
         if ended := int(np.count_nonzero(fragment.done)):
             episodes = {name: ((ended, *shape[1:]), dtype) for name, (shape, dtype) in episodes.items()}
-        _check_forms(arrays, episodes)
+        _check_shapes(arrays, episodes)
         for name in floats:
             is_known = has_finite_observations and name in self.observations
             if not is_known and arrays[name].size and not _is_finite(arrays[name]):
@@ -129,19 +130,19 @@ class FragmentSpec:
             raise ProtocolError("the length or the return of a fragment's episode is out of range")
 
     @functools.cached_property
-    def _expected(self) -> tuple[dict[str, _Form], dict[str, _Form], list[str]]:
-        """The arrays by step, those by episode if none ends, and the names of all that hold floats."""
-        forms = {name: (spec.shape, np.dtype(spec.dtype)) for name, spec in self.arrays(0).items()}
-        floats = [name for name, (_, dtype) in forms.items() if dtype.kind == "f"]
-        steps = {name: forms.pop(name) for name in self.step_arrays()}
-        return steps, forms, floats
+    def _expected(self) -> tuple[dict[str, _ShapeAndType], dict[str, _ShapeAndType], list[str]]:
+        """The per-step arrays, the per-episode arrays if no episode ends, and the names of all floats."""
+        expected = {name: (spec.shape, np.dtype(spec.dtype)) for name, spec in self.arrays(0).items()}
+        floats = [name for name, (_, dtype) in expected.items() if dtype.kind == "f"]
+        steps = {name: expected.pop(name) for name in self.step_arrays()}
+        return steps, expected, floats
 
 
-def _check_forms(arrays: Arrays, forms: Mapping[str, _Form]) -> None:
-    for name, form in forms.items():
-        if ((array := arrays[name]).shape, array.dtype) != form:
+def _check_shapes(arrays: Arrays, expected: Mapping[str, _ShapeAndType]) -> None:
+    for name, wanted in expected.items():
+        if ((array := arrays[name]).shape, array.dtype) != wanted:
             raise ProtocolError(
-                f"a fragment's '{name}' is {array.dtype}{list(array.shape)}, not {form[1]}{list(form[0])}"
+                f"a fragment's '{name}' is {array.dtype}{list(array.shape)}, not {wanted[1]}{list(wanted[0])}"
             )
 
 
@@ -151,9 +152,9 @@ def _is_finite(array: Array) -> bool:
 
 
 def merge(fragments: Sequence[Fragment], empty: Callable[..., Array] = np.empty) -> Fragment:
-    """Fragments of one length side by side, as one with more environments and the oldest version.
+    """Join fragments of one length along the `env` axis. The result has the oldest version.
 
-    `empty(shape, dtype)` makes the arrays that go by step.
+    `empty(shape, dtype)` allocates the per-step arrays.
     """
     if len(fragments) == 1:
         return fragments[0]

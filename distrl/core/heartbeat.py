@@ -1,4 +1,4 @@
-"""Whether this process's main loop still turns: it beats, and probes and the watchdog listen."""
+"""The heartbeat of this process's main loop, which the health probes and the watchdog check."""
 
 import time
 
@@ -6,14 +6,14 @@ _beat_at: float | None = None
 
 
 def beat() -> float:
-    """Returns `time.perf_counter()`, so that a timed loop reads the clock once."""
+    """Record that the loop is alive. Returns `time.perf_counter()`, so a timed loop reads the clock once."""
     global _beat_at
     _beat_at = now = time.perf_counter()
     return now
 
 
 def rest() -> None:
-    """Until the next beat, silence is no sign of trouble."""
+    """Pause the check until the next beat."""
     global _beat_at
     _beat_at = None
 

@@ -1,4 +1,4 @@
-"""Code that may be missing: the user's own, named in a config as `module:name`, and the extras."""
+"""Imports code that may be missing: the user's own, which a config names as `module:name`, and extras."""
 
 import contextlib
 import importlib
@@ -16,14 +16,14 @@ from distrl.core.errors import InputError, blame, suggest
 from distrl.core.modules import derives_from, find_callable, find_module, top_package
 from distrl.core.trust import (
     came_with_a_run,
-    holds_a_run_in_a_package,
+    has_run_in_local_package,
     is_in_a_run,
     is_users_own,
     opened_runs,
     refusal,
 )
 
-# What a missing optional package is installed as.
+# What to `pip install` for each optional module.
 _EXTRAS = {
     "ale_py": "ale-py",
     "envpool": "envpool",
@@ -34,7 +34,7 @@ _EXTRAS = {
 
 
 def require_extra(user: str, extra: str, modules: Sequence[str], packages: str = "") -> None:
-    """Imports nothing. `packages` are what pip installs, if those have other names than the modules."""
+    """Check for an extra without importing it. `packages` are pip's names, if they differ from `modules`."""
     if not all(map(importlib.util.find_spec, modules)):
         raise InputError(
             f"{user} needs the {extra} extra. Run `pip install {packages or ' '.join(modules)}`."
@@ -42,7 +42,7 @@ def require_extra(user: str, extra: str, modules: Sequence[str], packages: str =
 
 
 def import_module(module_name: str, kind: str, name: str) -> ModuleType:
-    """For a module that distrl itself has chosen. `kind` and `name` say, in errors, what it is needed for."""
+    """Import a module that distrl itself names. `kind` and `name` say in errors what needs it."""
     try:
         return importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -52,7 +52,7 @@ def import_module(module_name: str, kind: str, name: str) -> ModuleType:
 
 
 def require_module(name: str, kind: str) -> str:
-    """The module of `module:name`, which exists. This imports nothing."""
+    """Check that the module of `module:name` exists, without importing it, and return its name."""
     module_name, _, attribute = name.rpartition(":")
     if module_name == "__main__" or not all(part.isidentifier() for part in module_name.split(".")):
         raise InputError(
@@ -65,29 +65,34 @@ def require_module(name: str, kind: str) -> str:
     return module_name
 
 
-def import_chosen(name: str, kind: str, is_fit: Callable[[], bool], unfit: str) -> ModuleType:
-    """The module of `module:name`. Without consent, it must be the user's own or be found fit."""
+def import_chosen(name: str, kind: str, is_allowed: Callable[[], bool], reason: str) -> ModuleType:
+    """Import the module of `module:name`, if the trust rules allow it.
+
+    Without consent, the module must be the user's own or pass `is_allowed`. `reason` explains a refusal.
+    """
     module_name = require_module(name, kind)
-    if is_chosen := has_consent(name):
+    if is_consented := has_consent(name):
         note_use(name)
-    if module_name in sys.modules:  # so no more of it is run
+    if module_name in sys.modules:  # importing it again runs nothing
         return import_module(module_name, kind, name)
-    if not is_chosen:
+    if not is_consented:
         if came_with_a_run(module_name):
             raise refusal(kind, name, "is in a folder that came with the run")
-        if "__main__" in module_name.split(".") or not (is_users_own(module_name) or is_fit()):
-            raise refusal(kind, name, unfit)
-    # A run's files could stand in for any module that this one imports.
-    is_wanted = is_chosen or is_users_own(module_name) or not opened_runs()
-    with _working_directory() if is_wanted and not is_in_a_run(Path.cwd()) else contextlib.nullcontext():
+        if "__main__" in module_name.split(".") or not (is_users_own(module_name) or is_allowed()):
+            raise refusal(kind, name, reason)
+    # A run's files could shadow any module that this one imports.
+    may_search_here = is_consented or is_users_own(module_name) or not opened_runs()
+    with (
+        _working_directory() if may_search_here and not is_in_a_run(Path.cwd()) else contextlib.nullcontext()
+    ):
         return import_module(module_name, kind, name)
 
 
 @contextlib.contextmanager
 def _working_directory() -> Iterator[None]:
-    """It comes first for the user's import alone, so that their files cannot shadow our own later ones."""
+    """Search the working directory first during this import only, so it cannot shadow distrl's later ones."""
     here = os.getcwd()
-    sys.path.insert(len(sys.path) if holds_a_run_in_a_package() else 0, here)
+    sys.path.insert(len(sys.path) if has_run_in_local_package() else 0, here)
     try:
         yield
     finally:
@@ -106,9 +111,10 @@ def _missing(module_name: str, kind: str, name: str) -> InputError:
 
 
 def import_class(name: str, kind: str, base: type, base_name: str) -> Any:
-    class_name, unfit = name.rpartition(":")[2], f"is not known to be a subclass of {base_name}"
+    """Import a subclass of `base` that is named as `module:Class`."""
+    class_name, reason = name.rpartition(":")[2], f"is not known to be a subclass of {base_name}"
     with blame(kind, name):
-        module = import_chosen(name, kind, lambda: derives_from(name.replace(":", "."), (base,)), unfit)
+        module = import_chosen(name, kind, lambda: derives_from(name.replace(":", "."), (base,)), reason)
     found = find_callable(module, class_name)
     if found is None:
         raise InputError(f"{kind} '{name}': the module has no such class.{suggest(class_name, dir(module))}")
@@ -121,7 +127,7 @@ def import_class(name: str, kind: str, base: type, base_name: str) -> Any:
 def require_fitting_arguments(
     function: Callable[..., Any], arguments: Mapping[str, Any], problem: str, positional: int = 0
 ) -> None:
-    """Tells wrong arguments in a config from a TypeError inside the user's constructor."""
+    """Refuse arguments that do not match the signature, so they are not reported as a bug in the function."""
     signature = inspect.signature(function)
     try:
         signature.bind(*[None] * positional, **arguments)
@@ -131,7 +137,7 @@ def require_fitting_arguments(
 
 
 def unquoted_numbers(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, int | float]:
-    """Those `arguments` that are numbers in quotes, where `function` has a number as the default or type."""
+    """Convert the `arguments` that are numbers in quotes, where `function` has a numeric default or type."""
     numbers: dict[str, int | float] = {}
     with contextlib.suppress(ValueError):  # a function in C may have no signature
         for name, parameter in inspect.signature(function).parameters.items():

@@ -1,15 +1,21 @@
-"""The whole architecture: an algorithm is a half that acts and a half that learns.
+"""The interfaces between an algorithm and the rest of distrl. Start reading here.
+
+An algorithm has two halves. The acting half chooses actions and runs in every actor. The learning half
+updates the networks and runs in the learner. `AlgorithmProtocol` builds both, and two loops call them:
 
     actor                                        learner
     -----                                        -------
-    for each credit:                             while the run goes on:
+    for each fragment:                           while the run goes on:
         acting.load(newest weights)                  publish(learning.weights())
         for each step:                               batch = the next `demand.fragments` fragments
             columns = acting.explore(inputs)         metrics = learning.update(batch, progress)
         send the fragment
 
-Neither half knows about sockets, files or metrics servers.
+A *fragment* is a run of consecutive steps from an actor's environments, and a *column* is one of its named
+arrays, such as `action`. Neither half knows about sockets, files or metrics servers.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,85 +49,238 @@ Tensors = dict[str, "Tensor"]
 CompileMode = Literal["auto", "native", "traced", "eager"]
 Precision = Literal["float32", "bfloat16", "auto"]
 
-UPDATES = "updates"  # among an update's metrics, how many updates the batch counts as, if not one
-DRAW = "draw"  # among `explore`'s columns, the action before it was clipped, if later steps depend on that
-
-
-class Distribution(Protocol):
-    """Over actions [row, value] in a policy's own terms: choices from zero, then continuous values."""
-
-    @property
-    def shares(self) -> Array:
-        """[row, choice] the probabilities, if an action is one choice."""
-
-    def log_prob(self, action: Array, sides: Array) -> Array | None:
-        """[row], or None if continuous values have no density.
-
-        Where `sides` [row, continuous value] is -1 or 1, the value was clipped at its lower or upper bound,
-        and counts with the probability of everything beyond.
-        """
-
-    def draw(self, rng: np.random.Generator) -> Array: ...
-
-    def best(self) -> Array:
-        """The noise-free action."""
-
-
-class Retraced(NamedTuple):
-    distribution: Distribution
-    columns: Arrays  # what acting would have noted for its next steps, had it drawn the given action
-
-
-class Stateful(Protocol):
-    def state(self) -> Arrays: ...
-
-    def load(self, state: Arrays) -> None: ...
+UPDATES = "updates"  # an optional metric of `update`: how many updates the batch counts as, if not one
+DRAW = "draw"  # an optional column of `explore`: the action before clipping, if later steps depend on it
 
 
 class ActingProtocol(Protocol):
-    """Chooses actions for inputs shaped [env, ...]."""
+    """The half that chooses actions. Inputs and results are named arrays of shape [env, ...]."""
 
-    def load(self, weights: Arrays) -> None: ...
+    def load(self, weights: Arrays) -> None:
+        """Use the weights that the learning half has published."""
 
     def explore(self, inputs: Arrays) -> Arrays:
-        """An `action` to learn from, and the algorithm's other columns, each [env, ...]."""
+        """Sample an `action` for training, and return it with the algorithm's other columns."""
 
     def exploit(self, inputs: Arrays) -> Arrays:
-        """The same, with the noise-free action."""
+        """Like `explore`, but without noise. Evaluation uses this."""
 
     def retrace(self, inputs: Arrays, action: Array) -> Retraced:
-        """What `explore` draws from, and where drawing `action` [env, value] would leave it."""
+        """Replay a logged `action` [env, value]. Recording and off-policy evaluation use this."""
+
+
+class LearningProtocol(Protocol):
+    """The half that updates the networks."""
+
+    def update(self, batch: Fragment, progress: float) -> Mapping[str, SupportsFloat]:
+        """Learn from a batch, and return metrics. `progress` goes from 0 to 1 over the run.
+
+        A metric may be a tensor. It stays on its device until it is reported, so it must not change.
+        """
+
+    def prepare(self, batch: Fragment) -> Fragment:
+        """Start copying a batch to the device. Another thread may call this while `update` runs."""
+
+    def weights(self) -> Weights:
+        """Return a copy of the weights for the acting half."""
+
+    def state(self) -> Arrays:
+        """Return everything that a checkpoint must hold, apart from the replay buffer."""
+
+    def load(self, state: Arrays) -> None:
+        """Resume from the result of `state`."""
+
+    def inherit(self, state: Arrays) -> None:
+        """For `init_from`: load only the networks, and their output scales, from another run's state."""
+
+    @property
+    def archive(self) -> ReplayStore | None:
+        """The replay buffer to save with each checkpoint, if there is one."""
+
+    def close(self) -> None:
+        """Release threads and memory when the learner ends."""
+
+
+class AlgorithmProtocol(Protocol):
+    """Describes an algorithm and builds its two halves. Every process has one, and it learns nothing itself.
+
+    The static methods are called while the config is being completed, before there is a `Task`.
+    """
+
+    section: ClassVar[str]  # the name of its config section, such as "ppo"
+    settings_type: ClassVar[type[Settings]]  # the keys of that section
+    metrics: ClassVar[Mapping[str, str]]  # the meaning of each metric, by `name` or `name/label`
+    is_learner_bound: ClassVar[bool]  # actors mostly wait, so the learner may use their cores
+    searches: ClassVar[bool]  # its acting half is a `SearchingProtocol`
+
+    def __init__(self, settings: Any, task: Task) -> None: ...
+
+    def demand(self) -> Demand:
+        """Say how much data makes one batch."""
+
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> ActingProtocol:
+        """Build the acting half. `place` goes from 0 for the first actor to 1 for the last."""
+
+    def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
+        """Build the learning half. `sight(batch)` turns a batch into the networks' inputs."""
+
+    @staticmethod
+    def defaults(spaces: Spaces, has_images: bool) -> dict[str, Any]:
+        """Return config values that suit the environment, for the keys that the user leaves out."""
+
+    @staticmethod
+    def columns(settings: Any, actions: ActionLayout, network: Any) -> Columns:
+        """Describe what the acting half returns for one environment."""
+
+    @staticmethod
+    def views(settings: Any, network: Any) -> dict[str, View]:
+        """Ask for inputs besides the observation, such as recurrent state. Names start with `state/`."""
+
+    @staticmethod
+    def total_envs(settings: Any) -> int:
+        """Say how many environments to spread over the actors when `envs_per_actor` is left out."""
+
+    @staticmethod
+    def derived(settings: Any, total_envs: int) -> dict[str, Any]:
+        """Return the settings that follow from the number of environments. A resumed run keeps them."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """What an algorithm needs to know about the environment and the config."""
+
+    inputs: Inputs  # what the networks are given
+    actions: ActionLayout
+    network: Any  # the config's `network` section
+    signals: Mapping[str, Signal]  # the reward signals, `env` first, with every field set
+    envs_per_actor: int  # each agent of a multi-agent environment counts as one
+    rescales_actions: bool = True  # [-1, 1] spans the bounds of continuous actions
+    is_plain: bool = False  # the only input is the environment's own observation, as a vector
+    env_args: Mapping[str, Any] = field(default_factory=dict)
+    is_game: bool = False  # two players take turns
+    symmetries: Sequence[Symmetry] = ()  # of a game's board
+    acting_device: str = "cpu"
+    acting_precision: Precision = "float32"
+    acting_mode: CompileMode = "traced"  # on a GPU this is a CUDA graph, with no compiler to wait for
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where and how the learning half computes."""
+
+    device: str
+    compile: CompileMode
+    precision: Precision = "float32"
+    # When this is true, `update` should return early so that the run can save and exit.
+    should_stop: Callable[[], bool] = lambda: False
+    ranks: Ranks = ALONE  # every rank gets every batch, and the same answer from `should_stop`
+    local_ranks: int = 1  # how many ranks share this host's memory
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The data that an algorithm needs for one call of `update`.
+
+    An on-policy algorithm asks for a whole batch of recent fragments. One with a replay buffer takes each
+    fragment as it comes, with `Demand(length, 1, None)`.
+
+    Attributes:
+        fragment_length: The steps that an actor takes in each environment before it sends a fragment.
+        fragments: The number of fragments in a batch.
+        max_lag: How many policy versions old a fragment may be. With `None`, no fragment is too old.
+    """
+
+    fragment_length: int
+    fragments: int
+    max_lag: int | None
+
+
+class Retraced(NamedTuple):
+    """The result of `retrace`: how the policy would have acted at a logged step.
+
+    Attributes:
+        distribution: The distribution that `explore` samples from, such as `Choices`.
+        columns: The columns `[env, ...]` that later steps depend on, such as recurrent state, as `explore`
+            would have returned them with the logged action. Empty for a policy without memory.
+    """
+
+    distribution: Distribution
+    columns: Arrays
+
+
+class Distribution(Protocol):
+    """A distribution over actions [row, value]: discrete choices counted from 0, then continuous values."""
+
+    @property
+    def shares(self) -> Array:
+        """The probabilities [row, choice], if an action is a single discrete choice."""
+
+    def log_prob(self, action: Array, sides: Array) -> Array | None:
+        """Return the log-probabilities [row], or None if the continuous values have no density.
+
+        `sides` [row, continuous value] is -1 or 1 where a value was clipped to its lower or upper bound.
+        Such a value gets the probability of everything beyond that bound.
+        """
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        """Sample an action for each row."""
+
+    def best(self) -> Array:
+        """Return the noise-free action for each row."""
+
+
+class ReplayStore(Protocol):
+    """A replay buffer that is saved in numbered blocks, so that a checkpoint writes only what changed."""
+
+    unsaved: set[int]  # the blocks that changed since the last checkpoint
+
+    def numbers(self) -> range:
+        """Return the numbers of the blocks that hold data."""
+
+    def block(self, number: int) -> Arrays:
+        """Return a block's arrays. They have no rows if the block is not among the `numbers`."""
+
+    def restore(self, blocks: Iterable[Arrays]) -> None:
+        """Refill the buffer, after the learning half's `load`. Some blocks may be missing."""
 
 
 @runtime_checkable
 class SearchingProtocol(ActingProtocol, Protocol):
-    """An acting half that can also look ahead. `explore` and `exploit` are its network alone."""
+    """An acting half that can also run a tree search. Its `explore` and `exploit` use the network alone."""
 
-    has_seen_returns: bool  # whether training met rewards before the ends of episodes
+    has_seen_returns: bool  # whether any reward in training came before the end of an episode
 
     def planner(self, simulator: Simulator, envs: int, simulations: int | None = None) -> Planner:
-        """For up to `envs` environments at once, by default with as many simulations as in training."""
+        """Build a search for up to `envs` environments. `simulations` defaults to the number in training."""
+
+
+@runtime_checkable
+class Exportable(Protocol):
+    """An algorithm that supports `distrl export`."""
+
+    def exported(self, weights: Arrays) -> nn.Module:
+        """Return `exploit` with these weights, as a module from `Tensors` to `Tensors`."""
 
 
 class ModelInputs(NamedTuple):
-    """A fragment as a model's inputs."""
+    """The networks' inputs for a fragment."""
 
     steps: Arrays  # [time * env, ...]
-    bootstraps: Arrays  # [env + episode, ...] at the fragment's last row, then at each episode's end
+    bootstraps: Arrays  # [env + episode, ...] after the fragment's last step, then at each episode's end
 
 
 class InputIndex(NamedTuple):
-    """Where a fragment has each input. A point is a step or, after all steps, a bootstrap."""
+    """Where each input lies in a fragment. The *points* are all steps, followed by all bootstraps."""
 
     observations: dict[str, list[Array]]  # by stored column, the pieces [row, ...] that make its table
-    steps: Arrays  # by column, a table [row, ...] of what was done and paid
-    points: slice  # of an observation's table
-    rows: Arrays  # by view, [point, shift] of its column's table
-    in_episode: Arrays  # by view of `steps`, [point, shift]
+    steps: Arrays  # by column, a table [row, ...] of actions, rewards or flags
+    points: slice  # the rows of an observation's table that are points
+    rows: Arrays  # by view, [point, shift] the rows of its column's table
+    in_episode: Arrays  # by view of `steps`, [point, shift] whether that row is in the same episode
 
 
 class Scaling(NamedTuple):
-    """A column becomes (value - mean) * scale, within plus and minus `clip`."""
+    """Turns a column into (value - mean) * scale, clipped to plus and minus `clip`."""
 
     column: str
     mean: Array
@@ -130,138 +289,19 @@ class Scaling(NamedTuple):
 
 
 class InputBuilderProtocol(Protocol):
-    """From what fragments store to a model's inputs: the `plain` observation columns, and the `views`."""
+    """Turns the raw columns of a fragment into the networks' inputs."""
 
-    stored: Columns
-    plain: Sequence[str]
+    stored: Columns  # the observations as fragments hold them
+    plain: Sequence[str]  # the observation columns that are inputs without a view
     views: Mapping[str, BoundView]
 
     def __call__(self, fragment: Fragment) -> ModelInputs: ...
 
     def look_up(self, fragment: Fragment) -> InputIndex:
-        """Copies no observation and calls no connector, so any thread can."""
+        """Locate the inputs. This copies no observation and calls no connector, so any thread may call it."""
 
     def show(self, stored: Arrays) -> Arrays:
-        """Stored observations [row, ...] through the remaining connectors."""
+        """Pass stored observations [row, ...] through the remaining connectors."""
 
     def scalings(self) -> list[Scaling] | None:
-        """All that `show` does now, if it only scales; then any device can do it."""
-
-
-class ReplayStore(Protocol):
-    """State too large to write whole with each checkpoint, in numbered blocks."""
-
-    unsaved: set[int]
-
-    def numbers(self) -> range: ...
-
-    def block(self, number: int) -> Arrays:
-        """One that is not among the `numbers` has the same arrays, with no rows."""
-
-    def restore(self, blocks: Iterable[Arrays]) -> None:
-        """After `load`. Some blocks may be missing."""
-
-
-class LearningProtocol(Stateful, Protocol):
-    @property
-    def archive(self) -> ReplayStore | None: ...
-
-    def prepare(self, batch: Fragment) -> Fragment:
-        """The same batch, with its upload begun. Another thread calls this while the last batch trains."""
-
-    def update(self, batch: Fragment, progress: float) -> Mapping[str, SupportsFloat]:
-        """Learn from a batch, prepared or not, when the share `progress` of the run is done.
-
-        Returns metrics. One that is a tensor stays on its device until it is reported, and must not change.
-        """
-
-    def weights(self) -> Weights:
-        """A copy of what the acting half loads."""
-
-    def inherit(self, state: Arrays) -> None:
-        """Take another run's networks and the scales of their outputs, and nothing else of its state."""
-
-    def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Demand:
-    """The data that makes one batch."""
-
-    fragment_length: int
-    fragments: int
-    max_lag: int | None  # None: no fragment is ever too old
-
-
-@dataclass(frozen=True)
-class Task:
-    """The part of a run's config that every algorithm is built from."""
-
-    inputs: Inputs
-    actions: ActionLayout
-    network: Any
-    signals: Mapping[str, Signal]  # `env` first; no field is left unset
-    envs_per_actor: int  # counting each agent
-    rescales_actions: bool = True
-    is_plain: bool = False  # the one input is the environment's own observation, as a vector
-    env_args: Mapping[str, Any] = field(default_factory=dict)
-    is_game: bool = False
-    symmetries: Sequence[Symmetry] = ()  # of the one input
-    acting_device: str = "cpu"
-    acting_precision: Precision = "float32"
-    acting_mode: CompileMode = "traced"  # on a GPU that is a CUDA graph, with no compiler to wait for
-
-
-@dataclass(frozen=True)
-class Hardware:
-    device: str
-    compile: CompileMode
-    precision: Precision = "float32"
-    should_stop: Callable[[], bool] = lambda: (
-        False
-    )  # when true, return early so that the run can save and exit
-    ranks: Ranks = ALONE  # each gets every batch, and the same answer from `should_stop`
-    local_ranks: int = 1  # that share this host's memory
-
-
-class AlgorithmProtocol(Protocol):
-    section: ClassVar[str]  # of a config
-    settings_type: ClassVar[type[Settings]]
-    is_learner_bound: ClassVar[bool]  # actors mostly wait, so the learner may use their cores
-    searches: ClassVar[bool]  # its acting half is `SearchingProtocol`
-    metrics: ClassVar[Mapping[str, str]]  # `name`, or `name/label` for one with a label: meaning
-
-    def __init__(self, settings: Any, task: Task) -> None: ...
-
-    @staticmethod
-    def defaults(spaces: Spaces, has_images: bool) -> dict[str, Any]:
-        """Config values that suit the environment, for the keys that the user leaves out."""
-
-    @staticmethod
-    def columns(settings: Any, actions: ActionLayout, network: Any) -> Columns:
-        """What the acting half returns for one environment."""
-
-    @staticmethod
-    def views(settings: Any, network: Any) -> dict[str, View]:
-        """What it needs to see beside the observation. Their names start with `state/`."""
-
-    @staticmethod
-    def total_envs(settings: Any) -> int:
-        """How many environments to spread over the actors when `envs_per_actor` is left out."""
-
-    @staticmethod
-    def derived(settings: Any, total_envs: int) -> dict[str, Any]:
-        """Settings that follow from a run's first size, and then stay when it is resumed at another."""
-
-    def demand(self) -> Demand: ...
-
-    def acting(self, rng: np.random.Generator, place: float = 0.0) -> ActingProtocol:
-        """`place` runs from 0 for the first actor to 1 for the last."""
-
-    def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol: ...
-
-
-@runtime_checkable
-class Exportable(Protocol):
-    def exported(self, weights: Arrays) -> "nn.Module":
-        """The acting half's `exploit` with these weights, as a module from `Tensors` to `Tensors`."""
+        """Describe what `show` does now, so that a device can do it. None if it does more than scale."""

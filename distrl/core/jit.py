@@ -15,7 +15,7 @@ def require_numba() -> None:
 
 
 def kernel(function: Function) -> Function:
-    """The cache notices changes to the function's own file alone, so keep what it calls there too."""
+    """Compile with numba. Its cache only notices changes to the function's file, so keep callees there."""
     require_numba()
     import numba
 

@@ -1,6 +1,6 @@
-"""What this machine offers a process: its cores, processor, memory and cache directory.
+"""The cores, processor, memory and cache directory that this process can use.
 
-In a container the limits are the container's, not the node's.
+In a container, the limits come from its Linux control groups, of version 1 or 2.
 """
 
 import contextlib
@@ -9,12 +9,13 @@ import glob
 import math
 import mmap
 import os
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from distrl.core.cgroups import cpu_limit, memory_limit
-
 _LEARNERS_CORES = 2
+_OWN_PROCESS = Path("/proc/self")
 
 
 def usable_cores() -> int:
@@ -25,7 +26,7 @@ def usable_cores() -> int:
 
 
 def cores_for_each_actor(actors: int, beside_learner: bool) -> int:
-    """Of the actors on this host. A learner keeps a core for its updates, and one for receiving."""
+    """Divide this host's cores among its actors. A learner keeps one for updates and one for receiving."""
     return max((usable_cores() - _LEARNERS_CORES * beside_learner) // actors, 1)
 
 
@@ -41,7 +42,7 @@ def usable_memory() -> int | None:
 
 
 def memory_file() -> int:
-    """On Linux: the descriptor of a file without a name. Some builds of Python lack `os.memfd_create`."""
+    """On Linux, open an anonymous file in memory. Some builds of Python lack `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(
         b"distrl", _MFD_CLOEXEC | _MFD_ALLOW_SEALING
     )
@@ -61,11 +62,9 @@ def resident_bytes() -> int | None:
 
 def cpuinfo_line(*names: str) -> str:
     """The first line that starts with one of `names`. Empty if there is none, as on other systems."""
-    try:
-        with open("/proc/cpuinfo") as lines:
-            return next((line for line in lines if line.startswith(names)), "")
-    except OSError:
-        return ""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(names)), "")
+    return ""
 
 
 def is_amd() -> bool:
@@ -73,7 +72,7 @@ def is_amd() -> bool:
 
 
 def has_nvidia_card() -> bool:
-    """Whether one is there and not hidden, which does not mean that torch can use it."""
+    """Whether a GPU is present and not hidden. Torch may still be unable to use it."""
     return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and bool(glob.glob("/dev/nvidia[0-9]*"))
 
 
@@ -81,7 +80,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def keep_freed_memory() -> None:
-    """Left alone, glibc returns activations and received frames to the kernel, and faults them in again."""
+    """Stop glibc from returning large freed blocks to the kernel, only to fault them in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
@@ -92,3 +91,51 @@ def cache_directory() -> Path:
     if chosen := os.environ.get("DISTRL_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "distrl").absolute()
+
+
+def cpu_limit(process: Path = _OWN_PROCESS) -> float:
+    """The control groups' limit, in cores."""
+    limits = [math.inf]
+    for group in _groups("cpu", process):
+        version_1 = _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
+        words = _read(group / "cpu.max") or version_1
+        if quota := re.match(r"(\d+)\s(\d+)", words):  # "max" and -1 stand for no limit
+            limits.append(int(quota[1]) / int(quota[2]))
+    return min(limits)
+
+
+def memory_limit(process: Path = _OWN_PROCESS) -> float:
+    """The control groups' limit, in bytes. Version 1's statistics also cover groups outside a container."""
+    limits: list[str] = []
+    for group in _groups("memory", process):
+        limits += re.findall(r"\d+", _read(group / "memory.max") + _read(group / "memory.limit_in_bytes"))
+        limits += re.findall(r"hierarchical_memory_limit (\d+)", _read(group / "memory.stat"))
+    return min(map(int, limits), default=math.inf)
+
+
+def _groups(controller: str, process: Path) -> Iterator[Path]:
+    """The directories of the process's own group and of those above it, wherever they are mounted."""
+    own = {}
+    for names, group in re.findall(r"^\d+:([^:]*):(.*)$", _read(process / "cgroup"), re.MULTILINE):
+        if not names or controller in names.split(","):
+            own["cgroup" if names else "cgroup2"] = Path(group)
+    mounts = re.findall(
+        r"^\d+ \d+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", _read(process / "mountinfo"), re.MULTILINE
+    )
+    for root, mount_point, kind, options in mounts:
+        if kind in own and (kind == "cgroup2" or controller in options.split(",")):
+            top = _unescaped(root)  # in a container, often the container's own group
+            for group in (own[kind], *own[kind].parents):
+                if group.is_relative_to(top):
+                    yield _unescaped(mount_point) / group.relative_to(top)
+
+
+def _unescaped(path: str) -> Path:
+    return Path(re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path))
+
+
+def _read(path: Path) -> str:
+    """A group has only the files of its version and its controllers."""
+    with contextlib.suppress(OSError):
+        return os.fsdecode(path.read_bytes())
+    return ""

@@ -1,4 +1,4 @@
-"""What can be told of a Python module from its source, without running it."""
+"""Inspects Python modules through their source, without importing them."""
 
 import ast
 import contextlib
@@ -16,11 +16,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_MOST_NAMES = 500  # that are followed to find a class's bases
+_MAX_NAMES = 500  # followed in the search for a class's bases
 
 
 def find_module(module: str) -> ModuleSpec | None:
-    """As `import_module` would find it, with the working directory first."""
+    """Find a module as `import_module` would, with the working directory first."""
     parent, _, last = module.rpartition(".")
     if not last.isidentifier():
         return None
@@ -62,14 +62,14 @@ def top_package(module: str) -> str:
 
 
 def parse(content: bytes) -> ast.Module | None:
-    """None for what is not Python's source, such as compiled code."""
+    """Return None for what is not Python source, such as compiled code."""
     with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
         return ast.parse(content)
     return None
 
 
 def imports_of(node: ast.AST, spec: ModuleSpec) -> Iterator[tuple[str, str]]:
-    """If it is an import: each name that it binds, and the dotted name of what it imports."""
+    """For an import statement, yield each name that it binds with the dotted name that it imports."""
     match node:
         case ast.Import(names=aliases):
             yield from ((one.asname or one.name, one.name) for one in aliases)
@@ -82,39 +82,38 @@ def imports_of(node: ast.AST, spec: ModuleSpec) -> Iterator[tuple[str, str]]:
 def imported_names(module: str, in_functions: bool) -> list[str]:
     """The dotted names that a module imports."""
     spec = find_module(module)
-    return [name for node in _nodes(spec, in_functions) if spec for _, name in imports_of(node, spec)]
+    return [name for node in _statements(spec, in_functions) if spec for _, name in imports_of(node, spec)]
 
 
 def derives_from(dotted: str, bases: tuple[type, ...]) -> bool:
-    """Whether the source shows that `package.module.Name` is a subclass of one, defined in that package."""
+    """Whether the source shows `package.module.Name` to be a subclass of a base, defined in that package."""
     package, is_loaded = top_package(dotted), split_module(dotted)[0] in sys.modules
     names = [(dotted, is_loaded)]  # each with whether a class of the package has led to it
-    for name, is_defined in itertools.islice(names, _MOST_NAMES):  # which grows
+    for name, is_defined in itertools.islice(names, _MAX_NAMES):  # the list grows during the loop
         module, attributes = split_module(name)
         if module in sys.modules:
             found = find_callable(sys.modules[module], ".".join(attributes))
             if is_defined and isinstance(found, type) and issubclass(found, bases):
                 return True
         elif attributes and (spec := find_module(module)):
-            for meaning, is_base in _meanings(spec, ".".join(attributes)):
-                if (
-                    one := (meaning, is_defined or (is_base and top_package(module) == package))
-                ) not in names:
-                    names.append(one)
+            for target, is_base in _definitions(spec, ".".join(attributes)):
+                entry = target, is_defined or (is_base and top_package(module) == package)
+                if entry not in names:
+                    names.append(entry)
     return False
 
 
 def split_module(dotted: str) -> tuple[str, list[str]]:
-    """The longest start that names a module, and the attributes that follow."""
+    """Split a dotted name into the longest prefix that is a module, and the attributes after it."""
     module, *rest = dotted.split(".")
     while rest and find_module(f"{module}.{rest[0]}"):
         module += f".{rest.pop(0)}"
     return module, rest
 
 
-def _meanings(spec: ModuleSpec, name: str) -> Iterator[tuple[str, bool]]:
-    """The dotted names that a name in this module stands for, each with whether it is one of its bases."""
-    for node in _nodes(spec, in_functions=False):
+def _definitions(spec: ModuleSpec, name: str) -> Iterator[tuple[str, bool]]:
+    """Yield the dotted names that `name` refers to in a module, each with whether it is a base class."""
+    for node in _statements(spec, in_functions=False):
         for bound, imported in imports_of(node, spec):
             if bound == "*":
                 yield imported.removesuffix("*") + name, False
@@ -129,8 +128,8 @@ def _meanings(spec: ModuleSpec, name: str) -> Iterator[tuple[str, bool]]:
                 yield f"{spec.name}.{ast.unparse(value)}", False
 
 
-def _nodes(spec: ModuleSpec | None, in_functions: bool) -> Iterator[ast.AST]:
-    """Its statements, also those within others."""
+def _statements(spec: ModuleSpec | None, in_functions: bool) -> Iterator[ast.AST]:
+    """Yield a module's statements, including nested ones."""
     path = file_of(spec)
     tree = _tree(path.read_bytes()) if path and path.suffix == ".py" else None
     waiting: list[ast.AST] = [tree] if tree else []

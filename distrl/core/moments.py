@@ -7,7 +7,7 @@ from distrl.core.specs import Array, Arrays
 
 VARIANCE_FLOOR = 1e-26  # far below values of the size 1e-9, and above the rounding of a float64 near 1
 
-_REACH = 10.0  # standard deviations
+_MAX_DEVIATIONS = 10.0  # standard deviations
 _COMMON_SHARE = 0.04  # a value that is rarer lies 5 deviations out even in the exact moments
 _RECENT_SAMPLES = 2048
 
@@ -31,7 +31,7 @@ class Moments:
             return
         # With samples along the last axis numpy sums whole rows, several times faster for narrow data.
         columns = np.array(np.moveaxis(samples, 0, -1), np.float64, order="C")
-        self._screen(columns)
+        self._clip_outliers(columns)
         self.count += len(samples)
         share = len(samples) / self.count
         shift = columns.mean(-1) - self.mean
@@ -53,15 +53,15 @@ class Moments:
         if self.count < 0 or (self.variance < 0).any():
             raise ValueError("a count or a variance is negative")
 
-    def _screen(self, columns: Array) -> None:
-        """May change columns [*shape, sample] before they count."""
+    def _clip_outliers(self, columns: Array) -> None:
+        """A subclass may change `columns` [*shape, sample] in place before they are counted."""
 
 
 class RobustMoments(Moments):
-    """A rare value counts as if it lay at most 10 standard deviations out, so one wild sample does no harm.
+    """Moments that resist outliers: a rare value is clipped to 10 standard deviations from the mean.
 
-    Far values that have been common of late are a change in the data, and count in full. So do those of a
-    feature that is otherwise constant, from their second time on.
+    Distant values count in full if they have recently been common, since the data has then changed. For a
+    feature that is otherwise constant, they count in full from their second occurrence.
     """
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
@@ -69,22 +69,22 @@ class RobustMoments(Moments):
         self._far_share: Array = np.zeros(())  # by feature, of the recent samples
         self._farthest: Array = np.zeros(())
 
-    def _screen(self, columns: Array) -> None:
+    def _clip_outliers(self, columns: Array) -> None:
         samples = columns.shape[-1]
         rows = columns.reshape(-1, samples)
         centre = self.mean.ravel() if self.count else np.median(rows, axis=1)
-        reach = _REACH * self.std.ravel() if self.count else np.zeros(len(rows))
+        limit = _MAX_DEVIATIONS * self.std.ravel() if self.count else np.zeros(len(rows))
         farthest = np.maximum(rows.max(1) - centre, centre - rows.min(1))
         weight = min(1.0, samples / min(self.count + samples, _RECENT_SAMPLES))
         self._far_share = self._far_share * np.full(len(rows), 1 - weight)
-        is_constant = self.variance.ravel() < _REACH**2 * VARIANCE_FLOOR
-        reach = np.maximum(reach, _REACH * np.minimum(farthest, self._farthest) * is_constant)
+        is_constant = self.variance.ravel() < _MAX_DEVIATIONS**2 * VARIANCE_FLOOR
+        limit = np.maximum(limit, _MAX_DEVIATIONS * np.minimum(farthest, self._farthest) * is_constant)
         self._farthest = np.maximum(farthest, self._farthest)
-        if not (far := farthest > reach).any():
+        if not (far := farthest > limit).any():
             return
-        centre, reach = centre[far, None], reach[far, None]
+        centre, limit = centre[far, None], limit[far, None]
         distance = np.abs(rows[far] - centre)
-        self._far_share[far] += weight * (distance > reach).mean(1)
+        self._far_share[far] += weight * (distance > limit).mean(1)
         usual = np.quantile(distance, 1 - _COMMON_SHARE, axis=1, method="lower", keepdims=True)
-        reach = np.maximum(reach, _REACH * usual * (self._far_share[far, None] > _COMMON_SHARE))
-        rows[far] = rows[far].clip(centre - reach, centre + reach)
+        limit = np.maximum(limit, _MAX_DEVIATIONS * usual * (self._far_share[far, None] > _COMMON_SHARE))
+        rows[far] = rows[far].clip(centre - limit, centre + limit)

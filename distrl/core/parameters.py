@@ -1,4 +1,4 @@
-"""What an actor needs in order to act, as the learner publishes it."""
+"""The policy's weights as the learner publishes them, and operations on named arrays."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ Value = TypeVar("Value")  # an array or a tensor
 
 
 class Weights:
-    """One flat buffer, and the names and shapes of the tensors that lie in it, in order."""
+    """One flat buffer, with the names and shapes of the tensors in it, in order."""
 
     is_ready = True  # false where reading `flat` or `is_finite` may wait for a device
 
@@ -47,7 +47,7 @@ class Parameters:
 
 
 def shaped(arrays: Arrays, name: str, shape: Sequence[int]) -> Array:
-    """A stored array, for a place where one of another shape would be broadcast, or fail only later."""
+    """Return `arrays[name]` after checking its shape, since a wrong one might silently be broadcast."""
     if arrays[name].shape != tuple(shape):
         raise ValueError(f"{name!r} has the shape {list(arrays[name].shape)}, not {list(shape)}")
     return arrays[name]

@@ -1,4 +1,4 @@
-"""What is shown to people: figures, text from a peer or a file, and warnings that may come at any rate."""
+"""Formats numbers, untrusted text and repeated warnings for display."""
 
 import logging
 import math
@@ -8,10 +8,10 @@ _PLAIN_EXPONENTS = range(-3, 9)  # beyond these, a figure is shorter with a powe
 
 
 def significant(value: float, digits: int = 4, like: float | None = None) -> str:
-    """With `digits` significant digits, and all before the point: -3.500, 12,346, 0.001235, 1.235e-7.
+    """Format with `digits` significant digits, keeping all whole digits: -3.500, 12,346, 1.235e-7.
 
-    With `like`, it has the decimals which that figure gets, as suits a spread beside its mean. It never shows
-    as 0 unless it is.
+    With `like`, use as many decimals as that number would get, as suits a spread beside its mean. Only zero
+    is shown as 0.
     """
     if not value or not math.isfinite(value):
         return f"{value + 0:g}"
@@ -25,11 +25,12 @@ def significant(value: float, digits: int = 4, like: float | None = None) -> str
 
 
 def _exponent(value: float, digits: int) -> int:
-    """After rounding, which makes 9.9996 a 10."""
+    """The power of ten after rounding, which makes 9.9996 a 10."""
     return int(f"{value:.{digits - 1}e}".partition("e")[2])
 
 
 def printable(text: str) -> str:
+    """Remove control characters, so that text from a peer or a file cannot control the terminal."""
     return "".join(filter(str.isprintable, text))
 
 
@@ -37,6 +38,8 @@ _QUIET_SECONDS = 10.0
 
 
 class ThrottledWarnings:
+    """Logs at most one warning every 10 seconds, and counts them all."""
+
     def __init__(self, log: logging.Logger) -> None:
         self.count = 0
         self._log = log

@@ -37,7 +37,7 @@ class Child:
             **dict.fromkeys(THREAD_VARIABLES, "1"),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
-        childs_end, self._tether = os.pipe()
+        childs_end, self._parent_pipe = os.pipe()
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *arguments],
@@ -45,7 +45,7 @@ class Child:
                 stdout=output,
                 stderr=output,
                 env=environment,
-                **_apart_with(pipes),
+                **_group_options(pipes),
             )
             _kill_group_on_close(childs_end, self._process.pid)
         finally:
@@ -69,11 +69,11 @@ class Child:
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         self._process.wait()
-        os.close(self._tether)
+        os.close(self._parent_pipe)
 
 
 def restart_with_fixed_hashes() -> None:
-    """For a command that steps environments itself, so that it sees them as a `Child` does."""
+    """Restart with the hash seed of a `Child`, so that environments behave the same in both."""
     if sys.platform != "win32" and not os.environ.keys() & _FIXED_HASHES:  # Windows cannot replace a process
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | _FIXED_HASHES)
 
@@ -99,7 +99,7 @@ def inherited(handle: int) -> int:
 
 @contextlib.contextmanager
 def piped(data: bytes) -> Iterator[int]:
-    """A pipe for a `Child` to read `data` from. A thread fills it, so that nobody waits for the child."""
+    """A pipe for a `Child` to read `data` from. A thread fills it, so that the caller never blocks."""
 
     def fill() -> None:
         with contextlib.suppress(OSError), open(own_end, "wb") as pipe:  # the child may end first
@@ -113,7 +113,7 @@ def piped(data: bytes) -> Iterator[int]:
         os.close(childs_end)
 
 
-def _apart_with(pipes: Sequence[int]) -> dict[str, Any]:
+def _group_options(pipes: Sequence[int]) -> dict[str, Any]:
     """Popen's options for a group that the terminal's Ctrl-C does not reach, and that gets these pipes."""
     if sys.platform == "win32":
         handles = [handle_of(pipe) for pipe in pipes]
@@ -138,14 +138,14 @@ def _kill_group_on_close(pipe: int, group: int) -> None:
 
 def exit_with_parent() -> None:
     """In a `Child`: end this process and its group when the parent is gone."""
-    tether = 0
+    parent_pipe = 0
     if sys.platform == "win32":  # there, loading a DLL can hang while a thread reads the standard input
-        tether = os.dup(0)
+        parent_pipe = os.dup(0)
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
 
     def watch() -> None:
-        os.read(tether, 1)
+        os.read(parent_pipe, 1)
         if sys.platform != "win32":
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(os.getpid(), signal.SIGKILL)
@@ -155,7 +155,7 @@ def exit_with_parent() -> None:
 
 
 def allow_open_files() -> None:
-    """An actor costs its learner two, and its launcher three; the usual limit is 1024."""
+    """Raise the usual limit of 1024 open files. A learner needs two for each actor, and a launcher three."""
     if sys.platform != "win32":
         import resource
 

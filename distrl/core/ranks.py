@@ -1,4 +1,4 @@
-"""Several learners that make each update together. Each has all the data, and works on a portion of it."""
+"""The collective operations of data-parallel learners. Each rank has all the data, and trains on a shard."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,31 +18,34 @@ class RankLost(RunError):
 
 
 class Ranks:
-    """The form for one learner, which does nothing. All ranks must make the same calls in the same order."""
+    """The collectives for a single learner, where they do nothing. Several learners use a subclass.
+
+    All ranks must make the same calls in the same order.
+    """
 
     rank, size = 0, 1
 
     def poll(self, *numbers: int) -> list[list[int]]:
-        """The few numbers that each rank gave, in the order of the ranks."""
+        """All-gather a few integers. The result has one list for each rank, in order."""
         return [list(numbers)]
 
     def gather(self, arrays: Arrays) -> list[Arrays]:
-        """The same for arrays, whose names and shapes may differ."""
+        """All-gather named arrays, whose names and shapes may differ between ranks."""
         return [arrays]
 
     def sum(self, tensor: "Tensor", weight: float = 1.0) -> "Tensor":
-        """Of `weight * tensor` over the ranks. It has a gradient, and a compiled step can hold it."""
+        """All-reduce `weight * tensor`. This has a gradient, and can be part of a compiled step."""
         return tensor
 
     def align(self, tensors: Sequence["Tensor"]) -> None:
-        """Overwrites them with rank 0's."""
+        """Broadcast rank 0's tensors to all ranks, in place."""
 
     def explaining(self) -> AbstractContextManager[None]:
-        """Whatever fails within, the others are not left waiting. They raise `RankLost`, saying why."""
+        """If this rank fails inside the context, the others raise `RankLost` with the reason."""
         return nullcontext()
 
     def from_first(self, make: Callable[[], Arrays]) -> Arrays:
-        """What `make` returns on rank 0, which alone calls it."""
+        """Call `make` on rank 0 alone, and return its result on all ranks."""
         return self.gather({} if self.rank else make())[0]
 
     def span(self, count: int) -> range:
@@ -50,7 +53,7 @@ class Ranks:
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def shard(self, rows: int, key: str) -> "Shard":
-        """`key` sets `rows` in a config."""
+        """Split a minibatch of `rows` among the ranks. `key` names that setting in errors."""
         if rows < self.size:
             raise InputError(f"{key} is too small to share among {self.size} learner ranks. Raise it.")
         return Shard(self, rows)
@@ -70,11 +73,11 @@ class Shard:
         return own
 
     def mean(self, own_mean: "Tensor") -> "Tensor":
-        """From a mean over this rank's rows, that over all."""
+        """Turn a mean over this rank's rows into the mean over all rows."""
         return own_mean if self.is_whole else self.ranks.sum(own_mean, self.fraction)
 
     def noise(self, draw_like: Callable[["Tensor"], "Tensor"], own: "Tensor") -> "Tensor":
-        """For `own` [row, ...]. Ranks draw alike, so each row gets the noise that one rank would give it."""
+        """Draw noise like `own` [row, ...]. Each row gets the same noise as it would with a single rank."""
         if self.is_whole:
             return draw_like(own)
         return draw_like(own.new_zeros(self.whole, *own.shape[1:]))[self.rows]

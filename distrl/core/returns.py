@@ -1,4 +1,4 @@
-"""Summaries of episodes: the mean of recent returns, and the result of a match."""
+"""Episode statistics: the mean of recent returns, and the result of a match."""
 
 import math
 from collections.abc import Sequence
@@ -10,69 +10,74 @@ from distrl.core.fragment import Fragment
 from distrl.core.specs import Array
 
 RECENT_EPISODES = 100
-_SILENT_TURNS = 8  # an actor is forgotten when all could have delivered this often without it
+_IDLE_ROUNDS = 8  # an actor is dropped after this many fragments per actor have come without one from it
 
 
 class RecentMeans(NamedTuple):
     mean_return: float
     mean_length: float
     episodes: int
-    is_full: bool  # no environment would give more of them
+    is_full: bool  # every environment has contributed its full number of episodes
 
 
 class RecentEpisodes:
+    """Averages about 100 recent episodes, with equal weight for each environment.
+
+    A plain mean of the latest episodes would favour the environments whose episodes are short.
+    """
+
     def __init__(self) -> None:
-        self._places: dict[int, int] = {}  # of each actor in the table
+        self._rows: dict[int, int] = {}  # each actor's row in the table
         self._table: Array = np.zeros(0)
         self._fragments = 0
 
     def add(self, batch: Fragment, sources: Sequence[int]) -> RecentMeans | None:
-        """`batch` is a fragment of each of these actors, side by side. None if there is no news."""
+        """`batch` joins one fragment from each actor in `sources`. Returns None if there is no new mean."""
         valid, parts = batch["valid"], len(sources)
         slots = valid.shape[1] // parts
-        places, table = self._seat(sources, slots), self._table
+        rows, table = self._rows_for(sources, slots), self._table
         self._fragments += parts
-        np.add.at(table["age"], places, 1)
-        table["heard_at"][places] = self._fragments
-        table["has_acted"][places] |= valid.any(0).reshape(parts, slots)
+        np.add.at(table["age"], rows, 1)
+        table["last_seen"][rows] = self._fragments
+        table["has_acted"][rows] |= valid.any(0).reshape(parts, slots)
         if not len(batch["episode_return"]):
             return None
         part, slot = np.divmod(np.nonzero(batch.done)[1], slots)
-        envs = places[part] * slots + slot
+        envs = rows[part] * slots + slot
         order = np.argsort(envs * parts + part, kind="stable")  # each environment's, from first to last
         envs = envs[order]
         at = np.divmod(envs, slots)
         numbers = table["ended"][at] + np.arange(len(envs)) - envs.searchsorted(envs)
-        table["ended"][at] = numbers + 1  # of repeated indices, the last holds
+        table["ended"][at] = numbers + 1  # of repeated indices, the last one counts
         for name in ("episode_return", "episode_length"):
-            table[name][*at, numbers % _each_gives(slots)] = batch[name][order]
+            table[name][*at, numbers % _episodes_per_env(slots)] = batch[name][order]
         return self._mean()
 
-    def _seat(self, sources: Sequence[int], slots: int) -> Array:
-        if newcomers := [source for source in dict.fromkeys(sources) if source not in self._places]:
-            rows = np.zeros(len(newcomers), _row(slots))
-            self._table = np.concatenate([self._table, rows]) if self._places else rows
-            self._places = {source: place for place, source in enumerate([*self._places, *newcomers])}
-        return np.array([self._places[source] for source in sources])
+    def _rows_for(self, sources: Sequence[int], slots: int) -> Array:
+        if new_sources := [source for source in dict.fromkeys(sources) if source not in self._rows]:
+            added = np.zeros(len(new_sources), _actor_dtype(slots))
+            self._table = np.concatenate([self._table, added]) if self._rows else added
+            self._rows = {source: row for row, source in enumerate([*self._rows, *new_sources])}
+        return np.array([self._rows[source] for source in sources])
 
-    def _forget_the_silent(self) -> None:
-        is_heard = self._fragments - self._table["heard_at"] <= _SILENT_TURNS * len(self._table)
-        if not is_heard.all():
-            self._table = self._table[is_heard]
-            kept = (source for source, place in self._places.items() if is_heard[place])
-            self._places = {source: place for place, source in enumerate(kept)}
+    def _drop_idle_actors(self) -> None:
+        is_active = self._fragments - self._table["last_seen"] <= _IDLE_ROUNDS * len(self._table)
+        if not is_active.all():
+            self._table = self._table[is_active]
+            kept = (source for source, row in self._rows.items() if is_active[row])
+            self._rows = {source: row for row, source in enumerate(kept)}
 
     def _mean(self) -> RecentMeans | None:
-        """Of the environments that have run for longer than any first episode that is still under way."""
-        self._forget_the_silent()
+        """Average the environments that have run for longer than any first episode still under way."""
+        self._drop_idle_actors()
         table = self._table
         has_ended = table["ended"] > 0
         horizon = table["age"][(table["has_acted"] & ~has_ended).any(1)].max(initial=0)
         actor, slot = np.nonzero(has_ended & (table["age"] > horizon)[:, None])
         if not len(actor):
             return None
-        depth = _each_gives(has_ended.shape[1])
-        wanted = min(_each_gives(len(actor)), depth)
+        depth = _episodes_per_env(has_ended.shape[1])
+        wanted = min(_episodes_per_env(len(actor)), depth)
         numbers = table["ended"][actor, slot, None] - 1 - np.arange(wanted)  # [env, episode]
         exists, at = numbers >= 0, (actor[:, None], slot[:, None], numbers % depth)
         counts = exists.sum(1)
@@ -83,23 +88,23 @@ class RecentEpisodes:
         return RecentMeans(mean_return, mean_length, int(counts.sum()), bool(exists.all()))
 
 
-def _each_gives(envs: int) -> int:
+def _episodes_per_env(envs: int) -> int:
     return max(round(RECENT_EPISODES / envs), 1)
 
 
-def _row(slots: int) -> np.dtype[np.void]:
-    """What is known of one actor. Times are in fragments, and each environment's episodes lie in a ring."""
-    ring = slots, _each_gives(slots)
+def _actor_dtype(slots: int) -> np.dtype[np.void]:
+    """One actor's row. Times count fragments, and each environment has a ring buffer of episodes."""
+    ring = slots, _episodes_per_env(slots)
     return np.dtype(
         [
-            *(("age", int), ("heard_at", int), ("ended", int, (slots,)), ("has_acted", bool, (slots,))),
+            *(("age", int), ("last_seen", int), ("ended", int, (slots,)), ("has_acted", bool, (slots,))),
             *(("episode_return", float, ring), ("episode_length", float, ring)),
         ],
         align=True,
     )
 
 
-_Z = 1.959964  # 95% of a normal distribution lies within so many deviations
+_Z_95 = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 
 class MatchResult(NamedTuple):
@@ -113,13 +118,13 @@ class MatchResult(NamedTuple):
 
     @property
     def score(self) -> float:
-        """The share of the points, with half of one for a draw."""
+        """The fraction of points won, where a draw is half a point."""
         return (self.wins + self.draws / 2) / self.games
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's, at 95%. Draws vary less than wins and losses do, so with draws it is on the safe side."""
-        score, pull = self.score, _Z**2 / self.games
+        """Wilson's 95% interval for the score. It is conservative when there are draws."""
+        score, pull = self.score, _Z_95**2 / self.games
         centre, half = score + pull / 2, math.sqrt(pull * score * (1 - score) + pull**2 / 4)
         return max((centre - half) / (1 + pull), 0.0), min((centre + half) / (1 + pull), 1.0)
 

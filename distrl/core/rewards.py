@@ -1,4 +1,4 @@
-"""Reward signals: their section of a config, the unit to learn each in, and a limit on outliers."""
+"""Reward signals: their config section, and the scaling and clipping of their rewards."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -10,28 +10,33 @@ from distrl.core.parameters import prefixed, section
 from distrl.core.settings import Fraction, Number, Settings
 from distrl.core.specs import Array, Arrays
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 MAX_SIGNALS = 16
 
+Values = TypeVar("Values", Array, "Tensor")
 SignalName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
 
 
 class Signal(Settings):
-    """In a config, a number alone is the weight."""
+    """One entry under `rewards`. A number alone is the weight."""
 
     weight: Number | None = None
-    """Of the signal's advantages in their sum.
+    """The factor on this signal's advantages when those of all signals are added up.
     Default: 1, unless its connector says otherwise.
     """
     gamma: Fraction | None = None
-    """The signal's own discount.
-    Default: the run's.
+    """The discount factor for this signal.
+    Default: the run's `gamma`.
     """
     episodic: bool | None = None
-    """If false, a termination bootstraps like a time limit, so ending an episode forfeits nothing.
+    """Whether the signal's return ends with the episode. If false, a termination bootstraps like a time
+    limit, so ending an episode loses nothing.
     Default: true, unless its connector says otherwise.
     """
     info: str | None = None
-    """Its key in a step's info. Dots lead into nested dicts.
+    """The key in a step's info that holds the reward. Use dots for nested dicts.
     Default: the signal's name.
     """
 
@@ -41,24 +46,20 @@ class Signal(Settings):
         return value if isinstance(value, dict | Signal) else {} if value is None else {"weight": value}
 
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Values = TypeVar("Values", Array, "Tensor")
-
-_DRIFT = 2.0  # by this factor the size may move before the unit follows
+_DRIFT = 2.0  # the unit is updated once the size has changed by this factor
 _LIMIT_IN_SIZES = 3.0
 _NO_LIMIT = float(np.finfo(np.float32).max)
 _WINDOW_STEPS = 256
-_FEW_REWARDS = 4  # the largest of a first batch, which may be wild
-_ENOUGH_REWARDS = 20  # in a first batch, to tell their size without those
+_FEW_REWARDS = 4  # this many of the first batch's largest rewards may be outliers
+_ENOUGH_REWARDS = 20  # a first batch with this many nonzero rewards confirms their size
 _STORED = ("unit", "limit", "_confirmed", "_first", "_open", "_previous", "_earlier", "_open_steps")
 
 
 class RewardScale:
-    """A reward's size is confirmed when it has come twice, with a window of steps in between.
+    """Estimates the size of a signal's rewards, in order to scale them and clip outliers.
 
-    So a rare prize counts in full from its second time on, and one wild value never sets the scale.
+    A size is confirmed once it has occurred twice, with a window of steps in between. So a rare large reward
+    counts in full from its second occurrence, and a single outlier never sets the scale.
     """
 
     def __init__(self, size_in_units: float = 1.0) -> None:
@@ -72,20 +73,20 @@ class RewardScale:
 
     @property
     def size(self) -> float:
-        """Of the largest rewards. 0 while all have been zero."""
+        """The size of the largest rewards, or 0 while all have been zero."""
         return self._confirmed or self._first
 
     def add(self, rewards: Array) -> None:
         """rewards: [step]"""
         if self._is_raw:
             return
-        sizes, had_paid = np.abs(rewards), bool(self.size)
+        sizes, had_rewards = np.abs(rewards), bool(self.size)
         largest = float(sizes.max(initial=0))
-        if largest and not had_paid:
-            paid = sizes[sizes > 0]
-            share = np.clip(1 - _FEW_REWARDS / len(paid), 0.9, 0.98)
-            self._first = float(np.quantile(paid, share, method="lower"))
-            self._confirmed = self._first * (len(paid) >= _ENOUGH_REWARDS)
+        if largest and not had_rewards:
+            nonzero = sizes[sizes > 0]
+            share = np.clip(1 - _FEW_REWARDS / len(nonzero), 0.9, 0.98)
+            self._first = float(np.quantile(nonzero, share, method="lower"))
+            self._confirmed = self._first * (len(nonzero) >= _ENOUGH_REWARDS)
         self._confirmed = max(self._confirmed, min(largest, self._earlier))
         self._open, self._open_steps = max(self._open, largest), self._open_steps + len(rewards)
         if self._open_steps >= _WINDOW_STEPS:
@@ -94,7 +95,7 @@ class RewardScale:
         if self.size:
             self.limit = min(_LIMIT_IN_SIZES * self.size, _NO_LIMIT)
             unit = self.size / self._size_in_units
-            if not (had_paid and 1 / _DRIFT <= unit / self.unit <= _DRIFT):
+            if not (had_rewards and 1 / _DRIFT <= unit / self.unit <= _DRIFT):
                 self.unit = unit
 
     def scaled(self, rewards: Values) -> Values:
@@ -105,7 +106,7 @@ class RewardScale:
         return {} if self._is_raw else {name.lstrip("_"): np.array(getattr(self, name)) for name in _STORED}
 
     def load(self, state: Arrays) -> None:
-        """Networks that come without this state have learned from raw rewards, and go on doing so."""
+        """A checkpoint without this state was trained on raw rewards, and its run continues that way."""
         self._is_raw = not state
         if self._is_raw:
             self.unit, self.limit, self._confirmed = 1.0, _NO_LIMIT, 1.0
@@ -117,7 +118,7 @@ class RewardScale:
 
 
 def scales_state(scales: Mapping[str, RewardScale]) -> Arrays:
-    """Of the scales by reward column."""
+    """The state of several scales, which are given by reward column."""
     state: Arrays = {}
     for name, scale in scales.items():
         state |= prefixed(_key(name), scale.state())

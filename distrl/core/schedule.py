@@ -9,13 +9,24 @@ from distrl.core.settings import NonNegative, Settings, read_number
 
 
 class Schedule(Settings):
-    """A line from `start` to the floor `end`. In a config, a plain number is a constant."""
+    """A setting that changes linearly over a run.
+
+    In a config, write `{start: 3e-4, end: 0}`, or a plain number for a constant.
+
+    Attributes:
+        start: The value at the first step.
+        end: The value when the run reaches its `steps`, and afterwards.
+    """
 
     start: NonNegative
     end: NonNegative
 
     def at(self, progress: float) -> float:
-        """The value when the share `progress` of the run is done."""
+        """Return the value at a point in the run.
+
+        Args:
+            progress: The fraction of the run that is done, from 0 to 1, as `update` receives it.
+        """
         return self.start + (self.end - self.start) * min(progress, 1.0)
 
     @model_validator(mode="before")
@@ -34,9 +45,9 @@ class Schedule(Settings):
 
 
 def advance(progress: float, steps_taken: int, steps_left: int) -> float:
-    """Progress after `steps_taken` of the `steps_left`.
+    """Return the progress after another `steps_taken` of the `steps_left`.
 
-    Progress is carried, not derived from the step count, so that a run resumed with another length
-    goes on from the values it had.
+    Progress is stored, not derived from the step count, so that schedules do not jump when a run is resumed
+    with another length.
     """
     return progress + (1.0 - progress) * min(steps_taken / steps_left, 1.0)

@@ -1,7 +1,7 @@
-"""What tree search needs of the world, and what it gives back.
+"""The interfaces of tree search: the simulator that it steps, and the plan that it returns.
 
-A simulator keeps states in numbered places, and the search says which place each new one goes to. Rewards
-are the first player's. A state's `side` is 1 if that player is to move, -1 if the other is, and 0 at the end.
+A simulator keeps states in numbered slots, and the search chooses the slot of each new state. Rewards are the
+first player's. A state's `side` is 1 if that player is to move, -1 if the other is, and 0 at the end.
 """
 
 import math
@@ -14,14 +14,14 @@ import numpy as np
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array, Arrays
 
-NOWHERE = -1  # in place of a place
+NOWHERE = -1  # no slot
 
 
 class SimulatedStep(NamedTuple):
-    """Where simulated steps led."""
+    """The results of a batch of simulated steps."""
 
     obs: Arrays  # [row, ...]
-    mask: Array | None  # [row, action]; of no meaning at the end
+    mask: Array | None  # [row, action]; meaningless in a final state
     reward: Array  # [row] float64
     side: Array  # [row] float64
 
@@ -31,29 +31,34 @@ class Simulator(Protocol):
     def is_random(self) -> bool:
         """Whether a step has been seen to have several outcomes."""
 
-    def reserve(self, places: int) -> None: ...
+    def reserve(self, places: int) -> None:
+        """Allocate this many slots."""
 
     def begin(self, envs: Sequence[Any], places: Array) -> AbstractContextManager[Array]:
-        """Puts the environments' present states in `places`, and gives their sides. Step only inside it."""
+        """Put the environments' current states in these slots, and give their sides.
 
-    def step(self, sources: Array, actions: Any, targets: Array) -> SimulatedStep: ...
+        Call `step` only inside this context.
+        """
+
+    def step(self, sources: Array, actions: Any, targets: Array) -> SimulatedStep:
+        """Take `actions` from the states in the slots `sources`, and put the results in `targets`."""
 
     def foresaw(self, places: Array, obs: Arrays, mask: Array | None) -> Array:
-        """[env] whether the real step led to the state in each place, which may be `NOWHERE`."""
+        """Return [env] whether the real step led to the state in each slot. A slot may be `NOWHERE`."""
 
 
 class Plan(NamedTuple):
     columns: Arrays  # `action`, and the algorithm's others
-    reward: Array  # [env] what the search expects the action to pay at once
-    place: Array  # [env] of the state that it expects the action to lead to, or `NOWHERE`
+    reward: Array  # [env] the immediate reward that the search expects
+    place: Array  # [env] the slot of the expected next state, or `NOWHERE`
 
 
 class Planner(Protocol):
     def plan(self, envs: Sequence[Any], inputs: Arrays, so_far: Array, explores: bool) -> Plan:
-        """`so_far` [env, 2] holds the episodes' steps and returns. `inputs` may lack the observation."""
+        """`so_far` [env, 2] has each episode's length and return. `inputs` may lack the observation."""
 
     def follow(self, obs: Arrays, mask: Array | None, ended: Array) -> None:
-        """The last plan was carried out and led here, so what is known of the way on can be kept."""
+        """Report where the last plan's actions led, so that the matching subtrees can be reused."""
 
 
 class JointActions:

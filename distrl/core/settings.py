@@ -1,4 +1,4 @@
-"""The base of every config section, and the number types that sections share."""
+"""The base class of every config section, and the types of value that sections share."""
 
 import contextlib
 from typing import Annotated, Any
@@ -9,19 +9,28 @@ from distrl.core.arguments import encoded, exact_copy, within_limit
 
 
 class Settings(BaseModel):
-    """The text below each of our own fields is its meaning in the config reference; `make docs` copies it.
+    """The base class of a config section: a frozen pydantic model that refuses unknown keys.
 
-    A line that starts with `Default:` stands there in place of the field's default, and one that starts with
-    `Default varies:` beside it.
+    Subclass it for your own algorithm, and give every field a default. Numbers must be finite. The types
+    `Count`, `Positive`, `NonNegative`, `Fraction` and `Schedule` add the usual range checks.
+
+    Example:
+        ```python
+        class A2CSettings(Settings):
+            rollout_length: Count = 8
+            gae_lambda: Fraction = 0.95
+        ```
     """
 
+    # In distrl's own sections, the string below a field is its entry in the config reference. There, a line
+    # that starts with `Default:` replaces the field's default, and `Default varies:` is added to it.
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
 
 
 def read_number(value: Any) -> Any:
-    """Takes a number in quotes, as templates write them, and refuses true and false."""
+    """Accept a number in quotes, as templates write them, and refuse true and false."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     if isinstance(value, str):

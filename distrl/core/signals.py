@@ -1,4 +1,4 @@
-"""Signals: a request to the learner to stop at the next safe point, and an actor's unwinding and freezes."""
+"""Handles operating-system signals: stopping a learner safely, ending an actor, and Ctrl-Z."""
 
 import _thread
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Terminated(BaseException):
-    """Not a SystemExit, which from an environment's code is a failure to report."""
+    """Raised on SIGTERM. It is not a SystemExit, which counts as a failure when an environment raises it."""
 
     exit_status = 128 + signal.SIGTERM
 
@@ -25,7 +25,7 @@ def raise_on_sigterm() -> None:
 
 
 def _resend_swallowed_signals() -> None:
-    """A handler can run inside a destructor, where Python only prints what it raises, and goes on."""
+    """Send a signal again if its handler ran inside a destructor, where Python ignores exceptions."""
     numbers: dict[type, int] = {Terminated: signal.SIGTERM, KeyboardInterrupt: signal.SIGINT}
     print_unraisable, print_uncaught = sys.unraisablehook, sys.excepthook
 
@@ -60,25 +60,28 @@ def stop_signals() -> list[int]:
 
 
 class Freezes:
-    """Notices that the process was stopped and has been continued, as by Ctrl-Z and `fg`."""
+    """Notices that the process was suspended and then continued, as by Ctrl-Z and `fg`."""
 
     def __init__(self) -> None:
-        self._has_ended = False
+        self._was_continued = False
         if sys.platform != "win32":
-            signal.signal(signal.SIGCONT, self._note)
+            signal.signal(signal.SIGCONT, self._on_signal)
             signal.siginterrupt(signal.SIGCONT, False)  # an environment's native code may not retry its calls
 
     def take(self) -> bool:
-        """Whether one has ended since the last call."""
-        has_ended, self._has_ended = self._has_ended, False
-        return has_ended
+        """Whether the process has been continued since the last call."""
+        was_continued, self._was_continued = self._was_continued, False
+        return was_continued
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        self._has_ended = True
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._was_continued = True
 
 
 class StopRequest:
-    """A second Ctrl-C does not wait. Outside the main thread Python delivers no signals, and this is idle."""
+    """Records a stop signal, so that the learner can save before it exits. A second Ctrl-C stops at once.
+
+    Outside the main thread this does nothing, since Python delivers no signals there.
+    """
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -86,14 +89,14 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in stop_signals()}
+            self._previous = {number: signal.signal(number, self._on_signal) for number in stop_signals()}
         return self
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = number

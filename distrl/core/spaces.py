@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from distrl.core.specs import MASK, Column, Columns
 
-# Spaces often write "no bound" as the largest float; stretching over that would be meaningless.
+# Spaces often write "no bound" as the largest float, so a bound beyond this counts as none.
 LARGEST_REAL_BOUND = 1e30
 
 
@@ -59,7 +59,7 @@ class MultiDiscreteActions(_Description):
 
 
 class BoxActions(_Description):
-    """Bounds are flat; None stands where there is none."""
+    """A continuous Box. The bounds are flat, with None for no bound."""
 
     kind: Literal["box"] = "box"
     shape: tuple[int, ...]
@@ -69,7 +69,7 @@ class BoxActions(_Description):
 
 
 class NestedActions(_Description):
-    """A Dict, or without `keys` a Tuple."""
+    """A Dict space, or a Tuple space if `keys` is None."""
 
     kind: Literal["nested"] = "nested"
     keys: tuple[str | int, ...] | None
@@ -92,7 +92,7 @@ def action_leaves(actions: Actions) -> Iterator[DiscreteActions | MultiDiscreteA
 
 @dataclass(frozen=True)
 class ActionLayout:
-    """An action as a policy sees it: a choice from zero for each discrete branch, then continuous values."""
+    """An action as a policy sees it: a choice from 0 for each discrete branch, then continuous values."""
 
     branches: tuple[int, ...]
     low: tuple[float, ...]
@@ -114,7 +114,7 @@ class ActionLayout:
 
     @property
     def size(self) -> int:
-        """Of a policy's output, and of an action with its choices one-hot."""
+        """The length of a policy's output, which is that of an action with its choices one-hot."""
         return sum(self.branches) + self.continuous
 
     @property
@@ -127,7 +127,7 @@ class ActionLayout:
 
 
 class Symmetry(_Description):
-    """Reordering a position's flat observation so gives one of the same value, whose actions follow suit."""
+    """A permutation of a game's flat observation that keeps its value, with the matching one of actions."""
 
     observation: tuple[int, ...]
     action: tuple[int, ...]
@@ -171,7 +171,7 @@ class Spaces(_Description):
     def fit(self, found: "Spaces") -> bool:
         """Whether a policy made for these spaces can act in `found`.
 
-        Checkpoint format 1 did not describe pixels, and its policies take any as plain numbers.
+        A policy that takes pixels as plain numbers, as after a wrapper has scaled them, accepts any pixels.
         """
         return self in (found, found.without_pixels())
 
@@ -193,7 +193,7 @@ _FLOATS, _INTEGERS = (
 
 
 def require_coherent(spaces: Spaces) -> None:
-    """Raises ValueError."""
+    """Raise ValueError if spaces from a file are inconsistent or too large."""
     if not _are_coherent(spaces):
         raise ValueError("its spaces are not those of any environment")
     if max(sum(part.column.size for part in spaces.observation), spaces.layout.size) > MAX_SPACE_VALUES:
@@ -212,13 +212,13 @@ def _are_coherent(spaces: Spaces) -> bool:
             return False
     for leaf in action_leaves(spaces.action):
         if isinstance(leaf, BoxActions):
-            is_sound = fits(leaf.shape, leaf.low, leaf.high) and leaf.dtype in _FLOATS
+            is_valid = fits(leaf.shape, leaf.low, leaf.high) and leaf.dtype in _FLOATS
         elif isinstance(leaf, DiscreteActions):
-            is_sound = -(2**63) <= leaf.start < 2**63
+            is_valid = -(2**63) <= leaf.start < 2**63
         else:
-            is_sound = fits(leaf.shape, leaf.choices, leaf.starts) and leaf.dtype in _INTEGERS
-            is_sound &= all(-(2**63) <= start < 2**63 for start in leaf.starts)
-        if not is_sound:
+            is_valid = fits(leaf.shape, leaf.choices, leaf.starts) and leaf.dtype in _INTEGERS
+            is_valid &= all(-(2**63) <= start < 2**63 for start in leaf.starts)
+        if not is_valid:
             return False
     layout = spaces.layout
     return bool(spaces.observation) and layout.size > 0 and min(layout.branches, default=1) > 0

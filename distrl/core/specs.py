@@ -1,4 +1,4 @@
-"""Plain descriptions of arrays, and the names of the columns that all parts know."""
+"""Descriptions of arrays, and the column names that all parts share."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,12 +29,20 @@ class ArraySpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Column:
-    """A named array's row: what it holds for one environment at one step.
+    """Describes a named array by what it holds for one environment at one step.
 
-    choices, starts  for discrete values, the number of choices and the first value of each element
-    peak             for a Box of two or more axes, the value that stands for full brightness; 0 if unknown
-    kind             `preprocess` joins every "vector"; an "image" [height, width, channel] and an
-                     "array" of any shape reach the network as they are
+    For example, `Column(())` is one float32, and `Column((84, 84, 4), "uint8", kind="image")` is a stack of
+    frames. The arrays themselves have further leading axes, such as `[env]` or `[time, env]`.
+
+    Attributes:
+        shape: The shape, without the time and environment axes.
+        dtype: The name of the NumPy dtype.
+        choices: For discrete values, the number of choices of each element. Otherwise empty.
+        starts: For discrete values, the lowest value of each element.
+        peak: For a Box with two or more axes, the value that stands for full brightness, or 0 if it is
+            unknown. Otherwise `None`.
+        kind: How the column reaches the network. The `preprocess` connector joins all `"vector"` columns into
+            one. An `"image"` `[height, width, channel]` and an `"array"` of any shape stay as they are.
     """
 
     shape: tuple[int, ...]
@@ -46,20 +54,22 @@ class Column:
 
     @property
     def size(self) -> int:
-        """Its length as a vector, with discrete values one-hot."""
+        """The length as a flat vector, with discrete values one-hot."""
         return sum(self.choices) if self.choices else math.prod(self.shape)
 
     @property
     def scale(self) -> float:
-        """The factor that brings an image's values into [0, 1]. Other kinds are taken as they are."""
+        """The factor that brings an image's values into [0, 1]. It is 1 for other kinds."""
         return 1 / (self.peak or (255 if self.dtype == "uint8" else 1)) if self.kind == "image" else 1.0
 
     @property
     def can_be_normalized(self) -> bool:
+        """Whether the column is float32, and is not an image with a known `peak`."""
         return self.dtype == "float32" and not (self.kind == "image" and self.peak)
 
     @property
     def spec(self) -> ArraySpec:
+        """The shape and dtype alone."""
         return ArraySpec(self.shape, self.dtype)
 
     def __str__(self) -> str:
@@ -74,7 +84,7 @@ def is_observation(name: str) -> bool:
 
 
 def signal_column(signal: str) -> str:
-    """The environment's own reward is the signal `env`."""
+    """The column of a reward signal. The environment's own reward is the signal `env`."""
     return "reward" if signal == "env" else f"reward/{signal}"
 
 

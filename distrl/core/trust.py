@@ -1,6 +1,6 @@
-"""Which code a name may run without the user's consent, as when a downloaded run or a learner gives it.
+"""Decides which code may run without the user's consent, as when a downloaded run or a learner names it.
 
-Importing a module runs it, so all is decided from the source. docs/concepts/security.md states the rules.
+Importing a module runs it, so every decision is made from source. docs/concepts/security.md has the rules.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from distrl.core.modules import (
 from distrl.core.printing import printable
 
 ENV_LIBRARIES = ("gymnasium", "pettingzoo")
-_MOST_MODULES = 200  # in which to look for an import of those
+_MAX_MODULES = 200  # searched for an import of those libraries
 
 _RUNS_VARIABLE = "DISTRL_OPENED_RUNS"  # from a parent process
 
@@ -46,7 +46,7 @@ def refusal(kind: str, name: str, reason: str) -> UntrustedCode:
 
 
 def note_run(directory: Path) -> None:
-    """Of a stored run that is being opened. Code that came with it is not the user's."""
+    """Record that a stored run is being opened. Code that came with it does not count as the user's."""
     _opened_runs.update((Path(os.path.abspath(directory)), directory.resolve()))
 
 
@@ -54,71 +54,71 @@ def is_in_a_run(path: Path) -> bool:
     return any(map(path.is_relative_to, opened_runs()))
 
 
-def holds_a_run_in_a_package() -> bool:
-    """Of the working directory. Such a package may have the name of an installed one."""
+def has_run_in_local_package() -> bool:
+    """Whether an opened run lies in a package of the working directory, which could hide an installed one."""
     here = Path.cwd()
     tops = {run.relative_to(here).parts[0] for run in opened_runs() if here in run.parents}
     return any((spec := find_in(str(here), top)) and spec.origin for top in tops)
 
 
 def child_environment() -> dict[str, str]:
-    """A child process may use what its parent may, and distrusts the same runs."""
+    """Variables that let a child process run what its parent may, and distrust the same runs."""
     names = ",".join([os.environ.get(VARIABLE, ""), *used_names()])
     runs = {}
     with contextlib.suppress(FileNotFoundError):  # a working directory that was deleted holds no code
-        # One for each of its folders will do, and a variable's size is limited.
+        # A variable's size is limited, and one run for each folder of the working directory is enough.
         runs = {run.parts[: len(Path.cwd().parts) + 1]: str(run) for run in opened_runs()}
     return {VARIABLE: names, _RUNS_VARIABLE: json.dumps(list(runs.values()))}
 
 
 def came_with_a_run(module: str) -> bool:
-    """Whether only the working directory offers it, from within an opened run or a folder that holds one."""
+    """Whether the module is in an opened run, or in a folder of the working directory that contains one."""
     top = top_package(module)
     here, found = find_in(os.getcwd(), top), find_module(top)
     if top in sys.modules or not (here and found and here.origin == found.origin):
         return False
-    folder, place = Path.cwd() / top, _place(module)
+    folder, location = Path.cwd() / top, _location(module)
     holds_a_run = any(run.is_relative_to(one) for run in opened_runs() for one in (folder, folder.resolve()))
-    return holds_a_run or is_in_a_run(folder) or bool(place and is_in_a_run(place.resolve()))
+    return holds_a_run or is_in_a_run(folder) or bool(location and is_in_a_run(location.resolve()))
 
 
 def is_users_own(module: str) -> bool:
-    """Whether it is in the working directory, and not merely installed below it."""
-    place = None if top_package(module) == "distrl" else _place(module)
-    return bool(place and place.is_relative_to(Path.cwd()) and not is_installed(place.resolve()))
+    """Whether the module is in the working directory, and not in a virtual environment below it."""
+    location = None if top_package(module) == "distrl" else _location(module)
+    return bool(location and location.is_relative_to(Path.cwd()) and not is_installed(location.resolve()))
 
 
 def is_built_on_gymnasium(module: str) -> bool:
-    """Or on PettingZoo: its package's own imports lead to one of them, or to a package that requires one."""
+    """Whether its package's imports lead to Gymnasium or PettingZoo, or to a package that requires one."""
     parts = module.split(".")
     modules = [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
     is_plain = is_plain_file(module)
-    for one in modules:  # which grows
+    for one in modules:  # the list grows during the loop
         if top_package(one) != parts[0] and not (is_plain and is_plain_file(one)):
             continue
         for name in one, *imported_names(one, in_functions=one == module):
             if top_package(name) in ENV_LIBRARIES:
                 return True
-            is_wanted = len(modules) < _MOST_MODULES and top_package(name) not in sys.stdlib_module_names
+            is_wanted = len(modules) < _MAX_MODULES and top_package(name) not in sys.stdlib_module_names
             if is_wanted and (imported := split_module(name)[0]) not in modules:
                 modules.append(imported)
     return any(map(_requires_gymnasium, set(map(top_package, modules)) - sys.stdlib_module_names))
 
 
 def is_plain_file(module: str) -> bool:
-    """Whether no installer has put it where it is, as on PYTHONPATH."""
+    """Whether the module is outside the installed packages, such as on PYTHONPATH."""
     return bool((path := file_of(find_module(module))) and not is_installed(path))
 
 
-def _place(module: str) -> Path | None:
-    """Its file or folder, or else that of its package, which may make modules as it is imported."""
+def _location(module: str) -> Path | None:
+    """The module's file or folder. For a module that its package creates on import, the package's."""
     spec = find_module(split_module(module)[0])
-    places = [spec.origin] if spec and spec.has_location else spec and spec.submodule_search_locations
-    return next((Path(os.path.abspath(one)) for one in places or () if one), None)
+    locations = [spec.origin] if spec and spec.has_location else spec and spec.submodule_search_locations
+    return next((Path(os.path.abspath(one)) for one in locations or () if one), None)
 
 
 def opened_runs() -> list[Path]:
-    """Those around or below the working directory, unless the user has chosen code that lies in them."""
+    """The opened runs above or below the working directory, except those with code that the user allowed."""
     used = (file_of(find_module(name.rpartition(":")[0])) for name in used_names())
     own = [path for path in used if path and not is_installed(path)]
     here = Path.cwd()
@@ -127,7 +127,7 @@ def opened_runs() -> list[Path]:
 
 
 def _requires_gymnasium(package: str) -> bool:
-    """Not just for one of its extras."""
+    """Whether the package's metadata requires Gymnasium or PettingZoo, other than for an extra."""
     needed = re.compile(rf"({'|'.join(ENV_LIBRARIES)})(?![\w.-])(?!.*\bextra\s*==)", re.IGNORECASE)
     distributions = _distributions().get(package, ())
     return any(

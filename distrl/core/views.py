@@ -1,4 +1,4 @@
-"""What a model asks to see: a column of the episode, shifted in time."""
+"""Views: inputs of a network that are columns of the episode, shifted in time."""
 
 import re
 from collections.abc import Mapping
@@ -34,20 +34,21 @@ def parse_shifts(shift: int | str | tuple[int, ...]) -> tuple[int, ...]:
 
 
 class View(Settings):
-    """In a config, a shift alone stands for a view of the column that has the view's name."""
+    """One entry under `views`. A shift alone means a view of the column with the view's name."""
 
     column: str | None = None
-    """An observation's [column](connectors.md#columns) after the connectors, `action`, `reward`,
-    `reward/NAME`, `log_prob`, `terminated`, `truncated`, `valid` (1 within the episode) or `action_mask`.
+    """The column to read. This is an observation [column](connectors.md#columns) after the connectors, or one
+    of `action`, `reward`, `reward/NAME`, `log_prob`, `terminated`, `truncated`, `valid` (1 within the
+    episode) and `action_mask`.
     Default: the view's name.
     """
     shift: int | tuple[int, ...] | str = 0
-    """A number, a list, or an inclusive range: `"-2:0"` is [-2, -1, 0], `"-4:0:2"` is [-4, -2, 0] and
-    `"-3:0:2"` is [-3, -1]. From -1,024 to 64.
+    """The steps to read, relative to the current one, from -1,024 to 64. Give a number, a list or an
+    inclusive range: `"-2:0"` is [-2, -1, 0], `"-4:0:2"` is [-4, -2, 0] and `"-3:0:2"` is [-3, -1].
     """
     use: Literal["acting", "training", "both"] | None = None
-    """When the network gets it.
-    Default: `training` if it looks ahead, else `both`.
+    """Whether the network gets the view when it acts, when it trains, or both.
+    Default: `training` if the view looks ahead, otherwise `both`.
     """
 
     @property
@@ -88,7 +89,7 @@ class BoundView:
     acting: bool
     training: bool
     actions: ActionLayout
-    scale: RewardScale | None  # of a reward
+    scale: RewardScale | None  # for a view of rewards
 
     @property
     def of_observation(self) -> bool:
@@ -106,7 +107,7 @@ class BoundView:
         return replace(source, shape=(len(self.shifts), *source.shape))
 
     def present(self, values: Array, in_episode: Array | None = None) -> Array:
-        """values [row, shift, ...] as the model gets them: zero where `in_episode` [row, shift] is false."""
+        """Turn values [row, shift, ...] into the input, with zeros where `in_episode` is false."""
         if self.column == "action" and self.actions.branches:
             flat, split = values.reshape(*values.shape[:2], -1), len(self.actions.branches)
             values = np.concatenate(

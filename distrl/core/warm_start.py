@@ -1,10 +1,10 @@
-"""What a new run's learning half takes over from another run's."""
+"""Copies another run's networks into the state of a new run, for `init_from`."""
 
 import re
 
 from distrl.core.specs import Arrays
 
-SEEN_REWARDS = "paid"  # the section of a learning half's state that holds only while the task stays the same
+SEEN_REWARDS = "paid"  # the prefix of saved state that is only valid while the rewards stay the same
 _NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `FlatOptimizer` and its target store them
 
 
@@ -13,7 +13,7 @@ class ShapeMismatch(Exception):
 
 
 def with_networks_of(old: Arrays, fresh: Arrays) -> Arrays:
-    """The state `fresh`, with the weights of `old` but not its optimiser's moments."""
+    """Return the state `fresh` with the network weights of `old`, but not its optimiser's moments."""
     had, needed = ({name: one[name] for name in filter(_NETWORKS.search, one)} for one in (old, fresh))
     require_same_shapes(had, needed)
     return fresh | had

@@ -24,10 +24,10 @@ def robust(samples, batch):
 
 @pytest.mark.parametrize("batch", [32, 2048])
 @pytest.mark.parametrize("scale", [1e-9, 1, 1e9])
-@pytest.mark.parametrize("wild", [slice(0, 1), slice(9000, 9001), slice(9000, 9050)])
-def test_wild_values_hardly_move_robust_moments_at_any_scale(batch, scale, wild):
+@pytest.mark.parametrize("outliers", [slice(0, 1), slice(9000, 9001), slice(9000, 9050)])
+def test_outliers_hardly_move_robust_moments_at_any_scale(batch, scale, outliers):
     samples = np.random.default_rng(0).normal(3, 1, (40_000, 2))
-    samples[wild] = 9999
+    samples[outliers] = 9999
     moments = robust(samples * scale, batch)
     np.testing.assert_allclose(moments.mean, 3 * scale, rtol=0.02)
     np.testing.assert_allclose(moments.std, scale, rtol=0.1)

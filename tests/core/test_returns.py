@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from distrl.core.fragment import Fragment, merge
-from distrl.core.returns import RecentEpisodes
+from distrl.core.returns import MatchResult, RecentEpisodes
 
 
 def fragments(rng, envs, draw, length=50):
@@ -58,3 +58,12 @@ def test_a_new_actor_counts_once_its_first_episodes_have_ended_and_a_lost_one_is
     assert episodes.add(merge([next(old), next(new)]), [0, 1]).mean_return == 1
     *_, last = filter(None, (episodes.add(next(new), [1]) for _ in range(30)))
     assert last.mean_return == pytest.approx(0.5, abs=0.15)
+
+
+# The scores 81 of 263, 0 of 20 and 1 of 29: each end p solves (score - p)^2 = 1.96^2 p (1 - p) / games.
+@pytest.mark.parametrize(
+    ("counts", "interval"),
+    [((81, 0, 182), (0.2553, 0.3662)), ((0, 0, 20), (0, 0.1611)), ((0, 2, 27), (0.0061, 0.1718))],
+)
+def test_the_interval_is_wilsons_with_half_a_point_for_a_draw(counts, interval):
+    assert MatchResult(*counts).interval == pytest.approx(interval, abs=1e-4)

@@ -23,9 +23,9 @@ def test_scaled_rewards_do_not_depend_on_their_unit(batch, factor):
 
 @pytest.mark.parametrize("batch", [32, 2048])
 @pytest.mark.parametrize("step", [0, 5000])
-@pytest.mark.parametrize("paid_share", [1, 0.001])
-def test_one_wild_reward_is_limited_and_does_not_set_the_unit(batch, step, paid_share):
-    rewards = np.float32(np.random.default_rng(0).random(20_000) < paid_share)
+@pytest.mark.parametrize("nonzero_share", [1, 0.001])
+def test_one_outlier_is_limited_and_does_not_set_the_unit(batch, step, nonzero_share):
+    rewards = np.float32(np.random.default_rng(0).random(20_000) < nonzero_share)
     rewards[step] = 9999
     scale = after(rewards, batch)
     assert (scale.unit, scale.limit) == (1, 3)
@@ -46,7 +46,7 @@ def test_a_penalty_that_is_common_in_the_first_batch_counts_in_full_at_once():
     assert penalty / cost == pytest.approx(100)
 
 
-def test_two_wild_rewards_in_a_small_first_batch_do_not_set_the_unit():
+def test_two_outliers_in_a_small_first_batch_do_not_set_the_unit():
     rewards = np.ones(2000, np.float32)
     rewards[[3, 17]] = 9999
     assert after(rewards, 32).unit == 1

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from distrl.core.cgroups import cpu_limit, memory_limit
-from distrl.core.machine import usable_memory
+from distrl.core.machine import cpu_limit, memory_limit, usable_memory
 
 V2, NO_LIMIT = ("/", "v2", "cgroup2", "rw"), 2**63 - 4096
 CPU, MEMORY = ("cpu", "cgroup", "rw,cpu,cpuacct"), ("mem", "cgroup", "rw,memory")
