@@ -1,7 +1,8 @@
-"""A digest of the user's code that a run is made from: its environment, and all else that its config names.
+"""A digest of the user's code in a run: its environment, and everything else that its config names.
 
-It is taken from the source, so that it is the same on every machine. Comments, docstrings, layout, and
-definitions that the named code never refers to are left out, since an edit of those is no other experiment.
+The digest comes from the source, so it is the same on every machine. It leaves out comments, docstrings,
+layout and unused definitions, since editing those does not change the experiment. Checkpoints store it, so a
+change to how it is computed would stop their runs from resuming.
 """
 
 import ast
@@ -28,31 +29,31 @@ from distrl.envs.callables import name_callable
 from distrl.envs.source import EnvSource
 from distrl.transport.messages import ModuleDigest
 
-MAX_MODULES = 500  # the nearest ones
-_MOST_PICKLED_ITEMS = 1_000_000
-_NOT_THE_USERS = {"__main__", "distrl", "gymnasium", *sys.stdlib_module_names}
-_MAY_REACH_ANY_NAME = {"globals", "__subclasses__"}
+MAX_MODULES = 500  # those nearest to the named code are read first
+_MAX_PICKLED_ITEMS = 1_000_000
+_IGNORED_PACKAGES = {"__main__", "distrl", "gymnasium", *sys.stdlib_module_names}
+_DYNAMIC_LOOKUPS = {"globals", "__subclasses__"}
 
 
 def code_digest(config: Config, source: EnvSource) -> str:
     """Empty where the config names no code but distrl's and Gymnasium's, or a simulator's."""
-    parts, _ = _survey(config, source)
-    return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else ""
+    parts, _ = _scan(config, source)
+    return _sha256(repr(parts).encode()) if parts else ""
 
 
 def module_digests(config: Config) -> list[ModuleDigest]:
-    """For actors. Each stands alone, since another host may have installed what is a plain file here."""
-    return _survey(config, EnvSource(config.env, config.env_args))[1]
+    """A digest of each module, for actors. They are separate since another host may have one installed."""
+    return _scan(config, EnvSource(config.env, config.env_args))[1]
 
 
 def require_same_code(learners: Sequence[ModuleDigest]) -> None:
-    """Call it before the user's code is imported. A module that has no source here is not compared."""
+    """Compare modules with the learner's, before they are imported. One without source here is skipped."""
     for module, content_digest, names, digest in learners:
-        content = _first_content(module)
-        if content is None or hashlib.sha256(content).hexdigest() == content_digest:
+        content = _source_at_start(module)
+        if content is None or _sha256(content) == content_digest:
             continue
         used = (one for one in _statements(content) or () if _is_reached(one, set(names)))
-        if _digest_of(repr(list(_words(one))) for one in used) != digest:
+        if _digest_of(repr(list(_tokens(one))) for one in used) != digest:
             raise RunError(
                 f"The module '{module}' has other code here than the learner started with. Install the same "
                 "version on both, or undo the edit, and start the actor or the run again. To go on with the "
@@ -61,34 +62,38 @@ def require_same_code(learners: Sequence[ModuleDigest]) -> None:
 
 
 @functools.cache
-def _first_content(module: str) -> bytes | None:
-    """An actor that outlasts its learner still runs what it imported first."""
+def _source_at_start(module: str) -> bytes | None:
+    """Cached, because an actor that outlives its learner still runs the code that it first imported."""
     path = file_of(find_module(module))
     return path.read_bytes() if path and path.suffix == ".py" else None
 
 
-def _survey(config: Config, source: EnvSource) -> tuple[list[str], list[ModuleDigest]]:
+def _scan(config: Config, source: EnvSource) -> tuple[list[str], list[ModuleDigest]]:
+    """Return the texts that make up the run's digest, and the digest of each module."""
     keys = experiment_keys(config.plain()) | ({"env": None} if source.is_simulator else {})
     texts, parts, pickled = set(texts_in(keys)), [], set()
     if recipe := source.recipe:
-        items = itertools.islice(pickletools.genops(recipe.pickled), _MOST_PICKLED_ITEMS)
+        items = itertools.islice(pickletools.genops(recipe.pickled), _MAX_PICKLED_ITEMS)
         pickled = {value for _, value, _ in items if isinstance(value, str)}
         parts.append(recipe.fingerprint)
     for env_id in sorted(pickled & gym.registry.keys()):
         references, fingerprint = _registration(gym.registry[env_id])
         texts, parts = texts | references, parts + fingerprint
     named = {found[1] for found in map(CODE_NAME.fullmatch, texts) if found}
-    named = {module for module in named if top_package(module) not in _NOT_THE_USERS} | _modules_among(
-        pickled
-    )
+    named = {module for module in named if top_package(module) not in _IGNORED_PACKAGES}
+    named |= _modules_among(pickled)
     if not named:
         return parts, []
-    parts += (sources := _Sources(named)).reachable_from(_names_in(texts | pickled))
+    parts += (sources := _SourceScanner(named)).reachable_from(_names_in(texts | pickled))
     return parts, list(sources.digests())
 
 
-class _Sources:
-    """Follows imports into all that is not installed, and within the installed packages that are `named`."""
+class _SourceScanner:
+    """Finds the top-level statements that named code can reach.
+
+    It follows imports into modules that are not installed, and within the installed packages that are
+    `named`.
+    """
 
     def __init__(self, named: set[str]) -> None:
         self._packages = set(map(top_package, named))
@@ -106,24 +111,25 @@ class _Sources:
             yield ModuleDigest(module, content, names, _digest_of(text for _, text in used))
 
     def reachable_from(self, names: set[str]) -> list[str]:
+        """Return the text of every statement that `names` lead to, directly or through other statements."""
         while True:
             while self._waiting:
                 self._read(self._waiting.pop(0))
             candidates, self._unreached = self._unreached, []
             for spec, statement in candidates:
-                if not _is_reached(statement, names) and names.isdisjoint(_MAY_REACH_ANY_NAME):
+                if not _is_reached(statement, names) and names.isdisjoint(_DYNAMIC_LOOKUPS):
                     self._unreached.append((spec, statement))
                     continue
-                words = list(_words(statement))
-                self._parts.append((spec.name, statement.lineno, text := repr(words)))
+                tokens = list(_tokens(statement))
+                self._parts.append((spec.name, statement.lineno, text := repr(tokens)))
                 self._used[spec.name].append((statement, text))
-                names |= _names_in(word for word in words if isinstance(word, str))
+                names |= _names_in(token for token in tokens if isinstance(token, str))
                 self._waiting += _imported_by(statement, spec)
             if len(candidates) == len(self._unreached):
                 return [module + text for module, _, text in sorted(self._parts)]
 
     def _read(self, module: str) -> None:
-        if module in self._seen or top_package(module) in _NOT_THE_USERS or self._modules >= MAX_MODULES:
+        if module in self._seen or top_package(module) in _IGNORED_PACKAGES or self._modules >= MAX_MODULES:
             return
         self._seen.add(module)
         if "." in module:
@@ -135,9 +141,9 @@ class _Sources:
         self._modules += 1
         content = path.read_bytes()
         if (statements := _statements(content)) is None:
-            self._parts.append((module, 0, hashlib.sha256(content).hexdigest()))
+            self._parts.append((module, 0, _sha256(content)))
             return
-        self._contents[spec.name] = hashlib.sha256(content).hexdigest()
+        self._contents[spec.name] = _sha256(content)
         for statement in statements:
             self._unreached.append((spec, statement))
             if isinstance(statement, ast.Import | ast.ImportFrom):  # it is run even if nothing uses it
@@ -153,28 +159,32 @@ def _is_reached(statement: ast.stmt, names: set[str]) -> bool:
 
 
 def _digest_of(texts: Iterable[str]) -> str:
-    return hashlib.sha256("".join(texts).encode()).hexdigest()
+    return _sha256("".join(texts).encode())
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _registration(spec: gym.envs.registration.EnvSpec) -> tuple[set[str], list[str]]:
-    """Of an id that a callable names: the name of its code, and a fingerprint of the rest."""
+    """For a registered id that a callable uses: its entry point, and a fingerprint of its other settings."""
     entry: Any = spec.entry_point
     if isinstance(entry, str) and entry.startswith("__main__:"):
         entry = gym.envs.registration.load_env_creator(entry)
     if not isinstance(entry, str):
         name, _, recipe = name_callable(entry)
         entry = recipe.fingerprint if recipe else name
-    if top_package(entry.partition(":")[0]) in _NOT_THE_USERS:
+    if top_package(entry.partition(":")[0]) in _IGNORED_PACKAGES:
         return set(), []
     rest = name_callable(functools.partial(gym.make, entry, spec.max_episode_steps, **spec.kwargs)).recipe
     return {entry}, [rest.fingerprint] if rest else []
 
 
 def _modules_among(texts: set[str]) -> set[str]:
-    """Those of the user's that a pickle names. What it takes from the running script is in the pickle."""
+    """The user's modules that a pickle names. Code from the running script is in the pickle itself."""
     frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
     running = {Path(code.co_filename).resolve() for code in frames if code.co_name == "<module>"}
-    paths = {text: file_of(find_module(text)) for text in texts if top_package(text) not in _NOT_THE_USERS}
+    paths = {text: file_of(find_module(text)) for text in texts if top_package(text) not in _IGNORED_PACKAGES}
     return {name for name, path in paths.items() if path and not (is_installed(path) or path in running)}
 
 
@@ -183,14 +193,14 @@ def _names_in(texts: Iterable[str]) -> set[str]:
 
 
 def _is_run_on_import(node: ast.AST) -> bool:
-    """Neither a docstring nor the part that runs as a script."""
+    """False for a docstring, and for an `if __name__ == "__main__"` block."""
     if isinstance(node, ast.If):
         return bool(node.orelse) or ast.unparse(node.test) != "__name__ == '__main__'"
     return not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
 def _defined_by(statement: ast.stmt) -> set[str]:
-    """Empty if it may do more than give names."""
+    """The names that a statement defines. Empty if it may have other effects, so that it always counts."""
     match statement:
         case ast.FunctionDef(name=name, decorator_list=[]) | ast.ClassDef(name=name, decorator_list=[]):
             return {name}
@@ -209,8 +219,8 @@ def _imported_by(statement: ast.stmt, spec: ModuleSpec) -> Iterator[str]:
             yield found[1]
 
 
-def _words(statement: ast.stmt) -> Iterator[object]:
-    """Unlike `ast.dump`, these are the same in each version of Python, which may add empty fields."""
+def _tokens(statement: ast.stmt) -> Iterator[object]:
+    """Serialise a statement. Unlike `ast.dump`, this ignores the empty fields that new Pythons may add."""
     waiting: list[Any] = [statement]
     while waiting:
         if not isinstance(node := waiting.pop(), ast.AST):

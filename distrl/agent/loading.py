@@ -1,4 +1,4 @@
-"""A checkpoint's policy, loaded into the parts that its config describes."""
+"""Loads a checkpoint's policy into the parts that its config describes."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from distrl.core.interfaces import ActingProtocol
 def load_acting(
     checkpoint: Checkpoint, slots: int, rng: np.random.Generator
 ) -> tuple[AgentSpec, ActingProtocol]:
-    """For `slots` environments or agents at once. A file whose arrays do not fit is refused by its name."""
+    """Load a policy for `slots` environments or agents. If an array does not fit, name the file."""
     with checkpoint.blamed():
         parts = AgentSpec(checkpoint.config, checkpoint.spaces, slots)
         checkpoint.require_weights(parts.views.inputs.acting)

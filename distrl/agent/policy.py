@@ -22,7 +22,23 @@ from distrl.envs.results import StepError, scalars, unbatched
 
 
 class Policy:
-    """Raw observations in, the environment's actions out. The connectors learn nothing here."""
+    """A trained policy that turns raw observations into the environment's actions.
+
+    Get one from `distrl.load_policy`. It runs on the CPU, and applies the run's connectors with their
+    statistics frozen.
+
+    Attributes:
+        connectors: The pipeline that observations pass through. You can inspect and edit it.
+        action_connectors: The pipeline that actions pass through.
+
+    Example:
+        ```python
+        policy = distrl.load_policy("runs/cartpole")
+        observation, info = env.reset()
+        policy.reset()
+        action = policy.act(observation, info)
+        ```
+    """
 
     def __init__(
         self, checkpoint: Checkpoint, stochastic: bool, seed: int | None, env_may_differ: bool = True
@@ -43,7 +59,11 @@ class Policy:
         self._open_window()
 
     def reset(self, agent: Any = None) -> None:
-        """Call at the start of each episode. With `agent`, only that agent starts again."""
+        """Clear the policy's memory of the episode. Call this at the start of each episode.
+
+        Args:
+            agent: With several agents, the name of the one that starts again. By default, all of them do.
+        """
         self._forget(ALL if agent is None else np.array([self._slot(agent)]))
         if self._search_policy:
             self._search_policy.reset()
@@ -57,10 +77,23 @@ class Policy:
         reward: Any = None,
         simulations: int | None = None,
     ) -> Any:
-        """The action that a tree search finds from the environment's present state, which it leaves alone.
+        """Choose an action by tree search from the environment's current state.
 
-        `observation`, `info` and `reward` are what its last step or reset returned; a game needs none of
-        them. `simulations` are by default as many as in training.
+        This needs a policy that was trained with AlphaZero. A game needs only `env`.
+
+        Args:
+            env: The environment to search in. Its state does not change.
+            observation: The observation from its last step or reset.
+            info: The info from its last step or reset.
+            reward: The reward from its last step.
+            simulations: The number of simulations. It defaults to the number in training. With 0, the network
+                acts alone.
+
+        Returns:
+            An action to pass to `env.step`.
+
+        Raises:
+            InputError: The policy cannot search, or the environment does not fit it.
         """
         if self._search_policy is None:
             raise InputError(
@@ -82,7 +115,7 @@ class Policy:
         return next(iter(unbatched(sent)))
 
     def close(self) -> None:
-        """Closes the second instance of the environment that `search` may have opened."""
+        """Close the second instance of the environment that `search` may have opened."""
         if self._search_policy:
             self._search_policy.close()
 
@@ -95,13 +128,24 @@ class Policy:
         action_mask: Any = None,
         agent: Any = None,
     ) -> Any:
-        """The action for one observation, as the action space holds it.
+        """Choose the action for one observation.
 
-        `info` and `reward` are what came with the observation; they matter to a policy that takes its mask
-        from the info, or has a view of rewards. `action_mask` stands in for the environment's own.
+        With several agents, give either one `agent`'s values, or dicts by agent as PettingZoo returns them.
+        An agent that is missing from such a dict counts as having ended its episode.
 
-        With several agents, give either one `agent`'s values, or dicts by agent as PettingZoo has them. The
-        result is then a dict too, and an agent that is left out has ended its episode.
+        Args:
+            observation: The observation, as the environment returned it.
+            info: The info that came with it. This is needed if the policy takes its action mask from the
+                info, or has a view of a reward signal in it.
+            reward: The reward that came with it. This is needed if the policy has a view of rewards.
+            action_mask: The legal actions, in place of the environment's own mask.
+            agent: The name of the agent that acts.
+
+        Returns:
+            An action from the action space, or a dict of actions by agent if the observations were by agent.
+
+        Raises:
+            InputError: The observation does not fit the policy, or a value that it needs is missing.
         """
         if self._stored is not self.connectors.stored:
             self._open_window()
@@ -123,7 +167,7 @@ class Policy:
         return dict(zip(observation, self._act(slots, *columns), strict=True)) if observation else {}
 
     def _as_checkpoint(self) -> Checkpoint:
-        """With the connectors as they are now."""
+        """The policy as a checkpoint, including any edits to its connectors."""
         config, trained = self._config, AgentSpec(self._config, self._checkpoint.spaces, 1)
         edited: dict[str, Any] = {
             name: listed
@@ -153,10 +197,10 @@ class Policy:
         return list(unbatched(sent))
 
     def _note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: Any) -> None:
-        """For a subclass that records."""
+        """Called after each `act`, for a subclass that records."""
 
     def _note_advice(self, env: Any, observation: Any, info: Any, action: Array, sent: Any) -> None:
-        """The same for a search."""
+        """Called after each `search`, for a subclass that records."""
 
     def _mask(self, observations: Sequence[Any], infos: Sequence[Any], masks: Sequence[Any]) -> Arrays:
         reader = self._parts.reader
@@ -176,7 +220,7 @@ class Policy:
         return {MASK: reader.masks.listed(found)}
 
     def _note_outcomes(self, slots: Array, infos: Sequence[Any], rewards: Sequence[Any]) -> None:
-        """Completes the last step of each episode that is under way."""
+        """Add the reward to the previous step of each episode that is under way."""
         (running,) = self._has_acted[slots].nonzero()
         if not (self._window.has_past and len(running)):
             return
@@ -196,9 +240,8 @@ class Policy:
     def _open_window(self) -> None:
         views = self._parts.current_views()
         trained, now = (one.inputs.acting for one in (self._parts.views, views))
-        if {name: one.shape for name, one in trained.items()} != {
-            name: one.shape for name, one in now.items()
-        }:
+        old_shapes, shapes = ({name: one.shape for name, one in side.items()} for side in (trained, now))
+        if shapes != old_shapes:
             trained_on, found = (
                 ", ".join(f"{name} {one}" for name, one in side.items()) for side in (trained, now)
             )
@@ -227,6 +270,7 @@ class Policy:
 
 
 def load_checkpoint(run_dir: str | os.PathLike[str], which: str) -> Checkpoint:
+    """Read a run's `latest` or `best` checkpoint."""
     directory = RunDirectory(run_dir)
     if which == "latest":
         return directory.latest()

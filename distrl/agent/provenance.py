@@ -1,4 +1,4 @@
-"""Whether a stored run was made from the same code, data and `init_from` as the one that is asked for."""
+"""Checks whether a stored run used the same code, data and `init_from` as the run that is asked for."""
 
 import contextlib
 import glob
@@ -23,7 +23,7 @@ def weights_digest(checkpoint: Checkpoint) -> str:
 
 
 def sources_digest(progress: Progress) -> str | None:
-    """One for the code and the data."""
+    """A single digest of the code and the data."""
     if not progress.data_digests:
         return progress.code_digest
     return hashlib.sha256(
@@ -32,23 +32,26 @@ def sources_digest(progress: Progress) -> str | None:
 
 
 def changes(asked: Config, code_digest: str, stored: Checkpoint) -> list[str]:
-    """Each as a phrase. What a run of an older format did not store counts as the same."""
+    """Describe each change. Whatever an older checkpoint did not store counts as unchanged."""
     has_moved_to_a_module = stored.config.env.startswith(MAIN) and not asked.env.startswith(MAIN)
     has_other_code = stored.progress.code_digest not in (None, code_digest) and not has_moved_to_a_module
-    found = ["the code of its environment, or other code that its config names, has changed"] * has_other_code
+    found = []
+    if has_other_code:
+        found.append("the code of its environment, or other code that its config names, has changed")
     for path, digest in (stored.progress.data_digests or {}).items():
         # Before its first batch a run has used no data, and has not seen which files it writes.
         if stored.progress.version and data_digest(path) not in (None, digest):
             found.append(f"{path}, which its arguments name, has changed")
-    if asked.init_from and stored.config.init_from and (change := _other_origin(asked.init_from, stored)):
+    if asked.init_from and stored.config.init_from and (change := _init_from_change(asked.init_from, stored)):
         found.append(change)
     return found
 
 
 def own_directory(default: str, takes_newest: bool, has_changed: Callable[[str], bool | None]) -> str:
-    """Runs with the same keys and other sources are in `default`, `default`-2, `default`-3 and so on.
+    """Choose the newest unchanged run among `default`, `default`-2, `default`-3 and so on.
 
-    `has_changed` gives None for a directory that holds no run.
+    Runs with the same keys but different code or data are numbered this way. If all have changed, return an
+    unused name. `has_changed` gives None for a directory that holds no run.
     """
     suffixes = (path.removeprefix(f"{default}-") for path in glob.glob(f"{glob.escape(default)}-*"))
     numbers = sorted({1, *map(int, filter(str.isdecimal, suffixes))}, reverse=True)
@@ -62,21 +65,24 @@ def own_directory(default: str, takes_newest: bool, has_changed: Callable[[str],
 
 
 def stored_run(path: str) -> Checkpoint | None:
-    """Why one cannot be read is for the learner to say, if it takes this directory."""
+    """The checkpoint to resume from, or None. The learner reports an unreadable one if it uses the path."""
     with contextlib.suppress(InputError):
         return RunDirectory(path).resume_point()
     return None
 
 
-def _other_origin(place: str, stored: Checkpoint) -> str | None:
-    """Resuming does not need the old run. That may also train on while this one is unfinished."""
+def _init_from_change(path: str, stored: Checkpoint) -> str | None:
+    """Describe how `init_from` differs from what the run began with, if it does.
+
+    The old run may be gone, since resuming does not need it. It may also train on until this run is finished.
+    """
     progress, began = stored.progress, str(stored.config.init_from)
-    is_same_place = os.path.abspath(place) == os.path.abspath(began)
+    is_same_path = os.path.abspath(path) == os.path.abspath(began)
     with contextlib.suppress(InputError):
-        if progress.origin_digest and (origin := checkpoint_at(place)):
+        if progress.origin_digest and (origin := checkpoint_at(path)):
             if weights_digest(origin) == progress.origin_digest:
                 return None
             is_over = progress.env_steps >= stored.config.steps or progress.reached(stored.config.stop_return)
-            if is_same_place and (is_over or origin.progress.env_steps <= progress.origin_steps):
-                return f"init_from={place} now holds other weights than the run began from"
-    return None if is_same_place else f"it began from {began}, not from init_from={place}"
+            if is_same_path and (is_over or origin.progress.env_steps <= progress.origin_steps):
+                return f"init_from={path} now holds other weights than the run began from"
+    return None if is_same_path else f"it began from {began}, not from init_from={path}"

@@ -39,12 +39,12 @@ def chunk_spec(config: Config, spaces: Spaces, agent: AgentSpec) -> ChunkSpec:
 
 
 def most_chunk_bytes(spec: ChunkSpec) -> int:
-    """Of a chunk's arrays. One step always fits, along with the observation that ends its episode."""
+    """The size limit of a chunk's arrays. It always fits one step and its episode's final observation."""
     return max(CHUNK_BYTES, _row_bytes(spec.columns) + _row_bytes(PIECE_COLUMNS | spec.final_columns))
 
 
 def origin_of(config: Config) -> Origin:
-    """The environment as it is now. The policy's own code, such as an encoder, has no part in it."""
+    """Identify the environment and its current code. The policy's code, such as an encoder, is left out."""
     arguments = {name: value for name, value in config.env_args.items() if name != "render_mode"}
     alone = Config(env=config.env).model_copy(update={"env_args": arguments})
     digest = code_digest(alone, EnvSource(config.env, arguments))
@@ -52,13 +52,14 @@ def origin_of(config: Config) -> Origin:
 
 
 def own_action_connectors(config: Config) -> list[Any]:
-    """Two policies with the same list mean the same by a choice."""
+    """The settings that map a policy's choice to an action. Policies that share them can share a log."""
     if not config.action_connectors:
         return []
     return [*config.action_connectors, {"rescale_actions": config.rescale_actions}]
 
 
 def require_one_sided(config: Config, spaces: Spaces, refusal: str) -> None:
+    """Refuse a two-player game. `refusal` says what cannot be done."""
     if spaces.is_game:
         raise InputError(
             f"'{config.env}' is a game, where a policy's value depends on its opponent. {refusal}; "
@@ -67,10 +68,11 @@ def require_one_sided(config: Config, spaces: Spaces, refusal: str) -> None:
 
 
 class EpisodeRecorder:
-    """For each step call `note_choice`, then `note_outcome` for the same slots. Several groups of slots may
-    wait for their outcomes, which then come in the order of their choices.
+    """Collects steps into chunks of episodes, for a recording.
 
-    Probabilities are worked out for many steps at once, so call `chunks` before the policy's weights change.
+    For each step, call `note_choice` and then `note_outcome` for the same slots. Several groups of slots may
+    be waiting for outcomes, which must arrive in the order of their choices. Probabilities are computed for
+    many steps at once, so call `chunks` before the policy's weights change.
     """
 
     def __init__(
@@ -93,7 +95,7 @@ class EpisodeRecorder:
         self._choices: deque[Arrays] = deque()  # steps that wait for their outcome
         self._steps: list[Arrays] = []  # in the order of time, each [slot, ...]
         self._finals: list[deque[Arrays]] = [deque() for _ in range(agent.slots)]
-        self._unsent: list[list[Arrays]] = [[] for _ in range(agent.slots)]  # of each one's present episode
+        self._unsent: list[list[Arrays]] = [[] for _ in range(agent.slots)]  # of each slot's episode
         self._pieces: deque[Arrays] = deque()
         self._no_final = {
             name: np.empty((0, *one.shape), one.dtype) for name, one in self.spec.final_columns.items()
@@ -104,15 +106,15 @@ class EpisodeRecorder:
         self._step_bytes = _row_bytes(self.spec.columns)
         self._piece_bytes = _row_bytes(PIECE_COLUMNS | self.spec.final_columns)  # besides its steps
         self._chunk_bytes = most_chunk_bytes(self.spec)
-        self._most_steps = (self._chunk_bytes - self._piece_bytes) // self._step_bytes  # of a piece
-        self._held_steps = 0
+        self._max_steps = (self._chunk_bytes - self._piece_bytes) // self._step_bytes  # of a piece
+        self._buffered_steps = 0
         input_size = agent.slots * sum(one.size for one in agent.views.inputs.acting.values())
         self._steps_at_once = min(_VALUES_AT_ONCE // input_size + 1, 1024)
 
     @property
     def is_full(self) -> bool:
-        """It holds a chunk's worth of steps, and grows until `chunks` is called."""
-        return self._held_steps >= self._most_steps
+        """Whether a chunk's worth of steps is waiting. Memory use grows until `chunks` is called."""
+        return self._buffered_steps >= self._max_steps
 
     def note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: object) -> None:
         """`obs` is raw, and `sent` is what the environment gets."""
@@ -139,17 +141,17 @@ class EpisodeRecorder:
         if (valid := outcome.get("valid", True)) is not True and not valid.all():
             step = take(step, valid)
         self._steps.append(step)
-        self._held_steps += len(step["slot"])
+        self._buffered_steps += len(step["slot"])
         if len(self._steps) == self._steps_at_once:
             self._sort_steps()
 
     def chunks(self) -> list[Arrays]:
-        """The steps since the last call, also those of episodes that go on, in `most_chunk_bytes` each."""
+        """Return the steps since the last call, including unfinished episodes, in chunks of limited size."""
         self._sort_steps()
         for slot in range(len(self._unsent)):
             self._cut_pieces(slot, None)
         groups: deque[list[Arrays]] = deque()
-        room = self._held_steps = 0
+        room = self._buffered_steps = 0
         while self._pieces:
             piece = self._pieces.popleft()
             if (size := len(piece["reward"]) * self._step_bytes + self._piece_bytes) > room:
@@ -195,7 +197,7 @@ class EpisodeRecorder:
         if not self._unsent[slot]:
             return
         steps, self._unsent[slot] = _joined(self._unsent[slot]), []
-        count, most = len(steps["reward"]), self._most_steps
+        count, most = len(steps["reward"]), self._max_steps
         for first in range(0, count, most):
             ending = final if first + most >= count else None
             fields = {
@@ -212,7 +214,7 @@ class EpisodeRecorder:
 
 
 def flat_actions(actions: object) -> Array:
-    """What action connectors give, as `ActionValues` rows."""
+    """Flatten the output of the action connectors into rows [row, value], as `ActionValues` has them."""
     if isinstance(actions, dict | tuple):
         return np.hstack(
             [flat_actions(one) for one in (actions.values() if isinstance(actions, dict) else actions)]
@@ -222,11 +224,9 @@ def flat_actions(actions: object) -> Array:
 
 
 def _joined(pieces: list[Arrays]) -> Arrays:
-    return (
-        pieces[0]
-        if len(pieces) == 1
-        else {name: np.concatenate([one[name] for one in pieces]) for name in pieces[0]}
-    )
+    if len(pieces) == 1:
+        return pieces[0]
+    return {name: np.concatenate([one[name] for one in pieces]) for name in pieces[0]}
 
 
 def _row_bytes(columns: Mapping[str, ArraySpec]) -> int:

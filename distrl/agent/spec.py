@@ -1,4 +1,4 @@
-"""The parts that a complete config describes, fitted to each other. Training and acting both start here."""
+"""Builds the connectors, views and algorithm that a complete config describes, for training and acting."""
 
 from collections.abc import Mapping
 
@@ -27,12 +27,14 @@ _FLAG = Column((), "bool")
 
 
 class AgentSpec:
+    """The parts of an agent, built to fit each other. It holds no network weights."""
+
     def __init__(
         self, config: Config, spaces: Spaces, slots: int | None = None, acting_device: str | None = None
     ) -> None:
-        """`slots` is how many environments or agents act at once; by default, an actor's.
+        """`slots` is the number of environments or agents that act at once. It defaults to an actor's.
 
-        An actor names its `acting_device`. Any other policy acts on the CPU, in float32.
+        Only an actor gives an `acting_device`. Any other policy acts on the CPU, in float32.
         """
         self._config, self.spaces = config, spaces
         actor_slots = config.envs_per_actor * spaces.slots_per_env
@@ -69,7 +71,11 @@ class AgentSpec:
         is_plain = names == ["preprocess"] and not is_edited
         keeps_order = {*names} <= {"channel_order", "preprocess"} and not is_edited  # of a game's vector
         task = Task(
-            *(self.views.inputs, layout, config.network, self.signals, actor_slots),
+            self.views.inputs,
+            layout,
+            config.network,
+            self.signals,
+            actor_slots,
             rescales_actions=config.rescale_actions,
             is_plain=is_plain,
             env_args={key: one for key, one in config.env_args.items() if key != SPEC},
@@ -82,7 +88,7 @@ class AgentSpec:
         self.algorithm = kind(settings, task)
 
     def current_views(self) -> Views:
-        """Over the connectors as they are now, which a user may have edited."""
+        """Bind the views to the connectors as they are now, which a user may have edited."""
         return Views(
             self._wanted_views,
             self.connectors.columns,
@@ -105,7 +111,7 @@ class AgentSpec:
         return window.has_past or self.connectors.carries or self.action_connectors.carries
 
     def learn(self, batch: Fragment) -> None:
-        """Moves the `statistics`."""
+        """Update the `statistics` from a batch."""
         self.connectors.learn(batch)
         for name, scale in self._view_scales.items():
             scale.add(batch.as_acted(name)[batch["valid"]])
@@ -134,7 +140,7 @@ def build_connectors(config: Config, spaces: Spaces, slots: int, keep_images: bo
 
 
 def _signals(config: Config, connectors: Pipeline) -> tuple[dict[str, Signal], dict[str, str]]:
-    """Every signal with its discount, and the info's key for each column that no connector makes."""
+    """Return the settings of every reward signal, and the info key of each one that no connector makes."""
     made: dict[str, Mapping[str, object]] = {}
     for name, connector in zip(connectors.names, connectors, strict=True):
         if not isinstance(connector.signals, Mapping):

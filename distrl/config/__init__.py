@@ -1,1 +1,1 @@
-"""From a file, a preset and overrides to one checked, complete config."""
+"""Turns a file or preset and its overrides into one validated config."""

@@ -1,4 +1,4 @@
-"""Lists on the command line, such as `seed=0,1,2`, stand for a grid: one run for each combination."""
+"""Expands lists on the command line, such as `seed=0,1,2`, into a grid with a run for each combination."""
 
 import contextlib
 import functools
@@ -34,15 +34,17 @@ from distrl.core.errors import DistrlError, InputError
 
 MAX_CELLS = 256
 _LONGEST_NAME = 120
-# A comma in these is part of the name.
-_PLACES = ("run_dir", "init_from", "keys", "record", "ope_dataset", "ope_columns*", "eval_opponent")
-# These take any text, so in a file a comma in them is no attempt at a grid.
-_FREE_TEXT = ("env_args.*", "network.encoder_args.*", "rewards.*.info", "views.*.column", "*connectors")
-_DIGIT_GROUP = re.compile(r"0\d+")  # of 10,000 or 0,001
+# In these keys, a comma is part of the path or name.
+_PATH_KEYS = ("run_dir", "init_from", "keys", "record", "ope_dataset", "ope_columns*", "eval_opponent")
+# These take any text, so in a file a comma in them is not meant as a grid.
+_FREE_TEXT_KEYS = ("env_args.*", "network.encoder_args.*", "rewards.*.info", "views.*.column", "*connectors")
+_DIGIT_GROUP = re.compile(r"0\d+")  # as after the comma in 10,000 or 0,001
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One run of a grid."""
+
     label: str  # its own overrides, as they were typed
     given: UserConfig
 
@@ -63,7 +65,7 @@ class Grid:
 
 
 def plan(arguments: Iterable[str]) -> UserConfig | Grid:
-    """What `[CONFIG] [key=value ...]` asks for."""
+    """Read the arguments `[CONFIG] [key=value ...]` as one run, or as a grid if any value is a list."""
     config, texts = split_arguments(arguments)
     choices = {key: _choices(key, text) for key, text in texts.items()}
     axes = [key for key in choices if len(choices[key]) > 1]
@@ -74,30 +76,30 @@ def plan(arguments: Iterable[str]) -> UserConfig | Grid:
         )
     rows = [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
     overrides = [{key: read_value(key, text) for key, text in row.items()} for row in rows]
-    givens = gather_each(config, overrides)
-    _refuse_lists_for_single_values(givens[0], axes)
+    configs = gather_each(config, overrides)
+    _refuse_lists_for_single_values(configs[0], axes)
     if not axes:
-        return givens[0]
+        return configs[0]
     labels = [" ".join(f"{key}={row[key]}" for key in axes) for row in rows]
-    _require_distinct(labels, givens)
-    directory = _directory(givens[0], axes)
+    _require_distinct(labels, configs)
+    directory = _grid_directory(configs[0], axes)
     if holds_checkpoints(directory):
         raise InputError(
             f"{directory} holds one run, but a list on {axes[0]} makes a grid of runs, which needs a "
             "directory of its own. Choose another run_dir."
         )
-    names = _names([{key: one[key] for key in axes} for one in overrides])
+    names = _cell_names([{key: one[key] for key in axes} for one in overrides])
     cells = [
         Cell(label, replace(given, keys=given.keys | {"run_dir": str(directory / name)}))
-        for label, given, name in zip(labels, givens, names, strict=True)
+        for label, given, name in zip(labels, configs, names, strict=True)
     ]
-    return Grid(directory, cells, "run_dir" not in givens[0].keys)
+    return Grid(directory, cells, "run_dir" not in configs[0].keys)
 
 
 def _choices(key: str, text: str) -> list[str]:
-    if _is_one_of(key, _PLACES) or len(choices := yaml_text.split_values(text)) == 1:
+    if _matches(key, _PATH_KEYS) or len(choices := yaml_text.split_values(text)) == 1:
         return [text]
-    quoting = f" For one text, write \"{key}='{text}'\"." if _is_one_of(key, _FREE_TEXT) else ""
+    quoting = f" For one text, write \"{key}='{text}'\"." if _matches(key, _FREE_TEXT_KEYS) else ""
     if key.endswith("connectors") and not choices[0].startswith("["):
         raise InputError(
             f"{key}={text} would make a grid. Write a list in brackets: '{key}=[{text}]', or for a grid "
@@ -113,14 +115,14 @@ def _choices(key: str, text: str) -> list[str]:
     return choices
 
 
-def _is_one_of(key: str, patterns: Sequence[str]) -> bool:
+def _matches(key: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _refuse_lists_for_single_values(given: UserConfig, axes: Sequence[str]) -> None:
-    """`seed: [0, 1]` and `seed: 0,1` in a file, and `seed=[0,1]`, are attempts at a grid."""
+    """Explain how to write a grid, given `seed: [0, 1]` or `seed: 0,1` in a file, or `seed=[0,1]`."""
     for key, value in flattened(given.keys).items():
-        if isinstance(value, str) and _is_row_of_values(key, value):
+        if isinstance(value, str) and _looks_like_a_list(key, value):
             value = yaml_text.split_values(value)
         if not (isinstance(value, list) and value) or key in axes:
             continue
@@ -135,10 +137,10 @@ def _refuse_lists_for_single_values(given: UserConfig, axes: Sequence[str]) -> N
             )
 
 
-def _is_row_of_values(key: str, text: str) -> bool:
-    """Two whole numbers are more likely one with a decimal comma, unless they are seeds."""
+def _looks_like_a_list(key: str, text: str) -> bool:
+    """Two whole numbers are more likely one number with a decimal comma, unless they are seeds."""
     is_number = re.fullmatch(r"\d+,\d+|\d+(,\d{3})+", text) and key != "seed"
-    return "," in text and not is_number and not _is_one_of(key, _FREE_TEXT)
+    return "," in text and not is_number and not _matches(key, _FREE_TEXT_KEYS)
 
 
 def _is_refused(key: str, given: UserConfig) -> bool:
@@ -149,9 +151,9 @@ def _is_refused(key: str, given: UserConfig) -> bool:
     return False
 
 
-def _require_distinct(labels: Sequence[str], givens: Sequence[UserConfig]) -> None:
+def _require_distinct(labels: Sequence[str], configs: Sequence[UserConfig]) -> None:
     seen: dict[str, str] = {}
-    for label, given in zip(labels, givens, strict=True):
+    for label, given in zip(labels, configs, strict=True):
         if (keys := repr(given.keys)) in seen:
             raise InputError(
                 f"The grid has the same run twice: {seen[keys]} and {label}. Give each value once. One value "
@@ -160,8 +162,8 @@ def _require_distinct(labels: Sequence[str], givens: Sequence[UserConfig]) -> No
         seen[keys] = label
 
 
-def _directory(first: UserConfig, axes: Sequence[str]) -> Path:
-    """The lists' values have no part in the default, so that a grid can be given more of them later."""
+def _grid_directory(first: UserConfig, axes: Sequence[str]) -> Path:
+    """The default name ignores the lists' values, so that more values can be added to a grid later."""
     if "run_dir" in first.keys:
         if not (isinstance(path := first.keys["run_dir"], str | int) and str(path)):
             raise InputError(f"run_dir is {path!r}, but should name a directory.")
@@ -175,8 +177,8 @@ def _directory(first: UserConfig, axes: Sequence[str]) -> Path:
     return Path("runs", "-".join([*env, "grid", _digest([sorted(shared.items()), sorted(axes)])]))
 
 
-def _names(cells: Sequence[Tree]) -> list[str]:
-    """Such as `ppo.epochs=4,seed=0`, whatever the order of the arguments."""
+def _cell_names(cells: Sequence[Tree]) -> list[str]:
+    """Directory names such as `ppo.epochs=4,seed=0`, which do not depend on the order of the arguments."""
     pairs = [sorted(cell.items(), key=lambda pair: (pair[0] == "seed", pair[0])) for cell in cells]
     names = [",".join(f"{_slug(key)}={_slug(value)}" for key, value in cell) for cell in pairs]
     uses = Counter(name.lower() for name in names)  # some file systems ignore case

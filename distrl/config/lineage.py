@@ -1,37 +1,55 @@
-"""What the config of a run with `init_from` owes to the run that it starts from."""
+"""Compares a config with that of an earlier run, which it resumes or starts from with `init_from`."""
 
+import os
 from collections.abc import Iterable
 
 from distrl.config.schema import Config, experiment_keys
 from distrl.config.sources import Tree, flattened
-from distrl.core.errors import InputError
+from distrl.core.printing import printable
 
-# With other values, the same weights would be another policy.
+# A run with `init_from` cannot change these, since the same weights would then act differently.
 FIXED_KEYS = ("network", "normalize_observations", "rescale_actions", "views")
 _KEPT_KEYS = (*FIXED_KEYS, "observation_clip", "connectors", "action_connectors")
 _HARMLESS = ("network.initializer",)
+_MAX_LETTERS = 80  # of one key or value in a message
 
 
 def kept_keys(old: Config) -> Tree:
-    """Those that are the old run's unless the user sets them."""
+    """The keys that a run with `init_from` takes from the old run, unless the user sets them."""
     return {key: value for key, value in old.plain().items() if key in _KEPT_KEYS}
 
 
 def differences(old: Config, new: Config, within: Iterable[str]) -> list[str]:
-    """Of the keys `within` these sections, each as a phrase."""
-    there, here = (experiment_keys(flattened(one.plain())) for one in (old, new))
+    """For `init_from`: describe each key `within` these sections that differs."""
     return [
-        f"{key} is {there.get(key, 'not set')} there and {here.get(key, 'not set')} here"
-        for key in there | here
-        if there.get(key) != here.get(key) and key.partition(".")[0] in within and key not in _HARMLESS
+        f"{key} is {there} there and {here} here"
+        for key, there, here in _changed_keys(old, new)
+        if key.partition(".")[0] in within and key not in _HARMLESS
     ]
 
 
-def origin_on_resuming(asked: Config, stored: Config) -> str | None:
-    """`init_from` stays what the run began with."""
-    if asked.init_from and not stored.init_from:
-        raise InputError(
-            f"init_from starts a new run, but {asked.run_dir} already holds one. Choose another run_dir, or "
-            "remove init_from to resume."
-        )
-    return stored.init_from
+def experiment_changes(old: Config, new: Config) -> list[str]:
+    """For resuming: describe each key that makes `new` another experiment."""
+    return [_describe_change(*change) for change in _changed_keys(old, new)]
+
+
+def _describe_change(key: str, before: str, now: str) -> str:
+    """A long value is shown from shortly before the first difference."""
+    is_long = max(len(before), len(now)) > _MAX_LETTERS
+    alike = len(os.path.commonprefix([before, now]))  # noqa: RUF071 (these are not paths)
+    start = max(0, alike - _MAX_LETTERS // 2) if is_long else 0
+    return f"{_excerpt(key, 0)} was {_excerpt(before, start)}, now {_excerpt(now, start)}"
+
+
+def _changed_keys(old: Config, new: Config) -> list[tuple[str, str, str]]:
+    before, now = (experiment_keys(flattened(one.plain())) for one in (old, new))
+    return [
+        (key, str(before.get(key, "not set")), str(now.get(key, "not set")))
+        for key in before | now
+        if before.get(key) != now.get(key)
+    ]
+
+
+def _excerpt(text: str, start: int) -> str:
+    end = start + _MAX_LETTERS
+    return "..." * (start > 0) + printable(text[start:end]) + "..." * (end < len(text))

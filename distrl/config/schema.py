@@ -1,4 +1,4 @@
-"""The keys of a config."""
+"""The top-level keys of a config, with their types and defaults."""
 
 import functools
 import os
@@ -30,7 +30,7 @@ from distrl.transport.compression import Compression
 
 
 def _read_entries(value: Any) -> Any:
-    """One connector will do for a list of one."""
+    """Accept a single connector in place of a list."""
     return [] if value is None else [value] if isinstance(value, str | dict) else value
 
 
@@ -40,7 +40,7 @@ def _check_entry(entry: Any) -> Any:
 
 
 def _drop_nulls(views: Any) -> Any:
-    """An override can take a preset's view away."""
+    """An override of null removes a preset's view."""
     return {name: one for name, one in views.items() if one is not None} if isinstance(views, dict) else views
 
 
@@ -64,7 +64,7 @@ ViewSection = Annotated[
     BeforeValidator(_drop_nulls),
 ]
 
-# These say where, how and for how long a run runs. All other keys make the experiment.
+# These keys may change when a run is resumed. All others define the experiment.
 MOVABLE_KEYS = frozenset(
     {
         *("version", "steps", "stop_return", "actors", "envs_per_actor", "vectorize", "deterministic"),
@@ -84,176 +84,194 @@ def experiment_keys(flattened: dict[str, Any]) -> dict[str, Any]:
 
 
 def naming_keys(flat: dict[str, Any]) -> dict[str, Any]:
-    """Those that a default `run_dir` follows."""
+    """The keys that a default `run_dir` depends on."""
     origin = {"init_from": os.path.normpath(str(flat["init_from"]))} if flat.get("init_from") else {}
     return experiment_keys(flat) | origin
 
 
 class Config(Settings):
-    """`config_type` adds the algorithm's own section. `resolve` fills in what is left out.
+    """A run's settings. `config_type` adds the algorithm's section, and `Request` fills in what is left out.
 
-    A stored config that lacks a key takes the default written here, so these must never change. None lacks
-    `version`.
+    A stored config that lacks a key gets the default written here, so these defaults must never change. The
+    exception is `version`, which every stored config has.
     """
 
     version: Literal[1, 2] = 2
-    """Of the config format."""
+    """The version of the config format."""
     env: Annotated[str, Field(min_length=1)]
-    """A Gymnasium id, `module:Id-v0`, `module:callable`, a simulator's task or a game; see
-    [Environments](environments.md). From Python, also a callable that returns an environment.
+    """The environment to train on: a Gymnasium id, `module:Id-v0`, `module:callable`, a simulator's task or a
+    game. From Python, it can also be a callable that returns an environment. See
+    [Environments](environments.md).
     """
     env_args: Arguments = Field(default_factory=dict)
-    """Keyword [arguments](environments.md#arguments) for `env`."""
+    """Keyword [arguments](environments.md#arguments) that are passed to `env`."""
     algorithm: str = "ppo"
-    """`ppo`, `ddpg`, `td3`, `sac` or `alphazero`; see [Algorithms](algorithms.md). Or [your
-    own](new-algorithm.md), as `module:Class`.
-    Default varies: for a game `alphazero`.
+    """One of the built-in [algorithms](algorithms.md) `ppo`, `ddpg`, `td3`, `sac` and `alphazero`, or [your
+    own](new-algorithm.md) as `module:Class`.
+    Default varies: `alphazero` for a game.
     """
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
-    """Of the first weights, the environments and every draw."""
+    """The seed for the initial weights, the environments and all sampling."""
     steps: Count = 1_000_000
-    """Environment steps over all actors. The run ends with the batch that reaches it.
-    Default varies: for AlphaZero with one player 200,000.
+    """The number of environment steps to train for, over all actors. The run ends with the batch that reaches
+    it.
+    Default varies: 200,000 for AlphaZero with one player.
     """
     stop_return: Number | None = None
-    """Ends the run once `mean_return` reaches this, and [an evaluation confirms
+    """Ends the run early once `mean_return` reaches this value and [an evaluation confirms
     it](runs.md#stopping-at-a-return).
     """
     gamma: Fraction = 0.99
-    """The discount.
-    Default varies: for AlphaZero 1.
+    """The discount factor.
+    Default varies: 1 for AlphaZero.
     """
     normalize_observations: bool = True
-    """Standardises the vector, and images without a bound, by their running mean and variance.
-    Default varies: false if the space is all Discrete or MultiDiscrete, or a built-in game's.
+    """Standardises vector observations, and images without a bound, by their running mean and variance.
+    Default varies: false if the space is all Discrete or MultiDiscrete, or belongs to a built-in game.
     """
     observation_clip: Positive = 5.0
-    """Bound on a normalised observation."""
+    """Normalised observations are clipped to plus and minus this value."""
     rescale_actions: bool = True
-    """The policy's [-1, 1] spans a Box's bounds. Actions are clipped to the bounds either way."""
+    """Maps the policy's range [-1, 1] onto the bounds of a Box. Actions are clipped to the bounds either way.
+    """
     action_mask: MaskSource = "none"
-    """Where the legal actions come from; see [Masks](environments.md#masks).
-    Default: where one is found.
+    """Where to find the [mask](environments.md#masks) of legal actions.
+    Default: wherever one is found.
     """
     refuse_late_mask: bool = False
-    """Stops the run if a step's info has a mask, though the first reset gave none.
+    """Stops the run if a step's info has a mask although the first reset gave none.
     Default: true for discrete actions, unless a mask is found or `action_mask` is set.
     """
     connectors: Entries = []  # noqa: RUF012 (pydantic copies it)
-    """What observations and rewards pass through; see [Connectors](connectors.md)."""
+    """The [connectors](connectors.md) that transform observations and rewards, in order."""
     action_connectors: Entries = []  # noqa: RUF012
-    """What actions pass through; see [Connectors](connectors.md)."""
+    """The [connectors](connectors.md) that transform actions, in order."""
     views: ViewSection = Field(default_factory=dict)
-    """By name, [shifted columns](#views) that the network sees."""
+    """Extra inputs for the network, by name. Each is a [column shifted in time](#views)."""
     rewards: Annotated[dict[SignalName, Signal], Field(max_length=MAX_SIGNALS)] = Field(default_factory=dict)
-    """By name, the [reward signals](#rewards) to train on."""
+    """The [reward signals](#rewards) to train on, by name."""
     network: NetworkSettings = Field(default_factory=NetworkSettings)
-    """The [networks' shape](#network)."""
+    """The [architecture](#network) of the networks."""
 
     actors: Annotated[Count, Field(le=4096)] = 1
-    """How many `train` starts, up to 256, and how many the batch is shared among.
-    Default: 1 with a vector form or `deterministic`; else 1, 2, 4 or 8 to suit the cores, and for DDPG, TD3
-    and SAC at most 4.
+    """The number of actors that share the batch. `train` starts this many, up to 256.
+    Default: 1 with a vector environment or `deterministic`; otherwise 1, 2, 4 or 8 to suit the cores, and at
+    most 4 for DDPG, TD3 and SAC.
     """
     envs_per_actor: Annotated[Count, Field(le=65536)] = 1
-    """Environments that each actor steps.
-    Default: those of `ppo.batch_size`, or else 16 (DDPG, TD3 and SAC 4, AlphaZero 32), shared among the
-    actors; for a game 64 each, or 256 of a small one.
+    """The number of environments that each actor steps.
+    Default: the actors share as many as `ppo.batch_size` needs, or else 16 (4 for DDPG, TD3 and SAC, 32 for
+    AlphaZero); for a game, each has 64, or 256 if the game is small.
     """
     env_workers: Annotated[Integer, Field(ge=0, le=MAX_ENV_WORKERS)] | None = None
-    """[Processes](environments.md#slow-environments) that step one actor's environments; with 0 the actor
-    steps them itself.
-    Default: each actor times a few steps and chooses; with `deterministic` 0.
+    """The number of [worker processes](environments.md#slow-environments) that step one actor's environments.
+    With 0, the actor steps them itself.
+    Default: each actor times a few steps and chooses; 0 with `deterministic`.
     """
     vectorize: bool = True
-    """Uses the environment's own vector form if it has one. Search and `env_workers` never do."""
+    """Uses the environment's own vector implementation if it has one. Tree search and `env_workers` never use
+    it.
+    """
     deterministic: bool = False
-    """See [Repeatable runs](runs.md#repeatable-runs)."""
+    """Makes the run [repeatable](runs.md#repeatable-runs)."""
     device: str = "auto"
-    """The learner's: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if present, else the CPU."""
+    """The learner's device: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` uses CUDA if it is present, but keeps
+    [small networks](gpu.md#choosing-the-device) on the CPU.
+    """
     actor_device: str = "cpu"
-    """The same for [the actors' network](networks.md#acting-on-a-gpu). `auto` takes a GPU only for an
-    encoder, or for a large network and batch.
-    Default varies: `auto` for [images from a vector form](sizing.md#one-machine).
+    """The device for [the actors' network](networks.md#acting-on-a-gpu), with the same choices as `device`.
+    `auto` uses a GPU only for an encoder, or for a large network and batch.
+    Default varies: `auto` for [images from a vector environment](sizing.md#one-machine).
     """
     learner_threads: Annotated[Count, Field(le=256)] | None = None
-    """Threads of the learner's torch.
-    Default: the cores that local actors leave, from 1 to 4; for DDPG, TD3 and SAC all cores, up to 4; for an
-    image encoder on the CPU all cores, up to 16.
+    """The number of threads that torch uses in the learner.
+    Default: the cores that local actors leave free, from 1 to 4; all cores up to 4 for DDPG, TD3 and SAC; all
+    cores up to 16 for an image encoder on the CPU.
     """
     compile: CompileMode = "auto"
-    """The form of the gradient step; see [The compiled step](compiled-step.md)."""
+    """How the gradient step is compiled. See [The compiled step](compiled-step.md)."""
     precision: Precision = "float32"
-    """For [image encoders](networks.md#images)."""
+    """The floating-point precision of [image encoders](networks.md#images)."""
 
     run_dir: Annotated[str, Field(min_length=1)] = "runs"
-    """Holds the [run](runs.md). In the default, the hash is of the experiment's keys as you gave them. It
-    gains `-2`, `-3` and so on after [changed code or data](runs.md#changed-code).
+    """The directory that holds the [run](runs.md). In the default name, HASH depends on the experiment's keys
+    as you gave them, and `-2`, `-3` and so on are added after [code or data has
+    changed](runs.md#changed-code).
     Default: `runs/ENV-ALGORITHM-HASH`.
     """
     init_from: Annotated[str, Field(min_length=1)] | None = None
-    """A run directory or checkpoint file whose weights and normaliser a new run starts from; see
+    """A run directory or checkpoint file. A new run starts from its weights and normaliser. See
     [Runs](runs.md).
     """
     resume_changed: bool = Field(False, exclude=True)  # consent is for one command, so it is never stored
-    """Resumes a run although its [code, data or `init_from` has changed](runs.md#changed-code)."""
+    """Resumes a run even though its [code, data or `init_from` has changed](runs.md#changed-code)."""
     checkpoint_seconds: Positive = 30.0
-    """Time between [checkpoints](runs.md#checkpoints)."""
+    """The time between [checkpoints](runs.md#checkpoints)."""
     listen: str | None = None
-    """`tcp://HOST:PORT`, where actors reach the learner. Port 0 takes any free one. Beyond loopback it needs
-    `keys` or `insecure`.
+    """The address where actors reach the learner, as `tcp://HOST:PORT`. Port 0 picks a free port. An address
+    beyond loopback needs `keys` or `insecure`.
     Default: `tcp://127.0.0.1:5555` for `learner`; none for `train`, whose own actors use a private socket.
     """
     keys: Annotated[str, Field(min_length=1)] | None = None
-    """A directory from [`distrl keygen`](security.md)."""
+    """A directory of keys from [`distrl keygen`](security.md). They encrypt the connections, and admit only
+    listed actors.
+    """
     insecure: bool = False
-    """Consent to listen beyond loopback without `keys`, and for [learner ranks](learners.md#who-can-join) to
-    talk beyond it. With `keys`, actors still need theirs.
+    """Allows the learner to listen beyond loopback without `keys`, and [learner
+    ranks](learners.md#who-can-join) to communicate beyond it. If `keys` is set, actors still need theirs.
     """
     compression: Compression = "none"
-    """For what actors send. Needs the `compression` extra."""
+    """How actors compress what they send. This needs the `compression` extra."""
     stall_seconds: Annotated[Number, Field(ge=1, le=1e6)] = 300.0
-    """After this long in one update or step, the learner's `/healthz` fails and an actor [ends
-    itself](distributed.md#failures).
+    """If one update takes this long, the learner's `/healthz` fails. If one step takes this long, the actor
+    [exits](distributed.md#failures).
     """
     linger_seconds: Annotated[Number, Field(ge=0, le=1e6)] | None = None
-    """How long the learner stays after the end, to tell late actors.
+    """How long the learner keeps listening after the run ends, to tell actors that connect late.
     Default: 5 for `learner`; 0 for `train`.
     """
     metrics_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """Where `/metrics` and the probes bind."""
+    """The address on which `/metrics` and the health probes are served."""
     metrics_port: Port | None = 0
-    """0 takes any free port and prints it; null turns `/metrics` and the probes off."""
+    """The port of the learner's `/metrics` and health probes. 0 picks a free port and prints it, and null
+    turns them off.
+    """
     actor_metrics_port: Port | None = None
-    """The actors of `train` serve `/metrics` on this port and the following ones."""
+    """The actors that `train` starts serve `/metrics` on consecutive ports, beginning with this one."""
     tensorboard: bool = False
-    """Also writes the metrics for TensorBoard. Needs the `tensorboard` extra."""
+    """Also writes the metrics for TensorBoard. This needs the `tensorboard` extra."""
     eval_every: Count | None = None
-    """Steps between evaluations of the noise-free policy on an actor. The final policy is evaluated too.
-    Default varies: for DDPG, TD3 and SAC 10,000; for a game 50,000.
+    """The number of steps between evaluations of the noise-free policy on an actor. The final policy is
+    evaluated too.
+    Default varies: 10,000 for DDPG, TD3 and SAC; 50,000 for a game.
     """
     eval_episodes: Annotated[Count, Field(le=10_000)] = 3
-    """In each evaluation. One that confirms `stop_return` plays at least this many, and at least 20.
-    Default varies: for a game 20.
+    """The number of episodes in each evaluation. An evaluation that confirms `stop_return` plays at least
+    this many, and at least 20.
+    Default varies: 20 for a game.
     """
     eval_opponent: Annotated[str, Field(min_length=1)] | None = None
-    """Any [opponent](games.md#matches). A path must be readable on the actors' machines.
-    Default varies: for a game `random`.
+    """The [opponent](games.md#matches) in a game's evaluations. If it is a path, the actors' machines must be
+    able to read it.
+    Default varies: `random` for a game.
     """
     record: Annotated[
         bool | Annotated[str, Field(min_length=1)] | None, Field(union_mode="left_to_right")
     ] = None
-    """A file that the learner [records](datasets.md#recordings) the actors' episodes to; `true` is one in
-    `run_dir`.
+    """A file to which the learner [records](datasets.md#recordings) the actors' episodes. With `true`, the
+    file is in `run_dir`.
     """
     record_every: Count = 1
-    """Records one episode in this many."""
+    """Records only one episode in this many."""
     ope_dataset: Annotated[str, Field(min_length=1)] | None = None
-    """Logged episodes by which [each checkpoint is judged](ope.md#during-a-run)."""
+    """A dataset of logged episodes, from which [each checkpoint's value is estimated](ope.md#during-a-run).
+    """
     ope_columns: dict[str, str] = Field(default_factory=dict)
-    """As `--column` of `distrl ope`: `ope_columns.reward=r`."""
+    """Names the columns of `ope_dataset`, like `--column` of `distrl ope`. An example is
+    `ope_columns.reward=r`.
+    """
     ope_greedy: bool = False
-    """As `--greedy` of `distrl ope`."""
+    """Estimates the value of the noise-free policy, like `--greedy` of `distrl ope`."""
 
     @field_validator("device", "actor_device")
     @classmethod

@@ -1,4 +1,4 @@
-"""The keys that a user gave: a file or preset, with overrides on top."""
+"""Gathers the keys that a user gave: a file or preset, with overrides on top."""
 
 import contextlib
 import os
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from distrl.config import yaml_text
-from distrl.config.record_path import carried
 from distrl.core.arguments import Typed, Unsendable, encoded, is_tagged
 from distrl.core.consent import give_consent
 from distrl.core.errors import InputError, suggest
@@ -28,9 +27,11 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class UserConfig:
+    """Nested keys as the user gave them, before validation and defaults."""
+
     keys: Tree
     origin: str = ""  # the file or preset, if there is one
-    overridden: frozenset[str] = frozenset()
+    overridden: frozenset[str] = frozenset()  # the dotted keys that came from overrides
 
 
 def presets() -> dict[str, Path]:
@@ -42,25 +43,25 @@ def gather(config: Source, overrides: Mapping[str, Any]) -> UserConfig:
 
 
 def gather_each(config: Source, alternatives: Iterable[Mapping[str, Any]]) -> list[UserConfig]:
-    """One config under each set of overrides. It is read once, as it may be a pipe."""
-    typed = list(map(_nest, alternatives))
-    give_consent(typed)
+    """Apply each set of overrides to the config. The file is read only once, since it may be a pipe."""
+    nested = list(map(_nest, alternatives))
+    give_consent(nested)
     if config is None or isinstance(config, Mapping):
         give_consent(keys := _nest(config or {}))
-        return [UserConfig(merged(keys, overrides)) for overrides in typed]
+        return [UserConfig(merged(keys, overrides)) for overrides in nested]
     name = os.fspath(config)
     keys = _read(name)
-    return [_over_file(keys, name, overrides) for overrides in typed]
+    return [_apply_overrides(keys, name, overrides) for overrides in nested]
 
 
 def from_command_line(arguments: Iterable[str]) -> UserConfig:
-    """`[CONFIG] [key=value ...]`"""
+    """Gather the arguments `[CONFIG] [key=value ...]`."""
     config, texts = split_arguments(arguments)
     return gather(config, {key: read_value(key, text) for key, text in texts.items()})
 
 
 def split_arguments(arguments: Iterable[str]) -> tuple[str | None, dict[str, str]]:
-    """The config's name, and the text of each override."""
+    """Return the config's name, and the text of each override by key."""
     config = None
     texts: dict[str, str] = {}
     for argument in arguments:
@@ -83,6 +84,7 @@ def read_value(key: str, text: str) -> Any:
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> Tree:
+    """Merge sections recursively. Values in `top` win."""
     result = dict(base)
     for key, value in top.items():
         if value and _is_section(value) and is_tagged(result.get(key)) and "__dict__" in result[key]:
@@ -93,6 +95,7 @@ def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> Tree:
 
 
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> Tree:
+    """Turn `a: {b: 1}` into `a.b: 1`."""
     flat: Tree = {}
     for key, value in tree.items():
         flat |= flattened(value, f"{prefix}{key}.") if _is_section(value) else {f"{prefix}{key}": value}
@@ -104,26 +107,36 @@ def _is_section(value: Any) -> bool:
 
 
 def holds_checkpoints(directory: Path) -> bool:
-    """Those of a run. Many projects have a folder of that name."""
+    """Whether this is a run's directory. A `checkpoints` folder alone is common in other projects."""
     return any(directory.glob(f"checkpoints/step-{'[0-9]' * 16}.safetensors"))
 
 
-def _over_file(keys: Tree, name: str, on_top: Tree) -> UserConfig:
+def relocated(record: Any, run_dir: Any, new_run_dir: Any) -> Any:
+    """Move a `record` path inside `run_dir` to `new_run_dir`. Any other value, even an invalid one, stays."""
+    if all(isinstance(one, str) and "\0" not in one for one in (record, run_dir, new_run_dir)):
+        for absolute in (os.path.abspath, os.path.realpath):
+            path, home = (Path(absolute(os.path.expanduser(one))) for one in (record, run_dir))
+            if home in path.parents:
+                return os.path.join(new_run_dir, path.relative_to(home))
+    return record
+
+
+def _apply_overrides(keys: Tree, name: str, overrides: Tree) -> UserConfig:
     path = Path(os.path.expanduser(name))
     if is_in_run := holds_checkpoints(path.parent):
         note_run(path.parent)
     if is_in_run and path.name == "config.yaml":
         # A run's own config resumes the run it lies in, which may have been moved or copied.
-        former, keys = keys.get("run_dir"), keys | {"run_dir": str(path.parent)}
+        old_run_dir, keys = keys.get("run_dir"), keys | {"run_dir": str(path.parent)}
         if "record" in keys:
-            keys["record"] = carried(keys["record"], former, on_top.get("run_dir", keys["run_dir"]))
-        if "actors" in on_top:
+            keys["record"] = relocated(keys["record"], old_run_dir, overrides.get("run_dir", keys["run_dir"]))
+        if "actors" in overrides:
             keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number
-    return UserConfig(merged(keys, on_top), name, frozenset(flattened(on_top)))
+    return UserConfig(merged(keys, overrides), name, frozenset(flattened(overrides)))
 
 
 def _nest(keys: Mapping[Any, Any]) -> Tree:
-    """`a.b: 1` to `a: {b: 1}`."""
+    """Turn `a.b: 1` into `a: {b: 1}`."""
     tree: Tree = {}
     for dotted, value in keys.items():
         *sections, last = str(dotted).split(".")
@@ -134,18 +147,18 @@ def _nest(keys: Mapping[Any, Any]) -> Tree:
     return tree
 
 
-def _plain(value: Any, place: tuple[Any, ...]) -> Any:
-    """Values as a file would hold them. Only an argument for the user's code stays `Typed`."""
+def _plain(value: Any, key_path: tuple[Any, ...]) -> Any:
+    """Convert to the values that a file could hold. Only an argument for the user's code stays `Typed`."""
     if isinstance(value, Typed):
-        return value if place[:-1] in _ARGUMENTS else value.value
-    if any(place[: len(head)] == head != place for head in _ARGUMENTS):
+        return value if key_path[:-1] in _ARGUMENTS else value.value
+    if any(key_path[: len(head)] == head != key_path for head in _ARGUMENTS):
         with contextlib.suppress(Unsendable):  # `validate` says why, and names the key
             return encoded(value)
         return value
     if isinstance(value, Mapping):
-        return {key: _plain(inner, (*place, key)) for key, inner in value.items()}
+        return {key: _plain(inner, (*key_path, key)) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(inner, place) for inner in value]
+        return [_plain(inner, key_path) for inner in value]
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -163,7 +176,7 @@ def _read(name: str) -> Tree:
     keys = yaml_text.read(path, name, keeps_text=True)
     if not isinstance(keys, dict | None):
         raise InputError(f"{name} should hold lines of `key: value`, such as `env: CartPole-v1`.")
-    places = Counter(place for key, value in (keys or {}).items() for place in flattened({key: value}))
-    if repeated := [place for place, count in places.items() if count > 1]:
+    counts = Counter(dotted for key, value in (keys or {}).items() for dotted in flattened({key: value}))
+    if repeated := [dotted for dotted, count in counts.items() if count > 1]:
         raise InputError(f"{name}: the key '{repeated[0]}' is given twice; keep one.")
     return _nest(keys or {})

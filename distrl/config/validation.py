@@ -1,4 +1,4 @@
-"""Given keys to a typed config, or to a message that names each wrong key."""
+"""Validates a user's keys into a `Config`, or explains each wrong key."""
 
 import re
 import reprlib
@@ -16,10 +16,10 @@ from distrl.core.rewards import Signal
 from distrl.core.views import View
 from distrl.telemetry.catalog import is_free
 
-_MOST_PROBLEMS = 10
+_MAX_PROBLEMS = 10
 _FREE_FORM = (("env_args",), ("network", "encoder_args"), ("connectors",), ("action_connectors",))
 _ENTRIES: dict[str, type[BaseModel]] = {"views": View, "rewards": Signal}
-_PLAINER = {
+_MESSAGES = {
     "tuple_type": "should be a list, such as [64, 64]",
     "list_type": "should be a list",
     "string_pattern_mismatch": "should be a name of up to 64 letters, digits, _ and -",
@@ -54,12 +54,12 @@ def validate(given: UserConfig) -> Config:
     try:
         return model.model_validate(keys)
     except ValidationError as error:
-        problems = [_explain(problem, model, given) for problem in error.errors()[:_MOST_PROBLEMS]]
+        problems = [_explain(problem, model, given) for problem in error.errors()[:_MAX_PROBLEMS]]
         raise InputError("\n".join(problems)) from None
 
 
 def _require_free_names(algorithm: str) -> None:
-    """Of a user's own algorithm, whose section and metrics join ours."""
+    """Refuse a user's algorithm whose section or metrics clash with distrl's own names."""
     section, metrics = ALGORITHMS[algorithm].section, ALGORITHMS[algorithm].metrics
     taken = {*dir(Config), *Config.model_fields, *(one.section for one in ALGORITHMS.values())}
     rule = "up to 64 small letters, digits and _"
@@ -89,20 +89,21 @@ def _explain(problem: Mapping[str, Any], model: type[Config], given: UserConfig)
         while isinstance(value, Mapping) and len(value) == 1:
             ((inner, value),) = value.items()
             key += f".{inner}"
-        if readers := [name for name, one in ALGORITHMS.items() if [one.section] == location]:
-            return f"{origin}{key} is for algorithm={' or '.join(readers)}. Set that, or remove the key."
+        if algorithms := [name for name, one in ALGORITHMS.items() if [one.section] == location]:
+            return f"{origin}{key} is for algorithm={' or '.join(algorithms)}. Set that, or remove the key."
         if entry := _ENTRIES.get(location[0] if len(location) == 3 else ""):
             return f"{origin}unknown key '{key}'. The keys there are: {', '.join(entry.model_fields)}."
         return f"{origin}unknown key '{key}'.{_nearest_key(key, model)}"
     if key == "version":
         return f"{origin}version is {reprlib.repr(value)}, but this distrl reads only 1 and 2. Upgrade it."
-    expected = _PLAINER.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+    expected = _MESSAGES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
     expected = expected.removeprefix("Input ")
     found = "empty" if value is None else reprlib.repr(value)
     return f"{origin}{key} is {found}, but {expected[0].lower()}{expected[1:]}."
 
 
 def _origin(key: str, given: UserConfig) -> str:
+    """The file's name as a prefix for a message, unless the key came from an override."""
     overridden = any(f"{one}.".startswith(f"{key}.") or key.startswith(f"{one}.") for one in given.overridden)
     return f"{given.origin}: " if given.origin and not overridden else ""
 
@@ -110,13 +111,15 @@ def _origin(key: str, given: UserConfig) -> str:
 def _nearest_key(key: str, model: type[Config]) -> str:
     """Compares last parts as well as whole keys, to find a name that is in the wrong section."""
 
-    def likeness(known: str) -> float:
+    def similarity(known: str) -> float:
         wholes, lasts = (key.lower(), known), (key.lower().rpartition(".")[2], known.rpartition(".")[2])
         return max(SequenceMatcher(None, *wholes).ratio(), 0.95 * SequenceMatcher(None, *lasts).ratio())
 
     sections = _sections(model) if "." in key else ()  # a key within a section is not a misspelt section
-    nearest = max((known for known in _keys(model) if known not in sections), key=likeness)
-    return f" Did you mean '{nearest}'?" if likeness(nearest) >= 0.6 else " `distrl check` prints every key."
+    nearest = max((known for known in _keys(model) if known not in sections), key=similarity)
+    return (
+        f" Did you mean '{nearest}'?" if similarity(nearest) >= 0.6 else " `distrl check` prints every key."
+    )
 
 
 def _sections(model: type[Config]) -> set[str]:

@@ -22,8 +22,8 @@ def hollow(config, spaces):
     return Checkpoint(config, spaces, Progress(), {}, {}, {}, Path("file"))
 
 
-def test_judging_names_a_checkpoint_that_lacks_an_array():
-    whole = Checkpoint.read(max((FIXTURES / "run-format-1/checkpoints").iterdir()))
+def test_off_policy_evaluation_names_a_checkpoint_that_lacks_an_array():
+    whole = Checkpoint.read(max((FIXTURES / "run-format-4-masks/checkpoints").iterdir()))
     evaluate(whole, 2, 0, True, 5, record=Path("played"))
     replace(whole, policy={f"other.{name}": one for name, one in whole.policy.items()}).write(Path("file"))
     with pytest.raises(DamagedCheckpoint, match=DAMAGED):

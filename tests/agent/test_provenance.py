@@ -220,15 +220,15 @@ def test_a_changed_closure_is_refused_in_the_same_run_dir():
     def asked(limit):
         return request(env=lambda: gym.make("Pendulum-v1", max_episode_steps=limit), run_dir="run")
 
-    stored = RunDirectory(FIXTURES / "run-format-1").latest()
+    stored = RunDirectory(FIXTURES / "run-format-4-masks").latest()
     assert not asked(5).changes(stored)  # it has stored no digest
     stored.progress.code_digest = asked(5).code_digest
     assert (len(asked(5).changes(stored)), len(asked(6).changes(stored))) == (0, 1)
 
 
 def test_other_weights_under_the_same_init_from_make_another_run():
-    shutil.copytree(FIXTURES / "run-format-1", "old")
-    keys = {"env": "Pendulum-v1", "init_from": "old"}
+    shutil.copytree(FIXTURES / "run-format-4-masks", "old")
+    keys = {"env": "Taxi-v4", "init_from": "old"}
     first = fresh(request(**keys))
     Path(run_dir := first.config.run_dir).mkdir(parents=True)
     RunDirectory(run_dir).save(first.stored)

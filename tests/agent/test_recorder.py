@@ -176,7 +176,7 @@ def test_own_action_connectors_are_recorded_and_weigh_only_a_policy_with_the_sam
         retraced(checkpoint, recorded(rollout, 1, "plain"))
 
 
-def test_a_search_is_recorded_and_its_network_is_judged():
+def test_a_search_is_recorded_and_its_networks_value_is_estimated():
     checkpoint, _ = trained(
         "env=toy_envs:Strict", "algorithm=alphazero", "alphazero.simulations=4", updates=0
     )
@@ -188,7 +188,7 @@ def test_a_search_is_recorded_and_its_network_is_judged():
     np.testing.assert_array_equal(target.shares > 0, target.episodes.mask)
 
 
-def test_a_policy_that_was_trained_with_masks_is_not_judged_by_logs_without_them():
+def test_a_policy_that_was_trained_with_masks_is_not_estimated_from_logs_without_them():
     checkpoint, _ = trained("env=toy_envs:Strict", updates=0)
     evaluate(checkpoint, 2, 0, True, None, record=Path("played"))
     with pytest.raises(InputError, match=r"does not say which actions were legal.*--column action_mask="):

@@ -3,7 +3,8 @@ import re
 import pytest
 from builders import resolve
 
-from distrl.agent.resolution import Request, _change
+from distrl.agent.resolution import Request
+from distrl.config.lineage import _describe_change
 from distrl.config.sources import from_command_line
 from distrl.core.errors import InputError
 
@@ -70,4 +71,6 @@ def test_a_refusal_shows_few_changes_and_of_a_long_value_the_part_that_differs()
     assert len(str(refusal.value)) < 1500 and str(refusal.value).isprintable()
 
     paths = (f"{'folder/' * 100}{name}{'/file' * 100}" for name in ("old", "new"))
-    assert re.fullmatch(r"map was \S{,90}/old/\S{,90}, now \S{,90}/new/\S{,90}", _change("map", *paths))
+    assert re.fullmatch(
+        r"map was \S{,90}/old/\S{,90}, now \S{,90}/new/\S{,90}", _describe_change("map", *paths)
+    )

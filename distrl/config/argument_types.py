@@ -1,4 +1,4 @@
-"""Arguments from a file or the command line, read as the kind of value that the user's function takes."""
+"""Reads arguments from YAML or the command line as the types that the user's function expects."""
 
 import contextlib
 import inspect
@@ -9,11 +9,11 @@ from typing import Any
 from distrl.core.arguments import Typed
 
 _QUOTED = re.compile(r"""(?<=[\[ ])('[^']*'|"[^"]*")""")  # the choices of a Literal
-_NO_KINDS = {"None", "NoneType", "Optional", "Union", "Literal", "Path", "PathLike"}
+_IGNORED_NAMES = {"None", "NoneType", "Optional", "Union", "Literal", "Path", "PathLike"}
 
 
-def fitted(arguments: Mapping[str, Any], function: Callable[..., Any]) -> dict[str, Any]:
-    """`no` and `1.10` are text where `function` takes text, and `1e3` is a float where it takes floats."""
+def match_types(arguments: Mapping[str, Any], function: Callable[..., Any]) -> dict[str, Any]:
+    """Read `no` and `1.10` as text where `function` takes text, and `1e3` as a float where it takes one."""
     parameters, result = _parameters(function), dict(arguments)
     for name, given in arguments.items():
         if isinstance(given, Typed) and name in parameters:
@@ -26,7 +26,7 @@ def fitted(arguments: Mapping[str, Any], function: Callable[..., Any]) -> dict[s
 
 
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """A class that takes any keyword is likely to pass it on to its base."""
+    """Include a base class's parameters if the class takes `**kwargs`, which it probably passes on."""
     found: dict[str, inspect.Parameter] = {}
     with contextlib.suppress(ValueError):  # a function in C may have no signature
         for one in getattr(function, "__mro__", [function]):
@@ -38,8 +38,8 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def _wants_text(parameter: inspect.Parameter, given: Typed) -> bool:
-    if kinds := _kinds(parameter):
-        return kinds == {"str"}
+    if types := _type_names(parameter):
+        return types == {"str"}
     if not isinstance(parameter.default, str):
         return False
     # A default such as "auto" often stands for a number or a flag.
@@ -49,15 +49,15 @@ def _wants_text(parameter: inspect.Parameter, given: Typed) -> bool:
 
 
 def _wants_float(parameter: inspect.Parameter, given: Typed) -> bool:
-    """`10` stays whole, as in Python."""
-    kinds = _kinds(parameter) or {type(parameter.default).__name__}
-    return type(given.value) is int and "e" in given.text.lower() and "float" in kinds and "int" not in kinds
+    """Only a number with an exponent becomes a float. `10` stays an integer, as in Python."""
+    types = _type_names(parameter) or {type(parameter.default).__name__}
+    return type(given.value) is int and "e" in given.text.lower() and "float" in types and "int" not in types
 
 
-def _kinds(parameter: inspect.Parameter) -> set[str]:
-    """The types that its annotation names, if it has one. Annotations are not run."""
+def _type_names(parameter: inspect.Parameter) -> set[str]:
+    """The names of the types in a parameter's annotation. The annotation is not evaluated."""
     annotation = parameter.annotation
     if annotation is parameter.empty:
         return set()
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    return set(re.findall(r"\w+\b(?!\.)", _QUOTED.sub("str", text))) - _NO_KINDS
+    return set(re.findall(r"\w+\b(?!\.)", _QUOTED.sub("str", text))) - _IGNORED_NAMES

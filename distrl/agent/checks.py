@@ -1,0 +1,147 @@
+"""Checks that a config can run, before any process starts."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from distrl.agent.spec import AgentSpec
+from distrl.algorithms import ALGORITHMS
+from distrl.config.schema import Config
+from distrl.connectors.defaults import action_pipeline
+from distrl.core.errors import InputError, blame_environment, suggest
+from distrl.core.imports import require_extra
+from distrl.core.spaces import Spaces
+from distrl.core.specs import Arrays
+from distrl.envs.agents import AgentBatch
+from distrl.envs.batch import LoopBatch
+from distrl.envs.draws import seeded
+from distrl.envs.reader import StepReader
+from distrl.envs.source import EnvSource
+from distrl.envs.spelling import is_spelt, words_in
+from distrl.exploration.sampling import ActionSampler
+from distrl.networks.shapes import dense_weights
+from distrl.transport.address import Address
+from distrl.transport.compression import find_codec
+from distrl.transport.keys import LearnerKeys
+from distrl.transport.wire import MAX_ARRAY_BYTES
+
+MAX_BATCH_BYTES = 8 << 30
+MAX_NETWORK_WEIGHTS = 200_000_000
+_MAX_STEPS, _MAX_SECONDS = 1000, 3.0
+_MAX_DEPTH = 8
+
+
+def require_safe_listening(config: Config) -> None:
+    if config.keys:
+        LearnerKeys.read(config.keys)
+    elif config.listen and not config.insecure and not Address.parse(config.listen).is_loopback:
+        raise InputError(
+            f"listen is {config.listen}, where whoever reaches the port could join the run. Make keys with "
+            "`distrl keygen DIR` and set keys=DIR, or on a network that you trust set insecure=true."
+        )
+
+
+def require_installed(config: Config) -> None:
+    find_codec(config.compression)
+    if config.tensorboard:
+        require_extra("tensorboard=true", "tensorboard", ["tensorboard"])
+    if config.device not in ("auto", "cpu"):
+        from distrl.compute.device import choose_device  # imports torch, which is slow
+
+        choose_device(config.device)
+
+
+def require_usable_workers(asked: Config, source: EnvSource) -> None:
+    if asked.env_workers and ALGORITHMS[asked.algorithm].searches:
+        raise InputError(
+            f"{asked.algorithm} searches through the actor's own environments, so they cannot be in workers. "
+            "Remove env_workers, and raise actors."
+        )
+    if asked.env_workers and source.is_simulator:
+        raise InputError(
+            f"env '{asked.env}' is stepped by its own threads. Remove env_workers; env_args.num_threads sets "
+            "their number."
+        )
+
+
+def require_within_limits(config: Config, spaces: Spaces) -> None:
+    agent = AgentSpec(config, spaces, 1)  # one slot, so that nothing large is allocated before the check
+    slots, demand = config.envs_per_actor * spaces.slots_per_env, agent.algorithm.demand()
+    fragment_bytes = slots * sum(spec.nbytes for spec in agent.fragment_spec.step_arrays().values())
+    input_bytes = sum(one.spec.nbytes for one in agent.views.inputs.training.values())
+    batch_bytes = max(fragment_bytes, slots * demand.fragment_length * input_bytes) * demand.fragments
+    for what, size, limit in (
+        ("fragment", fragment_bytes, MAX_ARRAY_BYTES),
+        ("batch", batch_bytes, MAX_BATCH_BYTES),
+    ):
+        if size > limit:
+            raise InputError(
+                f"A {what} would take {size / 2**30:,.1f} GiB; the limit is {limit >> 30} GiB. Lower "
+                f"envs_per_actor, or the rollout length or batch size under {agent.algorithm.section}."
+            )
+    weights = dense_weights(config.network, agent.views.inputs.acting, spaces.layout.size)
+    if weights > MAX_NETWORK_WEIGHTS:
+        raise InputError(
+            f"The network would have {weights:,} weights; the limit is {MAX_NETWORK_WEIGHTS:,}. Lower "
+            "network.hidden, or the size of the observation."
+        )
+
+
+def require_known_signals(config: Config, spaces: Spaces) -> None:
+    """Refuse a reward signal whose key the environment's info never has.
+
+    A key that only a rare event brings is missing from the first infos, just like a misspelt one. But it must
+    occur in the environment's code, so a key is refused only if it is neither there nor seen.
+    """
+    if not (keys := AgentSpec(config, spaces, 1).signal_keys):
+        return
+    source = EnvSource(config.env, config.env_args)
+    with seeded(0), blame_environment(config.env), closing(source.single()) as env:
+        words = words_in([env, source.vector_creator()])
+        not_in_code = {key: column for column, key in keys.items() if not is_spelt(key, words)}
+        seen = _keys_seen(env, config, spaces, not_in_code) if not_in_code else set()
+    for key in sorted(not_in_code.keys() - seen):
+        hint = suggest(key, seen) or suggest(key, filter(str.isidentifier, words))
+        raise InputError(
+            f"rewards.{not_in_code[key].removeprefix('reward/')} names nothing: no connector makes it, the "
+            f"first steps of '{config.env}' gave no info['{key}'], and its code does not mention that "
+            f"key.{hint} If only a rare event brings it, let the other steps give it as 0."
+        )
+
+
+class _KeyReader(StepReader):
+    """Collects the keys in each step's info. Nested keys are joined by dots."""
+
+    def __init__(self, config: Config, spaces: Spaces) -> None:
+        super().__init__(spaces, config.action_mask, {})
+        self.seen: set[str] = set()
+
+    def listed_signals(self, infos: Sequence[Any]) -> Arrays:
+        self.seen.update(key for info in infos for key in _keys(info))
+        return {}
+
+
+def _keys_seen(env: Any, config: Config, spaces: Spaces, wanted: Collection[str]) -> set[str]:
+    """Take random legal actions until all `wanted` keys have appeared, and return the keys that did."""
+    reader, layout, slots = _KeyReader(config, spaces), spaces.layout, spaces.slots_per_env
+    sample = ActionSampler(layout)
+    connectors = action_pipeline([], spaces.action, slots, seed=0, unsquash=True)
+    sample.set_spread(np.zeros(layout.continuous))
+    batch, rng = (AgentBatch if spaces.agents else LoopBatch)([env], reader), np.random.default_rng(0)
+    mask, deadline = batch.reset(0).mask, time.monotonic() + _MAX_SECONDS
+    for _ in range(_MAX_STEPS):
+        batch.send(connectors.action(sample(np.zeros((slots, layout.size)), mask, rng)[0]))
+        mask = batch.receive().mask
+        if reader.seen.issuperset(wanted) or time.monotonic() > deadline:
+            break
+    return reader.seen
+
+
+def _keys(info: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(info, Mapping) and prefix.count(".") <= _MAX_DEPTH:
+        for key, value in info.items():
+            yield f"{prefix}{key}"
+            yield from _keys(value, f"{prefix}{key}.")
