@@ -1,1 +1,1 @@
-"""Judging policies from logged episodes."""
+"""Benchmarks of off-policy evaluation."""

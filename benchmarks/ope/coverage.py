@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.ope.problems import Balancing, Case, Pumping, control, lake, rare_clicks
 from distrl.ope.callables import callable_target
-from distrl.ope.estimation import Method, judge
+from distrl.ope.estimation import estimate
 from distrl.ope.estimators import ESTIMATORS
 from tests.support.logged import GAMMA
 
@@ -45,11 +45,11 @@ GROUPS = {
 
 
 def row(study: Study) -> str:
-    case, method, summaries = study.case, Method(study.estimators, GAMMA, study.folds, "fqe", 0), []
+    case, summaries = study.case, []
     for seed in range(study.datasets):
         logs = case.logs(np.random.default_rng(seed))
-        target = callable_target(case.policy, logs, False, True, lambda share: None)
-        summaries.append(judge(target, method, lambda share: None).summary)
+        target = callable_target(case.policy, logs, batched=True)
+        summaries.append(estimate(target, study.estimators, GAMMA, study.folds).summary)
     behavior, truth = case.values()
     cells = [case.name, f"{behavior:.3g}, {truth:.3g}", str(study.datasets)]
     for name in ESTIMATORS:

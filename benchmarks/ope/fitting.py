@@ -31,12 +31,11 @@ def own(is_discrete: bool, width: int, batch: int, threads: int) -> Callable[[in
     from distrl.compute.device import computing_on
     from distrl.datasets.episodes import Episodes
     from distrl.ope.callables import callable_target
-    from distrl.ope.models.features import Features
-    from distrl.ope.models.fitted import UPDATES_PER_ROUND, FittedQ
-    from distrl.ope.models.problem import Problem
+    from distrl.ope.models.fqe import UPDATES_PER_ITERATION, FittedQ
+    from distrl.ope.problem import Problem
 
     class OneNetwork(Problem):
-        step_fold = np.ones(_EPISODES * _LENGTH, int)  # so that the only network, 0, trains on every step
+        fold = np.ones(_EPISODES * _LENGTH, int)  # so that the only network, 0, trains on every step
 
     obs, action, reward = logs(is_discrete)
     lengths, is_cut = np.full(_EPISODES, _LENGTH), np.ones(_EPISODES, bool)
@@ -53,11 +52,11 @@ def own(is_discrete: bool, width: int, batch: int, threads: int) -> Callable[[in
 
     def fit(updates: int) -> None:
         with computing_on("cpu", threads):
-            target = callable_target(policy, episodes, False, True, lambda share: None)
-            problem = OneNetwork(target, 0.99, 1, np.random.default_rng(0), lambda share: None)
-            fitted = FittedQ(problem, Features(target.seen, target.columns), (width, width), batch)
-            for _ in range(updates // UPDATES_PER_ROUND):
-                fitted.round(1e-3)
+            target = callable_target(policy, episodes, batched=True)
+            problem = OneNetwork(target, 0.99, 1, np.random.default_rng(0))
+            fitted = FittedQ(problem, (width, width), batch)
+            for _ in range(updates // UPDATES_PER_ITERATION):
+                fitted.iterate(1e-3)
 
     return fit
 

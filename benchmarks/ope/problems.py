@@ -33,7 +33,7 @@ def lake(behavior: float, target: float, count: int, cut: float = 0.0) -> Case:
 
 
 def rare_clicks(count: int) -> Case:
-    """One decision among 10 that are logged evenly. The target's pays 1 with a chance of 3%, others of 1%."""
+    """One decision among 10 that are logged evenly. The target's earns 1 with a chance of 3%, others 1%."""
 
     def logs(rng: np.random.Generator) -> Episodes:
         state, action = rng.integers(3, size=count), rng.integers(10, size=count)

@@ -15,7 +15,7 @@ TASKS = {
     "Pendulum": (["env=Pendulum-v1"], [10_000, 30_000, 45_000, 60_000, 120_000]),
 }
 _EPISODES = 300
-_LOGGERS = {"middle": 2, "worst": 0}  # places among the five, from the worst
+_LOGGERS = {"middle": 2, "worst": 0}  # ranks among the five, from the worst
 
 
 def record(policy: Path, seed: int) -> Path:
@@ -37,13 +37,13 @@ def measure(task: str, home: Path) -> None:
         run([*DISTRL, "train", *config, "deterministic=true", f"steps={policy.name}", f"run_dir={policy}"])
     truth = np.array([ope(record(one, 10_000), [one], "is")["is"]["v_behavior"] for one in policies])
     print(f"| {task}, rollouts | {' | '.join(f'{value:.1f}' for value in truth)} | | |", flush=True)
-    for name, place in _LOGGERS.items():
-        found = ope(record(policies[truth.argsort()[place]], 0), policies, "dm")
+    for name, rank in _LOGGERS.items():
+        found = ope(record(policies[truth.argsort()[rank]], 0), policies, "dm")
         by_policy = {one["policy"]: one["dm"] for one in found["ranking"] + found["unranked"]}
-        judged = [by_policy[str(policy)] for policy in policies]
-        values = np.array([one["v_target"] for one in judged], float)
+        estimates = [by_policy[str(policy)] for policy in policies]
+        values = np.array([one["v_target"] for one in estimates], float)
         ranks = [one[~np.isnan(values)].argsort().argsort() for one in (truth, values)]
-        spans = [(one["interval"], x) for one, x in zip(judged, truth, strict=True) if one["interval"]]
+        spans = [(one["interval"], x) for one, x in zip(estimates, truth, strict=True) if one["interval"]]
         covered = f"{sum(low <= x <= high for (low, high), x in spans)} of {len(spans)}"
         cells = " | ".join("withheld" if np.isnan(value) else f"{value:.1f}" for value in values)
         print(

@@ -1,1 +1,1 @@
-"""Plays a policy for whole episodes and matches, and films it."""
+"""Evaluates a policy by playing episodes or a match, which can be recorded and filmed."""

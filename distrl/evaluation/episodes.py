@@ -1,10 +1,9 @@
-"""A policy's return over whole episodes."""
+"""Evaluates a checkpoint's policy over whole episodes or games, for `distrl eval` and during training."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +16,25 @@ from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
-from distrl.core import heartbeat
 from distrl.core.consent import give_consent
 from distrl.core.errors import DistrlError, InputError, RunError, blame_environment
 from distrl.core.jit import require_numba
 from distrl.core.spaces import Spaces
 from distrl.core.trust import UntrustedCode
-from distrl.envs.agents import AgentGroup
 from distrl.envs.draws import draws_undone, seeded
-from distrl.envs.masks import find_mask
 from distrl.envs.recipe import MAIN, PickledEnv, using
-from distrl.envs.results import StepError, checked_start, transposed_steps
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
-from distrl.evaluation.camera import Camera, NoPicture, drawing, filming
 from distrl.evaluation.match import Match, play_match
 from distrl.evaluation.recording_policy import RecordingPolicy
-from distrl.evaluation.side_by_side import for_copies, play_side_by_side
-from distrl.evaluation.video import require_video_path
+from distrl.evaluation.runner import EpisodeRunner
+from distrl.evaluation.video import RenderError, filming, rendering_factory, require_video_path
 from distrl.transport.messages import EvalRequest, EvalResult
 
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
 _LIMIT_IN_MEAN_LENGTHS = 4
-_MOST_TRIAL_STEPS = 100_000
-_MOST_COPIES = 16
+_MAX_TRIAL_STEPS = 100_000
+_MAX_COPIES = 16
 
 
 @dataclass(frozen=True)
@@ -57,18 +51,21 @@ class Evaluation:
 
 @contextmanager
 def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoint]:
-    """With `env` in place of its own. A script's is replaced also for an opponent from the same script."""
+    """Yields the checkpoint with `env` in place of its own environment.
+
+    An environment from a script is also replaced for an opponent that was trained by the same script.
+    """
     config = checkpoint.config
     give_consent(env)
     try:
-        EnvSource(env or config.env, config.env_args)  # refuses a wrong name before it stands for anything
+        EnvSource(env or config.env, config.env_args)  # refuses a wrong name before it replaces anything
     except UntrustedCode as error:
         raise InputError(f"{checkpoint.path}: {error}") from None
     if env is None:
         yield checkpoint
         return
-    stand_in = PickledEnv(config.env, lambda **arguments: EnvSource(env, arguments).single())
-    with using(stand_in if config.env.startswith(MAIN) else None):
+    replacement = PickledEnv(config.env, lambda **arguments: EnvSource(env, arguments).single())
+    with using(replacement if config.env.startswith(MAIN) else None):
         yield replace(checkpoint, config=config.model_copy(update={"env": env}))
 
 
@@ -99,7 +96,8 @@ def evaluate(
 ) -> Evaluation:
     """Episode i is reset with `seed + i`. A policy that can search does so, unless `simulations` is 0.
 
-    Several `copies` of the environment are for one agent that neither searches, records nor films.
+    `default_max_steps` caps episodes if neither `max_steps` nor the environment does. Several `copies` of the
+    environment can play at once, but only for one agent, without a search, a recording or a video.
     """
     config, can_search = checkpoint.config, ALGORITHMS[checkpoint.config.algorithm].searches
     if simulations and not can_search:
@@ -110,13 +108,13 @@ def evaluate(
         require_video_path(video)
     policy_seed = int(np.random.default_rng(seed).integers(2**63))
     recording = RecordingPolicy(checkpoint, stochastic, policy_seed, record, searches) if record else None
-    acting = for_copies(checkpoint, copies) if copies > 1 else checkpoint
+    acting = _one_agent_per_copy(checkpoint, copies) if copies > 1 else checkpoint
     policy = recording or Policy(acting, stochastic, policy_seed, env_may_differ=False)
     with (
         blame_environment(config.env),
         closing(policy),
         seeded(seed),
-        closing(_open(config, draws=video is not None)) as env,
+        closing(_open(config, renders=video is not None)) as env,
         filming(env, config.env, video) if video else nullcontext() as camera,
         ExitStack() as others,
     ):
@@ -125,52 +123,42 @@ def evaluate(
                 f"The spaces of '{config.env}' have changed since training: it had {checkpoint.spaces}, now "
                 f"{spaces}. Evaluate on the version that the policy was trained on."
             )
-        chosen = max_steps or _time_limit(env)
-        limit = chosen or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
+        chosen_limit = max_steps or _time_limit(env)
+        limit = chosen_limit or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
         envs = [env, *(others.enter_context(closing(_open(config, False))) for _ in range(copies - 1))]
-        asks_for_masks = config.action_mask == "method"
-
-        def play(player: Policy, *episode: Any) -> tuple[float, int, bool]:
-            if spaces.agents:
-                return _play_together(env, player, *episode)
-            act = partial(_act, player, asks_for_masks=asks_for_masks)
-            return _play(
-                partial(player.search, simulations=simulations) if searches else act, env, player, *episode
-            )
-
-        played = []
+        has_mask_method = config.action_mask == "method"
+        runner = EpisodeRunner(
+            envs, policy, bool(spaces.agents), has_mask_method, searches, simulations, camera
+        )
+        seeds, played = range(seed, seed + episodes), []
         try:
-            if not (chosen or default_max_steps or checkpoint.progress.mean_episode_length):
-                # Nothing tells how long an episode is, so one gets the steps of several to show it.
-                with closing(Policy(checkpoint, stochastic, policy_seed, env_may_differ=False)) as trial:
-                    steps = min(episodes * limit, _MOST_TRIAL_STEPS)
-                    _, length, is_endless = play(trial, seed, steps, None, None)
-                limit = step_limit(None if is_endless else length)
-            for episode_seed in range(seed, seed + episodes, copies):
-                if copies > 1:
-                    seeds = range(episode_seed, seed + episodes)[:copies]
-                    played += play_side_by_side(envs, policy, seeds, limit, asks_for_masks)
-                else:
-                    played.append(play(policy, episode_seed, limit, recording, camera))
+            if not (chosen_limit or default_max_steps or checkpoint.progress.mean_episode_length):
+                # Nothing tells how long an episode is, so a trial with the steps of all of them finds out.
+                with closing(Policy(checkpoint, stochastic, policy_seed, env_may_differ=False)) as fresh:
+                    trial_runner = replace(runner, envs=[env], policy=fresh, camera=None)
+                    (trial,) = trial_runner.play([seed], min(episodes * limit, _MAX_TRIAL_STEPS))
+                limit = step_limit(None if trial.is_capped else trial.length)
+            for first in range(0, episodes, copies):
+                played += runner.play(seeds[first : first + copies], limit)
                 if recording:
-                    recording.save(episode_seed)
-        except NoPicture:
+                    recording.save(seeds[first])
+        except RenderError:
             raise
         except InputError as error:
             raise RunError(f"The environment '{config.env}' failed. {error}") from None
     returns, lengths, capped = np.array(played).T
     mean, std = float(returns.mean()), float(returns.std())
-    is_cut = bool(capped.any() and not chosen)
+    is_cut = bool(capped.any() and not chosen_limit)
     return Evaluation(mean, std, episodes, float(lengths.mean()), int(capped.sum()), limit, is_cut)
 
 
 def step_limit(mean_length: float | None, least: int = DEFAULT_MAX_STEPS) -> int:
-    """For an environment that declares none. Episodes that end by themselves in training are not cut."""
+    """The cap for an environment with no time limit: well above the episodes' length in training."""
     return max(least, math.ceil(_LIMIT_IN_MEAN_LENGTHS * (mean_length or 0)))
 
 
 def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -> EvalResult:
-    """As `distrl eval` would. Training's draws go on undisturbed."""
+    """Evaluates as `distrl eval` would, without disturbing training's random numbers."""
     parameters, seed, episodes, max_steps = request
     checkpoint = Checkpoint(config, spaces, Progress(), parameters.weights.named(), parameters.statistics, {})
     if spaces.is_game:
@@ -178,7 +166,7 @@ def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -
     else:
         # Only an environment with a vector form is known to allow many copies.
         has_copies = config.vectorize and not spaces.agents
-        copies = min(episodes, config.envs_per_actor, _MOST_COPIES) if has_copies else 1
+        copies = min(episodes, config.envs_per_actor, _MAX_COPIES) if has_copies else 1
         try:
             played = evaluate(checkpoint, episodes, seed, False, None, max_steps, copies=copies)
         except DistrlError as error:
@@ -191,10 +179,16 @@ def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -
     return EvalResult(episodes, played.mean_return, played.std_return, cut_at, tally)
 
 
-def _open(config: Config, draws: bool) -> Any:
+def _one_agent_per_copy(checkpoint: Checkpoint, copies: int) -> Checkpoint:
+    """A policy keeps each agent's memory apart, so one call can then serve all copies."""
+    agents = tuple(map(str, range(copies)))
+    return replace(checkpoint, spaces=checkpoint.spaces.model_copy(update={"agents": agents}))
+
+
+def _open(config: Config, renders: bool) -> Any:
     source = EnvSource(config.env, config.env_args)
-    with draws_undone():  # it tries a copy
-        make = drawing(source) if draws else source.single
+    with draws_undone():  # the factory opens an environment to look at it
+        make = rendering_factory(source) if renders else source.single
     return make()
 
 
@@ -205,77 +199,3 @@ def _time_limit(env: Any) -> int | None:
     if isinstance(env, gym.wrappers.TimeLimit):
         return env._max_episode_steps
     return getattr(getattr(env, "spec", None), "max_episode_steps", None)
-
-
-def _act(policy: Policy, env: Any, observation: Any, info: Any, reward: float, asks_for_masks: bool) -> Any:
-    mask = find_mask("method", env, None, None) if asks_for_masks else None
-    return policy.act(observation, info, reward=reward, action_mask=mask)
-
-
-def _play(
-    act: Callable[..., Any],
-    env: Any,
-    policy: Policy,
-    seed: int,
-    max_steps: int,
-    recording: RecordingPolicy | None,
-    camera: Camera | None,
-) -> tuple[float, int, bool]:
-    """The episode's return and length, and whether it was capped."""
-    observation, info = checked_start(env.reset(seed=seed))
-    policy.reset()
-    if camera:
-        camera.shoot()
-    total = reward = 0.0
-    for length in range(1, max_steps + 1):
-        heartbeat.beat()
-        result = env.step(act(env, observation, info or {}, reward=reward))
-        (observation,), (reward,), terminated, truncated, (info,) = transposed_steps([result])
-        total = _finite(total + reward)
-        if camera:
-            camera.shoot()
-        if recording:
-            recording.note_steps([result], length == max_steps)
-        if terminated or truncated:
-            return total, length, False
-    return total, max_steps, True
-
-
-def _play_together(
-    env: Any,
-    policy: Policy,
-    seed: int,
-    max_steps: int,
-    recording: RecordingPolicy | None,
-    camera: Camera | None,
-) -> tuple[float, int, bool]:
-    """The return is the mean over the agents' lives, as in training."""
-    party = AgentGroup(env)
-    party.reset(seed)
-    policy.reset()
-    if camera:
-        camera.shoot()
-    total, lives, length = 0.0, 0, 0
-    rewards: dict[Any, float] = {}  # of the agents whose lives go on
-    while party.observations and length < max_steps:
-        heartbeat.beat()
-        lives += len(party.observations.keys() - rewards.keys())
-        steps = party.step(policy.act(party.observations, party.infos, reward=rewards))
-        _, paid, terminated, truncated, _ = transposed_steps(list(steps.values()))
-        total, length, rewards = _finite(total + paid.sum()), length + 1, {}
-        if camera:
-            camera.shoot()
-        if recording:
-            recording.note_steps(list(steps.values()), length == max_steps)
-        for agent, reward, has_ended in zip(steps, paid, terminated | truncated, strict=True):
-            if has_ended:
-                policy.reset(agent)
-            else:
-                rewards[agent] = reward
-    return total / lives, length, bool(party.observations)
-
-
-def _finite(total: float) -> float:
-    if not math.isfinite(total):
-        raise StepError("a reward is NaN or infinite")
-    return float(total)

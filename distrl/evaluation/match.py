@@ -1,4 +1,4 @@
-"""A policy against an opponent, from both seats."""
+"""Plays a match of a two-player game, in which the policy moves first in every other game."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,19 +21,20 @@ from distrl.core.specs import Array
 from distrl.envs.games.game import Game
 from distrl.mcts.tree import MAX_FOREST_BYTES, forest_bytes
 
-_MOST_GAMES = 128  # at a time
+_MAX_GAMES = 128  # at a time
 _OPENING_MOVES = 2  # between two policies, which would otherwise play one game over and over
-_OPENING_DRAWS = 200
+_OPENING_ATTEMPTS = 200
 
 
 @dataclass(frozen=True)
 class Match:
-    outcomes: Array  # [game] the policy's. It moves first in the even games
+    outcomes: Array  # [game] for the policy, which moves first in the even games
     lengths: Array  # [game]
     capped: int  # games cut off as draws
 
-    def tally(self, seat: int | None = None) -> MatchResult:
-        outcomes = self.outcomes if seat is None else self.outcomes[seat::2]
+    def tally(self, player: int | None = None) -> MatchResult:
+        """Counts all games, or those in which the policy moved first (0) or second (1)."""
+        outcomes = self.outcomes if player is None else self.outcomes[player::2]
         return MatchResult(*(int(np.count_nonzero(np.sign(outcomes) == sign)) for sign in (1, 0, -1)))
 
 
@@ -48,12 +49,12 @@ def play_match(
     opening: int | None = None,
     max_moves: int | None = None,
 ) -> Match:
-    """Each pair of games starts from the same `opening` random moves, with the seats swapped."""
+    """Each pair of games starts from the same `opening` random moves, with the sides swapped."""
     rng, game = np.random.default_rng(seed), open_game(checkpoint)
-    searches = [simulations or 0, checkpoint.config.algorithm_settings.simulations]
-    searches.append(opponent if isinstance(opponent, int) else opponent.config.algorithm_settings.simulations)
-    fitting = MAX_FOREST_BYTES // 8 // forest_bytes(1, 2 * max(searches) + 1, game.actions)
-    at_once = min(max(fitting // 2 * 2, 2), _MOST_GAMES, games)
+    budgets = [simulations or 0, checkpoint.config.algorithm_settings.simulations]
+    budgets.append(opponent if isinstance(opponent, int) else opponent.config.algorithm_settings.simulations)
+    fit_in_memory = MAX_FOREST_BYTES // 8 // forest_bytes(1, 2 * max(budgets) + 1, game.actions)
+    at_once = min(max(fit_in_memory // 2 * 2, 2), _MAX_GAMES, games)
     with blame_environment(checkpoint.config.env):
         boards = [game, *(open_game(checkpoint) for _ in range(at_once - 1))]
         own = trained_player(checkpoint, game, at_once, simulations, stochastic, rng)
@@ -78,8 +79,8 @@ def _play(
     max_moves: int | None,
     rng: np.random.Generator,
 ) -> Array:
-    """[3, game]: the first of the players' outcomes, the lengths, and whether a game was capped."""
-    seats, outcomes = np.resize([1, -1], len(games)), np.zeros(len(games))
+    """[3, game]: the outcomes for `players[0]`, the lengths, and whether a game was capped."""
+    sides, outcomes = np.resize([1, -1], len(games)), np.zeros(len(games))  # the sides of `players[0]`
     for first in range(0, len(games), 2):
         seed = int(rng.spawn(1)[0].integers(2**31))  # for a game that draws its first position
         moves = _draw_opening(games[first], seed, opening, rng)
@@ -87,21 +88,20 @@ def _play(
             game.reset(seed=seed)
             for move in moves:
                 game.step(move)
-    while on := [
-        index for index, game in enumerate(games) if game.side and game.moves < (max_moves or np.inf)
-    ]:
+    limit = max_moves or np.inf
+    while running := [index for index, game in enumerate(games) if game.side and game.moves < limit]:
         heartbeat.beat()
-        turns = [[index for index in on if games[index].side * seats[index] == sign] for sign in (1, -1)]
-        for player, turn in zip(players, turns, strict=True):
-            for index, move in zip(turn, player([games[at] for at in turn]) if turn else (), strict=True):
+        to_move = [[i for i in running if games[i].side * sides[i] == sign] for sign in (1, -1)]
+        for player, due in zip(players, to_move, strict=True):
+            for index, move in zip(due, player([games[i] for i in due]) if due else (), strict=True):
                 outcomes[index] += games[index].step(move)[1]
-    return np.array([outcomes * seats, [game.moves for game in games], [bool(game.side) for game in games]])
+    return np.array([outcomes * sides, [game.moves for game in games], [bool(game.side) for game in games]])
 
 
 def _draw_opening(game: Game, seed: int, length: int, rng: np.random.Generator) -> list[int]:
-    """One that ends the game would be a result in which neither player had a part."""
+    """Random moves that do not end the game, since such a result would be neither player's."""
     opener = random_player(rng)
-    for _ in range(_OPENING_DRAWS):
+    for _ in range(_OPENING_ATTEMPTS):
         game.reset(seed=seed)
         moves: list[int] = []
         while game.side and len(moves) < length:

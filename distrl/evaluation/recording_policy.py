@@ -1,4 +1,4 @@
-"""A trained policy that writes down the episodes that it plays."""
+"""A trained policy that records the episodes that it plays, for `distrl eval --record`."""
 
 import logging
 import math
@@ -35,13 +35,13 @@ class RecordingPolicy(Policy):
         super().__init__(checkpoint, stochastic, seed, env_may_differ=False)
         log_prob: float | None = math.nan if checkpoint.spaces.layout.continuous else 0.0
         if stochastic:
-            log_prob = math.nan if searches else None  # a search that explores has no known odds
+            log_prob = math.nan if searches else None  # a search that explores has no known probabilities
         self._recorder = EpisodeRecorder(
             checkpoint.config, checkpoint.spaces, self._parts, self._acting, log_prob, seed=seed
         )
         self._file = RecordingWriter(path, self._recorder.spec, origin_of(checkpoint.config))
         self._known = {one for _, one in fingerprints(self._file.chunks())}
-        # Only an episode's end shows whether it is new. Until then a long one waits on the recording's disk.
+        # Only an episode's end shows whether it is new. Until then a long one waits in a temporary file.
         self._waiting = tempfile.SpooledTemporaryFile(CHUNK_BYTES, dir=str(path.absolute().parent))  # noqa: SIM115
         self._waiting_sizes: list[int] = []
         self._written = self._repeated = 0
@@ -56,12 +56,12 @@ class RecordingPolicy(Policy):
         finals = reader.observations.after_step(last, terminated[terminated | truncated]) if last else None
         self._recorder.note_outcome(outcome | reader.listed_signals(infos), finals)
         if self._recorder.is_full:
-            self._set_aside()
+            self._spool()
 
     def save(self, seed: int) -> None:
-        """The same episode twice would narrow the intervals and add nothing."""
-        self._set_aside()
-        with self._writing():
+        """Appends the finished episodes. A repeat is skipped, as it would falsely narrow intervals."""
+        self._spool()
+        with self._write_errors():
             ended = dict(fingerprints(self._waiting_chunks(seed)))
             repeated = [number for number, one in ended.items() if one in self._known]
             for chunk in self._waiting_chunks(seed):
@@ -77,7 +77,7 @@ class RecordingPolicy(Policy):
     def close(self) -> None:
         super().close()
         self._file.close()
-        with suppress(OSError):  # it flushes what nobody needs
+        with suppress(OSError):  # closing flushes data that is no longer needed
             self._waiting.close()
         log.info(
             "%s %d episodes to %s.", "Added" if self._known else "Recorded", self._written, self._file.path
@@ -86,11 +86,11 @@ class RecordingPolicy(Policy):
             log.warning("%d episodes were already there, and are not added. Vary --seed.", self._repeated)
         if not self._is_stochastic:
             log.warning(
-                "Noise-free episodes say little about other policies. To judge those, add --stochastic."
+                "Noise-free episodes say little about other policies. For `distrl ope`, add --stochastic."
             )
 
-    def _set_aside(self) -> None:
-        with self._writing():
+    def _spool(self) -> None:
+        with self._write_errors():
             for chunk in self._recorder.chunks():
                 self._waiting_sizes.append(self._waiting.write(safetensors.numpy.save(chunk)))
 
@@ -101,7 +101,7 @@ class RecordingPolicy(Policy):
             yield chunk | {"seed": np.full_like(chunk["seed"], seed)}
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _write_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

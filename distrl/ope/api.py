@@ -1,7 +1,7 @@
-"""One dataset, and the policies that are judged by it."""
+"""Checks the user's options, reads the dataset, and estimates the value of each of the user's policies."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,34 +10,27 @@ import numpy as np
 
 from distrl.agent.policy import Policy, load_checkpoint
 from distrl.checkpoint.file import Checkpoint
-from distrl.core.consent import give_consent
-from distrl.core.errors import InputError, blame, suggest
-from distrl.core.imports import import_class
+from distrl.core.errors import InputError, suggest
 from distrl.datasets.episodes import Episodes
 from distrl.datasets.opening import open_dataset
 from distrl.envs.spaces import describe_actions
 from distrl.ope.callables import callable_target
-from distrl.ope.estimation import Method, OPEResult, judge
+from distrl.ope.estimation import OPEResult, estimate
 from distrl.ope.estimators import ESTIMATORS
 from distrl.ope.logged_policy import LoggedPolicyEvaluator
-from distrl.ope.models.fitting import MODELS
-from distrl.ope.models.own import require_model
-from distrl.ope.models.problem import MAX_FOLDS
+from distrl.ope.models import find_model
+from distrl.ope.target import OnProgress, no_progress
 from distrl.ope.validation import require_finite
 
-Stages = Callable[[str], Callable[[float], None]]  # starts a stage of that name, which is told its share done
-Candidate = Checkpoint | Callable[[Any], Any]
+Stages = Callable[[str], OnProgress]  # starts a stage of the work, with that name
 
-_USUAL_GAMMA = 0.99
-
-
-def quietly(stage: str) -> Callable[[float], None]:
-    return lambda share: None
+_DEFAULT_GAMMA = 0.99
+_MAX_FOLDS = 32
 
 
 @dataclass(frozen=True)
-class Options:
-    """As `distrl.ope` explains them."""
+class OPEOptions:
+    """The arguments of `distrl.ope` as the user gave them."""
 
     estimators: Sequence[str] = ESTIMATORS
     gamma: float | None = None
@@ -46,23 +39,50 @@ class Options:
     model: Any = "fqe"
     columns: Mapping[str, str] = field(default_factory=dict)
     skip_unfinished: bool = False
-    batched: bool = False
     seed: int = 0
+    batched: bool = False
     action_space: Any = None
 
 
-def find_candidate(policy: Any, which: str) -> Candidate:
-    if isinstance(policy, Policy):
-        return policy._as_checkpoint()
-    if callable(policy):
-        return policy  # type: ignore[no-any-return]
-    if not isinstance(policy, str | os.PathLike):
-        raise InputError(f"policy is {policy!r:.80}, but should be a run's directory, or a callable.")
-    path = Path(os.path.expanduser(policy))
-    return Checkpoint.read(path) if os.path.isfile(path) else load_checkpoint(path, which)
+def estimate_policies(
+    dataset: str,
+    policies: Mapping[str, Any],
+    options: OPEOptions,
+    checkpoint: str = "latest",
+    stages: Stages = lambda name: no_progress,
+) -> list[OPEResult]:
+    """Returns a result for each named policy. Options and checkpoints are checked before any slow fit."""
+    policies = {name: _load_policy(policy, checkpoint) for name, policy in policies.items()}
+    checkpoints = {name: policy for name, policy in policies.items() if isinstance(policy, Checkpoint)}
+    estimators = _estimator_names(options.estimators)
+    _require_integer("folds", options.folds, 2, _MAX_FOLDS)
+    _require_integer("seed", options.seed, 0, 2**63)
+    gamma, model = _gamma(options.gamma, checkpoints.values()), find_model(options.model)
+    actions = None if options.action_space is None else describe_actions(options.action_space)
+
+    episodes = load_episodes(dataset, options, stages("Reading"))
+    evaluators = {}
+    for name, trained in checkpoints.items():
+        try:
+            evaluators[name] = LoggedPolicyEvaluator(trained, episodes, options.greedy)
+        except InputError as error:
+            raise InputError(f"With the policy {name}: {error}") if len(policies) > 1 else error from None
+
+    results = []
+    for name, policy in policies.items():
+        progress = stages(f"Running {name} on the logs")
+        if name in evaluators:
+            target = evaluators.pop(name).target(np.random.default_rng([options.seed, 1]), progress)
+        else:
+            target = callable_target(policy, episodes, options.greedy, options.batched, progress, actions)
+        progress = stages(f"Fitting the Q model of {name}")
+        result = estimate(target, estimators, gamma, options.folds, model, options.seed, progress)
+        results.append(replace(result, summary={"dataset": dataset, "policy": name} | result.summary))
+        del target  # free its arrays before the next policy's are made
+    return results
 
 
-def load_episodes(dataset: str, options: Options, stages: Stages = quietly) -> Episodes:
+def load_episodes(dataset: str, options: OPEOptions, progress: OnProgress = no_progress) -> Episodes:
     if not isinstance(options.columns, Mapping):
         raise InputError(
             f"columns is {options.columns!r:.80}, but should be a dict, such as {{'reward': 'r'}}."
@@ -71,75 +91,44 @@ def load_episodes(dataset: str, options: Options, stages: Stages = quietly) -> E
         str(ours): ",".join(map(str, theirs)) if isinstance(theirs, list | tuple) else str(theirs)
         for ours, theirs in options.columns.items()
     }
-    episodes = open_dataset(dataset, columns, options.skip_unfinished, stages("Reading"))
+    episodes = open_dataset(dataset, columns, options.skip_unfinished, progress)
     require_finite(episodes)
     return episodes
 
 
-def hear(
-    dataset: str, candidates: Mapping[str, Candidate], options: Options, stages: Stages = quietly
-) -> list[OPEResult]:
-    """Whatever is wrong with the options or with a checkpoint's fit is found before any model is fitted."""
-    method = _method(options, list(candidates.values()))
-    actions = None if options.action_space is None else describe_actions(options.action_space)
-    episodes = load_episodes(dataset, options, stages)
-    retracers = {}
-    for name, candidate in candidates.items():
-        try:
-            if isinstance(candidate, Checkpoint):
-                retracers[name] = LoggedPolicyEvaluator(candidate, episodes, options.greedy)
-        except InputError as error:
-            raise InputError(f"With the policy {name}: {error}") if len(candidates) > 1 else error from None
-    judgements = []
-    for name, candidate in candidates.items():
-        advance = stages(f"Retracing {name}")
-        if isinstance(candidate, Checkpoint):
-            target = retracers.pop(name).target(np.random.default_rng([options.seed, 1]), advance)
-        else:
-            target = callable_target(candidate, episodes, options.greedy, options.batched, advance, actions)
-        judged = judge(target, method, stages(f"Fitting {name}"))
-        judgements.append(replace(judged, summary={"dataset": dataset, "policy": name} | judged.summary))
-        del target
-    return judgements
+def _load_policy(policy: Any, checkpoint: str) -> Any:
+    """Returns a `Checkpoint`, or the user's callable."""
+    if isinstance(policy, Policy):
+        return policy._as_checkpoint()
+    if isinstance(policy, Checkpoint) or callable(policy):
+        return policy
+    if not isinstance(policy, str | os.PathLike):
+        raise InputError(f"policy is {policy!r:.80}, but should be a run's directory, or a callable.")
+    path = Path(os.path.expanduser(policy))
+    return Checkpoint.read(path) if os.path.isfile(path) else load_checkpoint(path, checkpoint)
 
 
-def _method(options: Options, candidates: list[Candidate]) -> Method:
-    given = options.estimators if isinstance(options.estimators, list | tuple | set) else [options.estimators]
-    names = list(dict.fromkeys(str(name).strip().lower() for name in given))
+def _estimator_names(given: Any) -> list[str]:
+    listed = given if isinstance(given, list | tuple | set) else [given]
+    names = list(dict.fromkeys(str(name).strip().lower() for name in listed))
     for name in names or [""]:
         if name not in ESTIMATORS:
-            known = ", ".join(ESTIMATORS)
-            raise InputError(
-                f"There is no estimator '{name}'.{suggest(name, ESTIMATORS)} Choose among {known}."
-            )
-    for name, value, least, most in (
-        ("folds", options.folds, 2, MAX_FOLDS),
-        ("seed", options.seed, 0, 2**63),
-    ):
-        if not (isinstance(value, int | np.integer) and least <= value <= most):
-            raise InputError(f"{name} is {value!r}, but should be a whole number from {least} to {most}.")
-    return Method(
-        names, _gamma(options.gamma, candidates), options.folds, _model(options.model), options.seed
-    )
+            hint = f"{suggest(name, ESTIMATORS)} Choose among {', '.join(ESTIMATORS)}."
+            raise InputError(f"There is no estimator '{name}'.{hint}")
+    return names
 
 
-def _gamma(given: Any, candidates: list[Candidate]) -> float:
+def _require_integer(name: str, value: Any, low: int, high: int) -> None:
+    if not (isinstance(value, int | np.integer) and low <= value <= high):
+        raise InputError(f"{name} is {value!r}, but should be a whole number from {low} to {high}.")
+
+
+def _gamma(given: Any, checkpoints: Iterable[Checkpoint]) -> float:
     if given is not None:
         if not (isinstance(given, int | float | np.number) and 0 <= given <= 1):
             raise InputError(f"gamma is {given!r}, but should be from 0 to 1.")
         return float(given)
-    trained = sorted({one.config.gamma for one in candidates if isinstance(one, Checkpoint)})
+    trained = sorted({checkpoint.config.gamma for checkpoint in checkpoints})
     if len(trained) > 1:
         raise InputError(f"The policies were trained with the discounts {trained}. Choose one with --gamma.")
-    return trained[0] if trained else _USUAL_GAMMA
-
-
-def _model(model: Any) -> Any:
-    if isinstance(model, str) and ":" in model:
-        give_consent(model)
-        kind = import_class(model, "model", object, "object")
-        with blame("model", model):
-            model = kind()
-    if not (isinstance(model, str) and model in MODELS):
-        require_model(model)
-    return model
+    return trained[0] if trained else _DEFAULT_GAMMA

@@ -1,137 +1,96 @@
-"""A policy's discounted return from another's episodes (Jiang and Li 2016; Thomas and Brunskill 2016).
+"""The five estimators of a policy's value (Jiang and Li 2016; Thomas and Brunskill 2016).
 
-With w[t] the product of the probability ratios up to step t, and d[t] = r[t] + gamma V[t + 1] - Q[t]:
+With the importance weight w[t], the product of the probability ratios up to step t, and the TD error
+d[t] = r[t] + gamma V[t + 1] - Q[t], each is a mean over the episodes of:
 
-    dm    V[0]
-    is    sum of gamma^t w[t] r[t]
-    dr    V[0] + sum of gamma^t w[t] d[t]
+    dm    V[0]                              direct method
+    is    sum of gamma^t w[t] r[t]          per-decision importance sampling
+    dr    V[0] + sum of gamma^t w[t] d[t]   doubly robust
 
-`wis` and `wdr` divide each w[t] by its mean over the episodes, in which one that has ended keeps its last.
-Weights are kept as logarithms.
+Their weighted forms, `wis` and `wdr`, divide each w[t] by its mean over the episodes.
 """
-
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from distrl.core.specs import Array
-from distrl.datasets.episodes import Episodes
+from distrl.ope.intervals import RESAMPLES, Bootstrap, BootstrapMean
+from distrl.ope.problem import MAX_LOG_WEIGHT, Problem, QValues, next_values
 
 ESTIMATORS = ("dm", "is", "wis", "dr", "wdr")
 NEED_MODEL = frozenset({"dm", "dr", "wdr"})
-NEED_RATIOS = frozenset({"is", "wis", "dr", "wdr"})
 
-RESAMPLES = 1000
-LARGEST_LOG_WEIGHT = 300.0  # so that sums of weights stay finite
-_MOST_GROUPS = 2000
-_TIMES_AT_ONCE = 512
+_BLOCK_STEPS = 512  # of time, normalised at once to bound the memory
 _NEGLIGIBLE_DISCOUNT = 1e-12
-_LEAST_LOG_SHARE = -600.0  # keeps a weight from vanishing in a resample that lacks the largest
+_MIN_LOG_SHARE = -600.0  # keeps a weight from vanishing in a resample that lacks the largest
 
 
-class Mean(NamedTuple):
-    value: float
-    resampled: Array  # [resample]
-    episodes: Array  # [episode] terms whose mean is the value
+def run_estimator(name: str, problem: Problem, model: QValues | None, bootstrap: Bootstrap) -> BootstrapMean:
+    episodes, truncations = problem.episodes, problem.truncations
 
-    def plus(self, other: "Mean", times: float = 1) -> "Mean":
-        pairs: zip[tuple[Any, Any]] = zip(self, other, strict=True)
-        return Mean(*(own + times * added for own, added in pairs))
+    def weighted(terms: Array) -> BootstrapMean:
+        if name in ("is", "dr"):
+            return weighted_sum(bootstrap, problem.discounts, terms, problem.log_weight)
+        is_end = episodes.is_last & ~truncations.is_early
+        return self_normalized_sum(bootstrap, problem.discounts, terms, problem.log_weight, is_end)
 
-
-def log_weights(episodes: Episodes, log_ratio: Array) -> Array:
-    """[step] running sums within each episode; minus infinity from an action that the target never takes."""
-    is_zero = np.isneginf(log_ratio)
-    # Bounded, since one enormous term would cost all later episodes their digits.
-    bounded = np.where(is_zero, 0, log_ratio).clip(-1000, 1000)
-    return np.where(_running_sums(episodes, is_zero) > 0, -np.inf, _running_sums(episodes, bounded))
-
-
-def _running_sums(episodes: Episodes, values: Array) -> Array:
-    sums = values.cumsum()
-    within: Array = sums - (sums - values)[episodes.starts][episodes.episode]
-    return within
+    if name not in NEED_MODEL:
+        return weighted(episodes.reward)
+    assert model
+    direct = bootstrap.mean(model.v[episodes.starts])
+    if name == "dm":
+        return direct
+    td_errors = episodes.reward + problem.gamma * next_values(episodes, model.v) - model.q
+    # The TD error at an early truncation is unknown, so those of the continuing episodes are weighted up.
+    td_errors = td_errors * ~truncations.is_early / np.where(episodes.is_last, 1, truncations.keep_prob)
+    return direct.plus(weighted(td_errors))
 
 
-def following(episodes: Episodes, values: Array) -> Array:
-    """[step] the next step's value, and zero at an episode's end."""
-    return np.where(episodes.is_last, 0, np.roll(values, -1))
+def weighted_sum(
+    bootstrap: Bootstrap, discounts: Array, terms: Array, log_weight: Array | float = 0.0
+) -> BootstrapMean:
+    """The mean of each episode's sum of gamma^t w[t] terms[t]. The arrays are [step]."""
+    weighted = discounts * np.exp(np.minimum(log_weight, MAX_LOG_WEIGHT)) * terms
+    return bootstrap.mean(np.add.reduceat(weighted, bootstrap.episodes.starts))
 
 
-class Bootstrap:
-    """Means over episodes, each with the same resamples. Many episodes are resampled in random groups."""
+def self_normalized_sum(
+    bootstrap: Bootstrap, discounts: Array, terms: Array, log_weight: Array, is_end: Array
+) -> BootstrapMean:
+    """`weighted_sum` with weights that have a mean of 1 at each time, in the logs and in each resample.
 
-    def __init__(self, episodes: Episodes, gamma: float, rng: np.random.Generator) -> None:
-        self._episodes, self._discount = episodes, gamma**episodes.time
-        self._groups = groups = min(episodes.count, _MOST_GROUPS)
-        self._group = rng.permutation(episodes.count) % groups
-        self._counts = np.array(
-            [np.bincount(one, minlength=groups) for one in rng.integers(groups, size=(RESAMPLES, groups))],
-            float,
-        )
-        self._sizes = self._counts @ np.bincount(self._group)
-
-    def mean(self, values: Array) -> Mean:
-        """Of values [episode]."""
-        return Mean(
-            float(values.mean()), self._counts @ np.bincount(self._group, values) / self._sizes, values
-        )
-
-    def discounted(self, terms: Array, log_weight: Array | float = 0.0) -> Mean:
-        """Of each episode's sum of gamma^t w[t] terms[t]."""
-        weighted = self._discount * np.exp(np.minimum(log_weight, LARGEST_LOG_WEIGHT)) * terms
-        return self.mean(np.add.reduceat(weighted, self._episodes.starts))
-
-    def studentized(self, values: Array) -> Array:
-        """Resampled means of values [episode], each moved by its own error in the sample's deviations.
-
-        Skewed weights make a low mean look precise. Efron's bootstrap-t allows for that, by stretching the
-        interval towards the rare large values that the sample may lack.
-        """
-        mean, size = values.mean(), np.ptp(values) or 1.0
-        centred = (values - mean) / size
-        first, second = (self.mean(centred**power) for power in (1, 2))
-        variance = second.resampled - first.resampled**2
-        is_varied = variance > 1e-12 * second.value
-        stretch = np.sqrt(second.value / np.where(is_varied, variance, np.inf))
-        moved: Array = mean - size * first.resampled * stretch
-        return moved
-
-    def normalized(self, terms: Array, log_weight: Array, is_end: Array) -> Mean:
-        """The same with self-normalised weights, which each resample normalises anew.
-
-        An episode keeps its weight after a step that `is_end` [step], and after any other last step has none.
-        """
-        episodes, discounted = self._episodes, self._discount * terms
-        (counted,) = (self._discount > _NEGLIGIBLE_DISCOUNT).nonzero()
-        counted = counted[episodes.time[counted].argsort(kind="stable")]
-        borders = np.flatnonzero(np.diff(episodes.time[counted] // _TIMES_AT_ONCE)) + 1
-        ended = np.full(
-            (self._groups, 1), -np.inf
-        )  # the log of the weight that a group's ended episodes keep
-        shares, resampled = np.zeros(episodes.steps), np.zeros(RESAMPLES)
-        for rows in np.split(counted, borders):
-            group, time = self._group[episodes.episode[rows]], episodes.time[rows] % _TIMES_AT_ONCE
-            own, is_last = log_weight[rows], is_end[rows]
-            running, ending = np.full((2, self._groups, time[-1] + 1), -np.inf)
-            np.logaddexp.at(running, (group, time), own)
-            np.logaddexp.at(ending, (group[is_last], time[is_last]), own[is_last])
-            kept = np.logaddexp.accumulate(np.hstack([ended, ending]), axis=1)
-            totals, ended = np.logaddexp(running, kept[:, :-1]), kept[:, -1:]
-            weights = _share(totals, totals.max(0), _LEAST_LOG_SHARE)  # [group, time]
-            scaled = _share(own, totals[group, time]) * weights[group, time]
-            sums = np.zeros(weights.shape)
-            np.add.at(sums, (group, time), scaled * discounted[rows])
-            shares[rows] = _divided(scaled, weights.sum(0)[time])
-            resampled += _divided(self._counts @ sums, self._counts @ weights).sum(1)
-        each = np.add.reduceat(shares * discounted, episodes.starts) * episodes.count
-        return Mean(float(each.mean()), resampled, each)
+    An episode keeps its last weight after a step that `is_end`, and has none after any other last step.
+    """
+    episodes, counts, discounted = bootstrap.episodes, bootstrap.counts, discounts * terms
+    groups = counts.shape[1]
+    counted = np.flatnonzero(discounts > _NEGLIGIBLE_DISCOUNT)
+    counted = counted[episodes.time[counted].argsort(kind="stable")]
+    blocks = np.split(counted, np.flatnonzero(np.diff(episodes.time[counted] // _BLOCK_STEPS)) + 1)
+    log_ended = np.full((groups, 1), -np.inf)  # the weight that each group's ended episodes keep
+    normalized, resampled = np.zeros(episodes.steps), np.zeros(RESAMPLES)
+    for rows in blocks:
+        # Add up the weights by [group, time], as logarithms.
+        group, time = bootstrap.group[episodes.episode[rows]], episodes.time[rows] % _BLOCK_STEPS
+        log_own, ends = log_weight[rows], is_end[rows]
+        log_running, log_ending = np.full((2, groups, time[-1] + 1), -np.inf)
+        np.logaddexp.at(log_running, (group, time), log_own)
+        np.logaddexp.at(log_ending, (group[ends], time[ends]), log_own[ends])
+        log_kept = np.logaddexp.accumulate(np.hstack([log_ended, log_ending]), axis=1)
+        log_totals, log_ended = np.logaddexp(log_running, log_kept[:, :-1]), log_kept[:, -1:]
+        # Relative to the largest total at each time, they fit in floating point.
+        totals = _exp_ratio(log_totals, log_totals.max(0), _MIN_LOG_SHARE)
+        own = _exp_ratio(log_own, log_totals[group, time]) * totals[group, time]
+        sums = np.zeros(totals.shape)
+        np.add.at(sums, (group, time), own * discounted[rows])
+        normalized[rows] = _divide(own, totals.sum(0)[time])
+        resampled += _divide(counts @ sums, counts @ totals).sum(1)
+    per_episode = np.add.reduceat(normalized * discounted, episodes.starts) * episodes.count
+    return BootstrapMean(float(per_episode.mean()), resampled, per_episode)
 
 
-def _share(log_part: Array, log_whole: Array, least: float = -np.inf) -> Array:
-    gap = log_part - np.where(np.isneginf(log_whole), 0, log_whole)
-    return np.where(np.isneginf(log_part), 0, np.exp(np.maximum(gap, least)))
+def _exp_ratio(log_part: Array, log_whole: Array, min_log_ratio: float = -np.inf) -> Array:
+    log_ratio = log_part - np.where(np.isneginf(log_whole), 0, log_whole)
+    return np.where(np.isneginf(log_part), 0, np.exp(np.maximum(log_ratio, min_log_ratio)))
 
 
-def _divided(sums: Array, weights: Array) -> Array:
-    return np.where(weights > 0, sums / np.where(weights > 0, weights, 1), 0.0)
+def _divide(sums: Array, weights: Array) -> Array:
+    return np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)

@@ -1,6 +1,6 @@
-"""A trained policy led through logged episodes, with its connectors, views, masks and memory."""
+"""Makes a `Target` of a checkpoint, by running its policy with connectors, views, masks and memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -15,62 +15,69 @@ from distrl.core.action_values import ActionValues
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Distribution
 from distrl.core.parameters import prefixed, section
-from distrl.core.specs import MASK, Array, Arrays, Column, take
+from distrl.core.specs import MASK, Array, Arrays, Column
 from distrl.datasets.episodes import Episodes
 from distrl.networks.shapes import STATE
-from distrl.ope.models.features import pooled
-from distrl.ope.target import AIM, DRAWS, NO_DENSITY, StepArrays, Target, certain_log_prob, shares_of
+from distrl.ope.features import pooled
+from distrl.ope.target import (
+    DRAWS,
+    GREEDY_ACTION,
+    NO_DENSITY,
+    OnProgress,
+    StepArrays,
+    Target,
+    action_frequencies,
+    deterministic_log_prob,
+)
 from distrl.ope.validation import conformed
 
-_VALUES_AT_ONCE = 1 << 23
-_MOST_SLOTS = 4096
-_LEAST_LOG_PROB = -100.0  # a logged action may be one that the policy never takes, and inputs are finite
+_MAX_BATCH_VALUES = 1 << 23
+_MAX_SLOTS = 4096
+_MIN_LOG_PROB = -100.0  # a logged action may be one that the policy never takes, but inputs must be finite
 _OTHER_CONNECTORS = "the policy and the logs have different action connectors"
 
 
 class LoggedPolicyEvaluator:
-    """Making one checks that the episodes fit the policy."""
+    """Runs a trained policy through logged episodes. The constructor checks that they fit the policy."""
 
     def __init__(self, checkpoint: Checkpoint, episodes: Episodes, greedy: bool) -> None:
         config, spaces = checkpoint.config, checkpoint.spaces
-        require_one_sided(config, spaces, "It cannot be judged from logs")
+        require_one_sided(config, spaces, "Its value cannot be estimated from logs")
         self._greedy, self._spaces = greedy, spaces
-        slots = min(_fitting_slots(checkpoint), episodes.steps)
+        slots = min(_batch_slots(checkpoint), episodes.steps)
         parts, self._acting = load_acting(checkpoint, slots, np.random.default_rng(0))
         self._parts = parts
         self._window = Window(parts.views, parts.connectors, parts.slots)
-        self._is_comparable = list(episodes.action_connectors) == own_action_connectors(config)
-        if self._is_comparable and episodes.choice is not None:  # the connectors count as environment
+        # Probabilities can be compared only between policies that have the same action connectors.
+        self._has_same_connectors = list(episodes.action_connectors) == own_action_connectors(config)
+        if self._has_same_connectors and episodes.choice is not None:  # the connectors count as environment
             episodes = replace(episodes, action=episodes.choice)
-        self._is_converted = bool(config.action_connectors) and not self._is_comparable
+        self._applies_connectors = bool(config.action_connectors) and not self._has_same_connectors
         self._values = ActionValues(spaces.action, config.rescale_actions)
-        self._episodes = episodes = conformed(episodes, spaces)
+        self._episodes = conformed(episodes, spaces)
         self._require_columns(config)
 
-    def target(self, rng: np.random.Generator, advance: Callable[[float], None]) -> Target:
-        episodes, found, done = self._episodes, StepArrays(self._episodes), 0
+    def target(self, rng: np.random.Generator, progress: OnProgress) -> Target:
+        episodes, outputs, done = self._episodes, StepArrays(self._episodes), 0
         for rows, is_first in self._batches():
-            found.put(rows, self._step(rows, is_first, rng))
-            advance((done := done + len(rows)) / episodes.steps)
-        recalled, observed = section("seen", found), self._spaces.columns()
-        if episodes.mask is not None:
-            recalled[MASK] = episodes.mask
-        recalled = prefixed("policy", recalled)
-        columns = observed | {name: Column(one.shape[1:]) for name, one in recalled.items()}
+            outputs.put(rows, self._step(rows, is_first, rng))
+            progress((done := done + len(rows)) / episodes.steps)
+        memory = section("memory", outputs) | ({} if episodes.mask is None else {MASK: episodes.mask})
+        memory = prefixed("policy", memory)
         return Target(
-            *(
-                episodes,
-                "greedy" if self._greedy else "stochastic",
-                self._spaces.action,
-                episodes.obs | recalled,
-                columns,
-            ),
-            *(found.get("shares"), found.get("draws"), found.get("log_prob")),
-            obstacle=NO_DENSITY if self._is_comparable else _OTHER_CONNECTORS,
+            episodes,
+            "greedy" if self._greedy else "stochastic",
+            self._values,
+            episodes.obs | memory,
+            self._spaces.columns() | {name: Column(array.shape[1:]) for name, array in memory.items()},
+            outputs.get("probs"),
+            outputs.get("draws"),
+            outputs.get("log_prob"),
+            NO_DENSITY if self._has_same_connectors else _OTHER_CONNECTORS,
         )
 
     def _batches(self) -> Iterator[tuple[Array, bool]]:
-        """Steps for the first slots, and whether they follow on from none."""
+        """Yields steps [row], and whether the memory starts afresh. A slot follows one episode."""
         episodes, slots = self._episodes, self._parts.slots
         if not self._parts.remembers(self._window):
             for start in range(0, episodes.steps, slots):
@@ -93,58 +100,59 @@ class LoggedPolicyEvaluator:
         action = self._values.to_policy(logged)
         distribution, columns = self._acting.retrace(inputs | mask, action)
         if "log_prob" in window.noted:
-            columns = self._as_if_drawn(distribution, action) | columns
+            columns = self._log_prob_column(distribution, action) | columns
         if window.has_past:
-            signals = {name: episodes.signals.get(key) for name, key in parts.signal_keys.items()}
-            paid = take(
-                {"reward": episodes.reward} | {n: s for n, s in signals.items() if s is not None}, rows
-            )
+            rewards = {"reward": episodes.reward[rows]}
+            for name, key in parts.signal_keys.items():
+                if key in episodes.signals:
+                    rewards[name] = episodes.signals[key][rows]
             action = action.reshape(len(rows), *self._spaces.layout.column.shape)
-            window.note({"action": action, "valid": True} | mask | paid | columns, slots)
+            window.note({"action": action, "valid": True} | mask | rewards | columns, slots)
             window.advance(slots)
-        described = parts.views.inputs.acting
-        seen = {name: pooled(one, described[name]) for name, one in inputs.items() if self._is_history(name)}
+        memory = {
+            name: pooled(array, parts.views.inputs.acting[name])
+            for name, array in inputs.items()
+            if self._is_memory(name)
+        }
         if self._spaces.layout.continuous:
-            seen[AIM] = distribution.best().astype(np.float32)
-        return prefixed("seen", seen) | self._choices(distribution, logged, rng)
+            memory[GREEDY_ACTION] = distribution.best().astype(np.float32)
+        return prefixed("memory", memory) | self._target_actions(distribution, logged, rng)
 
-    def _as_if_drawn(self, distribution: Distribution, action: Array) -> Arrays:
-        """For a view of `log_prob`, which acting notes in the policy's own terms and before any clipping."""
+    def _log_prob_column(self, distribution: Distribution, action: Array) -> Arrays:
+        """What a view of `log_prob` would have held: in the policy's own units, and before any clipping."""
         unclipped = np.zeros((len(action), self._spaces.layout.continuous), np.int8)
         log_prob = distribution.log_prob(action, unclipped)
-        return {} if log_prob is None else {"log_prob": np.maximum(log_prob, _LEAST_LOG_PROB)}
+        return {} if log_prob is None else {"log_prob": np.maximum(log_prob, _MIN_LOG_PROB)}
 
-    def _is_history(self, name: str) -> bool:
-        """Whether an input holds more than the observation. Noise does not outlast the action it made."""
+    def _is_memory(self, name: str) -> bool:
+        """Whether an input holds more than the observation. The exploration noise's state does not count."""
         view = self._parts.views.bound.get(name)
         return self._parts.connectors.carries if view is None else view.training or not name.startswith(STATE)
 
-    def _choices(self, distribution: Distribution, logged: Array, rng: np.random.Generator) -> Arrays:
-        layout, found = self._spaces.layout, {}
-        drawn = [distribution.best()] if self._greedy else []
-        if layout.is_one_choice and not (self._greedy or self._is_converted):
-            found["shares"] = distribution.shares.astype(np.float32)
+    def _target_actions(self, distribution: Distribution, logged: Array, rng: np.random.Generator) -> Arrays:
+        """The target's `probs` or `draws`, and its `log_prob` of the logged actions if it has one."""
+        layout = self._spaces.layout
+        if layout.is_one_choice and not (self._greedy or self._applies_connectors):
+            outputs = {"probs": distribution.shares.astype(np.float32)}
         else:
-            drawn = drawn or [distribution.draw(rng) for _ in range(DRAWS)]
-            draws = np.stack([self._sent(one) for one in drawn], 1)
-            if layout.is_one_choice:
-                found["shares"] = shares_of(draws, self._values)
-            else:
-                found["draws"] = draws
-        if not self._is_comparable or (self._greedy and layout.continuous):
-            return found
+            drawn = [distribution.best()] if self._greedy else [distribution.draw(rng) for _ in range(DRAWS)]
+            draws = np.stack([self._env_action(action) for action in drawn], 1)
+            is_listed = layout.is_one_choice
+            outputs = {"probs": action_frequencies(draws, self._values)} if is_listed else {"draws": draws}
+        if not self._has_same_connectors or (self._greedy and layout.continuous):
+            return outputs
         if self._greedy:
-            log_prob: Array | None = certain_log_prob(draws[:, 0], logged)
-        else:
-            log_prob = self._values.log_prob(distribution, logged)
-        return found if log_prob is None else found | {"log_prob": log_prob}
+            return outputs | {"log_prob": deterministic_log_prob(draws[:, 0], logged)}
+        log_prob = self._values.log_prob(distribution, logged)
+        return outputs if log_prob is None else outputs | {"log_prob": log_prob}
 
-    def _sent(self, action: Array) -> Array:
-        if not self._is_converted:
+    def _env_action(self, action: Array) -> Array:
+        """The policy's action as the environment would receive it, [row, value]."""
+        if not self._applies_connectors:
             return self._values.clipped(self._values.from_policy(action))
         column = self._spaces.layout.column
-        given = action.reshape(len(action), *column.shape).astype(column.dtype)
-        return flat_actions(self._parts.action_connectors.action(given, np.arange(len(action))))
+        shaped = action.reshape(len(action), *column.shape).astype(column.dtype)
+        return flat_actions(self._parts.action_connectors.action(shaped, np.arange(len(action))))
 
     def _mask(self, rows: Array) -> Arrays:
         mask = self._episodes.mask
@@ -154,7 +162,7 @@ class LoggedPolicyEvaluator:
         episodes, parts, noted = self._episodes, self._parts, self._window.noted
         fix = "Record the episodes with `distrl eval --record`, from a run with the same"
         chosen = parts.algorithm.columns(config.algorithm_settings, self._spaces.layout, config.network)
-        if self._is_converted and (parts.action_connectors.carries or noted & chosen.keys()):
+        if self._applies_connectors and (parts.action_connectors.carries or noted & chosen.keys()):
             raise InputError(
                 f"The policy remembers what it gave its action connectors, which {episodes.source} does not "
                 f"say. {fix} action_connectors."
@@ -172,9 +180,9 @@ class LoggedPolicyEvaluator:
             )
 
 
-def _fitting_slots(checkpoint: Checkpoint) -> int:
-    """Parts are built for a number of slots, and only built ones know how large a slot's inputs are."""
+def _batch_slots(checkpoint: Checkpoint) -> int:
+    """How many steps to run at once. Only a built agent knows the size of a step's inputs."""
     with checkpoint.blamed():
         inputs = AgentSpec(checkpoint.config, checkpoint.spaces, 1).views.inputs.acting
     values = sum(one.size for one in (inputs | checkpoint.spaces.columns()).values())
-    return min(_VALUES_AT_ONCE // values + 1, _MOST_SLOTS)
+    return min(_MAX_BATCH_VALUES // values + 1, _MAX_SLOTS)

@@ -16,10 +16,13 @@ _ROUNDING = 1e-6
 
 
 def conformed(episodes: Episodes, spaces: Spaces) -> Episodes:
-    """A mask that is part of the observation becomes the episodes' mask."""
+    """Returns the episodes in the shapes of `spaces`. A mask in the observation becomes their mask."""
     parts = spaces.named_parts()
-    episodes = _in_the_order_of(spaces, episodes)
-    obs = {name: _checked(episodes, values, parts[name]) for name, values in _split(episodes, spaces).items()}
+    episodes = _reordered(spaces, episodes)
+    obs = {
+        name: _checked_part(episodes, values, parts[name])
+        for name, values in _split_observations(episodes, spaces).items()
+    }
     mask = episodes.mask
     legal = [obs[name].reshape(episodes.steps, -1) for name in parts if parts[name].path[:1] == (MASK,)]
     if mask is None and legal and sum(one.shape[1] for one in legal) == sum(spaces.layout.branches):
@@ -65,7 +68,7 @@ def require_actions(episodes: Episodes, actions: Actions) -> None:
 
 
 def action_keys(actions: Actions) -> list[Keys]:
-    """For each value, as a table's objects have them."""
+    """For each value of an action, the keys that lead to it in a table's JSON object."""
     if not isinstance(actions, NestedActions):
         return [()] * len(ActionValues(actions))
     heads = [(str(key),) for key in actions.keys] if actions.keys else [()] * len(actions.parts)
@@ -74,8 +77,8 @@ def action_keys(actions: Actions) -> list[Keys]:
     ]
 
 
-def _in_the_order_of(spaces: Spaces, episodes: Episodes) -> Episodes:
-    """A space's keys need not be sorted, as those of a table's objects are."""
+def _reordered(spaces: Spaces, episodes: Episodes) -> Episodes:
+    """Reorders the values of a table's objects, whose keys are sorted, to match the spaces' own order."""
     observed = [
         tuple(key for key in part.path if isinstance(key, str))
         for part in spaces.observation
@@ -95,7 +98,8 @@ def _in_the_order_of(spaces: Spaces, episodes: Episodes) -> Episodes:
     return replace(episodes, action=arrays.pop("action"), obs=arrays, keys={})
 
 
-def _split(episodes: Episodes, spaces: Spaces) -> Arrays:
+def _split_observations(episodes: Episodes, spaces: Spaces) -> Arrays:
+    """The observations by the parts of the space, of which a table has one flat row."""
     parts = spaces.named_parts()
     if episodes.spaces is not None:
         found, wanted = (
@@ -117,10 +121,10 @@ def _split(episodes: Episodes, spaces: Spaces) -> Arrays:
     return {name: piece.reshape(len(flat), *part.shape) for (name, part), piece in pieces}
 
 
-def _checked(episodes: Episodes, values: Array, part: ObservationPart) -> Array:
+def _checked_part(episodes: Episodes, values: Array, part: ObservationPart) -> Array:
     if part.choices or (part.is_bytes and values.dtype != np.uint8):
         flat, first = values.reshape(len(values), -1), np.array(part.starts or 0)
         is_outside = (flat < first) | (flat >= first + (part.choices or 256)) | (flat % 1 != 0)
         episodes.refuse(is_outside, f"{part.name} is outside the policy's space", _OTHER_ENVIRONMENT)
-    # The policy rounds other numbers as it did in training, and the Q model takes all their digits.
+    # The policy rounds other numbers as it did in training, and the Q model gets them unrounded.
     return values.astype(part.column.dtype, copy=False) if part.choices or part.is_bytes else values

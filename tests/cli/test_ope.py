@@ -1,4 +1,4 @@
-"""Recording and judging, with real commands."""
+"""Recording and off-policy evaluation, with real commands."""
 
 import csv
 import json
@@ -70,7 +70,7 @@ def test_policies_are_ranked_from_what_training_recorded_and_match_dynamic_progr
     assert distrl.ope(good, distrl.load_policy(good), greedy=True).summary["dm"] == best["dm"]
 
 
-def test_a_policy_judged_by_its_own_episodes_has_weights_of_one(runs, commands):
+def test_a_policy_has_weights_of_one_on_its_own_episodes(runs, commands):
     _, good = runs
     record = "eval", good, "--stochastic", "--record", "logs/own", "--episodes"
     played = json.loads(commands.run(*record, 60, "--json").out)
@@ -224,7 +224,7 @@ def test_an_earlier_checkpoints_estimate_does_not_stand_for_the_last(runs, caplo
 
         assert "ope_value/dm" in final(runs[0])
         Path("work").write_text("in the way")
-        assert final(runs[1]) == {} and "The last checkpoint could not be judged" in caplog.text
+        assert final(runs[1]) == {} and "The last checkpoint's value could not be estimated" in caplog.text
 
 
 def test_a_run_exports_no_estimate_that_the_logs_cannot_support():

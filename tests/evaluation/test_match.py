@@ -24,8 +24,8 @@ def worst_outcome(board, path, is_ours, choose):
     return min(worst_outcome(tictactoe.after(board, one), (*path, one), not is_ours, choose) for one in moves)
 
 
-def test_the_tictactoe_preset_learns_never_to_lose_and_can_be_judged_and_played(commands):
-    """A fifth of its steps, made up for by a longer search. `benchmarks.games` judges a whole run."""
+def test_the_tictactoe_preset_learns_never_to_lose_and_can_be_evaluated_and_played(commands):
+    """A fifth of its steps, made up for by a longer search. `benchmarks.games` evaluates a whole run."""
     distrl.train("alphazero-tictactoe", steps=40_000, eval_every=30_000, deterministic=True, run_dir="run")
     policy, env = distrl.load_policy("run"), gymnasium.make("distrl/TicTacToe-v0")
 
@@ -45,11 +45,11 @@ def test_the_tictactoe_preset_learns_never_to_lose_and_can_be_judged_and_played(
 
     options = "--opponent", "random", "--simulations", SIMULATIONS, "--episodes", 301, "--json"
     match = json.loads(commands.run("eval", "run", *options).out)
-    assert [sum(match[seat].values()) for seat in ("first", "second")] == [151, 150]
+    assert [sum(match[side].values()) for side in ("first", "second")] == [151, 150]
     assert match["losses"] == 0
     assert match["mean_return"] == pytest.approx(match["wins"] / 301)
     assert match["interval"][0] > 0.8
-    # Against itself, from the same openings, each win is a loss from the other seat.
+    # Against itself, from the same openings, each win is a loss from the other side.
     mirrored = commands.run("eval", "run", "--opponent", "run", "--simulations", 0, "--episodes", 60).out
     assert "Score 0.500" in mirrored
     assert "60 drawn" not in mirrored
@@ -63,10 +63,10 @@ def test_the_tictactoe_preset_learns_never_to_lose_and_can_be_judged_and_played(
     assert shown.endswith("You lose.\n")
 
 
-def test_the_rollout_opponent_beats_a_network_that_knows_nothing_from_both_seats():
+def test_the_rollout_opponent_beats_a_network_that_knows_nothing_from_both_sides():
     model, _ = model_and_collector("env=distrl/ConnectFour-v0", "envs_per_actor=1", mode="eager")
     played = evaluate_game(model.policy_snapshot(), "rollout:200", 30, 0, simulations=0, stochastic=True)
-    assert min(played.match.tally(seat).losses for seat in (0, 1)) >= 14
+    assert min(played.match.tally(side).losses for side in (0, 1)) >= 14
 
 
 def test_an_opponent_is_known_by_its_games_rules_and_not_by_their_spelling(tmp_path):

@@ -11,7 +11,7 @@ CHANCES = np.array([[0.2, 0.8], [0.6, 0.4]])
 
 @pytest.fixture
 def logs():
-    """Each action in each of two states. The last pays 8, and the others 1, 2 and 4."""
+    """Each action in each of two states. The last earns 8, and the others 1, 2 and 4."""
     return write_table("logs.csv", episodes_of([1] * 4, [0, 0, 1, 1], [0, 1, 0, 1], [1, 2, 4, 8], [0.5] * 4))
 
 

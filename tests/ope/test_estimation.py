@@ -69,7 +69,7 @@ def test_episodes_that_are_cut_at_random_give_the_values_of_whole_ones():
 
 
 def test_intervals_cover_the_truth_where_the_logs_hold_few_of_the_rewards():
-    """Of 10 actions that are logged evenly, the target's pays with a chance of 3%, and the others of 2%."""
+    """Of 10 actions that are logged evenly, the target's earns with a chance of 3%, and the others of 2%."""
     covered = []
     for rng in map(np.random.default_rng, range(50)):
         action = rng.integers(10, size=650)
@@ -101,7 +101,7 @@ def test_too_few_episodes_for_the_folds_are_refused_unless_no_model_is_needed():
     assert "only 4 episodes" in judged(logs, TARGET, ["wis"])["warnings"][-1]
 
 
-def test_a_reward_that_is_paid_at_one_step_is_not_spread_over_the_others():
+def test_a_reward_that_is_given_at_one_step_is_not_spread_over_the_others():
     rng, is_last = np.random.default_rng(0), np.arange(6000) % 30 == 29
     state, action = rng.integers(3, size=6000), rng.integers(2, size=6000)
     logs = episodes_of([30] * 200, state, action, is_last * action, np.full(6000, 0.5), True)

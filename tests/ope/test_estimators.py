@@ -3,7 +3,9 @@ import pytest
 from logged import episodes_of, write_table
 
 import distrl
-from distrl.ope.estimators import RESAMPLES, Bootstrap, log_weights
+from distrl.ope.estimators import self_normalized_sum, weighted_sum
+from distrl.ope.intervals import RESAMPLES, Bootstrap
+from distrl.ope.problem import log_weights
 
 
 class Given:
@@ -30,7 +32,7 @@ def test_every_estimator_matches_an_example_worked_out_on_paper():
     """
     logs = episodes_of([2, 1], [0, 1, 0], [1, 0, 0], [1, 4, 2], [1 / 2, 1 / 4, 1 / 2])
     policy = {0: [1 / 4, 3 / 4], 1: [1 / 2, 1 / 2]}.get
-    judged = distrl.ope(write_table("logs.csv", logs), policy, gamma=0.5, model=Given())
+    result = distrl.ope(write_table("logs.csv", logs), policy, gamma=0.5, model=Given())
     behavior = (3 + 2) / 2
     expected = {
         "dm": 5 / 2,
@@ -40,11 +42,11 @@ def test_every_estimator_matches_an_example_worked_out_on_paper():
         "wdr": 5 / 2 + (3 / 2 * -3 / 2 + 1 / 2 * 1) / 2 + (3 * 2 / 2) / (7 / 2),
     }
     for name, value in expected.items():
-        found = [judged.summary[name][key] for key in ("v_behavior", "v_target", "v_gain", "v_delta")]
+        found = [result.summary[name][key] for key in ("v_behavior", "v_target", "v_gain", "v_delta")]
         assert found == pytest.approx([behavior, value, value / behavior, value - behavior]), name
-        assert judged.episodes[f"{name}_v_target"].mean() == pytest.approx(value)
-    assert judged.episodes["is_v_gain"] == pytest.approx([7.5 / 3, 1 / 2])
-    diagnostics = judged.summary["diagnostics"]
+        assert result.episodes[f"{name}_v_target"].mean() == pytest.approx(value)
+    assert result.episodes["is_v_gain"] == pytest.approx([7.5 / 3, 1 / 2])
+    diagnostics = result.summary["diagnostics"]
     assert diagnostics["effective_sample_size"] == pytest.approx(3.5**2 / (9 + 1 / 4))
     assert diagnostics["largest_weight"] == pytest.approx(3)
 
@@ -61,8 +63,8 @@ def naive_normalized(lengths, ratios, terms, gamma, counts):
     weights = [np.cumprod(ratios[start : start + n]) for start, n in zip(starts, lengths, strict=True)]
     for t in range(max(lengths)):
         now = counts * [one[min(t, len(one) - 1)] for one in weights]
-        paid = [terms[start + t] if t < n else 0 for start, n in zip(starts, lengths, strict=True)]
-        total += gamma**t * (now @ paid) / now.sum() if now.sum() else 0
+        at_t = [terms[start + t] if t < n else 0 for start, n in zip(starts, lengths, strict=True)]
+        total += gamma**t * (now @ at_t) / now.sum() if now.sum() else 0
     return total
 
 
@@ -73,12 +75,13 @@ def test_self_normalised_sums_and_their_resamples_match_a_loop(seed):
     steps = lengths.sum()
     ratios = rng.lognormal(0, 0.3, steps) * (rng.random(steps) > 0.3 / lengths.max())
     logs = episodes_of(lengths, np.zeros(steps), np.zeros(steps), rng.normal(size=steps))
-    bootstrap = Bootstrap(logs, gamma, rng)
+    bootstrap = Bootstrap(logs, rng)
     with np.errstate(divide="ignore"):
-        found = bootstrap.normalized(logs.reward, log_weights(logs, np.log(ratios)), logs.is_last)
+        weights = log_weights(logs, np.log(ratios))
+    found = self_normalized_sum(bootstrap, gamma**logs.time, logs.reward, weights, logs.is_last)
     assert found.value == pytest.approx(naive_normalized(lengths, ratios, logs.reward, gamma, np.ones(7)))
     for resample in (0, RESAMPLES - 1):
-        counts = bootstrap._counts[resample, bootstrap._group]
+        counts = bootstrap.counts[resample, bootstrap.group]
         expected = naive_normalized(lengths, ratios, logs.reward, gamma, counts)
         assert found.resampled[resample] == pytest.approx(expected)
 
@@ -87,9 +90,9 @@ def test_self_normalised_sums_and_their_resamples_match_a_loop(seed):
 def test_weights_far_beyond_floating_point_leave_every_figure_finite(log_ratio):
     rng, steps = np.random.default_rng(0), 10 * 3000
     logs = episodes_of([3000] * 10, np.zeros(steps), np.zeros(steps), np.ones(steps))
-    bootstrap, weights = Bootstrap(logs, 1.0, rng), log_weights(logs, rng.normal(log_ratio, 3, steps))
-    assert np.isfinite(bootstrap.discounted(logs.reward, weights).resampled).all()
-    normalized = bootstrap.normalized(logs.reward, weights, logs.is_last)
+    bootstrap, weights = Bootstrap(logs, rng), log_weights(logs, rng.normal(log_ratio, 3, steps))
+    assert np.isfinite(weighted_sum(bootstrap, np.ones(steps), logs.reward, weights).resampled).all()
+    normalized = self_normalized_sum(bootstrap, np.ones(steps), logs.reward, weights, logs.is_last)
     assert [normalized.value, *normalized.resampled] == pytest.approx([3000] * (RESAMPLES + 1))
 
 
@@ -98,15 +101,15 @@ def test_resampling_many_episodes_in_groups_gives_the_standard_error_of_their_me
     logs = episodes_of(
         np.ones(count, int), np.zeros(count), np.zeros(count), np.sort(rng.normal(0, 3, count))
     )
-    resampled = Bootstrap(logs, 0.99, rng).discounted(logs.reward).resampled
+    resampled = Bootstrap(logs, rng).mean(logs.reward).resampled
     assert resampled.std() == pytest.approx(3 / np.sqrt(count), rel=0.1)
 
 
 def test_a_return_that_is_zero_but_for_rounding_has_no_ratio():
     logs = write_table("logs.csv", episodes_of([3] * 4, [0] * 12, [0] * 12, [0.1, 0.2, -0.3] * 4, [0.5] * 12))
-    judged = distrl.ope(logs, lambda observation: 0, estimators="is", gamma=1)
-    assert judged.summary["is"]["v_behavior"] > 0 and judged.summary["is"]["v_gain"] is None
-    assert np.isnan(judged.episodes["is_v_gain"]).all()
+    result = distrl.ope(logs, lambda observation: 0, estimators="is", gamma=1)
+    assert result.summary["is"]["v_behavior"] > 0 and result.summary["is"]["v_gain"] is None
+    assert np.isnan(result.episodes["is_v_gain"]).all()
 
 
 def test_wis_is_withheld_when_no_episode_has_weight_left():

@@ -10,8 +10,7 @@ import pytest
 from logged import Lake, episodes_of, judged, write_table
 
 import distrl
-from distrl.cli.ope import text
-from distrl.cli.ope.per_episode import write_episodes
+from distrl.cli.ope_output import as_text, ranked, write_episodes
 from distrl.ope.estimators import ESTIMATORS
 
 LAKE = Lake()
@@ -19,7 +18,7 @@ FIGURES = ("v_target", "v_delta", "v_gain", "interval", "delta_interval")
 
 
 def decisions(count=2000, states=3, has_probabilities=True, unit=1.0):
-    """Only the actions 0 and 1 are taken, and both pay about one unit."""
+    """Only the actions 0 and 1 are taken, and both earn about one unit."""
     rng = np.random.default_rng(0)
     columns = rng.integers(states, size=count), rng.integers(2, size=count), unit * rng.normal(1, 0.2, count)
     return episodes_of(np.ones(count, int), *columns, np.full(count, 0.5) if has_probabilities else None)
@@ -38,7 +37,7 @@ def test_an_action_that_the_logs_never_take_has_no_estimate_anywhere(states, has
     write_episodes(Path("each.csv"), [result])
     rows = list(csv.DictReader(Path("each.csv").read_text().splitlines()))
     assert {cell for row in rows for name, cell in row.items() if name.startswith(ESTIMATORS)} == {""}
-    shown = text.as_text([result.summary])
+    shown = as_text([result.summary])
     assert "No estimate by dm" in shown and not re.search(r"^ +dm", shown, re.M)
 
 
@@ -98,7 +97,7 @@ def test_a_model_that_the_weights_contradict_is_withheld():
 
 
 def test_a_table_has_no_interval_of_its_own_where_the_observation_hides_the_state():
-    """The second step pays the first action, which nothing shows. The table says 1/2 for a true 0.9."""
+    """The second step rewards the first action, which nothing shows. The table says 1/2 for a true 0.9."""
     action, time = np.random.default_rng(0).integers(2, size=2000), np.arange(2000) % 2
     summary = judged(
         episodes_of([2] * 1000, time, action, time * np.roll(action, 1)), np.tile([0.1, 0.9], (2, 1))
@@ -119,11 +118,11 @@ def test_truncations_that_depend_on_the_state_leave_no_estimate():
     logs = episodes_of(is_logged.sum(1), dice[is_logged], 0 * ones, ones, ones, True)
     summary = judged(logs, np.tile([1.0, 0.0], (7, 1)), ESTIMATORS)
     assert is_withheld(summary) and summary["dm"]["v_behavior"] is None
-    assert "mark them as terminated" in text.as_text([summary | {"dataset": "logs", "policy": "p"}])
+    assert "mark them as terminated" in as_text([summary | {"dataset": "logs", "policy": "p"}])
 
 
 def still_open(lengths, is_open, obs=0):
-    """Each step pays 1."""
+    """Each step earns 1."""
     ones = np.ones(sum(lengths))
     return replace(episodes_of(lengths, obs * ones, 0 * ones, ones, ones, True), is_open=np.array(is_open))
 
@@ -148,15 +147,15 @@ def test_a_policy_without_an_estimate_is_left_out_of_the_ranking():
         judged(decisions(), np.eye(3)[[action] * 3]) | {"dataset": "logs", "policy": name}
         for name, action in (("lost", 2), ("known", 0))
     )
-    assert text.ranked([lost, known]) == {"ranked_by": "dm", "ranking": [known], "unranked": [lost]}
-    assert "Not ranked, for lack of an estimate: lost." in text.as_text([lost, known])
-    assert text.ranked([lost, lost])["ranked_by"] is None and "no ranking" in text.as_text([lost, lost])
+    assert ranked([lost, known]) == {"ranked_by": "dm", "ranking": [known], "unranked": [lost]}
+    assert "Not ranked, for lack of an estimate: lost." in as_text([lost, known])
+    assert ranked([lost, lost])["ranked_by"] is None and "no ranking" in as_text([lost, lost])
 
 
 @pytest.mark.parametrize(("unit", "offset"), [(1e-9, 0), (1e9, 0), (1, 40_000_000)])
 def test_printed_figures_keep_the_digits_that_tell_an_intervals_ends_apart(unit, offset):
     logs = decisions(unit=unit)
     summary = judged(replace(logs, reward=logs.reward + offset), np.full((3, 2), 0.5), ["wis"])
-    (line,) = re.findall(r"^ +wis .*", text.as_text([summary | {"dataset": "logs", "policy": "p"}]), re.M)
+    (line,) = re.findall(r"^ +wis .*", as_text([summary | {"dataset": "logs", "policy": "p"}]), re.M)
     _, _, low, _, high, *_ = line.replace(",", "").split()
     assert [float(low), float(high)] == pytest.approx(summary["wis"]["interval"], abs=0.002 * unit, rel=0)

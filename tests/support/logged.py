@@ -7,7 +7,7 @@ import numpy as np
 
 from distrl.datasets.episodes import Episodes
 from distrl.ope.callables import callable_target
-from distrl.ope.estimation import Method, judge
+from distrl.ope.estimation import estimate
 
 GAMMA, LIMIT = 0.99, 100
 
@@ -23,10 +23,9 @@ def episodes_of(lengths, obs, action, reward, prob=None, is_cut=False, obs_type=
 
 
 def judged(logs, policy, estimators=("dm", "dr"), gamma=GAMMA, folds=5, model="fqe"):
-    """`policy` takes a batch, or is a table [state, action]."""
+    """The summary of the estimates. `policy` takes a batch, or is a table [state, action]."""
     ask = policy if callable(policy) else policy.__getitem__
-    target = callable_target(ask, logs, False, True, lambda share: None)
-    return judge(target, Method(estimators, gamma, folds, model, 0), lambda share: None).summary
+    return estimate(callable_target(ask, logs, batched=True), estimators, gamma, folds, model).summary
 
 
 def write_table(path, episodes):
@@ -52,10 +51,10 @@ class Lake:
                 for chance, after, _, _ in outcomes:
                     self.moves[state, action, after] += chance
         self.goes_on = self.moves[np.arange(16), :, np.arange(16)].min(1) < 1
-        self.pays = np.arange(16) == 15
+        self.rewards = np.arange(16) == 15
 
     def q(self, values):
-        return self.moves @ (self.pays + GAMMA * self.goes_on * values)
+        return self.moves @ (self.rewards + GAMMA * self.goes_on * values)
 
     def soft_best(self, epsilon):
         """[state, action]: the best policy, which acts at random with the chance epsilon."""
@@ -71,8 +70,8 @@ class Lake:
         return values[0]
 
     def log(self, policy, count, rng, limit=LIMIT):
-        def draw(ladders):
-            return (ladders < rng.random((len(ladders), 1)) * 0.999999).sum(1)
+        def draw(cdfs):
+            return (cdfs < rng.random((len(cdfs), 1)) * 0.999999).sum(1)
 
         actions, moves = policy.cumsum(1), self.moves.cumsum(2)
         (counts, state, action, reward), running = np.zeros((4, count, limit), int), np.arange(count)
@@ -81,7 +80,7 @@ class Lake:
             chosen = draw(actions[now])
             after = draw(moves[now, chosen])
             counts[running, t], state[running, t], action[running, t] = 1, now, chosen
-            reward[running, t] = self.pays[after]
+            reward[running, t] = self.rewards[after]
             running, now = running[self.goes_on[after]], after[self.goes_on[after]]
         state, action, reward = (one[counts > 0] for one in (state, action, reward))
         is_cut = np.isin(np.arange(count), running)

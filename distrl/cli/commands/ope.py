@@ -1,6 +1,6 @@
-"""`distrl ope`."""
+"""The command `distrl ope`."""
 
-import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +8,7 @@ import typer
 
 from distrl.cli.terminal import results_only_on_stdout
 from distrl.cli.threads import default_to_one_thread
+from distrl.core.errors import InputError
 
 
 def ope(
@@ -25,8 +26,8 @@ def ope(
         typer.Option(metavar="NAME ...", help="Among dm, is, wis, dr and wdr. [default: all]"),
     ] = None,
     gamma: Annotated[float | None, typer.Option(help="The discount. [default: the run's]")] = None,
-    folds: Annotated[int, typer.Option(help="Of the cross-fitting.")] = 5,
-    greedy: Annotated[bool, typer.Option("--greedy", help="Judge the noise-free policy.")] = False,
+    folds: Annotated[int, typer.Option(help="For cross-fitting the Q model.")] = 5,
+    greedy: Annotated[bool, typer.Option("--greedy", help="Use the noise-free policy.")] = False,
     model: Annotated[str, typer.Option(metavar="fqe|regression|MODULE:CLASS", help="The Q model.")] = "fqe",
     column: Annotated[
         list[str] | None,
@@ -39,30 +40,48 @@ def ope(
     per_episode: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write each episode's values.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Of the folds, the fit and the intervals.")] = 0,
+    seed: Annotated[int, typer.Option(help="Seeds the folds, the fit and the intervals.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Estimate a policy's value from logged episodes."""
     default_to_one_thread()
-    from distrl.cli.ope import flags, text
-    from distrl.cli.ope.per_episode import require_new, write_episodes
+    from distrl.cli import ope_output
     from distrl.cli.stages import shown_stages
-    from distrl.ope.api import Options, find_candidate, hear
+    from distrl.ope.api import OPEOptions, estimate_policies
 
-    dataset, names = flags.dataset_and_estimators(words, estimator or ())
-    columns = flags.column_names(column or ())
+    dataset, names = _dataset_and_estimators(words, estimator or ())
+    columns = _column_names(column or ())
     if per_episode:
-        require_new(per_episode)
+        ope_output.require_new(per_episode)
+    options = OPEOptions(names, gamma, folds, greedy, model, columns, skip_unfinished, seed)
     with results_only_on_stdout(), shown_stages() as stages:
-        options = Options(names, gamma, folds, greedy, model, columns, skip_unfinished, seed=seed)
-        judgements = hear(
-            dataset, {name: find_candidate(name, checkpoint) for name in policy}, options, stages
-        )
-    summaries = [one.summary for one in judgements]
+        results = estimate_policies(dataset, {name: name for name in policy}, options, checkpoint, stages)
+    summaries = [result.summary for result in results]
     if as_json:
-        print(json.dumps(text.ranked(summaries) if len(summaries) > 1 else summaries[0]))
-        text.warn(summaries)
+        ope_output.print_json(summaries)
     else:
-        print(text.as_text(summaries), flush=True)
+        print(ope_output.as_text(summaries), flush=True)
     if per_episode:
-        write_episodes(per_episode, judgements)
+        ope_output.write_episodes(per_episode, results)
+
+
+def _dataset_and_estimators(words: Sequence[str], flagged: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """A flag takes one value, so the rest of `--estimator dm dr` arrive among the arguments."""
+    from distrl.ope.estimators import ESTIMATORS
+
+    others = [word for word in words if not (flagged and word.lower() in ESTIMATORS)] or [words[0]]
+    if len(others) > 1:
+        raise InputError(
+            f"Both '{others[0]}' and '{others[1]}' stand where the dataset does. Give one, with --policy "
+            f"before each policy, and estimators among {', '.join(ESTIMATORS)}."
+        )
+    names = [name for one in (*flagged, *words) if one is not others[0] for name in one.split(",")]
+    return others[0], names or ESTIMATORS
+
+
+def _column_names(flags: Sequence[str]) -> dict[str, str]:
+    pairs = [flag.partition("=") for flag in flags]
+    for flag, (ours, _, theirs) in zip(flags, pairs, strict=True):
+        if not (ours and theirs):
+            raise InputError(f"--column is '{flag}', but should be our name and yours, such as reward=r.")
+    return {ours.strip().lower(): theirs for ours, _, theirs in pairs}

@@ -3,20 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from logged import Lake, cut_at_random, episodes_of, write_table
+from logged import Lake, cut_at_random, episodes_of, judged, write_table
 
 import distrl
 from distrl.core.specs import Column
-from distrl.ope.callables import callable_target
-from distrl.ope.estimation import Method, judge
-from distrl.ope.models.features import pooled
-from distrl.ope.models.problem import scanned
+from distrl.ope.features import pooled
+from distrl.ope.problem import backward_scan
 
 
-def judged(logs, policy, gamma, model="fqe", estimators=("dm",)):
+def in_two_folds(logs, policy, gamma, model="fqe", estimators=("dm",)):
     torch.manual_seed(0)
-    target = callable_target(policy, logs, False, True, lambda share: None)
-    return judge(target, Method(estimators, gamma, 2, model, 0), lambda share: None).summary
+    return judged(logs, policy, estimators, gamma, 2, model)
 
 
 def regulator_logs(count, length, has_probabilities):
@@ -38,7 +35,7 @@ def regulator_value(gain, noise, gamma, length):
 
 def test_continuous_actions_converge_at_a_discount_of_099_with_the_defaults():
     logs = regulator_logs(300, 200, has_probabilities=False)
-    summary = judged(logs, lambda x: torch.distributions.Normal(torch.tensor(-0.2 * x), 0.5), 0.99)
+    summary = in_two_folds(logs, lambda x: torch.distributions.Normal(torch.tensor(-0.2 * x), 0.5), 0.99)
     assert summary["dm"]["v_target"] == pytest.approx(regulator_value(0.2, 0.5, 0.99, 200), rel=0.1)
     assert summary["dm"]["v_behavior"] < 2 * summary["dm"]["v_target"]
     assert summary["model"]["converged"]
@@ -51,58 +48,60 @@ def test_q_regression_and_the_weights_take_densities():
     def policy(x):
         return torch.distributions.Normal(torch.tensor(-0.15 * x), 0.4)
 
-    summary = judged(logs, policy, 0.9, "regression", ["dm", "wis", "dr"])
+    summary = in_two_folds(logs, policy, 0.9, "regression", ["dm", "wis", "dr"])
     assert summary["dm"]["v_behavior"] < 1.3 * truth
     assert [summary[name]["v_target"] for name in ("dm", "wis", "dr")] == pytest.approx([truth] * 3, rel=0.08)
 
 
 def test_one_step_episodes_count_and_the_actions_are_the_policys():
-    """Action 0 pays x, and action 1 pays -x. Taking the better one earns E|x| = 1/2."""
+    """Action 0 earns x, and action 1 earns -x. Taking the better one earns E|x| = 1/2."""
     rng = np.random.default_rng(0)
     x, action = rng.uniform(-1, 1, 4000), rng.integers(2, size=4000)
     logs = episodes_of(np.ones(4000, int), x, action, np.where(action, -x, x), np.full(4000, 0.5))
-    summary = judged(logs, lambda x: np.eye(3)[(x[:, 0] < 0).astype(int)], 0.99, estimators=["dm", "dr"])
+    summary = in_two_folds(
+        logs, lambda x: np.eye(3)[(x[:, 0] < 0).astype(int)], 0.99, estimators=["dm", "dr"]
+    )
     assert [summary[name]["v_target"] for name in ("dm", "dr")] == pytest.approx([0.5, 0.5], abs=0.02)
     (low, high), (least, most) = (summary[name]["interval"] for name in ("dm", "dr"))
     assert low <= least < 0.5 < most <= high
 
 
-@pytest.mark.parametrize(("unit", "offset", "pay"), [(1, 1.7e9, 1e-9), (1e-9, 0, 1e9)])
-def test_networks_tell_apart_timestamps_and_tiny_values_despite_a_wild_one(unit, offset, pay):
-    """Action 1 pays in the second half of a minute, and action 0 in the first."""
+@pytest.mark.parametrize(("unit", "offset", "payoff"), [(1, 1.7e9, 1e-9), (1e-9, 0, 1e9)])
+def test_networks_tell_apart_timestamps_and_tiny_values_despite_an_outlier(unit, offset, payoff):
+    """Action 1 earns in the second half of a minute, and action 0 in the first."""
     rng = np.random.default_rng(0)
     second, action = np.r_[rng.uniform(0, 60, 1999), 1e7], rng.integers(2, size=2000)
-    reward = pay * (action == (second > 30))
+    reward = payoff * (action == (second > 30))
     logs = episodes_of(
         np.ones(2000, int), offset + unit * second, action, reward, np.full(2000, 0.5), False, float
     )
-    summary = judged(logs, lambda x: (x[:, 0] > offset + 30 * unit) * 1, 0.9)
-    assert summary["dm"]["v_target"] / pay == pytest.approx(1, abs=0.05)
+    summary = in_two_folds(logs, lambda x: (x[:, 0] > offset + 30 * unit) * 1, 0.9)
+    assert summary["dm"]["v_target"] / payoff == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("model", ["fqe", "regression"])
 def test_networks_look_beyond_an_early_truncation(model):
-    """Each step pays 1, and is the last with a chance of 0.2. A third of the others end only the log."""
+    """Each step earns 1, and is the last with a chance of 0.2. A third of the others end only the log."""
     rng = np.random.default_rng(0)
     lengths = rng.geometric(0.2, 4000).clip(max=6)
     ones = np.ones(lengths.sum())
     logs = cut_at_random(
         episodes_of(lengths, rng.random(len(ones)), 0 * ones, ones, ones, lengths == 6), 1 / 3, rng
     )
-    summary = judged(logs, lambda x: np.zeros(len(x)), 1.0, model)
+    summary = in_two_folds(logs, lambda x: np.zeros(len(x)), 1.0, model)
     assert summary["dm"]["v_target"] == pytest.approx((1 - 0.8**6) / 0.2, rel=0.06)
 
 
 def test_continuous_actions_far_from_the_logged_ones_have_no_estimate():
     logs = regulator_logs(2000, 1, has_probabilities=False)
-    near, far = (judged(logs, lambda x, at=at: np.full_like(x, at), 0.9) for at in (0.5, 2.5))
+    near, far = (in_two_folds(logs, lambda x, at=at: np.full_like(x, at), 0.9) for at in (0.5, 2.5))
     assert near["dm"]["v_target"] == pytest.approx(-1, abs=0.1)
     assert far["dm"]["v_target"] is None and "lack 100% of the target's actions" in far["dm"]["unavailable"]
 
 
 @pytest.mark.parametrize("noise", [0, 0.01], ids=["table", "networks"])
 def test_a_value_that_grows_for_ever_is_withheld_as_not_converged(noise):
-    """Action 0 pays 1 and never ends the episode. The target takes no other, and nothing is discounted."""
+    """Action 0 earns 1 and never ends the episode. The target takes no other, and nothing is discounted."""
     rng = np.random.default_rng(0)
     lengths = np.array([*rng.integers(1, 8, 200), 9])
     action = np.zeros(lengths.sum())
@@ -110,7 +109,7 @@ def test_a_value_that_grows_for_ever_is_withheld_as_not_converged(noise):
     logs = episodes_of(
         lengths, rng.normal(0, noise, len(action)), action, 1 - action, np.full(len(action), 0.5)
     )
-    summary = judged(logs, lambda x: np.tile([1.0, 0.0], (len(x), 1)), 1.0)
+    summary = in_two_folds(logs, lambda x: np.tile([1.0, 0.0], (len(x), 1)), 1.0)
     assert not summary["model"]["converged"] and summary["dm"]["v_target"] is None
     assert "has not converged" in summary["warnings"][-1]
 
@@ -130,8 +129,8 @@ class Memorizer:
 def test_every_episode_is_scored_by_a_model_that_saw_all_folds_but_its_own():
     lake, model = Lake(), Memorizer()
     logs = write_table("lake.csv", lake.log(lake.soft_best(0.5), 25, np.random.default_rng(0)))
-    judgement = distrl.ope(logs, lambda state: lake.soft_best(0.5)[state], model=model)
-    assert judgement.episodes["dm_v_target"].tolist() == [-20] * 25
+    result = distrl.ope(logs, lambda state: lake.soft_best(0.5)[state], model=model)
+    assert result.episodes["dm_v_target"].tolist() == [-20] * 25
     assert not hasattr(model, "seen")
 
 
@@ -152,7 +151,7 @@ def test_the_scan_matches_a_backward_loop(length):
     expected = terms.copy()
     for t in reversed(range(length - 1)):
         expected[:, t] += carry[:, t] * expected[:, t + 1]
-    np.testing.assert_allclose(scanned(terms, carry), expected)
+    np.testing.assert_allclose(backward_scan(terms, carry), expected)
 
 
 def test_a_large_image_is_summed_over_a_grid():
@@ -162,9 +161,9 @@ def test_a_large_image_is_summed_over_a_grid():
 
 
 def test_a_table_is_not_used_where_the_states_that_matter_occur_once():
-    """Most contexts are 0 and pay nothing. In the others, action 1 pays 1."""
+    """Most contexts are 0 and earn nothing. In the others, action 1 earns 1."""
     rng = np.random.default_rng(0)
     x, action = rng.uniform(1, 2, 3000) * (rng.random(3000) < 0.15), rng.integers(2, size=3000)
     logs = episodes_of(np.ones(3000, int), x, action, (x > 0) * action, np.full(3000, 0.5))
-    summary = judged(logs, lambda x: np.ones(len(x)), 0.9)
+    summary = in_two_folds(logs, lambda x: np.ones(len(x)), 0.9)
     assert summary["dm"]["v_target"] == pytest.approx((x > 0).mean(), abs=0.01)

@@ -1,12 +1,16 @@
-"""What `distrl ope` prints."""
+"""The output of `distrl ope`: its text, its JSON, and the CSV file of `--per-episode`."""
 
+import csv
+import json
 import logging
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from distrl.core.errors import InputError
 from distrl.core.printing import printable, significant
-from distrl.ope.estimation import reasons
+from distrl.ope.estimation import OPEResult, withheld_reasons
 from distrl.ope.estimators import ESTIMATORS
 
 log = logging.getLogger(__name__)
@@ -15,18 +19,20 @@ Summary = dict[str, Any]
 
 
 def ranked(summaries: list[Summary]) -> Summary:
-    """By the first estimator that has a value for the most policies."""
+    """Ranks the policies by the first estimator that has a value for the most policies."""
     names = _estimators(summaries[0])
     by = min(names, key=lambda name: sum("unavailable" in one[name] for one in summaries))
-    valued = [one for one in summaries if "unavailable" not in one[by]]
+    estimated = [one for one in summaries if "unavailable" not in one[by]]
     return {
-        "ranked_by": by if valued else None,
-        "ranking": sorted(valued, key=lambda one: -one[by]["v_target"]),
+        "ranked_by": by if estimated else None,
+        "ranking": sorted(estimated, key=lambda one: -one[by]["v_target"]),
         "unranked": [one for one in summaries if "unavailable" in one[by]],
     }
 
 
-def warn(summaries: list[Summary]) -> None:
+def print_json(summaries: list[Summary]) -> None:
+    """Prints one object, and logs its warnings."""
+    print(json.dumps(ranked(summaries) if len(summaries) > 1 else summaries[0]))
     for summary in summaries:
         for warning in summary["warnings"]:
             log.warning("%s%s", f"{summary['policy']}: " if len(summaries) > 1 else "", warning)
@@ -35,11 +41,11 @@ def warn(summaries: list[Summary]) -> None:
 def as_text(summaries: list[Summary]) -> str:
     first, estimators = summaries[0], _estimators(summaries[0])
     behavior = first[estimators[0]]["v_behavior"]
-    earned = "not known" if behavior is None else significant(behavior)
+    behavior_text = "not known" if behavior is None else significant(behavior)
     limit = f"The time limit of {first['time_limit']:,} steps" if first["time_limit"] else "A time limit"
     lines = [
         f"{first['dataset']}: {first['episodes']:,} episodes, {first['steps']:,} steps.",
-        f"The behaviour policy's return at a discount of {first['gamma']:g} is {earned}.",
+        f"The behaviour policy's return at a discount of {first['gamma']:g} is {behavior_text}.",
         f"{limit} ends an episode for both policies: nothing after it counts.",
     ]
     if cut := first["early_truncations"]:
@@ -55,8 +61,8 @@ def as_text(summaries: list[Summary]) -> str:
     lines.append("")
     for (covers, misses), names in scopes.items():
         lines.append(f"The intervals of {', '.join(names)} cover {covers}. They do not cover {misses}.")
-    valued = [one[name] for one in summaries for name in estimators if "unavailable" not in one[name]]
-    if valued and all(one["v_gain"] is None for one in valued):
+    estimated = [one[name] for one in summaries for name in estimators if "unavailable" not in one[name]]
+    if estimated and all(one["v_gain"] is None for one in estimated):
         lines.append("There is no ratio, since the logs' return is not clearly positive. Use the difference.")
     return "\n".join(map(printable, lines)).rstrip()
 
@@ -74,7 +80,7 @@ def _policy_lines(summary: Summary) -> list[str]:
             delta = _figures(one["v_delta"], one["delta_interval"], "+")
             rows.append((name, *_figures(one["v_target"], one["interval"]), gain, *delta))
     lines = [f"{summary['policy']}, as a {summary['target']} policy:"]
-    lines += [*(_aligned(rows) if rows[1:] else ()), *reasons(fields)]
+    lines += [*(_aligned(rows) if rows[1:] else ()), *withheld_reasons(fields)]
     if model := summary["model"]:
         folds = f"in {model['folds']} folds" if model["folds"] else "as it was given"
         lines.append(f"Q model: {model['kind']}, {folds}{'' if model['converged'] else ', not converged'}.")
@@ -92,8 +98,8 @@ def _ranking_lines(ranking: Summary) -> list[str]:
     if not order:
         return ["There is no ranking, since no policy has an estimate."]
     rows = [
-        (f"{place}. {one['policy']}", *_figures(one[by]["v_target"], one[by]["interval"]))
-        for place, one in enumerate(order, 1)
+        (f"{rank}. {one['policy']}", *_figures(one[by]["v_target"], one[by]["interval"]))
+        for rank, one in enumerate(order, 1)
     ]
     lines = [f"Ranking by {by}:", *_aligned(rows)]
     if unranked := [one["policy"] for one in ranking["unranked"]]:
@@ -117,3 +123,30 @@ def _figures(value: float, interval: Sequence[float] | None, plus: str = "") -> 
     digits = min(max(4, 2 + math.ceil(math.log10(abs(value) / width))), 15) if value and width else 4
     shown, *ends = (plus * (one > 0) + significant(one, digits) for one in (value, *(interval or ())))
     return shown, " to ".join(ends) or "-"
+
+
+def require_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"--per-episode would overwrite {path}. Choose another name.")
+    if not path.parent.is_dir():
+        raise InputError(f"--per-episode is {path}, but there is no directory {path.parent}. Make it first.")
+
+
+def write_episodes(path: Path, results: list[OPEResult]) -> None:
+    names = list(dict.fromkeys(name for one in results for name in one.episodes))
+    try:
+        with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+            writer = csv.writer(file)
+            writer.writerow(["policy", *names])
+            for one in results:
+                blank = [math.nan] * one.summary["episodes"]
+                for row in zip(*(one.episodes.get(name, blank) for name in names), strict=True):
+                    writer.writerow(map(_cell, (one.summary["policy"], *row)))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):  # a spreadsheet must not take it for a formula
+        return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return "" if math.isnan(value) else value

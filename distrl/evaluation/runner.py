@@ -1,0 +1,105 @@
+"""The loops that step a policy through an episode, for one agent and for several."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from distrl.agent.policy import Policy
+from distrl.core import heartbeat
+from distrl.envs.agents import AgentGroup
+from distrl.envs.masks import find_mask
+from distrl.envs.results import StepError, checked_start, transposed_steps
+from distrl.evaluation.recording_policy import RecordingPolicy
+from distrl.evaluation.video import Camera
+
+
+class PlayedEpisode(NamedTuple):
+    episode_return: float
+    length: int
+    is_capped: bool  # it had not ended after `max_steps`
+
+
+@dataclass(frozen=True)
+class EpisodeRunner:
+    """Several `envs` are copies that play at once, and the policy then takes each for an agent."""
+
+    envs: Sequence[Any]
+    policy: Policy
+    is_multi_agent: bool
+    has_mask_method: bool
+    searches: bool
+    simulations: int | None
+    camera: Camera | None
+
+    def play(self, seeds: Sequence[int], max_steps: int) -> list[PlayedEpisode]:
+        """Plays an episode for each seed, of which there are at most as many as `envs`."""
+        self.policy.reset()
+        if self.is_multi_agent:
+            return [self._play_multi_agent(seeds[0], max_steps)]
+        starts = [checked_start(env.reset(seed=seed)) for env, seed in zip(self.envs, seeds, strict=False)]
+        running = {copy: (observation, info or {}, 0.0) for copy, (observation, info) in enumerate(starts)}
+        returns, lengths = [0.0] * len(seeds), [0] * len(seeds)
+        self._capture()
+        for length in range(1, max_steps + 1):
+            heartbeat.beat()
+            actions = self._act(running)
+            results = [self.envs[copy].step(action) for copy, action in actions.items()]
+            steps, running = zip(actions, *transposed_steps(results), strict=True), {}
+            for copy, observation, reward, terminated, truncated, info in steps:
+                returns[copy], lengths[copy] = _finite(returns[copy] + reward), length
+                if not (terminated or truncated):
+                    running[copy] = observation, info or {}, reward
+            self._capture(results, length == max_steps)
+            if not running:
+                break
+        return [PlayedEpisode(returns[copy], lengths[copy], copy in running) for copy in range(len(seeds))]
+
+    def _act(self, running: dict[int, tuple[Any, Any, float]]) -> dict[int, Any]:
+        """Maps each running copy's observation, info and last reward to its action."""
+        if self.searches:
+            observation, info, reward = running[0]
+            env, simulations = self.envs[0], self.simulations
+            return {0: self.policy.search(env, observation, info, reward=reward, simulations=simulations)}
+        masked = running if self.has_mask_method else ()
+        masks = {copy: find_mask("method", self.envs[copy], None, None) for copy in masked}
+        if len(self.envs) == 1:
+            observation, info, reward = running[0]
+            return {0: self.policy.act(observation, info, reward=reward, action_mask=masks.get(0))}
+        observations, infos, rewards = ({copy: step[i] for copy, step in running.items()} for i in range(3))
+        actions: dict[int, Any] = self.policy.act(observations, infos, reward=rewards, action_mask=masks)
+        return actions
+
+    def _play_multi_agent(self, seed: int, max_steps: int) -> PlayedEpisode:
+        """The return is the mean over the agents' episodes, as in training."""
+        group = AgentGroup(self.envs[0])
+        group.reset(seed)
+        self._capture()
+        total, agent_episodes, length = 0.0, 0, 0
+        last_rewards: dict[Any, float] = {}  # of the agents whose episodes go on
+        while group.observations and length < max_steps:
+            heartbeat.beat()
+            agent_episodes += len(group.observations.keys() - last_rewards.keys())
+            steps = group.step(self.policy.act(group.observations, group.infos, reward=last_rewards))
+            _, rewards, terminated, truncated, _ = transposed_steps(results := list(steps.values()))
+            total, length, last_rewards = _finite(total + rewards.sum()), length + 1, {}
+            self._capture(results, length == max_steps)
+            for agent, reward, has_ended in zip(steps, rewards, terminated | truncated, strict=True):
+                if has_ended:
+                    self.policy.reset(agent)
+                else:
+                    last_rewards[agent] = reward
+        return PlayedEpisode(total / agent_episodes, length, bool(group.observations))
+
+    def _capture(self, results: Sequence[Any] = (), is_capped: bool = False) -> None:
+        """Films and records what a step returned. A reset has no `results`."""
+        if self.camera:
+            self.camera.capture()
+        if results and isinstance(self.policy, RecordingPolicy):
+            self.policy.note_steps(results, is_capped)
+
+
+def _finite(total: float) -> float:
+    if not math.isfinite(total):
+        raise StepError("a reward is NaN or infinite")
+    return float(total)
