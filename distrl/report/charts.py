@@ -1,110 +1,126 @@
-"""A line chart in SVG. Its lines stretch to any width, while its text keeps its size."""
+"""Chooses the charts for one environment: its learning curves, and a small chart of each other metric."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, get_args
 
-import numpy as np
+from markupsafe import Markup
 
-from distrl.core.specs import Array
-from distrl.report.history import Clock
-from distrl.report.markup import Markup, tag
-from distrl.report.numbers import Axis, axis, time_unit
-from distrl.report.statistics import Band, Curve, band, thinned
+from distrl.algorithms import ALGORITHMS
+from distrl.report.groups import RunGroup
+from distrl.report.history import XMetric
+from distrl.report.svg import Series, line_chart
+from distrl.telemetry.catalog import LEARNER_METRICS
 
-POINTS, SMALL_POINTS = 250, 80  # of a line
-_SIDE = 1000  # of the square that lines are drawn in
-_MARKED_UP_TO = 15  # a line of so few points shows each
+_COLOURS, _DASHES = 8, 3  # that page.css defines
+MAX_GROUPS = _COLOURS * _DASHES
+MAX_CHARTS = 48
 
-Curves = dict[str, Curve]  # by the name of the run
+_LEARNING_CURVES = {
+    "mean_return": ("Training return", "Mean of each environment's last episodes, with exploration."),
+    "eval_return": ("Evaluation return", "Return of the noise-free policy."),
+    "eval_score": ("Evaluation score", "The share of the points in a match."),
+}
+_EPISODE_METRICS = (  # in the order of their charts
+    "eval_capped_return",
+    "mean_episode_length",
+    "steps_per_second",
+    "policy_lag",
+    "signal_reward",
+    "ope_value",
+    "env_info",
+)
+_NOT_DRAWN = ("format", "native_step", "replay_fill")
 
-
-class Series(NamedTuple):
-    name: str
-    style: str  # its CSS classes
-    averaged: Curves
-    others: Curves
-    end: float  # how far its runs have come, on the chart's clock
-
-    def curves(self) -> list[Curve]:
-        return [*self.averaged.values(), *self.others.values()]
-
-
-def line_chart(title: str, caption: str, series: Sequence[Series], clock: Clock, is_large: bool) -> Markup:
-    def thin(curves: Curves) -> Curves:
-        return {run: thinned(curve, points) for run, curve in curves.items()}
-
-    points = POINTS if is_large else SMALL_POINTS
-    series = [one._replace(averaged=thin(one.averaged), others=thin(one.others)) for one in series]
-    curves = [curve for one in series for curve in one.curves()]
-    end = max(*(one.end for one in series), *(curve.x[-1] for curve in curves))
-    unit, unit_name = time_unit(end) if clock == "run_seconds" else (1.0, "")
-    # The runs set the scale. With few seeds the interval is far wider than they are, and is cut off.
-    low, high = min(curve.y.min() for curve in curves), max(curve.y.max() for curve in curves)
-    room = (high - low) / 20
-    plot = _Plot(axis(0, max(end / unit, 1e-3), 6), axis(low - room, high + room, 7), unit)
-    means = [(one, band(list(one.averaged.values()), points)) for one in series]
-    x_name = f"wall time, {unit_name}" if unit_name else "environment steps"
-    drawing = tag(
-        "svg",
-        plot.grid(),
-        _layer("bands", (tag("g", plot.interval(mean), class_=one.style) for one, mean in means if mean)),
-        _layer("lines", (tag("g", plot.lines(one, mean, is_large), class_=one.style) for one, mean in means)),
-        tag("text", x_name, x="50%", y="100%", dy=36, class_="x"),
-        role="img",
-        aria_label=f"{title} by {x_name}",
-    )
-    heading = tag("figcaption", tag("b", title), tag("span", caption) if caption else None)
-    return tag("figure", heading, tag("div", drawing, class_="plot"))
+StyledGroups = Sequence[tuple[RunGroup, str]]  # each with its CSS classes
 
 
-def _layer(name: str, groups: Iterable[Markup]) -> Markup:
-    return tag("svg", groups, viewBox=f"0 0 {_SIDE} {_SIDE}", preserveAspectRatio="none", class_=name)
+class Chart(NamedTuple):
+    title: str
+    caption: str
+    svg: Markup
 
 
-class _Plot(NamedTuple):
-    x: Axis
-    y: Axis
-    x_unit: float
+class EnvironmentCharts:
+    def __init__(self, groups: Sequence[RunGroup]) -> None:
+        self.groups = groups
+        self.legend = [
+            (group, f"k{n} c{n % _COLOURS} d{n // _COLOURS}") for n, group in enumerate(_best(groups))
+        ]
+        self.learning_curves = [
+            Chart(title, caption, line_chart(title, series, x_metric, is_large=True))
+            for metric, (title, caption) in _LEARNING_CURVES.items()
+            for x_metric in get_args(XMetric)
+            if (series := _series(self.legend, metric, x_metric))
+        ]
+        self.losses: list[Chart] = []
+        self.episodes: list[Chart] = []
+        self.constants: list[tuple[str, float]] = []  # metrics that never change, and so get no chart
+        metrics = _groups_by_metric(self.legend)
+        self.has_more_metrics = len(metrics) > MAX_CHARTS
+        for name, meaning in sorted(metrics, key=lambda metric: _chart_order(metric[0]))[:MAX_CHARTS]:
+            self._add_metric(name, meaning, _series(metrics[name, meaning], name, "env_steps"))
 
-    def grid(self) -> Iterator[Markup]:
-        for value, text in self.y.ticks.items():
-            y = f"{100 * (self.y.high - value) / (self.y.high - self.y.low):.1f}%"
-            yield tag("line", x2="100%", y1=y, y2=y)
-            yield tag("text", text, x=-8, y=y, dy=4, class_="y")
-        for value, text in self.x.ticks.items():
-            x = f"{100 * (value - self.x.low) / (self.x.high - self.x.low):.1f}%"
-            yield tag("line", x1=x, x2=x, y2="100%")
-            yield tag("text", text, x=x, y="100%", dy=17, class_="x")
-        yield tag("line", x2="100%", y1="100%", y2="100%", class_="base")
+    def _add_metric(self, name: str, meaning: str, series: Sequence[Series]) -> None:
+        extremes = {y for one in series for curve in one.curves() for y in (curve.y.min(), curve.y.max())}
+        if len(extremes) == 1:
+            self.constants.append((name, extremes.pop()))
+        elif extremes:
+            charts = self.episodes if _stem(name) in _EPISODE_METRICS else self.losses
+            charts.append(Chart(name, meaning, line_chart(name, series, "env_steps", is_large=False)))
 
-    def interval(self, mean: Band) -> Markup:
-        x = np.concatenate([mean.x, mean.x[::-1]])
-        y = np.concatenate([mean.mean + mean.margin, (mean.mean - mean.margin)[::-1]])
-        return tag("path", d=Markup(f"M{' '.join(self._points(x, y))}z"), class_="band")
 
-    def lines(self, series: Series, mean: Band | None, shows_all_runs: bool) -> Iterator[Markup]:
-        for run, curve in series.others.items():
-            yield from self._line(curve, "alone", run)
-        for run, curve in series.averaged.items():
-            if mean is None:
-                yield from self._line(curve, "mean" if len(series.averaged) == 1 else "alone", run)
-                continue
-            if shows_all_runs:
-                yield from self._line(curve, "run", run)
-            if curve.x[-1] > mean.x[-1]:
-                x = np.append(mean.x[-1], curve.x[curve.x > mean.x[-1]])
-                yield from self._line(Curve(x, np.interp(x, *curve)), "alone", run)
-        if mean:
-            yield from self._line(Curve(mean.x, mean.mean), "mean", series.name)
+def _best(groups: Sequence[RunGroup]) -> list[RunGroup]:
+    """The MAX_GROUPS that have the highest training return, in their original order."""
 
-    def _line(self, curve: Curve, kind: str, name: str) -> Iterator[Markup]:
-        points = self._points(*curve)
-        yield tag("path", tag("title", name), d=Markup(f"M{' '.join(points)}"), class_=kind)
-        if len(points) <= (_MARKED_UP_TO if kind == "mean" else 1):
-            yield tag("path", d=Markup("".join(f"M{point}h0" for point in points)), class_="dots")
+    def rank(index: int) -> float:
+        result = groups[index].final("mean_return")
+        return -result.mean if result else float("inf")
 
-    def _points(self, x: Array, y: Array) -> list[str]:
-        across = _SIDE * (x / self.x_unit - self.x.low) / (self.x.high - self.x.low)
-        down = _SIDE * (self.y.high - y) / (self.y.high - self.y.low)
-        places = np.stack([across, down], 1).clip(-10 * _SIDE, 10 * _SIDE).round().astype(int)
-        return [f"{left} {top}" for left, top in places.tolist()]
+    return [groups[index] for index in sorted(sorted(range(len(groups)), key=rank)[:MAX_GROUPS])]
+
+
+def _series(groups: StyledGroups, metric: str, x_metric: XMetric) -> list[Series]:
+    series = []
+    for group, css in groups:
+        others = {run.name: curve for run in group.runs if (curve := run.history.curve(metric, x_metric))}
+        if others:
+            ends = [run.history.last(x_metric) or 0.0 for run in group.runs]
+            end = max(*ends, *(curve.x[-1] for curve in others.values()))
+            averaged = {run.name: others.pop(run.name) for run in group.averaged if run.name in others}
+            series.append(Series(group.name, css, averaged, others, end))
+    return series
+
+
+def _groups_by_metric(groups: StyledGroups) -> dict[tuple[str, str], StyledGroups]:
+    """By name and meaning, so that algorithms share a chart only where they mean the same by a name."""
+    found = defaultdict(list)
+    for group, css in groups:
+        for metric in _metrics(group):
+            found[metric].append((group, css))
+    return dict(found)
+
+
+def _metrics(group: RunGroup) -> Iterator[tuple[str, str]]:
+    """Each name with its meaning. A metric that the learner does not declare is the algorithm's."""
+    algorithm = ALGORITHMS.get(group.keys.get("algorithm", ""))  # unlike [], this imports no user's module
+    meanings = {_stem(name): text for name, text in (algorithm.metrics if algorithm else {}).items()}
+    for name in dict.fromkeys(name for run in group.runs for name in run.history.names):
+        stem = _stem(name)
+        if stem in _EPISODE_METRICS:
+            yield name, LEARNER_METRICS[stem].meaning
+        elif stem not in LEARNER_METRICS and stem not in _NOT_DRAWN:
+            yield name, meanings.get(stem, "")
+
+
+def _chart_order(name: str) -> tuple[int, str]:
+    """Losses come first, then the algorithm's other metrics, then those of episodes."""
+    stem = _stem(name)
+    if stem in _EPISODE_METRICS:
+        return 2 + _EPISODE_METRICS.index(stem), name
+    return 0 if stem.endswith("loss") else 1, name
+
+
+def _stem(name: str) -> str:
+    """`env_info` for `env_info/lives`."""
+    return name.partition("/")[0]

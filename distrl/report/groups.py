@@ -1,8 +1,8 @@
-"""Runs that differ only in seed form a group, named by the keys that set it apart."""
+"""Groups the runs that differ only in seed, and names each group by the keys that set it apart."""
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,11 +13,11 @@ from distrl.report.statistics import Estimate, estimate
 Keys = dict[str, str]  # dotted key: its value as text
 
 # These change neither what a run learns nor how fast.
-_INCIDENTAL = {
+_IGNORED_KEYS = {
     *("version", "seed", "run_dir", "listen", "keys", "insecure", "stall_seconds", "linger_seconds"),
     *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "checkpoint_seconds", "record"),
 }
-_DERIVED = ("envs_per_actor",)  # follows from other keys, which make the better name
+_DERIVED_KEYS = ("envs_per_actor",)  # follows from other keys, which make the better name
 NOT_SET = "not set"
 
 
@@ -29,24 +29,37 @@ class RunGroup:
     runs: list[StoredRun]  # by seed
 
     @property
-    def counted(self) -> list[StoredRun]:
-        """The runs that stand for the group's result: those that have finished, if any has."""
+    def statuses(self) -> Counter[str]:
+        return Counter(run.status for run in self.runs)
+
+    @property
+    def averaged(self) -> list[StoredRun]:
+        """The runs in the group's means: the finished ones, or all if none has finished."""
         return [run for run in self.runs if run.status == "finished"] or self.runs
 
     def final(self, metric: str) -> Estimate | None:
-        values = [value for run in self.counted if (value := run.final(metric)) is not None]
+        values = [value for run in self.averaged if (value := run.final(metric)) is not None]
         return estimate(values) if values else None
+
+    def only(self, run: StoredRun) -> "RunGroup":
+        return replace(self, runs=[run])
+
+    def time_shares(self, metric: str) -> dict[str, float]:
+        """Each phase's share of the runs' time, with waiting last."""
+        seconds = sum((Counter(run.history.seconds_by_phase(metric)) for run in self.runs), Counter[str]())
+        phases = sorted(seconds, key=lambda phase: phase == "wait")
+        return {phase: seconds[phase] / seconds.total() for phase in phases}
 
 
 def group_seeds(runs: Sequence[StoredRun]) -> list[RunGroup]:
-    """In the order of their environments, and then of their names."""
+    """The groups are sorted by environment, and then by name."""
     members: dict[object, list[StoredRun]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: _natural(str(run.config.get("seed")))):
-        members[frozenset(_keys(run.config).items()) or run.path].append(run)
+        members[frozenset(_flat_keys(run.config).items()) or run.path].append(run)
     has_one_algorithm = len({str(run.config["algorithm"]) for run in runs if "algorithm" in run.config}) == 1
     by_env: dict[str, list[RunGroup]] = defaultdict(list)
     for alike in members.values():
-        keys = _keys(alike[0].config)
+        keys = _flat_keys(alike[0].config)
         env = keys.get("env", "unknown environment")
         by_env[env].append(RunGroup(env, keys.get("algorithm", alike[0].name), keys, alike))
     named = [group for groups in by_env.values() for group in _named(groups)]
@@ -56,7 +69,7 @@ def group_seeds(runs: Sequence[StoredRun]) -> list[RunGroup]:
 
 
 def differing_keys(groups: Sequence[RunGroup]) -> list[str]:
-    """A section that a group lacks as a whole, such as another algorithm's, makes no difference."""
+    """A section that a group lacks altogether, such as another algorithm's, is not a difference."""
     return [
         key
         for key in dict.fromkeys(key for group in groups for key in group.keys)
@@ -69,7 +82,7 @@ def _named(groups: list[RunGroup]) -> list[RunGroup]:
     named, unnamed = [], [groups]
     while unnamed:
         alike = unnamed.pop()
-        keys = [key for key in _by_interest(alike) if len({one.keys.get(key) for one in alike}) > 1]
+        keys = [key for key in _naming_order(alike) if len({one.keys.get(key) for one in alike}) > 1]
         if not keys:
             named += alike
             continue
@@ -82,22 +95,22 @@ def _named(groups: list[RunGroup]) -> list[RunGroup]:
     return named
 
 
-def _by_interest(groups: Sequence[RunGroup]) -> list[str]:
-    """A grid names its cells' directories after the keys that were chosen."""
+def _naming_order(groups: Sequence[RunGroup]) -> list[str]:
+    """The keys that a grid varied come first. Its cells' directories are named after them."""
     chosen = set(re.findall(r"([\w.]+)=", " ".join(group.runs[0].path.name for group in groups)))
     keys = dict.fromkeys(key for group in groups for key in group.keys)
-    return sorted(keys, key=lambda key: (key != "algorithm", key not in chosen, key in _DERIVED))
+    return sorted(keys, key=lambda key: (key != "algorithm", key not in chosen, key in _DERIVED_KEYS))
 
 
-def _keys(tree: Mapping[str, Any], prefix: str = "") -> Keys:
+def _flat_keys(tree: Mapping[str, Any], prefix: str = "") -> Keys:
     keys: Keys = {}
     for key, value in tree.items():
-        if f"{prefix}{key}" in _INCIDENTAL:
+        if f"{prefix}{key}" in _IGNORED_KEYS:
             continue
         if isinstance(value, dict) and value.keys() == {"start", "end"}:  # a schedule
             keys[f"{prefix}{key}"] = " → ".join(dict.fromkeys(_text(value[one]) for one in ("start", "end")))
         elif isinstance(value, dict):
-            keys |= _keys(value, f"{prefix}{key}.")
+            keys |= _flat_keys(value, f"{prefix}{key}.")
         else:
             keys[f"{prefix}{key}"] = _text(value)
     return keys
@@ -111,6 +124,6 @@ def _text(value: Any) -> str:
 
 
 def _natural(text: str) -> list[str | float]:
-    """So that 4 comes before 10."""
+    """A sort key by which 4 comes before 10."""
     parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)", text)
-    return [float(part) if place % 2 else part for place, part in enumerate(parts)]
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -1,55 +1,53 @@
-"""The report: one HTML page that needs no other file, no network and no script."""
+"""Renders page.html.jinja into the report: one HTML file that needs no network and no script."""
 
 import itertools
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from distrl.report import tables
-from distrl.report.curves import MAX_LINES, environment_section
-from distrl.report.groups import RunGroup, group_seeds
-from distrl.report.markup import Content, Markup, tag
-from distrl.report.runs import MAX_ROWS, StoredRun
+import jinja2
+from markupsafe import Markup
 
+from distrl.core.printing import significant
+from distrl.report.charts import MAX_CHARTS, MAX_GROUPS, EnvironmentCharts
+from distrl.report.groups import differing_keys, group_seeds
+from distrl.report.runs import MAX_ROWS, StoredRun
+from distrl.report.svg import display_text
+
+MAX_KEYS = 100
 _OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="distrl">'
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_OF_SEEDS = (
-    "Runs that differ only in seed form a group. Its figures are means of the latest values, over the "
-    "runs that have finished or over all while none has. ± is the mean's 95% interval, by Student's t."
-)
-_OF_TIME = "The side that seldom waits sets the pace. Start-up is not counted, here or in the wall time."
+_RESULTS = {"mean_return": "Training return", "eval_return": "Evaluation return", "eval_score": "Score"}
 
 
 def render(runs: Sequence[StoredRun]) -> str:
     groups = group_seeds(runs)
     by_env = [list(alike) for _, alike in itertools.groupby(groups, key=lambda group: group.env)]
-    title = groups[0].env if len(by_env) == 1 else f"{len(by_env)} environments"
-    count = "1 run" if len(runs) == 1 else f"{len(runs)} runs"
-    if algorithms := ", ".join(sorted({one.keys["algorithm"] for one in groups if "algorithm" in one.keys})):
-        count += f" of {algorithms}"
-    has_seeds = len(groups) < len(runs)
-    head = (
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("title", f"{title}: {count}"),
-        tag("style", _style()),
+    differing = differing_keys(groups)
+    shared = {key: value for group in groups for key, value in group.keys.items() if key not in differing}
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("distrl.report", "."),
+        autoescape=True,
+        finalize=lambda value: value if isinstance(value, Markup) else display_text(str(value)),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    body = tag(
-        "body",
-        tag("h1", title),
-        _hint(f"{count}, as of {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}"),
-        _section("Results", _hint(_OF_SEEDS) if has_seeds else None, tables.results(groups), _notes(groups)),
-        (environment_section("Learning curves" if len(by_env) == 1 else one[0].env, one) for one in by_env),
-        _section("Where the time went", _hint(_OF_TIME), spent)
-        if (spent := tables.time_spent(groups))
-        else None,
-        _section("Config", tables.configs(groups)),
-        tag(
-            "footer",
-            f"Made by distrl report from up to {MAX_ROWS:,} evenly spaced rows of each run's metrics.",
-        ),
+    templates.filters |= {"significant": significant, "duration": _duration}
+    templates.globals |= {"MAX_CHARTS": MAX_CHARTS, "MAX_GROUPS": MAX_GROUPS, "MAX_ROWS": MAX_ROWS}
+    return _OPENING + templates.get_template("page.html.jinja").render(
+        now=datetime.now().astimezone(),
+        groups=groups,
+        runs=[run for group in groups for run in group.runs],
+        algorithms=sorted({group.keys["algorithm"] for group in groups if "algorithm" in group.keys}),
+        results={
+            metric: heading
+            for metric, heading in _RESULTS.items()
+            if any(run.final(metric) is not None for run in runs)
+        },
+        environments=[EnvironmentCharts(alike) for alike in by_env],
+        differing_keys=differing[:MAX_KEYS],
+        shared_keys=list(shared.items())[: 10 * MAX_KEYS],
     )
-    return f"{_OPENING}{''.join(head)}{body}</html>\n"
 
 
 def is_report(path: Path) -> bool:
@@ -60,25 +58,8 @@ def is_report(path: Path) -> bool:
         return False
 
 
-def _section(heading: str, *content: Content) -> Markup:
-    return tag("section", tag("h2", heading), content)
-
-
-def _hint(text: str) -> Markup:
-    return tag("p", text, class_="hint")
-
-
-def _notes(groups: Sequence[RunGroup]) -> Content:
-    runs = [run for group in groups for run in group.runs if run.notes]
-    items = (tag("li", tag("b", run.name), ": ", " ".join(run.notes)) for run in runs)
-    return tag("ul", items, class_="notes") if runs else None
-
-
-def _style() -> Markup:
-    """The legend's boxes hide a group's lines, and pointing at an entry dims the others."""
-    legend = "".join(
-        f".env:has(.k{n} input:not(:checked)) g.k{n}{{display:none}}"
-        f".env:has(label.k{n}:hover :checked) g:not(.k{n}){{opacity:.12}}"
-        for n in range(MAX_LINES)
-    )
-    return Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8") + legend)
+def _duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60:02} min"

@@ -14,7 +14,7 @@ from distrl.config import yaml_text
 from distrl.config.schema import Config
 from distrl.config.sources import Tree, holds_checkpoints
 from distrl.core.errors import InputError
-from distrl.report.history import LARGEST, History
+from distrl.report.history import MAX_VALUE, History
 from distrl.telemetry.logs import ROW_FORMAT, sample_rows
 
 log = logging.getLogger(__name__)
@@ -24,66 +24,66 @@ MAX_DEPTH = 4  # of a run below a directory that is given
 MAX_ROWS = 1000  # that are read of each run
 _MAX_DIRECTORIES = 100_000
 _ADVICE = "Give a run's directory, or one that has runs in it."
-# A run's config has every key, but for those that came after it was stored. It ran with their defaults.
+# A stored config lacks the keys that were added since. The run behaved as their defaults do.
 _DEFAULTS = Config(env="unknown").model_dump(mode="json", exclude={"env"})
-_ENDINGS = ("finished", "interrupted", "stopped", "failed")
+_FINAL_STATUSES = ("finished", "interrupted", "stopped", "failed")
 
 
 @dataclass(frozen=True)
 class StoredRun:
     path: Path
-    name: str  # what sets its path apart from the others'
-    status: str  # an ending, running, or killed
+    name: str  # its path below the directory that all the runs share
+    status: str  # one of _FINAL_STATUSES, running or killed
     config: Tree  # empty if it cannot be read
     summary: dict[str, Any]
     history: History
     notes: list[str]  # on what could not be read
 
     def final(self, metric: str) -> float | None:
-        """The latest value. The summary of a run that has ended stands in for rows that are missing."""
+        """The latest value. Where the rows lack the metric, it comes from the summary."""
         # An evaluation in the rows may be of an early policy. That in the summary is of the final one.
-        is_stale = metric.startswith("eval_") and self.status in _ENDINGS
+        is_stale = metric.startswith("eval_") and self.status in _FINAL_STATUSES
         if not is_stale and (value := self.history.last(metric)) is not None:
             return value
         stated = self.summary.get(metric)
-        return stated if isinstance(stated, float) and abs(stated) < LARGEST else None
+        return stated if isinstance(stated, float) and abs(stated) < MAX_VALUE else None
 
 
-def read_runs(places: Iterable[str | os.PathLike[str]]) -> list[StoredRun]:
-    """Each place is a run's directory, or has runs below it."""
-    below = {Path(place): _find(Path(os.path.expanduser(place))) for place in places}
+def read_runs(directories: Iterable[str | os.PathLike[str]]) -> list[StoredRun]:
+    """Each directory is a run, or has runs below it."""
+    below = {Path(directory): _find(Path(os.path.expanduser(directory))) for directory in directories}
     found = dict.fromkeys(path.resolve() for paths in below.values() for path in paths)
     if len(found) > MAX_RUNS:
         raise InputError(f"There are more than {MAX_RUNS:,} runs, the limit for a report. Give fewer.")
-    for place in (place for place, paths in below.items() if not paths):
-        problem = "is a file" if os.path.isfile(place) else f"holds no run within {MAX_DEPTH} levels"
+    for directory in (directory for directory, paths in below.items() if not paths):
+        problem = "is a file" if os.path.isfile(directory) else f"holds no run within {MAX_DEPTH} levels"
         if not found:
-            raise InputError(f"{place} {problem}. {_ADVICE}")
-        log.warning("%s %s, and is left out.", place, problem)  # a shell's pattern matches such things too
+            raise InputError(f"{directory} {problem}. {_ADVICE}")
+        log.warning("%s %s, and is left out.", directory, problem)  # a shell pattern matched it
     root = (
         os.path.commonpath([path.parent for path in found]) if len({one.drive for one in found}) == 1 else ""
     )
     return [_read(path, str(path.relative_to(root) if root else path)) for path in found]
 
 
-def _find(place: Path) -> list[Path]:
-    if not os.path.exists(place):
-        raise InputError(f"{place} does not exist. {_ADVICE}")
+def _find(directory: Path) -> list[Path]:
+    if not os.path.exists(directory):
+        raise InputError(f"{directory} does not exist. {_ADVICE}")
     runs: list[Path] = []
-    level, seen = [place], 0
+    level, seen = [directory], 0
     for depth in range(MAX_DEPTH + 1):
         others: list[Path] = []
         for path in level:
             (runs if _is_run(path) else others).append(path)
-        level = [child for path in others for child in _directories(path)] if depth < MAX_DEPTH else []
+        level = [child for path in others for child in _subdirectories(path)] if depth < MAX_DEPTH else []
         if (seen := seen + len(level)) > _MAX_DIRECTORIES:
             raise InputError(
-                f"{place} has over {_MAX_DIRECTORIES:,} directories. Give one nearer to the runs."
+                f"{directory} has over {_MAX_DIRECTORIES:,} directories. Give one nearer to the runs."
             )
     return sorted(runs)
 
 
-def _directories(path: Path) -> Iterator[Path]:
+def _subdirectories(path: Path) -> Iterator[Path]:
     try:
         with os.scandir(path) as entries:
             yield from (Path(one) for one in entries if not one.name.startswith(".") and one.is_dir())
@@ -95,7 +95,7 @@ def _is_run(path: Path) -> bool:
     def has(name: str) -> bool:
         return os.path.exists(path / name)
 
-    if has(LOCK_FILE) and not any(_directories(path)):  # it is starting, or did not get to
+    if has(LOCK_FILE) and not any(_subdirectories(path)):  # it is starting, or failed as it started
         return True
     return has("metrics.jsonl") or (has("config.yaml") and (holds_checkpoints(path) or has(SUMMARY_FILE)))
 
@@ -106,7 +106,9 @@ def _read(path: Path, name: str) -> StoredRun:
     if (summary := read_summary(path, float)) is None:
         notes.append(f"{SUMMARY_FILE} cannot be read.")
         summary = {}
-    status = "running" if is_live else summary["status"] if summary.get("status") in _ENDINGS else "killed"
+    status = (
+        "running" if is_live else summary["status"] if summary.get("status") in _FINAL_STATUSES else "killed"
+    )
     config, history = _config(path / "config.yaml", notes), _history(path / "metrics.jsonl", notes)
     if config and os.path.isfile(path / CODE_FILE):
         with contextlib.suppress(OSError), (path / CODE_FILE).open("rb") as file:
@@ -138,7 +140,7 @@ def _history(path: Path, notes: list[str]) -> History:
         return History([])
     history = History(rows)
     if unreadable:
-        notes.append(f"Lines of {path.name} that are no rows of metrics were skipped: {unreadable:,}.")
+        notes.append(f"Lines of {path.name} that are not rows of metrics were skipped: {unreadable:,}.")
     if not history:
         notes.append("It has no rows of metrics.")
     if history.not_finite:

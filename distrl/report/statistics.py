@@ -13,7 +13,7 @@ CONFIDENCE = 0.95
 
 
 class Curve(NamedTuple):
-    x: Array  # [point], never falling
+    x: Array  # [point], never decreasing
     y: Array  # [point]
 
 
@@ -24,9 +24,14 @@ class Estimate(NamedTuple):
 
 
 class Band(NamedTuple):
-    x: Array  # [point], as are the others
-    mean: Array
-    margin: Array
+    x: Array  # [point]
+    mean: Array  # [point]
+    margin: Array  # [point]
+
+    def outline(self) -> tuple[Array, Array]:
+        """A polygon's x and y: along the upper edge, and back along the lower."""
+        upper, lower = self.mean + self.margin, self.mean - self.margin
+        return np.append(self.x, self.x[::-1]), np.append(upper, lower[::-1])
 
 
 def estimate(values: Sequence[float]) -> Estimate:
@@ -34,8 +39,8 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(float(np.mean(values)), margin, len(values))
 
 
-def band(curves: Sequence[Curve], points: int) -> Band | None:
-    """Over the stretch that all the curves cover: a mean of those that are left would jump as each ends."""
+def mean_band(curves: Sequence[Curve], points: int) -> Band | None:
+    """Covers only the range of x that all the curves share, or the mean would jump where one ends."""
     if len(curves) < 2:
         return None
     start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
@@ -49,8 +54,8 @@ def band(curves: Sequence[Curve], points: int) -> Band | None:
     return Band(x, values.mean(0), _margin(values))
 
 
-def thinned(curve: Curve, points: int) -> Curve:
-    """Neighbours are averaged. The first and last points stay as they are."""
+def downsample(curve: Curve, points: int) -> Curve:
+    """Averages neighbouring points. The first and last points stay as they are."""
     if (size := len(curve.x)) <= points:
         return curve
     starts = np.concatenate([[0], np.linspace(1, size - 1, points - 1).astype(int)])
@@ -60,23 +65,13 @@ def thinned(curve: Curve, points: int) -> Curve:
 
 @functools.cache
 def critical_t(degrees: int) -> float:
-    """The t with P(|T| < t) = CONFIDENCE, by bisection on the angle of t / sqrt(degrees)."""
-    low, high = 0.0, math.pi / 2
-    for _ in range(50):
-        angle = (low + high) / 2
-        low, high = (angle, high) if _central_probability(angle, degrees) < CONFIDENCE else (low, angle)
-    return math.sqrt(degrees) * math.tan(low)
+    """The t with P(|T| < t) = CONFIDENCE, for Student's T. SciPy would add 140 MB to an install for this.
 
-
-def _central_probability(angle: float, degrees: int) -> float:
-    """For whole degrees of freedom, Student's distribution is a finite series in the angle's cosine."""
-    is_odd, cosine = degrees % 2, math.cos(angle)
-    series, term = 0.0, cosine if is_odd else 1.0
-    for power in range(is_odd, degrees - 1, 2):
-        series += term
-        term *= cosine**2 * (power + 1) / (power + 2)
-    series *= math.sin(angle)
-    return (angle + series) * 2 / math.pi if is_odd else series
+    With T = sqrt(degrees) * tan(angle), the angle's density is proportional to cos(angle)^(degrees - 1).
+    """
+    angles = np.linspace(0, np.pi / 2, 10_001)
+    probability = np.cumsum(np.cos((angles[:-1] + angles[1:]) / 2) ** (degrees - 1))  # the midpoint rule
+    return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE, probability / probability[-1], angles[1:]))
 
 
 def _margin(values: Array) -> Array:

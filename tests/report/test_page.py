@@ -1,16 +1,18 @@
+import itertools
 import math
 import os
 import re
 from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 from written_runs import write_run
 
 from distrl.cli.commands.report import report
 from distrl.core.errors import InputError
-from distrl.report.numbers import axis
 
 pytestmark = pytest.mark.filterwarnings("error")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -27,23 +29,38 @@ class Page(HTMLParser):
     def handle_starttag(self, name, attributes):
         self.elements.append({"element": name, "text": "", **dict(attributes)})
 
+    def handle_endtag(self, name):
+        self.elements.append({"element": f"/{name}", "text": ""})
+
     def handle_data(self, data):
         self.elements[-1]["text"] += data
         self.text += data
 
+    def charts(self):
+        return [
+            ElementTree.fromstring(svg) for svg in re.findall(r"<svg viewBox.*?</svg>", self.source, re.S)
+        ]
+
     def drawn(self, kind):
         """The first such path of the first chart, in the units that its axes' labels give."""
+        chart = self.charts()[0]
+        path = next(group for group in chart.iter("g") if kind in group.get("class", "").split())
+        x, y = points(path).T
+        return np.polyval(np.polyfit(*ticks(chart, "x"), 1), x), np.polyval(
+            np.polyfit(*ticks(chart, "y"), 1), y
+        )
 
-        def scale(name):
-            ticks = [one for one in chart if one.get("class") == name and one["text"][-1].isdigit()]
-            places = [10 * float(one[name].rstrip("%")) for one in ticks]
-            return np.poly1d(np.polyfit(places, [float(one["text"]) for one in ticks], 1))
 
-        starts = [n for n, one in enumerate(self.elements) if one["element"] == "figure"]
-        chart = self.elements[starts[0] : starts[1]]
-        path = next(one["d"] for one in chart if one.get("class") == kind)
-        x, y = np.array(re.findall(r"-?\d+", path), float).reshape(-1, 2).T
-        return scale("x")(x), scale("y")(y)
+def points(group):
+    return np.array(re.findall(r"-?[\d.]+", group.find(".//path").get("d")), float).reshape(-1, 2)
+
+
+def ticks(chart, axis):
+    """The positions of the axis's grid lines, and the values that their labels say."""
+    lines = [tick for tick in chart.find(f".//g[@class='{axis}']") if tick.find(".//path") is not None]
+    as_python = str.maketrans({"\N{MINUS SIGN}": "-", "k": "e3", "M": "e6", "G": "e9"})
+    values = [float(tick.find(".//text").text.translate(as_python)) for tick in lines]
+    return np.array([points(tick)[0, "xy".index(axis)] for tick in lines]), np.array(values)
 
 
 def test_the_table_and_the_chart_show_the_mean_and_its_interval():
@@ -108,9 +125,40 @@ def test_of_too_many_groups_the_best_are_drawn_and_all_are_listed():
     [(0, 1e6), (0, 2.4e9), (-1600, -120), (0.99, 1.0), (1e-9, 7e-9), (1e-5, 3e-4), (21000, 21001), (5, 5)],
 )
 def test_an_axis_has_a_few_labels_that_say_their_values(low, high):
-    ticks = axis(low, high, 6).ticks
-    read = [float(text.replace("k", "e3").replace("M", "e6").replace("G", "e9")) for text in ticks.values()]
-    assert 2 <= len(ticks) <= 6 and read == pytest.approx(list(ticks), rel=1e-9, abs=0)
+    write_run("run", [low, high])
+    chart = Page("run").charts()[0]
+    positions, values = ticks(chart, "y")
+    assert 2 <= len(values) <= 7
+    expected = np.polyval(np.polyfit(values - low, positions, 1), [0, high - low])
+    assert points(chart.find(".//g[title]"))[:, 1] == pytest.approx(expected, abs=0.3)
+    assert np.diff(values) == pytest.approx(values[1] - values[0], rel=1e-9, abs=0)
+
+
+def test_a_name_is_not_taken_for_mathtext_or_hidden_for_its_underscore():
+    name = r"_cost $\oops$"
+    write_run(f"all/{name}", rows=[{name: 1}, {name: 2}])
+    page = Page("all")
+    assert [chart.find(".//title").text for chart in page.charts()] == [name] * 3
+    assert name in [one["text"] for one in page.elements if one["element"] == "b"]
+
+
+def test_the_users_matplotlib_settings_change_nothing():
+    write_run("run")
+    plain = ticks(Page("run").charts()[0], "y")
+    with matplotlib.rc_context({"text.usetex": True, "savefig.bbox": "tight", "ytick.labelleft": False}):
+        np.testing.assert_array_equal(ticks(Page("run").charts()[0], "y"), plain)
+
+
+def test_the_legend_and_the_style_sheet_can_reach_every_line():
+    for seed in range(4):
+        write_run(f"all/{seed}", [seed, 5], seed=seed, gamma=seed % 2)
+    page = Page("all")
+    assert [one["class"] for one in page.elements if one["element"] == "label"] == ["k0 c0 d0", "k1 c1 d0"]
+    classes = [one["class"].split() for one in page.elements if "series" in one.get("class", "")]
+    assert {(names[1], names[2]) for names in classes} == set(
+        itertools.product(["band", "run", "mean", "dots"], ["k0", "k1"])
+    )
+    assert not any("style" in one or one["element"] == "use" for one in page.elements)
 
 
 def test_no_other_file_is_overwritten():
@@ -126,8 +174,8 @@ def test_no_other_file_is_overwritten():
     report(["run"], None)
 
 
-def test_the_command_needs_neither_torch_nor_a_plotting_library(commands):
+def test_the_command_needs_neither_torch_nor_scipy(commands):
     ran = commands.python("-X", "importtime", "-m", "distrl", "report", FIXTURES, "--out", "new/all.html")
     assert "Wrote new/all.html" in ran.ends_with(0).out
-    assert not re.search(r"\| +(torch|matplotlib|scipy)$", ran.err, re.MULTILINE)
+    assert not re.search(r"\| +(torch|scipy)$", ran.err, re.MULTILINE)
     assert "://" not in Path("new/all.html").read_text(encoding="utf-8")
