@@ -4,7 +4,7 @@
 
 The bare network is the same graph, replayed on inputs that are already on the device. A simulation that ends
 at a finished game which the tree already holds needs no network, so the share can exceed 1.
-`evaluations_per_second` counts only the positions that the network judged.
+`evaluations_per_second` counts only the positions that the network evaluated.
 """
 
 import argparse
@@ -52,15 +52,15 @@ def join(barrier) -> None:
 
 
 def play(keys: list[str], parameters: Parameters, seed: int, seconds: float) -> np.ndarray:
-    """One actor's steps and judged positions in the `seconds` that all actors share."""
-    judge, judged = AlphaZeroActing.judge, 0
+    """One actor's steps and evaluated positions in the `seconds` that all actors share."""
+    predict, evaluated = AlphaZeroActing.predict, 0
 
     def counting(acting, inputs, so_far):
-        nonlocal judged
-        judged += len(inputs["obs"])
-        return judge(acting, inputs, so_far)
+        nonlocal evaluated
+        evaluated += len(inputs["obs"])
+        return predict(acting, inputs, so_far)
 
-    AlphaZeroActing.judge = counting
+    AlphaZeroActing.predict = counting
     try:
         rollout = Rollout(*resolved(keys), seed, Stopwatch(*ACTOR_PHASES))
         rollout.load(parameters)
@@ -69,13 +69,13 @@ def play(keys: list[str], parameters: Parameters, seed: int, seconds: float) -> 
         _barrier.abort()
         raise
     _barrier.wait(_MOST_START_SECONDS)
-    times, steps, positions = [time.monotonic()], [0], [judged]
+    times, steps, positions = [time.monotonic()], [0], [evaluated]
     start = times[0] + _WARM_UP_SECONDS
     with closing(rollout):
         # One fragment more, so that no actor has the device to itself while it is timed.
         while len(times) < 2 or times[-2] < start + seconds:
             steps.append(steps[-1] + rollout.collect().steps)
-            positions.append(judged)
+            positions.append(evaluated)
             times.append(time.monotonic())
     return np.diff([np.interp([start, start + seconds], times, one) for one in (steps, positions)])[:, 0]
 

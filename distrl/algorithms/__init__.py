@@ -1,4 +1,9 @@
-"""The algorithms, by the name that a config gives them."""
+"""The algorithms, by the name that a config gives them.
+
+Each folder has the same files: `settings` is its section of a config, `network` its torch modules, `acting`
+the half that runs on actors, `learning` the half that runs on the learner, and `loss` its formulas. Its
+`__init__` joins them, declares the metrics, and refuses the tasks that it cannot learn.
+"""
 
 from distrl.algorithms.alphazero import AlphaZero
 from distrl.algorithms.ddpg import DDPG, SAC, TD3
@@ -12,7 +17,7 @@ class _Algorithms(dict[str, type[AlgorithmProtocol]]):
 
     def __missing__(self, name: str) -> type[AlgorithmProtocol]:
         require_module(name, "algorithm")  # first, so that a wrong name does not wait for torch
-        from distrl.algorithms.plugin.loading import load_algorithm
+        from distrl.algorithms.plugin.guards import load_algorithm
 
         return load_algorithm(name)
 

@@ -1,1 +1,1 @@
-"""How an actor turns a policy's output into an action worth trying."""
+"""Turns a policy's output into an action: by sampling from its distribution, or by adding noise."""

@@ -1,4 +1,4 @@
-"""The distributions that exploration draws from, with the probability of any action."""
+"""The action distributions of the acting halves, in NumPy. Each implements `Distribution`."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from distrl.core.specs import Array
 
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
-_FAR = 30.0  # deviations, a little before erfc underflows
+_FAR = 30.0  # standard deviations, a little before erfc underflows
 _ALMOST_ONE = 1 - 1e-6
 
 
@@ -22,7 +22,13 @@ def log_tail(z: Array) -> Array:
 
 
 class Choices:
-    """Independent discrete branches, whose logits [row, choice] lie side by side."""
+    """A categorical distribution over each of several independent discrete branches.
+
+    Args:
+        logits: `[row, choice]`, with the choices of all branches side by side.
+        mask: `[row, choice]`, true where a choice is legal, or None if all are.
+        branches: The number of choices in each branch, as in `task.actions.branches`.
+    """
 
     def __init__(self, logits: Array, mask: Array | None, branches: Sequence[int]) -> None:
         legal = logits.astype(float) if mask is None else np.where(mask, logits.astype(float), -np.inf)
@@ -33,18 +39,27 @@ class Choices:
 
     @property
     def shares(self) -> Array:
+        """The probabilities `[row, choice]` of the first branch."""
         shares: Array = np.exp(self._branches[0])
         return shares
 
     def log_prob(self, action: Array, sides: Array) -> Array:
+        """Returns the log-probability `[row]` of each action.
+
+        Args:
+            action: `[row, branch]`, the index of each branch's choice.
+            sides: Ignored. Continuous distributions use it for clipped values.
+        """
         rows, chosen = np.arange(len(action)), action.astype(np.int64).T
         total: Array = np.sum([one[rows, at] for one, at in zip(self._branches, chosen, strict=True)], 0)
         return total
 
     def draw(self, rng: np.random.Generator) -> Array:
+        """Samples an action `[row, branch]` with the generator `rng`."""
         return np.stack([(one + rng.gumbel(size=one.shape)).argmax(1) for one in self._branches], 1)
 
     def best(self) -> Array:
+        """Returns the most likely legal action `[row, branch]`."""
         return np.stack([one.argmax(1) for one in self._branches], 1)
 
 
@@ -66,11 +81,11 @@ class JointChoices(Choices):
         return np.stack(np.unravel_index(super().best()[:, 0], self._shape), 1)
 
 
-class Values:
-    """Independent continuous values: a normal draw, its tanh, or an even draw from [-1, 1]."""
+class Continuous:
+    """Independent continuous values: a normal draw, its tanh, or a uniform draw from [-1, 1]."""
 
     def __init__(
-        self, mean: Array, std: Array | float, form: Literal["normal", "tanh", "even"], noise_free: Array
+        self, mean: Array, std: Array | float, form: Literal["normal", "tanh", "uniform"], noise_free: Array
     ) -> None:
         self._mean, self._std = mean.astype(float), np.broadcast_to(std, mean.shape).astype(float)
         self._form, self._noise_free = form, noise_free
@@ -81,7 +96,7 @@ class Values:
 
     def log_prob(self, action: Array, sides: Array) -> Array | None:
         each: Array
-        if self._form == "even":
+        if self._form == "uniform":
             each = np.where((np.abs(action) < 1) & (sides == 0), -math.log(2), -np.inf)
         elif not self._std.all():
             return None
@@ -95,7 +110,7 @@ class Values:
         return total
 
     def draw(self, rng: np.random.Generator) -> Array:
-        if self._form == "even":
+        if self._form == "uniform":
             return np.asarray(rng.uniform(-1, 1, self._mean.shape))
         drawn: Array = self._mean + self._std * rng.standard_normal(self._mean.shape)
         return np.tanh(drawn) if self._form == "tanh" else drawn
@@ -110,10 +125,10 @@ class Values:
         return each
 
 
-class Mixed:
-    """The first `split` values of an action are choices."""
+class Hybrid:
+    """Discrete and continuous parts together. The first `split` values of an action are the discrete ones."""
 
-    def __init__(self, choices: Choices, values: Values, split: int) -> None:
+    def __init__(self, choices: Choices, values: Continuous, split: int) -> None:
         self._choices, self._values, self._split = choices, values, split
 
     @property

@@ -12,34 +12,37 @@ from distrl.core.specs import Array
 
 
 class NoiseSettings(Settings):
-    """In units of half an action's range."""
+    """The `ddpg.noise` section of a config. Its unit is half of an action's range."""
 
     kind: Literal["ou", "gaussian"] = "ou"
-    """`ou` is dx = theta (mean - x) dt + sigma dW. `gaussian` is mean + sigma N(0, 1).
+    """`ou` is the Ornstein-Uhlenbeck process dx = theta (mean - x) dt + sigma dW. `gaussian` is mean +
+    sigma N(0, 1), drawn anew at each step.
     Default varies: for TD3 `gaussian`.
     """
     sigma: Schedule = Schedule(start=0.1, end=0.1)
-    """The scale. It travels with the parameters, so an actor that joins late has the current value."""
+    """The scale of the noise. It is sent with the weights, so an actor that joins late has the current
+    value.
+    """
     mean: Number = 0.0
-    """What the noise is centred on."""
+    """The mean of the noise."""
     theta: NonNegative = 0.15
-    """How fast `ou` returns to the mean."""
+    """How fast `ou` noise returns to its mean."""
     dt: Positive = 1.0
-    """The length of a step, for `ou`."""
+    """The length of one step in time, for `ou` noise."""
     start: Number | None = None
-    """The value of `ou` before an episode's first step.
+    """The value of `ou` noise before an episode's first step.
     Default: `mean`.
     """
     ladder: Annotated[Positive, Field(le=100)] = 1.0
-    """The last of `actors` actors has this times sigma; those between are spaced geometrically. The first has
-    sigma itself, so with `actors=1` this does nothing.
+    """Gives each actor its own scale: `sigma` for the first, this factor times `sigma` for the last, and a
+    geometric series in between. It has no effect with `actors=1`.
     """
 
     @property
-    def first_value(self) -> float:
+    def initial_value(self) -> float:
         return self.mean if self.start is None else self.start
 
-    def rung(self, place: float) -> float:
+    def ladder_factor(self, place: float) -> float:
         """The factor on sigma for the actor at `place`, from 0 for the first to 1 for the last."""
         return math.pow(self.ladder, place)
 
@@ -47,12 +50,12 @@ class NoiseSettings(Settings):
 def ornstein_uhlenbeck(
     value: Array, settings: NoiseSettings, sigma: float, rng: np.random.Generator
 ) -> Array:
-    expected, spread = ornstein_uhlenbeck_law(value, settings, sigma)
-    later: Array = expected + spread * rng.standard_normal(value.shape, np.float32)
+    expected, std = ornstein_uhlenbeck_moments(value, settings, sigma)
+    later: Array = expected + std * rng.standard_normal(value.shape, np.float32)
     return later
 
 
-def ornstein_uhlenbeck_law(value: Array, settings: NoiseSettings, sigma: float) -> tuple[Array, float]:
+def ornstein_uhlenbeck_moments(value: Array, settings: NoiseSettings, sigma: float) -> tuple[Array, float]:
     """The mean and deviation of the value `dt` later, of dx = theta (mean - x) dt + sigma dW.
 
     The step is exact, so at any dt the variance settles at sigma^2 / (2 theta), and the correlation over

@@ -1,4 +1,4 @@
-"""Draws from a policy's distribution, each with its log-probability."""
+"""Samples actions from a policy's output quickly, each with its log-probability."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 from distrl.core.interfaces import Distribution
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array
-from distrl.exploration.distributions import Choices, Mixed, Values
+from distrl.exploration.distributions import Choices, Continuous, Hybrid
 
 _VALUES_AHEAD = 2048
 
@@ -53,12 +53,12 @@ class ActionSampler:
         return np.concatenate(actions, 1, dtype=np.float32), np.sum(log_probs, 0)
 
     def distribution(self, output: Array, mask: Array | None) -> Distribution:
-        """What a call draws from."""
+        """The distribution that a call samples from."""
         branches, (logits, mean) = self._layout.branches, np.hsplit(output, [self._choices])
         if not self._layout.continuous:
             return Choices(logits, mask, branches)
-        values = Values(mean, self._std, "normal", mean)
-        return Mixed(Choices(logits, mask, branches), values, len(branches)) if branches else values
+        values = Continuous(mean, self._std, "normal", mean)
+        return Hybrid(Choices(logits, mask, branches), values, len(branches)) if branches else values
 
     def _gaussian(self, mean: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
         if rng is None:
@@ -85,8 +85,8 @@ def _categorical(logits: Array, rng: np.random.Generator | None) -> tuple[Array,
     return action, logits[np.arange(len(logits)), action] - np.logaddexp.reduce(logits, axis=1)
 
 
-def sample_tempered(shares: Array, temperature: float, rng: np.random.Generator) -> Array:
-    """[row, action] -> [row], in proportion to shares ** (1 / temperature). At 0 it is the largest."""
+def sample_tempered(probabilities: Array, temperature: float, rng: np.random.Generator) -> Array:
+    """Samples [row] in proportion to probabilities [row, action] ** (1 / temperature). 0 is greedy."""
     with np.errstate(divide="ignore"):
-        chosen: Array = (np.log(shares) + temperature * rng.gumbel(size=shares.shape)).argmax(1)
+        chosen: Array = (np.log(probabilities) + temperature * rng.gumbel(size=probabilities.shape)).argmax(1)
     return chosen

@@ -1,1 +1,1 @@
-"""The learner's store of past steps: `buffer` holds them, `sampler` draws them, `blocks` saves them."""
+"""The replay buffer: `buffer` stores steps, `sampler` and `inputs` make batches, and `blocks` saves it."""

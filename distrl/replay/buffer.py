@@ -1,6 +1,6 @@
-"""Preallocated rows on a device, one for each observation, linked into episodes."""
+"""A ring buffer on a device, with one row for each observation and links that join rows into episodes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -22,8 +22,8 @@ FIRST, UNKNOWN = -1, -2
 LINKS = {"kind": ArraySpec((), "uint8"), "previous": ArraySpec((), "int64"), "next": ArraySpec((), "int64")}
 
 
-def row_bytes(*sides: Mapping[str, ArraySpec]) -> int:
-    return sum(spec.nbytes for side in sides for spec in side.values())
+def row_bytes(*groups: Mapping[str, ArraySpec]) -> int:
+    return sum(spec.nbytes for group in groups for spec in group.values())
 
 
 def lazy_zeros(rows: int, spec: ArraySpec, device: torch.device) -> Tensor:
@@ -34,10 +34,10 @@ def lazy_zeros(rows: int, spec: ArraySpec, device: torch.device) -> Tensor:
 
 
 class ReplayBuffer:
-    """Rows are numbered without end, and the row `n` lies at the place `n % capacity`.
+    """Row numbers grow without end, and row `n` is stored in slot `n % capacity`.
 
-    Steps and links lie on `device`, and so do observations unless they have a device of their own. The host
-    works out a fragment's rows from its flags, so it never has to read them back.
+    The host works out a fragment's rows from its flags, so it never reads them back from the device. Columns
+    named in `on_host` stay on the host, and a subclass must read and write them.
     """
 
     def __init__(
@@ -46,26 +46,23 @@ class ReplayBuffer:
         observations: Mapping[str, ArraySpec],
         steps: Mapping[str, ArraySpec],
         device: torch.device,
-        observation_device: torch.device | None = None,
+        on_host: Collection[str] = (),
     ) -> None:
         self.capacity, self.device = capacity, device
-        self.first = 0  # rows before it did not come back from the disk
-        self.holes = np.zeros(0, np.int64)  # nor did these
+        self.first = 0  # earlier rows could not be restored from the disk
+        self.holes = np.zeros(0, np.int64)  # later rows that could not be restored
         self.head = 0  # the next row's number
         self.steps = 0  # added so far
         self.row_bytes = row_bytes(observations, steps, LINKS)
-        self.observations = {
-            name: lazy_zeros(capacity, spec, observation_device or device)
-            for name, spec in observations.items()
+        self.tensors = {
+            name: lazy_zeros(capacity, spec, torch.device("cpu") if name in on_host else device)
+            for name, spec in {**observations, **steps, **LINKS}.items()
         }
-        self.tensors = self.observations | {
-            name: lazy_zeros(capacity, spec, device) for name, spec in {**steps, **LINKS}.items()
-        }
+        self.observations = {name: self.tensors[name] for name in observations}
         self.upload = Uploader(device)
-        self._upload_observations = Uploader(observation_device) if observation_device else self.upload
         self._step_names = list(steps)
-        self._open_rows: dict[int, Array] = {}  # by source, [env]: where its next fragment goes on, or FIRST
-        self._streams: dict[int | None, tuple[int, int]] = {}  # by source: its environments, its last head
+        self._open_rows: dict[int, Array] = {}  # by actor, [env]: the row to continue from, or FIRST
+        self._streams: dict[int | None, tuple[int, int]] = {}  # by actor: its environments, its last `head`
 
     @property
     def tail(self) -> int:
@@ -78,10 +75,10 @@ class ReplayBuffer:
 
     @property
     def streams(self) -> int:
-        """How many environments may have rows here. Each has at most two episodes that are held in part."""
+        """How many environments may have rows here. Each has at most two incomplete episodes."""
         return sum(envs for envs, head in self._streams.values() if head > self.tail)
 
-    def note_restored(self, streams: int) -> None:
+    def set_restored_streams(self, streams: int) -> None:
         self._streams[None] = streams, self.head
 
     def read(self, name: str, rows: Tensor) -> Tensor:
@@ -89,47 +86,41 @@ class ReplayBuffer:
         return self.read_all([name], rows)[name]
 
     def read_all(self, names: Iterable[str], rows: Tensor) -> dict[str, Tensor]:
-        """Of columns that lie on one device."""
-        places, columns = rows % self.capacity, {}
-        for name in names:
-            places = _beside(self.tensors[name], places, self._upload_observations)
-            columns[name] = self.tensors[name].index_select(0, places)
-        return columns
+        slots = rows % self.capacity
+        return {name: self.tensors[name].index_select(0, slots) for name in names}
+
+    def get(self, name: str, rows: Array) -> Array:
+        """`read`, with arrays on the host."""
+        return self.read(name, self.upload(rows)).cpu().numpy()
 
     def read_kinds(self, rows: Tensor) -> Tensor:
         return self.read("kind", rows) * (rows >= self.tail)  # LOST is 0
 
     def write(self, rows: Array, arrays: Arrays) -> None:
-        places = self.upload(rows % self.capacity)
+        slots = self.upload(rows % self.capacity)
         for name, values in arrays.items():
-            upload = self._upload_observations if name in self.observations else self.upload
-            self._put(name, places, upload(values))
+            self._put(name, slots, self.upload(values))
 
     def prepare(self, fragment: Fragment) -> Fragment:
         """Begins the upload of what `add` will store. Any thread may call it."""
-        return self._upload_observations.ahead(fragment, self._observation_arrays(fragment))
+        return self.upload.ahead(fragment, self._large_arrays(fragment))
 
     def add(self, fragment: Fragment) -> Array:
-        """Returns the rows that changed. A source's fragments must come in order, and none may be missing."""
+        """Returns the rows that changed. An actor's fragments must come in order, with none missing."""
         changed, links = self._link(fragment)
-        stored = self._upload_observations.finish(fragment, self._observation_arrays(fragment))
+        sent = self.upload.finish(fragment, self._large_arrays(fragment))
         # Steps are small, and their rewards may have changed since `prepare`, so they travel with the links.
         steps = {f"step/{name}": _step_column(fragment, name)[fragment["valid"]] for name in self._step_names}
-        sent = self.upload.arrays(links | steps)
-        new, last = sent["places"].tensor_split([len(links["frames"])])
-        for name, tensor in self.observations.items():
-            frames = _beside(tensor, sent["frames"], self._upload_observations)
-            self._put(name, new, stored[name].flatten(0, 1).index_select(0, frames))
-            if len(last):
-                self._put(name, last, stored[f"final_{name}"])
+        sent |= self.upload.arrays(links | steps)
+        self._put_observations(sent)
         for name in ("kind", "previous"):
-            self._put(name, sent["places"], sent[name])
+            self._put(name, sent["slots"], sent[name])
         for name in (*self._step_names, "kind", "next"):
-            self._put(name, sent["step_places"], sent[f"step/{name}"])
+            self._put(name, sent["step_slots"], sent[f"step/{name}"])
         return changed
 
     def _link(self, fragment: Fragment) -> tuple[Array, Arrays]:
-        """Gives out rows. Returns those that change, and what to write at the new ones and at the steps."""
+        """Assigns rows to a fragment. Returns the rows that change, and the slots and links to write."""
         valid, done = fragment["valid"], fragment.done
         (length, envs), goes_on, ends = valid.shape, valid & ~done, int(done.sum())
         left_open = self._open_rows.get(fragment.source, np.full(envs, FIRST))
@@ -155,26 +146,28 @@ class ReplayBuffer:
         return (
             np.concatenate([left_open[survives], added]),
             {
-                "frames": frames,  # of the fragment's [(time + 1) * env]; the episodes' last ones follow them
-                "places": added % self.capacity,
+                "frames": frames,  # indices into [(time + 1) * env]; final observations take the next slots
+                "slots": added % self.capacity,
                 "kind": kinds,
                 "previous": np.concatenate([before[is_new], rows[:-1][done]]),
-                "step_places": rows[:-1][valid] % self.capacity,
+                "step_slots": rows[:-1][valid] % self.capacity,
                 "step/kind": np.full(fragment.steps, STEP, np.uint8),
                 "step/next": after[valid],
             },
         )
 
-    def _observation_arrays(self, fragment: Fragment) -> Arrays:
+    def _large_arrays(self, fragment: Fragment) -> Arrays:
         return {key: fragment[key] for name in self.observations for key in (name, f"final_{name}")}
 
-    def _put(self, name: str, places: Tensor, values: Tensor) -> None:
-        tensor = self.tensors[name]
-        tensor[_beside(tensor, places, self._upload_observations)] = values.to(tensor.dtype)
+    def _put_observations(self, sent: Mapping[str, Tensor]) -> None:
+        new, final = sent["slots"].tensor_split([len(sent["frames"])])
+        for name in self.observations:
+            self._put(name, new, sent[name].flatten(0, 1).index_select(0, sent["frames"]))
+            if len(final):
+                self._put(name, final, sent[f"final_{name}"])
 
-
-def _beside(tensor: Tensor, indices: Tensor, upload: Uploader) -> Tensor:
-    return indices if indices.device == tensor.device else upload(indices.numpy())
+    def _put(self, name: str, slots: Tensor, values: Tensor) -> None:
+        self.tensors[name][slots] = values.to(self.tensors[name].dtype)
 
 
 def _step_column(fragment: Fragment, name: str) -> Array:

@@ -1,4 +1,4 @@
-"""Finds room for a replay."""
+"""Checks whether a replay buffer fits in the memory of the device or the host."""
 
 import torch
 
@@ -12,19 +12,19 @@ _DEVICE_SHARE = 0.5  # of what is free on a GPU
 HOST = torch.device("cpu")
 
 
-def stored_observations(sight: InputBuilderProtocol) -> dict[str, ArraySpec]:
-    return {name: column.spec for name, column in sight.stored.items()}
+def stored_observations(builder: InputBuilderProtocol) -> dict[str, ArraySpec]:
+    return {name: column.spec for name, column in builder.stored.items()}
 
 
-def fits_device(size: int, sight: InputBuilderProtocol, device: torch.device) -> bool:
-    """A user's connector that learns computes on the host, and would have to read every batch back."""
-    if device.type in ("cpu", "mps") or sight.scalings() is None:  # mps lacks float64, and shares the memory
+def fits_device(size: int, builder: InputBuilderProtocol, device: torch.device) -> bool:
+    """Also False if a user's connector learns: it runs on the host, so every batch would be read back."""
+    if device.type in ("cpu", "mps") or builder.scalings() is None:  # mps lacks float64, and shares memory
         return False
     return device.type != "cuda" or size <= _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
 
 
 def require_host_room(rows: int, key: str, bytes_each: int, copies: int) -> None:
-    """`key` sets `rows` in a config. The host holds `copies` replays, one for each of its learner ranks."""
+    """`key` is the config key that sets `rows`. The host holds `copies` buffers, one for each local rank."""
     on_host, shared = bytes_each * copies, f" for {copies} ranks" if copies > 1 else ""
     if (memory := usable_memory()) and rows * on_host > _HOST_SHARE * memory:
         raise InputError(

@@ -1,9 +1,10 @@
-"""Draws n-step transitions from a replay, evenly or by priority (Schaul et al. 2016).
+"""Samples n-step transitions from a replay buffer, uniformly or by priority (Schaul et al. 2016).
 
-All of it is tensor code on the replay's device, with shapes that do not depend on the data.
+All of it is tensor code on the buffer's device, with shapes that do not depend on the data.
 """
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,17 +15,22 @@ from torch import Tensor
 from distrl.compute.transfer import Uploader
 from distrl.core.interfaces import InputBuilderProtocol
 from distrl.core.rewards import RewardScale, Signal
-from distrl.core.specs import Array, signal_column
-from distrl.replay.buffer import STEP, TERMINATED, ReplayBuffer
-from distrl.replay.priorities import SumTree
-from distrl.replay.randomness import CountedRandom
-from distrl.replay.reading import ReplayInputs, Tensors, delivered
+from distrl.core.specs import Array, ArraySpec, signal_column
+from distrl.replay.buffer import STEP, TERMINATED, ReplayBuffer, lazy_zeros
+from distrl.replay.inputs import ReplayInputs, Tensors, on_device
 
-_LEAST_ERROR = 1e-6  # so that every step can be drawn again
-_SPARE = 96  # candidates beyond a batch's size. If one row in four will do, none does once in 10^12 batches
-_EFFORTS = (1, 8, 64)  # multiples of the candidates, tried in turn while usable steps may be rare
+_MIN_ERROR = 1e-6  # so that every step can be drawn again
+_EXTRA_CANDIDATES = 96  # beyond the batch size; if a quarter are usable, one batch in 10^12 finds none
+_OVERSAMPLING = (1, 8, 64)  # multiples of the candidates, tried in turn while usable steps may be rare
 _ROWS_PER_UNUSABLE = 8
-_REWARD_SIZE = 3.0  # of the largest rewards, as a critic gets them
+_REWARD_SIZE = 3.0  # the largest rewards are scaled to this size for the critics
+# Each level costs a GPU several kernel launches, and each further child costs a CPU arithmetic.
+_BITS = 4
+_CHILDREN = 1 << _BITS
+_MAX_ROOTS = 4096
+# SplitMix64 (Steele et al. 2014). torch has only signed integers, whose products wrap in the same way.
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 class Transitions(NamedTuple):
@@ -38,30 +44,29 @@ class Transitions(NamedTuple):
 
 
 class ReplaySampler:
-    """A step's priority is its error to the power of `exponent`, so 0 draws evenly.
+    """A step's priority is its error to the power of `exponent`, so 0 samples uniformly.
 
-    Rows, errors and priorities are on the replay's device, and transitions on that of `upload`.
+    Rows, errors and priorities are on the buffer's device, and transitions on that of `upload`.
     """
 
     def __init__(
         self,
         buffer: ReplayBuffer,
-        sight: InputBuilderProtocol,
+        builder: InputBuilderProtocol,
         signals: Mapping[str, Signal],
-        steps: int,
+        n_step: int,
         exponent: float,
         seed: int,
         upload: Uploader,
     ) -> None:
-        self._buffer, self._steps, self._exponent, self._upload = buffer, steps, exponent, upload
-        self._read, self._read_next = (
-            ReplayInputs(buffer, sight, upload, acting) for acting in (False, True)
-        )
+        self._buffer, self._n_step, self._exponent, self._upload = buffer, n_step, exponent, upload
+        self._inputs = ReplayInputs(buffer, builder, upload, acting_only=False)
+        self._next_inputs = ReplayInputs(buffer, builder, upload, acting_only=True)
         self._reward_columns, device = list(map(signal_column, signals)), buffer.device
         self.scales = {name: RewardScale(_REWARD_SIZE) for name in self._reward_columns}
         self._gammas = torch.tensor([one.gamma for one in signals.values()], dtype=torch.float32).to(device)
         self._is_episodic = torch.tensor([bool(one.episodic) for one in signals.values()]).to(device)
-        self._random = CountedRandom((seed, 0), device)
+        self._random = CounterRandom((seed, 0), device)
         self._tree = SumTree(buffer.capacity, device) if exponent else None
         self.highest_priority = torch.ones((), dtype=torch.float64, device=device)
         self._cleared = 0  # rows before it have lost their priority
@@ -72,20 +77,18 @@ class ReplaySampler:
 
     @property
     def _oldest(self) -> int:
-        """The first row to draw. An n-step return is of the policy that acted, so that must be recent."""
-        return max(self._buffer.tail, self._buffer.head // 2 if self._steps > 1 else 0)
+        """The oldest row to sample. N-step returns follow the policy that acted, so they must be recent."""
+        return max(self._buffer.tail, self._buffer.head // 2 if self._n_step > 1 else 0)
 
-    def admit(self, rows: Array) -> None:
+    def add_rows(self, rows: Array) -> None:
         """New steps get the highest priority so far, so that each is soon drawn."""
         if self._tree:
-            too_old, self._cleared = (
-                np.arange(max(self._cleared, self._buffer.tail), self._oldest),
-                self._oldest,
-            )
+            too_old = np.arange(max(self._cleared, self._buffer.tail), self._oldest)
+            self._cleared = self._oldest
             self.set_priorities(self._buffer.upload(np.union1d(too_old, rows)), self.highest_priority)
 
-    def note_errors(self, rows: Tensor, errors: Tensor) -> None:
-        priorities = (errors.nan_to_num().double() + _LEAST_ERROR) ** self._exponent
+    def update_priorities(self, rows: Tensor, errors: Tensor) -> None:
+        priorities = (errors.nan_to_num().double() + _MIN_ERROR) ** self._exponent
         self.highest_priority = self.highest_priority.maximum(priorities.amax())
         self.set_priorities(rows.flatten(), priorities.flatten())
 
@@ -104,18 +107,18 @@ class ReplaySampler:
         return ((priorities.amin(1, keepdim=True) / priorities) ** exponent).float()
 
     def draw(self, updates: range, size: int) -> Tensor | None:
-        """The rows [batch, size] for these updates, or None while hardly any step has all its views need.
+        """Samples rows [update, size], or None while hardly any step has the history that its views need.
 
-        A batch takes the first of its candidates that are such steps, and repeats them if they are too few.
+        Each batch takes its first usable candidates, and repeats them if there are too few.
         """
-        # A row that is no step has no priority. Drawn evenly, up to half of the rows are episodes' ends.
-        candidates = _SPARE + size + (0 if self._tree else size // 2)
+        # Only steps have a priority, but in a uniform draw up to half of the rows are episodes' ends.
+        candidates = _EXTRA_CANDIDATES + size + (0 if self._tree else size // 2)
         is_sure = self._usable_steps_are_common()
-        for effort in _EFFORTS:
-            rows, is_usable = self._candidates(self._random.uniform(updates, candidates * effort))
+        for factor in _OVERSAMPLING:
+            rows, is_usable = self._candidates(self._random.uniform(updates, candidates * factor))
             count = is_usable.cumsum(1)
             found = count[:, -1:]
-            if is_sure or (least := int(found.min())) >= size or (least and effort == _EFFORTS[-1]):
+            if is_sure or (fewest := int(found.min())) >= size or (fewest and factor == _OVERSAMPLING[-1]):
                 # The n-th usable row goes to the column n, and all others to the column 0.
                 packed = rows.new_zeros(len(rows), 1 + rows.shape[1]).scatter_(1, count * is_usable, rows)
                 return packed[:, 1:].gather(1, torch.arange(size, device=rows.device) % found.clamp(min=1))
@@ -133,23 +136,20 @@ class ReplaySampler:
             discount = torch.where(moves, discount * self._gammas, discount)
         has_ended = (buffer.read("kind", path[-1]) == TERMINATED)[:, None] & self._is_episodic
         steps = {"action": first["action"], "reward": reward, "discount": discount * ~has_ended}
-        action, reward, discount = delivered(steps, self._upload).values()
-        return Transitions(self._read(rows), action, reward, discount, self._read_next(path[-1]))
+        action, reward, discount = on_device(steps, self._upload).values()
+        return Transitions(self._inputs(rows), action, reward, discount, self._next_inputs(path[-1]))
 
     def _usable_steps_are_common(self) -> bool:
-        """What the host can tell by itself. If it cannot, a draw has to wait for the device's count.
+        """Whether the host can tell that a draw will succeed, without waiting for the device to count.
 
-        Views spoil only steps near the ends of episodes that are held in part. But the newest steps have
-        the highest priority, so if they lack a future they may be nearly all that is drawn.
+        Views rule out only steps near the ends of incomplete episodes. But the newest steps have the highest
+        priority, so if they lack a future they may be nearly all that is drawn.
         """
-        buffer, read = self._buffer, self._read
-        if buffer.size < buffer.head - buffer.tail or (self._tree and read.forth):
+        buffer, inputs = self._buffer, self._inputs
+        if buffer.size < buffer.head - buffer.tail or (self._tree and inputs.ahead):
             return False
-        return (
-            0
-            < _ROWS_PER_UNUSABLE * buffer.streams * (read.back + read.forth + 1)
-            <= buffer.head - self._oldest
-        )
+        max_unusable = buffer.streams * (inputs.behind + inputs.ahead + 1)
+        return 0 < _ROWS_PER_UNUSABLE * max_unusable <= buffer.head - self._oldest
 
     def _candidates(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """A row for each number, and whether it is a step that has all that its views need."""
@@ -161,15 +161,15 @@ class ReplaySampler:
             rows = uniform.flatten().mul_(buffer.head - self._oldest).long().add_(self._oldest)
             is_usable = buffer.read("kind", rows) == STEP
         # A step's successor is newer, so only a missing block can have taken it.
-        if self._read.back or self._read.forth or buffer.size < buffer.head - tail:
+        if self._inputs.behind or self._inputs.ahead or buffer.size < buffer.head - tail:
             last = self._path(buffer.read("next", rows))[-1]
-            is_usable &= self._read.can_read(rows) & self._read_next.can_read(last)
+            is_usable &= self._inputs.can_read(rows) & self._next_inputs.can_read(last)
         return rows.view_as(uniform), is_usable.view_as(uniform)
 
     def _path(self, following: Tensor) -> list[Tensor]:
-        """The rows that first steps lead to, and where each further step leads."""
+        """The rows after 1 to n steps, from `following` on. A path stops at its episode's newest row."""
         path = [following]
-        for _ in range(self._steps - 1):
+        for _ in range(self._n_step - 1):
             links = self._buffer.read_all(["kind", "next"], path[-1])
             path.append(torch.where(links["kind"] == STEP, links["next"], path[-1]))
         return path
@@ -177,3 +177,78 @@ class ReplaySampler:
     def _rewards(self, columns: Tensors) -> Tensor:
         """[row, signal], each in its unit. The replay keeps them raw, since units and limits move."""
         return torch.stack([scale.scaled(columns[name]) for name, scale in self.scales.items()], 1)
+
+
+class SumTree:
+    """Draws slots in proportion to their priorities.
+
+    It is a row of roots, below which each node has 16 children. Sums are recomputed, so they never drift.
+    """
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        roots, depth = slots, 0
+        while roots > _MAX_ROOTS:
+            roots, depth = -(-roots // _CHILDREN), depth + 1
+        self._levels = [  # from the roots down to the leaves
+            lazy_zeros(roots * _CHILDREN**level, ArraySpec((), "float64"), device)
+            for level in range(depth + 1)
+        ]
+
+    def get(self, slots: Tensor) -> Tensor:
+        return self._levels[-1].take(slots)
+
+    def set(self, slots: Tensor, priorities: Tensor) -> None:
+        """A slot that is given twice takes the higher priority, whatever order the threads run in."""
+        self._levels[-1].scatter_reduce_(0, slots, priorities, "amax", include_self=False)
+        for below, above in itertools.pairwise(reversed(self._levels)):
+            slots = slots >> _BITS
+            above.scatter_(0, slots, below.view(-1, _CHILDREN).index_select(0, slots).sum(1))
+
+    def draw(self, uniform: Tensor) -> Tensor:
+        """A slot for each number in `uniform` [count]. Rarely, rounding gives one whose priority is zero."""
+        roots, *levels = self._levels
+        ends = roots.cumsum(0)
+        mass = uniform * ends[-1]
+        nodes = torch.searchsorted(ends, mass, right=True).clamp(max=len(roots) - 1)
+        mass = (mass - (ends - roots).take(nodes))[:, None]
+        for level in levels:
+            children = level.view(-1, _CHILDREN).index_select(0, nodes)
+            ends = children.cumsum(1)
+            child = torch.searchsorted(ends, mass, right=True).clamp(max=_CHILDREN - 1)
+            mass = mass - ends.gather(1, child) + children.gather(1, child)
+            nodes = nodes * _CHILDREN + child[:, 0]
+        return nodes
+
+
+class CounterRandom:
+    """Random numbers that depend only on a seed and on an update's number.
+
+    torch's generators give other numbers on each kind of device and for each size of request. These are the
+    same on all learner ranks, after resuming, and however many batches are drawn at once.
+    """
+
+    def __init__(self, seed: tuple[int, ...], device: torch.device) -> None:
+        self._start, self._device = int(np.random.default_rng(seed).integers(2**62)), device
+
+    def uniform(self, updates: range, count: int) -> Tensor:
+        """float64 [update, count], from 0 up to 1."""
+        return self._bits(updates, count, 53).double().mul_(2.0**-53)
+
+    def normal(self, updates: range, count: int) -> Tensor:
+        """float32 [update, count], by the Box-Muller transform of two numbers of 24 bits."""
+        bits = self._bits(updates, count, 48)
+        radius = (bits >> 24).add_(1).float().mul_(2.0**-24).log_().mul_(-2).sqrt_()
+        return radius.mul_(bits.bitwise_and_(2**24 - 1).float().mul_(math.tau * 2.0**-24).cos_())
+
+    def _bits(self, updates: range, count: int, bits: int) -> Tensor:
+        """The highest bits, which the generator's last step would leave nearly as they are."""
+        mixed = torch.arange(updates.start * count, updates.stop * count, device=self._device)
+        mixed.mul_(_INCREMENT).add_(self._start)
+        for shift, factor in _ROUNDS:
+            mixed.bitwise_xor_(_shift_right(mixed, shift)).mul_(factor)
+        return _shift_right(mixed, 64 - bits).view(len(updates), count)
+
+
+def _shift_right(values: Tensor, bits: int) -> Tensor:
+    """A logical shift, as if the values were unsigned."""
+    return (values >> bits).bitwise_and_((1 << 64 - bits) - 1)

@@ -46,7 +46,7 @@ def episode(env, choose, seed=3):
         ("whole", "np_random"),
     ],
 )
-def test_search_neither_disturbs_nor_foresees_the_real_episode(kind, source):
+def test_search_neither_disturbs_nor_predicts_the_real_episode(kind, source):
     policy, env = Policy(coins_run(), stochastic=False, seed=0), searched_envs.coins(kind, source)
     searched = episode(env, lambda *seen: policy.search(env, *seen, simulations=4))
     actions = iter([action for action, *_ in searched])
@@ -163,7 +163,7 @@ def test_wrong_calls_are_explained():
         Policy(model.policy_snapshot(), False, 0).search(env)
 
 
-def paid_on_the_way(*arguments):
+def with_step_rewards(*arguments):
     """As after training in which episodes had rewards before their ends."""
     model, _ = model_and_collector("algorithm=alphazero", "envs_per_actor=1", *arguments, mode="eager")
     checkpoint = model.policy_snapshot()
@@ -171,31 +171,31 @@ def paid_on_the_way(*arguments):
     return Policy(replace(checkpoint, policy=weights), stochastic=False, seed=0)
 
 
-def test_search_asks_for_a_reward_that_it_cannot_foresee():
-    policy, env = paid_on_the_way("env=searched_envs:coins"), searched_envs.coins()
+def test_search_asks_for_a_reward_that_it_cannot_predict():
+    policy, env = with_step_rewards("env=searched_envs:coins"), searched_envs.coins()
     observation, reward, *_ = env.step(policy.search(env, *env.reset(seed=0), simulations=8))
     with pytest.raises(InputError, match="reward=reward"):
         policy.search(env, observation, simulations=8)
     policy.search(env, observation, reward=reward, simulations=8)
 
 
-def test_search_counts_each_foreseen_reward_once_and_notices_another_action():
-    policy, env = paid_on_the_way("env=CartPole-v1"), gym.make("CartPole-v1")
+def test_search_counts_each_predicted_reward_once_and_notices_another_action():
+    policy, env = with_step_rewards("env=CartPole-v1"), gym.make("CartPole-v1")
     observation, _ = env.reset(seed=0)
     for _ in range(3):
         policy.search(env, observation, simulations=4)
         observation, *_ = env.step(policy.search(env, observation, simulations=4))
-    advice = policy.search(env, observation, simulations=4)
+    action = policy.search(env, observation, simulations=4)
     assert policy._search_policy._return == 3
     with pytest.raises(InputError, match="reward=reward"):
-        policy.search(env, env.step(1 - advice)[0], simulations=4)
+        policy.search(env, env.step(1 - action)[0], simulations=4)
 
 
-def test_a_search_in_the_middle_of_an_episode_is_told_what_was_paid_before():
-    policy, env = paid_on_the_way("env=CartPole-v1"), gym.make("CartPole-v1")
+def test_a_search_in_the_middle_of_an_episode_is_told_the_return_so_far():
+    policy, env = with_step_rewards("env=CartPole-v1"), gym.make("CartPole-v1")
     env.reset(seed=0)
-    paid = sum(env.step(action)[1] for action in (0, 1, 0))
+    earned = sum(env.step(action)[1] for action in (0, 1, 0))
     with pytest.raises(InputError, match="reward=reward"):
         policy.search(env, simulations=4)
-    policy.search(env, reward=paid, simulations=4)
+    policy.search(env, reward=earned, simulations=4)
     assert policy._search_policy._return == 3

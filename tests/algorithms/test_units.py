@@ -1,10 +1,9 @@
-"""Learning does not depend on units, on one wild value, or on noise when rewards are all equal."""
+"""Learning does not depend on units, on one outlier, or on noise when rewards are all equal."""
 
 import numpy as np
 import pytest
-from builders import model_and_collector, random_fragment
+from builders import model_and_collector
 
-from distrl.algorithms.ppo.equal_rewards import EqualRewards
 from distrl.evaluation.episodes import evaluate
 
 PPO = ("ppo={rollout_length: 32, batch_size: 512, epochs: 5, learning_rate: {start: 4e-3, end: 1e-4}}",)
@@ -51,14 +50,14 @@ def test_rewards_and_observations_in_other_units_give_the_same_policy(keys, step
         "wild: reward, wild_at: 100, wild_value: 1e9",
     ],
 )
-def test_ppo_learns_in_any_units_and_despite_one_wild_value(arguments):
+def test_ppo_learns_in_any_units_and_despite_one_outlier(arguments):
     model, _ = trained(20_000, *PPO, "views.reward=-1", f"env_args={{{arguments}}}")
     unit = model.policy_snapshot().config.env_args.get("rewards", 1)
     assert score(model) / unit > -4.5
     assert model.snapshot().learning["returns/variance"] < (300 * unit) ** 2
 
 
-def test_a_replay_limits_one_wild_reward():
+def test_a_replay_limits_one_outlier_reward():
     model, figures = trained(1500, "algorithm=ddpg", *REPLAY, "env_args={wild: reward, wild_at: 50}")
     sampler = model._learning._sampler
     rewards = sampler.transitions(sampler.draw(range(100), 256).flatten()).reward
@@ -79,49 +78,7 @@ def test_critics_keep_their_values_when_far_larger_rewards_appear(options):
 
 
 @pytest.mark.parametrize("keys", [("env_args.flat=1",), ("env_args.flat=0", "network.shared=true")])
-def test_ppo_holds_its_policy_when_all_rewards_are_equal(keys):
+def test_ppo_freezes_its_policy_when_all_rewards_are_equal(keys):
     before, _ = trained(512, *PPO, "ppo.entropy_weight=0.01", *keys, "ppo.learning_rate=0")
     after, _ = trained(3000, *PPO, "ppo.entropy_weight=0.01", *keys)
     np.testing.assert_allclose(after.parameters.weights.flat, before.parameters.weights.flat, atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("reward", "ends", "held"),
-    [
-        (1, "none", [0, 0, 0, 1]),
-        (1, "some", [0, 0, 0, 0]),
-        (0, "some", [0, 0, 0, 1]),
-        (1, "all", [0, 1, 1, 1]),
-    ],
-)
-def test_equal_rewards_still_teach_when_episodes_differ_in_length(reward, ends, held):
-    varied, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
-    batch["reward"][:] = reward
-    if ends != "some":
-        batch["terminated"][:] = ends == "all"
-        batch.arrays["episode_length"] = np.ones(np.count_nonzero(batch.done), int)
-    equal = EqualRewards({"reward": 1})
-    assert [equal.add(one) for one in (*[varied] * 8, batch, batch, batch)][7:] == held
-
-
-@pytest.mark.parametrize(("reward", "is_held"), [(0, False), (1, True)])
-def test_after_a_rare_reward_only_a_policy_that_always_earns_it_is_held(reward, is_held):
-    rare, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
-    rare["reward"][:], batch["reward"][:], batch["terminated"][:] = np.eye(16, 4), reward, False
-    equal = EqualRewards({"reward": 1})
-    assert [equal.add(one) for one in (rare, batch, rare, *[batch] * 20)][-1] == is_held
-
-
-@pytest.mark.parametrize(
-    ("earlier", "reward", "weight", "is_held"),
-    [(-1, -1, 1, False), (1, 1, -1, False), (-100, -1, 1, False), (-1, -1, -1, True), (0, -1, 1, True)],
-)
-def test_a_cost_for_each_step_holds_only_a_policy_that_was_paid_better(earlier, reward, weight, is_held):
-    first, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
-    first["reward"][:], batch["reward"][:], batch["terminated"][:] = reward, reward, False
-    first["reward"][::2] = earlier
-    old, resumed = EqualRewards({"reward": weight}), EqualRewards({"reward": weight})
-    for _ in range(8):
-        old.add(first)
-    resumed.load(old.state())
-    assert [[one.add(batch) for _ in range(5)][-1] for one in (old, resumed)] == [is_held] * 2

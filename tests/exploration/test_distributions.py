@@ -5,7 +5,7 @@ from torch import distributions
 
 from distrl.core.action_values import ActionValues
 from distrl.core.spaces import BoxActions
-from distrl.exploration.distributions import Choices, JointChoices, Values, log_tail
+from distrl.exploration.distributions import Choices, Continuous, JointChoices, log_tail
 
 
 def test_the_normal_tail_matches_torch_far_out():
@@ -19,16 +19,16 @@ def test_densities_match_torch():
     normal = distributions.Normal(torch.tensor(mean), torch.tensor(std))
     squashed = distributions.TransformedDistribution(normal, distributions.TanhTransform())
     for form, peer in (("normal", normal), ("tanh", squashed)):
-        found = Values(mean, std, form, mean).log_prob(action, np.zeros((50, 3)))
+        found = Continuous(mean, std, form, mean).log_prob(action, np.zeros((50, 3)))
         np.testing.assert_allclose(found, peer.log_prob(torch.tensor(action)).sum(1))
 
 
-@pytest.mark.parametrize("form", ["normal", "tanh", "even"])
+@pytest.mark.parametrize("form", ["normal", "tanh", "uniform"])
 def test_in_the_environments_units_the_density_and_the_bounds_share_the_draws_as_they_fall(form):
     values = ActionValues(BoxActions(shape=(1,), dtype="float32", low=(2.0,), high=(12.0,)), rescales=True)
 
     def at(rows):
-        return Values(np.full((rows, 1), 0.4), 0.8, form, None)
+        return Continuous(np.full((rows, 1), 0.4), 0.8, form, None)
 
     edges = np.linspace(2, 12, 2001)
     points = np.array([2, *(edges[1:] + edges[:-1]) / 2, 12])[:, None]

@@ -5,7 +5,7 @@ from distrl.exploration.noise import NoiseSettings, ornstein_uhlenbeck
 
 
 def paths(settings, sigma, steps):
-    rng, values = np.random.default_rng(0), [np.full(50_000, settings.first_value)]
+    rng, values = np.random.default_rng(0), [np.full(50_000, settings.initial_value)]
     for _ in range(steps):
         values.append(ornstein_uhlenbeck(values[-1], settings, sigma, rng))
     return np.array(values)

@@ -4,7 +4,7 @@ import torch
 from torch import distributions
 
 from distrl.core.spaces import ActionLayout
-from distrl.exploration.sampling import ActionSampler
+from distrl.exploration.sampling import ActionSampler, sample_tempered
 from distrl.networks.distributions import ActionDistribution
 
 
@@ -66,3 +66,11 @@ def test_actor_and_learner_give_the_probabilities_of_torchs_distributions(branch
     (log_prob + entropy).sum().backward()
     assert given.grad.isfinite().all()
     assert not given.grad[:, :choices][~mask].any()
+
+
+@pytest.mark.parametrize(
+    ("temperature", "shares"), [(1, [0.25, 0, 0.75]), (0.5, [0.1, 0, 0.9]), (0, [0, 0, 1])]
+)
+def test_a_temperature_is_the_inverse_power_of_the_visits(temperature, shares):
+    drawn = sample_tempered(np.tile([0.25, 0, 0.75], (20_000, 1)), temperature, np.random.default_rng(0))
+    np.testing.assert_allclose(np.bincount(drawn) / 20_000, shares, atol=0.01)

@@ -71,6 +71,6 @@ def test_a_secret_that_only_a_trained_network_reaches_stops_training_eval_and_se
 
     rollout.collect()
     rollout._acting.load(walking.policy)
-    rollout._self_play._steps = rollout._self_play._next_trial - 1
+    rollout._self_play._steps = rollout._self_play._next_check - 1
     with pytest.raises(InputError, match=HIDDEN):
         rollout.collect()

@@ -3,11 +3,9 @@ import pytest
 import tictactoe
 from naive_search import NaiveSearch, RandomGame
 
-from distrl.exploration.sampling import sample_tempered
-from distrl.mcts.halving import halving_table
-from distrl.mcts.search import Search
+from distrl.mcts.search import Search, halving_table
 from distrl.mcts.settings import SearchSettings
-from distrl.mcts.walks import Leaves
+from distrl.mcts.tree import Leaves
 
 
 class Searcher:
@@ -19,13 +17,13 @@ class Searcher:
 
     def run(self, rng=None, is_random=False):
         self.states.update(zip(self.search.roots(len(self.roots)).tolist(), self.roots, strict=True))
-        return self.search.run(self.leaves(self.roots), self.grow, lambda: is_random, rng)
+        return self.search.run(self.leaves(self.roots), self.evaluate, lambda: is_random, rng)
 
     def move(self, actions):
         self.roots = [self.step(*pair) for pair in zip(self.roots, actions.tolist(), strict=True)]
         self.search.reroot(self.search.children(actions))
 
-    def grow(self, sources, actions, targets):
+    def evaluate(self, sources, actions, targets):
         for source, action, target in zip(sources.tolist(), actions.tolist(), targets.tolist(), strict=True):
             self.states[target] = self.step(self.states[source], action)
         return lambda: self.leaves([self.states[target] for target in targets.tolist()])
@@ -53,20 +51,20 @@ KINDS = [(2, 4, 1.0, True), (1, 3, 0.9, False), (2, 50, 0.97, False)]
 def test_puct_visits_what_a_naive_search_does_also_on_a_kept_subtree(players, actions, gamma, is_bounded):
     games = [RandomGame(seed, actions, players) for seed in range(12)]
     searcher = of_games(games, gamma=gamma, is_bounded=is_bounded, search="puct", simulations=60)
-    twins = [NaiveSearch(game, gamma, is_bounded, 1.25) for game in games]
+    references = [NaiveSearch(game, gamma, is_bounded, 1.25) for game in games]
     compared = 0
     for _ in range(2):
         found = searcher.run()
-        for index, twin in enumerate(twins):
-            if twin.root.side:
-                visits = np.array(dense(twin.puct(60), actions))
+        for index, reference in enumerate(references):
+            if reference.root.side:
+                visits = np.array(dense(reference.puct(60), actions))
                 np.testing.assert_array_equal((found.policy[index] * visits.sum()).round(), visits)
-                assert found.value[index] == pytest.approx(twin.root.q(found.best[index]))
-                twin.root, compared = twin.root.children[found.best[index]], compared + 1
+                assert found.value[index] == pytest.approx(reference.root.q(found.best[index]))
+                reference.root, compared = reference.root.children[found.best[index]], compared + 1
         searcher.move(found.best)
         searcher.roots = [
-            root if twin.root.side else (root[0], ())
-            for root, twin in zip(searcher.roots, twins, strict=True)
+            root if reference.root.side else (root[0], ())
+            for root, reference in zip(searcher.roots, references, strict=True)
         ]
     assert compared > 18
 
@@ -85,16 +83,16 @@ def test_gumbel_search_chooses_and_improves_as_a_naive_one_does(
 
 
 @pytest.mark.parametrize("search", ["puct", "gumbel"])
-def test_trees_searched_in_halves_that_take_turns_end_as_they_do_together(search):
+def test_trees_searched_in_halves_that_alternate_end_as_they_do_together(search):
     games, events = [RandomGame(seed, 50, 2) for seed in range(7)], []
     whole, halved = (of_games(games, search=search, simulations=20, parts=parts) for parts in (1, 2))
 
-    def noted(*moves, grow=halved.grow):
+    def noted(*moves, evaluate=halved.evaluate):
         events.append("start")
-        wait = grow(*moves)
+        wait = evaluate(*moves)
         return lambda: events.append("wait") or wait()
 
-    halved.grow = noted
+    halved.evaluate = noted
     np.testing.assert_equal(*(tuple(one.run(np.random.default_rng(0))) for one in (whole, halved)))
     assert events[:6] == ["start", "start", "wait", "start", "wait", "start"]
 
@@ -135,11 +133,11 @@ def test_the_scale_of_values_changes_nothing(search):
     np.testing.assert_array_equal(small.policy, large.policy)
 
 
-def bandit(pay, trees, logits=(0, 0), **settings):
+def bandit(reward_of, trees, logits=(0, 0), **settings):
     def look(reward):
         return logits, [True] * len(logits), 0, reward or 0, reward is None
 
-    return Searcher(look, lambda _, action: pay(action), [None] * trees, len(logits), **settings)
+    return Searcher(look, lambda _, action: reward_of(action), [None] * trees, len(logits), **settings)
 
 
 def test_with_nothing_to_gain_gumbel_noise_draws_from_the_prior():
@@ -158,7 +156,7 @@ def test_with_nothing_to_gain_puct_visits_the_prior_mixed_with_dirichlet_noise()
 
 
 @pytest.mark.parametrize("search", ["puct", "gumbel"])
-def test_a_random_step_is_judged_by_its_mean_and_not_by_one_lucky_draw(search):
+def test_a_random_step_is_valued_by_its_mean_and_not_by_one_lucky_draw(search):
     rng = np.random.default_rng(0)
     searcher = bandit(
         lambda action: float(rng.random() < 0.25) if action else 0.6, 300, search=search, simulations=200
@@ -168,7 +166,7 @@ def test_a_random_step_is_judged_by_its_mean_and_not_by_one_lucky_draw(search):
 
 
 @pytest.mark.parametrize("search", ["puct", "gumbel"])
-def test_an_endless_forced_line_stays_within_the_trees_room(search):
+def test_an_endless_forced_line_stays_within_the_trees_capacity(search):
     def look(depth):
         return [0], [True], 0, 1, 1
 
@@ -180,11 +178,3 @@ def test_an_endless_forced_line_stays_within_the_trees_room(search):
         searcher.move(found.best)
     assert len(searcher.states) == 2 * (2 * 8 + 1)
     assert ((found.value > 1.9) & (found.value < 1 / (1 - 0.5))).all()
-
-
-@pytest.mark.parametrize(
-    ("temperature", "shares"), [(1, [0.25, 0, 0.75]), (0.5, [0.1, 0, 0.9]), (0, [0, 0, 1])]
-)
-def test_a_temperature_is_the_inverse_power_of_the_visits(temperature, shares):
-    drawn = sample_tempered(np.tile([0.25, 0, 0.75], (20_000, 1)), temperature, np.random.default_rng(0))
-    np.testing.assert_allclose(np.bincount(drawn) / 20_000, shares, atol=0.01)

@@ -15,10 +15,12 @@ from distrl.actor.rollout import Rollout
 from distrl.core.interfaces import Hardware
 from distrl.learner.state import TrainState
 from distrl.replay.buffer import STEP
+from distrl.replay.sampler import CounterRandom, SumTree
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
 NEVER_LEARNS = ("algorithm=ddpg", "ddpg.warmup_steps=1e9", "network.hidden=[4]")
+CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -77,9 +79,9 @@ def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overw
         assert_sees(next_inputs, row, views, columns, t + taken)
         for signal, (name, gamma) in enumerate([("reward", 0.9), ("reward/bonus", 0.5)]):
             rewards = in_units(rewards_of(life)[name], name, learned)
-            paid = sum(gamma**k * rewards[t + k] for k in range(taken))
+            expected = sum(gamma**k * rewards[t + k] for k in range(taken))
             is_end = life.is_terminated and t + taken == len(life.actions)
-            assert drawn.reward[row, signal].item() == pytest.approx(paid, abs=1e-5)
+            assert drawn.reward[row, signal].item() == pytest.approx(expected, abs=1e-5)
             assert drawn.discount[row, signal].item() == pytest.approx(0 if is_end else gamma**taken)
 
 
@@ -106,7 +108,9 @@ def test_every_step_is_drawn_equally_often():
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_n_step_returns_are_drawn_evenly_from_the_newer_half_of_the_run(prioritized):
     sampler = filled("ddpg.n_step=3", f"ddpg.prioritized={prioritized}")._learning._sampler
-    sampler.note_errors(torch.arange(10), torch.ones(10))  # as if they were drawn before the last fragment
+    sampler.update_priorities(
+        torch.arange(10), torch.ones(10)
+    )  # as if they were drawn before the last fragment
     counts = Counter(sampler.draw(range(790), 100).flatten().tolist())
     assert sorted(counts) == list(range(81, 160))
     np.testing.assert_allclose(list(counts.values()), 1000, rtol=0.15)
@@ -116,7 +120,7 @@ def test_importance_weights_undo_the_priorities():
     keys = ("ddpg.prioritized=true", "ddpg.priority_exponent=0.5")
     sampler = filled(*keys)._learning._sampler
     steps = sampler.draw(range(1), 10_000).unique()
-    sampler.note_errors(steps, torch.where(steps % 2 == 1, 9.0, 1.0))
+    sampler.update_priorities(steps, torch.where(steps % 2 == 1, 9.0, 1.0))
     rows = sampler.draw(range(1), 100_000)
     assert np.mean(rows.numpy() % 2) == pytest.approx(0.75, abs=0.01)
     assert np.average(rows.numpy() % 2, weights=sampler.importance(rows, 1)) == pytest.approx(0.5, abs=0.01)
@@ -194,3 +198,47 @@ def test_a_replay_comes_back_at_another_size_or_with_blocks_missing(size, lost, 
     drawn = restored._sampler.draw(range(1), 20_000).unique()
     assert (restored._buffer.size, drawn.tolist()) == (len(held), [row for row in held if row + 2 in held])
     np.testing.assert_array_equal(restored._sampler.priorities(drawn), drawn)
+
+
+@pytest.mark.parametrize("slots", [1, 2, 7, 64, 100])
+def test_slots_are_drawn_in_proportion_to_their_latest_priorities(slots, monkeypatch):
+    monkeypatch.setattr("distrl.replay.sampler._MAX_ROOTS", 4)  # for up to two levels below them
+    rng, tree, expected = (
+        np.random.default_rng(slots),
+        SumTree(slots, torch.device("cpu")),
+        np.zeros(slots),
+    )
+    for _ in range(20):
+        changed = rng.permutation(slots)[: rng.integers(1, slots + 1)]
+        expected[changed] = rng.exponential(size=len(changed)) * ((changed == 0) | (changed % 3 > 0))
+        tree.set(torch.tensor(changed), torch.tensor(expected[changed]))
+    shares = np.bincount(tree.draw(torch.tensor(rng.random(200_000))), minlength=slots) / 200_000
+    np.testing.assert_allclose(shares, expected / expected.sum(), atol=0.004)
+    assert not shares[expected == 0].any()
+
+
+def test_a_large_tree_finds_the_slots_that_a_running_sum_does():
+    rng, tree, expected = np.random.default_rng(0), SumTree(100_000, torch.device("cpu")), np.zeros(100_000)
+    tree.set(torch.arange(100_000), torch.full((100_000,), 9.0, dtype=torch.float64))
+    slots, priorities = rng.integers(100_000, size=300_000), rng.exponential(size=300_000)
+    tree.set(torch.tensor(slots), torch.tensor(priorities))
+    np.maximum.at(expected, slots, priorities)
+    expected[expected == 0] = 9
+    uniform = rng.random(1000)
+    found = expected.cumsum().searchsorted(uniform * expected.sum())
+    np.testing.assert_array_equal(tree.draw(torch.tensor(uniform)), found)
+
+
+def test_the_numbers_are_splitmix64s():
+    """The generator's published first outputs for the seed 1234567. Its last step changes only low bits."""
+    random = CounterRandom((0,), CPU)
+    random._start = 1234567
+    expected = np.array([6457827717110365317, 3203168211198807973, 9817491932198370423]) / 2**64
+    np.testing.assert_allclose(random.uniform(range(1, 4), 1)[:, 0], expected, atol=2**-30, rtol=0)
+
+
+def test_normal_numbers_have_a_gaussians_moments_and_follow_no_neighbour():
+    first, second = (CounterRandom((7, n), CPU).normal(range(1000), 500).double().numpy() for n in (0, 1))
+    np.testing.assert_allclose([np.mean(first**power) for power in (1, 2, 3, 4)], [0, 1, 0, 3], atol=0.04)
+    for one, other in ((first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
+        assert abs(np.mean(one * other)) < 0.006

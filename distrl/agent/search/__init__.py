@@ -1,1 +1,1 @@
-"""Joins a searching algorithm to real environments: in training, for a loaded policy, and in matches."""
+"""Connects a searching algorithm to real environments: in training, in a loaded policy, and in matches."""

@@ -1,4 +1,4 @@
-"""Refuses the parts of a config that a simulated step could not follow."""
+"""Refuses the config keys that a simulated step cannot follow."""
 
 from collections.abc import Sequence
 
@@ -18,8 +18,8 @@ def require_searchable(config: Config, spaces: Spaces, views: Views, pipelines: 
         raise InputError(f"{name} cannot search for agents that act at the same time. Use algorithm=ppo.")
     if views.bound or config.network.memory or any(pipeline.carries for pipeline in pipelines):
         raise InputError(
-            f"{name} judges each state alone, so it takes no views, no network.memory and no connector that "
-            f"remembers. {_WRAPPER}"
+            f"{name} evaluates each state alone, so it takes no views, no network.memory and no connector "
+            f"that remembers. {_WRAPPER}"
         )
     if config.rewards or any(overrides(connector, "reward") for connector in pipelines[0]):
         raise InputError(

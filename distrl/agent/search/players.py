@@ -1,4 +1,4 @@
-"""Those who can take a seat in a game."""
+"""The players of a two-player game: random moves, search with random rollouts, or a trained policy."""
 
 import os
 import re
@@ -8,7 +8,7 @@ import numpy as np
 
 from distrl.agent.loading import load_acting
 from distrl.agent.search.lookahead import Lookahead, require_bare_game
-from distrl.agent.search.policy import inputs_of
+from distrl.agent.search.policy import network_inputs
 from distrl.checkpoint.directory import checkpoint_at
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
@@ -20,15 +20,17 @@ from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
 from distrl.mcts.restoring.snapshots import Snapshots
 from distrl.mcts.settings import MAX_SIMULATIONS, SearchSettings
+from distrl.mcts.tree import Leaves
 
 Player = Callable[[Sequence[Game]], Array]  # a move for each of the games
-Opponent = Checkpoint | int  # or the simulations of a rollout search; none of those is random play
+Opponent = Checkpoint | int  # a trained policy, the simulations of a rollout search, or 0 for random play
 
 _ROLLOUT_SIMULATIONS = 1000
-_ROLLOUT_PUCT_WEIGHT = 2.5  # its priors are even, so it needs more of a push to explore
+_ROLLOUT_PUCT_WEIGHT = 2.5  # uniform priors need a higher weight to explore enough
 
 
 def open_game(checkpoint: Checkpoint) -> Game:
+    """A new instance of the game that the checkpoint was trained on."""
     config = checkpoint.config
     game = require_bare_game(EnvSource(config.env, config.env_args).single())
     if not checkpoint.spaces.fit(spaces := describe_env(game)):
@@ -40,7 +42,7 @@ def open_game(checkpoint: Checkpoint) -> Game:
 
 
 def find_opponent(name: str, game: Game) -> Opponent:
-    """`random`, `rollout`, `rollout:SIMULATIONS`, a run's directory or a checkpoint's file."""
+    """`name` is `random`, `rollout`, `rollout:SIMULATIONS`, a run's directory or a checkpoint's file."""
     if name == "random":
         return 0
     if found := re.fullmatch(r"rollout(?::([0-9]{1,9}))?", name):
@@ -65,30 +67,29 @@ def random_player(rng: np.random.Generator) -> Player:
     return lambda games: random_legal(_legal(games), rng)
 
 
-def rollout_player(game: Game, most_games: int, simulations: int, rng: np.random.Generator) -> Player:
-    """A search that knows nothing: its priors are even, and a leaf is worth one game of random moves."""
+def rollout_player(game: Game, max_games: int, simulations: int, rng: np.random.Generator) -> Player:
+    """A search without a network. Its priors are uniform, and a leaf's value is one random rollout."""
     from distrl.mcts.search import Search  # imports numba, which is slow
-    from distrl.mcts.walks import Leaves
 
     settings = SearchSettings(
         search="puct", simulations=simulations, reuse_subtree=False, puct_weight=_ROLLOUT_PUCT_WEIGHT
     )
-    search, simulator = Search(settings, most_games, game.actions, 1.0, is_bounded=True), game.simulator()
-    simulator.reserve(search.places)
+    search, simulator = Search(settings, max_games, game.actions, 1.0, is_bounded=True), game.simulator()
+    simulator.reserve(search.node_count)
 
-    def judged(places: Array, legal: Array, reward: Array, side: Array) -> Leaves:
-        logits = np.asarray(1e-3 * rng.random(legal.shape), np.float32)  # settles ties
-        return Leaves(logits, legal, simulator.play_out(places, rng) * side, reward, side)
+    def roll_out(node_ids: Array, legal: Array, reward: Array, side: Array) -> Leaves:
+        logits = np.asarray(1e-3 * rng.random(legal.shape), np.float32)  # breaks ties
+        return Leaves(logits, legal, simulator.play_out(node_ids, rng) * side, reward, side)
 
-    def grow(sources: Array, actions: Array, targets: Array) -> Callable[[], Leaves]:
+    def evaluate(sources: Array, actions: Array, targets: Array) -> Callable[[], Leaves]:
         _, legal, reward, side = simulator.step(sources, actions, targets)
         assert legal is not None
-        return lambda: judged(targets, legal, reward, side)
+        return lambda: roll_out(targets, legal, reward, side)
 
     def play(games: Sequence[Game]) -> Array:
-        with simulator.begin(games, places := search.roots(len(games))) as side:
-            roots = judged(places, _legal(games), np.zeros(len(games)), side)
-            return search.run(roots, grow, lambda: False, None).best
+        with simulator.begin(games, node_ids := search.roots(len(games))) as side:
+            roots = roll_out(node_ids, _legal(games), np.zeros(len(games)), side)
+            return search.run(roots, evaluate, lambda: False, None).best
 
     return play
 
@@ -96,20 +97,20 @@ def rollout_player(game: Game, most_games: int, simulations: int, rng: np.random
 def trained_player(
     checkpoint: Checkpoint,
     game: Game,
-    most_games: int,
+    max_games: int,
     simulations: int | None,
     explores: bool,
     rng: np.random.Generator,
 ) -> Player:
-    """With no `simulations` it has as many as in training, and with 0 its network plays alone."""
-    parts, acting = load_acting(checkpoint, 1, rng)
+    """`simulations` defaults to the number in training. With 0, the network plays without search."""
+    agent, acting = load_acting(checkpoint, 1, rng)
     assert isinstance(acting, SearchingProtocol)
-    lookahead = Lookahead(parts, Snapshots(lambda: game), game, rng)
-    planner = None if simulations == 0 else acting.planner(lookahead, most_games, simulations)
+    lookahead = Lookahead(agent, Snapshots(lambda: game), game, rng)
+    planner = None if simulations == 0 else acting.planner(lookahead, max_games, simulations)
 
     def play(games: Sequence[Game]) -> Array:
         observations = [one.observe() for one in games]
-        inputs = inputs_of(parts, observations, [one[MASK] for one in observations])
+        inputs = network_inputs(agent, observations, [one[MASK] for one in observations])
         if planner is None:
             return (acting.explore if explores else acting.exploit)(inputs)["action"]
         so_far = np.array([[one.moves, 0.0] for one in games])

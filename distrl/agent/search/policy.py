@@ -1,4 +1,4 @@
-"""A trained network's searches, in environments that it does not run itself."""
+"""`policy.search`: a trained network's search in an environment that the caller steps."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,38 +30,38 @@ def require_simulations(simulations: Any) -> None:
         raise InputError(f"simulations is {simulations!r}, but should be from 0 to {MAX_SIMULATIONS:,}.")
 
 
-def inputs_of(parts: AgentSpec, observations: Sequence[Any], masks: Sequence[Any]) -> Arrays:
-    """With no observations, only the masks."""
-    reader, inputs = parts.reader, {}
+def network_inputs(agent: AgentSpec, observations: Sequence[Any], masks: Sequence[Any]) -> Arrays:
+    """A batch of inputs from raw observations and masks. Without observations it holds only the masks."""
+    reader, inputs = agent.reader, {}
     if observations:
-        inputs = parts.connectors.observation(reader.observations.listed(observations))
+        inputs = agent.connectors.observation(reader.observations.listed(observations))
     return inputs | ({MASK: reader.masks.listed(masks)} if reader.masks else {})
 
 
 class SearchPolicy:
-    """Each search starts afresh, since the caller may have done anything with the last advice.
+    """Each search starts with an empty tree, because the caller may not have taken the last action.
 
-    The caller's environments `may_differ` from those that the config makes.
+    `may_differ` says that the caller's environment may not be the one that the config makes.
     """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        parts: AgentSpec,
+        agent: AgentSpec,
         acting: SearchingProtocol,
         rng: np.random.Generator,
         may_differ: bool,
     ) -> None:
         self._config, self._spaces, self._may_differ = checkpoint.config, checkpoint.spaces, may_differ
-        self._parts, self._acting, self._rng = parts, acting, rng
+        self._agent, self._acting, self._rng = agent, acting, rng
         config = checkpoint.config
         reads_return = bool(config.algorithm_settings.ranked_rewards) or not config.network.shared
         # Where training saw rewards only at the ends of episodes, the return so far is zero.
         self._needs_return = reads_return and not self._spaces.is_game and acting.has_seen_returns
         self._env: Any = None
-        self._tried: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._checked: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._lookahead: Lookahead | None = None
-        self._planner: tuple[int | None, Planner] | None = None  # with its simulations
+        self._planner: tuple[int | None, Planner] | None = None  # and the simulations that it was built for
         self.reset()
 
     def reset(self) -> None:
@@ -71,8 +71,8 @@ class SearchPolicy:
     def advise(
         self, env: Any, observation: Any, info: Any, reward: Any, simulations: int | None, explores: bool
     ) -> Array:
-        """The `action` column [1, ...]."""
-        lookahead = self._look_into(env)
+        """Searches from the current state of `env`, and returns the `action` column [1, ...]."""
+        lookahead = self._lookahead_for(env)
         if any(isinstance(one, gym.wrappers.OrderEnforcing) and not one.has_reset for one in layers(env)):
             raise InputError("The environment has no state to search from yet. Call env.reset() first.")
         if isinstance(env.unwrapped, Game) and not env.unwrapped.side:
@@ -83,31 +83,31 @@ class SearchPolicy:
             if not isinstance(info, Mapping | None):
                 raise StepError("info should be a dict; pass simulations=N by its name")
             reward = None if reward is None else scalars([reward], "a reward")[0]
-            masks = [self._mask(env, observation, info)] if self._parts.reader.masks else []
-            inputs = inputs_of(self._parts, [] if observation is None else [observation], masks)
+            masks = [self._mask(env, observation, info)] if self._agent.reader.masks else []
+            inputs = network_inputs(self._agent, [] if observation is None else [observation], masks)
         except StepError as error:
             if is_given or info is not None or reward is not None:
                 raise InputError(f"The policy cannot search: {error}.") from None
             raise
         if simulations == 0 and observation is None:
             raise InputError("With no simulations the network acts alone. Give it the observation.")
-        steps, paid = self._so_far(env, reward, observation, inputs)
+        steps, return_so_far = self._episode_so_far(env, reward, observation, inputs)
         if simulations == 0:
-            self._steps, self._return, self._plan = steps, paid, None  # a later call may search
+            self._steps, self._return, self._plan = steps, return_so_far, None  # a later call may search
             return (self._acting.explore if explores else self._acting.exploit)(inputs)["action"]
-        if self._needs_return and np.isnan(paid):
+        if self._needs_return and np.isnan(return_so_far):
             raise InputError(
-                "This search needs the episode's return so far, and cannot tell what each step has paid. "
+                "This search needs the episode's return so far, and cannot tell the reward of each step. "
                 "Call policy.reset() when an episode starts, and then at every step policy.search(env, "
-                "observation, info, reward=reward), where reward is all that was paid since the last call."
+                "observation, info, reward=reward), where reward is the total reward since the last call."
             )
-        if self._tried.get(id(env)) is not env:
-            lookahead.require_fair(env, self._acting)
-            self._tried[id(env)] = env
+        if self._checked.get(id(env)) is not env:
+            lookahead.check(env, self._acting)
+            self._checked[id(env)] = env
         if self._planner is None or self._planner[0] != simulations:
             self._planner = simulations, self._acting.planner(lookahead, 1, simulations)
-        self._plan = self._planner[1].plan([env], inputs, np.nan_to_num([[steps, paid]]), explores)
-        self._steps, self._return = steps, paid
+        self._plan = self._planner[1].plan([env], inputs, np.nan_to_num([[steps, return_so_far]]), explores)
+        self._steps, self._return = steps, return_so_far
         return self._plan.columns["action"]
 
     def close(self) -> None:
@@ -115,7 +115,7 @@ class SearchPolicy:
             self._lookahead.close()
         self._env = self._lookahead = self._planner = self._plan = None
 
-    def _look_into(self, env: Any) -> Lookahead:
+    def _lookahead_for(self, env: Any) -> Lookahead:
         if self._lookahead is None or env is not self._env:
             if not isinstance(env, gym.Env):
                 raise InputError(f"policy.search takes the environment itself, not {type(env).__name__}.")
@@ -126,12 +126,12 @@ class SearchPolicy:
             self.close()
             config = self._config
             snapshots = Snapshots(None if self._may_differ else EnvSource(config.env, config.env_args).single)
-            self._lookahead = Lookahead(self._parts, snapshots, env, self._rng)
+            self._lookahead = Lookahead(self._agent, snapshots, env, self._rng)
             self._env = env
         return self._lookahead
 
     def _mask(self, env: Any, observation: Any, info: Any) -> Any:
-        source = self._parts.reader.mask_source
+        source = self._agent.reader.mask_source
         if isinstance({"observation": observation, "info": info}.get(source), Mapping):
             return find_mask(source, env, observation, info)
         if has_mask_method(env):
@@ -141,7 +141,7 @@ class SearchPolicy:
             "policy.search(env, observation, info)."
         )
 
-    def _so_far(self, env: Any, reward: Any, observation: Any, inputs: Arrays) -> tuple[int, float]:
+    def _episode_so_far(self, env: Any, reward: Any, observation: Any, inputs: Arrays) -> tuple[int, float]:
         """The episode's steps, and its return, which is NaN if that is unknown."""
         # A time limit knows the episode's age better than a count of calls does.
         steps = next((int(one._elapsed_steps or 0) for one in time_limits(env)), self._steps + 1)
@@ -150,16 +150,16 @@ class SearchPolicy:
         if reward is None:
             # A wrapper outside the time limit may repeat each action, so only an observation can tell.
             may_follow = steps == self._steps + 1 or observation is not None
-            reward = self._foreseen(observation, inputs) if may_follow else np.nan
+            reward = self._predicted_reward(observation, inputs) if may_follow else np.nan
         return steps, self._return + float(reward)
 
-    def _foreseen(self, observation: Any, inputs: Arrays) -> float:
-        """The reward of the last advice, unless steps are random or the caller has taken another action."""
+    def _predicted_reward(self, observation: Any, inputs: Arrays) -> float:
+        """The reward that the last search expected. NaN if steps are random or another action was taken."""
         plan, lookahead = self._plan, self._lookahead
         if not (self._needs_return and plan and lookahead) or lookahead.is_random or plan.place[0] == NOWHERE:
             return np.nan
         if observation is not None:
-            obs = self._parts.reader.observations.listed([observation])
+            obs = self._agent.reader.observations.listed([observation])
             if not lookahead.foresaw(plan.place, obs, inputs.get(MASK))[0]:
                 return np.nan
         return float(plan.reward[0])

@@ -1,4 +1,4 @@
-"""An actor's searches, from one real step to the next."""
+"""Chooses an actor's actions by search, and carries the trees over from one real step to the next."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,24 +10,24 @@ from distrl.core.interfaces import SearchingProtocol
 from distrl.core.specs import Arrays
 from distrl.envs.batch import BatchStep
 
-_SECOND_TRIAL = 256  # steps; each further one comes after twice as many
+_SECOND_CHECK = 256  # steps until the environment is checked again; the interval then doubles
 
 
 class SelfPlay:
     def __init__(self, acting: SearchingProtocol, lookahead: Lookahead, envs: Sequence[Any]) -> None:
         self._planner, self._envs, self.close = acting.planner(lookahead, len(envs)), envs, lookahead.close
-        self._so_far = np.zeros((len(envs), 2))
+        self._so_far = np.zeros((len(envs), 2))  # each episode's steps and return
         self._acting, self._lookahead = acting, lookahead
-        self._steps = self._next_trial = 0
+        self._steps = self._next_check = 0
 
     def skip_first_trial(self) -> None:
-        """For an untrained network, which reaches no more than the learner's own trial did."""
-        self._next_trial = _SECOND_TRIAL
+        """For an untrained network, which reaches no states that the learner's own check did not."""
+        self._next_check = _SECOND_CHECK
 
     def explore(self, inputs: Arrays) -> Arrays:
-        if self._steps == self._next_trial:
-            self._lookahead.require_fair(self._envs[0], self._acting)
-            self._next_trial = max(2 * self._steps, _SECOND_TRIAL)
+        if self._steps == self._next_check:
+            self._lookahead.check(self._envs[0], self._acting)
+            self._next_check = max(2 * self._steps, _SECOND_CHECK)
         self._steps += 1
         return self._planner.plan(self._envs, inputs, self._so_far, explores=True).columns
 

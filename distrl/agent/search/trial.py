@@ -1,9 +1,8 @@
-"""Tries, before a run starts, whether its environment can be searched."""
+"""Checks, before a run starts, that its environment can be searched."""
 
 from contextlib import closing
 
-from distrl.agent.search.env_trial import try_environment
-from distrl.agent.search.lookahead import require_bare_game
+from distrl.agent.search.lookahead import check_environment, require_bare_game
 from distrl.agent.search.players import find_opponent
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
@@ -21,4 +20,4 @@ def try_search(config: Config, spaces: Spaces) -> None:
             with closing(source.single()) as env:
                 find_opponent(config.eval_opponent or "random", require_bare_game(env))
         else:
-            try_environment(config.env, AgentSpec(config, spaces, 1), source.single)
+            check_environment(config.env, AgentSpec(config, spaces, 1), source.single)

@@ -6,37 +6,36 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from distrl.algorithms.alphazero.acting import AlphaZeroActing
-from distrl.algorithms.alphazero.compatibility import MAX_ACTIONS, require_fit
-from distrl.algorithms.alphazero.layout import search_columns
+from distrl.algorithms.alphazero.planner import search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
-from distrl.core.interfaces import (
-    ActingProtocol,
-    Demand,
-    Hardware,
-    InputBuilderProtocol,
-    LearningProtocol,
-    Task,
-)
+from distrl.algorithms.base import BaseAlgorithm, first_changed
+from distrl.core.errors import InputError
+from distrl.core.interfaces import Demand, Hardware, InputBuilderProtocol, LearningProtocol, Task
 from distrl.core.search import JointActions
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Arrays, Columns
-from distrl.core.views import View
+from distrl.mcts.tree import MAX_FOREST_BYTES, forest_bytes
 from distrl.networks.settings import NetworkSettings
+from distrl.replay.rate_limiter import require_replay_size
 
 if TYPE_CHECKING:
     from torch import nn
 
 _DEFAULT_ENVS = 32
-_WINDOW_BYTES = 1 << 30  # the default window stays below this
+_REPLAY_BYTES = 1 << 30  # the default replay stays below this
 _SMALL_GAME = 128  # observed values and actions; its trees stay in the processor's cache
+_MAX_ACTIONS = 65536
+_KEYS_BY_SEARCH = {
+    "puct": ("puct_weight", "dirichlet_alpha", "dirichlet_share", "temperature", "temperature_moves"),
+    "gumbel": ("gumbel_actions", "gumbel_scale"),
+}
 
 
-class AlphaZero:
-    section: ClassVar[str] = "alphazero"
+class AlphaZero(BaseAlgorithm):
+    section = "alphazero"
     settings_type: ClassVar[type[Settings]] = AlphaZeroSettings
-    is_learner_bound: ClassVar[bool] = False
-    searches: ClassVar[bool] = True
+    searches = True
     metrics: ClassVar[Mapping[str, str]] = {
         "total_loss": "The policy loss plus the weighted value loss.",
         "policy_loss": "Cross-entropy from the search's policy to the network's, in nats.",
@@ -53,19 +52,23 @@ class AlphaZero:
     }
 
     def __init__(self, settings: AlphaZeroSettings, task: Task) -> None:
-        require_fit(settings, task)
-        self._settings = settings
-        self._task = task
+        _require_supported(settings, task)
+        super().__init__(settings, task)
 
     @staticmethod
     def defaults(spaces: Spaces, has_images: bool) -> dict[str, Any]:
         """A game's observation holds its mask, so its size counts the actions too."""
         observed = sum(column.size for column in spaces.columns().values())
-        row_bytes = 4 * (observed + min(JointActions(spaces.layout).count, MAX_ACTIONS))
-        window = max(min(_WINDOW_BYTES // row_bytes // 1000 * 1000, 100_000), 5000)
+        row_bytes = 4 * (observed + min(JointActions(spaces.layout).count, _MAX_ACTIONS))
+        replay_size = max(min(_REPLAY_BYTES // row_bytes // 1000 * 1000, 100_000), 5000)
         if not spaces.is_game:
             network = {"shared": False} if has_images else {"hidden": [128, 128], "activation": "relu"}
-            return {"gamma": 1.0, "steps": 200_000, "network": network, "alphazero": {"replay_size": window}}
+            return {
+                "gamma": 1.0,
+                "steps": 200_000,
+                "network": network,
+                "alphazero": {"replay_size": replay_size},
+            }
         return {
             "gamma": 1.0,
             "normalize_observations": not (spaces.symmetries or has_images),
@@ -74,7 +77,7 @@ class AlphaZero:
             "eval_every": 50_000,
             "eval_episodes": 20,
             "eval_opponent": "random",
-            "alphazero": {"replay_size": window, "updates_per_step": 1 / 32},
+            "alphazero": {"replay_size": replay_size, "updates_per_step": 1 / 32},
         }
 
     @staticmethod
@@ -82,21 +85,13 @@ class AlphaZero:
         return {"action": actions.column} | search_columns(JointActions(actions).count)
 
     @staticmethod
-    def views(settings: AlphaZeroSettings, network: NetworkSettings) -> dict[str, View]:
-        return {}
-
-    @staticmethod
     def total_envs(settings: AlphaZeroSettings) -> int:
         return _DEFAULT_ENVS
-
-    @staticmethod
-    def derived(settings: AlphaZeroSettings, total_envs: int) -> dict[str, Any]:
-        return {}
 
     def demand(self) -> Demand:
         return Demand(self._settings.rollout_length, fragments=1, max_lag=None)
 
-    def acting(self, rng: np.random.Generator, place: float = 0.0) -> ActingProtocol:
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> AlphaZeroActing:
         return AlphaZeroActing(self._settings, self._task, rng)
 
     def exported(self, weights: Arrays) -> "nn.Module":
@@ -105,6 +100,33 @@ class AlphaZero:
         return ExportedAlphaZero(self._task, weights)
 
     def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
-        from distrl.algorithms.alphazero.learning import AlphaZeroLearning  # actors do without torch
+        from distrl.algorithms.alphazero.learning import AlphaZeroLearning  # imports torch
 
         return AlphaZeroLearning(self._settings, self._task, seed, sight, hardware)
+
+
+def _require_supported(settings: AlphaZeroSettings, task: Task) -> None:
+    if task.actions.continuous:
+        raise InputError(
+            "AlphaZero needs discrete actions, and this environment has continuous ones. Use algorithm=ppo "
+            "or algorithm=sac."
+        )
+    if (actions := JointActions(task.actions).count) > _MAX_ACTIONS:
+        raise InputError(
+            f"AlphaZero takes up to {_MAX_ACTIONS:,} actions, and this environment has {actions:,}, counting "
+            "each combination. Use algorithm=ppo."
+        )
+    if task.is_game and settings.ranked_rewards:
+        raise InputError("Ranked rewards are for one player. Remove alphazero.ranked_rewards.")
+    other = "puct" if settings.search == "gumbel" else "gumbel"
+    if key := first_changed(settings, _KEYS_BY_SEARCH[other]):
+        raise InputError(
+            f"The search '{settings.search}' has no use for alphazero.{key}. Remove it, or set "
+            f"alphazero.search={other}."
+        )
+    require_replay_size("alphazero", settings.replay_size, settings.rollout_length, task.envs_per_actor)
+    if (size := forest_bytes(task.envs_per_actor, 2 * settings.simulations + 1, actions)) > MAX_FOREST_BYTES:
+        raise InputError(
+            f"An actor's trees would take {size / 2**30:,.1f} GiB; the limit is {MAX_FOREST_BYTES >> 30} "
+            "GiB. Lower envs_per_actor or alphazero.simulations."
+        )

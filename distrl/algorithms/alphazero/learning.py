@@ -1,18 +1,18 @@
-"""AlphaZero's learning half: each fragment goes into the replay, and pays for its updates."""
+"""AlphaZero's learning half: adds each fragment to the replay buffer, and makes the updates that are due."""
 
+from dataclasses import replace
 from typing import SupportsFloat
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.algorithms.alphazero.buffer import POLICY
-from distrl.algorithms.alphazero.layout import SO_FAR, SO_FAR_CLIP, is_bounded
-from distrl.algorithms.alphazero.limits import limited
+from distrl.algorithms.alphazero.acting import SO_FAR_CLIP, is_bounded
 from distrl.algorithms.alphazero.loss import alphazero_losses
 from distrl.algorithms.alphazero.network import PolicyValue
+from distrl.algorithms.alphazero.planner import SO_FAR
 from distrl.algorithms.alphazero.ranking import Ranking
-from distrl.algorithms.alphazero.replay import Replay
+from distrl.algorithms.alphazero.replay import POLICY, SearchReplay
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.flat import DownloadedWeights
@@ -27,13 +27,14 @@ from distrl.core.rewards import RewardScale, load_scales, scales_state
 from distrl.core.search import JointActions
 from distrl.core.specs import Array, Arrays
 from distrl.core.warm_start import ShapeMismatch, with_networks_of
+from distrl.replay.inputs import ReplayInputs, on_device
 from distrl.replay.rate_limiter import RateLimiter
-from distrl.replay.reading import ReplayInputs, delivered
 from distrl.replay.room import HOST
 
-_LONGEST_FIRST_EPISODE = 4000  # steps, with ranked rewards
-_WILD = 10.0  # times the size that the rewards turn out to have
-_FIGURES = ("total_loss", "policy_loss", "value_loss", "entropy", "auxiliary_loss", "gradient_norm")
+_MAX_FIRST_EPISODE = 4000  # steps, with ranked rewards
+_OUTLIER_FACTOR = 10.0  # a first reward that is this many times the later ones was an outlier
+_METRICS = ("total_loss", "policy_loss", "value_loss", "entropy", "auxiliary_loss", "gradient_norm")
+_VALUE_MARGIN = 10.0  # a search value may exceed the usual values by this many reward limits
 
 
 class AlphaZeroLearning:
@@ -42,7 +43,7 @@ class AlphaZeroLearning:
         settings: AlphaZeroSettings,
         task: Task,
         seed: int,
-        sight: InputBuilderProtocol,
+        builder: InputBuilderProtocol,
         hardware: Hardware,
     ) -> None:
         self._settings, self._seed, self._should_stop = settings, seed, hardware.should_stop
@@ -50,10 +51,10 @@ class AlphaZeroLearning:
         self._upload, self._is_bounded = Uploader(device), is_bounded(settings, task)
         actions, gamma = JointActions(task.actions).count, task.signals["env"].gamma
         assert gamma is not None
-        self._replay = Replay(settings, actions, gamma, sight, device, hardware.local_ranks)
-        self.archive = self._replay.archive
-        self._read = ReplayInputs(self._replay.buffer, sight, self._upload, acting_only=False)
-        self._names = (*sight.plain, SO_FAR)
+        self._buffer = SearchReplay(settings, actions, gamma, builder, device, hardware.local_ranks)
+        self.archive = self._buffer.archive
+        self._build_inputs = ReplayInputs(self._buffer, builder, self._upload, acting_only=False)
+        self._names = (*builder.plain, SO_FAR)
         self._ranking = Ranking(settings.ranked_rewards) if settings.ranked_rewards else None
         self._symmetries = [
             self._upload(np.array([getattr(one, part) for one in task.symmetries]))
@@ -66,102 +67,116 @@ class AlphaZeroLearning:
         self._trainer = Trainer(
             self._network, self._loss, (), settings.max_grad_norm, hardware.compile, self._shard
         )
-        batch_bytes = settings.batch_size * self._replay.buffer.row_bytes
+        batch_bytes = settings.batch_size * self._buffer.row_bytes
         self._rate_limiter = RateLimiter(settings.updates_per_step, settings.warmup_steps, batch_bytes)
         self._moments = Moments((3,))  # of value targets, and of the two columns of SO_FAR
         self._scales = {} if task.is_game else {"reward": RewardScale()}
         self._batches, self._progress = 0, 0.0
 
     def prepare(self, batch: Fragment) -> Fragment:
-        return self._replay.buffer.prepare(batch)
+        return self._buffer.prepare(batch)
 
     def update(self, batch: Fragment, progress: float) -> dict[str, SupportsFloat]:
-        settings, buffer = self._settings, self._replay.buffer
+        settings, buffer = self._settings, self._buffer
         self._batches, self._progress = self._batches + 1, progress
-        # Seeded by where the run stands, so that a checkpoint needs no generator.
+        # Seeded by the batch count, so that a checkpoint need not store a generator.
         rng = np.random.default_rng([self._seed, self._batches])
         if self._scales:
-            batch = self._limited(batch)
+            batch = self._clip_outliers(batch)
         if self._ranking:
             ranks = np.zeros_like(batch["reward"])
             ranks[batch.done] = self._ranking.rank(batch["episode_return"], rng)
             batch = batch.with_rewards({"reward": ranks})
-            if not self._ranking.episodes and batch[SO_FAR][..., 0].max() >= _LONGEST_FIRST_EPISODE:
+            if not self._ranking.episodes and batch[SO_FAR][..., 0].max() >= _MAX_FIRST_EPISODE:
                 raise InputError(
-                    f"No episode has ended within {_LONGEST_FIRST_EPISODE:,} steps, and ranked rewards are "
-                    "paid only at an end. Give the environment a shorter time limit with "
+                    f"No episode has ended within {_MAX_FIRST_EPISODE:,} steps, and ranked rewards are "
+                    "given only at an end. Give the environment a shorter time limit with "
                     "env_args.max_episode_steps, or turn them off."
                 )
-        if batch[POLICY].any():
-            self._replay.add(batch)
-            self._rate_limiter.earn(batch.steps, buffer.steps)
+        if batch[POLICY].any():  # priming episodes have no policy to train on
+            self._buffer.add(batch)
+            self._rate_limiter.add_steps(batch.steps, buffer.steps)
         self._trainer.learning_rate.fill_(settings.learning_rate.at(progress))
-        totals, updates = torch.zeros(len(_FIGURES), device=self._device), 0
+        totals, updates = torch.zeros(len(_METRICS), device=self._device), 0
         with seeded(int(rng.integers(2**63)), self._device):
-            while buffer.steps and (count := self._rate_limiter.due()):
-                if self._should_stop():
-                    break
+            while buffer.steps and (count := self._rate_limiter.due()) and not self._should_stop():
                 batches = (one.unflatten(0, (count, -1)) for one in self._draw(rng, count))
                 totals += self._trainer.step.each(*batches).sum(0)
-                self._rate_limiter.pay(count)
+                self._rate_limiter.record_updates(count)
                 updates += count
         if updates:
             self._trainer.realign()
-        return self._figures(totals, updates)
+        return self._metrics(totals, updates)
 
     def weights(self) -> Weights:
         mean, std, scale = self._scaling()
-        steering = {
+        scalars = {
             "value_moments": [mean[0], std[0]],
             "so_far_scaling": [mean[1:], scale[1:]],
             "temperature": self._settings.temperature.at(self._progress),
             "ranked_threshold": self._ranking.threshold if self._ranking else 0.0,
             "priming": float(bool(self._ranking and self._ranking.is_priming)),
         }
-        tensors = self._upload.arrays({name: np.array(one, np.float32) for name, one in steering.items()})
+        tensors = self._upload.arrays({name: np.array(one, np.float32) for name, one in scalars.items()})
         return DownloadedWeights(self._trainer.parameters.tensors() | tensors)
 
     def state(self) -> Arrays:
-        buffer = self._replay.buffer
+        buffer = self._buffer
         return {
             **self._trainer.state(),
             **prefixed("moments", self._moments.state()),
             **prefixed("ranking", self._ranking.state() if self._ranking else {}),
             **scales_state(self._scales),
             "counts": np.array([buffer.tail, buffer.head, buffer.steps, self._batches]),
-            "shares": np.array([self._rate_limiter.owed, self._progress]),
+            "shares": np.array([self._rate_limiter.pending, self._progress]),
         }
 
     def load(self, state: Arrays) -> None:
-        buffer = self._replay.buffer
         self._trainer.load(state)
         load_scales(self._scales, state)
-        self._moments.load(section("moments", state))
-        if self._ranking:
-            self._ranking.load(section("ranking", state))
+        self._load_value_scale(state)
+        buffer = self._buffer
         buffer.first, buffer.head, buffer.steps, self._batches = state["counts"].tolist()
-        self._rate_limiter.owed, self._progress = state["shares"].tolist()
+        self._rate_limiter.pending, self._progress = state["shares"].tolist()
 
     def inherit(self, state: Arrays) -> None:
-        """The critic's outputs are in units of the moments, or are ranks among the recent returns."""
         if bool(section("ranking", state)) != bool(self._ranking):
             raise ShapeMismatch("only one of the two ranks its rewards")
         self._trainer.load(with_networks_of(state, self._trainer.state()))
-        self._moments.load(section("moments", state))
-        if self._ranking:
-            self._ranking.load(section("ranking", state))
+        self._load_value_scale(state)
 
     def close(self) -> None:
         self._trainer.step.close()
 
-    def _limited(self, batch: Fragment) -> Fragment:
+    def _load_value_scale(self, state: Arrays) -> None:
+        """The critic's outputs are standardised by the moments, or are ranks among the recent returns."""
+        self._moments.load(section("moments", state))
+        if self._ranking:
+            self._ranking.load(section("ranking", state))
+
+    def _clip_outliers(self, batch: Fragment) -> Fragment:
+        """Keeps a reward outlier out of the replay, where it would set the critic's scale for good.
+
+        Returns so far and search values are clipped too, since they are sums of real or simulated rewards.
+        """
         scale = self._scales["reward"]
         before = scale.size
         scale.add(batch["reward"][batch["valid"]])
-        if before > _WILD * scale.size:  # the very first reward was the wild one
-            self._replay.limit(scale.limit, values=not self._is_bounded)
+        if before > _OUTLIER_FACTOR * scale.size:  # the very first reward was the outlier
+            self._buffer.clip(scale.limit, values=not self._is_bounded)
             self._moments = Moments((3,))
-        return limited(batch, scale, self._moments, self._is_bounded)
+        limit, moments = scale.limit * bool(scale.size), self._moments
+        spread = SO_FAR_CLIP * np.sqrt(moments.variance) * bool(moments.count)
+        max_value, _, max_return = np.abs(moments.mean) + spread + _VALUE_MARGIN * limit
+        so_far = batch[SO_FAR].copy()
+        steps, returns = so_far[..., 0].astype(float), so_far[..., 1]
+        bound = np.minimum(steps * scale.size + limit, max_return if moments.count else np.inf)
+        so_far[..., 1] = returns.clip(-bound, bound)
+        arrays = {SO_FAR: so_far}
+        if not self._is_bounded:
+            for name, bound in (("reward", limit), ("search_value", max_value)):
+                arrays[name] = batch[name].astype(float).clip(-bound, bound).astype(np.float32)
+        return replace(batch, arrays=batch.arrays | arrays)
 
     def _scaling(self) -> tuple[Array, Array, Array]:
         """Means, standard deviations and their inverses. Where nothing has varied yet, the last two are 0."""
@@ -171,23 +186,23 @@ class AlphaZeroLearning:
 
     def _draw(self, rng: np.random.Generator, batches: int) -> list[Tensor]:
         """The arguments of `_loss`, each [batch * row, ...], for this rank's share of several batches."""
-        buffer, drawn = self._replay.buffer, self._choose(rng, batches)
+        buffer, drawn = self._buffer, self._sample_rows(rng, batches)
         own = {
             name: one.reshape(batches, -1, *one.shape[1:])[:, self._shard.rows].reshape(-1, *one.shape[1:])
             for name, one in drawn.items()
         }
         sent = self._upload.arrays(own)
-        rows = torch.from_numpy(own["rows"]) if buffer.large_device == HOST else sent["rows"]
-        inputs = self._read(rows) | {SO_FAR: sent[SO_FAR]}
-        policy = delivered(buffer.read_all([POLICY], rows), self._upload)[POLICY]
+        rows = torch.from_numpy(own["rows"]) if buffer.device == HOST else sent["rows"]
+        inputs = self._build_inputs(rows) | {SO_FAR: sent[SO_FAR]}
+        policy = on_device(buffer.read_all([POLICY], rows), self._upload)[POLICY]
         if self._symmetries:
             cells, actions = (orders.index_select(0, sent["symmetry"]) for orders in self._symmetries)
             inputs["obs"], policy = inputs["obs"].gather(1, cells), policy.gather(1, actions)
         return [policy, sent["outcome"], *(inputs[name].contiguous() for name in self._names)]
 
-    def _choose(self, rng: np.random.Generator, batches: int) -> Arrays:
-        """The host's part of a draw, which all ranks make alike: rows, and a few numbers for each."""
-        buffer, rows = self._replay.buffer, self._replay.draw(rng, batches * self._settings.batch_size)
+    def _sample_rows(self, rng: np.random.Generator, batches: int) -> Arrays:
+        """The host's part of `_draw`, which is the same on all ranks: rows, with their targets."""
+        buffer, rows = self._buffer, self._buffer.draw(rng, batches * self._settings.batch_size)
         for_the_mover = buffer.get("target", rows) * buffer.get("side", rows)
         numbers = np.column_stack([for_the_mover, buffer.get(SO_FAR, rows)])
         self._moments.add(numbers)
@@ -204,24 +219,24 @@ class AlphaZeroLearning:
 
     def _loss(self, policy: Tensor, outcome: Tensor, *columns: Tensor) -> tuple[Tensor, Tensor]:
         logits, value, added = self._network(dict(zip(self._names, columns, strict=True)))
-        losses = alphazero_losses(logits, value, policy, outcome)
+        total, *terms = alphazero_losses(logits, value, policy, outcome, self._settings.value_weight)
         self._has_auxiliary_loss = added is not None
-        auxiliary = torch.zeros_like(losses.value) if added is None else added.mean()
-        total = losses.policy + self._settings.value_weight * losses.value + auxiliary
-        return total, torch.stack([total, *losses, auxiliary])
+        auxiliary = torch.zeros_like(total) if added is None else added.mean()
+        total = total + auxiliary
+        return total, torch.stack([total, *terms, auxiliary])
 
-    def _figures(self, totals: Tensor, updates: int) -> dict[str, SupportsFloat]:
-        settings, buffer = self._settings, self._replay.buffer
-        figures: dict[str, SupportsFloat] = {}
+    def _metrics(self, totals: Tensor, updates: int) -> dict[str, SupportsFloat]:
+        settings, buffer = self._settings, self._buffer
+        metrics: dict[str, SupportsFloat] = {}
         if updates:
-            figures |= zip(_FIGURES, (totals / updates).unbind(), strict=True)
-        if figures and not self._has_auxiliary_loss:
-            del figures["auxiliary_loss"]
+            metrics |= zip(_METRICS, (totals / updates).unbind(), strict=True)
+            if not self._has_auxiliary_loss:
+                del metrics["auxiliary_loss"]
         if self._ranking:
-            figures["ranked_threshold"] = self._ranking.threshold
+            metrics["ranked_threshold"] = self._ranking.threshold
         if settings.search == "puct":
-            figures["temperature"] = settings.temperature.at(self._progress)
-        return figures | {
+            metrics["temperature"] = settings.temperature.at(self._progress)
+        return metrics | {
             "replay_size": buffer.size,
             "replay_fill": buffer.size / buffer.capacity,
             "learning_rate": settings.learning_rate.at(self._progress),

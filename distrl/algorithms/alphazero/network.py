@@ -1,10 +1,10 @@
-"""The policy and the critic."""
+"""AlphaZero's policy and value network, for training and for export."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.algorithms.alphazero.layout import critic_inputs
+from distrl.algorithms.alphazero.acting import critic_inputs
 from distrl.core.interfaces import Task
 from distrl.core.search import JointActions
 from distrl.core.specs import MASK, Arrays
@@ -39,7 +39,7 @@ class PolicyValue(nn.Module):
 
 
 class ExportedAlphaZero(nn.Module):
-    """The legal action that the network alone likes best."""
+    """Takes the legal action with the highest logit, without search."""
 
     def __init__(self, task: Task, weights: Arrays) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Ranked rewards (Laterre et al. 2018): an episode wins or loses against the run's recent ones."""
+"""Ranked rewards (Laterre et al. 2018): an episode's reward is 1 or -1, by its rank among recent returns."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ _TOLERANCE = 2.5e-7  # relative; the threshold reaches the actors as a float32
 
 
 def expected_rank(returns: Array, threshold: float, best_return: float | None) -> Array:
-    """1 above the threshold or at the best possible return, -1 below, and 0 for a tie's coin."""
+    """1 above the threshold or at the best possible return, -1 below it, and 0 for a tie."""
     ranks = np.sign(returns - threshold) * ~_ties(returns, threshold)
     if best_return is not None:
         ranks[(returns > best_return) | _ties(returns, best_return)] = 1
@@ -33,13 +33,13 @@ class Ranking:
 
     @property
     def threshold(self) -> float:
-        """One of the returns, and not a value between two, so that a tie is a tie."""
+        """The percentile is not interpolated, so that an equal return ties with it exactly."""
         if not len(self._returns):
             return 0.0
         return float(np.percentile(self._returns, self._settings.percentile, method="inverted_cdf"))
 
     def rank(self, returns: Array, rng: np.random.Generator) -> Array:
-        """1 or -1 for each of these episodes, once they have joined the recent ones."""
+        """Adds `returns` [episode] to the recent ones, and gives each 1 or -1. A tie is decided at random."""
         self._returns = np.append(self._returns, returns)[-self._settings.episodes :]
         self.episodes += len(returns)
         ranks = expected_rank(returns, self.threshold, self._settings.best_return)

@@ -1,28 +1,31 @@
-"""The replay: the newest steps, each with its search's policy and its episode's outcome."""
+"""AlphaZero's replay buffer: the newest steps, each with its search's policy and its episode's outcome."""
 
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from distrl.algorithms.alphazero.buffer import POLICY, SearchBuffer
-from distrl.algorithms.alphazero.layout import SO_FAR, search_columns
+from distrl.algorithms.alphazero.planner import SO_FAR, search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import InputBuilderProtocol
-from distrl.core.specs import Array, ArraySpec
-from distrl.replay.blocks import Blocks
-from distrl.replay.buffer import LINKS, STEP, TRUNCATED, row_bytes
+from distrl.core.specs import Array, Arrays, ArraySpec
+from distrl.replay.blocks import ReplayBlocks
+from distrl.replay.buffer import LINKS, LOST, STEP, TRUNCATED, ReplayBuffer, row_bytes
 from distrl.replay.room import HOST, fits_device, require_host_room, stored_observations
 
-HORIZON = 1000  # steps; beyond it, the search's value stands for the rest of an episode
+POLICY = "policy"
+_HORIZON = 1000  # steps; beyond it, the search's value replaces the rest of an episode's return
 
 
-class Replay:
-    """Its column `target` is the first player's discounted return from each step on.
+class SearchReplay(ReplayBuffer):
+    """Adds the column `target`, which is the first player's discounted return from each step on.
 
-    Until an episode ends, the newest search's value stands for the rest of it. So its steps can be learned
-    from at once, and nothing waits for an episode that is endless, or whose actor is gone.
+    Until an episode ends, the newest search's value estimates the rest of its return. So its steps can be
+    trained on at once, and nothing waits for an episode that is endless or whose actor is gone.
+
+    Observations and policies go on the device if they fit. The other `columns` are small NumPy arrays: the
+    targets come from walking back through episodes of unknown length, which a device does badly.
     """
 
     def __init__(
@@ -30,61 +33,99 @@ class Replay:
         settings: AlphaZeroSettings,
         actions: int,
         gamma: float,
-        sight: InputBuilderProtocol,
+        builder: InputBuilderProtocol,
         device: torch.device,
-        copies: int = 1,
+        local_ranks: int,
     ) -> None:
         self._gamma, self._lambda = gamma, settings.value_lambda
-        steps = {
-            **{name: column.spec for name, column in search_columns(actions).items()},
-            **dict.fromkeys(("reward", "target"), ArraySpec((), "float32")),
-        }
-        rows, observations = settings.replay_size, stored_observations(sight)
-        large = row_bytes(observations) + steps[POLICY].nbytes
-        fits = fits_device(rows * large, sight, device)
-        on_host = row_bytes(observations, steps, LINKS) - large * fits
-        require_host_room(rows, "alphazero.replay_size", on_host, copies)
-        self.buffer = SearchBuffer(rows, observations, steps, device if fits else HOST)
-        self.archive = Blocks(self.buffer)
+        steps = {name: column.spec for name, column in search_columns(actions).items()}
+        steps |= dict.fromkeys(("reward", "target"), ArraySpec((), "float32"))
+        self._small_steps = [name for name in steps if name != POLICY]
+        rows, observations = settings.replay_size, stored_observations(builder)
+        large_bytes = row_bytes(observations) + steps[POLICY].nbytes
+        fits = fits_device(rows * large_bytes, builder, device)
+        host_bytes = row_bytes(observations, steps, LINKS) - large_bytes * fits
+        require_host_room(rows, "alphazero.replay_size", host_bytes, local_ranks)
+        on_host = [*self._small_steps, *LINKS]
+        super().__init__(rows, observations, steps, device if fits else HOST, on_host)
+        self.columns = {name: self.tensors[name].numpy() for name in on_host}
+        self.archive = ReplayBlocks(self)
 
-    def add(self, fragment: Fragment) -> None:
-        arrays = fragment.arrays | {"target": fragment["search_value"]}
-        changed = self.buffer.add(replace(fragment, arrays=arrays))
-        self.archive.note(changed)
-        kinds = self.buffer.kinds(changed)
-        self._settle(changed[kinds != STEP], kinds[kinds != STEP] >= TRUNCATED)
+    def get(self, name: str, rows: Array) -> Array:
+        if name not in self.columns:
+            return super().get(name, rows)
+        return self.columns[name].take(self._slots(rows), 0)
 
-    def limit(self, most: float, values: bool) -> None:
-        """Clips the returns so far that it holds, and with `values` all else in the rewards' unit."""
-        columns = self.buffer.columns
+    def write(self, rows: Array, arrays: Arrays) -> None:
+        for name in arrays.keys() & self.columns.keys():
+            self.columns[name][self._slots(rows)] = arrays[name]
+        if large := {name: values for name, values in arrays.items() if name not in self.columns}:
+            super().write(rows, large)
+
+    def add(self, fragment: Fragment) -> Array:
+        """Takes one upload of indices beside that of `prepare`."""
+        fragment = replace(fragment, arrays=fragment.arrays | {"target": fragment["search_value"]})
+        changed, links = self._link(fragment)
+        valid, step_slots = fragment["valid"], links["step_slots"]
+        for name in ("kind", "previous"):
+            self.columns[name][links["slots"]] = links[name]
+        for name in ("kind", "next"):
+            self.columns[name][step_slots] = links[f"step/{name}"]
+        for name in self._small_steps:
+            self.columns[name][step_slots] = fragment[name][valid]
+
+        indices = {name: links[name] for name in ("frames", "slots", "step_slots")}
+        indices["steps"] = np.flatnonzero(valid)
+        sent = self.upload.finish(fragment, self._large_arrays(fragment) | indices)
+        self._put_observations(sent)
+        self._put(POLICY, sent["step_slots"], sent[POLICY].flatten(0, 1).index_select(0, sent["steps"]))
+
+        self.archive.mark_changed(changed)
+        kinds = self._kinds(changed)
+        self._update_targets(changed[kinds != STEP], kinds[kinds != STEP] >= TRUNCATED)
+        return changed
+
+    def clip(self, limit: float, values: bool) -> None:
+        """Clips the stored returns so far. With `values`, also the rewards, targets and search values."""
         names = ("reward", "target", "search_value") if values else ()
-        for column in (columns[SO_FAR][:, 1], *(columns[name] for name in names)):
-            column.clip(-most, most, out=column)
-        self.archive.note(np.arange(self.buffer.tail, self.buffer.head))
+        for column in (self.columns[SO_FAR][:, 1], *(self.columns[name] for name in names)):
+            column.clip(-limit, limit, out=column)
+        self.archive.mark_changed(np.arange(self.tail, self.head))
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
-        """Evenly among the steps, of which there is at least one."""
+        """Rows [count], uniformly among the steps. There must be at least one."""
         rows = np.zeros(0, np.int64)
         while len(rows) < count:
-            drawn = rng.integers(self.buffer.tail, self.buffer.head, count)
-            rows = np.append(rows, drawn[self.buffer.kinds(drawn) == STEP])
+            drawn = rng.integers(self.tail, self.head, count)
+            rows = np.append(rows, drawn[self._kinds(drawn) == STEP])
         return rows[:count]
 
-    def _settle(self, rows: Array, has_ended: Array) -> None:
+    def _update_targets(self, rows: Array, has_ended: Array) -> None:
         """Walks back from the newest row of each episode.
 
-        What came of a random move says nothing of the policy, so there the search's value takes over.
+        What follows a random move says nothing about the policy, so there the search's value is the target.
         """
-        buffer, rest, is_known, settled = self.buffer, np.zeros(len(rows)), has_ended, []
-        for _ in range(HORIZON):
-            rows = buffer.get("previous", rows)
-            if not (is_held := buffer.kinds(rows) == STEP).all():
-                rows, rest, is_known = rows[is_held], rest[is_held], is_known[is_held]
+        rest, is_known, updated = np.zeros(len(rows)), has_ended, []
+        for _ in range(_HORIZON):
+            rows = self.get("previous", rows)
+            if not (is_step := self._kinds(rows) == STEP).all():
+                rows, rest, is_known = rows[is_step], rest[is_step], is_known[is_step]
             if not len(rows):
                 break
-            searched, is_known = buffer.get("search_value", rows), is_known & ~buffer.get("is_random", rows)
-            target = np.where(is_known, buffer.get("reward", rows) + self._gamma * rest, searched)
-            buffer.write(rows, {"target": target})
+            searched, is_known = self.get("search_value", rows), is_known & ~self.get("is_random", rows)
+            target = np.where(is_known, self.get("reward", rows) + self._gamma * rest, searched)
+            self.columns["target"][self._slots(rows)] = target
             rest, is_known = searched + self._lambda * (target - searched), np.ones(len(rows), bool)
-            settled.append(rows)
-        self.archive.note(np.concatenate([rows[:0], *settled]))
+            updated.append(rows)
+        self.archive.mark_changed(np.concatenate([rows[:0], *updated]))
+
+    def _kinds(self, rows: Array) -> Array:
+        return np.where(rows >= self.tail, self.get("kind", rows), LOST)
+
+    def _large_arrays(self, fragment: Fragment) -> Arrays:
+        return super()._large_arrays(fragment) | {POLICY: fragment[POLICY]}
+
+    def _slots(self, rows: Array) -> Array:
+        """`rows % capacity`. NumPy divides by a scalar several times faster than it takes a remainder."""
+        slots: Array = rows - rows // self.capacity * self.capacity
+        return slots

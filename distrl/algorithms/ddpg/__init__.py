@@ -5,22 +5,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from distrl.algorithms.base import BaseAlgorithm, first_changed
 from distrl.algorithms.ddpg.acting import NOISE, DDPGActing
-from distrl.algorithms.ddpg.compatibility import require_fit
 from distrl.algorithms.ddpg.settings import DDPGSettings
-from distrl.core.interfaces import (
-    ActingProtocol,
-    Demand,
-    Hardware,
-    InputBuilderProtocol,
-    LearningProtocol,
-    Task,
-)
+from distrl.core.errors import InputError
+from distrl.core.interfaces import Demand, Hardware, InputBuilderProtocol, LearningProtocol, Task
 from distrl.core.settings import Settings
-from distrl.core.spaces import ActionLayout, Spaces
+from distrl.core.spaces import LARGEST_REAL_BOUND, ActionLayout, Spaces
 from distrl.core.specs import Arrays, Column, Columns
 from distrl.core.views import View
+from distrl.exploration.noise import NoiseSettings
 from distrl.networks.settings import NetworkSettings
+from distrl.replay.rate_limiter import require_replay_size
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,11 +25,10 @@ _DEFAULT_ENVS = 4
 _IMAGE_DEFAULTS = {"replay_size": 100_000, "batch_size": 64, "learning_rate": {"start": 3e-4, "end": 1e-4}}
 
 
-class DDPG:
-    section: ClassVar[str] = "ddpg"
+class DDPG(BaseAlgorithm):
+    section = "ddpg"
     settings_type: ClassVar[type[Settings]] = DDPGSettings
-    is_learner_bound: ClassVar[bool] = True
-    searches: ClassVar[bool] = False
+    is_learner_bound = True
     metrics: ClassVar[Mapping[str, str]] = {
         "policy_loss": "Minus the critic's value of the policy's action, less its entropy bonus.",
         "critic_loss": "The critics' mean squared error in their units, summed over the signals.",
@@ -50,20 +45,19 @@ class DDPG:
         "learning_rate": "The policy's current learning rate.",
         "native_step": "1 when the gradient step runs as native code or as a CUDA graph.",
     }
-    _variation: ClassVar[Mapping[str, Any]] = {}
+    _own_defaults: ClassVar[Mapping[str, Any]] = {}  # the defaults in which TD3 or SAC differs from DDPG
     _is_stochastic: ClassVar[bool] = False
 
     def __init__(self, settings: DDPGSettings, task: Task) -> None:
-        require_fit(type(self).__name__, settings, task, self._is_stochastic)
-        self._settings = settings
-        self._task = task
+        _require_supported(type(self).__name__, settings, task, self._is_stochastic)
+        super().__init__(settings, task)
 
     @classmethod
     def defaults(cls, spaces: Spaces, has_images: bool) -> dict[str, Any]:
         return {
             "eval_every": 10_000,
             "network": {"hidden": [256, 256], "activation": "relu"},
-            "ddpg": {**cls._variation, **(_IMAGE_DEFAULTS if has_images else {})},
+            "ddpg": {**cls._own_defaults, **(_IMAGE_DEFAULTS if has_images else {})},
         }
 
     @classmethod
@@ -71,24 +65,19 @@ class DDPG:
         carried = {"noise": Column((actions.continuous,))} if cls.views(settings, network) else {}
         return {"action": actions.column} | carried
 
-    @classmethod
-    def views(cls, settings: DDPGSettings, network: NetworkSettings) -> dict[str, View]:
-        """As a view, each environment's noise runs on over fragments and starts again with its episode."""
-        carries = settings.noise.kind == "ou" and not cls._is_stochastic
-        return {NOISE: View(column="noise", shift=-1, use="acting")} if carries else {}
+    @staticmethod
+    def views(settings: DDPGSettings, network: NetworkSettings) -> dict[str, View]:
+        """Carrying OU noise in a view lets it continue across fragments and restart with each episode."""
+        return {NOISE: View(column="noise", shift=-1, use="acting")} if settings.noise.kind == "ou" else {}
 
     @staticmethod
     def total_envs(settings: DDPGSettings) -> int:
         return _DEFAULT_ENVS
 
-    @staticmethod
-    def derived(settings: DDPGSettings, total_envs: int) -> dict[str, Any]:
-        return {}
-
     def demand(self) -> Demand:
         return Demand(self._settings.rollout_length, fragments=1, max_lag=None)
 
-    def acting(self, rng: np.random.Generator, place: float = 0.0) -> ActingProtocol:
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> DDPGActing:
         return DDPGActing(self._settings, self._task, self._is_stochastic, rng, place)
 
     def exported(self, weights: Arrays) -> "nn.Module":
@@ -97,13 +86,13 @@ class DDPG:
         return ExportedDDPG(self._settings, self._task, self._is_stochastic, weights)
 
     def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
-        from distrl.algorithms.ddpg.learning import DDPGLearning  # actors do without torch
+        from distrl.algorithms.ddpg.learning import DDPGLearning  # imports torch
 
         return DDPGLearning(self._settings, self._task, self._is_stochastic, seed, sight, hardware)
 
 
 class TD3(DDPG):
-    _variation: ClassVar[Mapping[str, Any]] = {
+    _own_defaults: ClassVar[Mapping[str, Any]] = {
         "critics": 2,
         "policy_delay": 2,
         "target_noise": 0.2,
@@ -112,5 +101,73 @@ class TD3(DDPG):
 
 
 class SAC(DDPG):
-    _variation: ClassVar[Mapping[str, Any]] = {"critics": 2, "saturation_weight": 0.0}
-    _is_stochastic: ClassVar[bool] = True
+    _own_defaults: ClassVar[Mapping[str, Any]] = {"critics": 2, "saturation_weight": 0.0}
+    _is_stochastic = True
+
+    @staticmethod
+    def views(settings: DDPGSettings, network: NetworkSettings) -> dict[str, View]:
+        return {}
+
+
+def _require_supported(name: str, settings: DDPGSettings, task: Task, is_stochastic: bool) -> None:
+    bounds, network = list(zip(task.actions.low, task.actions.high, strict=True)), task.network
+    if task.actions.branches:
+        raise InputError(
+            f"{name} needs continuous actions, and this environment has discrete ones. Use algorithm=ppo."
+        )
+    for index, (low, high) in enumerate(bounds):
+        if max(-low, high) >= LARGEST_REAL_BOUND:
+            raise InputError(
+                f"{name} needs bounds on every action, and action {index} runs from {low:g} to {high:g}. "
+                "Give the action space finite bounds, or use algorithm=ppo."
+            )
+    if not task.rescales_actions and any(pair != (-1, 1) for pair in bounds):
+        raise InputError(
+            f"{name} acts between -1 and 1, and the bounds are others. Set rescale_actions=true."
+        )
+    if network.memory:
+        raise InputError(
+            f"{name} does not train network.memory. Show it the last steps with views.obs=-3:0, or use "
+            "algorithm=ppo."
+        )
+    if settings.relu_bias and network.activation != "relu":
+        raise InputError(f"ddpg.relu_bias needs network.activation=relu, not {network.activation}.")
+    if settings.critic_towers and len(network.hidden) < 2:
+        raise InputError(
+            "ddpg.critic_towers needs two or more sizes in network.hidden: the towers, then their join."
+        )
+    if settings.normalization == "batch" and settings.batch_size < 2:
+        raise InputError(
+            "ddpg.normalization=batch needs a ddpg.batch_size of 2 or more. Raise it, or use layer."
+        )
+    if is_stochastic and settings.noise != NoiseSettings():
+        raise InputError("SAC explores with its own policy. Remove ddpg.noise, or use algorithm=td3.")
+    _refuse_unused_keys(name, settings, is_stochastic)
+    if max(settings.importance_exponent.start, settings.importance_exponent.end) > 1:
+        raise InputError("ddpg.importance_exponent should be from 0 to 1, which undoes all of the bias.")
+    require_replay_size("ddpg", settings.replay_size, settings.rollout_length, task.envs_per_actor)
+    if settings.model:
+        _require_model_support(settings, task, is_stochastic)
+
+
+def _refuse_unused_keys(name: str, settings: DDPGSettings, is_stochastic: bool) -> None:
+    unused = ("target_noise",) if is_stochastic else ("initial_temperature", "target_entropy")
+    if key := first_changed(settings, unused):
+        other = "td3" if is_stochastic else "sac"
+        raise InputError(f"{name} has no use for ddpg.{key}. Remove it, or use algorithm={other}.")
+    if settings.noise.kind == "gaussian" and (key := first_changed(settings.noise, ("theta", "dt", "start"))):
+        raise InputError(f"Gaussian noise has no {key}. Remove ddpg.noise.{key}, or set ddpg.noise.kind=ou.")
+
+
+def _require_model_support(settings: DDPGSettings, task: Task, is_stochastic: bool) -> None:
+    obstacles = {
+        "connectors, views or normalize_observations=true": not task.is_plain,
+        "further reward signals": len(task.signals) > 1,
+        "a network.encoder": task.network.encoder != "none",
+        "ddpg.n_step above 1": settings.n_step > 1,
+        "ddpg.critic_towers": settings.critic_towers,
+        "algorithm=sac": is_stochastic,
+    }
+    for obstacle, is_there in obstacles.items():
+        if is_there:
+            raise InputError(f"ddpg.model does not work with {obstacle}. Do without one of the two.")

@@ -5,12 +5,12 @@ import numpy as np
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.interfaces import DRAW, Retraced, Task
 from distrl.core.specs import Array, Arrays
-from distrl.exploration.distributions import Values
-from distrl.exploration.noise import ornstein_uhlenbeck, ornstein_uhlenbeck_law
+from distrl.exploration.distributions import Continuous
+from distrl.exploration.noise import ornstein_uhlenbeck, ornstein_uhlenbeck_moments
 from distrl.networks.acting import acting_tower
 
-NOISE = "state/noise"  # less its first value, since a view is zero when an episode starts
-LEAST_LOG_STD, MOST_LOG_STD = -5.0, 2.0
+NOISE = "state/noise"  # the OU noise minus its initial value, since a view starts an episode at zero
+MIN_LOG_STD, MAX_LOG_STD = -5.0, 2.0
 
 
 class DDPGActing:
@@ -18,14 +18,14 @@ class DDPGActing:
         self, settings: DDPGSettings, task: Task, is_stochastic: bool, rng: np.random.Generator, place: float
     ) -> None:
         self._size, self._is_stochastic, self._rng = task.actions.size, is_stochastic, rng
-        self._noise, self._rung = settings.noise, settings.noise.rung(place)
+        self._noise, self._sigma_factor = settings.noise, settings.noise.ladder_factor(place)
         outputs = self._size * (1 + is_stochastic)
         self._tower = acting_tower(task, outputs, layer_norm=settings.normalization == "layer")
 
     def load(self, weights: Arrays) -> None:
-        """The learner says how to explore, so an actor that joins late explores as the others do."""
+        """The noise scale comes with the weights, so an actor that joins late explores like the others."""
         self._tower.load(weights, "policy")
-        self._sigma = self._rung * float(weights["noise_scale"])
+        self._sigma = self._sigma_factor * float(weights["noise_scale"])
         self._is_warming_up = bool(weights["warming_up"])
 
     def exploit(self, inputs: Arrays) -> Arrays:
@@ -36,10 +36,12 @@ class DDPGActing:
         mean, log_std = output[:, : self._size], output[:, self._size :]
         chosen, settings = {}, self._noise
         if self._is_stochastic:
-            action = np.tanh(mean + np.exp(log_std.clip(LEAST_LOG_STD, MOST_LOG_STD)) * self._normal(mean))
+            action = np.tanh(mean + np.exp(log_std.clip(MIN_LOG_STD, MAX_LOG_STD)) * self._normal(mean))
         elif settings.kind == "ou":
-            noise = ornstein_uhlenbeck(inputs[NOISE] + settings.first_value, settings, self._sigma, self._rng)
-            action, chosen["noise"] = np.tanh(mean) + noise, noise - settings.first_value
+            noise = ornstein_uhlenbeck(
+                inputs[NOISE] + settings.initial_value, settings, self._sigma, self._rng
+            )
+            action, chosen["noise"] = np.tanh(mean) + noise, noise - settings.initial_value
         else:
             action = np.tanh(mean) + settings.mean + self._sigma * self._normal(mean)
         if self._is_warming_up:
@@ -51,16 +53,16 @@ class DDPGActing:
         best, settings = np.tanh(mean), self._noise
         columns = {"action": action.clip(-1, 1)}
         if self._is_stochastic:
-            values = Values(mean, np.exp(log_std.clip(LEAST_LOG_STD, MOST_LOG_STD)), "tanh", best)
+            values = Continuous(mean, np.exp(log_std.clip(MIN_LOG_STD, MAX_LOG_STD)), "tanh", best)
         elif settings.kind == "ou":
-            noise, spread = ornstein_uhlenbeck_law(
-                inputs[NOISE] + settings.first_value, settings, self._sigma
+            noise, std = ornstein_uhlenbeck_moments(
+                inputs[NOISE] + settings.initial_value, settings, self._sigma
             )
-            values = Values(best + noise, spread, "normal", best)
-            columns["noise"] = action - best - settings.first_value
+            values = Continuous(best + noise, std, "normal", best)
+            columns["noise"] = action - best - settings.initial_value
         else:
-            values = Values(best + settings.mean, self._sigma, "normal", best)
-        return Retraced(Values(mean, 1.0, "even", best) if self._is_warming_up else values, columns)
+            values = Continuous(best + settings.mean, self._sigma, "normal", best)
+        return Retraced(Continuous(mean, 1.0, "uniform", best) if self._is_warming_up else values, columns)
 
     def _normal(self, like: Array) -> Array:
         return np.asarray(self._rng.standard_normal(like.shape, np.float32))

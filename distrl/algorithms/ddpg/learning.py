@@ -1,4 +1,4 @@
-"""The learning half of DDPG, TD3 and SAC: each fragment goes into the replay, and pays for its updates."""
+"""The learning half of DDPG, TD3 and SAC: stores each fragment, and makes the updates that are due."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,33 +10,38 @@ import torch
 from torch import Tensor
 
 from distrl.algorithms.ddpg.settings import DDPGSettings
-from distrl.algorithms.ddpg.storage import allocate_replay, require_room_to_update
-from distrl.algorithms.ddpg.update import CRITIC_FIGURES, POLICY_FIGURES, Update
+from distrl.algorithms.ddpg.update import CRITIC_METRICS, POLICY_METRICS, DDPGUpdate
 from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.flat import DownloadedWeights
 from distrl.compute.step import CompiledStep
 from distrl.compute.transfer import Uploader, download
+from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import UPDATES, Hardware, InputBuilderProtocol, Task
+from distrl.core.machine import usable_memory
 from distrl.core.parameters import Weights
 from distrl.core.rewards import load_scales, scales_state
-from distrl.core.specs import Array, Arrays
+from distrl.core.specs import Array, Arrays, ArraySpec, signal_column
 from distrl.core.warm_start import with_networks_of
-from distrl.replay.blocks import Blocks
-from distrl.replay.randomness import CountedRandom
-from distrl.replay.rate_limiter import MOST_BATCHES, RateLimiter
-from distrl.replay.reading import delivered
-from distrl.replay.sampler import ReplaySampler, Transitions
+from distrl.networks.shapes import dense_weights
+from distrl.replay.blocks import ReplayBlocks
+from distrl.replay.buffer import LINKS, ReplayBuffer, row_bytes
+from distrl.replay.inputs import on_device, viewed_steps
+from distrl.replay.rate_limiter import MAX_BATCHES, RateLimiter
+from distrl.replay.room import HOST, fits_device, require_host_room, stored_observations
+from distrl.replay.sampler import CounterRandom, ReplaySampler, Transitions
 
-# Beside small updates a draw's cost shows, so more of them share one. Priorities and a stop wait for them.
+# Sampling is a large part of a small update's cost, so more batches are sampled at once. That delays a stop.
 _SMALL_UPDATE, _SMALL_BATCHES = 10**8, 64  # weights times rows; batches drawn at once
-_MOST_IN_A_CALL = 4  # updates. The time to compile a step grows with them
-_IN_REWARDS = ("mean_q", "mean_target_q", "policy_loss", "temperature")  # reported in the environment's units
+_MAX_UPDATES_PER_CALL = 4  # more would take too long to compile
+_IN_REWARD_UNITS = ("mean_q", "mean_target_q", "policy_loss", "temperature")
+_WEIGHT_COPIES = 5  # the weights, their targets, their gradient and Adam's moments
+_PRIORITY_BYTES = 9  # for each row, at most
 
 
 def updates_per_call(policy_delay: int, device: torch.device) -> int:
-    """A GPU launches many calls of one step at once, so there a call goes up to the policy's next update."""
-    return policy_delay if device.type not in ("cpu", "mps") and policy_delay <= _MOST_IN_A_CALL else 1
+    """A GPU can launch many equal calls at once, so there each call spans one whole policy delay."""
+    return policy_delay if device.type not in ("cpu", "mps") and policy_delay <= _MAX_UPDATES_PER_CALL else 1
 
 
 class DDPGLearning:
@@ -46,25 +51,25 @@ class DDPGLearning:
         task: Task,
         is_stochastic: bool,
         seed: int,
-        sight: InputBuilderProtocol,
+        builder: InputBuilderProtocol,
         hardware: Hardware,
     ) -> None:
         self._settings, self._is_stochastic, self._seed = settings, is_stochastic, seed
         self._device = device = torch.device(hardware.device)
         self._upload, self._hardware = Uploader(device), hardware
         if device.type == "cpu":
-            require_room_to_update(settings, task)
-        self._buffer = buffer = allocate_replay(settings, task, sight, hardware)
+            _require_memory_to_update(settings, task)
+        self._buffer = buffer = _allocate_replay(settings, task, builder, hardware)
         exponent = settings.priority_exponent * settings.prioritized
         self._sampler = ReplaySampler(
-            buffer, sight, task.signals, settings.n_step, exponent, seed, self._upload
+            buffer, builder, task.signals, settings.n_step, exponent, seed, self._upload
         )
-        self.archive = Blocks(buffer)
+        self.archive = ReplayBlocks(buffer)
         self._shard = hardware.ranks.shard(settings.batch_size, "ddpg.batch_size")
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
-            self._update = Update(settings, task, is_stochastic, device, dtype, self._shard)
-        self._random, self._actions = CountedRandom((seed, 1), device), task.actions.size
+            self._update = DDPGUpdate(settings, task, is_stochastic, device, dtype, self._shard)
+        self._random, self._actions = CounterRandom((seed, 1), device), task.actions.size
         self._names = list(task.inputs.training)
         self._next_names = [name for name in self._names if name in task.inputs.acting]
         self._group = updates_per_call(settings.policy_delay, device)
@@ -74,14 +79,14 @@ class DDPGLearning:
             settings.updates_per_step,
             settings.warmup_steps,
             2 * settings.batch_size * sum(one.spec.nbytes for one in task.inputs.training.values()),
-            _SMALL_BATCHES if is_small and not exponent else MOST_BATCHES,
+            _SMALL_BATCHES if is_small and not exponent else MAX_BATCHES,
             self._group,
         )
         self._steps: dict[tuple[bool, ...], CompiledStep] = {}  # by which of their updates train the policy
         self._updates, self._progress = 0, 0.0
-        self._awaited: tuple[Tensor, Callable[[], Array]] | None = None  # rows, and their errors' download
+        self._pending_errors: tuple[Tensor, Callable[[], Array]] | None = None  # rows, and a download
         self._stored_priorities: Array | None = None
-        self._began_trained = False  # then its policy fills the replay, and not random actions
+        self._began_trained = False  # with inherited networks, the warm-up takes no random actions
 
     def prepare(self, batch: Fragment) -> Fragment:
         return self._buffer.prepare(batch)
@@ -91,22 +96,22 @@ class DDPGLearning:
         self._restore_priorities()
         self._scale_rewards(batch)
         changed = buffer.add(batch)
-        self._sampler.admit(changed)
-        self.archive.note(changed)
-        self._rate_limiter.earn(batch.steps, buffer.steps)
-        figures, first = self._set_schedules(progress), self._updates
-        # For dropout and a user's encoder. By where the run stands, so that a checkpoint needs no generator.
+        self._sampler.add_rows(changed)
+        self.archive.mark_changed(changed)
+        self._rate_limiter.add_steps(batch.steps, buffer.steps)
+        metrics, first = self._set_schedules(progress), self._updates
+        # For dropout and a user's encoder. The seed follows the buffer, so a checkpoint needs no generator.
         with seeded(int(np.random.default_rng([self._seed, buffer.head]).integers(2**63)), self._device):
             while count := self._rate_limiter.due():
                 if self._hardware.should_stop() or not self._learn(count):
                     break
-                self._rate_limiter.pay(count)
-        self._await_errors()
+                self._rate_limiter.record_updates(count)
+        self._collect_errors()
         if self._updates > first:
             self._update.realign()
         size = buffer.size
         counts = {"replay_size": size, "replay_fill": size / buffer.capacity, UPDATES: self._updates - first}
-        return {**figures, **counts, **self._means(first)}
+        return {**metrics, **counts, **self._mean_metrics(first)}
 
     def weights(self) -> Weights:
         update = self._update
@@ -128,7 +133,7 @@ class DDPGLearning:
             **self._update.state(),
             **scales_state(sampler.scales),
             "counts": np.array([buffer.tail, buffer.head, buffer.steps, self._updates]),
-            "shares": np.array([self._rate_limiter.owed, self._progress, float(sampler.highest_priority)]),
+            "shares": np.array([self._rate_limiter.pending, self._progress, float(sampler.highest_priority)]),
         }
         if sampler.is_prioritized:
             rows = torch.arange(buffer.tail, buffer.head, device=buffer.device)
@@ -139,7 +144,7 @@ class DDPGLearning:
         self._update.load(state)
         self._load_scales(state)
         self._buffer.first, self._buffer.head, self._buffer.steps, self._updates = state["counts"].tolist()
-        self._rate_limiter.owed, self._progress, highest_priority = state["shares"].tolist()
+        self._rate_limiter.pending, self._progress, highest_priority = state["shares"].tolist()
         self._sampler.highest_priority.fill_(highest_priority)
         self._stored_priorities = state.get("priorities")
         self._began_trained = "began_trained" in state
@@ -159,7 +164,10 @@ class DDPGLearning:
         self._update.set_units(list(self._sampler.scales.values()))
 
     def _scale_rewards(self, batch: Fragment) -> None:
-        """The critics' values stay when a unit grows. When one falls, they were too coarse to keep."""
+        """When a unit grows, the critics are rescaled to keep their values. When it shrinks they are not.
+
+        Values that were learned in too large a unit are too coarse to be worth keeping.
+        """
         scales = self._sampler.scales
         before = [(one.unit, bool(one.size)) for one in scales.values()]
         for name, scale in scales.items():
@@ -168,20 +176,20 @@ class DDPGLearning:
             return
         common_unit = self._update.unit
         self._update.set_units(list(scales.values()))
-        if (self._updates or self._began_trained) and any(had_paid for _, had_paid in before):
+        if (self._updates or self._began_trained) and any(had_reward for _, had_reward in before):
             factors = [
-                min(1.0, unit / one.unit) if had_paid else 1.0
-                for (unit, had_paid), one in zip(before, scales.values(), strict=True)
+                min(1.0, unit / one.unit) if had_reward else 1.0
+                for (unit, had_reward), one in zip(before, scales.values(), strict=True)
             ]
             self._update.rescale(factors, min(1.0, common_unit / self._update.unit))
 
     def _restore_priorities(self) -> None:
-        """Once the archive is back, which tells which rows are steps."""
+        """Runs after the blocks are restored, because only they tell which rows are steps."""
         if self._stored_priorities is not None:
             buffer = self._buffer
             rows = np.arange(buffer.tail, buffer.head)
             priorities = self._stored_priorities[rows - buffer.head].astype(np.float64)
-            # A step that stands in for a row that was not stored may have none.
+            # A step that replaced a lost row may have no priority.
             priorities[priorities == 0] = float(self._sampler.highest_priority)
             self._sampler.set_priorities(buffer.upload(rows), buffer.upload(priorities))
             self._stored_priorities = None
@@ -200,14 +208,14 @@ class DDPGLearning:
         if (rows := self._sampler.draw(updates, self._settings.batch_size)) is None:
             return False
         columns = self._columns(rows, updates)
-        self._await_errors()
+        self._collect_errors()
         errors = self._train(columns, updates)
         if self._sampler.is_prioritized:
-            errors = self._of_all_ranks(errors)
+            errors = self._gather_errors(errors)
         if errors.device != rows.device:
-            self._awaited = rows, download(errors)
+            self._pending_errors = rows, download(errors)
         elif self._sampler.is_prioritized:
-            self._sampler.note_errors(rows, errors)
+            self._sampler.update_priorities(rows, errors)
         return True
 
     def _columns(self, rows: Tensor, updates: range) -> list[Tensor]:
@@ -217,24 +225,24 @@ class DDPGLearning:
         columns = [*(inputs[name] for name in self._names), *steps, *(following[n] for n in self._next_names)]
         if sampler.is_prioritized:
             importance = sampler.importance(rows, self._settings.importance_exponent.at(self._progress))
-            columns += delivered({"importance": shard.of(importance).flatten()}, self._upload).values()
+            columns += on_device({"importance": shard.of(importance).flatten()}, self._upload).values()
         if noises:
             noise = self._random.normal(updates, rows.shape[1] * noises * self._actions)
             columns.append(shard.of(noise.view(*rows.shape, noises, self._actions)).flatten(0, 1))
         return columns
 
     def _train(self, columns: list[Tensor], updates: range) -> Tensor:
-        """Returns the errors [update, own row]. Like calls that follow each other are launched together."""
+        """Returns the TD errors [update, own row]. Consecutive calls of one kind are launched together."""
         delay, group = self._settings.policy_delay, self._group
         flags = [(number + 1) % delay == 0 for number in updates]
         calls = [tuple(flags[start : start + group]) for start in range(0, len(flags), group)]
         columns = [one.contiguous().unflatten(0, (len(calls), -1)) for one in columns]
         errors, done = [], 0
-        for with_policy, alike in itertools.groupby(calls):
+        for with_policy, run in itertools.groupby(calls):
             if with_policy not in self._steps:
                 function, state = partial(self._step, with_policy), [self._update.critic_totals]
                 self._steps[with_policy] = CompiledStep(function, state, self._hardware.compile)
-            own = slice(done, done := done + len(list(alike)))
+            own = slice(done, done := done + len(list(run)))
             errors.append(self._steps[with_policy].each(*(one[own] for one in columns)))
         self._updates = updates.stop
         return torch.cat(errors).view(len(updates), -1)
@@ -253,7 +261,7 @@ class DDPGLearning:
         importance = next(columns) if self._sampler.is_prioritized else None
         return self._update(batch, importance, next(columns, None), with_policy)
 
-    def _of_all_ranks(self, errors: Tensor) -> Tensor:
+    def _gather_errors(self, errors: Tensor) -> Tensor:
         """[update, own row] -> [update, row]"""
         if self._shard.is_whole:
             return errors
@@ -261,20 +269,20 @@ class DDPGLearning:
         whole[:, self._shard.rows] = errors
         return self._shard.ranks.sum(whole)
 
-    def _await_errors(self) -> None:
-        """A replay on the host draws and uploads while the device trains, but only one draw ahead."""
-        if self._awaited:
-            (rows, wait), self._awaited = self._awaited, None
+    def _collect_errors(self) -> None:
+        """With the buffer on the host, the next batches are sampled while the device trains on these."""
+        if self._pending_errors:
+            (rows, wait), self._pending_errors = self._pending_errors, None
             errors = wait()
             if self._sampler.is_prioritized:
-                self._sampler.note_errors(rows, torch.from_numpy(errors))
+                self._sampler.update_priorities(rows, torch.from_numpy(errors))
 
-    def _means(self, first: int) -> dict[str, SupportsFloat]:
-        """Of the updates after the `first`. They stay on the device."""
+    def _mean_metrics(self, first: int) -> dict[str, SupportsFloat]:
+        """The means over the updates since number `first`. They stay on the device."""
         update, delay, means = self._update, self._settings.policy_delay, dict[str, Tensor]()
         for names, totals, count in (
-            (CRITIC_FIGURES, update.critic_totals, self._updates - first),
-            (POLICY_FIGURES, update.policy_totals, self._updates // delay - first // delay),
+            (CRITIC_METRICS, update.critic_totals, self._updates - first),
+            (POLICY_METRICS, update.policy_totals, self._updates // delay - first // delay),
         ):
             if count:
                 means |= dict(zip(names, (totals / count).unbind(), strict=True))
@@ -283,8 +291,37 @@ class DDPGLearning:
             means["temperature"] = update.temperature[0]
         else:
             means.pop("entropy", None)
-        means |= {name: means[name] * update.unit for name in _IN_REWARDS if name in means}
+        means |= {name: means[name] * update.unit for name in _IN_REWARD_UNITS if name in means}
         if not getattr(update.critics.encoder, "has_auxiliary_loss", False):
             means.pop("auxiliary_loss", None)
         is_native = bool(self._steps) and all(step.is_native for step in self._steps.values())
         return {**means, "native_step": float(is_native)}
+
+
+def _allocate_replay(
+    settings: DDPGSettings, task: Task, builder: InputBuilderProtocol, hardware: Hardware
+) -> ReplayBuffer:
+    """The buffer goes on the learner's device if it fits there on every rank, and otherwise on the host."""
+    rewards = {signal_column(name): ArraySpec((), "float32") for name in task.signals}
+    steps = {"action": task.actions.column.spec, **rewards, **viewed_steps(builder)}
+    observations, device = stored_observations(builder), torch.device(hardware.device)
+    rows, each = settings.replay_size, row_bytes(observations, steps, LINKS)
+    each += _PRIORITY_BYTES * settings.prioritized
+    if not all(fits for (fits,) in hardware.ranks.poll(fits_device(rows * each, builder, device))):
+        require_host_room(rows, "ddpg.replay_size", each, hardware.local_ranks)
+        device = HOST
+    return ReplayBuffer(rows, observations, steps, device)
+
+
+def _require_memory_to_update(settings: DDPGSettings, task: Task) -> None:
+    """Uses a low estimate that counts only the dense layers. A GPU reports by itself when it is full."""
+    networks, inputs = settings.critics + 1, sum(column.size for column in task.inputs.training.values())
+    weights = networks * dense_weights(task.network, task.inputs.acting, task.actions.size)
+    size = 4 * (
+        _WEIGHT_COPIES * weights + 2 * settings.batch_size * (inputs + networks * sum(task.network.hidden))
+    )
+    if (memory := usable_memory()) and size > memory:
+        raise InputError(
+            f"An update would take over {size / 2**30:,.1f} GiB, and the learner has {memory / 2**30:,.1f} "
+            "GiB of memory in all. Lower ddpg.batch_size, ddpg.critics or network.hidden."
+        )

@@ -11,85 +11,93 @@ from distrl.exploration.noise import NoiseSettings
 
 class DDPGSettings(Settings):
     batch_size: Annotated[Count, Field(le=2**20)] = 256
-    """Steps drawn for an update.
+    """The number of steps that are sampled for one update.
     Default varies: with images 64.
     """
     updates_per_step: Annotated[Positive, Field(le=1000)] = 1.0
-    """Over the steps of all actors. May be a fraction."""
+    """The number of gradient updates for each environment step, counting the steps of all actors. It may
+    be a fraction.
+    """
     warmup_steps: Annotated[Integer, Field(ge=0, le=10**15)] = 1000
-    """Steps with uniform actions and no updates."""
+    """The number of steps at the start of a run that take uniformly random actions and make no updates."""
     rollout_length: Count = 16
-    """Steps of each environment in a fragment."""
+    """The number of steps of each environment in a fragment."""
 
     replay_size: Count = 1_000_000
-    """Observations held.
+    """The number of observations that the replay buffer holds.
     Default varies: with images 100,000.
     """
     n_step: Annotated[Count, Field(le=100)] = 1
-    """Rewards summed before the critic takes over. Above 1, [old steps are not drawn](ddpg.md#replay)."""
+    """The number of rewards that are summed before bootstrapping from the critic. Above 1, [old steps are
+    not sampled](ddpg.md#replay).
+    """
     prioritized: bool = False
-    """Draws steps [by their error](ddpg.md#replay)."""
+    """Sample steps [in proportion to their priority](ddpg.md#replay) instead of uniformly."""
     priority_exponent: Fraction = 0.6
-    """The power of its error that is a step's priority."""
+    """A step's priority is its TD error raised to this power."""
     importance_exponent: Schedule = Schedule(start=0.4, end=1.0)
-    """1 undoes the priorities' bias in full."""
+    """The exponent of the importance weights. At 1 they fully correct the bias of prioritised sampling."""
 
     optimizer: Literal["adam", "sgd"] = "adam"
-    """For the policy and the critics."""
+    """The optimiser of the policy and the critics."""
     learning_rate: Schedule = Schedule(start=1e-3, end=1e-4)
-    """The optimiser's step size.
+    """The optimiser's learning rate.
     Default varies: with images from 0.0003.
     """
     critic_learning_rate: Schedule | None = None
-    """The same for the critics.
+    """A separate learning rate for the critics.
     Default: `learning_rate`.
     """
     max_grad_norm: Positive | None = None
-    """A longer gradient is scaled down to this."""
+    """A gradient with a larger norm is scaled down to this norm."""
     tau: Annotated[Positive, Field(le=1)] = 0.005
-    """The share by which targets move towards their networks."""
+    """The fraction by which the target networks move towards the trained ones after each policy update."""
 
     normalization: Literal["none", "batch", "layer"] = "none"
-    """Of the dense layers; see [Network options](ddpg.md#network-options)."""
+    """The normalisation in the dense layers. See [Network options](ddpg.md#network-options)."""
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
-    """The share of units dropped in a network that is being trained."""
+    """The fraction of hidden units that are dropped while a network is trained."""
     relu_bias: bool = False
-    """max(x, b) with a learned b for each unit."""
+    """Use max(x, b) as the activation, with a learned b for each unit."""
     critic_towers: bool = False
-    """State and action each get a first layer of their own."""
+    """Give the state and the action separate first layers in the critic."""
     critic_weight_norm: bool = False
-    """The critic's output weights are a direction and a learned length."""
+    """Apply weight normalisation to the critic's output layer, so that it learns a direction and a length."""
 
     noise: NoiseSettings = Field(default_factory=NoiseSettings)
-    """The [exploration noise](#ddpgnoise)."""
+    """The [exploration noise](#ddpgnoise) of DDPG and TD3."""
     saturation_weight: NonNegative = 1e-3
-    """Penalises a policy output beyond ±3, where tanh leaves no gradient.
+    """The weight of a penalty on policy outputs beyond ±3, where tanh has almost no gradient.
     Default varies: for SAC 0.
     """
 
     critics: Annotated[Count, Field(le=10)] = 1
-    """Targets take the lowest of their values.
+    """The number of critics. The target uses the lowest of their values.
     Default varies: for TD3 and SAC 2.
     """
     policy_delay: Annotated[Count, Field(le=100)] = 1
-    """Updates of the critics for each of the policy.
+    """The number of critic updates for each policy update.
     Default varies: for TD3 2.
     """
     target_noise: NonNegative = 0.0
-    """The deviation of Gaussian noise on the target's action.
+    """The standard deviation of the Gaussian noise that is added to the target policy's action.
     Default varies: for TD3 0.2.
     """
     target_noise_clip: NonNegative = 0.5
-    """Bound on that noise."""
+    """The target noise is clipped to plus or minus this value."""
 
     initial_temperature: Positive = 0.2
-    """SAC's first weight on entropy, in the critics' [unit](ddpg.md#updates-and-steps)."""
+    """SAC's initial weight on entropy, in the [unit of the critics](ddpg.md#updates-and-steps)."""
     target_entropy: Number | None = None
-    """What SAC's temperature steers towards.
+    """The entropy that SAC adjusts its temperature to reach.
     Default: minus the number of action values.
     """
 
     average_reward: bool = False
-    """For a task that never ends; see [A known model](ddpg.md#a-known-model)."""
+    """Maximise the average reward per step, for a task that never ends. See [A known
+    model](ddpg.md#a-known-model).
+    """
     model: Annotated[str, Field(pattern=r"^[^:]+:[^:]+$")] | None = None
-    """The environment's step in torch, as `module:Class`; see [A known model](ddpg.md#a-known-model)."""
+    """A torch module that computes the environment's step, as `module:Class`. See [A known
+    model](ddpg.md#a-known-model).
+    """

@@ -1,15 +1,15 @@
-"""One update of the critics, the policy and their targets, written so that it can be one graph."""
+"""One update of the critics, the policy and their targets, written so that it compiles to one graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from distrl.algorithms.ddpg.known_model import KnownModel
-from distrl.algorithms.ddpg.loss import most_pessimistic, saturation, smoothed, squashed_sample
-from distrl.algorithms.ddpg.network import Critics, PolicyNetwork, Temperature
+from distrl.algorithms.ddpg import loss as losses
+from distrl.algorithms.ddpg.network import Critics, KnownModel, PolicyNetwork, Temperature
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.compute.optimizer import FlatOptimizer
 from distrl.core.interfaces import Task
@@ -22,13 +22,15 @@ from distrl.networks.encoders import Tensors
 from distrl.networks.own_encoder import OwnEncoder
 from distrl.replay.sampler import Transitions
 
-CRITIC_FIGURES = ("critic_loss", "mean_q", "mean_target_q", "auxiliary_loss", "critic_gradient_norm")
-POLICY_FIGURES = ("policy_loss", "entropy", "policy_gradient_norm")
-_EPSILON = 1e-8
+CRITIC_METRICS = ("critic_loss", "mean_q", "mean_target_q", "auxiliary_loss", "critic_gradient_norm")
+POLICY_METRICS = ("policy_loss", "entropy", "policy_gradient_norm")
+_EPSILON = 1e-8  # of Adam
+
+T = TypeVar("T")
 
 
-class Update:
-    """The figures of each half add up in `critic_totals` and `policy_totals`."""
+class DDPGUpdate:
+    """Owns the networks and their optimisers. Metrics add up in `critic_totals` and `policy_totals`."""
 
     def __init__(
         self,
@@ -41,7 +43,7 @@ class Update:
     ) -> None:
         self._settings, self._is_stochastic, self._actions = settings, is_stochastic, task.actions.size
         self._shard = shard
-        self.noises = 2 if is_stochastic else int(bool(settings.target_noise))  # for each action value
+        self.noises = 2 if is_stochastic else int(bool(settings.target_noise))  # draws per action value
         options = LayerOptions(settings.normalization, settings.dropout, settings.relu_bias, shard)
         self.critics = Critics(settings, task, options, dtype).to(device)
         outputs = self._actions * (1 + is_stochastic)
@@ -61,8 +63,8 @@ class Update:
         self._given_weights = [signal.weight or 0.0 for signal in task.signals.values()]
         self._weights = torch.tensor(self._given_weights, device=device)
         self.unit = 1.0  # of the signals' weighted sum, which the policy follows
-        self.critic_totals = torch.zeros(len(CRITIC_FIGURES), device=device)
-        self.policy_totals = torch.zeros(len(POLICY_FIGURES), device=device)
+        self.critic_totals = torch.zeros(len(CRITIC_METRICS), device=device)
+        self.policy_totals = torch.zeros(len(POLICY_METRICS), device=device)
 
     @property
     def temperature(self) -> Tensor:
@@ -72,31 +74,32 @@ class Update:
     def __call__(
         self, batch: Transitions, importance: Tensor | None, noise: Tensor | None, with_policy: bool
     ) -> Tensor:
-        """Returns the size of each row's error. `noise` [batch, self.noises, action] is standard normal."""
+        """Returns each row's absolute TD error. `noise` [batch, self.noises, action] is standard normal."""
         noises = iter(() if noise is None else noise.unbind(1))
         target, kept = self._target(batch, next(noises, None)), dict[str, Tensor]()
-        self.critic_totals += self._descend(
+        self.critic_totals += self._optimize(
             "critics", partial(self._critic_loss, batch, target, importance, kept)
         )
         if with_policy:
             loss = partial(self._policy_loss, batch.inputs, kept["features"], next(noises, None))
-            figures = self._descend("policy", loss)
-            self.policy_totals += figures
+            metrics = self._optimize("policy", loss)
+            self.policy_totals += metrics
             if self._is_stochastic:
-                self.optimizers["temperature"].descend(partial(self._temperature_loss, figures[1]))
+                self.optimizers["temperature"].descend(partial(self._temperature_loss, metrics[1]))
             for name, vector in self._targets.items():
                 vector.lerp_(self.optimizers[name].vector, self._settings.tau)
         return kept["error"]
 
     def set_units(self, scales: Sequence[RewardScale]) -> None:
-        """Each critic's output is in its signal's unit. One that has yet to pay has none, so it must wait."""
-        given = list(zip(self._given_weights, scales, strict=True))
-        counted = [weight if one.size else 0.0 for weight, one in given]
+        """Each critic output is in its signal's unit. A signal with no reward yet has no unit or weight."""
+        counted = [
+            weight if one.size else 0.0 for weight, one in zip(self._given_weights, scales, strict=True)
+        ]
         counted = counted if any(counted) else self._given_weights
         weights = [weight * one.unit for weight, one in zip(counted, scales, strict=True)]
         self.unit = max(map(abs, weights)) / max(map(abs, counted)) if any(counted) else 1.0
-        for place, weight in zip(self._weights, weights, strict=True):
-            place.fill_(weight / self.unit)
+        for entry, weight in zip(self._weights, weights, strict=True):
+            entry.fill_(weight / self.unit)
         if self._model:
             self._model.unit.fill_(scales[0].unit)
 
@@ -110,7 +113,7 @@ class Update:
             self.optimizers["temperature"].vector.add_(math.log(common))
 
     def realign(self) -> None:
-        """A target follows its network, so it cannot drift."""
+        """Makes the weights equal on all ranks. The targets follow them, so they need no such step."""
         self._shard.ranks.align([optimizer.vector for optimizer in self.optimizers.values()])
 
     def state(self) -> Arrays:
@@ -126,31 +129,30 @@ class Update:
         for name, vector in self._targets.items():
             self.optimizers[name].parameters.restore(vector, section(f"{name}/target", state))
 
-    def _descend(self, name: str, loss: partial[tuple[Tensor, Tensor]]) -> Tensor:
+    def _optimize(self, name: str, loss: partial[tuple[Tensor, Tensor]]) -> Tensor:
         optimizer, module = self.optimizers[name], getattr(self, name)
-        figures = optimizer.descend(loss)
+        metrics = optimizer.descend(loss)
         if self._settings.normalization == "batch":
             optimizer.parameters.call(optimizer.vector, lambda: remember_moments(module))
-        return figures
+        return metrics
+
+    def _with_target(self, name: str, compute: Callable[[], T]) -> T:
+        """Calls `compute` with the target weights in the named network. SAC's policy has no target."""
+        optimizer = self.optimizers[name]
+        return optimizer.parameters.call(self._targets.get(name, optimizer.vector), compute)
 
     def _target(self, batch: Transitions, noise: Tensor | None) -> Tensor:
-        """[batch, signal]"""
+        """The critics' target [batch, signal]."""
         settings, inputs = self._settings, batch.inputs if self._model else batch.next_inputs
-        critics, policy = (
-            partial(
-                self.optimizers[name].parameters.call, self._targets.get(name, self.optimizers[name].vector)
-            )
-            for name in ("critics", "policy")
-        )
+        critics, policy = partial(self._with_target, "critics"), partial(self._with_target, "policy")
         features = critics(lambda: self.critics.encoder(inputs))
         action, log_prob, _ = policy(lambda: self._act(self._policy_features(inputs, features), noise, False))
         if settings.target_noise and noise is not None:
-            action = smoothed(action, noise, settings.target_noise, settings.target_noise_clip)
-        value = most_pessimistic(critics(lambda: self._values(features, action)), self._weights)
-        if log_prob is not None:  # the heads share the bonus so that their weighted sum holds it once
-            share = self._weights / self._weights.square().sum().clamp(min=_EPSILON)
-            value = value - (self.temperature * log_prob)[:, None] * share
-        target = value if self._model else batch.reward + batch.discount * value
+            action = losses.smoothed_action(action, noise, settings.target_noise, settings.target_noise_clip)
+        value = losses.min_q(critics(lambda: self._values(features, action)), self._weights)
+        if log_prob is not None:
+            value = losses.soft_value(value, log_prob, self.temperature, self._weights)
+        target = value if self._model else losses.td_target(batch.reward, batch.discount, value)
         # Relative value iteration: with the mean taken off, values stay finite even at gamma = 1.
         return target - self._shard.mean(target.mean(0)) if settings.average_reward else target
 
@@ -160,8 +162,7 @@ class Update:
         features = self.critics.encoder(batch.inputs)
         values = torch.stack(self.critics([features] if self._model else [features, batch.action], True))
         errors = values - target  # [critic, batch, signal]
-        squares = errors.square().sum(2)
-        loss = (squares if importance is None else squares * importance).mean()
+        loss = losses.critic_loss(errors, importance)
         auxiliary = _auxiliary_loss(self.critics.encoder, features, batch.inputs)
         kept |= {"features": features.detach(), "error": errors.detach().abs().sum(2).mean(0)}
         means = [(one * self._weights).sum(-1).mean() for one in (values, target)]
@@ -172,23 +173,25 @@ class Update:
     ) -> tuple[Tensor, Tensor]:
         features, critics = self._policy_features(inputs, critics_features), self.optimizers["critics"]
         action, log_prob, output = self._act(features, noise, True)
-        asked = None if self._is_stochastic else 1  # TD3's policy follows its first critic alone
+        count = None if self._is_stochastic else 1  # TD3's policy follows its first critic alone
         values = critics.parameters.call(
-            critics.vector, lambda: self._values(critics_features, action, asked)
+            critics.vector, lambda: self._values(critics_features, action, count)
         )
-        loss = -(most_pessimistic(values, self._weights) * self._weights).sum(1).mean()
-        entropy = loss.new_zeros(())
-        if log_prob is not None:
-            entropy = -log_prob.mean()
-            loss = loss - self.temperature[0] * entropy
+        if log_prob is None:
+            loss, entropy = losses.policy_loss(values, self._weights), output.new_zeros(())
+        else:
+            loss, entropy = losses.soft_policy_loss(values, self._weights, log_prob, self.temperature[0])
         total = loss + _auxiliary_loss(self.policy.encoder, features, inputs)
         if self._settings.saturation_weight:
-            total = total + self._settings.saturation_weight * saturation(output[:, : self._actions])
+            penalty = losses.saturation_penalty(output[:, : self._actions])
+            total = total + self._settings.saturation_weight * penalty
         return total, torch.stack([loss, entropy])
 
     def _temperature_loss(self, entropy: Tensor) -> tuple[Tensor, Tensor]:
         wanted = self._settings.target_entropy
-        loss = self._temperature.log * (entropy - (-self._actions if wanted is None else wanted))
+        loss = losses.temperature_loss(
+            self._temperature.log, entropy, -self._actions if wanted is None else wanted
+        )
         return loss[0], loss
 
     def _policy_features(self, inputs: Tensors, critics_features: Tensor) -> Tensor:
@@ -202,10 +205,10 @@ class Update:
         if not self._is_stochastic:
             return output.tanh(), None, output
         assert noise is not None
-        return *squashed_sample(output, noise), output
+        return *losses.squashed_sample(output, noise), output
 
     def _values(self, features: Tensor, action: Tensor, count: int | None = None) -> list[Tensor]:
-        """Outside training mode: a batch's own moments would take out what its actions have in common."""
+        """Not in training mode, where batch normalisation would cancel what the actions have in common."""
         if self._model:
             return self._model(features, action, lambda following: self.critics([following], False, count))
         values: list[Tensor] = self.critics([features, action], False, count)

@@ -1,7 +1,6 @@
 """The public names for an algorithm outside the package. See docs/how-to/new-algorithm.md."""
 
-from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning
-from distrl.algorithms.plugin.network import Network
+from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning, Network
 from distrl.algorithms.ppo.advantages import advantages
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Demand, Retraced

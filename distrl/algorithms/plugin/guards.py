@@ -1,7 +1,9 @@
-"""The border between the runtime and a user's algorithm: checks what it returns, and names its faults."""
+"""Loads a user's algorithm, and wraps it so that a wrong result or an exception gets a clear message."""
 
 # mypy: disable-error-code="type-abstract"
 
+import functools
+import inspect
 import logging
 import reprlib
 from collections.abc import Callable, Mapping
@@ -10,52 +12,51 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 
-from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning
-from distrl.algorithms.plugin.network import Network
+from distrl.algorithms.base import BaseAlgorithm
+from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning, Network
 from distrl.compute.device import seeded
 from distrl.core.errors import InputError, blame
 from distrl.core.fragment import Fragment
+from distrl.core.imports import import_class
 from distrl.core.interfaces import UPDATES, Demand, Exportable, Hardware, InputBuilderProtocol, Retraced, Task
 from distrl.core.parameters import Weights
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import MASK, Array, Arrays, Column, Columns
-from distrl.core.views import View
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RUNTIMES_COLUMNS = {"obs", "reward", "terminated", "truncated", "valid", "continues", "draw", MASK}
+_RESERVED = {"obs", "reward", "terminated", "truncated", "valid", "continues", "draw", MASK}
 _NUMBER_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+_PUBLIC = "distrl.algorithms.plugin"
 
 
 def _call(name: str, expected: type[T], method: Callable[..., object], *arguments: object) -> T:
     with blame("algorithm", name):
         result = method(*arguments)
     if not isinstance(result, expected):
-        raise _misfit(name, method, f"returned {reprlib.repr(result)}, but should return {expected.__name__}")
+        raise _interface_error(
+            name, method, f"returned {reprlib.repr(result)}, but should return {expected.__name__}"
+        )
     return result
 
 
-def _misfit(name: str, method: Callable[..., object], problem: str) -> InputError:
+def _interface_error(name: str, method: Callable[..., object], problem: str) -> InputError:
     return InputError(f"algorithm '{name}': {method.__qualname__} {problem}.")
 
 
-class GuardedAlgorithm:
-    """`load_algorithm` makes a subclass for each `kind`."""
+class GuardedAlgorithm(BaseAlgorithm):
+    """`load_algorithm` makes a subclass of this for each user's class, which is its `kind`."""
 
     name: ClassVar[str]
     kind: ClassVar[type[Algorithm]]
-    section: ClassVar[str]
-    settings_type: ClassVar[type[Settings]]
-    metrics: ClassVar[Mapping[str, str]]
-    is_learner_bound: ClassVar[bool]
-    searches: ClassVar[bool] = False
 
     def __init__(self, settings: Any, task: Task) -> None:
         self._own = _call(self.name, Algorithm, self.kind, settings, task)
-        self._task, self._columns = task, self.columns(settings, task.actions, task.network)
+        super().__init__(settings, task)
+        self._columns = self.columns(settings, task.actions, task.network)
 
     @classmethod
     def defaults(cls, spaces: Spaces, has_images: bool) -> dict[str, Any]:
@@ -66,36 +67,30 @@ class GuardedAlgorithm:
         method = cls.kind.columns
         columns = _call(cls.name, dict, method, settings, actions, network)
         if columns.get("action") != actions.column:
-            raise _misfit(cls.name, method, 'should include {"action": actions.column}')
+            raise _interface_error(cls.name, method, 'should include {"action": actions.column}')
         for key, column in columns.items():
             if not (isinstance(column, Column) and column.dtype in _NUMBER_TYPES):
-                raise _misfit(cls.name, method, f"should give {key!r} a Column of {', '.join(_NUMBER_TYPES)}")
-            if (
-                not str(key).isidentifier()
-                or key in _RUNTIMES_COLUMNS
-                or key.startswith(("final_", "episode_"))
-            ):
-                raise _misfit(cls.name, method, f"has {key!r}, which is taken or not a plain name. Rename it")
+                raise _interface_error(
+                    cls.name, method, f"should give {key!r} a Column of {', '.join(_NUMBER_TYPES)}"
+                )
+            if not str(key).isidentifier() or key in _RESERVED or key.startswith(("final_", "episode_")):
+                raise _interface_error(
+                    cls.name, method, f"has {key!r}, which is taken or not a plain name. Rename it"
+                )
         return columns
-
-    @staticmethod
-    def views(settings: Any, network: Any) -> dict[str, View]:
-        return {}
 
     @classmethod
     def total_envs(cls, settings: Any) -> int:
         return max(_call(cls.name, int, cls.kind.total_envs, settings), 1)
 
-    @staticmethod
-    def derived(settings: Any, total_envs: int) -> dict[str, Any]:
-        return {}
-
     def demand(self) -> Demand:
         demand = _call(self.name, Demand, self._own.demand)
-        least = (demand.fragment_length, 1), (demand.fragments, 1), (demand.max_lag or 0, 0)
-        if not all(isinstance(number, int) and number >= bound for number, bound in least):
+        minimums = (demand.fragment_length, 1), (demand.fragments, 1), (demand.max_lag or 0, 0)
+        if not all(isinstance(number, int) and number >= bound for number, bound in minimums):
             needed = "whole numbers: a length and a count from 1, and a lag from 0 or None"
-            raise _misfit(self.name, self._own.demand, f"returned {demand}, but should have {needed}")
+            raise _interface_error(
+                self.name, self._own.demand, f"returned {demand}, but should have {needed}"
+            )
         return demand
 
     def acting(self, rng: np.random.Generator, place: float = 0.0) -> "GuardedActing":
@@ -111,7 +106,7 @@ class GuardedAlgorithm:
         return GuardedLearning(self.name, own, self.metrics)
 
     def _move_networks(self, acting: Acting) -> None:
-        """Any other module is the acting half's to move, as are the inputs for it."""
+        """Moves each `plugin.Network` to the actor's device. The user moves any other module."""
         modules = [one for one in vars(acting).values() if isinstance(one, torch.nn.Module)]
         parts = torch.nn.ModuleList(modules)
         for part in parts.modules():
@@ -155,12 +150,14 @@ class GuardedActing:
         given, envs = _call(self._name, dict, method, inputs), len(next(iter(inputs.values())))
         if given.keys() != self._columns.keys():
             problem = f"returned {list(given)}, but the algorithm's `columns` are {list(self._columns)}"
-            raise _misfit(self._name, method, problem)
+            raise _interface_error(self._name, method, problem)
         with blame("algorithm", self._name):
             chosen = {key: np.asarray(given[key], one.dtype) for key, one in self._columns.items()}
         for key, column in self._columns.items():
             if (shape := list(chosen[key].shape)) != (needed := [envs, *column.shape]):
-                raise _misfit(self._name, method, f"returned '{key}' of the shape {shape}, not {needed}")
+                raise _interface_error(
+                    self._name, method, f"returned '{key}' of the shape {shape}, not {needed}"
+                )
         return chosen
 
 
@@ -169,24 +166,26 @@ class GuardedLearning:
 
     def __init__(self, name: str, own: Learning, metrics: Mapping[str, str]) -> None:
         self._name, self._own = name, own
-        self._declared = {_form(key) for key in (*metrics, UPDATES)}
+        self._declared = {_metric_pattern(key) for key in (*metrics, UPDATES)}
 
     def prepare(self, batch: Fragment) -> Fragment:
-        """An algorithm from outside takes arrays, and uploads what it needs."""
+        """Uploads nothing, because a user's algorithm takes arrays and uploads what it needs."""
         return batch
 
     def update(self, batch: Fragment, progress: float) -> dict[str, float]:
         if not batch.steps:
             return {}
-        method, figures = self._own.update, {}
+        method, metrics = self._own.update, {}
         for key, value in _call(self._name, dict, method, batch, progress).items():
-            if _form(str(key)) not in self._declared:
-                raise _misfit(self._name, method, f"returned {key!r}. Add that to the algorithm's `metrics`")
+            if _metric_pattern(str(key)) not in self._declared:
+                raise _interface_error(
+                    self._name, method, f"returned {key!r}. Add that to the algorithm's `metrics`"
+                )
             try:
-                figures[key] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+                metrics[key] = float(value.detach() if isinstance(value, torch.Tensor) else value)
             except (TypeError, ValueError, RuntimeError):
-                raise _misfit(self._name, method, f"should return one number as {key!r}") from None
-        return figures
+                raise _interface_error(self._name, method, f"should return one number as {key!r}") from None
+        return metrics
 
     def weights(self) -> Weights:
         return _call(self._name, Weights, self._own.weights)
@@ -196,7 +195,7 @@ class GuardedLearning:
         for key, array in state.items():
             if not (isinstance(array, np.ndarray) and array.dtype.name in _NUMBER_TYPES):
                 problem = f"should give {key!r} as a NumPy array of {', '.join(_NUMBER_TYPES)}"
-                raise _misfit(self._name, self._own.state, problem)
+                raise _interface_error(self._name, self._own.state, problem)
         # Copies, as training goes on while they are written. safetensors ignores an array's strides.
         return {key: np.array(array, order="C") for key, array in state.items()}
 
@@ -210,6 +209,41 @@ class GuardedLearning:
         _call(self._name, object, self._own.close)
 
 
-def _form(metric: str) -> tuple[str, str]:
-    """Its name, and whether it has a label."""
+def _metric_pattern(metric: str) -> tuple[str, str]:
+    """The metric's name, and a slash if it has a label."""
     return metric.partition("/")[:2]
+
+
+def load_algorithm(name: str) -> type[GuardedAlgorithm]:
+    return _guarded(name, import_class(name, "algorithm", Algorithm, f"{_PUBLIC}.Algorithm"))
+
+
+@functools.cache
+def _guarded(name: str, kind: type[Algorithm]) -> type[GuardedAlgorithm]:
+    if problem := _find_problem(kind):
+        raise InputError(f"algorithm '{name}' {problem}.")
+    with blame("algorithm", name):  # a stored config is read back from JSON
+        kind.settings_type.model_validate(kind.settings_type().model_dump(mode="json"))
+    shared = {one: getattr(kind, one) for one in ("section", "settings_type", "metrics", "is_learner_bound")}
+    base = ExportableAlgorithm if issubclass(kind, Exportable) else GuardedAlgorithm
+    return type(kind.__name__, (base,), {"name": name, "kind": kind, **shared})
+
+
+def _find_problem(kind: type[Algorithm]) -> str | None:
+    """What is wrong with the class, as far as can be told without building it."""
+    if inspect.isabstract(kind):
+        return f"lacks these methods: {', '.join(sorted(kind.__abstractmethods__))}. Add them"
+    for method in ("defaults", "columns", "total_envs"):
+        if not isinstance(inspect.getattr_static(kind, method), staticmethod | classmethod):
+            return f"is asked for `{method}` before it is built. Make that a @staticmethod"
+    if not isinstance(getattr(kind, "section", None), str):
+        return 'should name its section of a config. Add a line such as `section = "mine"` to the class'
+    if not (isinstance(kind.settings_type, type) and issubclass(kind.settings_type, Settings)):
+        return f"should have a subclass of {_PUBLIC}.Settings as its `settings_type`"
+    if required := [key for key, field in kind.settings_type.model_fields.items() if field.is_required()]:
+        return f"has no default for {kind.section}.{required[0]}. Give every setting one"
+    if not isinstance(kind.metrics, Mapping) or not all(
+        isinstance(text, str) for pair in kind.metrics.items() for text in pair
+    ):
+        return 'should have a dict of names and meanings as its `metrics`, such as {"loss": "The loss."}'
+    return None

@@ -1,4 +1,4 @@
-"""Modules, tensors, optimisers, schedulers and generators as named arrays, and back."""
+"""Saves a user's modules, tensors, optimisers, schedulers and generators as named arrays, and loads them."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -17,12 +17,12 @@ from distrl.core.specs import Array, Arrays
 
 Part = nn.Module | Tensor | Optimizer | LRScheduler | np.random.Generator | torch.Generator
 
-_MOST_ITEMS, _MOST_DEPTH = 1000, 3  # a longer list is data, such as a replay
+_MAX_ITEMS, _MAX_DEPTH = 1000, 3  # a longer list is data, such as a replay
 _GROUPS = "groups"
 
 
 def module_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """A buffer that holds an infinity is a mask that every process makes alike, and stays behind."""
+    """Parameters and buffers. A buffer with an infinity is left out: it is a constant mask."""
     buffers = {name: one for name, one in module.named_buffers() if not one.isinf().any()}
     return {name: one.detach() for name, one in (*module.named_parameters(), *buffers.items())}
 
@@ -43,13 +43,13 @@ def load_module(module: nn.Module, arrays: Arrays) -> None:
 
 
 def parts_in(holder: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[str, Part]]:
-    """By name, also from within lists, tuples and dicts: `critics[0]`."""
+    """Everything that can be saved, by name. An item of a list, tuple or dict is named like `critics[0]`."""
     for name, one in holder.items():
         if isinstance(one, Part):
             yield name, one
         if isinstance(one, LRScheduler):
             one = getattr(one, "_schedulers", None)  # those that it chains
-        if isinstance(one, list | tuple | dict) and len(one) <= _MOST_ITEMS and depth < _MOST_DEPTH:
+        if isinstance(one, list | tuple | dict) and len(one) <= _MAX_ITEMS and depth < _MAX_DEPTH:
             items = one.items() if isinstance(one, dict) else enumerate(one)
             yield from parts_in({f"{name}[{key}]".replace("/", "|"): it for key, it in items}, depth + 1)
 
@@ -62,7 +62,7 @@ def part_state(part: Part) -> Arrays:
     if isinstance(part, LRScheduler):
         return {"numbers": _as_json(_numbers(vars(part)))}
     if isinstance(part, Tensor):
-        return {"tensor": _as_array(part)} if _can_be_kept(part) else {}
+        return {"tensor": _as_array(part)} if _can_be_saved(part) else {}
     if isinstance(part, nn.Module):
         return {name: _as_array(tensor) for name, tensor in module_tensors(part).items()}
     slots = {
@@ -75,7 +75,7 @@ def part_state(part: Part) -> Arrays:
 
 
 def load_part(part: Part, arrays: Arrays) -> None:
-    """`arrays` may be just those that a subclass has stored under the same name."""
+    """`arrays` may hold only what a subclass stored under the same name, so any key may be missing."""
     if isinstance(part, np.random.Generator):
         part.bit_generator.state = json.loads(arrays["state"].tobytes())
     elif isinstance(part, torch.Generator):
@@ -105,7 +105,7 @@ def _load_optimizer(optimizer: Optimizer, arrays: Arrays) -> None:
 
 
 def _load_tensor(tensor: Tensor, array: Array) -> None:
-    """One that is not trained may be a work area, whose size follows the batch."""
+    """A tensor that is not trained may be a scratch buffer, so it is skipped if its shape has changed."""
     if array.shape == tensor.shape and 0 not in tensor.stride():
         tensor.detach().copy_(torch.tensor(array))
     elif tensor.requires_grad and tensor.is_leaf:
@@ -115,14 +115,14 @@ def _load_tensor(tensor: Tensor, array: Array) -> None:
         )
 
 
-def _can_be_kept(tensor: Tensor) -> bool:
-    """One that is neither trained nor finite is a mask, or has not been filled yet."""
+def _can_be_saved(tensor: Tensor) -> bool:
+    """A tensor that is neither trained nor finite is a mask, or has not been filled yet."""
     is_plain = tensor.layout == torch.strided and not tensor.is_complex()
     return is_plain and (tensor.requires_grad or bool(tensor.isfinite().all()))
 
 
 def _numbers(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that training may change, such as `lr` and `betas`. A switch such as `fused` suits the device."""
+    """The fields that training may change, such as `lr`, but not switches for a device, such as `fused`."""
 
     def is_number(one: Any) -> bool:
         if isinstance(one, Tensor):

@@ -6,16 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from distrl.algorithms.ppo.acting import PPOActing, remembering_towers
+from distrl.algorithms.base import BaseAlgorithm
+from distrl.algorithms.ppo.acting import PPOActing, recurrent_towers
 from distrl.algorithms.ppo.settings import PPOSettings
-from distrl.core.interfaces import (
-    ActingProtocol,
-    Demand,
-    Hardware,
-    InputBuilderProtocol,
-    LearningProtocol,
-    Task,
-)
+from distrl.core.interfaces import Demand, Hardware, InputBuilderProtocol, LearningProtocol
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Arrays, Column, Columns
@@ -32,11 +26,9 @@ _DEFAULT_ENVS = 16
 _IMAGE_DEFAULTS = {"epochs": 4, "learning_rate": {"start": 5e-4, "end": 5e-5}, "value_weight": 0.5}
 
 
-class PPO:
-    section: ClassVar[str] = "ppo"
+class PPO(BaseAlgorithm):
+    section = "ppo"
     settings_type: ClassVar[type[Settings]] = PPOSettings
-    is_learner_bound: ClassVar[bool] = False
-    searches: ClassVar[bool] = False
     metrics: ClassVar[Mapping[str, str]] = {
         "policy_loss": "Clipped surrogate loss.",
         "value_loss": "Half the critic's squared error, in normalised returns, summed over the signals.",
@@ -55,10 +47,6 @@ class PPO:
         "native_step": "1 when the gradient step runs as native code or as a CUDA graph.",
     }
 
-    def __init__(self, settings: PPOSettings, task: Task) -> None:
-        self._settings = settings
-        self._task = task
-
     @staticmethod
     def defaults(spaces: Spaces, has_images: bool) -> dict[str, Any]:
         discrete = {"gae_lambda": 0.97, "entropy_weight": 0.01} if spaces.layout.branches else {}
@@ -66,14 +54,13 @@ class PPO:
 
     @staticmethod
     def columns(settings: PPOSettings, actions: ActionLayout, network: NetworkSettings) -> Columns:
-        state = 2 * network.memory * remembering_towers(network)
-        return {"action": actions.column, "log_prob": Column(())} | (
-            {"memory": Column((state,))} if state else {}
-        )
+        state = 2 * network.memory * recurrent_towers(network)
+        memory = {"memory": Column((state,))} if state else {}
+        return {"action": actions.column, "log_prob": Column(())} | memory
 
     @staticmethod
     def views(settings: PPOSettings, network: NetworkSettings) -> dict[str, View]:
-        """The state buffer: zeros at an episode's first step, then the last recurrent state and action."""
+        """With memory, the last recurrent state and action. Both are zero at an episode's first step."""
         if not network.memory:
             return {}
         return {
@@ -84,9 +71,9 @@ class PPO:
 
     @staticmethod
     def total_envs(settings: PPOSettings) -> int:
-        return (
-            max(1, settings.batch_size // settings.rollout_length) if settings.batch_size else _DEFAULT_ENVS
-        )
+        if not settings.batch_size:
+            return _DEFAULT_ENVS
+        return max(1, settings.batch_size // settings.rollout_length)
 
     @staticmethod
     def derived(settings: PPOSettings, total_envs: int) -> dict[str, Any]:
@@ -97,7 +84,7 @@ class PPO:
         fragments = round((self._settings.batch_size or 0) / (length * self._task.envs_per_actor))
         return Demand(length, max(1, fragments), self._settings.max_lag)
 
-    def acting(self, rng: np.random.Generator, place: float = 0.0) -> ActingProtocol:
+    def acting(self, rng: np.random.Generator, place: float = 0.0) -> PPOActing:
         return PPOActing(self._task, rng)
 
     def exported(self, weights: Arrays) -> "nn.Module":
@@ -106,7 +93,7 @@ class PPO:
         return ExportedPPO(self._task, weights)
 
     def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
-        from distrl.algorithms.ppo.learning import PPOLearning  # actors do without torch
+        from distrl.algorithms.ppo.learning import PPOLearning  # imports torch
 
         envs = self.demand().fragments * self._task.envs_per_actor
         if (rows := envs * self._settings.rollout_length) != self._settings.batch_size:

@@ -1,4 +1,4 @@
-"""PPO's acting half: sample from the policy, and note how likely the draw was."""
+"""PPO's acting half: samples an action from the policy, and records its log-probability."""
 
 import numpy as np
 
@@ -12,15 +12,15 @@ from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import MEMORY
 
 
-def remembering_towers(network: NetworkSettings) -> int:
-    """A critic with a memory of its own runs on the actors too, since training starts from stored states."""
+def recurrent_towers(network: NetworkSettings) -> int:
+    """How many have memory. A recurrent critic runs on the actors too, as training needs its states."""
     return 0 if not network.memory else 1 if network.shared else 2
 
 
 class PPOActing:
     def __init__(self, task: Task, rng: np.random.Generator) -> None:
         self._outputs, self._continuous = task.actions.size, task.actions.continuous
-        critic = TowerShape(task.inputs, len(task.signals)) if remembering_towers(task.network) == 2 else None
+        critic = TowerShape(task.inputs, len(task.signals)) if recurrent_towers(task.network) == 2 else None
         self._network = acting_tower(task, self._outputs, critic)
         self._names = ("policy", "critic") if critic else ("policy",)
         self._sample = ActionSampler(task.actions)

@@ -1,8 +1,8 @@
 """PPO's learning half.
 
-Lag is corrected by the decoupled objective (Hilton et al. 2022, arXiv 2110.00641): the clip holds the
+Lag is corrected by the decoupled objective (Hilton et al. 2022, arXiv 2110.00641): the clip keeps the
 policy near the one this update starts from, and each sample is weighted by that policy's probability
-over the probability that the actor reported. The actor's figure already includes the normaliser of its
+over the probability that the actor reported. The actor's probability already includes the normaliser of its
 own version, so moving statistics are corrected along with moving weights.
 """
 
@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.algorithms.ppo.advantages import following_rows, generalized_advantages
-from distrl.algorithms.ppo.equal_rewards import EqualRewards
-from distrl.algorithms.ppo.loss import kl_estimate, policy_loss, squared_error
+from distrl.algorithms.ppo.advantages import EqualRewards, following_rows, generalized_advantages
+from distrl.algorithms.ppo.loss import kl_estimate, policy_loss, total_loss, value_loss
 from distrl.algorithms.ppo.network import ActorCritic
 from distrl.algorithms.ppo.settings import PPOSettings
 from distrl.compute.device import convolution_dtype, seeded, shuffled
@@ -37,8 +36,8 @@ MAX_LAG_WEIGHT = 4.0  # bounds the variance that one unlikely sample can add
 _MAX_LOG_RATIO = 20.0  # far outside any clip range; an overflow in exp would turn gradients to NaN
 _CHUNK_ROWS = 2048  # of a dense network that is evaluated at once; they fit a CPU's cache
 _CHUNK_IMAGES = 64  # the same for images on a CPU
-_BOOTSTRAP_STEP = 32  # libraries tune and keep a kernel for each shape, so there should be few
-_STEP_FIGURES = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "auxiliary_loss")
+_BOOTSTRAP_MULTIPLE = 32  # bootstraps are padded to a multiple, since libraries tune a kernel for each shape
+_STEP_METRICS = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "auxiliary_loss")
 
 
 class PPOLearning:
@@ -50,14 +49,14 @@ class PPOLearning:
         task: Task,
         envs: int,
         seed: int,
-        sight: InputBuilderProtocol,
+        builder: InputBuilderProtocol,
         hardware: Hardware,
     ) -> None:
         """A batch has `envs` environments. A row is one step of one of them, and rows go time first."""
         self._settings, self._signals, self._ranks = settings, task.signals, hardware.ranks
         self._rng = np.random.default_rng(seed)
         device = torch.device(hardware.device)
-        self._upload, self._build_inputs = Uploader(device), DeviceInputs(sight)
+        self._upload, self._build_inputs = Uploader(device), DeviceInputs(builder)
         self._returns = DeviceMoments(len(task.signals), device)
         self._scales = {signal_column(name): RewardScale() for name in task.signals}
         weights = {signal_column(name): signal.weight or 0.0 for name, signal in task.signals.items()}
@@ -82,7 +81,8 @@ class PPOLearning:
         }
         action = task.actions.column
         self._action = torch.zeros(rows, *action.shape, dtype=getattr(torch, action.dtype), device=device)
-        self._targets = torch.zeros(3 + 2 * len(task.signals), rows, device=device)  # see `_loss`
+        # The old log_prob, the advantage and `valid`, then each signal's return, then each one's old value.
+        self._targets = torch.zeros(3 + 2 * len(task.signals), rows, device=device)
         self._schedules = torch.zeros(2, device=device)
         data = (self._action, self._targets, self._schedules, *self._inputs.values())
         self._trainer = Trainer(
@@ -109,8 +109,8 @@ class PPOLearning:
         names = "learning_rate", "clip_range", "entropy_weight"
         schedules = {name: getattr(self._settings, name).at(progress) for name in names}
         rate, clip_range, entropy_weight = schedules.values()
-        is_limited, holds_policy = self._scale_rewards(batch), self._equal_rewards.add(batch)
-        if holds_policy:  # the critic goes on learning, unless that would move the policy's layers
+        has_outlier, freezes_policy = self._scale_rewards(batch), self._equal_rewards.add(batch)
+        if freezes_policy:  # the critic goes on learning, unless that would move the policy's layers
             rate, entropy_weight = 0.0 if self._is_shared else rate, 0.0
         current = {
             **prefixed("inputs", self._build_inputs.current(batch)),
@@ -122,7 +122,7 @@ class PPOLearning:
         self._schedules.copy_(data["schedules"][1:])
         return {
             **schedules,
-            **self._set_targets(data, batch.steps, is_limited, holds_policy),
+            **self._set_targets(data, batch.steps, has_outlier, freezes_policy),
             **self._run_epochs(data["sequences"]),
             "native_step": float(self._trainer.step.is_native),
         }
@@ -151,6 +151,7 @@ class PPOLearning:
     def _loss(
         self, action: Tensor, targets: Tensor, schedules: Tensor, *rest: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """The loss and metrics of one minibatch. `rest` is the batch's input columns, then the rows."""
         *columns, rows = rest
         shard, usual_valid = self._shard, None
         if not shard.is_whole:
@@ -177,56 +178,59 @@ class PPOLearning:
         policy, entropy = mean(policy_loss(ratio, advantage, clip_range)), mean(outputs.entropy)
         values = outputs.values.unbind(1) if heads > 1 else [outputs.values.squeeze(1)]  # needs no copy
         first, *others = (
-            mean(squared_error(*head, self._settings.value_clip))
+            mean(value_loss(*head, self._settings.value_clip))
             for head in zip(values, by_head[:heads], by_head[heads:], strict=True)
         )
         critic = 0.5 * sum(others, first)
-        loss = policy + self._settings.value_weight * critic - entropy_weight * entropy
+        loss = total_loss(policy, critic, entropy, self._settings.value_weight, entropy_weight)
         clipped = ((ratio - 1).abs() > clip_range).float()
-        figures = [policy, critic, entropy, mean(kl_estimate(ratio, log_ratio)), mean(clipped)]
+        metrics = [policy, critic, entropy, mean(kl_estimate(ratio, log_ratio)), mean(clipped)]
         if (auxiliary := self._network.auxiliary_loss(outputs.features, inputs)) is not None:
-            figures.append(mean(auxiliary))
-            loss = loss + figures[-1]
-        return loss, torch.stack(figures)
+            metrics.append(mean(auxiliary))
+            loss = loss + metrics[-1]
+        return loss, torch.stack(metrics)
 
     def _load_units(self, state: Arrays) -> None:
-        """Those of the critic's outputs."""
+        """Loads the statistics that give the critic's outputs their scale."""
         self._returns.load(section("returns", state))
         load_scales(self._scales, state)
 
     def _scale_rewards(self, batch: Fragment) -> bool:
-        """Returns whether a reward is beyond its limit."""
-        is_limited = False
+        """Updates each signal's scale, and returns whether any reward is beyond its outlier limit."""
+        has_outlier = False
         for index, (name, scale) in enumerate(self._scales.items()):
             rewards, size, unit = batch[name][batch["valid"]], scale.size, scale.unit
             scale.add(rewards)
-            is_limited |= float(np.abs(rewards).max()) > scale.limit
+            has_outlier |= float(np.abs(rewards).max()) > scale.limit
             # The returns' moments follow rewards that grow, but would never forget a scale that is too large.
             if self._settings.normalize_returns and (scale.unit < unit or (scale.size and not size)):
                 self._returns.rescale(index, scale.unit / unit)
-        return is_limited
+        return has_outlier
 
     def _rewards(self, batch: Fragment) -> Arrays:
         return {name: batch[name] for name in self._scales if name in batch.arrays}
 
     @torch.no_grad()
-    def _set_targets(self, data: Tensors, steps: int, is_limited: bool, holds_policy: bool) -> Tensors:
-        """A reward beyond its limit may be a first success. Only the critic's targets are limited."""
-        valid, returns_so_far = data["valid"], self._returns
+    def _set_targets(self, data: Tensors, steps: int, has_outlier: bool, freezes_policy: bool) -> Tensors:
+        """Computes advantages and returns for the whole batch, and returns metrics about them.
+
+        An outlier among the rewards may be a first success, so it is clipped only in the critic's targets.
+        """
+        valid, moments = data["valid"], self._returns
         log_prob, outputs = self._evaluate(data)
-        values = outputs.t() * returns_so_far.std + returns_so_far.mean  # [signal, row + env + episode]
+        values = outputs.t() * moments.std + moments.mean  # [signal, row + env + episode]
         errors = by_signal = self._advantages(data, values)
-        if is_limited:
+        if has_outlier:
             limited = {name: data[name].clamp(-one.limit, one.limit) for name, one in self._scales.items()}
             errors = self._advantages(data | limited, values)
         returns = values[:, : self._rows] + errors
         returns_mean, returns_variance = masked_moments(returns, valid)
         if self._settings.normalize_returns:
-            returns_so_far.add(returns_mean, returns_variance, steps)
-        standardized = (returns - returns_so_far.mean) / returns_so_far.std
-        # Until a signal has paid, its advantages are the noise of a critic that has no unit yet.
+            moments.add(returns_mean, returns_variance, steps)
+        standardized = (returns - moments.mean) / moments.std
+        # Until a signal's first reward, its advantages are the noise of a critic that has no unit yet.
         weights = (
-            0.0 if holds_policy or not scale.size else signal.weight
+            0.0 if freezes_policy or not scale.size else signal.weight
             for signal, scale in zip(self._signals.values(), self._scales.values(), strict=True)
         )
         first, *others = (own * weight for own, weight in zip(by_signal, weights, strict=True))
@@ -239,12 +243,11 @@ class PPOLearning:
             lag_ratio.clamp(max=MAX_LAG_WEIGHT) * (advantage - mean) / (variance + VARIANCE_FLOOR).sqrt()
         )
         old_outputs = outputs[: self._rows].unbind(1)  # the value clip's centre
-        for row, target in zip(
-            self._targets, (log_prob, weighted, valid, *standardized, *old_outputs), strict=True
-        ):
+        targets = log_prob, weighted, valid, *standardized, *old_outputs
+        for row, target in zip(self._targets, targets, strict=True):
             row.copy_(target)
-        least_variance = 1e-12 * returns_so_far.std.square()
-        explained = (1 - masked_moments(errors, valid)[1] / (returns_variance + least_variance))[:, 0]
+        min_variance = 1e-12 * moments.std.square()
+        explained = (1 - masked_moments(errors, valid)[1] / (returns_variance + min_variance))[:, 0]
         heads = dict(zip(self._signals, explained, strict=True)) if len(explained) > 1 else {}
         return {
             "behavior_kl": (kl_estimate(lag_ratio, lag_log_ratio) * valid).sum() / steps,
@@ -254,16 +257,14 @@ class PPOLearning:
 
     def _advantages(self, data: Tensors, values: Tensor) -> Tensor:
         """values [signal, row + env + episode] -> [signal, row]"""
-        done, by_signal = data["done"], []
+        done, gae_lambda, by_signal = data["done"], self._settings.gae_lambda, []
         for (name, signal), own in zip(self._signals.items(), values, strict=True):
             assert signal.gamma is not None
             following = own.take(data["following"])  # a time limit bootstraps from the last observation
             if signal.episodic:
                 following = following.masked_fill(data["terminated"], 0.0)
             reward, now = data[signal_column(name)], own[: self._rows].view(done.shape)
-            gae = generalized_advantages(
-                reward, now, following, done, signal.gamma, self._settings.gae_lambda
-            )
+            gae = generalized_advantages(reward, now, following, done, signal.gamma, gae_lambda)
             by_signal.append(gae.flatten())
         return torch.stack(by_signal)
 
@@ -272,9 +273,9 @@ class PPOLearning:
         bootstraps = self._build_inputs(section("inputs", data), self._inputs)
         self._action.copy_(data["action"])
         log_probs, values = [], []
-        for turn, start in enumerate(range(0, self._rows, self._chunk_rows)):
+        for number, start in enumerate(range(0, self._rows, self._chunk_rows)):
             chunk = slice(start, start + self._chunk_rows)
-            if turn % self._ranks.size == self._ranks.rank:
+            if number % self._ranks.size == self._ranks.rank:
                 inputs = {name: whole[chunk] for name, whole in self._inputs.items()}
                 outputs = self._network(inputs, self._action[chunk], self._length)
                 log_probs.append(outputs.log_prob)
@@ -284,32 +285,30 @@ class PPOLearning:
                 values.append(self._targets.new_zeros(len(log_probs[-1]), len(self._signals)))
         log_prob, values = self._ranks.sum(torch.cat(log_probs)), [self._ranks.sum(torch.cat(values))]
         count = len(next(iter(bootstraps.values())))
-        padded = torch.arange(count + -count % _BOOTSTRAP_STEP, device=log_prob.device) % count
+        padded = torch.arange(count + -count % _BOOTSTRAP_MULTIPLE, device=log_prob.device) % count
         for rows in padded.split(self._single_rows):
-            values.append(
-                self._network.values({n: one.index_select(0, rows) for n, one in bootstraps.items()})
-            )
+            inputs = {name: one.index_select(0, rows) for name, one in bootstraps.items()}
+            values.append(self._network.values(inputs))
         return log_prob, torch.cat(values)[: self._rows + count]
 
     def _run_epochs(self, sequences: Tensor) -> dict[str, SupportsFloat]:
         """`sequences` are the first rows of those that hold a valid step."""
         settings, size = self._settings, self._minibatch_sequences
         # A graph has one shape, so the last minibatch is filled up from the start of the shuffle.
-        places = torch.arange(math.ceil(len(sequences) / size) * size, device=sequences.device) % len(
-            sequences
-        )
-        figures, kl = [], _STEP_FIGURES.index("kl")
+        count = len(sequences)
+        padded = torch.arange(math.ceil(count / size) * size, device=sequences.device) % count
+        metrics, kl = [], _STEP_METRICS.index("kl")
         for _ in range(settings.epochs):
-            drawn = shuffled(sequences, int(self._rng.integers(2**62))).index_select(0, places)
+            drawn = shuffled(sequences, int(self._rng.integers(2**62))).index_select(0, padded)
             minibatches = (drawn.view(-1, 1, size) + self._offsets).flatten(1)
-            figures.append(self._trainer.step.each(minibatches).mean(0))
-            if settings.target_kl and figures[-1][kl] > settings.target_kl:
+            metrics.append(self._trainer.step.each(minibatches).mean(0))
+            if settings.target_kl and metrics[-1][kl] > settings.target_kl:
                 break
         self._trainer.realign()
-        *means, gradient_norm = torch.stack(figures).mean(0)
+        *means, gradient_norm = torch.stack(metrics).mean(0)
         return {
-            **dict(zip(_STEP_FIGURES, means, strict=False)),
+            **dict(zip(_STEP_METRICS, means, strict=False)),
             "gradient_norm": gradient_norm,
-            "kl": figures[-1][kl],
-            "epochs": len(figures),
+            "kl": metrics[-1][kl],
+            "epochs": len(metrics),
         }

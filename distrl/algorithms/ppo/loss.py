@@ -1,7 +1,14 @@
-"""PPO's losses, as pure functions of tensors shaped [..., batch]. Each returns a term for every sample."""
+"""PPO's loss, as pure functions. `PPOLearning._loss` averages the terms [row] over a minibatch."""
 
 import torch
 from torch import Tensor
+
+
+def total_loss(
+    policy: Tensor, value: Tensor, entropy: Tensor, value_weight: float, entropy_weight: Tensor
+) -> Tensor:
+    """-L_CLIP + c1 L_VF - c2 S, from the means of the terms (Schulman et al. 2017, equation 9)."""
+    return policy + value_weight * value - entropy_weight * entropy
 
 
 def policy_loss(ratio: Tensor, advantage: Tensor, clip_range: Tensor) -> Tensor:
@@ -14,12 +21,12 @@ def policy_loss(ratio: Tensor, advantage: Tensor, clip_range: Tensor) -> Tensor:
     return -torch.where(unclipped < bound, unclipped, bound)
 
 
-def squared_error(value: Tensor, target: Tensor, old_value: Tensor, clip_range: float | None) -> Tensor:
-    """(V - target)^2. With a clip range, the worse of V and of V held near its old value."""
+def value_loss(value: Tensor, target: Tensor, old_value: Tensor, clip_range: float | None) -> Tensor:
+    """(V - target)^2. With a clip range, the larger of that and the error of V clipped near `old_value`."""
     error = (value - target).square()
     if clip_range is not None:
-        held = old_value + (value - old_value).clamp(-clip_range, clip_range)
-        error = torch.maximum(error, (held - target).square())
+        clipped = old_value + (value - old_value).clamp(-clip_range, clip_range)
+        error = torch.maximum(error, (clipped - target).square())
     return error
 
 

@@ -1,11 +1,11 @@
-"""PPO's policy and critic."""
+"""PPO's policy and critic, for training and for export."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from distrl.algorithms.ppo.acting import remembering_towers
+from distrl.algorithms.ppo.acting import recurrent_towers
 from distrl.core.interfaces import Task
 from distrl.core.specs import MASK, Arrays
 from distrl.networks.distributions import ActionDistribution
@@ -16,7 +16,7 @@ from distrl.networks.shapes import MEMORY
 from distrl.networks.tower import Tower, loaded_policy
 
 
-class Outputs(NamedTuple):
+class ActorCriticOutput(NamedTuple):
     log_prob: Tensor  # [row]
     entropy: Tensor  # [row], or [] if it is the same for all
     values: Tensor  # [row, signal]
@@ -37,23 +37,27 @@ class ActorCritic(nn.Module):
             if settings.shared
             else Tower(task.inputs, heads, settings, 1.0, dtype)
         )
-        self._memories = remembering_towers(settings)
-        self.acting_parts = ("policy.", "distribution.", *(["critic."] if self._memories == 2 else []))
+        self._recurrent_towers = recurrent_towers(settings)
+        self.acting_parts = (
+            "policy.",
+            "distribution.",
+            *(["critic."] if self._recurrent_towers == 2 else []),
+        )
 
-    def forward(self, inputs: Tensors, action: Tensor, length: int) -> Outputs:
-        features, recalled = self._recall(self.policy, inputs, length)
+    def forward(self, inputs: Tensors, action: Tensor, length: int) -> ActorCriticOutput:
+        features, encoded = self._encode(self.policy, inputs, length)
         if isinstance(self.critic, Tower):
-            output, values = self.policy(recalled), self.critic(self._recall(self.critic, inputs, length)[1])
+            output, values = self.policy(encoded), self.critic(self._encode(self.critic, inputs, length)[1])
         else:
-            hidden = self.policy.hidden(recalled)
+            hidden = self.policy.hidden(encoded)
             output, values = self.policy.output(hidden), self.critic(hidden)
         log_prob, entropy = self.distribution(output, action, inputs.get(MASK))
-        return Outputs(log_prob, entropy, values, features)
+        return ActorCriticOutput(log_prob, entropy, values, features)
 
     def values(self, inputs: Tensors) -> Tensor:
         """[row, signal], for rows that each stand alone."""
-        stream = self.critic if isinstance(self.critic, Tower) else self.policy
-        return self.critic.output(stream.hidden(self._recall(stream, inputs, 1)[1]))
+        tower = self.critic if isinstance(self.critic, Tower) else self.policy
+        return self.critic.output(tower.hidden(self._encode(tower, inputs, 1)[1]))
 
     def auxiliary_loss(self, features: Tensor, inputs: Tensors) -> Tensor | None:
         encoder = self.policy.encoder
@@ -61,17 +65,17 @@ class ActorCritic(nn.Module):
             return encoder.auxiliary_loss(features, inputs)
         return None
 
-    def _recall(self, stream: Tower, inputs: Tensors, length: int) -> tuple[Tensor, Tensor]:
-        """The encoder's features, and what the dense layers get."""
-        features, state = stream.encoder(inputs), None
-        if self._memories:
+    def _encode(self, tower: Tower, inputs: Tensors, length: int) -> tuple[Tensor, Tensor]:
+        """The encoder's features, and the input of the dense layers, which includes the memory's output."""
+        features, state = tower.encoder(inputs), None
+        if self._recurrent_towers:
             first_states = inputs[MEMORY][: len(features) // length]
-            state = first_states.chunk(self._memories, 1)[0 if stream is self.policy else 1]
-        return features, stream.recall(features, inputs, state)[0]
+            state = first_states.chunk(self._recurrent_towers, 1)[0 if tower is self.policy else 1]
+        return features, tower.recall(features, inputs, state)[0]
 
 
 class ExportedPPO(nn.Module):
-    """The noise-free action. No action depends on the critic, so its part of the memory stands still."""
+    """Takes the most likely action. It needs no critic, so the critic's part of the memory is passed on."""
 
     def __init__(self, task: Task, weights: Arrays) -> None:
         super().__init__()

@@ -13,58 +13,60 @@ _USUAL_SEQUENCE = 16
 
 class PPOSettings(Settings):
     rollout_length: Count = 128
-    """Steps of each environment in a fragment."""
+    """The number of steps of each environment in a fragment."""
     batch_size: Count | None = None
-    """Steps in an update, rounded to whole fragments with a warning.
+    """The number of steps in one update. It is rounded to whole fragments, with a warning.
     Default: `actors` times `envs_per_actor` times `rollout_length`.
     """
     minibatch_size: Count = 256
-    """Steps in a gradient step; at most the batch."""
+    """The number of steps in one gradient step. It is capped at the batch size."""
     sequence_length: Annotated[Count, Field(le=1024)] | None = None
-    """With memory, the steps that are trained on as one sequence. It must divide `rollout_length`.
+    """With `network.memory`, the number of consecutive steps that are trained on as one sequence. It must
+    divide `rollout_length`.
     Default: the divisor of `rollout_length` nearest to 16.
     """
     epochs: Annotated[Count, Field(le=1000)] = 10
-    """Passes over each batch.
+    """The number of passes over each batch.
     Default varies: with images 4.
     """
     max_lag: Annotated[Integer, Field(ge=0, le=64)] = 1
-    """How many versions old a fragment may be, unless
-    [its environment made it late](distributed.md#failures). 0 is on-policy; above 0, acting
-    overlaps learning.
+    """How many policy versions old a fragment may be, unless [its environment made it
+    late](distributed.md#failures). With 0, training is strictly on-policy. Above 0, acting overlaps
+    learning.
     """
     learning_rate: Schedule = Schedule(start=1e-3, end=1e-4)
-    """Adam's step size.
+    """The learning rate of Adam.
     Default varies: with images half that.
     """
     clip_range: Schedule = Schedule(start=0.2, end=0.2)
-    """How far from 1 the probability ratio may go before it is clipped."""
+    """How far the probability ratio may move from 1 before it is clipped."""
     entropy_weight: Schedule = Schedule(start=0.0, end=0.0)
-    """Of the entropy bonus.
+    """The weight of the entropy bonus in the loss.
     Default varies: with discrete actions 0.01.
     """
     gae_lambda: Fraction = 0.95
-    """From one-step advantages at 0 to whole returns at 1.
+    """The lambda of generalised advantage estimation. 0 gives one-step advantages, and 1 uses whole
+    returns.
     Default varies: with discrete actions 0.97.
     """
     value_weight: NonNegative = 1.0
-    """Of the critic's loss, which is half its squared error.
+    """The weight of the critic's loss, which is half its squared error.
     Default varies: with images 0.5.
     """
     value_clip: Positive | None = None
-    """Clips the critic's change, in normalised returns."""
+    """Clips how far the critic's value may move in one update, in normalised returns."""
     target_kl: Positive | None = None
-    """Ends an update after an epoch whose mean KL is above this."""
+    """Ends an update early, after an epoch whose mean KL divergence is above this value."""
     max_grad_norm: Positive = 0.5
-    """A longer gradient is scaled down to this."""
+    """A gradient with a larger norm is scaled down to this norm."""
     normalize_returns: bool = True
-    """The critic learns standardised returns."""
+    """Train the critic on returns that are standardised by their running mean and deviation."""
     initial_std: Positive = 0.5
-    """The first spread of Box actions, before rescaling."""
+    """The initial standard deviation of continuous actions, before they are rescaled to their bounds."""
 
     @property
     def steps_in_sequence(self) -> int:
-        """With memory. If not set, the divisor of the rollout that is nearest to the usual length."""
+        """`sequence_length`, or its default."""
         divisors = (n for n in range(1, 1025) if self.rollout_length % n == 0)
         return self.sequence_length or min(divisors, key=lambda n: abs(math.log(n / _USUAL_SEQUENCE)))
 

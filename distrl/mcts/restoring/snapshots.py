@@ -1,4 +1,4 @@
-"""An environment's state: by `get_state` where it has that, and for all else by a deep copy."""
+"""Saves and restores an environment's state: with `get_state` if it has that, and otherwise by deep copy."""
 
 import contextlib
 import copy
@@ -12,8 +12,8 @@ import gymnasium as gym
 from distrl.core.errors import InputError
 from distrl.mcts.restoring.generators import ATOMS, generators_in
 
-# These only check, draw or record, which a simulated step should not.
-ONLOOKERS = (
+# These only check, render or record, so copies leave them out.
+PASSIVE_WRAPPERS = (
     gym.wrappers.OrderEnforcing,
     gym.wrappers.PassiveEnvChecker,
     gym.wrappers.HumanRendering,
@@ -24,24 +24,25 @@ ONLOOKERS = (
 _CONSTANTS = ("spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata")
 _COPY_HOOKS = ("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__new__")
 
-Memo = dict[int, Any]  # by an object's id, what stands for it in a copy
+Memo = dict[int, Any]  # as in `copy.deepcopy`: maps an object's id to what a copy uses in its place
 
 
 class Snapshot(NamedTuple):
-    env: Any  # the layers that are copied. Below them may lie the twin
-    state: Any  # the twin's
-    constants: Memo  # what it has in common with the real environment, and the twin
-    shared: Memo  # what all copies of it have in common: those, its generators and its spaces
+    env: Any  # the copied layers, which may wrap the scratch environment
+    state: Any  # what the scratch environment's `get_state` returned
+    constants: Memo  # the objects shared with the real environment, and the scratch environment
+    shared: Memo  # the objects that copies of this snapshot share: constants, generators and spaces
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """From the outermost wrapper in."""
+    """The wrappers from the outermost in, and then the environment itself."""
     yield env
     while isinstance(env, gym.Wrapper):
         yield (env := env.env)
 
 
-def restoring_layer(env: Any) -> Any:
+def stateful_layer(env: Any) -> Any:
+    """The outermost layer that has `get_state` and `set_state`, or None."""
     return next((one for one in layers(env) if hasattr(one, "get_state") and hasattr(one, "set_state")), None)
 
 
@@ -58,92 +59,94 @@ def time_limits(env: Any) -> list[Any]:
 
 
 class Snapshots:
-    """A state is set on a twin, which is a second instance, and never on the real environment.
+    """Makes copies of real environments that can be stepped, saved and restored.
 
-    The wrappers outside the layer that has `get_state` are copied. `make` builds the twin. Without it,
-    the twin is a copy of the real environment, whose arguments nobody else knows.
+    `set_state` is never called on a real environment, but on a second instance, the scratch environment. The
+    wrappers around it are deep copies. `make` builds the scratch environment. If it is None, because the
+    constructor's arguments are unknown, a copy of the real environment is used.
     """
 
     def __init__(self, make: Callable[[], Any] | None) -> None:
         self.make = make
-        self._twin_env: Any = None
-        self.twin: Any = None
+        self._scratch_env: Any = None
+        self.scratch: Any = None
 
-    def take(self, env: Any) -> tuple[Any, Memo]:
-        """A copy of a real environment, and its constants. Its generators would foretell the real draws."""
-        outer, owner = list(layers(env)), restoring_layer(env)
+    def copy_real(self, env: Any) -> tuple[Any, Memo]:
+        """A copy of a real environment, and its constants. The caller must reseed its generators."""
+        outer, owner = list(layers(env)), stateful_layer(env)
         constants = constants_of(outer)
         if owner is not None:
-            outer, constants[id(owner)] = outer[: outer.index(owner)], self._twin_of(owner)
-            _set_state(self.twin, _get_state(owner))
-        memo, copied = dict(constants), self.twin
+            outer, constants[id(owner)] = outer[: outer.index(owner)], self._scratch_for(owner)
+            _set_state(self.scratch, _get_state(owner))
+        memo, copied = dict(constants), self.scratch
         for layer in reversed(outer):
-            copied = memo[id(layer)] = copied if isinstance(layer, ONLOOKERS) else _copy(layer, memo)
+            copied = memo[id(layer)] = copied if isinstance(layer, PASSIVE_WRAPPERS) else _copy(layer, memo)
         if getattr(copied.unwrapped, "render_mode", None) == "human":
             copied.unwrapped.render_mode = None
         return copied, {id(one): one for one in constants.values()}
 
     def observation(self, env: Any) -> Any:
-        """A real environment's present one, if `set_state` returns that and no wrapper could change it."""
-        owner = restoring_layer(env)
+        """The current observation of `env`, if `set_state` returns it and no wrapper can change it."""
+        owner = stateful_layer(env)
         outer = itertools.takewhile(lambda layer: layer is not owner, layers(env))
-        if owner is None or not all(isinstance(one, (*ONLOOKERS, gym.wrappers.TimeLimit)) for one in outer):
+        harmless = (*PASSIVE_WRAPPERS, gym.wrappers.TimeLimit)
+        if owner is None or not all(isinstance(one, harmless) for one in outer):
             return None
-        return copy.deepcopy(_set_state(self._twin_of(owner), _get_state(owner)))
+        return copy.deepcopy(_set_state(self._scratch_for(owner), _get_state(owner)))
 
     def generators(self, copied: Any, constants: Memo) -> list[Any]:
-        return generators_in(copied, constants.keys() - {id(self.twin)})
+        return generators_in(copied, constants.keys() - {id(self.scratch)})
 
-    def keep_first(self, copied: Any, constants: Memo) -> Snapshot:
-        """Of what `take` gave, once its generators have new seeds."""
+    def save_root(self, copied: Any, constants: Memo) -> Snapshot:
+        """Saves what `copy_real` returned, once its generators have been reseeded."""
         spaces = [
             one for layer in layers(copied) for one in vars(layer).values() if isinstance(one, gym.Space)
         ]
         shared = constants | {id(one): one for one in (*self.generators(copied, constants), *spaces)}
-        return self.keep(copied, Snapshot(None, None, constants, shared))
+        return self.save(copied, Snapshot(None, None, constants, shared))
 
-    def keep(self, copied: Any, source: Snapshot) -> Snapshot:
-        """Of a copy that was restored from `source`, and is not stepped again."""
-        state = None if self.twin is None else _get_state(self.twin)
+    def save(self, copied: Any, source: Snapshot) -> Snapshot:
+        """Saves a copy that was restored from `source`. The copy must not be stepped again."""
+        state = None if self.scratch is None else _get_state(self.scratch)
         return Snapshot(copied, state, source.constants, source.shared)
 
     def restore(self, snapshot: Snapshot) -> Any:
-        """A copy that may be stepped, until the next is restored."""
-        if self.twin is not None:
-            _set_state(self.twin, snapshot.state)
+        """A copy that can be stepped until the next call."""
+        if self.scratch is not None:
+            _set_state(self.scratch, snapshot.state)
         return _copy(snapshot.env, snapshot.shared.copy())
 
     @contextlib.contextmanager
-    def guarding(self, env: Any) -> Iterator[None]:
-        """A copied twin may share a simulator's handle with `env`, so it ends in that one's state."""
-        owner = restoring_layer(env) if self.make is None else None
+    def preserving(self, env: Any) -> Iterator[None]:
+        """A copied scratch environment may share a simulator with `env`, so that is put back on exit."""
+        owner = stateful_layer(env) if self.make is None else None
         state = None if owner is None else _get_state(owner)
         try:
             yield
         finally:
-            if owner is not None and self.twin is not None:
-                _set_state(self.twin, state)
+            if owner is not None and self.scratch is not None:
+                _set_state(self.scratch, state)
 
     def close(self) -> None:
-        if self._twin_env is not None:
-            self._twin_env.close()
+        if self._scratch_env is not None:
+            self._scratch_env.close()
 
-    def _twin_of(self, owner: Any) -> Any:
-        if self.twin is None and self.make is None:
-            self.twin = _copied_twin(owner)
-        elif self.twin is None and self.make:
-            self._twin_env = self.make()
-            self._twin_env.reset(seed=0)
-            self.twin = restoring_layer(self._twin_env)
-        if type(self.twin) is not type(owner):
+    def _scratch_for(self, owner: Any) -> Any:
+        if self.scratch is None and self.make:
+            self._scratch_env = self.make()
+            self._scratch_env.reset(seed=0)
+            self.scratch = stateful_layer(self._scratch_env)
+        elif self.scratch is None:
+            self.scratch = _copy_as_scratch(owner)
+        if type(self.scratch) is not type(owner):
             raise TypeError(
                 f"its get_state is that of {type(owner).__name__}, unlike the run's environment's"
             )
-        return self.twin
+        return self.scratch
 
 
 def _get_state(owner: Any) -> Any:
-    """A time limit within counts too, since whoever wraps `gymnasium.make` seldom thinks of it."""
+    """Includes the count of an inner time limit, which a user's `get_state` easily forgets."""
     return _copy(owner.get_state(), {}), [limit._elapsed_steps for limit in time_limits(owner)]
 
 
@@ -154,8 +157,8 @@ def _set_state(owner: Any, state: Any) -> Any:
     return returned
 
 
-def _copied_twin(owner: Any) -> Any:
-    """It shares the attributes that cannot be copied, such as a lock or a simulator's handle."""
+def _copy_as_scratch(owner: Any) -> Any:
+    """A deep copy that shares the attributes that cannot be copied, such as a lock or a native handle."""
     memo, inner = constants_of(layers(owner)), {id(layer): layer for layer in layers(owner)}
     for layer in inner.values():
         for name, value in vars(layer).items() if _copies_plainly(type(layer)) else ():  # type: ignore[arg-type]
@@ -169,10 +172,10 @@ def _copied_twin(owner: Any) -> Any:
                         "__deepcopy__ method."
                     ) from None
                 memo[id(value)] = value
-    twin = copy.deepcopy(owner, memo)
-    if isinstance(twin.unwrapped, gym.utils.EzPickle):  # its copy is newly made
-        twin.reset(seed=0)
-    return twin
+    scratch = copy.deepcopy(owner, memo)
+    if isinstance(scratch.unwrapped, gym.utils.EzPickle):  # copying it ran its constructor again
+        scratch.reset(seed=0)
+    return scratch
 
 
 def _is_constant(layer: Any, name: str, value: Any) -> bool:
@@ -183,21 +186,22 @@ def _is_constant(layer: Any, name: str, value: Any) -> bool:
 
 @functools.cache
 def _copies_plainly(kind: type) -> bool:
+    """Whether copying an instance's `__dict__` is all that `copy.deepcopy` would do."""
     own = (vars(base) for base in kind.__mro__[:-1])
     return not any(names.get("__slots__") or names.keys() & set(_COPY_HOOKS) for names in own)
 
 
-def _is_frozen(one: Any) -> bool:
+def _is_immutable(one: Any) -> bool:
     if type(one) is not tuple:
         return type(one) in ATOMS
-    return ATOMS.issuperset(map(type, one)) or all(map(_is_frozen, one))
+    return ATOMS.issuperset(map(type, one)) or all(map(_is_immutable, one))
 
 
 def _copy(one: Any, memo: Memo) -> Any:
     """`copy.deepcopy`, several times as fast on an environment, most of whose attributes are numbers."""
     if id(one) in memo:
         return memo[id(one)]
-    if _is_frozen(one):
+    if _is_immutable(one):
         return one
     if not (isinstance(one, gym.Env) and _copies_plainly(type(one))):  # type: ignore[arg-type]
         return copy.deepcopy(one, memo)

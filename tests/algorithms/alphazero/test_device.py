@@ -22,8 +22,8 @@ def second_fragment(*keys):
     state, rollout = model_and_collector(*SMALL, *keys)
     parts, fragments = state.parts, [rollout.collect() for _ in range(2)]
     with Traffic() as traffic:
-        sight = InputBuilder(parts.views, parts.connectors)
-        learning = parts.algorithm.learning(0, sight, Hardware("meta", "auto"))
+        builder = InputBuilder(parts.views, parts.connectors)
+        learning = parts.algorithm.learning(0, builder, Hardware("meta", "auto"))
         for fragment in fragments:
             parts.connectors.learn(fragment)
             traffic.clear()
@@ -50,7 +50,7 @@ def test_a_replay_that_does_not_fit_sends_its_batches(monkeypatch):
     assert 4 * 8 * fragment["obs"][0, 0].nbytes in traffic.uploads
 
 
-def test_on_a_device_a_search_judges_each_half_of_its_leaves_in_one_trip(monkeypatch):
+def test_on_a_device_a_search_evaluates_each_half_of_its_leaves_in_one_trip(monkeypatch):
     monkeypatch.setattr("distrl.compute.device.choose_device", lambda *_: "meta")
     keys = "actor_device=cuda", "envs_per_actor=128", "alphazero.rollout_length=1"
     _, rollout = model_and_collector(*SMALL, "env=distrl/ConnectFour-v0", *keys)

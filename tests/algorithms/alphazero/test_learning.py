@@ -30,9 +30,12 @@ def trained(*arguments, fragments, **hardware):
 
 def test_the_losses_of_a_worked_example():
     logits, policy = torch.tensor([[0.0, math.log(3)]]), torch.tensor([[0.5, 0.5]])
-    losses = alphazero_losses(logits, torch.tensor([0.5]), policy, torch.tensor([-1.0]))
+    losses = alphazero_losses(logits, torch.tensor([0.5]), policy, torch.tensor([-1.0]), 2.0)
     entropy = -0.25 * math.log(0.25) - 0.75 * math.log(0.75)
-    assert [float(one) for one in losses] == pytest.approx([-math.log(0.25 * 0.75) / 2, 2.25, entropy])
+    cross_entropy = -math.log(0.25 * 0.75) / 2
+    assert [float(one) for one in losses] == pytest.approx(
+        [cross_entropy + 4.5, cross_entropy, 2.25, entropy]
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def test_a_value_target_is_the_outcome_from_that_step_on(env, gamma, trace, rand
             return reward[t, env]
         return reward[t, env] + gamma * (trace * target(t + 1, env) + (1 - trace) * searched[t + 1, env])
 
-    buffer = model._learning._replay.buffer
+    buffer = model._learning._buffer
     steps = buffer.columns["kind"] == STEP
     stored = sorted(zip(buffer.columns["search_value"][steps], buffer.columns["target"][steps], strict=True))
     expected = sorted((searched[at], target(*at)) for at in np.ndindex(reward.shape))
@@ -66,7 +69,7 @@ def test_a_drawn_position_and_its_policy_go_through_the_same_symmetry():
     model, _, _ = trained("env=distrl/TicTacToe-v0", fragments=1, mode="eager")
     policy, _, board, _ = model._learning._draw(np.random.default_rng(0), 16)
     assert not (policy * (board[:, :9] + board[:, 9:])).any()
-    assert len(board.unique(dim=0)) > 2 * 64  # more than the window holds
+    assert len(board.unique(dim=0)) > 2 * 64  # more than the replay holds
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1e9])
@@ -89,8 +92,8 @@ def test_values_of_any_scale_are_learned(scale):
 
 
 @pytest.mark.parametrize(("column", "at"), [("reward", 0), ("reward", 10), ("search_value", 10)])
-def test_one_wild_reward_does_no_lasting_harm(column, at):
-    """One in a simulated step reaches the learner as the search's value. The first may be the wild one."""
+def test_one_outlier_reward_does_no_lasting_harm(column, at):
+    """One in a simulated step reaches the learner as the search's value. The first may be the outlier."""
     keys = "gamma=0.9", "alphazero.learning_rate=0.01", "alphazero.simulations=16"
     model, rollout = model_and_collector(*SMALL, "env=searched_envs:Corridor", *keys)
     for number in range(24):
@@ -122,7 +125,7 @@ def test_random_play_primes_the_ranks_and_the_threshold_reaches_actors_and_check
     returns = np.concatenate([fragment["episode_return"] for fragment, _ in history])
     threshold = np.sort(returns[-40:])[29]
     assert model.parameters.weights.named()["ranked_threshold"] == np.float32(threshold)
-    buffer = model._learning._replay.buffer
+    buffer = model._learning._buffer
     assert set(buffer.columns["target"][buffer.columns["kind"] == STEP]) == {-1, 1}
 
     stored = model.snapshot()

@@ -32,7 +32,7 @@ def test_each_environment_has_a_process_of_its_own():
     assert abs(np.corrcoef(found[:-1, 2].ravel(), found[1:, 0].ravel())[0, 1]) < 0.06
 
 
-def test_an_actor_that_joins_late_has_the_runs_sigma_times_its_rung():
+def test_an_actor_that_joins_late_has_the_runs_sigma_times_its_ladder_factor():
     noise = "ddpg.noise={kind: gaussian, sigma: {start: 0.3, end: 0.1}, ladder: 0.25}"
     model, rollout = model_and_collector(*STEADY, noise, "steps=6400", "ddpg.updates_per_step=0.001")
     assert actions(rollout).std() == pytest.approx(0.3, rel=0.05)

@@ -9,7 +9,6 @@ from builders import model_and_collector
 from dataless import Traffic
 
 from distrl.algorithms.ddpg import learning as ddpg_learning
-from distrl.algorithms.ddpg import storage
 from distrl.compute.step import CompiledStep
 from distrl.connectors.inputs import InputBuilder
 from distrl.core.interfaces import UPDATES, Hardware
@@ -33,8 +32,8 @@ def second_trained_fragment(*keys, updates_per_step):
     model, rollout = model_and_collector(*SMALL, f"ddpg.updates_per_step={updates_per_step}", *keys)
     parts, fragments = model.parts, [rollout.collect() for _ in range(4)]
     with Traffic() as traffic:
-        sight = InputBuilder(parts.views, parts.connectors)
-        learning = parts.algorithm.learning(0, sight, Hardware("meta", "auto"))
+        builder = InputBuilder(parts.views, parts.connectors)
+        learning = parts.algorithm.learning(0, builder, Hardware("meta", "auto"))
         for fragment in fragments:
             parts.connectors.learn(fragment)
             traffic.clear()
@@ -86,7 +85,7 @@ def test_a_frame_is_copied_twice_into_the_replay_and_twice_into_a_batch():
 
 @pytest.mark.parametrize("case", ["prioritized", "images"])
 def test_a_replay_that_does_not_fit_sends_its_batches_and_gets_only_errors_back(case, monkeypatch):
-    monkeypatch.setattr(storage, "fits_device", lambda *_: False)
+    monkeypatch.setattr(ddpg_learning, "fits_device", lambda *_: False)
     traffic, _, metrics = second_trained_fragment("algorithm=sac", *CASES[case], updates_per_step=1 / 16)
     assert traffic.read_backs == [metrics[UPDATES] * 8 * 4]
     assert 3 <= len(traffic.uploads) <= 7

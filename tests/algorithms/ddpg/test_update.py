@@ -11,7 +11,7 @@ from torch import distributions, nn
 
 from distrl.agent.spec import AgentSpec
 from distrl.algorithms.ddpg.loss import squashed_sample
-from distrl.algorithms.ddpg.update import Update
+from distrl.algorithms.ddpg.update import DDPGUpdate
 from distrl.compute.device import computing_on
 from distrl.core.parameters import section
 from distrl.replay.sampler import Transitions
@@ -79,10 +79,10 @@ class Textbook:
         if not with_policy:
             return
         action, log_prob = self.act(self.policy.train(), obs)
-        judged = values(self.critics.eval(), obs, action)
+        q = values(self.critics.eval(), obs, action)
         descend(
             self.policy_optimizer,
-            (alpha * log_prob - (judged.amin(0) if self.algorithm == "sac" else judged[0])).mean(),
+            (alpha * log_prob - (q.amin(0) if self.algorithm == "sac" else q[0])).mean(),
         )
         descend(self.alpha_optimizer, -(self.log_alpha * (log_prob.detach() - 1)).mean())
         self.policy.eval()
@@ -105,7 +105,7 @@ def test_updates_equal_the_textbooks(algorithm, normalization, optimizer):
     config, spaces = resolve(*SMALL, f"algorithm={algorithm}", options)
     torch.manual_seed(0)
     task = AgentSpec(config, spaces).algorithm._task
-    update = Update(config.ddpg, task, algorithm == "sac", torch.device("cpu"), torch.float32)
+    update = DDPGUpdate(config.ddpg, task, algorithm == "sac", torch.device("cpu"), torch.float32)
     for one in update.optimizers.values():
         one.learning_rate.fill_(RATE)
     textbook = Textbook(update, algorithm, normalization, optimizer)

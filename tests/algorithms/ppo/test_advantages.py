@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from builders import random_fragment
 
-from distrl.algorithms.ppo.advantages import advantages
+from distrl.algorithms.ppo.advantages import EqualRewards, advantages
 from distrl.core.fragment import Fragment
 
 
@@ -37,3 +37,45 @@ def test_advantages_equal_the_papers_sum_of_discounted_residuals(seed):
     np.testing.assert_allclose(
         advantages(batch, values, final_values, gamma, gae_lambda), expected, atol=1e-12
     )
+
+
+@pytest.mark.parametrize(
+    ("reward", "ends", "frozen"),
+    [
+        (1, "none", [0, 0, 0, 1]),
+        (1, "some", [0, 0, 0, 0]),
+        (0, "some", [0, 0, 0, 1]),
+        (1, "all", [0, 1, 1, 1]),
+    ],
+)
+def test_equal_rewards_still_teach_when_episodes_differ_in_length(reward, ends, frozen):
+    varied, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
+    batch["reward"][:] = reward
+    if ends != "some":
+        batch["terminated"][:] = ends == "all"
+        batch.arrays["episode_length"] = np.ones(np.count_nonzero(batch.done), int)
+    equal = EqualRewards({"reward": 1})
+    assert [equal.add(one) for one in (*[varied] * 8, batch, batch, batch)][7:] == frozen
+
+
+@pytest.mark.parametrize(("reward", "is_frozen"), [(0, False), (1, True)])
+def test_after_a_rare_reward_only_a_policy_that_always_earns_it_is_frozen(reward, is_frozen):
+    rare, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
+    rare["reward"][:], batch["reward"][:], batch["terminated"][:] = np.eye(16, 4), reward, False
+    equal = EqualRewards({"reward": 1})
+    assert [equal.add(one) for one in (rare, batch, rare, *[batch] * 20)][-1] == is_frozen
+
+
+@pytest.mark.parametrize(
+    ("earlier", "reward", "weight", "is_frozen"),
+    [(-1, -1, 1, False), (1, 1, -1, False), (-100, -1, 1, False), (-1, -1, -1, True), (0, -1, 1, True)],
+)
+def test_a_cost_for_each_step_freezes_only_a_policy_that_once_earned_more(earlier, reward, weight, is_frozen):
+    first, batch = (random_fragment(np.random.default_rng(0), 16, 4) for _ in range(2))
+    first["reward"][:], batch["reward"][:], batch["terminated"][:] = reward, reward, False
+    first["reward"][::2] = earlier
+    old, resumed = EqualRewards({"reward": weight}), EqualRewards({"reward": weight})
+    for _ in range(8):
+        old.add(first)
+    resumed.load(old.state())
+    assert [[one.add(batch) for _ in range(5)][-1] for one in (old, resumed)] == [is_frozen] * 2

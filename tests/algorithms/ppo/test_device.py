@@ -29,9 +29,9 @@ def second_update(*keys):
     """The batch, and what crossed to and from the device for it."""
     state, rollout = model_and_collector(*keys, *SMALL, mode="eager")
     first, batch = rollout.collect(), rollout.collect()
-    sight = InputBuilder(state.parts.views, state.parts.connectors)
+    builder = InputBuilder(state.parts.views, state.parts.connectors)
     with Traffic() as traffic:
-        learning = state.parts.algorithm.learning(0, sight, Hardware("meta", "eager"))
+        learning = state.parts.algorithm.learning(0, builder, Hardware("meta", "eager"))
         learning.update(first, 0.0)
         traffic.clear()
         batch = learning.prepare(batch)

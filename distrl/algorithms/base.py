@@ -1,0 +1,36 @@
+"""What the algorithms have in common: the defaults of `AlgorithmProtocol`, and a check of their settings."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from distrl.core.interfaces import Task
+from distrl.core.settings import Settings
+from distrl.core.views import View
+from distrl.networks.settings import NetworkSettings
+
+
+class BaseAlgorithm:
+    """`core/interfaces.py` says what each member means. A user's algorithm subclasses `plugin.Algorithm`."""
+
+    section: ClassVar[str]
+    settings_type: ClassVar[type[Settings]]
+    metrics: ClassVar[Mapping[str, str]]
+    is_learner_bound: ClassVar[bool] = False
+    searches: ClassVar[bool] = False
+
+    def __init__(self, settings: Any, task: Task) -> None:
+        self._settings, self._task = settings, task
+
+    @staticmethod
+    def views(settings: Any, network: NetworkSettings) -> dict[str, View]:
+        return {}
+
+    @staticmethod
+    def derived(settings: Any, total_envs: int) -> dict[str, Any]:
+        return {}
+
+
+def first_changed(settings: Settings, keys: Iterable[str]) -> str | None:
+    """The first of `keys` that differs from its default, for refusing a key that would have no effect."""
+    fields = type(settings).model_fields
+    return next((key for key in keys if getattr(settings, key) != fields[key].default), None)
