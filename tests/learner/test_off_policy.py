@@ -1,7 +1,6 @@
 """DDPG and its variations, as real processes."""
 
 import logging
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,31 @@ from distrl.checkpoint.directory import RunDirectory
 
 SMALL = {"network": {"hidden": [8]}, "compile": "traced", "learner_threads": 1}
 KEYS = ("env=Pendulum-v1", "algorithm=ddpg", "network.hidden=[8]", "compile=traced", "learner_threads=1")
+
+# An update asks whether to stop before each group of gradient steps. The signal comes after its first group.
+STOPPED_IN_AN_UPDATE = """
+import itertools, signal
+from distrl.cli.main import main
+from distrl.learner.distributed.coordinator import RankCoordinator
+from distrl.learner.state import TrainState
+
+questions = iter(())
+
+def update(state, batch, update=TrainState.update):
+    global questions
+    questions = itertools.count()
+    metrics = update(state, batch)
+    questions = iter(())
+    return metrics
+
+def must_stop(coordinator, must_stop=RankCoordinator.must_stop):
+    if next(questions, None) == 1:
+        signal.raise_signal(signal.SIGTERM)
+    return must_stop(coordinator)
+
+TrainState.update, RankCoordinator.must_stop = update, must_stop
+main()
+"""
 
 
 def test_ddpg_learns_and_evaluates_itself_on_an_actor():
@@ -82,14 +106,14 @@ def test_after_kill_9_the_learner_resumes_with_its_replay(commands, caplog):
 def test_a_stop_does_not_wait_for_a_fragments_updates(commands):
     """They would take hours. Those that are owed go into the checkpoint."""
     keys = ("actors=1", "envs_per_actor=1000", "ddpg={updates_per_step: 1000, warmup_steps: 16000}")
-    port = free_port()
-    learner = commands.start("train", *KEYS, *keys, "eval_every=null", "run_dir=run", f"metrics_port={port}")
-    wait_until(lambda: scrape(port).get("distrl_replay_size"))
-    time.sleep(1)  # for the next fragment; a stop that comes before it passes too
-    learner.terminate()
+    learner = commands.python(
+        "-c", STOPPED_IN_AN_UPDATE, "train", *KEYS, *keys, "eval_every=null", "run_dir=run"
+    )
     learner.ends_with(143)
     saved = RunDirectory("run").latest()
-    assert saved.progress.updates + saved.learning["shares"][0] == 1000 * (saved.progress.env_steps - 16_000)
+    made, owed = saved.progress.updates, saved.learning["shares"][0]
+    assert 0 < made < owed
+    assert made + owed == 1000 * (saved.progress.env_steps - 16_000)
 
 
 def test_a_replay_that_cannot_be_written_costs_no_checkpoint_and_an_endless_episode_is_cut(caplog):
