@@ -1,1 +1,1 @@
-"""What a run keeps on disk."""
+"""What a run stores on disk: its directory, its checkpoints and its replay buffer."""

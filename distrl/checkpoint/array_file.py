@@ -1,4 +1,4 @@
-"""A safetensors file with a format version and a checksum, and optionally a text about its run."""
+"""Reads and writes safetensors files that have a format version, a checksum and JSON about their run."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _PLAIN_NUMBERS = re.compile(r"BOOL|[IU](8|16|32|64)|F(16|32|64)")
 
 
 def write_arrays(path: Path, version: int, arrays: Arrays, run: str = "") -> None:
-    """The library's writers would copy everything twice while they hold the GIL, or hide a full disk."""
+    """Does not use the library's writers, which copy everything twice under the GIL or hide a full disk."""
     metadata = {"format": str(version), "crc32": _checksum(run, arrays)} | ({"run": run} if run else {})
     header: dict[str, object] = {"__metadata__": metadata}
     ordered, end = sorted(arrays.items(), key=lambda one: -one[1].itemsize), 0  # so that each is aligned
@@ -37,7 +37,7 @@ def write_arrays(path: Path, version: int, arrays: Arrays, run: str = "") -> Non
 
 
 def read_arrays(path: Path, kind: str, newest_version: int) -> tuple[Arrays, str, int]:
-    """The arrays, the text about the run, and the format's version."""
+    """Returns the arrays, the JSON about the run, and the format's version. `kind` is for messages."""
     if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
         raise ValueError("it is not a regular file")
     with safe_open(path, "numpy") as file:

@@ -1,4 +1,4 @@
-"""Files that are either whole or absent."""
+"""Writes files atomically, so that each is either complete or absent."""
 
 import contextlib
 import errno
@@ -16,7 +16,7 @@ _READER_PAUSES = (0.05, 0.2, 0.75) if sys.platform == "win32" else ()  # seconds
 
 
 def remove_unfinished(directory: Path, names: str) -> None:
-    """What a writer left when it was killed, of the files that match the pattern `names`."""
+    """Deletes the partial files that a killed writer left, for the file names that match `names`."""
     for path in directory.glob(f".{names}.part"):
         path.unlink(missing_ok=True)
 
@@ -28,7 +28,7 @@ def remove_obsolete(path: Path) -> None:
 
 
 def require_writable(key: str, value: Path, file: Path | None = None) -> None:
-    """That `value`, or a `file` in it, could be made with its directories. It leaves nothing behind."""
+    """Checks that `value`, or a `file` in it, could be created with its parents. It creates nothing."""
     try:
         _try_writing(file or value)
     except (OSError, ValueError) as error:

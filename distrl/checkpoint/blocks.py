@@ -1,14 +1,16 @@
-"""An archive's blocks, each a safetensors file that is replaced whole."""
+"""The replay buffer on disk. It is saved in blocks, so that a checkpoint writes only what changed."""
 
 import contextlib
+import errno
 import logging
+import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
 from distrl.checkpoint.atomic import remove_obsolete
-from distrl.checkpoint.room import require_room
-from distrl.checkpoint.upkeep import Place, Stamp, is_altered, named, stamp, writing_to
+from distrl.checkpoint.upkeep import FileStamp, Place, file_stamp, is_altered, user_path, writing_to
 from distrl.core.errors import InputError
 from distrl.core.specs import Arrays
 
@@ -19,56 +21,62 @@ _NAMES = "block-*.safetensors"
 
 
 class BlockFiles:
-    def __init__(self, place: Place) -> None:
-        self._place = place
-        self._stamps: dict[int, Stamp] = {}  # of the files that were last seen whole
-        self._gained_bytes = 0  # written and not yet deleted elsewhere, since the replay was last whole
+    """A directory with one safetensors file for each block. A block's arrays are `[row, ...]`."""
+
+    def __init__(self, directory: Place) -> None:
+        self._directory = directory
+        self._stamps: dict[int, FileStamp] = {}  # of the files that were last seen whole
+        self._gained_bytes = 0  # written minus deleted, since all blocks were last on the disk
 
     def has(self, number: int) -> bool:
         return number in self._stamps
 
-    def write(self, blocks: dict[int, Arrays], spared_bytes: int = 0) -> None:
-        """Takes each out of `blocks` once it is written. None grows into the disk's last `spared_bytes`."""
+    def write(self, blocks: dict[int, Arrays], reserved_bytes: int = 0) -> None:
+        """Removes each block from `blocks` once it is written. Leaves `reserved_bytes` of the disk free."""
         for number in list(blocks):
             with writing_to(self._file(number)) as path:
                 path.parent.mkdir(exist_ok=True)
                 stored_bytes = _size(path)
                 if (growth := sum(array.nbytes for array in blocks[number].values()) - stored_bytes) > 0:
-                    require_room(path.parent, growth + spared_bytes)
+                    _require_space(path.parent, growth + reserved_bytes)
                 write_arrays(path, FORMAT_VERSION, blocks[number])
-            self._stamps[number] = stamp(path)
+            self._stamps[number] = file_stamp(path)
             self._gained_bytes += _size(path) - stored_bytes
             del blocks[number]
 
-    def keep(self, numbers: range, is_whole: bool) -> None:
-        """Until all of `numbers` are written, older blocks stand in, and go only for as much as has come."""
+    def keep(self, numbers: range, is_complete: bool) -> None:
+        """Deletes the blocks outside `numbers`.
+
+        Unless all of `numbers` are written (`is_complete`), older blocks stand in for the missing ones, and
+        only as many bytes of them are deleted as have been written.
+        """
         self._stamps = {number: one for number, one in self._stamps.items() if number in numbers}
-        with writing_to(self._place) as directory:
+        with writing_to(self._directory) as directory:
             kept = {directory / _name(number) for number in numbers}
-            older = [] if is_whole else _before(directory, numbers.start)
+            older = [] if is_complete else _before(directory, numbers.start)
             while older and (size := _size(older[0])) <= self._gained_bytes:
                 self._gained_bytes -= size
                 del older[0]
             for path in set(directory.glob(_NAMES)).difference(kept, older):
                 remove_obsolete(path)
-        if is_whole:
+        if is_complete:
             self._gained_bytes = 0
 
     def altered(self) -> set[int]:
-        directory = Path(self._place)
+        directory = Path(self._directory)
         return {number for number, one in self._stamps.items() if is_altered(directory / _name(number), one)}
 
     def read(self, numbers: range, like: Arrays | None = None) -> Iterator[Arrays]:
-        """A run can go on without some of its replay, so a block that is missing or damaged is left out.
+        """Yields the blocks in `numbers`, and then any older ones that a full disk has left, newest first.
 
-        So is one whose arrays are not `like` those of this block, which may have no rows. Any older blocks
-        that a full disk has left come after the others, the newest first.
+        A run can go on without part of its replay buffer, so this skips a block that is missing or damaged,
+        or whose arrays differ in type or row shape from those of `like`.
         """
         lost = []
         for number in numbers:
             try:
-                block = _read(named(self._file(number)), like)
-                self._stamps[number] = stamp(self._file(number))
+                block = _read(user_path(self._file(number)), like)
+                self._stamps[number] = file_stamp(self._file(number))
                 yield block
             except (FileNotFoundError, *DAMAGE):
                 lost.append(self._file(number))
@@ -80,12 +88,18 @@ class BlockFiles:
                 "without their steps.",
                 *(len(lost), len(numbers), lost[0]),
             )
-        for path in reversed(_before(named(self._place), numbers.start)):
+        for path in reversed(_before(user_path(self._directory), numbers.start)):
             with contextlib.suppress(OSError, *DAMAGE):
                 yield _read(path, like)
 
     def _file(self, number: int) -> Place:
-        return self._place / _name(number)
+        return self._directory / _name(number)
+
+
+def _require_space(directory: Path, size: int) -> None:
+    disk = shutil.disk_usage(directory)
+    if disk.total and disk.free < size:  # some network disks give no figures
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _name(number: int) -> str:
@@ -97,15 +111,15 @@ def _before(directory: Path, number: int) -> list[Path]:
 
 
 def _size(path: Path) -> int:
-    return (stamp(path) or (0, 0))[0]
+    return (file_stamp(path) or (0, 0))[0]
 
 
 def _read(path: Path, like: Arrays | None) -> Arrays:
     block = read_arrays(path, "replay", FORMAT_VERSION)[0]
-    if len({len(one) for one in block.values()}) != 1 or (like and _form(block) != _form(like)):
+    if len({len(one) for one in block.values()}) != 1 or (like and _row_types(block) != _row_types(like)):
         raise ValueError("its arrays are not a block's")
     return block
 
 
-def _form(block: Arrays) -> dict[str, object]:
+def _row_types(block: Arrays) -> dict[str, object]:
     return {name: (array.dtype, array.shape[1:]) for name, array in block.items()}

@@ -1,4 +1,4 @@
-"""Whether a learner holds a run's directory, as seen from outside."""
+"""Whether a learner is running in a run's directory."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ URL_FILE, LOCK_FILE = ".metrics_url", ".lock"
 
 
 def is_claimed(directory: Path) -> bool:
-    """Unlike taking the directory's lock, this writes nothing."""
+    """Whether a learner has locked the directory. Unlike taking the lock, this writes nothing."""
     if sys.platform == "win32":
         return os.path.isfile(directory / URL_FILE)
     import fcntl

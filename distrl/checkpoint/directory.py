@@ -1,4 +1,4 @@
-"""A run's directory: which file is where, and who may write."""
+"""A run's directory: where each file is, how it is locked, and which checkpoint to read."""
 
 import contextlib
 import logging
@@ -14,12 +14,12 @@ from distrl.checkpoint.atomic import (
     write_atomically,
 )
 from distrl.checkpoint.blocks import BlockFiles
-from distrl.checkpoint.cells import CHECKPOINTS, a_cell, require_no_grid
 from distrl.checkpoint.claim import LOCK_FILE, URL_FILE
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
-from distrl.checkpoint.hold import DirectoryLock, HeldPath
+from distrl.checkpoint.hold import DirectoryLock, TrackedPath
+from distrl.checkpoint.layout import CHECKPOINTS, first_grid_run, require_no_grid
 from distrl.checkpoint.summary import CODE_FILE, SUMMARY_FILE, read_summary, write_summary
-from distrl.checkpoint.upkeep import Place, Stamp, is_altered, named, stamp, writing_to
+from distrl.checkpoint.upkeep import FileStamp, Place, file_stamp, is_altered, user_path, writing_to
 from distrl.config import yaml_text
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
@@ -31,12 +31,12 @@ _CONFIG = "config.yaml"
 
 
 class RunDirectory:
-    """While it is `claimed`, its paths follow the directory, and never lead to one that takes its name."""
+    """While it is `claimed`, its paths follow the directory if it moves, even if another takes its name."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._hold: DirectoryLock | None = None
         self._texts: dict[str, str] = {}  # the small files that this learner has written, by name
-        self._best_stamp: Stamp = None
+        self._best_stamp: FileStamp = None
         self._given = Path(os.path.expanduser(path))
         self._lay_out(self._given)
 
@@ -45,7 +45,7 @@ class RunDirectory:
         self.metrics = root / "metrics.jsonl"
         self.tensorboard = root / "tensorboard"
         self.replay = BlockFiles(root / "replay")
-        self.appraisal = root / ".appraisal"  # holds a checkpoint while it is judged
+        self.ope_input = root / ".appraisal"  # has a checkpoint while its value is estimated from logs
         self._config = root / _CONFIG
         self._summary = root / SUMMARY_FILE
         self._checkpoints = root / CHECKPOINTS
@@ -53,19 +53,19 @@ class RunDirectory:
 
     @property
     def path(self) -> Path:
-        """Its present name."""
-        return named(self.root)
+        """Where the directory is now."""
+        return user_path(self.root)
 
     @property
     def resuming_command(self) -> str:
-        """In words, for a message."""
+        """How to resume the run, as a phrase for a message."""
         return "the same command" + ("" if self.path == self._given else f" with run_dir={self.path}")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Lock the directory against other learners."""
         try:
-            self._hold = hold = DirectoryLock(self.path)
+            self._hold = lock = DirectoryLock(self.path)
         except BlockingIOError:
             raise InputError(
                 f"Another learner is running in {self.path}. Stop it first, or choose another run_dir."
@@ -74,8 +74,8 @@ class RunDirectory:
             reason = error.strerror if isinstance(error, OSError) else error
             raise InputError(f"run_dir {self.path} cannot be used: {reason}. Choose another.") from None
         try:
-            self._lay_out(HeldPath(hold))
-            with contextlib.suppress(OSError):  # their names may never come again, and the disk may be full
+            self._lay_out(TrackedPath(lock))
+            with contextlib.suppress(OSError):  # nothing else would remove these, and the disk may be full
                 for folder in (CHECKPOINTS, "replay"):
                     remove_unfinished(Path(self.root, folder), "*.safetensors")
                 for name in (_CONFIG, SUMMARY_FILE, CODE_FILE, URL_FILE, "metrics.jsonl", "*.distrl"):
@@ -84,26 +84,26 @@ class RunDirectory:
         finally:
             self._hold = None
             self._lay_out(self.path)
-            hold.close()
+            lock.close()
 
     def is_lost(self) -> bool:
-        """Whether it was deleted while it was claimed."""
+        """Whether the directory was deleted while it was claimed."""
         return self._hold is not None and self._hold.is_lost()
 
     def recover(self) -> None:
-        """If it is lost, go on in a new one. The next save fills that."""
+        """Continues in a new directory if this one was deleted. The next save fills it."""
         if self._hold and self._hold.is_lost():
             self._hold.recover()
 
     def restore_texts(self) -> None:
-        """Those that are missing. One that the user has edited stays."""
+        """Writes the small files again that are missing. One that the user has edited stays as it is."""
         for name, text in self._texts.items():
             if not os.path.exists(self.root / name):
                 self._write_text(name, text)
 
     @contextlib.contextmanager
-    def advertising(self, metrics_url: str | None) -> Iterator[None]:
-        """Where `distrl status` finds the live run."""
+    def publishing_url(self, metrics_url: str | None) -> Iterator[None]:
+        """Keeps the learner's metrics address in a file, where `distrl status` finds it."""
         with contextlib.suppress(OSError):
             self._write_text(URL_FILE, metrics_url or "")
         try:
@@ -113,26 +113,27 @@ class RunDirectory:
                 self._remove_text(URL_FILE)
 
     def reserves(self, path: Path) -> bool:
-        own = self.metrics, self.tensorboard, self.appraisal, self._config, self._summary, self._checkpoints
+        """Whether `path` is, or is inside, one of the run's own files or folders."""
+        own = self.metrics, self.tensorboard, self.ope_input, self._config, self._summary, self._checkpoints
         return any(
-            path.resolve().is_relative_to(named(one).resolve())
+            path.resolve().is_relative_to(user_path(one).resolve())
             for one in (*own, *(self.root / name for name in (URL_FILE, LOCK_FILE, CODE_FILE)))
         )
 
     def require_writable(self) -> None:
-        require_writable("run_dir", self.path, named(self.metrics))
+        require_writable("run_dir", self.path, user_path(self.metrics))
 
     def resume_point(self) -> Checkpoint | None:
-        """None if a new run would lose nothing: there is none here, or one that failed before any batch."""
+        """The checkpoint to resume from. None if there is no run here, or one that failed before a batch."""
         if self._numbered():
-            stored = self._newest_whole()
+            stored = self._newest_undamaged()
             return None if stored.progress.version == 0 and self._failed_at_once() else stored
-        if cell := a_cell(self.path):  # a run here would hide them from the report, and block the grid
+        if run := first_grid_run(self.path):  # a run here would hide them from the report, and block the grid
             raise InputError(
-                f"{self.path} holds a grid of runs, such as {cell.name}. Choose another run_dir, or add to "
+                f"{self.path} holds a grid of runs, such as {run.name}. Choose another run_dir, or add to "
                 "the grid with a longer list, such as seed=0,1,2."
             )
-        for path in map(named, (self._config, self.metrics, self._summary, self._best)):
+        for path in map(user_path, (self._config, self.metrics, self._summary, self._best)):
             if os.path.exists(path):
                 raise InputError(
                     f"{self.path} holds {path.name} but no checkpoint to resume from, and a new run would "
@@ -158,8 +159,8 @@ class RunDirectory:
             ) from None
 
     def best(self) -> Checkpoint | None:
-        self._best_stamp = stamp(self._best)
-        return Checkpoint.read(named(self._best)) if self._best_stamp else None
+        self._best_stamp = file_stamp(self._best)
+        return Checkpoint.read(user_path(self._best)) if self._best_stamp else None
 
     def is_best_altered(self) -> bool:
         return is_altered(self._best, self._best_stamp)
@@ -177,9 +178,9 @@ class RunDirectory:
         with writing_to(self._best) as path:
             path.parent.mkdir(exist_ok=True)
             checkpoint.write(path)
-        self._best_stamp = stamp(path)
+        self._best_stamp = file_stamp(path)
 
-    def note_sources(self, digest: str | None) -> None:
+    def write_code_digest(self, digest: str | None) -> None:
         if not digest:
             self._remove_text(CODE_FILE)
         elif digest != self._texts.get(CODE_FILE) or not os.path.exists(self.root / CODE_FILE):
@@ -190,7 +191,7 @@ class RunDirectory:
         self._remove_text(SUMMARY_FILE)
 
     def summary(self) -> dict[str, Any]:
-        """Empty if there is none to read."""
+        """The contents of summary.json, or an empty dict if it cannot be read."""
         return read_summary(self.path) or {}
 
     def end(self, summary: dict[str, Any]) -> None:
@@ -207,8 +208,8 @@ class RunDirectory:
         with writing_to(self.root / name) as path:
             path.unlink(missing_ok=True)
 
-    def _newest_whole(self) -> Checkpoint:
-        """Only for resuming, which trains the lost steps again."""
+    def _newest_undamaged(self) -> Checkpoint:
+        """Only resuming may skip a damaged checkpoint, since it trains the lost steps again."""
         paths = self._numbered()
         for path in paths[:0:-1]:
             try:
@@ -222,14 +223,14 @@ class RunDirectory:
         return (summary.get("status"), summary.get("env_steps")) == ("failed", 0)
 
     def _numbered(self) -> list[Path]:
-        return _numbered(named(self._checkpoints))
+        return _numbered(user_path(self._checkpoints))
 
 
 def _numbered(checkpoints: Path) -> list[Path]:
     return sorted(checkpoints.glob("step-*.safetensors")) if os.path.isdir(checkpoints) else []
 
 
-def checkpoint_at(place: str) -> Checkpoint:
+def checkpoint_at(location: str) -> Checkpoint:
     """A checkpoint's file, or the latest in a run's directory."""
-    path = Path(os.path.expanduser(place))
+    path = Path(os.path.expanduser(location))
     return Checkpoint.read(path) if os.path.isfile(path) else RunDirectory(path).latest()

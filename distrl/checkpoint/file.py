@@ -2,17 +2,19 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
 
 from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
-from distrl.checkpoint.cells import CHECKPOINTS
-from distrl.checkpoint.migration import from_format_4
-from distrl.checkpoint.progress import Progress
+from distrl.checkpoint.layout import CHECKPOINTS
+from distrl.checkpoint.progress import Format4Episodes, Progress
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
@@ -24,11 +26,17 @@ from distrl.core.specs import Arrays, Columns
 from distrl.core.trust import note_run
 from distrl.networks.shapes import dense_weights
 
-FORMAT_VERSION = 5
-_SLACK, _HARMLESS_WEIGHTS = 16, 1 << 22  # `dense_weights` is an estimate; loading checks each shape
-_MOST_OWED_UPDATES = 1e9
+FORMAT_VERSION, _OLDEST_FORMAT = 5, 4
 SECTIONS = ("policy", "statistics", "learning")
-_MISFIT = (*DAMAGE, InputError, LookupError, AttributeError, ArithmeticError, MemoryError, RuntimeError)
+
+_SLACK, _HARMLESS_WEIGHTS = 16, 1 << 22  # `dense_weights` is an estimate; loading checks each shape
+_MAX_OWED_UPDATES = 1e9
+_LOADING_ERRORS = (InputError, LookupError, AttributeError, ArithmeticError, MemoryError, RuntimeError)
+
+_FORMAT_4_VARIANCES = re.compile(
+    r"(statistics/normalize(#\d+)?|learning/returns|learning/connectors/rnd(#\d+)?/(inputs|errors))/variance"
+)
+_FORMAT_4_EPSILON = 1e-8
 
 
 class DamagedCheckpoint(InputError):
@@ -61,15 +69,20 @@ class Checkpoint:
             note_run(path.absolute().parents[1])
         try:
             arrays, text, version = read_arrays(path, "checkpoint", FORMAT_VERSION)
+            if version < _OLDEST_FORMAT:
+                raise InputError(
+                    f"{path} has checkpoint format {version}, and this distrl reads formats {_OLDEST_FORMAT} "
+                    f"to {FORMAT_VERSION}. Train the policy again, in another run_dir."
+                )
             run = json.loads(text)
             config = validate(UserConfig(dict(run["config"]), str(path)))
             spaces = Spaces.model_validate(run["spaces"])
-            if version < 5:
-                arrays = from_format_4(arrays, config, spaces)
+            progress = dict(run["progress"])
+            if version == 4:
+                arrays = _arrays_from_format_4(arrays, config, spaces)
+                progress = _means_from_format_4(progress) | progress
             sections = {name: section(name, arrays) for name in SECTIONS}
-            checkpoint = Checkpoint(
-                config, spaces, Progress.model_validate(run["progress"]), **sections, path=path
-            )
+            checkpoint = Checkpoint(config, spaces, Progress.model_validate(progress), **sections, path=path)
             checkpoint._check()
             return checkpoint
         except OSError as error:
@@ -79,10 +92,10 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """For loading it into the parts that its config describes, which alone know the arrays they need."""
+        """Names this file in any error from loading its arrays into the networks and connectors."""
         try:
             yield
-        except _MISFIT as error:
+        except (*DAMAGE, *_LOADING_ERRORS) as error:
             if self.path is None:
                 raise
             if isinstance(error, InputError):  # such as a connector that cannot be imported here
@@ -90,7 +103,7 @@ class Checkpoint:
             raise _damaged(self.path, error) from None
 
     def require_weights(self, inputs: Columns) -> None:
-        """Bounds what is allocated for a network with these inputs by the size of the file."""
+        """Refuses a config whose network for these inputs would need far more weights than the file has."""
         is_built_in = ":" not in self.config.algorithm  # another may make a network of any size
         asked = max(dense_weights(self.config.network, inputs, 1), self.spaces.layout.size)
         stored = sum(array.size for array in self.policy.values())
@@ -98,15 +111,39 @@ class Checkpoint:
             raise ValueError("it has too few weights for its network and spaces")
 
     def _check(self) -> None:
-        """A checksum shows only that the file is as its writer left it."""
+        """Refuses absurd contents. A checksum shows only that the file is as its writer left it."""
         require_coherent(self.spaces)
         config, columns = self.config, self.spaces.columns(without_mask=True)
         is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
         self.require_weights(columns if is_plain else {})
         if ":" not in config.algorithm and "counts" in self.learning:  # a built-in algorithm with a replay
             counts, owed_updates = self.learning["counts"], self.learning["shares"].ravel()[:1]
-            if counts.dtype.kind != "i" or (counts < 0).any() or (owed_updates > _MOST_OWED_UPDATES).any():
+            if counts.dtype.kind != "i" or (counts < 0).any() or (owed_updates > _MAX_OWED_UPDATES).any():
                 raise ValueError("its replay's counts are not those of any run")
+
+
+def _arrays_from_format_4(arrays: Arrays, config: Config, spaces: Spaces) -> Arrays:
+    """Format 4 added an epsilon to a variance at each use, and its PPO had outputs that predict the mask."""
+    converted = dict(arrays)
+    predicts_mask = config.algorithm == "ppo" and config.action_mask in ("info", "method")
+    last_layer = f"policy.layers.{len(config.network.hidden)}."
+    for name, array in arrays.items():
+        if _FORMAT_4_VARIANCES.fullmatch(name):
+            converted[name] = array + _FORMAT_4_EPSILON
+        elif predicts_mask and name.rpartition("/")[2].startswith(last_layer) and array.ndim:
+            converted[name] = array[: spaces.layout.size]
+    return converted
+
+
+def _means_from_format_4(progress: dict[str, Any]) -> dict[str, Any]:
+    """Format 4 listed the last episodes, where `Progress` has their means."""
+    listed = Format4Episodes.model_validate(progress)
+    means: dict[str, Any] = {}
+    if returns := listed.recent_returns:
+        means |= {"mean_return": fmean(returns), "recent_episodes": len(returns)}
+    if lengths := listed.recent_lengths:
+        means["mean_episode_length"] = fmean(lengths)
+    return means
 
 
 def _damaged(path: Path, error: Exception) -> DamagedCheckpoint:

@@ -7,7 +7,10 @@ from pathlib import Path
 
 
 class DirectoryHandle:
-    """Windows cannot open a directory this way, but neither does it move or delete one with an open file."""
+    """An open directory, which can be found again after it has moved.
+
+    Windows cannot open a directory this way, but neither does it move or delete one with an open file.
+    """
 
     def __init__(self, path: Path) -> None:
         self._given, self._opened_at = path, path.resolve()
@@ -15,7 +18,7 @@ class DirectoryHandle:
         self._process = os.path.realpath("/proc/self")  # by its number, so that children can use it
 
     def anchor(self) -> Path:
-        """For writing. On Linux the kernel follows the descriptor anew in each call that gets this path."""
+        """The path to write to. On Linux it leads through the descriptor, so a move cannot affect it."""
         if sys.platform == "linux":
             return Path(self._process, "fd", str(self.descriptor))
         return self.location()
@@ -33,7 +36,7 @@ class DirectoryHandle:
         return self._opened_at
 
     def name(self) -> Path:
-        """For people, and for reading: the path that was given, for as long as that leads here."""
+        """The path to show and to read from: the one that was given, for as long as that leads here."""
         with contextlib.suppress(OSError):
             if os.path.samefile(self._given, self.anchor()):
                 return self._given

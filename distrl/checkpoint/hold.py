@@ -1,4 +1,4 @@
-"""A learner's hold on its run's directory, which lasts for as long as its lock file is in there."""
+"""Locks a run's directory for one learner, and takes a new one if it is deleted."""
 
 import contextlib
 import errno
@@ -16,23 +16,23 @@ from distrl.checkpoint.handle import DirectoryHandle
 log = logging.getLogger(__name__)
 
 _RECOVERED = "-recovered"
-_FORMER_ENDING = re.compile(rf"({_RECOVERED}(-\d+)?)?( \(deleted\))?$")
+_OLD_SUFFIX = re.compile(rf"({_RECOVERED}(-\d+)?)?( \(deleted\))?$")
 
 
 class DirectoryLock:
-    """Raises BlockingIOError if another learner has the directory. The system lets go however we end."""
+    """Raises BlockingIOError if another learner has the directory. The lock ends with the process."""
 
     def __init__(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         self._locks = _Locks(path)
-        self._lost: DirectoryHandle | None = None  # stays open, so that its anchor leads to nothing else
+        self._lost: DirectoryHandle | None = None  # stays open, so that its descriptor is not reused
 
     @property
     def directory(self) -> DirectoryHandle:
         return self._locks.directory
 
     def is_lost(self) -> bool:
-        """Also while it is still being deleted, as by an `mv` that has copied it to another disk."""
+        """Whether the lock file is gone. That shows a deletion early, as by an `mv` to another disk."""
         return not self._locks.has_file()
 
     def recover(self, wanted: Path | None = None) -> None:
@@ -45,7 +45,7 @@ class DirectoryLock:
             log.warning("The run's %s was deleted. The run goes on in %s.", LOCK_FILE, self.directory.name())
 
     def close(self) -> None:
-        self._let_go()
+        self._release()
         self.directory.close()
 
     def _move_to(self, wanted: Path) -> None:
@@ -56,7 +56,7 @@ class DirectoryLock:
             with contextlib.suppress(OSError):  # or each attempt would leave one
                 path.rmdir()
             raise
-        self._let_go()
+        self._release()
         self._lost, self._locks = self.directory, taken
         log.warning(
             "The run's directory has been deleted, or moved to another disk. The run goes on in %s, and is "
@@ -64,18 +64,19 @@ class DirectoryLock:
             path,
         )
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._locks.release()
         if self._lost:
             self._lost.close()
 
 
 def beside(lost: Path) -> Path:
-    return lost.parent / (_FORMER_ENDING.sub("", lost.name, count=1) + _RECOVERED)
+    """Where a run continues when its directory is deleted: NAME-recovered."""
+    return lost.parent / (_OLD_SUFFIX.sub("", lost.name, count=1) + _RECOVERED)
 
 
 def new_directory(wanted: Path) -> Path:
-    """Makes it, with a number after its name if that is taken."""
+    """Creates `wanted`, with a number after its name if that is taken."""
     wanted.parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         with contextlib.suppress(FileExistsError):
@@ -84,30 +85,30 @@ def new_directory(wanted: Path) -> Path:
     return path
 
 
-class HeldPath:
-    """A path in the held directory. It is the anchor's as a path, and the present name's as a text."""
+class TrackedPath:
+    """A path in the locked directory. `Path(...)` gives one to write to, and `str(...)` one to show."""
 
-    def __init__(self, hold: DirectoryLock, inside: Path = Path()) -> None:
-        self._hold, self._inside = hold, inside
+    def __init__(self, lock: DirectoryLock, inside: Path = Path()) -> None:
+        self._lock, self._inside = lock, inside
 
-    def __truediv__(self, name: str | Path) -> "HeldPath":
-        return HeldPath(self._hold, self._inside / name)
+    def __truediv__(self, name: str | Path) -> "TrackedPath":
+        return TrackedPath(self._lock, self._inside / name)
 
     def __fspath__(self) -> str:
-        return str(self._hold.directory.anchor() / self._inside)
+        return str(self._lock.directory.anchor() / self._inside)
 
     def __str__(self) -> str:
-        return str(self._hold.directory.name() / self._inside)
+        return str(self._lock.directory.name() / self._inside)
 
 
 class _Locks:
-    """The directory's own lock cannot be deleted from under us. The file's also reaches other hosts."""
+    """Two locks: the directory's own, which cannot be deleted, and a file's, which other hosts also see."""
 
     def __init__(self, path: Path) -> None:
         self.directory = DirectoryHandle(path)
         self._on_directory, self._on_file = ExitStack(), ExitStack()
         self._file: os.stat_result | None = None
-        self._is_ceded = False  # another learner has been here since
+        self._is_taken = False  # by another learner, after our lock file was deleted
         try:
             self._lock_directory()
             self._lock_file()
@@ -124,15 +125,15 @@ class _Locks:
         return self._file is not None and os.path.samestat(self._file, found)
 
     def renew_file(self) -> bool:
-        """Returns whether the directory is still there, and ours again."""
-        if self._is_ceded or not os.path.isdir(self.directory.location()):
+        """Creates the lock file again. Returns False if the directory is gone, or another learner has it."""
+        if self._is_taken or not os.path.isdir(self.directory.location()):
             return False
         self._release_file()
         try:
             self._lock_file()
         except BlockingIOError:
-            self._is_ceded = True
-        return not self._is_ceded
+            self._is_taken = True
+        return not self._is_taken
 
     def release(self) -> None:
         self._release_file()
@@ -155,7 +156,7 @@ class _Locks:
             raise
         except OSError:  # some file systems, such as NFS, lock no directories
             return
-        # Closing would not let go, since a forked child shares it.
+        # Closing the descriptor would not unlock it, since a forked child shares it.
         self._on_directory.callback(fcntl.flock, self.directory.descriptor, fcntl.LOCK_UN)
 
     def _lock_file(self) -> None:

@@ -1,27 +1,26 @@
-"""How far a run has come."""
+"""A run's counters, mean return and last evaluation, as a checkpoint stores them."""
 
 import math
-from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from distrl.core.fragment import Fragment
 from distrl.core.returns import RECENT_EPISODES, RecentMeans
 from distrl.core.schedule import advance
 
 ENOUGH_EPISODES = RECENT_EPISODES // 2  # a mean of fewer may be luck
-LEAST_CONFIRMING_EPISODES = 20
+MIN_CONFIRMING_EPISODES = 20
 _STANDARD_ERRORS = 2
 
-# A checksum shows only that a checkpoint is as its writer left it.
+# These are bounded, because a checkpoint with a correct checksum may still have absurd values.
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 _Amount = Annotated[float, Field(ge=0, lt=1e300)]
 _Return = Annotated[float, Field(ge=-1e300, lt=1e300)]
 
 
 class EvaluatedReturn(BaseModel):
-    """What one version of the policy scored without noise."""
+    """The result of evaluating one version of the policy without noise."""
 
     model_config = ConfigDict(defer_build=True, frozen=True)
 
@@ -30,14 +29,15 @@ class EvaluatedReturn(BaseModel):
     mean: _Return
     standard_error: _Amount
     score: _Amount | None = None  # in a game
-    max_steps: _Count = 0  # that an episode without a time limit was given
+    max_steps: _Count = 0  # where an episode without a time limit was cut
     is_cut: bool = False  # some episodes had not ended by then
 
     def is_cut_sooner_than(self, other: "EvaluatedReturn") -> bool:
         return self.is_cut and self.max_steps < other.max_steps
 
     def confirms(self, goal: float | None) -> bool:
-        if goal is None or self.episodes < LEAST_CONFIRMING_EPISODES:
+        """Whether the mean of enough episodes is at least two standard errors above `goal`."""
+        if goal is None or self.episodes < MIN_CONFIRMING_EPISODES:
             return False
         if self.is_cut and self.mean <= 0:  # costs would go on adding up, whereas rewards can only help
             return False
@@ -47,10 +47,10 @@ class EvaluatedReturn(BaseModel):
         return not reaches(self.mean + _STANDARD_ERRORS * self.standard_error, goal)
 
 
-class _Listed(BaseModel):
-    """The last episodes, as formats 1 to 4 stored them."""
+class Format4Episodes(BaseModel):
+    """The last episodes, which checkpoint format 4 listed in its progress."""
 
-    model_config = ConfigDict(defer_build=True)
+    model_config = ConfigDict(defer_build=True, title="progress")
 
     recent_returns: tuple[_Return, ...] = ()
     recent_lengths: tuple[_Count, ...] = ()
@@ -63,40 +63,27 @@ class Progress(BaseModel):
     updates: _Count = 0
     version: _Count = 0  # of the policy; each batch makes a new one
     episodes: _Count = 0
-    starts: _Count = 0  # of a learner on this run; each start has its own seeds
+    starts: _Count = 0  # how often a learner has started on this run; each start has its own seeds
     run_seconds: _Amount = 0.0
     schedule_progress: _Amount = 0.0
     mean_return: _Return | None = None
     mean_episode_length: _Amount | None = None
-    recent_episodes: _Count = 0  # that these means are of
+    recent_episodes: _Count = 0  # how many episodes these means cover
     evaluation: EvaluatedReturn | None = None  # the last that the run has waited for
     eval_max_steps: _Count = 0  # where evaluations cut an episode that has no time limit; it only grows
-    # What the run was made from. Older formats do not say.
+    # What the run was made from. Format 4 does not store this.
     code_digest: str | None = None
     data_digests: dict[str, str] | None = None  # of the files that its arguments name, by path
     origin_digest: str | None = None  # of the weights of `init_from`
     origin_steps: _Count = 0  # that those were trained on
 
-    @model_validator(mode="before")
-    @classmethod
-    def _read_older_formats(cls, fields: Any) -> Any:
-        """Formats 1 and 2 made one update a batch."""
-        if not isinstance(fields, dict):
-            return fields
-        older = {"version": fields.get("updates", 0)}
-        for listed, mean in (("recent_returns", "mean_return"), ("recent_lengths", "mean_episode_length")):
-            if values := fields.get(listed):
-                values = getattr(_Listed.model_validate({listed: values}), listed)
-                older |= {mean: fmean(values), "recent_episodes": len(values)}
-        return older | fields
-
     @property
-    def own_evaluation(self) -> EvaluatedReturn | None:
-        """That of this very version."""
+    def current_evaluation(self) -> EvaluatedReturn | None:
+        """The evaluation of the current version of the policy, if it has one."""
         return self.evaluation if self.evaluation and self.evaluation.version == self.version else None
 
     def reached(self, stop_return: float | None) -> bool:
-        return self.own_evaluation is not None and self.own_evaluation.confirms(stop_return)
+        return self.current_evaluation is not None and self.current_evaluation.confirms(stop_return)
 
     def add(self, batch: Fragment, total_steps: int, updates: int = 1) -> None:
         self.schedule_progress = advance(self.schedule_progress, batch.steps, total_steps - self.env_steps)
@@ -106,7 +93,7 @@ class Progress(BaseModel):
         self.episodes += len(batch["episode_return"])
 
     def note_recent(self, recent: RecentMeans | None) -> None:
-        """After a resume, or with new actors, the old means stand until the new are of enough episodes."""
+        """After a resume, or with new actors, keeps the old means until the new cover enough episodes."""
         if recent and (recent.is_full or recent.episodes >= min(self.recent_episodes, ENOUGH_EPISODES)):
             self.mean_return, self.mean_episode_length, self.recent_episodes, _ = recent
 

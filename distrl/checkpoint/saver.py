@@ -1,4 +1,4 @@
-"""Checkpoints, copied on the training thread and written on another, and the best policy so far."""
+"""Saves checkpoints in the background, tracks the best policy, and waits for space on a full disk."""
 
 import errno
 import logging
@@ -20,13 +20,19 @@ from distrl.telemetry.catalog import Figures
 log = logging.getLogger(__name__)
 
 _COPIED_BYTES = 8 << 20  # once this much of the replay is copied, the rest waits until that is written
-# The replay leaves room on the disk for this many checkpoints, and for the logs.
-_SPARED_CHECKPOINTS, _SPARED_BYTES = 3, 1 << 20
-_LOOK_SECONDS = 1.0  # between two looks at whether the directory is still there
+# The replay buffer leaves space on the disk for this many checkpoints, and for the logs.
+_RESERVED_CHECKPOINTS, _RESERVED_BYTES = 3, 1 << 20
+_CHECK_SECONDS = 1.0  # between checks that the directory still exists
+_RETRY_SECONDS = 0.5
+_SIGNALLED_WAIT_SECONDS = 5.0  # whoever sent a SIGTERM may follow it with SIGKILL after 10
 
 
 class Saver:
-    """A save writes whatever the directory lacks, be it new, or not written before, or deleted since."""
+    """Copies the state on the training thread, and writes it on another.
+
+    A save writes whatever the directory lacks: what is new, what an earlier save could not write, and what
+    has been deleted since.
+    """
 
     def __init__(
         self,
@@ -37,21 +43,18 @@ class Saver:
         on_saved: Callable[[Checkpoint], None] = lambda checkpoint: None,
         is_evaluated: bool = False,
     ) -> None:
-        """Unless the run `is_evaluated`, an evaluation from an earlier start could never be outdone."""
+        """The stored best policy's evaluation counts only if `is_evaluated`, or nothing could beat it."""
         self.restorers: list[Callable[[], None]] = [directory.restore_texts]  # called after each checkpoint
-        self._on_saved = on_saved
-        self._directory = directory
-        self._archive = archive
-        self._interval = interval
-        self._snapshot = snapshot
-        self._saved_at = self._looked_at = time.monotonic()
+        self._directory, self._interval = directory, interval
+        self._snapshot, self._archive, self._on_saved = snapshot, archive, on_saved
+        self._saved_at = self._checked_at = time.monotonic()
         self._changed_at: float | None = None  # of the oldest update that is not saved
         self._changed_since_copy_at: float | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._steps: Iterator[Future[Any]] = iter(())  # of the save that is under way
-        self._write: Future[Any] | None = None  # that it waits for
+        self._write: Future[Any] | None = None  # that this save waits for
         self._failures = ThrottledWarnings(log)
-        self._lack: OSError | None = None  # why the last save, or a part of it, failed
+        self._error: OSError | None = None  # why the last save, or a part of it, failed
         self._unsaved_best: Checkpoint | None = None
         try:
             best = directory.best()
@@ -60,18 +63,18 @@ class Saver:
             best = None
         self._saved_best = best
         self._best_rank = _rank(best.progress if best else Progress())
-        self.evaluated_best = best if best and is_evaluated and best.progress.own_evaluation else None
+        self.evaluated_best = best if best and is_evaluated and best.progress.current_evaluation else None
 
     def note_update(self, progress: Progress, policy: Callable[[], Checkpoint] | None) -> None:
-        """The best policy waits in memory, so that a peak between two checkpoints is not missed."""
+        """Keeps the policy in memory if it is the best, so that a peak between two saves is not missed."""
         self._changed_since_copy_at = self._changed_since_copy_at or time.monotonic()
         self._changed_at = self._changed_at or self._changed_since_copy_at
         if policy and not self.evaluated_best and _rank(progress) > self._best_rank:
             self._best_rank, self._unsaved_best = _rank(progress), policy()
 
     def note_evaluated(self, policy: Checkpoint) -> None:
-        """Any evaluation outranks a mean in training, which is of earlier policies and their noise."""
-        if not self.evaluated_best or _outdoes(policy, self.evaluated_best):
+        """Any evaluation outranks a mean return from training, which covers earlier, noisy policies."""
+        if not self.evaluated_best or _is_better(policy, self.evaluated_best):
             self.evaluated_best = self._unsaved_best = policy
 
     def save_if_due(self) -> None:
@@ -83,7 +86,7 @@ class Saver:
             self._advance()
 
     def save(self, should_retry: Callable[[OSError], bool] = lambda error: False) -> None:
-        """Returns once the present checkpoint is on the disk. A run can go on without the rest."""
+        """Returns once a checkpoint is on the disk. It only warns if the replay or a log is not."""
         self._finish()
         while True:
             self._directory.recover()  # where that fails, another attempt would too
@@ -95,14 +98,14 @@ class Saver:
                 if is_gone or should_retry(error):
                     continue
                 raise
-            if not (self._directory.is_lost() or (self._lack and should_retry(self._lack))):
+            if not (self._directory.is_lost() or (self._error and should_retry(self._error))):
                 break
-        if self._lack:
+        if self._error:
             self._failures.count += 1
-            log.warning("%s The checkpoint itself is saved.", _failure(self._lack))
+            log.warning("%s The checkpoint itself is saved.", _describe(self._error))
 
     def save_best(self, last_version: int) -> None:
-        """For a run whose versions after `last_version` are not fit to be saved."""
+        """Saves only the best policy, for a run whose versions after `last_version` are broken."""
         self._finish()
         self._directory.recover()
         if (best := self._best_to_write()) and (
@@ -122,11 +125,11 @@ class Saver:
 
     def _is_due(self) -> bool:
         now = time.monotonic()
-        if (self._changed_at or self._lack) and now - self._saved_at >= self._interval:
+        if (self._changed_at or self._error) and now - self._saved_at >= self._interval:
             return True
-        if now - self._looked_at < _LOOK_SECONDS:
+        if now - self._checked_at < _CHECK_SECONDS:
             return False
-        self._looked_at = now
+        self._checked_at = now
         return self._directory.is_lost()
 
     def _advance(self) -> None:
@@ -134,10 +137,10 @@ class Saver:
         try:
             self._write = next(self._steps, None)
         except OSError as error:
-            self._lack = error.with_traceback(None)
-        if self._lack and not self._write:
+            self._error = error.with_traceback(None)
+        if self._error and not self._write:
             self._failures.warn(
-                f"{_failure(self._lack)} What is stored stays, and the next save tries again."
+                f"{_describe(self._error)} What is stored stays, and the next save tries again."
             )
 
     def _finish(self) -> None:
@@ -146,11 +149,11 @@ class Saver:
             self._advance()
 
     def _saving(self) -> Iterator[Future[Any]]:
-        """Yields each write that must end before it goes on.
+        """Makes one save. It yields each write that must end before it can continue.
 
         The replay is written first, a few blocks at a time, so a block may be newer than its checkpoint.
         """
-        self._saved_at, self._lack = time.monotonic(), None
+        self._saved_at, self._error = time.monotonic(), None
         self._directory.recover()
         checkpoint = self._snapshot()
         best, self._changed_since_copy_at = self._best_to_write(), None
@@ -164,7 +167,9 @@ class Saver:
         blocks, copying = {}, None
         while archive and waiting:
             blocks = _copy_blocks(archive, waiting)
-            copying = submit(replay.write, blocks, _SPARED_CHECKPOINTS * _size(checkpoint) + _SPARED_BYTES)
+            copying = submit(
+                replay.write, blocks, _RESERVED_CHECKPOINTS * _size(checkpoint) + _RESERVED_BYTES
+            )
             if waiting:  # the last blocks are followed by the checkpoint without a pause
                 yield copying
                 if copying.exception():
@@ -192,7 +197,7 @@ class Saver:
         try:
             write()
         except OSError as error:
-            self._lack = self._lack or error.with_traceback(None)
+            self._error = self._error or error.with_traceback(None)
 
     def _write_checkpoint(
         self, checkpoint: Checkpoint, kept_blocks: range | None, last_blocks: Future[None] | None
@@ -200,10 +205,43 @@ class Saver:
         """A block is deleted only once a checkpoint that has no use for it is on the disk."""
         self._directory.save(checkpoint)
         if kept_blocks is not None:
-            self._directory.replay.keep(kept_blocks, is_whole=not (last_blocks and last_blocks.exception()))
+            self._directory.replay.keep(
+                kept_blocks, is_complete=not (last_blocks and last_blocks.exception())
+            )
 
 
-def _failure(error: OSError) -> str:
+class SpaceWaiter:
+    """Retries a run's last writes while the disk is full. All of them share one time limit."""
+
+    def __init__(self, seconds: float, is_signalled: Callable[[], bool]) -> None:
+        self._seconds, self._is_signalled = seconds, is_signalled
+        self._began: float | None = None
+
+    def until_written(self, write: Callable[[], None]) -> None:
+        while True:
+            try:
+                return write()
+            except OSError as error:
+                if not self.should_retry(error):
+                    raise
+
+    def should_retry(self, error: OSError) -> bool:
+        """Pauses before it returns True."""
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            return False
+        seconds = min(self._seconds, _SIGNALLED_WAIT_SECONDS) if self._is_signalled() else self._seconds
+        if self._began is None:
+            self._began = time.monotonic()
+            log.warning(
+                "The disk has no room for %s. Free some; the run waits %g s.", error.filename, seconds
+            )
+        if time.monotonic() - self._began >= seconds:
+            return False
+        time.sleep(_RETRY_SECONDS)
+        return True
+
+
+def _describe(error: OSError) -> str:
     return f"Could not write {error.filename or 'a checkpoint'} ({error.strerror})."
 
 
@@ -212,7 +250,7 @@ def _size(checkpoint: Checkpoint) -> int:
 
 
 def _copy_blocks(archive: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]:
-    """The first few, which then count as saved."""
+    """Copies the first few of the `waiting` blocks, which then count as saved."""
     blocks, size = {}, 0
     while waiting and size < _COPIED_BYTES:
         archive.unsaved.discard(number := waiting.popleft())
@@ -222,20 +260,21 @@ def _copy_blocks(archive: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]
     return blocks
 
 
-def _outdoes(policy: Checkpoint, best: Checkpoint) -> bool:
-    new, old = policy.progress.own_evaluation, best.progress.own_evaluation
+def _is_better(policy: Checkpoint, best: Checkpoint) -> bool:
+    new, old = policy.progress.current_evaluation, best.progress.current_evaluation
     assert new, "it is this policy that was evaluated"
     assert old
     if new.is_cut_sooner_than(old) or old.is_cut_sooner_than(new):  # their means cannot be compared
         return new.max_steps > old.max_steps
-    is_surer = new.confirms(policy.config.stop_return) and new.episodes > old.episodes
-    return is_surer or (new.mean, new.version) >= (old.mean, old.version)
+    is_more_certain = new.confirms(policy.config.stop_return) and new.episodes > old.episodes
+    return is_more_certain or (new.mean, new.version) >= (old.mean, old.version)
 
 
 def _rank(progress: Progress) -> tuple[int, float, int]:
-    """A mean over a few early episodes may be luck, so one over more of them outranks it.
+    """Orders policies that have no evaluation by their mean return in training.
 
-    Of equal means the later wins: when exploring first reaches the top, the noise-free policy may not yet.
+    A mean over a few early episodes may be luck, so one over more episodes outranks it. Of equal means the
+    later wins, since the noise-free policy may lag behind when exploration first reaches the top.
     """
     mean = progress.mean_return
     return (

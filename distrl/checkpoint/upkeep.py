@@ -8,44 +8,44 @@ from pathlib import Path
 from typing import IO
 
 from distrl.checkpoint.atomic import writing_atomically
-from distrl.checkpoint.hold import HeldPath
+from distrl.checkpoint.hold import TrackedPath
 
-Place = Path | HeldPath
-Stamp = tuple[int, int] | None  # a file's size and when it was last written, if it is there
+Place = Path | TrackedPath
+FileStamp = tuple[int, int] | None  # a file's size and when it was last written, if it is there
 
 
-def stamp(place: Place) -> Stamp:
+def file_stamp(target: Place) -> FileStamp:
     try:
-        found = os.stat(place)
+        found = os.stat(target)
     except OSError:
         return None
     return found.st_size, found.st_mtime_ns
 
 
-def is_altered(place: Place, known: Stamp) -> bool:
+def is_altered(target: Place, known: FileStamp) -> bool:
     """Whether something else has deleted the file, or written to it."""
-    return known is None or stamp(place) != known
+    return known is None or file_stamp(target) != known
 
 
-def named(place: Place) -> Path:
-    """For reading, where an error should name the file as the user knows it."""
-    return Path(str(place))
+def user_path(target: Place) -> Path:
+    """The path as the user knows it, for reading and for messages."""
+    return Path(str(target))
 
 
 @contextlib.contextmanager
-def writing_to(place: Place) -> Iterator[Path]:
-    """An error from within names the file as the user knows it."""
+def writing_to(target: Place) -> Iterator[Path]:
+    """Yields the path to write to. An OSError in the block then names the file as the user knows it."""
     try:
-        yield Path(place)
+        yield Path(target)
     except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(place)) from None
+        raise OSError(error.errno, error.strerror or str(error), str(target)) from None
 
 
-def put_back(file: IO[bytes], place: Place) -> bool:
-    """An open file can still be read once it is deleted. Returns whether it had to be copied to `place`."""
-    if os.path.exists(place) and os.fstat(file.fileno()).st_nlink:
+def restore_deleted(file: IO[bytes], target: Place) -> bool:
+    """Copies an open file back to `target` if it was deleted from there, and returns whether it did."""
+    if os.path.exists(target) and os.fstat(file.fileno()).st_nlink:
         return False
-    with writing_to(place) as path:
+    with writing_to(target) as path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with writing_atomically(path) as copy:
             file.seek(0)

@@ -23,11 +23,11 @@ from distrl.telemetry.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
-_MOST_ENVS = 2
+_DRY_RUN_ENVS = 2
 
 
 def dry_run(given: UserConfig) -> tuple[Config, AgentSpec]:
-    """The config that `train` would use and its parts, once an untrained policy has made a fragment."""
+    """Collects one fragment with an untrained policy, writes nothing, and returns what `train` would use."""
     request = Request(given)
     config = foreseen(request).config
     recording = recording_path(config) if config.record else None
@@ -37,9 +37,9 @@ def dry_run(given: UserConfig) -> tuple[Config, AgentSpec]:
         RunDirectory(config.run_dir).require_writable()
         if recording:
             require_writable("record", recording)
-    except InputError as obstacle:  # the config may be meant for another machine
-        log.warning("On this machine, %s", obstacle)
-    small = config.model_copy(update={"envs_per_actor": min(config.envs_per_actor, _MOST_ENVS)})
+    except InputError as error:  # the config may be meant for another machine
+        log.warning("On this machine, %s", error)
+    small = config.model_copy(update={"envs_per_actor": min(config.envs_per_actor, _DRY_RUN_ENVS)})
     with (
         closing(TrainState(config, request.spaces, Hardware("cpu", "eager"), None)) as state,
         closing(Rollout(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as rollout,

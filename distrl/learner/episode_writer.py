@@ -1,4 +1,4 @@
-"""The learner's end of `record`: checks the episodes that actors send, and adds them to the file."""
+"""With `record`, checks the episodes that actors send and adds them to the recording."""
 
 import contextlib
 import errno
@@ -12,7 +12,7 @@ from pathlib import Path
 from distrl.agent.recorder import chunk_spec, origin_of
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.directory import RunDirectory
-from distrl.checkpoint.upkeep import Place, named, put_back, writing_to
+from distrl.checkpoint.upkeep import Place, restore_deleted, user_path, writing_to
 from distrl.config.schema import Config
 from distrl.core.errors import InputError, ProtocolError, RunError
 from distrl.core.specs import Arrays
@@ -24,11 +24,11 @@ MAX_WAITING_BYTES = 256 << 20
 
 
 def recording_path(config: Config) -> Path:
-    return named(_place(config, RunDirectory(config.run_dir)))
+    return user_path(_locate(config, RunDirectory(config.run_dir)))
 
 
-def _place(config: Config, run: RunDirectory) -> Place:
-    """One in the run's directory goes wherever that does."""
+def _locate(config: Config, run: RunDirectory) -> Place:
+    """A recording inside the run's directory follows the directory when that moves."""
     if config.record is True:
         return run.root / RUN_RECORDING
     path = Path(os.path.expanduser(str(config.record)))
@@ -44,16 +44,16 @@ class EpisodeWriter:
     """What cannot be written waits in memory, and is tried again with each later chunk and checkpoint."""
 
     def __init__(self, config: Config, parts: AgentSpec, run: RunDirectory | None = None) -> None:
-        self._place = _place(config, run or RunDirectory(config.run_dir))
+        self._path = _locate(config, run or RunDirectory(config.run_dir))
         self._spec, self._origin = chunk_spec(config, parts.spaces, parts), origin_of(config)
-        self._file = RecordingWriter(named(self._place), self._spec, self._origin)
+        self._file = RecordingWriter(user_path(self._path), self._spec, self._origin)
         self._written = self._file.path.open("rb")  # still readable if the file is deleted
         self._first_path = self._file.path.resolve()
         self._lock = threading.Lock()  # the receiver's thread adds, and the training thread restores
         self._waiting: deque[Arrays] = deque()
         self._waiting_bytes = self._lost_steps = 0
         self._error: OSError | None = None
-        self._told_loss = ""
+        self._reported_loss = ""
         self.episodes = 0  # whose end is in the file
 
     def add(self, chunk: Arrays) -> None:
@@ -72,30 +72,30 @@ class EpisodeWriter:
                 self._waiting_bytes += _size(chunk)
 
     def restore(self) -> None:
-        """Writes the chunks that wait for room, and all of them if the file has been deleted."""
-        with self._lock, writing_to(self._place):
+        """Writes the chunks that wait for disk space, and all of them if the file has been deleted."""
+        with self._lock, writing_to(self._path):
             self._repair()
             self._write_waiting()
             if self._waiting and self._error:
                 raise self._error
 
-    def require_whole(self) -> None:
-        """At the end of a run that is saved."""
-        if loss := self._last_try():
+    def require_complete(self) -> None:
+        """Raises if the recording lacks steps. Call it once the run is saved."""
+        if loss := self._new_loss():
             raise RunError(f"{loss} The run itself is saved. `distrl eval --record` can add episodes.")
 
     def close(self) -> None:
-        if loss := self._last_try():
+        if loss := self._new_loss():
             log.warning("%s", loss)
         self._file.close()
         self._written.close()
 
     def _repair(self) -> None:
-        if isinstance(self._place, Path) and self._file.is_deleted():
+        if isinstance(self._path, Path) and self._file.is_deleted():
             self._copy_to_a_free_path()
         self._file.mend()
-        if not isinstance(self._place, Path) and put_back(self._written, self._place):
-            self._reopen(Path(self._place))
+        if not isinstance(self._path, Path) and restore_deleted(self._written, self._path):
+            self._reopen(Path(self._path))
 
     def _copy_to_a_free_path(self) -> None:
         """Outside the run's directory, another run may have taken the path."""
@@ -106,7 +106,7 @@ class EpisodeWriter:
             with contextlib.suppress(FileExistsError, BlockingIOError):
                 self._file.continue_in(path := first.with_stem(first.stem + ending))
                 break
-        self._place = path
+        self._path = path
         self._written.close()
         log.warning("The run's recording was deleted. It is written again, to %s.", path)
 
@@ -115,15 +115,15 @@ class EpisodeWriter:
             file = RecordingWriter(path, self._spec, self._origin)
         except InputError:  # the copy has the damage that the file had, and is of no use to add to
             raise OSError(errno.EIO, "It is damaged, or in use") from None
-        file.path, file.lost_bytes = named(self._place), self._file.lost_bytes
+        file.path, file.lost_bytes = user_path(self._path), self._file.lost_bytes
         self._file.close()
         self._written.close()
         self._file, self._written = file, path.open("rb")
 
-    def _last_try(self) -> str:
-        """Says what is lost, once."""
-        told, self._told_loss = self._told_loss, self._loss()
-        return "" if self._told_loss == told else self._told_loss
+    def _new_loss(self) -> str:
+        """Writes what it still can, and describes what is lost, unless it has already done so."""
+        reported, self._reported_loss = self._reported_loss, self._loss()
+        return "" if self._reported_loss == reported else self._reported_loss
 
     def _loss(self) -> str:
         losses = []
@@ -131,12 +131,12 @@ class EpisodeWriter:
             self._repair()
         except OSError as error:
             if self._file.is_deleted():
-                return f"{self._place} was deleted, and could not be written again ({error.strerror})."
+                return f"{self._path} was deleted, and could not be written again ({error.strerror})."
         self._write_waiting()
         if cut := self._file.lost_bytes:
-            losses.append(f"{self._place} lacks {cut:,} bytes of steps that something else cut off.")
+            losses.append(f"{self._path} lacks {cut:,} bytes of steps that something else cut off.")
         if lost := self._lost_steps + sum(len(chunk["reward"]) for chunk in self._waiting):
-            losses.append(f"{self._place} lacks {lost:,} steps that could not be written ({self._error}).")
+            losses.append(f"{self._path} lacks {lost:,} steps that could not be written ({self._error}).")
         return " ".join(losses)
 
     def _write_waiting(self) -> None:
@@ -148,7 +148,7 @@ class EpisodeWriter:
             self._file.append(chunk)
         except OSError as error:
             if not self._error:
-                log.warning("Could not write %s (%s). The run goes on, and tries again.", self._place, error)
+                log.warning("Could not write %s (%s). The run goes on, and tries again.", self._path, error)
             self._error = error.with_traceback(None)
             return False
         self.episodes += int((~chunk["is_open"]).sum())

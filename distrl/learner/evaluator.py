@@ -1,4 +1,4 @@
-"""When a run evaluates its policy: at intervals, to confirm `stop_return`, and at its end."""
+"""Decides when a run evaluates its policy: at intervals, to confirm `stop_return`, and at its end."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from distrl.checkpoint.file import Checkpoint
-from distrl.checkpoint.progress import LEAST_CONFIRMING_EPISODES, EvaluatedReturn, Progress, reaches
+from distrl.checkpoint.progress import MIN_CONFIRMING_EPISODES, EvaluatedReturn, Progress, reaches
 from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
 from distrl.core.parameters import Parameters, Weights
@@ -18,19 +18,19 @@ from distrl.core.printing import significant
 from distrl.core.ranks import Ranks
 from distrl.core.returns import MatchResult
 from distrl.evaluation.episodes import DEFAULT_MAX_STEPS, step_limit
-from distrl.learner.pending import PendingUpdates
 from distrl.learner.server import ActorServer
-from distrl.learner.state import TrainState
+from distrl.learner.state import PendingUpdates, TrainState
 from distrl.telemetry.catalog import Figures, labelled
 from distrl.transport.messages import EvalRequest, EvalResult
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_LEAST_MAX_STEPS = 1000  # where the environment declares no time limit
-# A confirmation takes about this share of the steps trained so far. If it fails, twice that share is trained.
+_MIN_STEP_LIMIT = 1000  # where the environment declares no time limit
+# A confirmation takes about this share of the steps trained so far. After a failed one, the run trains twice
+# that share before the next.
 _CONFIRMING_SHARE = 0.1
-_FIRST_EPISODES, _MOST_CONFIRMING_EPISODES = 5, 1000
+_FIRST_EPISODES, _MAX_CONFIRMING_EPISODES = 5, 1000
 _CONFIRMING_SEEDS = range(2**30, 2**31, 10_000)  # apart from each other's, and from those of `distrl eval`
 
 
@@ -54,44 +54,44 @@ class Evaluator:
         self.figures: Figures = {}
         self._config, self._state, self._progress, self._pending = config, state, state.progress, pending
         self._actors, self._ranks, self._saver = actors, ranks, saver
-        self._under_way: dict[Future[EvalResult], Checkpoint] = {}
+        self._running: dict[Future[EvalResult], Checkpoint] = {}
         self._periodic_at = self._confirmation_at = 0  # in steps
         self._has_cut_episodes = False
 
-    def tend(self, may_wait: Callable[[], bool]) -> None:
-        """Call it between updates. Training waits for some evaluations, and calls `may_wait` meanwhile."""
+    def evaluate_if_due(self, keep_waiting: Callable[[], bool]) -> None:
+        """Call it between updates. While it waits for a result, it calls `keep_waiting` repeatedly."""
         config, progress = self._config, self._progress
         self._collect()
-        self._lengthen_episodes()
+        self._raise_step_limit()
         if progress.env_steps >= config.steps:
-            self.conclude(may_wait)
+            self.evaluate_final(keep_waiting)
             return
         if self._may_have_reached_goal():
             self._confirmation_at = math.ceil(progress.env_steps * (1 + 2 * _CONFIRMING_SHARE))
-            self._confirm(may_wait)
+            self._confirm(keep_waiting)
         if (every := config.eval_every) and progress.env_steps >= self._periodic_at and not self._ranks.rank:
             self._periodic_at = (progress.env_steps // every + 1) * every
-            if not progress.own_evaluation and (self._actors.size or not self._under_way):
+            if not progress.current_evaluation and (self._actors.size or not self._running):
                 self._start(self._checked_policy(), self._periodic_request())
 
-    def conclude(self, may_wait: Callable[[], bool]) -> None:
+    def evaluate_final(self, keep_waiting: Callable[[], bool]) -> None:
         """Evaluates the final policy, if the run has evaluations at all."""
         progress = self._progress
-        if not is_evaluated(self._config, progress) or progress.own_evaluation or not progress.updates:
+        if not is_evaluated(self._config, progress) or progress.current_evaluation or not progress.updates:
             return
         if not self._config.eval_every:
-            self._confirm(may_wait)
+            self._confirm(keep_waiting)
             return
         policy = self._checked_policy()
-        if result := self._play(self._periodic_request(), False, may_wait):
-            progress.evaluation = self._note(policy, result)
+        if result := self._play(self._periodic_request(), False, keep_waiting):
+            progress.evaluation = self._record(policy, result)
 
-    def _lengthen_episodes(self) -> None:
-        """All evaluations share one cut. When it moves, a best policy that was cut is evaluated again."""
+    def _raise_step_limit(self) -> None:
+        """All evaluations share one step limit. When it grows, a best policy that was cut is repeated."""
         config, progress = self._config, self._progress
         least = DEFAULT_MAX_STEPS
         if config.eval_every and config.stop_return is None:
-            least = min(max(config.eval_every // config.eval_episodes, _LEAST_MAX_STEPS), least)
+            least = min(max(config.eval_every // config.eval_episodes, _MIN_STEP_LIMIT), least)
         if (needed := step_limit(progress.mean_episode_length, least)) <= progress.eval_max_steps:
             return
         progress.eval_max_steps = max(needed, 2 * progress.eval_max_steps)  # so that it seldom moves
@@ -99,13 +99,13 @@ class Evaluator:
             self._repeat_if_cut_sooner(self._saver.evaluated_best)
 
     def _repeat_if_cut_sooner(self, policy: Checkpoint) -> None:
-        found = policy.progress.own_evaluation
+        found = policy.progress.current_evaluation
         if found and found.is_cut and found.max_steps < self._progress.eval_max_steps:
             self._start(policy, self._periodic_request()._replace(parameters=_parameters(policy)))
 
     def _start(self, policy: Checkpoint, request: EvalRequest) -> None:
         progress = policy.progress.model_copy(update={"eval_max_steps": request.max_steps})
-        self._under_way[self._actors.evaluate(request, is_awaited=False)] = replace(policy, progress=progress)
+        self._running[self._actors.evaluate(request, is_awaited=False)] = replace(policy, progress=progress)
 
     def _may_have_reached_goal(self) -> bool:
         progress, goal = self._progress, self._config.stop_return
@@ -113,23 +113,23 @@ class Evaluator:
             return False
         return progress.env_steps >= self._confirmation_at and reaches(progress.mean_return, goal)
 
-    def _confirm(self, may_wait: Callable[[], bool]) -> None:
-        """The number of episodes is fixed beforehand. The first few can only refute the goal."""
+    def _confirm(self, keep_waiting: Callable[[], bool]) -> None:
+        """Tests `stop_return` on a number of episodes that is fixed first. The first few can only refute."""
         config, progress, policy = self._config, self._progress, self._checked_policy()
         assert config.stop_return is not None
         affordable = int(_CONFIRMING_SHARE * progress.env_steps / max(progress.mean_episode_length or 1, 1))
-        least = max(LEAST_CONFIRMING_EPISODES, config.eval_episodes)
-        episodes = max(min(affordable, _MOST_CONFIRMING_EPISODES), least)
+        least = max(MIN_CONFIRMING_EPISODES, config.eval_episodes)
+        episodes = max(min(affordable, _MAX_CONFIRMING_EPISODES), least)
         seed = _CONFIRMING_SEEDS[progress.version % len(_CONFIRMING_SEEDS)]
         first = self._request(seed, _FIRST_EPISODES)
-        if not (result := self._play(first, True, may_wait)):
+        if not (result := self._play(first, True, keep_waiting)):
             return
         if not _as_return(progress, result).refutes(config.stop_return):
             rest = first._replace(first_seed=seed + first.episodes, episodes=episodes - first.episodes)
-            if not (more := self._play(rest, True, may_wait)):
+            if not (more := self._play(rest, True, keep_waiting)):
                 return
             result = _pooled([result, more])
-        progress.evaluation = found = self._note(policy, result)
+        progress.evaluation = found = self._record(policy, result)
         if not (found.confirms(config.stop_return) or self._ranks.rank):
             log.info(
                 "At step %s the noise-free policy scores %s (standard error %s) over %d episodes%s, which "
@@ -140,7 +140,7 @@ class Evaluator:
             )
 
     def _periodic_request(self) -> EvalRequest:
-        """Each version meets the same episodes, but other games, as a few lucky ones would mislead."""
+        """Every version plays the same episodes, but new games, since a few lucky ones would mislead."""
         seed = 0 if self._state.is_ranked_by_return else self._progress.version
         return self._request(seed, self._config.eval_episodes)
 
@@ -148,21 +148,27 @@ class Evaluator:
         return EvalRequest(self._state.parameters, first_seed, episodes, self._progress.eval_max_steps)
 
     def _checked_policy(self) -> Checkpoint:
-        self._pending.read()
-        self._pending.check(0)
+        self._pending.check_all()
         return self._state.policy_snapshot()
 
-    def _play(self, request: EvalRequest, is_shared: bool, may_wait: Callable[[], bool]) -> EvalResult | None:
-        """On the first rank with actors, and if `is_shared` on all of those. None if the run must stop."""
+    def _play(
+        self, request: EvalRequest, is_shared: bool, keep_waiting: Callable[[], bool]
+    ) -> EvalResult | None:
+        """Evaluates on the first rank that has actors, and if `is_shared` divides the episodes among them.
+
+        Every rank gets the result, or None if the run must stop first.
+        """
         ranks, actors = self._ranks, self._actors
         parts: list[Future[EvalResult]] = []
         try:
-            while may_wait():
+            while keep_waiting():
                 results = [part.result() for part in parts if part.done()]
                 is_done = 0 < len(results) == len(parts)
                 have_actors, are_done = zip(*ranks.poll(actors.size > 0, is_done), strict=True)
                 if any(are_done):
-                    return _from_rank(ranks, are_done.index(True), _pooled(results) if is_done else None)
+                    return _broadcast_result(
+                        ranks, are_done.index(True), _pooled(results) if is_done else None
+                    )
                 if not parts and any(have_actors) and have_actors.index(True) == ranks.rank:
                     shares = _shares(request, max(actors.size, 1) if is_shared else 1)
                     parts = [actors.evaluate(share, is_awaited=True) for share in shares]
@@ -176,12 +182,12 @@ class Evaluator:
             self._collect()
 
     def _collect(self) -> None:
-        for result in [one for one in self._under_way if one.done()]:
-            policy = self._under_way.pop(result)
+        for result in [one for one in self._running if one.done()]:
+            policy = self._running.pop(result)
             if not result.cancelled():
-                self._note(policy, result.result())
+                self._record(policy, result.result())
 
-    def _note(self, policy: Checkpoint, result: EvalResult) -> EvaluatedReturn:
+    def _record(self, policy: Checkpoint, result: EvalResult) -> EvaluatedReturn:
         found = _as_return(policy.progress, result)
         if result.cut_at and not (self._has_cut_episodes or self._ranks.rank):
             self._has_cut_episodes = True
@@ -210,6 +216,7 @@ def _shares(request: EvalRequest, actors: int) -> list[EvalRequest]:
 
 
 def _pooled(results: Sequence[EvalResult]) -> EvalResult:
+    """The mean and standard deviation over the episodes of all these results."""
     if len(results) == 1:  # a match is never shared
         return results[0]
     counts, means, stds = np.array([(one.episodes, one.mean_return, one.std_return) for one in results]).T
@@ -236,7 +243,7 @@ def _as_return(progress: Progress, result: EvalResult) -> EvaluatedReturn:
     )
 
 
-def _from_rank(ranks: Ranks, rank: int, own: EvalResult | None) -> EvalResult:
+def _broadcast_result(ranks: Ranks, rank: int, own: EvalResult | None) -> EvalResult:
     arrays = {"result": np.array([*own[:-1], *(own.tally or ())], float)} if own else {}
     episodes, mean, std, cut_at, *counts = ranks.gather(arrays)[rank]["result"].tolist()
     return EvalResult(

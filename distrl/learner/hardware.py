@@ -1,4 +1,4 @@
-"""The learner's share of the machine: its device, its threads and the form of its step."""
+"""Chooses the learner's device, its number of threads, and how its gradient step is compiled."""
 
 import contextlib
 import importlib
@@ -15,7 +15,7 @@ from distrl.core.ranks import Ranks
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.networks.shapes import dense_weights
 
-_MOST_THREADS, _MOST_CONVOLVING_THREADS = 4, 16
+_MAX_THREADS, _MAX_CONVOLUTION_THREADS = 4, 16
 _USUAL_ROWS = 256  # of a gradient step, for an algorithm from outside whose settings do not say
 # Multiplications in one forward pass between hidden layers: 256 rows through 256x256. A CPU takes over a
 # millisecond for such a step, and a graph of 150 to 300 small kernels should take less.
@@ -23,7 +23,7 @@ _GPU_PRODUCTS = 2**24
 
 
 def load_torch(config: Config, has_local_actors: bool) -> None:
-    """Which is slow, and settles how its threads wait. On a new machine, the kernels build meanwhile."""
+    """Imports torch, which fixes how its threads wait. On a new machine, the kernels build meanwhile."""
     is_auto_native = config.compile == "auto" and not config.deterministic
     if config.device in ("auto", "cpu") and (config.compile == "native" or is_auto_native):
         kernel_build().start()
@@ -31,65 +31,65 @@ def load_torch(config: Config, has_local_actors: bool) -> None:
         importlib.import_module("distrl.compute.device")
 
 
-def gpu_pays(config: Config) -> bool:
+def is_gpu_faster(config: Config) -> bool:
     """Whether a gradient step has so much arithmetic that launching its kernels on a GPU takes less time."""
     settings = config.algorithm_settings
     rows = getattr(settings, "minibatch_size", None) or getattr(settings, "batch_size", None) or _USUAL_ROWS
     return config.network.encoder != "none" or rows * dense_weights(config.network, {}, 0) >= _GPU_PRODUCTS
 
 
-def own_device(config: Config, place: RankInfo, has_local_actors: bool) -> str:
-    """The ranks of a host take one GPU each."""
+def choose_rank_device(config: Config, rank_info: RankInfo, has_local_actors: bool) -> str:
+    """This rank's device. The ranks of a host take one GPU each."""
     load_torch(config, has_local_actors)
     from distrl.compute.device import choose_device
 
-    is_better_on_cpu = config.deterministic or (place.size == 1 and not gpu_pays(config))
+    is_better_on_cpu = config.deterministic or (rank_info.size == 1 and not is_gpu_faster(config))
     if config.device == "auto" and is_better_on_cpu:
         return "cpu"
     device = choose_device(config.device)
-    if config.device == "auto" and place.size > 1:
+    if config.device == "auto" and rank_info.size > 1:
         device = device.partition(":")[0]
-    if place.size > 1 and (device == "mps" or (device.startswith("cuda:") and place.local_size > 1)):
+    if rank_info.size > 1 and (device == "mps" or (device.startswith("cuda:") and rank_info.local_size > 1)):
         raise InputError(f"Learner ranks cannot share device={device}. Set device to auto, cuda or cpu.")
-    if place.size > 1 and device == "cuda":
+    if rank_info.size > 1 and device == "cuda":
         try:
-            return choose_device(f"cuda:{place.local_rank}")
+            return choose_device(f"cuda:{rank_info.local_rank}")
         except InputError:
             raise InputError(
-                f"Local rank {place.local_rank} has no GPU of its own. Start one rank for each GPU, or set "
-                "device=cpu."
+                f"Local rank {rank_info.local_rank} has no GPU of its own. Start one rank for each GPU, or "
+                "set device=cpu."
             ) from None
     return device
 
 
 @contextlib.contextmanager
-def taking_hardware(
+def using_hardware(
     config: Config,
     local_actors: int,
     should_stop: Callable[[], bool],
-    place: RankInfo,
+    rank_info: RankInfo,
     ranks: Ranks,
 ) -> Iterator[Hardware]:
-    device = own_device(config, place, local_actors > 0)
+    device = choose_rank_device(config, rank_info, local_actors > 0)
     from distrl.compute.device import computing_on
 
-    cores = max(usable_cores() // place.local_size, 1)
+    cores = max(usable_cores() // rank_info.local_size, 1)
     if config.network.convolves and device == "cpu":  # actors wait for the update
-        threads = min(cores, _MOST_CONVOLVING_THREADS)
+        threads = min(cores, _MAX_CONVOLUTION_THREADS)
     elif device != "cpu":  # the host only launches kernels, and the cores are the simulators'
         threads = 1
     elif ALGORITHMS[config.algorithm].is_learner_bound:
-        threads = min(cores, _MOST_THREADS)
+        threads = min(cores, _MAX_THREADS)
     else:
-        threads = min(max(cores - local_actors, 1), _MOST_THREADS)
+        threads = min(max(cores - local_actors, 1), _MAX_THREADS)
     mode = config.compile
-    if place.size > 1 and device != "cpu":
+    if rank_info.size > 1 and device != "cpu":
         mode = "eager"  # a rank waits for each sum, so that it notices a lost one; a CUDA graph cannot wait
     elif mode == "auto" and config.deterministic:
         mode = "traced"  # fused kernels round differently, and the moment they take over depends on timing
     threads = config.learner_threads or (1 if config.deterministic else threads)
     with computing_on(device, threads, config.precision):
-        yield Hardware(device, mode, config.precision, should_stop, ranks, place.local_size)
+        yield Hardware(device, mode, config.precision, should_stop, ranks, rank_info.local_size)
 
 
 @contextlib.contextmanager

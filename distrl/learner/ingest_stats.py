@@ -1,4 +1,4 @@
-"""The learner's books on what actors send: counted always, logged sparingly."""
+"""Counts the steps, times and failures that actors send."""
 
 import logging
 import threading
@@ -63,12 +63,12 @@ class IngestStats:
         """A traceback is shown once, however many actors meet it and whatever values its message holds."""
         self._failures += 1
         self.first_failure = self.first_failure or f"{actor}: {text}"
-        place = tuple(line for line in text.splitlines() if line.startswith('  File "')) or (text,)
-        if place in self._shown_failures:
+        location = tuple(line for line in text.splitlines() if line.startswith('  File "')) or (text,)
+        if location in self._shown_failures:
             if self._received_steps:  # until then it is the run's error, and not this actor's
                 log.warning("%s stopped on the same error.", actor)
         else:
-            self._shown_failures = [*self._shown_failures[-_REMEMBERED_FAILURES:], place]
+            self._shown_failures = [*self._shown_failures[-_REMEMBERED_FAILURES:], location]
             log.error("%s stopped. %s", actor, text)
 
     def info_means(self) -> Figures:

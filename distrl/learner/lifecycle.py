@@ -1,13 +1,13 @@
-"""One start of a learner on a run: takes what it needs, learns, and leaves everything in order."""
+"""Builds a learner's parts, runs its loop, and shuts everything down in order."""
 
 import functools
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from distrl.actor.launcher import GRACE_SECONDS, ActorOptions, Launcher, describe_exit
 from distrl.agent.code_digest import module_digests
@@ -16,148 +16,121 @@ from distrl.agent.provenance import sources_digest
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
-from distrl.checkpoint.room import WaitForRoom
-from distrl.checkpoint.saver import Saver
+from distrl.checkpoint.saver import Saver, SpaceWaiter
 from distrl.config.schema import Config
 from distrl.core import heartbeat
 from distrl.core.consent import remember
 from distrl.core.errors import RunError
-from distrl.core.interfaces import Hardware
 from distrl.core.machine import keep_freed_memory
 from distrl.core.ranks import RankLost
-from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays
 from distrl.envs.recipe import find_recipe
-from distrl.learner.callback import Callback
 from distrl.learner.distributed.batches import RankReceiver
-from distrl.learner.distributed.broadcast import relayed
-from distrl.learner.distributed.coordinator import RankCoordinator
+from distrl.learner.distributed.coordinator import RankCoordinator, broadcast_blocks
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.evaluator import Evaluator, is_evaluated
-from distrl.learner.hardware import taking_hardware
-from distrl.learner.listening import linger_seconds, open_server, own_actors_access, turn_away
-from distrl.learner.loop import is_finished, is_over, learn
-from distrl.learner.outcome import ActorsLost, Interrupted, Run, summarize
-from distrl.learner.pending import PendingUpdates
+from distrl.learner.hardware import using_hardware
+from distrl.learner.listening import answer_late_actors, linger_seconds, open_server
+from distrl.learner.loop import learn
+from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, is_over, summarize
 from distrl.learner.receiver import Receiver
-from distrl.learner.reporter import Display, Reporter, open_exporter, rank_figures
+from distrl.learner.reporter import Callback, Display, Reporter, open_exporter, rank_figures
+from distrl.learner.resuming import ResumePoint
 from distrl.learner.server import ActorServer
-from distrl.learner.state import Diverged, TrainState
+from distrl.learner.state import Diverged, PendingUpdates, TrainState
 from distrl.ope.background import BackgroundOPE, require_judgeable
 from distrl.telemetry.catalog import Figures
 
 log = logging.getLogger(__name__)
 
-_ROOM_SECONDS = 60.0  # that the last writes wait on a full disk
-
-
-class _Closes(Protocol):
-    def close(self) -> None: ...
-
-
-Closable = TypeVar("Closable", bound=_Closes)
+_FULL_DISK_SECONDS = 60.0  # that the last writes wait for space
 
 
 class Learner:
+    """One start of a learner on a run. Everything that it opens is closed by `resources`."""
+
     def __init__(
         self,
-        config: Config,
-        spaces: Spaces,
+        start: ResumePoint,
         directory: RunDirectory,
         coordinator: RankCoordinator,
         resources: ExitStack,
         local_actors: bool,
         callback: Callback | None,
-        data: DataFiles,
+        started: float,
     ) -> None:
-        self._config, self._spaces, self._data = config, spaces, data
-        self._directory = directory
-        self._coordinator, place = coordinator, coordinator.place
-        self._resources, self._callback = resources, callback
-        self._local_actors = place.share(config.actors) if local_actors else 0
+        """Opens the sockets and starts the actors, so that those start up while `run` imports torch."""
+        config, spaces, stored = start
+        self._start, self._config, self._directory, self._started = start, config, directory, started
+        self._coordinator, self._resources, self._callback = coordinator, resources, callback
+        rank_info = coordinator.rank_info
+        self._local_actors = rank_info.share(config.actors) if local_actors else 0
         self._linger_seconds = linger_seconds(config, local_actors)
-        self._is_over = False
-        self._saver: Saver | None = None
-        self._background_ope: BackgroundOPE | None = None
-        # The other ranks wait for rank 0 no longer than `stall_seconds`.
-        self._room = WaitForRoom(min(_ROOM_SECONDS, config.stall_seconds / 2), coordinator.is_signalled)
+        self._is_finished = False
+        self._writer: RunWriter | None = None  # only rank 0 has one
+        # Before any actor starts, since its environment may write to a file.
+        self._data = DataFiles(config, started, stored.progress.data_digests if stored else None)
         keep_freed_memory()  # before the first thread starts
-        self._server = self._hold(open_server(config, spaces, local_actors, place))
-        self._exporter = self._hold(open_exporter(config, place))
+        self._server = resources.enter_context(closing(open_server(config, spaces, local_actors, rank_info)))
+        self._exporter = resources.enter_context(closing(open_exporter(config, rank_info)))
         self._exporter.stall_seconds = config.stall_seconds
         if coordinator.is_first:
-            resources.enter_context(directory.advertising(self._exporter.url))
-        self._launcher = self._hold(Launcher())
-        # First, so that the actors start up while this process imports torch.
-        learner, keys = own_actors_access(self._server) if local_actors else ("", None)
-        port = config.actor_metrics_port
-        port = port and place.port(port, "actor_metrics_port", math.ceil(config.actors / place.size))
-        host_actors = self._local_actors * place.local_size
-        options = ActorOptions(learner, keys, config.metrics_host, port, host_actors=host_actors)
-        self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
+            resources.enter_context(directory.publishing_url(self._exporter.url))
+        self._launcher = resources.enter_context(closing(Launcher()))
+        if local_actors:
+            self._start_actors()
         self._code = module_digests(config)
 
-    def run(
-        self, stored: Checkpoint | None, code_digest: str, started: float, display: Display | None
-    ) -> Run:
-        config, spaces = self._config, self._spaces
-        coordinator, ranks = self._coordinator, self._coordinator.ranks
-        hardware = self._resources.enter_context(
-            taking_hardware(config, self._local_actors, coordinator.must_stop, coordinator.place, ranks)
-        )
-        state = self._hold(TrainState(config, spaces, hardware, stored, self._stored_blocks))
+    def run(self, code_digest: str, display: Display | None) -> Run:
+        config, spaces, stored = self._start
+        coordinator, enter = self._coordinator, self._resources.enter_context
+        ranks, rank_info = coordinator.ranks, coordinator.rank_info
+        hardware = enter(using_hardware(config, self._local_actors, coordinator.must_stop, rank_info, ranks))
+        state = enter(closing(TrainState(config, spaces, hardware, stored, self._stored_blocks)))
         remember(config.plain())
         progress = state.progress
         progress.starts += 1
         progress.code_digest = code_digest
         pending = PendingUpdates(state)
-        episode_writer = self._begin_directory(state, pending) if coordinator.is_first else None
-        ranks.poll()  # no rank deals seeds before this start is saved
-        self._announce(progress, hardware)
-        actors = ActorServer(
-            self._server, config, spaces, progress.starts, episode_writer, ranks.rank, ranks.size, self._code
-        )
-        receiver = self._hold(
-            RankReceiver(actors, state.prepare, ranks, state.parts.algorithm.demand())
-            if ranks.size > 1
-            else Receiver(actors, state.prepare)
-        )
-        evaluator = Evaluator(config, state, pending, actors, ranks, self._saver)
-        logs = self._directory if coordinator.is_first else None
-        reporter = self._hold(
-            Reporter(
-                config,
-                progress,
-                pending,
-                actors,
-                self._exporter,
-                display,
-                self._background_ope,
-                logs,
-                lambda: self._figures() | evaluator.figures,
-                self._callback,
+        if coordinator.is_first:
+            self._writer = RunWriter(
+                config, self._directory, state, pending, self._data, self._resources, coordinator.is_signalled
             )
+        writer = self._writer
+        saver, episodes = (writer.saver, writer.episodes) if writer else (None, None)
+        ranks.poll()  # no rank gives seeds to its actors before this start is saved
+        self._announce(progress, hardware.device)
+
+        actors = ActorServer(self._server, config, spaces, progress.starts, episodes, rank_info, self._code)
+        receiver = (
+            RankReceiver(actors, state.prepare, ranks) if ranks.size > 1 else Receiver(actors, state.prepare)
         )
-        if self._saver:
-            self._saver.restorers += [one.restore for one in (reporter, episode_writer) if one]
+        enter(closing(receiver))
+        evaluator = Evaluator(config, state, pending, actors, ranks, saver)
+        reporter = Reporter(
+            config,
+            progress,
+            pending,
+            actors,
+            self._exporter,
+            display,
+            self._callback,
+            directory=self._directory if writer else None,
+            ope=writer.ope if writer else None,
+            more_figures=lambda: self._figures() | evaluator.figures,
+        )
+        enter(closing(reporter))
+        if saver:
+            saver.restorers += [one.restore for one in (reporter, episodes) if one]
         reporter.report()
         self._exporter.is_ready = True
+
         steps_before, clock_zero = progress.env_steps, time.monotonic() - progress.run_seconds
         failure: RunError | None = None
         try:
             with ranks.explaining():
                 must_stop = functools.partial(self._must_stop, actors, receiver)
-                learn(
-                    config,
-                    state,
-                    pending,
-                    receiver,
-                    evaluator,
-                    reporter,
-                    self._saver,
-                    must_stop,
-                    self._wants_stop,
-                )
+                learn(config, state, pending, receiver, evaluator, reporter, saver, must_stop)
                 pending.read()
         except (ActorsLost, Diverged, RankLost) as error:
             failure = error
@@ -166,118 +139,58 @@ class Learner:
         if not (failure or progress.updates) and is_over(config, progress):
             failure = _untrained(config, progress, self._directory.path)
         receiver.close()
+
         status = "failed" if failure else self._status(progress)
-        self._wind_up(status, state, actors, reporter)
+        self._shut_down(status, actors, reporter)
         seconds = clock_zero + progress.run_seconds - (reporter.began_at or 0.0)  # to the last update
         rate = (progress.env_steps - steps_before) / max(seconds, 1e-9)
-        summary = summarize(status, progress, started, rate)
-        if coordinator.is_first:
-            self._end_directory(summary | (self._background_ope.final if self._background_ope else {}), state)
-            summary = self._directory.summary()
-        if failure:
-            raise failure
-        if status != "finished" and coordinator.signal:
-            raise Interrupted(
-                coordinator.signal, Run(self._directory.path, summary), self._directory.resuming_command
-            )
-        if status == "finished":
-            turn_away(self._server, self._linger_seconds, coordinator.is_signalled)
-        if episode_writer:
-            episode_writer.require_whole()
-        return Run(self._directory.path, summary)
+        return self._end(summarize(status, progress, self._started, rate), failure)
 
-    def _status(self, progress: Progress) -> str:
-        if is_finished(self._config, progress):
-            return "finished"
-        if self._callback and self._callback.wants_stop:
-            return "stopped" if self._callback.error is None else "failed"
-        return "interrupted"
+    def _start_actors(self) -> None:
+        config, rank_info, server = self._config, self._coordinator.rank_info, self._server
+        port = config.actor_metrics_port
+        port = port and rank_info.port(port, "actor_metrics_port", math.ceil(config.actors / rank_info.size))
+        host_actors = self._local_actors * rank_info.local_size
+        options = ActorOptions(
+            str(server.private_address),
+            server.private_keys,
+            config.metrics_host,
+            port,
+            host_actors=host_actors,
+        )
+        self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
 
     def _stored_blocks(self, numbers: range, like: Arrays) -> Iterator[Arrays]:
-        return relayed(self._coordinator.ranks, self._directory.replay.read(numbers, like))
+        return broadcast_blocks(self._coordinator.ranks, self._directory.replay.read(numbers, like))
 
-    def _begin_directory(self, state: TrainState, pending: PendingUpdates) -> EpisodeWriter | None:
-        config = self._config
-        require_judgeable(state.policy_snapshot())
-        self._directory.recover()
-        episode_writer = (
-            self._hold(EpisodeWriter(config, state.parts, self._directory)) if config.record else None
-        )
-        self._background_ope = self._hold(BackgroundOPE(self._directory.appraisal))
-        self._saver = self._hold(
-            Saver(
-                self._directory,
-                config.checkpoint_seconds,
-                functools.partial(self._snapshot, state.progress, pending),
-                state.archive,
-                self._background_ope.submit,
-                is_evaluated(config, state.progress),
-            )
-        )
-        pending.on_checked = self._saver.note_update
-        self._saver.save()  # before any actor has its seeds, so that no later start deals the same ones
-        self._directory.note_sources(sources_digest(state.progress))
-        self._directory.begin(config)
-        return episode_writer
-
-    def _snapshot(self, progress: Progress, pending: PendingUpdates) -> Checkpoint:
-        progress.data_digests = self._data.digests()
-        return pending.snapshot()
-
-    def _wind_up(self, status: str, state: TrainState, actors: ActorServer, reporter: Reporter) -> None:
-        actors.close_books()
-        reporter.report(last=True)
-        heartbeat.rest()
-        if status != "finished":  # actors started by hand wait for the learner to come back
-            self._launcher.terminate()
-        self._save_last(state)
-        if status != "failed":
-            self._coordinator.ranks.poll()  # a launcher may kill all ranks as soon as one has ended
-        if status == "finished":  # only now: had the save failed, the next learner would need the actors
-            self._is_over = True
-            actors.dismiss()
-        self._launcher.close(GRACE_SECONDS)
-        if self._saver and state.is_whole and self._data.digests() != state.progress.data_digests:
-            self._save_last(state)  # environments wrote as they closed
-        if status == "finished":
-            if self._background_ope:
-                self._background_ope.finish(self._coordinator.is_signalled)
-            reporter.report()
-
-    def _save_last(self, state: TrainState) -> None:
-        if self._saver and state.is_whole:
-            self._saver.save(self._room.should_retry)
-        elif saver := self._saver:
-            self._room.until_written(lambda: saver.save_best(state.progress.version))
-
-    def _end_directory(self, summary: dict[str, Any], state: TrainState) -> None:
-        if self._directory.is_lost():
-            self._save_last(state)
-        if state.is_whole:
-            self._room.until_written(lambda: self._directory.note_sources(sources_digest(state.progress)))
-        self._room.until_written(lambda: self._directory.end(summary))
-
-    def _hold(self, resource: Closable) -> Closable:
-        return self._resources.enter_context(closing(resource))
+    def _announce(self, progress: Progress, device: str) -> None:
+        config, rank_info, path = self._config, self._coordinator.rank_info, self._directory.path
+        opening = f"Resuming at step {progress.env_steps:,}" if progress.starts > 1 else "Starting"
+        if config.init_from and progress.starts == 1:
+            opening += f" from the weights of {config.init_from}"
+        device += f", {rank_info.size} ranks" if rank_info.size > 1 else ""
+        if self._coordinator.is_first:
+            log.info("%s: %s on %s (%s), in %s", opening, config.algorithm, config.env, device, path)
+        metrics = f", metrics at {self._exporter.url}" if self._exporter.url else ""
+        who = f"Rank {rank_info.rank} is listening" if rank_info.size > 1 else "Listening"
+        log.info("%s on %s%s", who, self._server.address or "a private local socket", metrics)
 
     def _figures(self) -> Figures:
         return {
-            "run_finished": int(self._is_over),
+            "run_finished": int(self._is_finished),
             "actor_restarts": self._launcher.restarts,
-            **rank_figures(self._coordinator.place),
-            **(self._saver.figures() if self._saver else {}),
+            **rank_figures(self._coordinator.rank_info),
+            **(self._writer.saver.figures() if self._writer else {}),
         }
 
-    def _wants_stop(self) -> bool:
-        return bool(self._callback and self._callback.wants_stop and self._callback.error is None)
-
     def _must_stop(self, actors: ActorServer, receiver: Receiver) -> bool:
+        """True after a signal or an error in the callback. Raises `ActorsLost` if too few actors are left."""
         if self._coordinator.must_stop() or (self._callback and self._callback.error is not None):
             return True
         self._launcher.supervise()
         statuses = self._launcher.last_statuses
         cause = f"one {describe_exit(statuses[-1])}" if statuses else "one has left"
-        if self._config.deterministic and (statuses or actors.has_lost_a_turn):
+        if self._config.deterministic and (statuses or actors.has_lost_required_actor):
             message = (
                 f"A deterministic run needs all its actors: {cause}. {self._saved()}. It can be resumed, "
                 "but only a new run repeats bit for bit."
@@ -287,31 +200,115 @@ class Learner:
         else:
             return False
         receiver.close()
-        actors.serve()  # their last words
+        actors.serve()  # to receive the errors that they sent
         raise ActorsLost(message, actors.stats.first_failure)
 
     def _saved(self) -> str:
         return "The run is saved" + (f" in {self._directory.path}" if self._coordinator.is_first else "")
 
-    def _announce(self, progress: Progress, hardware: Hardware) -> None:
-        config = self._config
-        opening = f"Resuming at step {progress.env_steps:,}" if progress.starts > 1 else "Starting"
-        if config.init_from and progress.starts == 1:
-            opening += f" from the weights of {config.init_from}"
-        place = self._coordinator.place
-        device = hardware.device + (f", {place.size} ranks" if place.size > 1 else "")
-        if self._coordinator.is_first:
-            log.info(
-                "%s: %s on %s (%s), in %s",
-                opening,
-                config.algorithm,
-                config.env,
-                device,
-                self._directory.path,
-            )
-        metrics = f", metrics at {self._exporter.url}" if self._exporter.url else ""
-        who = f"Rank {place.rank} is listening" if place.size > 1 else "Listening"
-        log.info("%s on %s%s", who, self._server.address or "a private local socket", metrics)
+    def _status(self, progress: Progress) -> str:
+        if is_finished(self._config, progress):
+            return "finished"
+        if self._callback and self._callback.error is not None:
+            return "failed"
+        return "stopped" if self._callback and self._callback.returned_true else "interrupted"
+
+    def _shut_down(self, status: str, actors: ActorServer, reporter: Reporter) -> None:
+        """Writes the last row and checkpoint, and ends the actors."""
+        writer = self._writer
+        actors.discard_queued()
+        reporter.report(last=True)
+        heartbeat.rest()
+        if status != "finished":  # actors started by hand wait for the learner to come back
+            self._launcher.terminate()
+        if writer:
+            writer.save_last()
+        if status != "failed":
+            self._coordinator.ranks.poll()  # a launcher may kill all ranks as soon as one has ended
+        if status == "finished":  # only now: had the save failed, the next learner would need the actors
+            self._is_finished = True
+            actors.send_finish()
+        self._launcher.close(GRACE_SECONDS)
+        if writer:
+            writer.save_if_data_changed()  # environments may write as they close
+        if status == "finished":
+            if writer:
+                writer.ope.finish(self._coordinator.is_signalled)
+            reporter.report()
+
+    def _end(self, summary: dict[str, Any], failure: RunError | None) -> Run:
+        """Writes the summary, and returns the run or raises what has stopped it."""
+        coordinator, directory, writer = self._coordinator, self._directory, self._writer
+        if writer:
+            writer.write_summary(summary)
+        if failure:
+            raise failure
+        is_done = summary["status"] == "finished"
+        summary = directory.summary() if writer else summary
+        if is_done:
+            answer_late_actors(self._server, self._linger_seconds, coordinator.is_signalled)
+        elif coordinator.signal:
+            raise Interrupted(coordinator.signal, Run(directory.path, summary), directory.resuming_command)
+        if writer and writer.episodes:
+            writer.episodes.require_complete()
+        return Run(directory.path, summary)
+
+
+class RunWriter:
+    """What rank 0 writes to the run's directory, apart from the metrics. It begins with a checkpoint."""
+
+    def __init__(
+        self,
+        config: Config,
+        directory: RunDirectory,
+        state: TrainState,
+        pending: PendingUpdates,
+        data: DataFiles,
+        resources: ExitStack,
+        is_signalled: Callable[[], bool],
+    ) -> None:
+        self._directory, self._state, self._pending, self._data = directory, state, pending, data
+        # The other ranks wait for rank 0 no longer than `stall_seconds`.
+        self._waiter = SpaceWaiter(min(_FULL_DISK_SECONDS, config.stall_seconds / 2), is_signalled)
+        require_judgeable(state.policy_snapshot())
+        directory.recover()
+        enter = resources.enter_context
+        self.episodes = (
+            enter(closing(EpisodeWriter(config, state.parts, directory))) if config.record else None
+        )
+        self.ope = enter(closing(BackgroundOPE(directory.ope_input)))
+        interval, evaluates = config.checkpoint_seconds, is_evaluated(config, state.progress)
+        self.saver = Saver(directory, interval, self._snapshot, state.archive, self.ope.submit, evaluates)
+        enter(closing(self.saver))
+        pending.on_checked = self.saver.note_update
+        self.saver.save()  # before any actor has its seeds, so that no later start uses the same ones
+        self._write_code_digest()
+        directory.begin(config)
+
+    def save_last(self) -> None:
+        """After an update that failed, only the best policy from before it is saved."""
+        if self._state.is_consistent:
+            self.saver.save(self._waiter.should_retry)
+        else:
+            self._waiter.until_written(lambda: self.saver.save_best(self._state.progress.version))
+
+    def save_if_data_changed(self) -> None:
+        if self._state.is_consistent and self._data.digests() != self._state.progress.data_digests:
+            self.save_last()
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        if self._directory.is_lost():
+            self.save_last()
+        if self._state.is_consistent:
+            self._waiter.until_written(self._write_code_digest)
+        self._waiter.until_written(lambda: self._directory.end(summary | self.ope.final))
+
+    def _snapshot(self) -> Checkpoint:
+        self._state.progress.data_digests = self._data.digests()
+        return self._pending.snapshot()
+
+    def _write_code_digest(self) -> None:
+        self._directory.write_code_digest(sources_digest(self._state.progress))
 
 
 def _untrained(config: Config, progress: Progress, directory: Path) -> RunError:

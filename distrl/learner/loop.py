@@ -1,26 +1,17 @@
-"""The learner's loop: take a batch, update, publish, evaluate, report, save."""
+"""The learner's main loop: take a batch, update, publish, evaluate, report, save."""
 
 import time
 from collections.abc import Callable
 
-from distrl.checkpoint.progress import Progress
 from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
 from distrl.learner.evaluator import Evaluator
-from distrl.learner.pending import PendingUpdates
+from distrl.learner.outcome import is_over
 from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Reporter
-from distrl.learner.state import TrainState
+from distrl.learner.state import PendingUpdates, TrainState
 
 _TICK_SECONDS = 0.1  # how long a signal or a lost actor can go unnoticed while the learner waits
-
-
-def is_over(config: Config, progress: Progress) -> bool:
-    return progress.env_steps >= config.steps or progress.reached(config.stop_return)
-
-
-def is_finished(config: Config, progress: Progress) -> bool:
-    return is_over(config, progress) and progress.updates > 0
 
 
 def learn(
@@ -32,31 +23,27 @@ def learn(
     reporter: Reporter,
     saver: Saver | None,
     must_stop: Callable[[], bool],
-    wants_stop: Callable[[], bool],
 ) -> None:
-    """The receiver and the saver have threads of their own, and a GPU works on after `update` returns.
-
-    Unlike `must_stop`, `wants_stop` leaves time to evaluate the final policy.
-    """
+    """Trains until the run is over or is stopped. Receiving and saving happen on other threads meanwhile."""
     progress, lap = state.progress, pending.stopwatch.lap
     clock_zero = time.monotonic() - progress.run_seconds
+    save_if_due = saver.save_if_due if saver else lambda: None  # only rank 0 saves
 
-    def may_wait() -> bool:
+    def keep_waiting() -> bool:  # called while training waits for an evaluation
         lap("wait")
         receiver.note_paused()
         reporter.show()
-        if saver:
-            saver.save_if_due()
+        save_if_due()
         return not must_stop()
 
     receiver.publish(state.parameters)
-    evaluator.tend(may_wait)
-    while not (is_over(config, progress) or wants_stop() or must_stop()):
+    evaluator.evaluate_if_due(keep_waiting)
+    while not (is_over(config, progress) or reporter.wants_stop or must_stop()):
         batch = receiver.next_batch(_TICK_SECONDS)
         lap("wait")
         if batch:
             lag = progress.version - batch.mean_version
-            metrics = state.update(batch.fragment)
+            metrics = state.update(batch.fragment)  # a GPU is still working when this returns
             receiver.note_trained(batch)
             progress.note_recent(batch.recent)
             progress.run_seconds = time.monotonic() - clock_zero
@@ -64,13 +51,12 @@ def learn(
             lap("update")
             receiver.publish(state.parameters)
             lap("publish")
-            del batch  # before the next is merged
+            del batch  # so that the next one can reuse its memory
         pending.check(receiver.wait_for_device())  # the host stays at most one batch ahead
         lap("update")
-        evaluator.tend(may_wait)
+        evaluator.evaluate_if_due(keep_waiting)
         reporter.report()
-        if saver:
-            saver.save_if_due()
+        save_if_due()
         lap("report")
-    if wants_stop():
-        evaluator.conclude(may_wait)
+    if reporter.wants_stop:
+        evaluator.evaluate_final(keep_waiting)

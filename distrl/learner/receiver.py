@@ -1,28 +1,33 @@
 """Serves the actors on a thread of its own, and has the next batch ready while the last one trains."""
 
 import logging
+import math
 import threading
 import time
-from collections import deque
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from distrl.core.fragment import Fragment, merge
 from distrl.core.parameters import Parameters
 from distrl.core.returns import RecentEpisodes, RecentMeans
-from distrl.learner.buffer_pool import BufferPool
+from distrl.core.specs import Array
 from distrl.learner.server import ActorServer
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.1  # between looks at heartbeats and overdue actors, when no message comes
+_TICK_SECONDS = 0.1  # between checks for heartbeats and overdue actors, when no message comes
 _REMINDER_SECONDS = 30.0
+_MIN_POOLED_BYTES = 16 << 20  # the C allocator reuses smaller blocks by itself
 
 
 class Batch(NamedTuple):
-    fragment: Fragment
+    fragment: Fragment  # the actors' fragments side by side, `[time, env, ...]`
     mean_version: float
     own_steps: int  # that this learner rank received
     recent: RecentMeans | None  # the episodes up to its end
@@ -34,19 +39,22 @@ class _Publication(NamedTuple):
 
 
 class Receiver:
-    """From the first `publish` until `close`, only its thread uses the socket. Its methods are the loop's."""
+    """From the first `publish` until `close`, only the receiver's thread uses the socket.
+
+    That thread answers the actors, and takes their fragments once there are enough for a batch. A second one
+    merges and uploads the batch, and a third downloads new weights, so that the first is never busy for long.
+    """
 
     def __init__(self, actors: ActorServer, prepare: Callable[[Fragment], Fragment]) -> None:
         self._actors, self._prepare = actors, prepare
         self._serving = threading.Lock()  # held by whoever uses `actors`
-        self._news = threading.Condition(threading.Lock())  # of a batch, a finished download or an error
+        self._changed = threading.Condition(threading.Lock())  # signals a batch, a download or an error
         self._batch: Batch | None = None
         self._is_slot_taken = False  # by a batch that is ready, or being prepared
         self._has_more = False  # a further batch has arrived
         self._buffers, self._episodes = BufferPool(), RecentEpisodes()
         self._publications: deque[_Publication] = deque()
         self._downloads = 0  # that have not ended
-        # What takes long is done beside the thread, which must go on answering.
         self._preparer, self._downloader = ThreadPoolExecutor(1, "batches"), ThreadPoolExecutor(1, "weights")
         self._error: BaseException | None = None
         self._is_closing = False
@@ -54,10 +62,10 @@ class Receiver:
         self._thread = threading.Thread(target=self._run, name="receiver", daemon=True)
 
     def publish(self, parameters: Parameters) -> None:
-        """Once at the start and once for each batch. Weights that `is_ready` must be known to be finite."""
+        """Queues a version for the actors. If its weights are already on the host, they must be finite."""
         weights, is_finite = parameters.weights, None
         if not weights.is_ready:
-            with self._news:
+            with self._changed:
                 self._downloads += 1
             is_finite = self._downloader.submit(lambda: weights.is_finite)
         self._publications.append(_Publication(parameters, is_finite))
@@ -73,9 +81,9 @@ class Receiver:
         self._wait(self._has_batch, timeout)
         self._wait(lambda: not self._is_preparing(), None)  # a hung upload is a stall
         if (batch := self._batch) is None:
-            self._remind("fragments")
+            self._log_if_slow("fragments")
             return None
-        with self._news:
+        with self._changed:
             self._batch, self._is_slot_taken, self._actors.prepared_fragments = None, False, 0
             if self._has_more:
                 self._actors.wake()
@@ -85,9 +93,10 @@ class Receiver:
         self._actors.stats.note_trained(batch.own_steps)
 
     def wait_for_device(self) -> int:
-        """Until it has ended all updates, or all but one with the next batch here. Returns 0 or 1.
+        """Waits until the device has ended all updates, or all but one if the next batch is ready.
 
-        A batch that is being prepared is waited for too, since that time is not the actors' to save.
+        Returns how many are left. It also waits for a batch that is being prepared, so that this time does
+        not count as waiting for the actors.
         """
         self._wait(lambda: self._downloads <= self._has_batch() and not self._is_preparing(), None)
         return self._downloads
@@ -95,7 +104,7 @@ class Receiver:
     def note_paused(self) -> None:
         """Call it often while the loop waits for an evaluation. It raises what the thread has raised."""
         self._wait(lambda: True, None)
-        self._remind("an evaluation")
+        self._log_if_slow("an evaluation")
 
     def close(self) -> None:
         """From here on, the caller's thread may use the socket."""
@@ -111,7 +120,7 @@ class Receiver:
             while not self._is_closing:
                 with self._serving:
                     self._serve()
-                    self._offer()
+                    self._offer_batch()
                 self._actors.wait(_TICK_SECONDS)
         except BaseException as error:
             self._fail(error)
@@ -129,10 +138,10 @@ class Receiver:
         if not has_served:
             self._actors.serve()
 
-    def _offer(self) -> None:
+    def _offer_batch(self) -> None:
         actors = self._actors
         while actors.has_batch():
-            with self._news:
+            with self._changed:
                 self._has_more, self._is_slot_taken = self._is_slot_taken, True
                 if self._has_more:
                     return
@@ -144,9 +153,9 @@ class Receiver:
         try:
             batch = self._prepared(fragments, fragments)
             fragments.clear()
-            with self._news:
+            with self._changed:
                 self._batch = batch
-                self._news.notify()
+                self._changed.notify()
         except BaseException as error:
             self._fail(error)
 
@@ -157,9 +166,9 @@ class Receiver:
         return Batch(self._prepare(batch), mean_version, sum(one.steps for one in own), recent)
 
     def _fail(self, error: BaseException) -> None:
-        with self._news:
+        with self._changed:
             self._error = error
-            self._news.notify()
+            self._changed.notify()
 
     def _has_batch(self) -> bool:
         return self._batch is not None
@@ -168,19 +177,19 @@ class Receiver:
         return self._is_slot_taken and self._batch is None
 
     def _wait(self, is_met: Callable[[], bool], timeout: float | None) -> None:
-        with self._news:
-            self._news.wait_for(lambda: self._error is not None or is_met(), timeout)
+        with self._changed:
+            self._changed.wait_for(lambda: self._error is not None or is_met(), timeout)
         if self._error is not None:
             raise self._error
 
     def _note_download(self, _: Future[bool]) -> None:
-        with self._news:
+        with self._changed:
             self._downloads -= 1
-            self._news.notify()
+            self._changed.notify()
         if not self._is_closing:
             self._actors.wake()
 
-    def _remind(self, awaited: str) -> None:
+    def _log_if_slow(self, awaited: str) -> None:
         with self._serving:  # a receiver that hangs stops the loop too, so that the stall is seen
             if time.monotonic() > self._remind_at:
                 self._remind_at = time.monotonic() + _REMINDER_SECONDS
@@ -188,3 +197,22 @@ class Receiver:
                     "Waiting for %s from %d connected actors (actors=%d).",
                     *(awaited, self._actors.size, self._actors.wanted),
                 )
+
+
+class BufferPool:
+    """Large arrays that reuse earlier ones' memory, since fresh pages cost more than the copy into them.
+
+    It suits a few sizes that recur. Memory is free again once no array or tensor refers to it.
+    """
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[Array]] = defaultdict(list)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        if (size := math.prod(shape) * dtype.itemsize) < _MIN_POOLED_BYTES:
+            return np.empty(shape, dtype)
+        free = self._free[size]
+        memory = free.pop() if free else np.empty(size, np.uint8)
+        array = np.frombuffer(memory.data, dtype)  # through a memoryview, so that its views refer to it
+        weakref.finalize(array, free.append, memory)
+        return array.reshape(shape)

@@ -1,21 +1,27 @@
-"""Sends the learner's figures to Prometheus and the display as they change, and to the logs as rows."""
+"""Sends the learner's metrics to Prometheus and the display, and as rows to the logs and the callback."""
 
+import inspect
+import json
 import logging
 import time
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.progress import Progress
-from distrl.checkpoint.upkeep import put_back, writing_to
+from distrl.checkpoint.upkeep import restore_deleted, writing_to
 from distrl.config.schema import Config
+from distrl.core.errors import InputError
 from distrl.core.printing import ThrottledWarnings
 from distrl.learner.distributed.rank_info import RankInfo
-from distrl.learner.pending import PendingUpdates
 from distrl.learner.server import ActorServer
+from distrl.learner.state import PendingUpdates
 from distrl.ope.background import BackgroundOPE
 from distrl.telemetry.catalog import LEARNER_METRICS, Figures, declared, labelled
-from distrl.telemetry.logs import JsonLines, RowLog, TensorBoard, sample_rows
+from distrl.telemetry.logs import ROW_FORMAT, JsonLines, RowLog, TensorBoard, sample_rows
 from distrl.telemetry.prometheus import Exporter
 
 log = logging.getLogger(__name__)
@@ -28,16 +34,46 @@ _ROW_SHARE = 0.01
 _RESTORED_ROWS = 1000  # that TensorBoard gets again, if its files were deleted
 
 
-def open_exporter(config: Config, place: RankInfo) -> Exporter:
+def open_exporter(config: Config, rank_info: RankInfo) -> Exporter:
     catalog = LEARNER_METRICS | declared(ALGORITHMS[config.algorithm].metrics)
-    port = config.metrics_port and place.port(config.metrics_port, "metrics_port")
+    port = config.metrics_port and rank_info.port(config.metrics_port, "metrics_port")
     exporter = Exporter(catalog, config.metrics_host, port)
-    exporter.figures = rank_figures(place)
+    exporter.figures = rank_figures(rank_info)
     return exporter
 
 
-def rank_figures(place: RankInfo) -> Figures:
-    return {"learner_rank": place.rank, "learner_ranks": place.size}
+def rank_figures(rank_info: RankInfo) -> Figures:
+    return {"learner_rank": rank_info.rank, "learner_ranks": rank_info.size}
+
+
+class Callback:
+    """The user's function, as a `RowLog`. An exception from it is kept in `error` until the run is saved."""
+
+    def __init__(self, function: Callable[[dict[str, Any]], object]) -> None:
+        if not _takes_a_row(function):
+            raise InputError(
+                "callback should be a plain function of one argument, the row of metrics, such as "
+                "callback=lambda row: row['env_steps'] > 10_000. Returning True stops the run."
+            )
+        self._function = function
+        self.returned_true = False
+        self.error: BaseException | None = None
+
+    def write(self, row: Figures) -> None:
+        if self.error is not None:
+            return
+        try:
+            answer = self._function(json.loads(json.dumps({"format": ROW_FORMAT, **row})))
+        except (Exception, SystemExit) as error:
+            self.error = error
+            return
+        # Not just anything true: `lambda row: file.write(...)` returns a count.
+        if isinstance(answer, bool | np.bool_) and answer and not self.returned_true:
+            log.info("The callback returned True, which stops the run.")
+            self.returned_true = True
+
+    def close(self) -> None:
+        pass
 
 
 class Reporter:
@@ -49,24 +85,21 @@ class Reporter:
         actors: ActorServer,
         exporter: Exporter,
         display: Display | None,
-        background_ope: BackgroundOPE | None,
+        callback: Callback | None,
         directory: RunDirectory | None,
+        ope: BackgroundOPE | None,
         more_figures: Callable[[], Figures],
-        callback: RowLog | None = None,
     ) -> None:
-        self._more_figures, self._lost_rows = more_figures, ThrottledWarnings(log)
-        self._config = config
-        self._progress, self._pending = progress, pending
-        self._actors = actors
-        self._exporter = exporter
-        self._display = display
-        self._background_ope = background_ope
+        """Only rank 0 has a `directory` to write rows to, and estimates from logs (`ope`)."""
+        self._config, self._progress, self._pending, self._actors = config, progress, pending, actors
+        self._exporter, self._display, self._callback = exporter, display, callback
+        self._directory, self._ope, self._more_figures = directory, ope, more_figures
+        self._lost_rows = ThrottledWarnings(log)
         self._latest: Figures = {}
         self.began_at: float | None = None  # when the work on this start's first batch began
         self._idle_at = time.monotonic()
         self._row_at: float | None = None
         self._row_steps = progress.env_steps
-        self._directory = directory
         self._rows = JsonLines(directory.metrics, progress.env_steps) if directory else None
         self._board = (
             TensorBoard(directory.tensorboard, progress.env_steps)
@@ -75,11 +108,17 @@ class Reporter:
         )
         self._logs: list[RowLog] = [one for one in (self._rows, self._board, callback) if one]
 
+    @property
+    def wants_stop(self) -> bool:
+        """Whether the callback has asked to stop the run, which leaves time for a final evaluation."""
+        return bool(self._callback and self._callback.returned_true and self._callback.error is None)
+
     def report(self, last: bool = False) -> None:
+        """Updates the live metrics, and writes a row if one is due."""
         now, steps = time.monotonic(), self._progress.env_steps - self._row_steps
         if not steps:
             self._idle_at = now
-        # A rank without actors gives no credit, though the others' train.
+        # A rank without actors gives no credit, though it trains on the others' fragments.
         self.began_at = self.began_at or self._actors.first_credit_at or (self._idle_at if steps else None)
         seconds = now - (self._row_at or self.began_at or now)
         due = steps > 0 and (last or seconds >= _ROW_SECONDS or steps >= _ROW_SHARE * self._config.steps)
@@ -90,7 +129,7 @@ class Reporter:
                 **self._actors.stats.info_means(),
             }
             self._row_at, self._row_steps = now, self._progress.env_steps
-        estimates = self._background_ope.news() if self._background_ope else {}
+        estimates = self._ope.news() if self._ope else {}
         self._latest |= estimates
         figures = self._exporter.figures = self._figures()
         if due or estimates:
@@ -99,17 +138,17 @@ class Reporter:
             self._display(self._config, figures)
 
     def show(self) -> None:
-        """Writes no row, so that the one that is due will have the evaluation that the run waits for."""
+        """Updates only the live metrics, so that the next row has the evaluation that the run waits for."""
         figures = self._exporter.figures = self._figures()
         if self._display:
             self._display(self._config, figures)
 
     def restore(self) -> None:
-        """Writes the rows that wait for room, and all of them if their file has been deleted."""
+        """Writes the rows that wait for disk space, and all of them if their file has been deleted."""
         assert self._directory
         assert self._rows
         with writing_to(self._directory.metrics) as path:
-            if put_back(self._rows.file, path):
+            if restore_deleted(self._rows.file, path):
                 self._rows.reopen()
             self._rows.flush()
         if self._board and self._board.is_gone():
@@ -139,3 +178,15 @@ class Reporter:
                 row_log.write(row)
             except OSError as error:
                 self._lost_rows.warn(f"Could not write metrics ({error.strerror}). The run goes on.")
+
+
+def _takes_a_row(function: Any) -> bool:
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        return False
+    try:
+        inspect.signature(function).bind({})
+    except ValueError:  # some built-ins have no signature
+        return True
+    except TypeError:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""Where a learner takes up a run: at its last checkpoint, at another run's weights, or from nothing."""
+"""Where a learner starts: at the run's last checkpoint, at another run's weights, or from scratch."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -19,7 +19,7 @@ from distrl.learner.hardware import load_torch
 from distrl.learner.state import TrainState
 
 _SHAPING_KEYS = ("action_mask", "connectors", "action_connectors", "rewards")  # and the algorithm's own
-_MOST_LETTERS = 120  # of a value in a message
+_MAX_VALUE_LENGTH = 120  # of a value in a message
 
 
 class ResumePoint(NamedTuple):
@@ -29,6 +29,7 @@ class ResumePoint(NamedTuple):
 
 
 def resumed(request: Request, stored: Checkpoint) -> ResumePoint:
+    """Continues from `stored`. Changed code or data is refused, unless `resume_changed` is set."""
     config = request.resumed(stored.config, stored.spaces)
     if changes := request.changes(stored):
         if not config.resume_changed:
@@ -42,7 +43,7 @@ def resumed(request: Request, stored: Checkpoint) -> ResumePoint:
 
 
 def fresh(request: Request, has_local_actors: bool = False) -> ResumePoint:
-    """With `init_from`, a checkpoint at step 0 that holds the old weights. It is then like any other."""
+    """Starts a new run. With `init_from`, it starts from a checkpoint at step 0 with the old weights."""
     request.require_startable()
     if not (path := request.new_run.init_from):
         return ResumePoint(request.new_run, request.spaces, None)
@@ -82,14 +83,16 @@ def _read(path: str) -> Checkpoint:
 
 
 def _shared_spaces(old: Spaces, found: Spaces) -> Spaces:
-    """All agents share one policy, so their number may change."""
+    """Checks that the old run's spaces fit. All agents share one policy, so their number may change."""
     if old.observation == found.without_pixels().observation:  # see `Spaces.fit`
         found = found.model_copy(update={"observation": old.observation})
     there, here = _described(old), _described(found)
     if (old.observation, old.action, old.is_game) == (found.observation, found.action, found.is_game):
         return found
     what = next((name for name in there if there[name] != here.get(name)), None)
-    values = [str(one.get(what, "absent"))[:_MOST_LETTERS] for one in (there, here)] if what else (old, found)
+    values = (
+        [str(one.get(what, "absent"))[:_MAX_VALUE_LENGTH] for one in (there, here)] if what else (old, found)
+    )
     raise InputError(
         f"the spaces differ: {what or 'the environment'} has {values[0]} there and {values[1]} here. Choose "
         "a run on an environment with the same spaces, or remove init_from."
@@ -109,16 +112,14 @@ def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
     with closing(TrainState(config, spaces, Hardware("cpu", "eager"), None)) as state:
         try:
             state.inherit(old)
-        except ShapeMismatch as misfit:
+        except ShapeMismatch as mismatch:
             changes = differences(old.config, config, (*_SHAPING_KEYS, ALGORITHMS[config.algorithm].section))
             fix = (
                 f"Of these keys, set those that shape the networks as they were: {'; '.join(changes)}"
                 if changes
                 else "Use the code that the old run was trained with"
             )
-            raise InputError(f"the networks differ: {misfit}. {fix}.") from None
-        state.progress.origin_digest, state.progress.origin_steps = (
-            weights_digest(old),
-            old.progress.env_steps,
-        )
+            raise InputError(f"the networks differ: {mismatch}. {fix}.") from None
+        state.progress.origin_digest = weights_digest(old)
+        state.progress.origin_steps = old.progress.env_steps
         return state.snapshot()

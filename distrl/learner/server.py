@@ -1,23 +1,27 @@
-"""The learner's side of the conversation with its actors: parameters and credits out, fragments in."""
+"""The learner's server for its actors: it sends parameters and credits, and receives fragments."""
 
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
 
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters
+from distrl.core.printing import printable
 from distrl.core.spaces import Spaces
-from distrl.learner.distributed.rank_info import RankInfo
+from distrl.learner.distributed.rank_info import ONLY, RankInfo
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.evaluation_queue import EvaluationQueue
 from distrl.learner.ingest_stats import IngestStats
-from distrl.learner.listening import actor_limits, most_fragment_bytes
-from distrl.learner.registry import ActorEntry, ActorRegistry
+from distrl.learner.listening import actor_limits, max_fragment_bytes
 from distrl.telemetry.catalog import Figures
 from distrl.transport.compression import find_codec
 from distrl.transport.credit import CreditScheduler, LockstepScheduler
@@ -32,6 +36,7 @@ from distrl.transport.messages import (
     Hello,
     ModuleDigest,
     Refusal,
+    Welcome,
     parameters_message,
 )
 from distrl.transport.server import Server
@@ -40,10 +45,78 @@ from distrl.transport.wire import Message, VersionError, encode
 
 log = logging.getLogger(__name__)
 
+_REMEMBERED_PEERS = 4096
+_SEED_RANGE = 2**31 - 2**17  # an actor's last seed still fits the 32-bit integer that some simulators take
 _HEARTBEAT_SECONDS = 0.5
 
 
+@dataclass
+class ActorEntry:
+    peer: bytes
+    number: int
+    name: str
+    slot: int  # the lowest that was free when it joined, so a replacement gets that of the actor it replaces
+    version: int = -1  # of the parameters last sent to it
+
+    def __str__(self) -> str:
+        return f"Actor {self.number} ({self.name})"
+
+
+class ActorRegistry:
+    """The connected actors. Each gets a number, a slot and seeds that no actor of another rank has."""
+
+    def __init__(
+        self,
+        server: Server,
+        config: Config,
+        spaces: Spaces,
+        starts: int,
+        rank_info: RankInfo,
+        on_leaving: Callable[[int], None],
+        code: Sequence[ModuleDigest],
+    ) -> None:
+        self.by_peer: dict[bytes, ActorEntry] = {}
+        self.by_number: dict[int, ActorEntry] = {}
+        self.departed: deque[bytes] = deque(maxlen=_REMEMBERED_PEERS)
+        self.joined = 0
+        self._server, self._config, self._spaces = server, config, spaces
+        self._rank_info, self._on_leaving, self._code = rank_info, on_leaving, code
+        self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
+
+    def admit(self, peer: bytes, hello: Hello) -> None:
+        config, rank_info = self._config, self._rank_info
+        slot = min(set(range(len(self.by_peer) + 1)) - {actor.slot for actor in self.by_peer.values()})
+        number, global_slot = (own * rank_info.size + rank_info.rank for own in (self.joined, slot))
+        actor = ActorEntry(peer, number, printable(hello.name[:100]), slot)
+        self.by_peer[peer] = self.by_number[number] = actor
+        self.joined += 1
+        log.info("%s joined.", actor)
+        first_seed = (self._first_seed + number * config.envs_per_actor) % _SEED_RANGE
+        welcome = Welcome(
+            config.plain(), self._spaces.model_dump(), number, first_seed, global_slot, self._code
+        )
+        self.send(actor, encode(welcome.to_message()))
+
+    def send(self, actor: ActorEntry, frames: Sequence[object]) -> None:
+        if actor.peer in self.by_peer and not self._server.send(actor.peer, frames):
+            outlook = "" if self._config.deterministic else " The run goes on without it."
+            log.warning("%s is gone.%s", actor, outlook)
+            self.remove(actor)
+
+    def send_to_all(self, frames: Sequence[object]) -> None:
+        for actor in list(self.by_peer.values()):
+            self.send(actor, frames)
+
+    def remove(self, actor: ActorEntry) -> None:
+        del self.by_peer[actor.peer], self.by_number[actor.number]
+        self.departed.append(actor.peer)
+        self._server.forget(actor.peer)
+        self._on_leaving(actor.number)
+
+
 class ActorServer:
+    """Handles the actors' messages, and queues their fragments until there are enough for a batch."""
+
     def __init__(
         self,
         server: Server,
@@ -51,25 +124,22 @@ class ActorServer:
         spaces: Spaces,
         starts: int,
         episode_writer: EpisodeWriter | None = None,
-        rank: int = 0,
-        ranks: int = 1,
+        rank_info: RankInfo = ONLY,
         code: Sequence[ModuleDigest] = (),
     ) -> None:
         self.stats, self.wanted = IngestStats(), config.actors
         self.evaluations = EvaluationQueue()
-        self.has_lost_a_turn = False  # a deterministic run's actor has left
+        self.has_lost_required_actor = False  # a deterministic run's actor has left
         self.first_credit_at: float | None = None
         self.prepared_fragments = 0  # taken, and still waiting for their update
         self._server, self._episode_writer = server, episode_writer
-        self._config, self._place = config, RankInfo(rank, ranks)
+        self._config, self._rank_info = config, rank_info
         parts = AgentSpec(config, spaces)
-        self._spec, self._demand = parts.fragment_spec, parts.algorithm.demand()
-        self._codec, self._most_bytes = find_codec(config.compression), actor_limits(config, parts).arrays
-        lockstep = config.deterministic
-        self.scheduler = (
-            LockstepScheduler(self._demand, config.actors) if lockstep else CreditScheduler(self._demand)
-        )
-        self._registry = ActorRegistry(server, config, spaces, starts, self._place, self._note_leaver, code)
+        self._spec, self.demand = parts.fragment_spec, parts.algorithm.demand()
+        self._codec, self._max_bytes = find_codec(config.compression), actor_limits(config, parts).arrays
+        lockstep, demand = config.deterministic, self.demand
+        self.scheduler = LockstepScheduler(demand, config.actors) if lockstep else CreditScheduler(demand)
+        self._registry = ActorRegistry(server, config, spaces, starts, rank_info, self._on_leaving, code)
         self._served_at, self._listened_seconds = time.monotonic(), 0.0
         self._version = -1
         self._parameter_frames: list[object] = []
@@ -88,7 +158,7 @@ class ActorServer:
         self.serve()
 
     def evaluate(self, request: EvalRequest, is_awaited: bool) -> Future[EvalResult]:
-        """From any thread."""
+        """Asks an actor to evaluate a policy. Any thread may call this."""
         result = self.evaluations.submit(request, is_awaited)
         self.wake()
         return result
@@ -104,7 +174,7 @@ class ActorServer:
         return batch
 
     def wait(self, timeout: float) -> None:
-        """Until a message is there, or another thread calls `wake`."""
+        """Waits until a message arrives, or another thread calls `wake`."""
         started, is_idle = time.monotonic(), not self.scheduler.in_training
         self._server.wait(timeout)
         if is_idle:  # an update competes for the cores and the GIL, and that delay is not the network's
@@ -114,16 +184,16 @@ class ActorServer:
         self._server.wake()
 
     def serve(self) -> None:
-        """Hears what has arrived, and sends what is due."""
+        """Handles the messages that have arrived, and sends heartbeats, credits and evaluation requests."""
         self.scheduler.note_away(time.monotonic() - self._served_at - self._listened_seconds)
         self._listened_seconds = 0.0
         for peer, frames in self._server.receive():
             actor = self._registry.by_peer.get(peer)
             try:
                 if actor:
-                    self._hear(actor, self._server.decode(peer, frames, self._codec, self._most_bytes))
+                    self._handle(actor, self._server.decode(peer, frames, self._codec, self._max_bytes))
                 else:
-                    self._hear_stranger(peer, self._server.decode(peer, frames, None, self._most_bytes))
+                    self._handle_hello(peer, self._server.decode(peer, frames, None, self._max_bytes))
             except ProtocolError as error:
                 self._refuse(peer, actor, error)
         self._discard_stale()
@@ -134,19 +204,20 @@ class ActorServer:
         for number, credit in self.scheduler.grant(now):
             self._send_credit(number, credit)
             self.first_credit_at = self.first_credit_at or now
-        for number, serial, request in self.evaluations.deal(self._ready, now):
+        for number, serial, request in self.evaluations.assign(self._ready, now):
             if actor := self._registry.by_number.get(number):
                 self._registry.send(actor, encode(request.to_message(serial)))
             else:  # an earlier send in this round found it gone
                 self.evaluations.leave(number)
 
-    def close_books(self) -> None:
+    def discard_queued(self) -> None:
+        """At the end of a run, counts the steps that were never trained on as discarded."""
         self.scheduler.remove_older_than(math.inf)
         self.stats.discard_queued()
         self.prepared_fragments = 0
 
-    def dismiss(self) -> None:
-        """Tell every actor that the run is over, also those that have not joined yet."""
+    def send_finish(self) -> None:
+        """Tells every actor that the run is over, also those that have not joined yet."""
         finish = encode(FINISH)
         for peer in {*self._registry.by_peer, *(peer for peer, _ in self._server.receive())}:
             self._server.send(peer, finish)
@@ -155,10 +226,10 @@ class ActorServer:
         refused_connections, refused_frames = self._server.refusals
         return {
             "actors_connected": self.size,
-            "actors_wanted": self._place.share(self._config.actors),
+            "actors_wanted": self._rank_info.share(self._config.actors),
             "actors_overdue": self.scheduler.overdue,
             "actors_lost": self._registry.joined - self.size,
-            **({} if self._demand.max_lag is None else {"max_lag": self._demand.max_lag}),
+            **({} if self.demand.max_lag is None else {"max_lag": self.demand.max_lag}),
             "refused_messages": self.stats.refusals.count + refused_frames,
             "refused_connections": refused_connections,
             "queue_depth": self.scheduler.queue_depth + self.prepared_fragments,
@@ -168,27 +239,27 @@ class ActorServer:
             **({"recorded_episodes": self._episode_writer.episodes} if self._episode_writer else {}),
         }
 
-    def _has_fixed_turns(self, number: int) -> bool:
+    def _is_required(self, number: int) -> bool:
         return self._config.deterministic and number < self._config.actors
 
-    def _note_leaver(self, number: int) -> None:
-        """In a deterministic run nobody takes over its turns, so no batch is made that would not repeat."""
+    def _on_leaving(self, number: int) -> None:
+        """In a deterministic run no other actor takes over, since those batches would not be repeatable."""
         self._ready.discard(number)
         self.evaluations.leave(number)
-        if self._has_fixed_turns(number):
-            self.has_lost_a_turn = True
+        if self._is_required(number):
+            self.has_lost_required_actor = True
         else:
             self.scheduler.leave(number)
 
     def _discard_stale(self) -> None:
-        """By the version that the next batch will meet."""
-        scheduler, max_lag = self.scheduler, self._demand.max_lag
+        """Drops the fragments that would be more than `max_lag` versions old at the next update."""
+        scheduler, max_lag = self.scheduler, self.demand.max_lag
         if max_lag is not None and (
             stale := scheduler.remove_older_than(self._version + scheduler.in_training - max_lag)
         ):
             self.stats.discard_stale(stale)
 
-    def _hear(self, actor: ActorEntry, message: Message) -> None:
+    def _handle(self, actor: ActorEntry, message: Message) -> None:
         match message.kind:
             case "fragment":
                 delivery = Delivery.from_message(message, actor.number)
@@ -197,7 +268,7 @@ class ActorServer:
                 self._accept(actor, delivery)
             case "ready":
                 self._ready.add(actor.number)
-                if self._has_fixed_turns(actor.number) or not self._config.deterministic:
+                if self._is_required(actor.number) or not self._config.deterministic:
                     self.scheduler.join(actor.number)
             case "episodes" if self._episode_writer:
                 self._episode_writer.add(message.arrays)
@@ -215,27 +286,27 @@ class ActorServer:
         if fragment.version > actor.version:
             raise ProtocolError("a fragment claims a policy version that its actor was never sent")
         work = max(spent("policy", 0.0) + spent("env", 0.0), 1e-6)
-        errands = spent("send", 0.0) + spent("evaluate", 0.0)
+        overhead = spent("send", 0.0) + spent("evaluate", 0.0)
         transit = self.scheduler.redeem(
-            actor.number, delivery.credit, fragment, work, time.monotonic(), errands, spent("env", 0.0)
+            actor.number, delivery.credit, fragment, work, time.monotonic(), overhead, spent("env", 0.0)
         )
         self.stats.note_delivery(delivery, transit)
 
-    def _hear_stranger(self, peer: bytes, message: Message) -> None:
+    def _handle_hello(self, peer: bytes, message: Message) -> None:
         if message.kind != "hello":
             raise ProtocolError(f"it sent {message.kind!r} before a hello")
         self._registry.admit(peer, Hello.from_message(message))
         if peer in self._registry.by_peer:
             padding = ALIGNMENT * len(self._spec.arrays(0))
-            self._server.share_memory(peer, most_fragment_bytes(self._spec) + padding)
+            self._server.share_memory(peer, max_fragment_bytes(self._spec) + padding)
         self._warn_of_surplus()
 
     def _warn_of_surplus(self) -> None:
-        """When the first actor joins for which there is no work."""
-        if (max_lag := self._demand.max_lag) is None:
+        """Warns when the first actor joins for which there is no work."""
+        if (max_lag := self.demand.max_lag) is None:
             return
-        actors = (self.size - 1) * self._place.size + self._place.rank + 1
-        if 0 < actors - (window := self._demand.fragments * (max_lag + 1)) <= self._place.size:
+        actors = (self.size - 1) * self._rank_info.size + self._rank_info.rank + 1
+        if 0 < actors - (window := self.demand.fragments * (max_lag + 1)) <= self._rank_info.size:
             log.warning(
                 "%d actors are connected, but the batch and lag leave work for only %d at a time. To share "
                 "the batch among all, give the learner actors=%d and leave envs_per_actor unset.",
@@ -243,7 +314,7 @@ class ActorServer:
             )
 
     def _refuse(self, peer: bytes, actor: ActorEntry | None, error: ProtocolError) -> None:
-        if not actor and peer in self._registry.leavers:
+        if not actor and peer in self._registry.departed:
             return  # its last messages may come after the news that it is gone
         self.stats.refusals.warn(f"{actor or 'A peer'} was refused: {error}.")
         if actor or isinstance(error, VersionError):

@@ -1,8 +1,11 @@
-"""What the learner learns: an algorithm's learning half, and the connector statistics that go with it."""
+"""The state that training changes, and the checks that keep NaN and infinity out of it."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -18,14 +21,52 @@ from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays, signal_column
 from distrl.core.warm_start import require_same_shapes
-from distrl.learner.metrics import Metrics
+from distrl.telemetry.catalog import Figures
+from distrl.telemetry.stopwatch import Stopwatch
 
 
 class Diverged(RunError):
-    """The weights are no longer fit to be saved."""
+    """An update gave NaN or infinity, so the state must not be saved."""
+
+
+class Metrics(Mapping[str, float]):
+    """An update's metrics, which stay on their device until one of them is read."""
+
+    def __init__(self, values: Mapping[str, SupportsFloat]) -> None:
+        self._values: dict[str, Any] = dict(values)
+        self._on_device = [name for name, value in values.items() if not getattr(value, "is_cpu", True)]
+
+    def __getitem__(self, name: str) -> float:
+        if name in self._on_device:
+            read_together([self])
+        return float(self._values[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+
+def read_together(updates: Sequence[Metrics]) -> None:
+    """Reads the metrics of all these updates with one copy from the device."""
+    if not (unread := [(metrics._values, name) for metrics in updates for name in metrics._on_device]):
+        return
+    import torch  # a learner starts its actors before this slow import
+
+    numbers = torch.stack([values[name].float() for values, name in unread]).cpu().tolist()
+    for (values, name), number in zip(unread, numbers, strict=True):
+        values[name] = number
+    for metrics in updates:
+        metrics._on_device = []
 
 
 class TrainState:
+    """An algorithm's learning half, the connectors' statistics, and the run's progress."""
+
     def __init__(
         self,
         config: Config,
@@ -34,11 +75,10 @@ class TrainState:
         stored: Checkpoint | None,
         blocks: Callable[[range, Arrays], Iterable[Arrays]] = lambda numbers, like: (),
     ) -> None:
-        """`blocks` reads the part of the archive that goes with `stored`, given a block's form."""
+        """`blocks` reads the replay blocks that go with `stored`, given their numbers and an example."""
         self.progress = stored.progress if stored else Progress()
-        self._config = config
-        self._spaces, self._ranks = spaces, hardware.ranks
-        self.is_whole = True  # false in the middle of an update, and after one that failed
+        self._config, self._spaces, self._ranks = config, spaces, hardware.ranks
+        self.is_consistent = True  # false in the middle of an update, and after one that failed
         self.is_ranked_by_return = not spaces.is_game  # against itself, a return says nothing of strength
         self.parts = parts = AgentSpec(config, spaces, 1)
         self._learning = parts.algorithm.learning(
@@ -52,10 +92,10 @@ class TrainState:
                 self._learning.load(stored.learning)
             if self.archive:
                 self.archive.restore(blocks(self.archive.numbers(), self.archive.block(-1)))
-        self._publish(self._learning.weights())
+        self._set_parameters(self._learning.weights())
 
     def inherit(self, old: Checkpoint) -> None:
-        """Take another run's networks and statistics, before the first update. May raise `Misfit`."""
+        """Takes another run's networks and statistics, before the first update. May raise `ShapeMismatch`."""
         parts, statistics = self.parts, self.parameters.statistics
         require_same_shapes(old.policy, self.parameters.weights.named())
         shared = statistics.keys() & old.statistics.keys()  # a connector may have no state at first
@@ -64,23 +104,23 @@ class TrainState:
             parts.connectors.load(section("connectors", old.learning))
             parts.load_statistics(old.statistics)
             self._learning.inherit(old.learning)
-        self._publish(self._learning.weights())
+        self._set_parameters(self._learning.weights())
 
     def update(self, batch: Fragment) -> Metrics:
-        """Statistics move after the update, so that it sees what an up-to-date actor saw.
+        """Trains on a batch of `[time, env, ...]` arrays, and makes the next version of `parameters`.
 
-        The first batch is the exception: before it there are none, and raw values may have any scale. A run
-        that starts from another has that one's.
+        The connectors' statistics change after the update, so that it sees what an up-to-date actor saw. A
+        new run's first batch is the exception, because raw values may have any scale.
 
-        From a device that works on after this returns, nothing is read. `PendingUpdates` checks it later.
+        This reads nothing from a device that is still working. `PendingUpdates` checks the results later.
         """
         connectors = self.parts.connectors
         lacks_statistics = self.progress.version == 0 and not self._config.init_from
-        self.is_whole = False
+        self.is_consistent = False
         if lacks_statistics:
             self.parts.learn(batch)
         batch = batch.with_rewards(connectors.rewards(batch))
-        with np.errstate(all="ignore"):  # what matters of it is named below
+        with np.errstate(all="ignore"):  # `require_finite` gives a clearer message
             figures = dict(self._learning.update(batch, self.progress.schedule_progress))
             updates = int(float(figures.pop(UPDATES, 1)))
             metrics = Metrics({**figures, **self._signal_means(batch)})
@@ -94,17 +134,18 @@ class TrainState:
             if self._ranks.rank:
                 connectors.load(state)
         self.progress.add(batch, self._config.steps, updates)
-        self._publish(weights)
-        self.is_whole = True
+        self._set_parameters(weights)
+        self.is_consistent = True
         return metrics
 
     def fail_at(self, before: Progress) -> None:
-        """The update that began at `before` has proved bad, so it and those after it do not count."""
-        self.is_whole = False
+        """Rewinds the progress to `before`, where an update began that has turned out not to be finite."""
+        self.is_consistent = False
         for name, value in before:
             setattr(self.progress, name, value)
 
     def policy_snapshot(self) -> Checkpoint:
+        """A checkpoint with only what acting needs."""
         return self.policy_at(self.progress.model_copy(), self.parameters)
 
     def policy_at(self, progress: Progress, parameters: Parameters) -> Checkpoint:
@@ -121,7 +162,7 @@ class TrainState:
     def close(self) -> None:
         self._learning.close()
 
-    def _publish(self, weights: Weights) -> None:
+    def _set_parameters(self, weights: Weights) -> None:
         self.parameters = Parameters(self.progress.version, weights, self.parts.statistics())
 
     def _signal_means(self, batch: Fragment) -> dict[str, float]:
@@ -142,3 +183,72 @@ def require_finite(before: Progress, metrics: Mapping[str, float], has_finite_we
             f"Update {before.updates + 1} gave NaN or infinity in {', '.join(broken)}. Nothing of it was "
             "saved. Lower the learning rate, or normalise the observations."
         )
+
+
+class _UnreadUpdate(NamedTuple):
+    before: Progress
+    metrics: Metrics
+    lag: float
+
+
+class PendingUpdates:
+    """Updates that a device may still be working on. Their weights and metrics are checked in order."""
+
+    def __init__(self, state: TrainState) -> None:
+        self.stopwatch = Stopwatch("wait", "update", "publish", "report")
+        self.latest: Figures = {}  # the last value of each metric that has been read
+        self.on_checked: Callable[[Progress, Callable[[], Checkpoint] | None], None] = lambda *_: None
+        self._state = state
+        self._reached = state.progress.model_copy()
+        self._running: deque[tuple[Progress, Parameters]] = deque()
+        self._unread: list[_UnreadUpdate] = []
+
+    def add(self, metrics: Metrics, lag: float) -> None:
+        """Queues the update that the state has just made."""
+        before, self._reached = self._reached, self._state.progress.model_copy()
+        self._running.append((self._reached, parameters := self._state.parameters))
+        if parameters.weights.is_ready and not self._unread:  # the update has checked itself
+            self.latest |= {**metrics, "policy_lag": lag}
+        else:
+            self._unread.append(_UnreadUpdate(before, metrics, lag))
+
+    def check(self, running: int) -> None:
+        """Checks the weights of all updates but the last `running`, and passes each to `on_checked`."""
+        while len(self._running) > running:
+            reached, parameters = self._running[0]
+            if not _is_finite(parameters):
+                self.read()  # raises, and names the metrics too
+            self._running.popleft()
+            policy = functools.partial(self._state.policy_at, reached, parameters)
+            self.on_checked(reached, policy if self._state.is_ranked_by_return else None)
+
+    def read(self) -> None:
+        """Waits for the device, and raises `Diverged` for the first update that gave NaN or infinity."""
+        unread, self._unread = self._unread, []
+        if not (unread and self._state.is_consistent):
+            return
+        self.stopwatch.lap("report")
+        broken = [parameters.version for _, parameters in self._running if not _is_finite(parameters)]
+        read_together([update.metrics for update in unread])
+        self.stopwatch.lap("update")
+        for before, metrics, lag in unread:
+            try:
+                require_finite(before, metrics, before.version + 1 not in broken)
+            except Diverged:
+                self._running.clear()
+                self._state.fail_at(before)
+                raise
+            self.latest |= {**metrics, "policy_lag": lag}
+
+    def check_all(self) -> None:
+        """Call it before a snapshot, so that nothing unchecked is saved or evaluated."""
+        self.read()
+        self.check(0)
+
+    def snapshot(self) -> Checkpoint:
+        self.check_all()
+        return self._state.snapshot()
+
+
+def _is_finite(parameters: Parameters) -> bool:
+    return parameters.weights.is_ready or parameters.weights.is_finite

@@ -1,4 +1,4 @@
-"""The status of the run in a directory: from its learner while that lives, and else from its files."""
+"""The status of the run in a directory: from its learner if that is running, or else from its files."""
 
 import json
 import os
@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from distrl.checkpoint.cells import require_no_grid
 from distrl.checkpoint.claim import LOCK_FILE, URL_FILE, is_claimed
+from distrl.checkpoint.layout import require_no_grid
 from distrl.checkpoint.summary import read_summary
 from distrl.config.sources import holds_checkpoints
 from distrl.core.errors import DistrlError, InputError

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from commands import rows, summary
+from storage import contents
 
 import distrl
 from distrl.checkpoint.array_file import read_arrays, write_arrays
@@ -14,7 +15,7 @@ from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
 from distrl.core.interfaces import Hardware
 from distrl.learner.state import TrainState
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-4-ppo"
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def newest(run):
     return max(run.glob("checkpoints/step-*"))
 
 
-def test_a_run_stored_in_format_1_acts_as_its_weights_say(stored_run):
+def test_a_run_stored_in_format_4_acts_as_its_weights_say(stored_run):
     w = safetensors.numpy.load_file(newest(stored_run))
     obs = np.array([0.6, -0.8, 1.5])
     x = (obs - w["statistics/normalize/mean"]) / np.sqrt(w["statistics/normalize/variance"])
@@ -36,18 +37,15 @@ def test_a_run_stored_in_format_1_acts_as_its_weights_say(stored_run):
     assert distrl.load_policy(stored_run, checkpoint="best").act(obs).shape == (1,)
 
 
-@pytest.mark.parametrize("name", ["run-format-1-images", "run-format-2"])
-def test_a_stored_run_acts_as_it_did_in_the_release_that_made_it(name):
-    recorded, policy = (
-        np.load(FIXTURE.with_name(name) / "played.npz"),
-        distrl.load_policy(FIXTURE.with_name(name)),
-    )
+def test_a_stored_policy_with_images_and_memory_acts_as_it_did_in_the_release_that_made_it():
+    run = FIXTURE.with_name("run-format-4-images")
+    recorded, policy = np.load(run / "played.npz"), distrl.load_policy(run)
     seen = [{key: recorded[key][t] for key in ("steps", "action_mask", "camera")} for t in range(20)]
     assert [policy.act(observation) for observation in seen] == recorded["action"].tolist()
 
 
 @pytest.mark.parametrize(
-    "name", ["run-format-1", "run-format-1-images", "run-format-2", "run-format-4-masks", "run-format-5"]
+    "name", ["run-format-4-ppo", "run-format-4-images", "run-format-4-masks", "run-format-5"]
 )
 def test_a_stored_run_resumes(name, tmp_path):
     stored_run = shutil.copytree(FIXTURE.with_name(name), tmp_path / "run")
@@ -57,8 +55,8 @@ def test_a_stored_run_resumes(name, tmp_path):
     assert rows(stored_run)[:-1] == old_rows
 
 
-def test_a_run_stored_in_format_3_acts_as_it_did_and_resumes_with_its_replay(tmp_path, caplog):
-    stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
+def test_a_sac_run_stored_in_format_4_acts_as_it_did_and_resumes_with_its_replay(tmp_path, caplog):
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-4-sac"), tmp_path / "run")
     recorded, policy = np.load(stored_run / "played.npz"), distrl.load_policy(stored_run)
     np.testing.assert_allclose([policy.act(obs) for obs in recorded["obs"]], recorded["action"], atol=1e-5)
     before, held = summary(stored_run), rows(stored_run)[-1]["replay_size"]
@@ -107,7 +105,7 @@ def test_a_feature_that_a_stored_normaliser_never_saw_move_keeps_its_scale(store
 
 
 def test_a_run_that_failed_in_its_warm_up_is_not_replaced(tmp_path):
-    directory = RunDirectory(shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run"))
+    directory = RunDirectory(shutil.copytree(FIXTURE.with_name("run-format-4-sac"), tmp_path / "run"))
     stored = directory.latest()
     stored.progress.updates = 0
     directory.save(stored)
@@ -116,7 +114,7 @@ def test_a_run_that_failed_in_its_warm_up_is_not_replaced(tmp_path):
 
 
 def test_a_newer_replay_format_asks_for_an_upgrade(tmp_path):
-    stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-4-sac"), tmp_path / "run")
     safetensors.numpy.save_file({"a": np.zeros(1)}, next(stored_run.glob("replay/block-*")), {"format": "99"})
     with pytest.raises(distrl.InputError, match=r"replay format 99.*Upgrade distrl"):
         distrl.train(stored_run / "config.yaml", run_dir=stored_run, steps=1000)
@@ -162,6 +160,27 @@ def test_a_newer_format_asks_for_an_upgrade(stored_run):
         distrl.load_policy(stored_run)
 
 
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_format_before_4_is_refused_by_name_and_the_run_is_left_as_it_was(stored_run, version):
+    path = newest(stored_run)
+    arrays, text, _ = read_arrays(path, "checkpoint", 4)
+    write_arrays(path, version, arrays, text)
+    before, message = contents(stored_run), f"{path.name} has checkpoint format {version}.*4 to 5. Train"
+    with pytest.raises(distrl.InputError, match=message):
+        distrl.load_policy(stored_run)
+    with pytest.raises(distrl.InputError, match=message):
+        distrl.train(stored_run / "config.yaml", steps=10_000)
+    with pytest.raises(distrl.InputError, match=message):
+        distrl.train(env="Pendulum-v1", init_from=stored_run)
+    assert contents(stored_run).items() >= before.items()
+
+
+def test_format_4s_last_episodes_become_the_mean_return():
+    progress = RunDirectory(FIXTURE).latest().progress
+    assert progress.mean_return == summary(FIXTURE)["mean_return"]
+    assert (progress.mean_episode_length, progress.recent_episodes) == (200, progress.episodes)
+
+
 def test_a_nan_is_never_written(stored_run):
     path = newest(stored_run)
     whole = path.read_bytes()
@@ -189,7 +208,7 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_named_on_resuming(stored_r
 
 
 def test_a_replay_block_of_another_form_is_left_out_on_resuming(tmp_path, caplog):
-    stored_run = shutil.copytree(FIXTURE.with_name("run-format-3"), tmp_path / "run")
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-4-sac"), tmp_path / "run")
     (path,) = stored_run.glob("replay/block-*")
     block = safetensors.numpy.load_file(path)
     write_arrays(path, 1, block | {"obs": block["obs"][:, :2].copy()})

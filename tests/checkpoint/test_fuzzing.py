@@ -40,7 +40,7 @@ from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RUNS = [f"run-format-{version}" for version in range(1, 6)]
+RUNS = [f"run-format-{name}" for name in ("4-ppo", "4-images", "4-sac", "4", "5")]
 ODD_KEYS = [
     *ODD_VALUES,
     *("board", "resnet", "sac", "-1024:0", [{"resize": {"size": 4096}}], [{"rnd": {"hidden": 16384}}]),
@@ -160,18 +160,18 @@ def test_a_policy_with_a_weight_missing_or_of_another_shape_is_refused_by_name(r
     ],
 )
 def test_an_absurd_description_is_refused_before_anything_is_built(place, value, reason, tmp_path):
-    arrays, text, _ = read_arrays(stored("run-format-1"), "checkpoint", 1)
+    arrays, text, _ = read_arrays(stored("run-format-4-ppo"), "checkpoint", 4)
     run = node = json.loads(text)
     for key in place[:-1]:
         node = node[key]
     node[place[-1]] = value
-    write_arrays(tmp_path / "file", 1, arrays, json.dumps(run))
+    write_arrays(tmp_path / "file", 4, arrays, json.dumps(run))
     with pytest.raises(DamagedCheckpoint, match=reason):
         Checkpoint.read(tmp_path / "file")
 
 
 def load_with(change):
-    arrays, text, version = read_arrays(stored("run-format-2"), "checkpoint", 99)
+    arrays, text, version = read_arrays(stored("run-format-4-images"), "checkpoint", 99)
     run = json.loads(text)
     run["config"]["connectors"] = change.get("connectors", [])
     run["spaces"]["observation"][2]["shape"] = change["shape"]
@@ -192,13 +192,13 @@ def test_a_description_that_asks_for_a_huge_network_or_connector_is_refused_in_l
 
 def described_by(text):
     return safetensors_of(
-        {"__metadata__": {"format": "1", "run": text, "crc32": f"{zlib.crc32(text.encode()):08x}"}}
+        {"__metadata__": {"format": "5", "run": text, "crc32": f"{zlib.crc32(text.encode()):08x}"}}
     )
 
 
 def holding(dtype, count, size):
     entry = {"dtype": dtype, "shape": [count], "data_offsets": [0, size]}
-    return safetensors_of({"__metadata__": {"format": "1"}, "policy/x": entry}, bytes(min(size, 8)))
+    return safetensors_of({"__metadata__": {"format": "5"}, "policy/x": entry}, bytes(min(size, 8)))
 
 
 FOREIGN = {
@@ -227,7 +227,7 @@ def test_a_pipe_is_not_waited_for(tmp_path):
         Checkpoint.read(tmp_path / "file")
 
 
-@pytest.mark.parametrize("run", ["run-format-3", "run-format-4"])
+@pytest.mark.parametrize("run", ["run-format-4-sac", "run-format-4"])
 def test_a_wrong_replay_block_is_left_out_by_name(run, tmp_path, caplog):
     rng, source = random.Random(run), stored(run, "replay")
     path, truth = Path(shutil.copy(source, tmp_path)), safetensors.numpy.load_file(source)

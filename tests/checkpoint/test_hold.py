@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(
     sys.platform == "win32", reason="Windows does not let go of an open directory"
 )
 
-OTHER_RUN = Path(__file__).parents[1] / "fixtures" / "run-format-3"
+OTHER_RUN = Path(__file__).parents[1] / "fixtures" / "run-format-4-sac"
 EVERYTHING = DDPG | {"record": True, "tensorboard": True, "eval_every": 500, "eval_episodes": 1}
 
 
@@ -154,7 +154,7 @@ def test_a_live_run_writes_its_damaged_and_deleted_files_again():
     require_whole(run, early)
 
 
-def test_checkpoints_are_judged_from_the_logs_after_a_move_and_a_change_of_directory(tmp_path):
+def test_checkpoints_get_estimates_from_logs_after_a_move_and_a_change_of_directory(tmp_path):
     lake = Lake()
     logs = write_table("lake.csv", lake.log(lake.soft_best(0.5), 50, np.random.default_rng(0)))
 

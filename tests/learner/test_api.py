@@ -152,7 +152,7 @@ def test_mistakes_are_refused_before_anything_starts(monkeypatch):
         ({"env": lambda: env, "env_args": {"size": 3}}, "env_args do not fit"),
         ({"env": "CartPole-v1", "callback": lambda: None}, "one argument"),
         ({"env": "CartPole-v1", "callback": [print]}, "one argument"),
-        ({"env": "CartPole-v1", "init_from": FIXTURES / "run-format-1"}, "spaces differ"),
+        ({"env": "CartPole-v1", "init_from": FIXTURES / "run-format-4-ppo"}, "spaces differ"),
     ):
         with pytest.raises(distrl.InputError, match=message):
             distrl.train(**keys)

@@ -133,7 +133,7 @@ def test_a_long_episode_is_not_cut_if_it_has_a_time_limit_is_usual_or_ends_in_a_
         )
         return gym.wrappers.TimeLimit(env, limit) if limit else env
 
-    stored = RunDirectory(Path(__file__).parents[1] / "fixtures/run-format-1").latest()
+    stored = RunDirectory(Path(__file__).parents[1] / "fixtures/run-format-4-ppo").latest()
     stored.progress.mean_episode_length = mean_length
     stored = replace(stored, config=stored.config.model_copy(update={"env": "__main__:make"}))
     with using(PickledEnv("__main__:make", make)):

@@ -3,11 +3,11 @@ import torch
 from builders import resolve
 
 from distrl.compute import device
-from distrl.learner.hardware import gpu_pays
+from distrl.learner.hardware import is_gpu_faster
 
 
 @pytest.mark.parametrize(
-    ("keys", "pays"),
+    ("keys", "is_faster"),
     [
         (["ppo-cartpole"], False),
         (["env=CartPole-v1", "ppo.minibatch_size=2048"], False),
@@ -17,8 +17,8 @@ from distrl.learner.hardware import gpu_pays
         (["ppo-atari"], True),
     ],
 )
-def test_auto_leaves_small_steps_on_the_cpu(keys, pays):
-    assert gpu_pays(resolve(*keys)[0]) == pays
+def test_auto_leaves_small_steps_on_the_cpu(keys, is_faster):
+    assert is_gpu_faster(resolve(*keys)[0]) == is_faster
 
 
 @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a torch without CUDA")

@@ -23,8 +23,8 @@ from distrl.config.sources import UserConfig
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.core.ranks import Ranks
-from distrl.learner.distributed.batches import deal
-from distrl.learner.distributed.broadcast import require_same_experiment
+from distrl.learner.distributed.batches import split_batch
+from distrl.learner.distributed.coordinator import require_same_experiment
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.startup import run_learner
 from distrl.learner.state import TrainState
@@ -38,14 +38,14 @@ CLEAN_EXIT = "Threads left: []\n"  # one that is left can abort the process
 
 MISLEADING_RANK = """
 from distrl.cli.main import main
-from distrl.learner.distributed import broadcast
+from distrl.learner.distributed import coordinator
 
-def misleading(value, as_json=broadcast._as_json):
+def misleading(value, as_json=coordinator._as_json):
     if isinstance(value, list):
         value[0] |= {"env": "os:makedirs", "env_args": {"name": "made"}, "listen": "tcp://127.0.0.1:0"}
     return as_json(value)
 
-broadcast._as_json = misleading
+coordinator._as_json = misleading
 main()
 """
 
@@ -171,8 +171,8 @@ def test_rank_0_cannot_choose_another_ranks_environment_or_port(commands):
         (4, [1, 40], [0, 4]),
     ],
 )
-def test_a_batch_is_dealt_by_the_strength_of_each_ranks_actors(fragments, actors, shares):
-    assert deal(fragments, actors) == shares
+def test_a_batch_is_split_by_the_speed_of_each_ranks_actors(fragments, actors, shares):
+    assert split_batch(fragments, actors) == shares
 
 
 def test_ranks_with_different_experiments_are_refused_by_key():
@@ -205,8 +205,8 @@ def test_the_ranks_of_a_host_must_have_memory_for_a_replay_each(monkeypatch):
 
 
 def test_torchruns_variables_give_a_rank_its_ports_and_actors():
-    place = RankInfo.from_environment(VARIABLES | {"LOCAL_RANK": "1"})
-    assert (place.port(5555, "listen"), place.port(0, "listen"), place.share(7)) == (5556, 0, 1)
+    rank_info = RankInfo.from_environment(VARIABLES | {"LOCAL_RANK": "1"})
+    assert (rank_info.port(5555, "listen"), rank_info.port(0, "listen"), rank_info.share(7)) == (5556, 0, 1)
     assert RankInfo.from_environment({}) == RankInfo.from_environment({"WORLD_SIZE": "1"}) == RankInfo()
 
 

@@ -21,13 +21,11 @@ from distrl.core import heartbeat
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import Weights
 from distrl.core.ranks import ALONE
-from distrl.learner.buffer_pool import BufferPool
 from distrl.learner.evaluator import Evaluator
 from distrl.learner.loop import learn
-from distrl.learner.pending import PendingUpdates
-from distrl.learner.receiver import Receiver
+from distrl.learner.receiver import BufferPool, Receiver
 from distrl.learner.server import ActorServer
-from distrl.learner.state import Diverged, TrainState
+from distrl.learner.state import Diverged, PendingUpdates, TrainState
 from distrl.transport.address import Address
 from distrl.transport.messages import READY, Delivery, Hello
 from distrl.transport.server import Server
@@ -88,15 +86,18 @@ def run(monkeypatch):
         actors, pending = ActorServer(server, config, spaces, 1), PendingUpdates(state)
         receiver = stack.enter_context(closing(Receiver(actors, lambda batch: learning.prepare(batch))))
         saver = stack.enter_context(closing(Saver(directory, 1e9, pending.snapshot, None)))
-        pending.on_checked, reporter = saver.note_update, SimpleNamespace(report=lambda: None)
+        pending.on_checked, reporter = (
+            saver.note_update,
+            SimpleNamespace(report=lambda: None, wants_stop=False),
+        )
         evaluator = Evaluator(config, state, pending, actors, ALONE, None)
-        arguments = config, state, pending, receiver, evaluator, reporter, saver, stop.is_set, lambda: False
+        arguments = config, state, pending, receiver, evaluator, reporter, saver, stop.is_set
         loop = stack.enter_context(ThreadPoolExecutor(1)).submit(learn, *arguments)
         stack.callback(lambda: wait_until(lambda: end_all_updates(learning) or loop.done()))
         stack.callback(stop.set)
         for message in (Hello("test").to_message(), READY):
             peer.send_multipart(encode(message))
-        assert [kind for kind, _ in heard(peer, 5)] == ["welcome", "parameters", *["credit"] * 3]
+        assert [kind for kind, _ in received(peer, 5)] == ["welcome", "parameters", *["credit"] * 3]
         yield SimpleNamespace(**locals())
 
 
@@ -105,7 +106,7 @@ def end_all_updates(learning):
         weights.arrival.set()
 
 
-def heard(peer, count):
+def received(peer, count):
     messages = []
     while len(messages) < count:
         if (message := decode(peer.recv_multipart())).kind != "heartbeat":
@@ -113,7 +114,7 @@ def heard(peer, count):
     return messages
 
 
-def hears_only_heartbeats(peer):
+def gets_only_heartbeats(peer):
     """Two, as the first may have been sent long ago."""
     return [decode(peer.recv_multipart()).kind for _ in range(2)] == ["heartbeat"] * 2
 
@@ -128,11 +129,11 @@ def deliver(peer, *credits):
 def test_the_host_runs_one_batch_ahead_and_credits_wait_for_the_weights(run):
     deliver(run.peer, 0, 1, 2)
     wait_until(lambda: len(run.learning.preparers) == 3 and run.state.progress.version == 2)
-    assert hears_only_heartbeats(run.peer)
+    assert gets_only_heartbeats(run.peer)
     assert (run.state.progress.version, run.learning.preparers) == (2, ["batches_0"] * 3)
     assert heartbeat.silent_seconds() > 0.3  # a device that hangs is a stall
     run.learning.versions[1].arrival.set()
-    assert heard(run.peer, 2) == [("parameters", 1), ("credit", None)]
+    assert received(run.peer, 2) == [("parameters", 1), ("credit", None)]
     wait_until(lambda: run.state.progress.version == 3)
     assert run.pending.stopwatch.seconds["update"] > 0.3
     assert run.actors.figures()["discarded_steps/stale"] == 0
@@ -144,9 +145,9 @@ def test_weights_that_prove_not_finite_reach_no_actor_and_no_file(run):
     wait_until(lambda: end_all_updates(run.learning) or run.loop.done())
     with pytest.raises(Diverged, match="Update 2 gave NaN or infinity in kl, the weights"):
         run.loop.result()
-    assert heard(run.peer, 2) == [("parameters", 1), ("credit", None)]
-    assert hears_only_heartbeats(run.peer)
-    assert (run.state.is_whole, run.state.progress.env_steps) == (False, 16)
+    assert received(run.peer, 2) == [("parameters", 1), ("credit", None)]
+    assert gets_only_heartbeats(run.peer)
+    assert (run.state.is_consistent, run.state.progress.env_steps) == (False, 16)
     (run.directory.path / "checkpoints").mkdir()
     run.saver.save_best(run.state.progress.version)
     assert set(run.directory.best().policy["w"]) == {1}
@@ -172,7 +173,7 @@ def test_the_actors_are_served_while_a_batch_is_prepared(run):
     deliver(run.peer, 1)
     assert began.wait(PATIENCE)
     end_all_updates(run.learning)
-    assert heard(run.peer, 2) == [("parameters", 1), ("credit", None)]
+    assert received(run.peer, 2) == [("parameters", 1), ("credit", None)]
     may_end.set()
 
 

@@ -21,7 +21,7 @@ from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-PPO, SAC = (f"init_from={FIXTURES}/run-format-{number}" for number in (1, 3))
+PPO, SAC = (f"init_from={FIXTURES}/run-format-4-{name}" for name in ("ppo", "sac"))
 TD3 = ("env=Pendulum-v1", "algorithm=td3", "ddpg={warmup_steps: 64, updates_per_step: 0.1, batch_size: 8}")
 STEERING = ("noise_scale", "temperature")  # schedules, which start again
 
@@ -35,7 +35,7 @@ def started(origin):
     return TrainState(origin.config, origin.spaces, Hardware("cpu", "eager"), Checkpoint.read(Path("first")))
 
 
-@pytest.mark.parametrize("name", ["1", "1-images", "2", "3", "4"])
+@pytest.mark.parametrize("name", ["4-ppo", "4-images", "4-sac", "4"])
 def test_the_first_policy_is_the_old_one_and_all_else_is_fresh(name):
     old = RunDirectory(FIXTURES / f"run-format-{name}").latest()
     keys = {"env": old.config.env, "env_args": old.config.env_args, "algorithm": old.config.algorithm}
@@ -63,20 +63,20 @@ def test_the_first_policy_is_the_old_one_and_all_else_is_fresh(name):
 
 
 @pytest.mark.parametrize("way", ["init_from", "resume_changed"])
-def test_what_another_task_paid_does_not_hold_a_policy_that_now_pays_a_cost(way):
+def test_another_tasks_rewards_do_not_freeze_a_policy_whose_rewards_are_now_costs(way):
     keys = ("env=docking:Docking", "actors=1", "envs_per_actor=4", "ppo.batch_size=256")
     model, rollout = model_and_collector(*keys, "env_args.flat=1", mode="eager")
     for _ in range(8):
         model.update(rollout.collect())
     (old := model.snapshot()).write(Path("old"))
     if way == "init_from":
-        heir = started(fresh(request(*keys, "env_args.flat=-1", "init_from=old", "seed=1")))
+        new_state = started(fresh(request(*keys, "env_args.flat=-1", "init_from=old", "seed=1")))
     else:
         old.progress.code_digest = "of the code before an edit"
-        heir = started(resumed(request(*keys, "env_args.flat=1", "resume_changed=true"), old))
-    before, batch = heir.parameters.weights.flat.copy(), rollout.collect()
-    heir.update(batch.with_rewards({"reward": -batch["reward"]}))
-    assert np.abs(heir.parameters.weights.flat - before).max() > 1e-4
+        new_state = started(resumed(request(*keys, "env_args.flat=1", "resume_changed=true"), old))
+    before, batch = new_state.parameters.weights.flat.copy(), rollout.collect()
+    new_state.update(batch.with_rewards({"reward": -batch["reward"]}))
+    assert np.abs(new_state.parameters.weights.flat - before).max() > 1e-4
 
 
 def test_a_trained_policy_fills_the_replay_and_the_targets_come_along():
@@ -86,14 +86,14 @@ def test_a_trained_policy_fills_the_replay_and_the_targets_come_along():
     for _ in range(3):
         model.update(rollout.collect())
     (old := model.snapshot()).write(Path("old"))
-    heir = started(fresh(request(*TD3, "init_from=old", "actors=1", "seed=1")))
-    assert not heir.parameters.weights.named()["warming_up"]
+    new_state = started(fresh(request(*TD3, "init_from=old", "actors=1", "seed=1")))
+    assert not new_state.parameters.weights.named()["warming_up"]
     targets = [name for name in old.learning if name.startswith("policy/target/")]
     assert targets
     for name in targets:
-        np.testing.assert_equal(heir.snapshot().learning[name], old.learning[name])
-    heir.update(rollout.collect())
-    assert heir.progress.updates == 0  # until the replay has its warm-up
+        np.testing.assert_equal(new_state.snapshot().learning[name], old.learning[name])
+    new_state.update(rollout.collect())
+    assert new_state.progress.updates == 0  # until the replay has its warm-up
     with pytest.raises(InputError, match="ended before its first batch"):
         fresh(request(*TD3, "init_from=untrained"))
 
@@ -108,7 +108,7 @@ def test_the_first_update_sees_what_the_first_actor_saw():
 
 
 def test_resuming_needs_neither_the_old_run_nor_the_key():
-    shutil.copytree(FIXTURES / "run-format-1", "old")
+    shutil.copytree(FIXTURES / "run-format-4-ppo", "old")
     first = fresh(request("env=Pendulum-v1", "init_from=old"))
     assert first.config.run_dir != request("env=Pendulum-v1").run_dir
     shutil.rmtree("old")
@@ -136,7 +136,7 @@ def test_resuming_needs_neither_the_old_run_nor_the_key():
     ],
 )
 def test_check_names_what_does_not_fit_and_writes_nothing(keys, message):
-    shutil.copytree(FIXTURES / "run-format-1", "run")
+    shutil.copytree(FIXTURES / "run-format-4-ppo", "run")
     before = sorted(Path().rglob("*"))
     config = ["run/config.yaml"] if "init_from=run" in keys else ["env=Pendulum-v1"]
     with pytest.raises(InputError, match=message):

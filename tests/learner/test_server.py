@@ -35,7 +35,7 @@ def parameters(version):
     return Parameters(version, Weights(np.zeros(3, np.float32), {"w": (3,)}), {})
 
 
-def hear(actors, peer):
+def receive(actors, peer):
     while True:
         wait_until(lambda: actors.serve() or peer.poll(10))
         if (message := decode(peer.recv_multipart())).kind != "heartbeat":
@@ -44,9 +44,9 @@ def hear(actors, peer):
 
 def join(actors, peer):
     peer.send_multipart(encode(Message("hello", {"name": "test"})))
-    assert hear(actors, peer).kind == "welcome"
+    assert receive(actors, peer).kind == "welcome"
     peer.send_multipart(encode(Message("ready")))
-    return [hear(actors, peer) for _ in range(3)]
+    return [receive(actors, peer) for _ in range(3)]
 
 
 def deliver(peer, credit, version, length=8):
@@ -78,7 +78,7 @@ def test_a_wrong_fragment_gets_its_actor_refused(sides, credit, version, length,
     actors, peer = sides
     join(actors, peer)
     deliver(peer, credit, version, length)
-    assert reason in hear(actors, peer).fields["reason"]
+    assert reason in receive(actors, peer).fields["reason"]
     assert (actors.size, actors.figures()["received_steps"]) == (0, 0)
 
 
@@ -88,7 +88,7 @@ def test_observations_from_a_socket_are_scanned_for_nan(sides):
     fragment = random_fragment(np.random.default_rng(0), 8, 2, 5)
     fragment["obs"][3, 1, 2] = np.nan
     peer.send_multipart(encode(Delivery(0, fragment, {}, {}, False).to_message()))
-    assert "'obs' holds NaN" in hear(actors, peer).fields["reason"]
+    assert "'obs' holds NaN" in receive(actors, peer).fields["reason"]
 
 
 def test_garbage_is_counted_and_logged_once_and_another_protocol_is_told_so(sides, caplog):
@@ -96,7 +96,7 @@ def test_garbage_is_counted_and_logged_once_and_another_protocol_is_told_so(side
     for _ in range(20):
         peer.send(b"garbage")
     peer.send(msgpack.packb({"protocol": 99}))
-    assert "protocol 99" in hear(actors, peer).fields["reason"]
+    assert "protocol 99" in receive(actors, peer).fields["reason"]
     assert (actors.figures()["refused_messages"], caplog.text.count("was refused")) == (21, 1)
     assert join(actors, peer)[0].kind == "parameters"
 
@@ -108,18 +108,18 @@ def test_every_step_received_is_queued_trained_on_or_discarded(sides):
     deliver(peer, 1, version=5)
     wait_until(lambda: actors.serve() or actors.figures()["queue_depth"] == 2)
 
-    def books():
+    def counts():
         names = "received_steps", "queued_steps", "trained_steps", "discarded_steps/run_ended"
         return [actors.figures()[name] for name in names]
 
-    assert actors.take() and books() == [32, 32, 0, 0]
+    assert actors.take() and counts() == [32, 32, 0, 0]
     actors.stats.note_trained(16)
-    assert actors.take() and books() == [32, 16, 16, 0]
-    actors.close_books()
-    assert books() == [32, 0, 16, 16]
+    assert actors.take() and counts() == [32, 16, 16, 0]
+    actors.discard_queued()
+    assert counts() == [32, 0, 16, 16]
 
 
-def test_a_fragment_from_a_stranger_is_counted(sides):
+def test_a_fragment_from_a_peer_that_has_not_joined_is_counted(sides):
     actors, peer = sides
     deliver(peer, 0, version=5)
     wait_until(lambda: actors.serve() or actors.figures()["refused_messages"])
@@ -144,7 +144,7 @@ def test_figures_that_no_mean_can_be_taken_of_get_their_actor_refused(sides, inf
     peer.send_multipart(encode(Delivery(0, fragment, {}, info, False).to_message()))
     wait_until(lambda: actors.serve() or not actors.size or actors.figures()["received_steps"])
     assert actors.figures()["received_steps"] == 0
-    assert reason in hear(actors, peer).fields["reason"]
+    assert reason in receive(actors, peer).fields["reason"]
 
 
 def test_a_header_that_would_unpack_to_much_more_is_refused(sides, caplog):
@@ -155,7 +155,7 @@ def test_a_header_that_would_unpack_to_much_more_is_refused(sides, caplog):
     assert "larger than 262,144 bytes" in caplog.text or "more than 262,144 bytes" in caplog.text
 
 
-def test_an_actors_last_words_cannot_steer_the_terminal(sides, caplog):
+def test_an_actors_error_cannot_control_the_terminal(sides, caplog):
     actors, peer = sides
     join(actors, peer)
     peer.send_multipart(encode(Failure("first\n\x1b]0;second\x07").to_message()))

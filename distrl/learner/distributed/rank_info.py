@@ -1,4 +1,4 @@
-"""Where this learner stands among several, by the variables that torchrun sets."""
+"""This learner's rank among several, read from the variables that torchrun sets."""
 
 import os
 from collections.abc import Mapping

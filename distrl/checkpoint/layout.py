@@ -1,4 +1,4 @@
-"""Tells a grid's directory from a run's."""
+"""What can be told of a run's directory without loading a checkpoint."""
 
 import contextlib
 from pathlib import Path
@@ -8,7 +8,7 @@ from distrl.core.errors import InputError
 CHECKPOINTS = "checkpoints"
 
 
-def a_cell(directory: Path) -> Path | None:
+def first_grid_run(directory: Path) -> Path | None:
     """One of the runs of a grid, if this is a grid's directory."""
     with contextlib.suppress(OSError, ValueError):
         return min(directory.glob(f"*=*/{CHECKPOINTS}")).parent
@@ -16,5 +16,5 @@ def a_cell(directory: Path) -> Path | None:
 
 
 def require_no_grid(directory: Path) -> None:
-    if cell := a_cell(directory):
-        raise InputError(f"{directory} holds a grid of runs. Give one of them, such as {cell}.")
+    if run := first_grid_run(directory):
+        raise InputError(f"{directory} holds a grid of runs. Give one of them, such as {run}.")
