@@ -79,7 +79,7 @@ class EpisodeWriter:
             if self._waiting and self._error:
                 raise self._error
 
-    def require_complete(self) -> None:
+    def require_whole(self) -> None:
         """Raises if the recording lacks steps. Call it once the run is saved."""
         if loss := self._new_loss():
             raise RunError(f"{loss} The run itself is saved. `distrl eval --record` can add episodes.")

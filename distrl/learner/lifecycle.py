@@ -250,7 +250,7 @@ class Learner:
         elif coordinator.signal:
             raise Interrupted(coordinator.signal, Run(directory.path, summary), directory.resuming_command)
         if writer and writer.episodes:
-            writer.episodes.require_complete()
+            writer.episodes.require_whole()
         return Run(directory.path, summary)
 
 
