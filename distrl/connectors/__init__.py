@@ -1,4 +1,7 @@
-"""What stands between an environment's spaces and a policy's arrays. These three names are public."""
+"""Connectors turn an environment's observations into a policy's inputs, and its actions back.
+
+`Connector`, `Pipeline` and `Column` are public. The built-in connectors are listed in `registry`.
+"""
 
 from distrl.connectors.connector import Connector
 from distrl.connectors.pipeline import Pipeline

@@ -1,4 +1,4 @@
-"""A policy's actions to the environment's."""
+"""Connectors that turn a policy's actions into the environment's."""
 
 import itertools
 import math
@@ -29,7 +29,7 @@ _Build = Callable[[Any], Any]  # from [env, value]
 
 
 class Clip(Connector):
-    """Continuous values to their bounds."""
+    """Clips continuous values to their bounds."""
 
     def setup(self, columns: Columns) -> Columns:
         if self.actions is not None:
@@ -56,7 +56,7 @@ class Clip(Connector):
 
 
 class Unsquash(Clip):
-    """[-1, 1] to the bounds of each continuous value that has two. Clips as well."""
+    """Maps [-1, 1] to the bounds of each continuous value that has two, and clips."""
 
     def setup(self, columns: Columns) -> Columns:
         super().setup(columns)
@@ -74,7 +74,7 @@ class Unsquash(Clip):
 
 
 class Rebuild(Connector):
-    """To the nesting, shapes, types and first values of the action space. Each leaf is still [env, ...]."""
+    """Gives actions the nesting, shapes, types and offsets of the action space. Leaves are [env, ...]."""
 
     def setup(self, columns: Columns) -> Columns:
         if self.actions is not None:
@@ -95,7 +95,7 @@ class Rebuild(Connector):
 def _builder(
     space: Actions, leaf: Callable[[_Leaf, slice], _Build], choices: Iterator[int], continuous: Iterator[int]
 ) -> _Build:
-    """The iterators deal out the places of the discrete and of the continuous values."""
+    """The iterators give the next free column of the discrete values, and of the continuous ones."""
     if isinstance(space, NestedActions):
         parts, keys = [_builder(part, leaf, choices, continuous) for part in space.parts], space.keys
         if keys is None:
@@ -106,24 +106,24 @@ def _builder(
     return leaf(space, slice(taken[0], taken[-1] + 1) if taken else slice(0))
 
 
-def _array_leaf(space: _Leaf, places: slice) -> _Build:
+def _array_leaf(space: _Leaf, columns: slice) -> _Build:
     if isinstance(space, DiscreteActions):
-        place, start = places.start, space.start
-        return lambda flat: flat[:, place].astype(np.int64) + start
+        column, start = columns.start, space.start
+        return lambda flat: flat[:, column].astype(np.int64) + start
     shape, dtype = space.shape, space.dtype
     if isinstance(space, BoxActions):
-        return lambda flat: flat[:, places].astype(dtype).reshape(len(flat), *shape)
+        return lambda flat: flat[:, columns].astype(dtype).reshape(len(flat), *shape)
     starts = np.array(space.starts)
-    return lambda flat: (flat[:, places] + starts).astype(dtype).reshape(len(flat), *shape)
+    return lambda flat: (flat[:, columns] + starts).astype(dtype).reshape(len(flat), *shape)
 
 
-def _tensor_leaf(space: _Leaf, places: slice) -> _Build:
+def _tensor_leaf(space: _Leaf, columns: slice) -> _Build:
     """Choices are int64, and continuous values keep their type."""
 
     def build(flat: "Tensor") -> "Tensor":
         if isinstance(space, DiscreteActions):
-            return flat[:, places.start].long() + space.start
-        values = flat[:, places]
+            return flat[:, columns.start].long() + space.start
+        values = flat[:, columns]
         if not isinstance(space, BoxActions):
             values = values.long()
             values = values + values.new_tensor(space.starts)

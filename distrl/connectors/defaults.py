@@ -21,7 +21,7 @@ def observation_pipeline(
     normalize: bool,
     clip: float,
 ) -> Pipeline:
-    """channel_order, the listed connectors, preprocess, normalize: each unless the list places it."""
+    """The order is channel_order, `listed`, preprocess, normalize, unless `listed` names one of these."""
     entries = [{"normalize": {"clip": clip}} if split(one) == ("normalize", {}) else one for one in listed]
     _add(entries, "preprocess", before=("normalize", "rnd"))
     if keep_images or any(split(entry)[0] in _NEED_IMAGES for entry in entries):
@@ -38,7 +38,7 @@ def observation_pipeline(
 def action_pipeline(
     listed: Sequence[Entry], actions: Actions, slots: int, *, seed: int, unsquash: bool
 ) -> Pipeline:
-    """The listed connectors, unsquash or clip, rebuild: each unless the list places it."""
+    """The order is `listed`, unsquash or clip, rebuild, unless `listed` names one of these."""
     entries, layout = list(listed), ActionLayout.of(actions)
     _add(entries, "rebuild", before=())
     if layout.continuous and not any(split(entry)[0] == "unsquash" for entry in entries):
@@ -47,9 +47,9 @@ def action_pipeline(
 
 
 def with_flattened(listed: Sequence[Entry], keys: list[str]) -> list[Entry]:
-    """So that these columns join the vector."""
-    place = _first(listed, ("preprocess", "normalize", "rnd"))
-    return [*listed[:place], {"flatten": {"keys": [*keys]}}, *listed[place:]]
+    """Adds a connector that flattens the columns `keys`, so that they join the vector."""
+    index = _first(listed, ("preprocess", "normalize", "rnd"))
+    return [*listed[:index], {"flatten": {"keys": [*keys]}}, *listed[index:]]
 
 
 def _add(entries: list[Entry], name: str, before: Sequence[str]) -> None:
@@ -58,5 +58,5 @@ def _add(entries: list[Entry], name: str, before: Sequence[str]) -> None:
 
 
 def _first(entries: Sequence[Entry], names: Sequence[str]) -> int:
-    """The place of the first with one of these names, or else the end."""
+    """Returns the index of the first entry with one of these names, or else the length."""
     return next((index for index, one in enumerate(entries) if split(one)[0] in names), len(entries))

@@ -1,4 +1,4 @@
-"""Connectors for images. Bytes stay bytes."""
+"""Connectors for images. An image of bytes is still one afterwards."""
 
 import functools
 from dataclasses import replace
@@ -12,7 +12,7 @@ from distrl.connectors.vectors import chosen_columns
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Tensors
 from distrl.core.settings import Count
-from distrl.core.specs import Array, Arrays, Column, Columns
+from distrl.core.specs import Array, Arrays, Columns
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -73,8 +73,9 @@ class _ImageConnector(Connector):
     def setup(self, columns: Columns) -> Columns:
         images = {name: column for name, column in columns.items() if column.kind == "image"}
         if not images:
+            listing = ", ".join(f"{name} {column}" for name, column in columns.items())
             raise InputError(
-                f"The connector '{self._name}' finds no image among {_listing(columns)}. An image is a Box "
+                f"The connector '{self._name}' finds no image among {listing}. An image is a Box "
                 "of three axes, or of two if it holds uint8."
             )
         names = list(images) if self._keys is None else chosen_columns(self._name, self._keys, images)
@@ -107,6 +108,8 @@ class _ImageConnector(Connector):
 
 
 class Grayscale(_ImageConnector):
+    """Converts RGB images to one channel."""
+
     _name = "grayscale"
 
     def _shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -126,7 +129,7 @@ class Grayscale(_ImageConnector):
 
 
 class Resize(_ImageConnector):
-    """To `size`, or [height, width]. Each new pixel is the mean of the area that it covers."""
+    """Resizes images to `size`, or to [height, width]. Each new pixel is the mean of the area it covers."""
 
     _name = "resize"
 
@@ -159,7 +162,3 @@ def _area_shares(old: int, new: int) -> Array:
     overlap = np.minimum(new_edges[1:], old_edges[1:]) - np.maximum(new_edges[:-1], old_edges[:-1])
     shares: Array = (overlap.clip(0) / old).astype(np.float32)
     return shares
-
-
-def _listing(columns: dict[str, Column]) -> str:
-    return ", ".join(f"{name} {column}" for name, column in columns.items())

@@ -1,4 +1,4 @@
-"""Rebuilds from a fragment what the policy saw, and the views that are for training."""
+"""Builds the learner's model inputs from a fragment: what the policy saw, and the views for training."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,7 @@ from distrl.core.views import BoundView
 
 
 class InputBuilder:
-    """The learner's `Sight`."""
+    """Implements the `sight` that an algorithm gets."""
 
     def __init__(self, views: Views, pipeline: Pipeline) -> None:
         self.stored = pipeline.stored
@@ -45,7 +45,7 @@ class InputBuilder:
         observations = {name: _observation_pieces(fragment, name) for name in self.stored}
         found = InputIndex(observations, {}, slice(first, first + every_point), {}, {})
         if wanted := {name: view for name, view in self.views.items() if view.training}:
-            points = _Points(fragment, first)
+            points = _ViewPoints(fragment, first)
             for name, view in wanted.items():
                 count = every_point if view.acting else length * envs
                 if view.of_observation:
@@ -65,7 +65,7 @@ class InputBuilder:
 
 
 def _observation_pieces(fragment: Fragment, name: str) -> list[Array]:
-    """The rows of the past, the fragment's own, the episodes' last, and those ahead."""
+    """Returns the past rows, the fragment's own, each episode's last, and the rows ahead."""
     past, ahead = (map(rows_of, _margin(fragment, f"{side}/{name}")) for side in ("past", "ahead"))
     return [*past, rows_of(fragment[name]), fragment[f"final_{name}"], *ahead]
 
@@ -79,8 +79,8 @@ def _margin(fragment: Fragment, name: str) -> list[Array]:
     return [fragment[name]] if name in fragment.arrays else []
 
 
-class _Points:
-    """The moments that a model looks from: each step, the fragment's last row, each episode's end."""
+class _ViewPoints:
+    """The times at which views are taken: each step, the fragment's last row, and each episode's end."""
 
     def __init__(self, fragment: Fragment, first_row: int) -> None:
         self._fragment = fragment

@@ -1,4 +1,4 @@
-"""Observations to zero mean and unit variance."""
+"""The connector that scales observations to zero mean and unit variance."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from distrl.core.specs import Array, Arrays, Columns
 
 
 class Normalize(Connector):
-    """The learner sees every actor's observations; everyone else loads the statistics that it publishes."""
+    """Scales a column by running statistics, which the learner updates and actors load."""
 
     def __init__(self, clip: Positive = 5.0, key: str = "obs") -> None:
         self._clip = clip

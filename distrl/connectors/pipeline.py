@@ -1,4 +1,4 @@
-"""Connectors in order."""
+"""A list of connectors that run in order."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,12 +17,34 @@ from distrl.core.specs import ALL, Array, Arrays, Columns, Index, is_observation
 
 
 class Pipeline:
-    """Runs connectors on batches with a row for each of `slots` environments or agents, or some of them.
+    """Runs connectors in order, on batches with a row for each environment or agent.
 
-    environment -> record -> (what a fragment stores) -> replay -> policy
+    A pipeline for observations has two parts. Actors run `record`, and a fragment stores its result. Actors
+    and the learner both run `replay` on that. The split is before the first connector that learns, so that
+    stored data stays valid while statistics change, or just after the first whose `reward` reads
+    observations.
 
-    A fragment is cut before the first connector that learns, so its data stays true as statistics move, or
-    after one that makes rewards, so that it finds its own columns there.
+    A pipeline supports `len`, `in`, iteration, and indexing by position or by name.
+
+    Args:
+        connectors: `Connector` objects, or entries as in a config: a name, or `{name: {argument: value}}`.
+        columns: The `Column` of each incoming array, by name.
+        slots: The number of environments or agents. Each has its own row of every carry.
+        seed: The `seed` that each connector gets.
+        actions: The action space, for a pipeline that maps a policy's actions to it.
+
+    Attributes:
+        stored: The columns that `record` returns.
+        columns: The columns that `observation` and `replay` return.
+
+    Raises:
+        InputError: If a connector is unknown, or does not fit its arguments, columns or position.
+
+    Example:
+        ```python
+        pipeline = Pipeline(["preprocess", {"normalize": {"clip": 3}}], {"obs": Column((2,))})
+        pipeline.observation({"obs": np.float32([[1, 9]])})
+        ```
     """
 
     def __init__(
@@ -34,92 +56,131 @@ class Pipeline:
         seed: int = 0,
         actions: Actions | None = None,
     ) -> None:
-        """`columns` describe what comes in. `actions` makes it the pipeline back to that action space."""
         self._input, self._slots, self._seed, self._actions = columns, slots, seed, actions
-        self._stages: list[Stage] = []
-        self._arrange([_connector(one) for one in connectors])
+        self.stages: list[Stage] = []
+        self._build([_connector(one) for one in connectors])
 
     @property
     def names(self) -> list[str]:
-        return [stage.name for stage in self._stages]
-
-    @property
-    def stages(self) -> list[Stage]:
-        return list(self._stages)
+        """The connectors' names, in order."""
+        return [stage.name for stage in self.stages]
 
     @property
     def replayed(self) -> list[Connector]:
-        """Those that change an observation after it is stored."""
+        """The connectors that change an observation after it is stored."""
         return [stage.connector for stage in self._replaying if stage.does("observation")]
 
     def __iter__(self) -> Iterator[Connector]:
-        return (stage.connector for stage in self._stages)
+        return (stage.connector for stage in self.stages)
 
     def __len__(self) -> int:
-        return len(self._stages)
+        return len(self.stages)
 
     def __contains__(self, which: object) -> bool:
         return which in self.names or which in list(self)
 
     def __getitem__(self, which: int | str) -> Connector:
-        return self._stages[self._index(which)].connector
+        return self.stages[self._index(which)].connector
 
     def __repr__(self) -> str:
         return " -> ".join(self.names)
 
     def insert(self, before: int | str, connector: Connector | Entry) -> None:
-        """Before the connector with that name or index. Like `remove`, it clears what episodes carry."""
+        """Adds a connector. This clears every carry, and keeps what the connectors have learned.
+
+        Args:
+            before: The position or name of the connector that is to follow it.
+            connector: A `Connector`, or an entry as in a config.
+        """
         connectors = list(self)
         connectors.insert(before if isinstance(before, int) else self._index(before), _connector(connector))
         self._edit(connectors)
 
     def remove(self, which: int | str) -> Connector:
+        """Removes a connector. This clears every carry, and keeps what the others have learned.
+
+        Args:
+            which: Its position or name.
+
+        Returns:
+            The removed connector.
+        """
         connectors = list(self)
         removed = connectors.pop(self._index(which))
         self._edit(connectors)
         return removed
 
     def to_config(self) -> list[Entry]:
-        """What the constructor takes to build it again. `state` holds what it has learned."""
+        """Returns the entries that build this pipeline again. What it has learned is in `state`."""
         return [registry.entry_of(connector) for connector in self]
 
     def state(self) -> Arrays:
-        return self._state_of(self._stages)
+        """Returns what the connectors have learned, under keys such as `normalize/mean`."""
+        return self._state_of(self.stages)
 
     def acting_state(self) -> Arrays:
-        """The part of `state` that acting needs."""
-        return self._state_of([one for one in self._stages if one.does("observation") or one.does("action")])
+        """Returns the part of `state` that acting needs."""
+        return self._state_of([one for one in self.stages if one.does("observation") or one.does("action")])
 
     def load(self, state: Arrays) -> None:
-        for key, stage in self._keyed():
+        """Restores what the connectors have learned.
+
+        Args:
+            state: What `state` or `acting_state` has returned. A connector with no keys in it stays as it is.
+        """
+        for key, stage in self._stages_by_key():
             if own := section(key, state):
                 stage.load(own)
 
     def clear(self, slots: Index = ALL) -> None:
-        """Their episodes have ended."""
-        for stage in self._stages:
+        """Resets the carries at the end of episodes.
+
+        Args:
+            slots: The slots whose episodes have ended, as a slice or an array of indices. The default is all.
+        """
+        for stage in self.stages:
             stage.clear(slots)
 
     def observation(self, obs: Arrays, slots: Index = ALL) -> Arrays:
+        """Runs every connector on a batch of observations.
+
+        Args:
+            obs: Arrays `[row, ...]`, by column name.
+            slots: The slot of each row, as a slice or an array of indices. The default is all.
+
+        Returns:
+            The arrays that `columns` describes.
+        """
         return self.replay(self.record(obs, slots))
 
     def record(self, obs: Arrays, slots: Index = ALL) -> Arrays:
+        """Runs the first part of `observation`, and returns the arrays that a fragment stores."""
         for stage in self._recording:
             obs = stage.observation(obs, slots)
         return obs
 
     def replay(self, obs: Arrays) -> Arrays:
-        """Of any stored rows."""
+        """Runs the rest of `observation`, on any rows that `record` has returned."""
         for stage in self._replaying:
             obs = stage.observation(obs, ALL)
         return obs
 
     def action(self, actions: Array, slots: Index = ALL) -> Any:
-        for stage in self._stages:
+        """Runs every connector on a batch of a policy's actions.
+
+        Args:
+            actions: `[row]` or `[row, value]`, as `Connector.action` describes.
+            slots: The slot of each row, as a slice or an array of indices. The default is all.
+
+        Returns:
+            The actions. After `rebuild` they are nested like the action space, and each leaf is `[row, ...]`.
+        """
+        for stage in self.stages:
             actions = stage.action(actions, slots)
         return actions
 
     def learn(self, batch: Fragment) -> None:
+        """Calls each connector's `learn` with the valid observations of a batch."""
         if not any(stage.does("learn") for stage in self._replaying) or not batch.steps:
             return
         obs = {name: batch[name][:-1][batch["valid"]] for name in self.stored}
@@ -129,20 +190,20 @@ class Pipeline:
                 obs = stage.observation(obs, ALL)
 
     def rewards(self, batch: Fragment) -> Arrays:
-        """The reward columns [time, env] that connectors change or add."""
-        paying, valid = [stage for stage in self._stages if stage.does("reward")], batch["valid"]
-        if not paying or not batch.steps:
+        """Returns the reward columns `[time, env]` that the connectors change or add in a batch."""
+        rewarding, valid = [stage for stage in self.stages if stage.does("reward")], batch["valid"]
+        if not rewarding or not batch.steps:
             return {}
         names = [name for name in batch.arrays if name.startswith("reward")]
         steps = {name: batch[name][valid] for name in (*names, "action", "terminated", "truncated")}
-        read = self.stored if any(stage.pays_for_observations for stage in paying) else {}
+        read = self.stored if any(stage.rewards_observations for stage in rewarding) else {}
         obs = {name: batch[name][:-1][valid] for name in read}
         following = {name: batch.following(name)[valid] for name in read}
         changed: Arrays = {}
-        for stage in self._stages[: self._stages.index(paying[-1]) + 1]:
+        for stage in self.stages[: self.stages.index(rewarding[-1]) + 1]:
             if read and stage in self._replaying:
                 obs, following = stage.observation(obs, ALL), stage.observation(following, ALL)
-            if stage in paying:
+            if stage in rewarding:
                 changed |= stage.reward(
                     steps | obs | {f"next_{n}": one for n, one in following.items()} | changed
                 )
@@ -151,25 +212,25 @@ class Pipeline:
             rows_of(columns[name])[valid.ravel()] = values
         return columns
 
-    def _arrange(self, connectors: list[Connector]) -> None:
+    def _build(self, connectors: list[Connector]) -> None:
         stages: list[Stage] = []
         columns = self._input
         for connector in connectors:
             connector.seed, connector.actions = self._seed, self._actions
             stages.append(stage_for(connector, columns, self._slots))
-            self._require_right_side(stages[-1])
+            self._require_right_list(stages[-1])
             columns = stages[-1].columns
-        cut = _cut(stages)
-        self._stages = stages
+        cut = _count_recording(stages)
+        self.stages = stages
         self._recording = [stage for stage in stages[:cut] if stage.does("observation")]
         self._replaying = [
             stage for stage in stages[cut:] if stage.does("observation") or stage.does("learn")
         ]
-        self.stored: Columns = stages[cut - 1].columns if cut else dict(self._input)  # what `record` gives
-        self.columns: Columns = columns  # what `replay` gives
+        self.stored: Columns = stages[cut - 1].columns if cut else dict(self._input)
+        self.columns: Columns = columns
         self.carries = any(stage.carries for stage in stages)
 
-    def _require_right_side(self, stage: Stage) -> None:
+    def _require_right_list(self, stage: Stage) -> None:
         is_for_observations = any(map(is_observation, self._input))
         wrong = ("action",) if is_for_observations else ("observation", "reward", "learn")
         if any(map(stage.does, wrong)):
@@ -177,12 +238,12 @@ class Pipeline:
             raise InputError(f"The connector '{stage.name}' is listed in {here}, but belongs in {there}.")
 
     def _edit(self, connectors: list[Connector]) -> None:
-        """Every connector is set up again, which must not cost it what it has learned."""
-        before, learned = list(self), [(stage, stage.state()) for stage in self._stages]
+        """Sets every connector up again, and keeps what each has learned."""
+        before, learned = list(self), [(stage, stage.state()) for stage in self.stages]
         try:
-            self._arrange(connectors)
+            self._build(connectors)
         except Exception:
-            self._arrange(before)
+            self._build(before)
             raise
         finally:
             for stage, state in learned:
@@ -196,15 +257,15 @@ class Pipeline:
             raise InputError(f"The pipeline {self} has no connector '{which}'.{suggest(which, self.names)}")
         return self.names.index(which)
 
-    def _keyed(self) -> Iterator[tuple[str, Stage]]:
+    def _stages_by_key(self) -> Iterator[tuple[str, Stage]]:
         names = self.names
-        for index, stage in enumerate(self._stages):
+        for index, stage in enumerate(self.stages):
             earlier = names[:index].count(stage.name)
             yield f"{stage.name}#{earlier + 1}" if earlier else stage.name, stage
 
     def _state_of(self, stages: list[Stage]) -> Arrays:
         state: Arrays = {}
-        for key, stage in self._keyed():
+        for key, stage in self._stages_by_key():
             if stage in stages:
                 state |= prefixed(key, stage.state())
         return state
@@ -214,10 +275,10 @@ def _connector(given: Connector | Entry) -> Connector:
     return given if isinstance(given, Connector) else registry.build(given)
 
 
-def _cut(stages: list[Stage]) -> int:
-    """How many stages run before a fragment stores the observation."""
+def _count_recording(stages: list[Stage]) -> int:
+    """Returns how many stages run before a fragment stores the observation."""
     for index, stage in enumerate(stages):
-        if stage.does("learn") or stage.pays_for_observations:
+        if stage.does("learn") or stage.rewards_observations:
             cut = index if stage.does("learn") else index + 1
             reason = "learns. One connector cannot do both" if stage.does("learn") else "makes rewards"
             if late := next((one for one in stages[cut:] if one.carries), None):

@@ -1,4 +1,7 @@
-"""Connectors to and from a config's entries: `name`, or `{name: {argument: value}}`."""
+"""Lists the built-in connectors, and converts between connectors and a config's entries.
+
+An entry is `name`, or `{name: {argument: value}}`.
+"""
 
 import copy
 import inspect
@@ -9,10 +12,9 @@ from pydantic import ConfigDict, ValidationError, validate_call
 
 from distrl.connectors.actions import Clip, Rebuild, Unsquash
 from distrl.connectors.connector import Connector
-from distrl.connectors.distillation import RandomNetworkDistillation
 from distrl.connectors.images import ChannelOrder, Grayscale, Resize
 from distrl.connectors.normalize import Normalize
-from distrl.connectors.rewards import ClipReward
+from distrl.connectors.rewards import ClipReward, RandomNetworkDistillation
 from distrl.connectors.vectors import Flatten, Preprocess
 from distrl.core.errors import InputError, blame, suggest
 from distrl.core.imports import import_class, require_fitting_arguments
@@ -36,7 +38,7 @@ _NAMES = {kind: name for name, kind in BUILT_IN.items()}
 
 
 def split(entry: Any) -> tuple[str, dict[str, Any]]:
-    """An entry's name and arguments."""
+    """Returns an entry's name and arguments."""
     if isinstance(entry, str):
         return entry, {}
     if isinstance(entry, Mapping) and len(entry) == 1:

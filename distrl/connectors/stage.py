@@ -1,4 +1,4 @@
-"""A connector in its place in a pipeline, with what each environment carries through it."""
+"""Runs one connector of a pipeline, and holds each environment's carry for it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,6 +15,8 @@ _DTYPES = ("float32", "uint8", "int64", "bool")
 
 
 class Stage:
+    """Runs a built-in connector, whose results need no checks."""
+
     def __init__(self, connector: Connector, columns: Columns, slots: int) -> None:
         self.connector = connector
         self.name = name_of(connector)
@@ -30,7 +32,7 @@ class Stage:
         return overrides(self.connector, method)
 
     @property
-    def pays_for_observations(self) -> bool:
+    def rewards_observations(self) -> bool:
         return self.does("reward") and self.connector._reward_reads_observations
 
     def clear(self, slots: Index) -> None:
@@ -38,11 +40,11 @@ class Stage:
             self._carry[name][slots] = value
 
     def observation(self, obs: Arrays, slots: Index) -> Arrays:
-        result: Arrays = self._carrying(self.connector.observation, obs, slots)
+        result: Arrays = self._call_with_carry(self.connector.observation, obs, slots)
         return result
 
     def action(self, actions: Array, slots: Index) -> Any:
-        return self._carrying(self.connector.action, actions, slots)
+        return self._call_with_carry(self.connector.action, actions, slots)
 
     def reward(self, steps: Arrays) -> Arrays:
         return self.connector.reward(steps)
@@ -56,7 +58,7 @@ class Stage:
     def load(self, state: Arrays) -> None:
         self.connector.load(state)
 
-    def _carrying(self, method: Any, batch: Any, slots: Index) -> Any:
+    def _call_with_carry(self, method: Any, batch: Any, slots: Index) -> Any:
         if not self._carry:
             return method(batch, {})
         carry = {name: rows.copy() for name, rows in take(self._carry, slots).items()}
@@ -69,7 +71,7 @@ class Stage:
 
 
 class UsersStage(Stage):
-    """The user's code gets copies to do with as it likes, and what it returns is checked."""
+    """Runs a user's connector on copies of its inputs, and checks what it returns."""
 
     def __init__(self, connector: Connector, columns: Columns, slots: int) -> None:
         with blame("connector", name_of(connector)):
@@ -147,7 +149,7 @@ class UsersStage(Stage):
                 )
             checked[name] = column = replace(column, shape=tuple(map(int, column.shape)), dtype=dtype)
             if len(column.shape) == 3 and column == Column(column.shape, dtype) != given.get(name):
-                # An image, though nothing says so. `channel_order` will find it, unless that has been.
+                # An image, though nothing says so. `channel_order` will find it, unless it has already run.
                 kind = given[name].kind if name in given else "vector"
                 checked[name] = replace(column, kind=kind, peak=1.0 if dtype == "bool" else 0.0)
         return checked

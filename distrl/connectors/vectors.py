@@ -1,4 +1,4 @@
-"""The leaves of a nested observation to one vector."""
+"""Connectors that join the leaves of a nested observation into one vector."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from distrl.core.specs import Array, Arrays, Column, Columns, one_hot
 
 
 def chosen_columns(connector: str, keys: Sequence[str], among: Mapping[str, Column]) -> list[str]:
-    """A key of the observation will do for its column's name."""
+    """Returns the names of the columns that `keys` choose. A key may leave out the prefix `obs/`."""
     names = [key if key in among else f"obs/{key}" for key in keys]
     for key, name in zip(keys, names, strict=True):
         if name not in among:
@@ -61,7 +61,7 @@ class Preprocess(Connector):
 
 
 class Flatten(Connector):
-    """All columns into the vector `obs`, each value as it is. With `keys`, just those, each on its own."""
+    """Joins all columns into `obs` without one-hot coding. With `keys`, it flattens each of those."""
 
     def __init__(self, keys: list[str] | None = None) -> None:
         self._keys = keys

@@ -1,4 +1,4 @@
-"""A run's views, checked against its columns. `window` serves them to acting, `inputs` to training."""
+"""Checks a run's views against its columns. `window` serves them to acting, and `inputs` to training."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from distrl.core.views import BoundView, Inputs, View
 
 
 class Views:
-    """An observation's column is an input as it is, unless a view takes its name."""
+    """A run's model inputs: its views, and each observation column whose name no view has taken."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Views:
         self.inputs = Inputs(*({name: columns[name] for name in side} | mask for side in (acting, training)))
 
     def margins(self, stored: Columns) -> tuple[dict[str, int], dict[str, int]]:
-        """The rows of each column that a fragment needs from before it, and from after it."""
+        """Returns how many rows of each column a fragment needs from before it, and from after it."""
         past: dict[str, int] = {}
         ahead: dict[str, int] = {}
         for view in filter(lambda view: view.training, self.bound.values()):

@@ -1,4 +1,4 @@
-"""The recent past of each running episode, from which views are served to acting."""
+"""Keeps the recent steps of each running episode, to serve views to an acting policy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,14 +11,14 @@ from distrl.connectors.views import Views
 from distrl.core.specs import ALL, Array, Arrays, Index, rows_of, take
 from distrl.core.views import BoundView
 
-_NEVER = -2  # no step follows it
+_NEVER = -2  # a step number that no step follows
 
 
 class Window:
-    """For each step call `inputs`, `note` what was done and paid, then `advance` or `clear`.
+    """For each step, call `inputs`, then `note` the action and rewards, then `advance` or `clear`.
 
-    Each column has a ring [slot, place, ...], and an episode's step n lies at the place n modulo its length.
-    Observations lie there as stored, so that the statistics of the day apply to old frames too.
+    Each column has a ring buffer [slot, length, ...], with an episode's step n at the index n % length.
+    Observations are kept as a fragment stores them, so that the newest statistics apply to old frames too.
     """
 
     def __init__(self, views: Views, pipeline: Pipeline, slots: int) -> None:
@@ -47,7 +47,7 @@ class Window:
         self.noted = frozenset(self._rings)
 
     def inputs(self, stored: Arrays, slots: Index = ALL) -> Arrays:
-        """From the stored form of the slots' observations, the model's inputs. Both are [slot, ...]."""
+        """Returns the model's inputs [slot, ...] for the slots' stored observations [slot, ...]."""
         shown = self._pipeline.replay(stored)
         inputs = {name: shown[name] for name in self._plain}
         if not self._views:
@@ -57,9 +57,9 @@ class Window:
         for name, view in self._views.items():
             if name in self._stacks:
                 inputs[name] = stack = _shifted(self._stacks[name][slots], shown[view.column])
-                (anew,) = (self._stacked_at[slots] + 1 != age).nonzero()
-                if len(anew):
-                    stack[anew] = self._gathered(view, frames, anew, age[anew])
+                (stale,) = (self._stacked_at[slots] + 1 != age).nonzero()
+                if len(stale):
+                    stack[stale] = self._gathered(view, frames, stale, age[stale])
                 self._stacks[name][slots] = stack
             elif view.of_observation:
                 inputs[name] = self._gathered(view, frames, np.arange(len(rows)), age)
@@ -83,9 +83,9 @@ class Window:
         ring[self._slots[slots], self._age[slots] % ring.shape[1]] = values
 
     def _gathered(self, view: BoundView, frames: Arrays, rows: Array, age: Array) -> Array:
-        """For these `rows` among the slots whose rings are in `frames`."""
-        places = np.maximum(age[:, None] + view.shifts, 0) % self._frame_count
-        return view.present(frames[view.column][rows[:, None] * self._frame_count + places])
+        """Returns the view for these `rows` of the slots whose ring buffers are in `frames`."""
+        indices = np.maximum(age[:, None] + view.shifts, 0) % self._frame_count
+        return view.present(frames[view.column][rows[:, None] * self._frame_count + indices])
 
     def _shown_frames(self, stored: Arrays, slots: Index) -> Arrays:
         for name, values in stored.items():
@@ -101,7 +101,7 @@ class Window:
 
 
 def _is_image_stack(view: BoundView) -> bool:
-    """Of the last few frames, such as "-3:0"."""
+    """Whether the view is the last few frames of an image, such as "-3:0"."""
     is_run = view.shifts.tolist() == list(range(1 - len(view.shifts), 1))
     return view.of_observation and view.source.kind == "image" and is_run
 

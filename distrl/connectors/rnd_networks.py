@@ -1,4 +1,4 @@
-"""The two networks of random network distillation."""
+"""The two networks of random network distillation. They have their own module, as it imports torch."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ _OUTPUTS = 32
 _MINIBATCH_ROWS = 256
 
 
-class Novelty:
+class RNDNetworks:
     def __init__(self, inputs: int, hidden: int, learning_rate: float, seed: int) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -24,7 +24,7 @@ class Novelty:
         self._adam = torch.optim.Adam(predictor.parameters(), learning_rate, fused=True)
 
     def measure_and_learn(self, features: Array) -> Array:
-        """The squared error [row] of each of features [row, feature], from before one pass of training."""
+        """Trains for one pass on features [row, feature], and returns the squared errors [row] before it."""
         inputs, predictor = torch.from_numpy(features), self._networks["predictor"]
         with torch.no_grad():
             targets = self._networks["target"](inputs)
