@@ -1,4 +1,4 @@
-"""How an actor steps its environments on this host: by itself, in workers, or on a simulator's threads."""
+"""Chooses how an actor steps its environments: in a loop, in worker processes, or as a vector."""
 
 import contextlib
 import functools
@@ -26,11 +26,11 @@ from distrl.core.spaces import Spaces
 from distrl.envs.agents import AgentBatch
 from distrl.envs.batch import EnvBatch, LoopBatch, SimulatorBatch, VectorBatch
 from distrl.envs.draws import draws_undone
+from distrl.envs.inspection import shared_variables
 from distrl.envs.reader import StepReader
-from distrl.envs.sharing import shared_variables
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe, describe_env
-from distrl.envs.workers import HAS_WORKERS, Workers, shares
+from distrl.envs.worker_pool import HAS_WORKERS, WorkerPool, shares
 from distrl.exploration.sampling import ActionSampler
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ _worker_bytes: dict[str, int] = {}  # for each `env`, as first measured: only th
 
 
 class Host(NamedTuple):
-    """What one actor may use."""
+    """The share of this machine that one actor may use."""
 
     cores: int
     memory: float = math.inf  # in bytes, for its workers
@@ -68,10 +68,10 @@ ONE_CORE = Host(1)
 
 class StepTime(NamedTuple):
     seconds: float
-    busy_seconds: float  # of those, on a core
+    busy_seconds: float  # the part of that time spent computing
 
 
-class _Copies:
+class _LocalEnvs:
     """The actor's environments in its own process, each made when it is first needed."""
 
     def __init__(self, config: Config, spaces: Spaces, indices: range) -> None:
@@ -83,9 +83,9 @@ class _Copies:
         return EnvSource(self._config.env, self._config.env_args)
 
     def batch(self, count: int, reader: StepReader) -> EnvBatch:
-        """Of the first `count`."""
+        """Returns a batch of the first `count` environments."""
         self._made.extend(map(self._source.single, self._indices[len(self._made) : count]))
-        _require_same(self._config, self._spaces, describe_env(self._made[0]))
+        _require_same_spaces(self._config, self._spaces, describe_env(self._made[0]))
         return (AgentBatch if self._spaces.agents else LoopBatch)(self._made[:count], reader)
 
     def shared_variables(self) -> object:
@@ -97,33 +97,43 @@ class _Copies:
 
 
 def open_batches(
-    config: Config, spaces: Spaces, seat: int, host: Host, resources: ExitStack
+    config: Config, spaces: Spaces, actor_index: int, host: Host, resources: ExitStack
 ) -> list[tuple[EnvBatch, range]]:
-    """One batch or two halves, each with its share of the actor's environments. `resources` closes them."""
+    """Opens the actor's environments as one batch or two halves, each with its range of environments.
+
+    This is the one place that picks a subclass of `EnvBatch`. `resources` closes the batches.
+    """
     reader, count = AgentSpec(config, spaces, 1).reader, config.envs_per_actor
     reader.refuses_late_mask = config.refuse_late_mask
-    reader.watch_rounding()
+    reader.precision.is_on = True  # only in training: a loaded policy takes observations as they are
     if config.vectorize and not spaces.agents:
         return list(_vector_batches(config, spaces, reader, host, resources))
-    indices = range(seat * count, (seat + 1) * count)
+    indices = range(actor_index * count, (actor_index + 1) * count)
     with ExitStack() as trial:
-        copies = trial.enter_context(closing(_Copies(config, spaces, indices)))
-        if not (workers := _worker_count(config, spaces, reader, copies, host)):
+        local_envs = trial.enter_context(closing(_LocalEnvs(config, spaces, indices)))
+        if not (workers := _worker_count(config, spaces, reader, local_envs, host)):
             resources.enter_context(trial.pop_all())
-            return [(copies.batch(count, reader), range(count))]
+            return [(local_envs.batch(count, reader), range(count))]
     log.info("%d workers step the environments.", workers)
-    pool = Workers(
-        *(config.env, config.env_args, indices, workers),
-        *(reader, spaces.action, config.stall_seconds, host.directory),
+    pool = WorkerPool(
+        config.env,
+        config.env_args,
+        indices,
+        workers,
+        reader,
+        spaces.action,
+        config.stall_seconds,
+        host.directory,
     )
     resources.callback(pool.close)
-    return pool.batches(min(_most_parts(config), workers))
+    return pool.batches(min(_max_groups(config), workers))
 
 
 def default_workers(step: StepTime, envs: int, host: Host, worker_bytes: int) -> int:
+    """Returns how many worker processes are worth starting, given the time of one step."""
     if step.seconds < _SLOW_STEP_SECONDS:
         return 0
-    if step.busy_seconds < step.seconds / 4:  # they wait, and can all wait at once
+    if step.busy_seconds < step.seconds / 4:  # the environments mostly wait, and can all wait at once
         wanted = envs
     elif (at_once := round(host.cores * step.seconds / step.busy_seconds)) > 1:
         wanted = 2 * at_once  # each half can use all the cores while the policy serves the other
@@ -135,26 +145,28 @@ def default_workers(step: StepTime, envs: int, host: Host, worker_bytes: int) ->
     return math.ceil(envs / math.ceil(envs / most)) if most > 1 else 0
 
 
-def _most_parts(config: Config) -> int:
-    """Halves round and draw differently, and a user's algorithm may count on getting the whole batch."""
+def _max_groups(config: Config) -> int:
+    """Halves give other rounding and random numbers, and a user's algorithm may need the whole batch."""
     return 1 if config.deterministic or ":" in config.algorithm else 2
 
 
-def _worker_count(config: Config, spaces: Spaces, reader: StepReader, copies: _Copies, host: Host) -> int:
+def _worker_count(
+    config: Config, spaces: Spaces, reader: StepReader, local_envs: _LocalEnvs, host: Host
+) -> int:
     if config.env_workers is not None:
-        copies.batch(1, reader)  # checks the spaces
+        local_envs.batch(1, reader)  # checks the spaces
         return min(config.env_workers, config.envs_per_actor)
-    is_bound_here = config.deterministic or ALGORITHMS[config.algorithm].searches
-    if is_bound_here or config.envs_per_actor == 1 or not HAS_WORKERS:
+    must_stay_local = config.deterministic or ALGORITHMS[config.algorithm].searches
+    if must_stay_local or config.envs_per_actor == 1 or not HAS_WORKERS:
         return 0
     resident = _resident_bytes()
-    first, shared = copies.batch(1, reader), copies.shared_variables()
+    first, shared = local_envs.batch(1, reader), local_envs.shared_variables()
     with draws_undone():
         step = _timed_step(first, spaces, spaces.slots_per_env)
     worker_bytes = _worker_bytes.setdefault(config.env, _resident_bytes() - resident)
     if workers := default_workers(step, config.envs_per_actor, host, worker_bytes):
-        copies.batch(2, reader)
-        if copies.shared_variables() != shared:  # as a counter does that gives each copy a port
+        local_envs.batch(2, reader)
+        if local_envs.shared_variables() != shared:  # as a counter does that gives each copy a port
             log.warning(_SHARING_WARNING, config.env)
             return 0
     return workers
@@ -164,22 +176,24 @@ def _vector_batches(
     config: Config, spaces: Spaces, reader: StepReader, host: Host, resources: ExitStack
 ) -> Iterator[tuple[EnvBatch, range]]:
     source, count = EnvSource(config.env, config.env_args), config.envs_per_actor
-    threads = parts = 1
+    threads = groups = 1
     if source.is_simulator and host.cores > 1 and count > 1:
         seconds = _simulator_seconds(source, spaces, reader, count)
-        parts = _most_parts(config) if seconds >= _WORK_FOR_HALVES_SECONDS else 1
-        # The halves take turns, so each gets all the cores but that of the policy.
-        threads = max(int(min(host.cores - (parts > 1), seconds / parts / _WORK_FOR_A_THREAD_SECONDS)), 1)
-    for share in shares(count, parts):
+        groups = _max_groups(config) if seconds >= _WORK_FOR_HALVES_SECONDS else 1
+        # The halves step alternately, so each gets all the cores but that of the policy.
+        threads = max(int(min(host.cores - (groups > 1), seconds / groups / _WORK_FOR_A_THREAD_SECONDS)), 1)
+    for share in shares(count, groups):
         envs = source.vector(len(share), min(threads, len(share)))
         batch = (SimulatorBatch if source.is_simulator else VectorBatch)(envs, len(share), reader)
         resources.callback(batch.close)
-        _require_same(config, spaces, describe(envs.single_observation_space, envs.single_action_space))
+        _require_same_spaces(
+            config, spaces, describe(envs.single_observation_space, envs.single_action_space)
+        )
         yield batch, share
 
 
 def _simulator_seconds(source: EnvSource, spaces: Spaces, reader: StepReader, count: int) -> float:
-    """Of a step of the whole batch on one thread."""
+    """Returns the time that one thread needs for a step of the whole batch."""
     if any(part.is_bytes for part in spaces.observation):  # drawing is slow, and so is starting an emulator
         return math.inf
     with closing(SimulatorBatch(source.vector(count), count, reader)) as envs:
@@ -187,13 +201,14 @@ def _simulator_seconds(source: EnvSource, spaces: Spaces, reader: StepReader, co
 
 
 def _timed_step(envs: EnvBatch, spaces: Spaces, slots: int) -> StepTime:
-    """The median of a few with random legal actions. If these fail, the policy's own may still do."""
+    """Returns the median time of a few steps with random legal actions.
+
+    A step that fails counts as instant, since the policy's own actions may still work.
+    """
     layout, rng = spaces.layout, np.random.default_rng(0)
     times: list[tuple[float, float]] = []
-    sample, connectors = (
-        ActionSampler(layout),
-        action_pipeline([], spaces.action, slots, seed=0, unsquash=True),
-    )
+    sample = ActionSampler(layout)
+    connectors = action_pipeline([], spaces.action, slots, seed=0, unsquash=True)
     sample.set_spread(np.full(layout.continuous, -1.0))
     try:
         step: Any = envs.reset(0)
@@ -211,7 +226,7 @@ def _timed_step(envs: EnvBatch, spaces: Spaces, slots: int) -> StepTime:
 
 
 def _queued_seconds() -> float:
-    """Spent waiting for a core, which on a busy host would pass for waiting in the environment."""
+    """Returns this thread's time spent waiting for a core, which is not the environment's time."""
     with contextlib.suppress(OSError):
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     return 0.0
@@ -221,7 +236,7 @@ def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
-def _require_same(config: Config, spaces: Spaces, found: Spaces) -> None:
+def _require_same_spaces(config: Config, spaces: Spaces, found: Spaces) -> None:
     if not spaces.fit(found):
         raise RunError(
             f"The environment '{config.env}' has other spaces here ({found}) than at the learner ({spaces}). "

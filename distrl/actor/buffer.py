@@ -10,7 +10,7 @@ from distrl.envs.results import StepError
 
 
 class RolloutBuffer:
-    """Its rows are: the past that views need, a fragment's steps, and the steps ahead that views need.
+    """Arrays [row, slot, ...] for one fragment, and for the steps around it that views need.
 
     Rewards are float64 here, so that returns are summed in full precision.
     """
@@ -24,14 +24,14 @@ class RolloutBuffer:
         self._finals: list[tuple[int, Arrays]] = []  # by row, the last observations of the episodes it ends
         self._returns, self._lengths = np.zeros(spec.envs), np.zeros(spec.envs, np.int64)  # of open episodes
 
-    def begin(self, parts: Sequence[Arrays], empty: Callable[..., Array]) -> range:
-        """Returns the rows to fill, from the parts' current observations on.
+    def begin(self, groups: Sequence[Arrays], empty: Callable[..., Array]) -> range:
+        """Starts a fragment from the current observations of each group, and returns the rows to fill.
 
-        Observations have one row more, and `empty(shape, dtype)` makes their arrays.
+        Observations have one row more than the other columns, and `empty(shape, dtype)` makes their arrays.
         """
         spec, old = self._spec, self._kept
         kept = self._rows - spec.length
-        obs = {} if old else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        obs = {} if old else {name: np.concatenate([group[name] for group in groups]) for name in groups[0]}
         # New arrays each time: the last fragment's may still be on their way out.
         self.arrays = {
             name: empty((self._rows + 1, spec.envs, *shape), np.dtype(dtype))
@@ -50,19 +50,19 @@ class RolloutBuffer:
         return range(kept if old else self._before, self._rows)
 
     def write(self, row: int, slots: slice, columns: Arrays) -> None:
-        arrays, place = self.arrays, (row, slots)
+        arrays, index = self.arrays, (row, slots)
         for name, values in columns.items():
-            arrays[name][place] = values
+            arrays[name][index] = values
 
     def note_ends(self, row: int, final_obs: Arrays) -> None:
-        """In the order of the rows, and within a row of the slots."""
+        """Stores the last observations of ended episodes. Call it in the order of rows, then of slots."""
         if self._finals and self._finals[-1][0] == row:
             _, earlier = self._finals.pop()
             final_obs = {name: np.concatenate([earlier[name], last]) for name, last in final_obs.items()}
         self._finals.append((row, final_obs))
 
     def cut(self) -> Arrays:
-        """A fragment's arrays. Call it once for each `begin`, since it adds to the episodes' sums."""
+        """Returns the fragment's arrays. Call it once for each `begin`, as it adds to the episodes' sums."""
         spec, first = self._spec, self._before
         end, columns = first + spec.length, dict(self.arrays)
         done = columns["terminated"] | columns["truncated"]
@@ -108,7 +108,7 @@ def _require_finite_rewards(arrays: Arrays) -> None:
 
 
 class _Episodes:
-    """Laid end to end, each environment's steps fall into the episodes that end, and an open one."""
+    """Splits each environment's steps into the episodes that end in the fragment, and one still open."""
 
     def __init__(self, done: Array) -> None:
         """done: [time, env]"""
@@ -121,7 +121,7 @@ class _Episodes:
         self._last = self._starts.searchsorted(np.arange(1, envs + 1) * length) - 1
 
     def sums(self, values: Array, carried: Array) -> Array:
-        """Of values [time, env] over each episode that ends. Updates the open sums `carried` [env]."""
+        """Sums values [time, env] over each episode that ends, and updates the open sums `carried` [env]."""
         rows = values.T.astype(carried.dtype, order="C")
         rows[:, 0] += carried
         sums: Array = np.add.reduceat(rows.ravel(), self._starts)

@@ -1,4 +1,4 @@
-"""The device that an actor's policy runs on."""
+"""Chooses the device that an actor's policy runs on."""
 
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
@@ -10,15 +10,15 @@ _LEAST_GPU_PRODUCTS = 1 << 24
 
 
 def acting_device(config: Config, spaces: Spaces) -> str:
-    """An actor's. One that stays on the CPU need not import torch for this."""
-    if config.actor_device == "cpu" or (config.actor_device == "auto" and not _gpu_pays(config, spaces)):
+    """Returns the device for an actor's policy. Choosing the CPU does not import torch."""
+    if config.actor_device == "cpu" or (config.actor_device == "auto" and not _is_gpu_faster(config, spaces)):
         return "cpu"
     from distrl.compute.device import choose_device
 
     return choose_device(config.actor_device, "actor_device")
 
 
-def _gpu_pays(config: Config, spaces: Spaces) -> bool:
+def _is_gpu_faster(config: Config, spaces: Spaces) -> bool:
     if config.deterministic:  # a run that must repeat cannot depend on the machine
         return False
     if config.network.encoder != "none":

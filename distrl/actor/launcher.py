@@ -1,13 +1,16 @@
-"""Actor processes on this machine, each replaced when it crashes."""
+"""Keeps the actors of this machine running: starts them, ends those that hang, and replaces them."""
 
 import contextlib
+import faulthandler
 import json
 import logging
 import os
 import signal
+import threading
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
+from distrl.core import heartbeat
 from distrl.core.errors import InputError
 from distrl.core.processes import Child, allow_open_files, handle_of, piped
 
@@ -19,13 +22,15 @@ log = logging.getLogger(__name__)
 
 MAX_LOCAL_ACTORS = 256
 GRACE_SECONDS = 2.0  # for an actor that has been told to end to close its environments
-# A crash loop: this many actors in a row, none of which delivered fragments for that long.
-MOST_CRASHES, SOUND_AFTER_SECONDS = 5, 10.0
-NO_LEARNER = 3  # a local actor's exit status when there is none that it can work with
-FAILED_AT_START = 4  # and when it has reported an error before its first fragment
-DELIVERED, SOUND = b"d", b"s"  # what it writes to its launcher's pipe
+# A crash loop is this many crashes in a row of actors that had not delivered fragments for this long.
+MOST_CRASHES, STABLE_AFTER_SECONDS = 5, 10.0
+NO_LEARNER = 3  # the exit status of an actor that finds no learner it can work with
+FAILED_AT_START = 4  # the exit status of one that reported an error before its first fragment
+DELIVERED, STABLE = b"d", b"s"  # the progress that an actor reports on its launcher's pipe
 _FINAL_STATUSES = (0, InputError.exit_status, NO_LEARNER)  # another actor would end the same way
 _FIRST_PAUSE_SECONDS = _TICK_SECONDS = 0.1
+_STDERR = 2
+_BACKSTOP_SECONDS = 5.0
 
 
 class ActorOptions(NamedTuple):
@@ -34,7 +39,7 @@ class ActorOptions(NamedTuple):
     metrics_host: str
     metrics_port: int | None
     patience: float | None = None
-    host_actors: int = 1  # that share this host's cores
+    host_actors: int = 1  # how many actors share this host's cores
 
 
 def require_launchable(count: int, first_metrics_port: int | None) -> None:
@@ -56,26 +61,30 @@ def describe_exit(status: int) -> str:
     return f"ended with status {status}"
 
 
-class _Post:
-    """One actor, and those that follow it."""
+class _LocalActor:
+    """An actor process, and the processes that replace it when it crashes."""
 
     def __init__(self, options: ActorOptions, quiet: bool, recipe: "PickledEnv | None") -> None:
-        self.status: int | None = None  # of the last that ended
-        self.is_abandoned = self.is_held = False
+        self.status: int | None = None  # the exit status of the last process that ended
+        self.is_abandoned = self.is_postponed = False
         self.restarts = 0
         self._options, self._quiet, self._recipe = options, quiet, recipe
         self._crashes, self._start_at = 0, 0.0
-        self._has_delivered = self._is_sound = False
-        self._proofs, self._childs_end = os.pipe()
+        self._has_delivered = self._is_stable = False
+        self._read_end, self._write_end = os.pipe()
         self._child: Child | None = self._start()
 
-    def tend(self, any_has_delivered: bool) -> None:
-        """Until an actor has delivered, a new one would most likely repeat the error that the last met."""
+    def restart_if_ended(self, any_has_delivered: bool) -> None:
+        """Replaces a process that has ended, after a pause that doubles with each crash in a row.
+
+        One that failed at its start is replaced only once some actor has delivered a fragment. Until then, a
+        new one would most likely meet the same error.
+        """
         if self._child and (status := self._child.exit_status()) is not None:
             self._child.stop()
             self._child, self.status = None, status
-            self._read_proofs()
-            self._crashes, self._is_sound = 1 if self._is_sound else self._crashes + 1, False
+            self._read_progress()
+            self._crashes, self._is_stable = 1 if self._is_stable else self._crashes + 1, False
             self._start_at = time.monotonic() + _FIRST_PAUSE_SECONDS * 2 ** (self._crashes - 1)
             self.is_abandoned = status in _FINAL_STATUSES or self._crashes >= MOST_CRASHES
             if self.is_abandoned and status not in _FINAL_STATUSES:
@@ -83,15 +92,15 @@ class _Post:
                     "Giving up on a local actor that has crashed %d times in a row. The last one %s.",
                     *(self._crashes, describe_exit(status)),
                 )
-        self.is_held = not self._child and self.status == FAILED_AT_START and not any_has_delivered
-        if not (self._child or self.is_abandoned or self.is_held) and time.monotonic() >= self._start_at:
+        self.is_postponed = not self._child and self.status == FAILED_AT_START and not any_has_delivered
+        if not (self._child or self.is_abandoned or self.is_postponed) and time.monotonic() >= self._start_at:
             log.warning("A local actor %s. Starting another.", describe_exit(self.status or 0))
             self._child = self._start()
             self.restarts += 1
 
     def has_delivered(self) -> bool:
         if not self._has_delivered:
-            self._read_proofs()
+            self._read_progress()
         return self._has_delivered
 
     def terminate(self) -> None:
@@ -101,74 +110,72 @@ class _Post:
     def close(self, grace_seconds: float) -> None:
         if self._child:
             self._child.stop(grace_seconds)
-        os.close(self._proofs)
-        os.close(self._childs_end)
+        os.close(self._read_end)
+        os.close(self._write_end)
 
     def _start(self) -> Child:
-        options, pipes, parcel = self._options, [self._childs_end], None
+        options, pipes, env_pipe = self._options, [self._write_end], None
         with contextlib.ExitStack() as closing:
             if recipe := self._recipe:
                 pipes.append(closing.enter_context(piped(recipe.pickled)))
-                parcel = recipe.name, handle_of(pipes[1]), len(recipe.pickled)
+                env_pipe = recipe.name, handle_of(pipes[1]), len(recipe.pickled)
             if isinstance(options.keys, bytes):  # any user can read a command line
                 pipes.append(closing.enter_context(piped(options.keys)))
                 options = options._replace(keys=handle_of(pipes[-1]))
-            arguments = json.dumps([options, self._quiet, handle_of(pipes[0]), parcel])
+            arguments = json.dumps([options, self._quiet, handle_of(pipes[0]), env_pipe])
             return Child("distrl.actor.process", [arguments], pipes=pipes)
 
-    def _read_proofs(self) -> None:
-        os.write(self._childs_end, b"0")  # so that the read never waits
-        proofs = os.read(self._proofs, 64)
-        self._has_delivered |= DELIVERED in proofs
-        self._is_sound |= SOUND in proofs
+    def _read_progress(self) -> None:
+        os.write(self._write_end, b"0")  # so that the read never waits
+        progress = os.read(self._read_end, 64)
+        self._has_delivered |= DELIVERED in progress
+        self._is_stable |= STABLE in progress
 
 
 class Launcher:
     def __init__(self) -> None:
-        self._posts: list[_Post] = []
-        self._tended_at = 0.0
+        self._actors: list[_LocalActor] = []
+        self._checked_at = 0.0
         self.restarts = 0
-        self.last_statuses: list[int] = []  # of each place where an actor has ended
-        self.final_statuses: list[int] = []  # of those where no other will follow
+        self.last_statuses: list[int] = []  # the last exit status of each actor that has ended once
+        self.final_statuses: list[int] = []  # the same, for those that will not be restarted
 
     def start(
         self, count: int, options: ActorOptions, quiet: bool, recipe: "PickledEnv | None" = None
     ) -> None:
-        """Metrics ports count up. Actors are `quiet` where their learner speaks for them."""
+        """Starts `count` actors on consecutive metrics ports. `quiet` ones leave logging to the learner."""
         first_port = options.metrics_port
         require_launchable(count, first_port)
         allow_open_files()
         for index in range(count):
             own = options._replace(metrics_port=first_port and first_port + index)
-            self._posts.append(_Post(own, quiet, recipe))
+            self._actors.append(_LocalActor(own, quiet, recipe))
 
     def supervise(self) -> None:
-        """Call it often."""
-        if time.monotonic() - self._tended_at >= _TICK_SECONDS:
-            self._tended_at = time.monotonic()
-            any_has_delivered = any(post.has_delivered() for post in self._posts)
-            for post in self._posts:
-                post.tend(any_has_delivered)
-            is_over = all(post.is_abandoned or post.is_held for post in self._posts)
-            self.restarts = sum(post.restarts for post in self._posts)
-            ended = [
-                (one.status, one.is_abandoned or is_over) for one in self._posts if one.status is not None
-            ]
-            self.last_statuses = [status for status, _ in ended]
-            self.final_statuses = [status for status, is_final in ended if is_final]
+        """Replaces the actors that have crashed. Call it often."""
+        if time.monotonic() - self._checked_at >= _TICK_SECONDS:
+            self._checked_at = time.monotonic()
+            any_has_delivered = any(actor.has_delivered() for actor in self._actors)
+            for actor in self._actors:
+                actor.restart_if_ended(any_has_delivered)
+            is_over = all(actor.is_abandoned or actor.is_postponed for actor in self._actors)
+            self.restarts = sum(actor.restarts for actor in self._actors)
+            ended = {actor: actor.status for actor in self._actors if actor.status is not None}
+            self.last_statuses = list(ended.values())
+            self.final_statuses = [status for actor, status in ended.items() if actor.is_abandoned or is_over]
 
     def terminate(self) -> None:
-        for post in self._posts:
-            post.terminate()
+        for actor in self._actors:
+            actor.terminate()
 
     def close(self, grace_seconds: float = 0.0) -> None:
         deadline = time.monotonic() + grace_seconds
-        while self._posts:
-            self._posts.pop().close(max(0.0, deadline - time.monotonic()))
+        while self._actors:
+            self._actors.pop().close(max(0.0, deadline - time.monotonic()))
 
 
 def run_group(count: int, options: ActorOptions) -> int:
-    """Until one of the actors hears that the run is over, or none is left. Returns an exit status."""
+    """Runs actors until one learns that the run is over, or none is left. Returns an exit status."""
     with contextlib.closing(Launcher()) as launcher:
         try:
             launcher.start(count, options._replace(host_actors=count), quiet=False)
@@ -182,3 +189,32 @@ def run_group(count: int, options: ActorOptions) -> int:
             launcher.close(GRACE_SECONDS)
     statuses = launcher.final_statuses
     return InputError.exit_status if InputError.exit_status in statuses else int(any(statuses))
+
+
+class Watchdog:
+    """A thread that ends its actor, with a traceback, if a step hangs. The launcher then replaces it."""
+
+    def __init__(self, stall_seconds: float) -> None:
+        self._limit = stall_seconds
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while heartbeat.silent_seconds() < self._limit:
+            # Native code that hangs with the GIL stops this thread too, but not faulthandler's.
+            faulthandler.dump_traceback_later(self._limit + _BACKSTOP_SECONDS, exit=True, file=_STDERR)
+            if self._closed.wait(1.0):
+                faulthandler.cancel_dump_traceback_later()
+                return
+        log.error(
+            "An actor has been in one step for %g s, and ends so that it can be replaced. If the environment "
+            "needs that long, raise stall_seconds. It is here:",
+            self._limit,
+        )
+        faulthandler.dump_traceback(_STDERR)
+        os._exit(1)

@@ -1,4 +1,4 @@
-"""The actor: makes one fragment for each credit, for whichever learner answers at an address."""
+"""The actor's main loop: join a learner, then collect and send one fragment for each credit."""
 
 import logging
 import os
@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from distrl.actor.batches import Host
-from distrl.actor.launcher import ActorOptions
+from distrl.actor.launcher import ActorOptions, Watchdog
 from distrl.actor.rollout import Rollout
-from distrl.actor.watchdog import Watchdog
 from distrl.agent.code_digest import require_same_code
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
@@ -23,7 +22,7 @@ from distrl.core.signals import Freezes
 from distrl.core.spaces import Spaces
 from distrl.core.trust import UntrustedCode
 from distrl.envs.draws import seeded
-from distrl.envs.rounding import LostDigits
+from distrl.envs.observations import PrecisionLost
 from distrl.envs.source import spare_index
 from distrl.evaluation.episodes import evaluate_in_training
 from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
@@ -38,113 +37,119 @@ from distrl.transport.messages import READY, Credit, Delivery, Failure, Welcome,
 
 log = logging.getLogger(__name__)
 
-
 _REJOIN_SECONDS = 0.25
-_MISFIT = "policy does not fit its config"
+_WRONG_POLICY = "policy does not fit its config"
 
 
 class ReportedFailure(DistrlError):
-    """A failure that the learner has been told of."""
+    """An actor's error that has already been sent to the learner."""
 
 
 def run_actor(
     options: ActorOptions, on_delivery: Callable[[], None] = lambda: None, beside_learner: bool = False
 ) -> None:
-    keys = ActorKeys.read(options.keys) if options.keys else None
+    """Runs one actor until the run is over, and calls `on_delivery` after each fragment."""
     with closing(Exporter(ACTOR_METRICS, options.metrics_host, options.metrics_port)) as exporter:
-        if exporter.url:
-            log.info("Metrics at %s", exporter.url)
-        host = Host.shared(options.host_actors, beside_learner)
-        address = Address.parse(options.learner, may_be_local=True)
-        Actor(address, keys, options.patience, host, exporter, on_delivery).run()
+        Actor(options, exporter, on_delivery, beside_learner).run()
 
 
 class Actor:
+    """Works for whichever learner answers at an address. It holds nothing that the run needs to keep."""
+
     def __init__(
-        self,
-        address: Address,
-        keys: ActorKeys | None,
-        patience: float | None,
-        host: Host,
-        exporter: Exporter,
-        on_delivery: Callable[[], None],
+        self, options: ActorOptions, exporter: Exporter, on_delivery: Callable[[], None], beside_learner: bool
     ) -> None:
-        self._address, self._keys, self._patience, self._host = address, keys, patience, host
+        self._keys = ActorKeys.read(options.keys) if options.keys else None
+        if exporter.url:
+            log.info("Metrics at %s", exporter.url)
+        self._address, self._patience = Address.parse(options.learner, may_be_local=True), options.patience
+        self._host = Host.shared(options.host_actors, beside_learner)
         self._exporter, self._on_delivery = exporter, on_delivery
-        self._stopwatch, self._freezes = Stopwatch(*ACTOR_PHASES), Freezes()
-        self._reported_seconds = dict(self._stopwatch.seconds)
-        self._steps = self._episodes = self._bytes_sent = self._bytes_received = 0
-        self._recent = RecentEpisodes()
-        self._mean_return: float | None = None
-        self._version: int | None = None
+        self._stopwatch = Stopwatch(*ACTOR_PHASES)
+        self._stats = _ActorStats(exporter, self._stopwatch)
 
     def run(self) -> None:
-        """Returns when the run is over. Outlasts a learner that dies, and joins the next."""
+        """Returns when the run is over. If the learner is lost, the actor waits for the next one."""
         log.info("Waiting for a learner at %s.", self._address)
         name = f"{socket.gethostname()}, pid {os.getpid()}"
         try:
             while True:
-                self._export(None)
+                self._stats.export(None)
                 client, welcome = Dialer(self._address, self._keys, self._patience).join(name)
-                with closing(client):
-                    self._work_for(client, welcome)
+                with closing(client), self._handling_errors(client, welcome):
+                    self._act_for(client, welcome)
                 log.info("Lost the learner at %s. Waiting for it to return.", self._address)
                 time.sleep(_REJOIN_SECONDS)
         except RunOver:
             log.info("The run is over.")
 
-    def _work_for(self, client: Client, welcome: Welcome) -> None:
-        """Returns when the connection breaks. Environments, parameters and credits all go with it."""
-        try:
-            require_same_code(welcome.code)
-            if self._keys or self._address.is_local:  # so it is the user's own learner
-                give_consent(welcome.config)
-            config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
-            client.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
-            with (
-                closing(Watchdog(config.stall_seconds)),
-                spare_index(-2 - welcome.seat),
-                seeded(welcome.first_seed),
-            ):
-                self._serve(client, welcome, config)
-        except LearnerLost:
-            self._bytes_sent += client.bytes_sent
-            self._bytes_received += client.bytes_received
-        except DistrlError as error:
-            client.send_last(Failure(str(error)).to_message())
-            failure = ReportedFailure(f"Actor {welcome.number}: {error}")
-            if isinstance(error, LostDigits | UntrustedCode):  # no replacement should take its place
-                failure.exit_status = error.exit_status
-            raise failure from None
-
-    def _serve(self, client: Client, welcome: Welcome, config: Config) -> None:
-        with self._blaming_learner("spaces are malformed"):
-            spaces = Spaces.model_validate(welcome.spaces)
-        place = welcome.seat % config.actors / max(config.actors - 1, 1)
-        rollout = Rollout(
-            config, spaces, welcome.first_seed, self._stopwatch, place, welcome.seat, self._host
-        )
-        with closing(rollout):
-            self._stopwatch.lap("wait")  # setting up is no part of the first fragment's pace
-            self._recent = RecentEpisodes()
+    def _act_for(self, client: Client, welcome: Welcome) -> None:
+        """The main loop. The environments, parameters and credits last as long as the connection."""
+        config, spaces = self._read_welcome(client, welcome)
+        with self._open_rollout(config, spaces, welcome) as rollout:
             client.send(READY)
             log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
             while True:
-                self._export(client)
+                self._stats.export(client)
                 task = client.next_task(newest=not config.deterministic)
-                self._stopwatch.lap("wait")
-                self._freezes.take()  # one that has ended by now delayed no step
-                if not isinstance(task, Credit):
+                self._stats.end_wait()
+                if isinstance(task, Credit):  # the learner has room for one more fragment
+                    assert client.parameters, "the learner sends parameters before the first credit"
+                    with self._blaming_learner(_WRONG_POLICY):
+                        rollout.load(client.parameters)
+                    self._send_fragment(client, task, rollout.collect(client.empty), rollout)
+                    self._stopwatch.lap("send")
+                else:  # it asks for an evaluation
                     number, request = task
-                    with self._blaming_learner(_MISFIT):
+                    with self._blaming_learner(_WRONG_POLICY):
                         client.send(evaluate_in_training(config, spaces, request).to_message(number))
                     self._stopwatch.lap("evaluate")
-                    continue
-                assert client.parameters, "the learner sends parameters before the first credit"
-                with self._blaming_learner(_MISFIT):
-                    rollout.load(client.parameters)
-                self._deliver(client, task.number, rollout.collect(client.empty), rollout)
-                self._stopwatch.lap("send")
+
+    def _read_welcome(self, client: Client, welcome: Welcome) -> tuple[Config, Spaces]:
+        """Checks what the learner has sent, and applies its settings to the connection and the probes."""
+        require_same_code(welcome.code)
+        if self._keys or self._address.is_local:  # so it is the user's own learner
+            give_consent(welcome.config)
+        config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
+        client.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
+        with self._blaming_learner("spaces are malformed"):
+            return config, Spaces.model_validate(welcome.spaces)
+
+    @contextmanager
+    def _open_rollout(self, config: Config, spaces: Spaces, welcome: Welcome) -> Iterator[Rollout]:
+        index, seed = welcome.seat, welcome.first_seed
+        position = index % config.actors / max(config.actors - 1, 1)
+        with (
+            closing(Watchdog(config.stall_seconds)),
+            spare_index(-2 - index),
+            seeded(seed),
+            closing(Rollout(config, spaces, seed, self._stopwatch, position, index, self._host)) as rollout,
+        ):
+            self._stopwatch.lap("wait")  # so that the setup does not count as time spent stepping
+            self._stats.recent = RecentEpisodes()
+            yield rollout
+
+    def _send_fragment(self, client: Client, credit: Credit, fragment: Fragment, rollout: Rollout) -> None:
+        seconds, info = self._stats.take_phase_seconds(), rollout.info
+        for chunk in rollout.recorder.chunks() if rollout.recorder else ():
+            client.send(episodes_message(chunk))
+        self._stats.add_fragment(fragment)
+        client.send(Delivery(credit.number, fragment, seconds, info.drain(), info.overflowed).to_message())
+        self._on_delivery()
+
+    @contextmanager
+    def _handling_errors(self, client: Client, welcome: Welcome) -> Iterator[None]:
+        """A lost connection only ends the block. An error of the actor is sent to the learner, and raised."""
+        try:
+            yield
+        except LearnerLost:
+            self._stats.add_closed_connection(client)
+        except DistrlError as error:
+            client.send_last(Failure(str(error)).to_message())
+            failure = ReportedFailure(f"Actor {welcome.number}: {error}")
+            if isinstance(error, PrecisionLost | UntrustedCode):  # a replacement would fail the same way
+                failure.exit_status = error.exit_status
+            raise failure from None
 
     @contextmanager
     def _blaming_learner(self, fault: str) -> Iterator[None]:
@@ -156,23 +161,42 @@ class Actor:
                 "the address, and that both have the same version of distrl."
             ) from None
 
-    def _deliver(self, client: Client, credit: int, fragment: Fragment, rollout: Rollout) -> None:
+
+class _ActorStats:
+    """Counts the actor's work, for its own `/metrics` and for the timings that go with each fragment."""
+
+    def __init__(self, exporter: Exporter, stopwatch: Stopwatch) -> None:
+        self._exporter, self._stopwatch, self._freezes = exporter, stopwatch, Freezes()
+        self._reported_seconds = dict(stopwatch.seconds)
+        self._steps = self._episodes = self._bytes_sent = self._bytes_received = 0
+        self.recent = RecentEpisodes()
+        self._mean_return: float | None = None
+        self._version: int | None = None
+
+    def end_wait(self) -> None:
+        self._stopwatch.lap("wait")
+        self._freezes.take()  # a suspension (Ctrl-Z) during the wait has delayed no step
+
+    def take_phase_seconds(self) -> dict[str, float]:
+        """Returns the time spent in each phase since the last call."""
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
         seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
-        if self._freezes.take():  # or the learner would take it for a slow step, and waive `max_lag`
+        if self._freezes.take():  # the learner would take a suspension for a slow step, and waive `max_lag`
             seconds |= {"env": 0.0, "policy": seconds["policy"] + seconds["env"]}
-        info = rollout.info
-        for chunk in rollout.recorder.chunks() if rollout.recorder else ():
-            client.send(episodes_message(chunk))
+        return seconds
+
+    def add_fragment(self, fragment: Fragment) -> None:
         self._version = fragment.version
         self._steps += fragment.steps
         self._episodes += len(fragment["episode_return"])
-        if self._exporter.url and (recent := self._recent.add(fragment, [0])):
+        if self._exporter.url and (recent := self.recent.add(fragment, [0])):
             self._mean_return = recent.mean_return
-        client.send(Delivery(credit, fragment, seconds, info.drain(), info.overflowed).to_message())
-        self._on_delivery()
 
-    def _export(self, client: Client | None) -> None:
+    def add_closed_connection(self, client: Client) -> None:
+        self._bytes_sent += client.bytes_sent
+        self._bytes_received += client.bytes_received
+
+    def export(self, client: Client | None) -> None:
         self._exporter.is_ready = client is not None
         self._exporter.figures = {
             "actor_env_steps": self._steps,

@@ -1,4 +1,4 @@
-"""Steps environments with a policy, and writes down what happened as fragments."""
+"""Steps environments with a policy, and collects the steps as fragments."""
 
 import math
 from collections.abc import Callable
@@ -30,8 +30,8 @@ from distrl.telemetry.stopwatch import Stopwatch
 
 
 @dataclass
-class _Part:
-    """Environments that step together, and what they show now."""
+class _EnvGroup:
+    """Environments that step together, and their current observations."""
 
     envs: EnvBatch
     slots: slice
@@ -41,9 +41,11 @@ class _Part:
 
 
 class Rollout:
-    """Episodes run on from one fragment into the next. Charges the phases `policy` and `env`.
+    """An actor's environments and policy. Episodes continue from one fragment into the next.
 
-    Environments that work in the background come in two parts: one steps while the policy serves the other.
+    Environments that step in the background come in two groups, so that one steps while the policy acts for
+    the other. `position` runs from 0 for the first actor to 1 for the last, and `stopwatch` gets the time of
+    the phases `policy` and `env`.
     """
 
     def __init__(
@@ -52,35 +54,35 @@ class Rollout:
         spaces: Spaces,
         first_seed: int,
         stopwatch: Stopwatch,
-        place: float = 0.0,
-        seat: int = 0,
+        position: float = 0.0,
+        actor_index: int = 0,
         host: Host = ONE_CORE,
     ) -> None:
         self._name, self._stopwatch, self._version = config.env, stopwatch, -1
         self.info = InfoSums()
-        self._parts: list[_Part] = []
+        self._groups: list[_EnvGroup] = []
         self._resources = ExitStack()
         try:
             with blame_environment(self._name):
-                for envs, share in open_batches(config, spaces, seat, host, self._resources):
+                for envs, share in open_batches(config, spaces, actor_index, host, self._resources):
                     obs, mask = envs.reset(first_seed + share.start)
                     slots = slice(share.start * spaces.slots_per_env, share.stop * spaces.slots_per_env)
-                    self._parts.append(_Part(envs, slots, obs, obs, mask))
-            self._build_agent(config, spaces, first_seed, place)
+                    self._groups.append(_EnvGroup(envs, slots, obs, obs, mask))
+            self._build_agent(config, spaces, first_seed, position)
         except BaseException:
             self.close()
             raise
 
-    def _build_agent(self, config: Config, spaces: Spaces, first_seed: int, place: float) -> None:
+    def _build_agent(self, config: Config, spaces: Spaces, first_seed: int, position: float) -> None:
         self._agent = agent = AgentSpec(config, spaces, acting_device=acting_device(config, spaces))
         self._buffer = RolloutBuffer(agent.fragment_spec)
         self._window = Window(agent.views, agent.connectors, agent.slots)
-        self._remembers, self._slots = agent.remembers(self._window), np.arange(agent.slots)
+        self._has_memory, self._slots = agent.remembers(self._window), np.arange(agent.slots)
         # The second number keeps this stream apart from that of the environment with the same seed.
-        self._acting = agent.algorithm.acting(np.random.default_rng([first_seed, 1]), place)
+        self._acting = agent.algorithm.acting(np.random.default_rng([first_seed, 1]), position)
         self._self_play: SelfPlay | None = None
         if isinstance(self._acting, SearchingProtocol):
-            envs = self._parts[0].envs
+            envs = self._groups[0].envs
             assert isinstance(envs, LoopBatch), "the environments of a search are in this process"
             snapshots = Snapshots(EnvSource(config.env, config.env_args).single)
             lookahead = Lookahead(agent, snapshots, envs.singles[0], np.random.default_rng([first_seed, 2]))
@@ -88,7 +90,9 @@ class Rollout:
             self._resources.callback(self._self_play.close)
         self.recorder: EpisodeRecorder | None = None
         if config.record:
-            log_prob = math.nan if self._self_play else None  # a search that explores has no known odds
+            log_prob = (
+                math.nan if self._self_play else None
+            )  # a search that explores has no known probabilities
             self.recorder = EpisodeRecorder(
                 config, spaces, agent, self._acting, log_prob, config.record_every, first_seed
             )
@@ -98,52 +102,52 @@ class Rollout:
             self._acting.load(parameters.weights.named())
             self._agent.load_statistics(parameters.statistics)
             if self._version < 0:  # only now do the connectors have the learner's state
-                for part in self._parts:
-                    part.obs = self._agent.connectors.record(part.obs, part.slots)
+                for group in self._groups:
+                    group.obs = self._agent.connectors.record(group.obs, group.slots)
                 if self._self_play and not parameters.version:
                     self._self_play.skip_first_trial()
             self._version = parameters.version
 
     def collect(self, empty: Callable[..., Array] = np.empty) -> Fragment:
-        """No step is under way before or after, so one version of the policy makes the whole fragment.
+        """Collects one fragment, with its observations in arrays from `empty(shape, dtype)`.
 
-        Its observations go into arrays from `empty(shape, dtype)`.
+        No step is under way before or after the call, so one policy version makes the whole fragment.
         """
-        parts = self._parts
+        groups = self._groups
         with blame_environment(self._name):
-            rows = self._buffer.begin([part.obs for part in parts], empty)
-            for part in parts:
-                self._act(part, rows.start)
+            rows = self._buffer.begin([group.obs for group in groups], empty)
+            for group in groups:
+                self._act(group, rows.start)
             for row in rows:
-                for part in parts:
-                    self._observe(part, row)
+                for group in groups:
+                    self._observe(group, row)
                     if row + 1 < rows.stop:
-                        self._act(part, row + 1)
-            for part in parts:
-                self._buffer.write(rows.stop, part.slots, part.obs)
-                part.envs.drain_info(self.info)
+                        self._act(group, row + 1)
+            for group in groups:
+                self._buffer.write(rows.stop, group.slots, group.obs)
+                group.envs.drain_info(self.info)
             return Fragment(self._version, self._buffer.cut())
 
     def close(self) -> None:
         with blame_environment(self._name):
             self._resources.close()
 
-    def _act(self, part: _Part, row: int) -> None:
-        """Chooses the part's actions, and starts its step."""
-        slots, mask = part.slots, {} if part.mask is None else {MASK: part.mask}
-        inputs = self._window.inputs(part.obs, slots) | mask
+    def _act(self, group: _EnvGroup, row: int) -> None:
+        """Chooses the group's actions, and starts its step."""
+        slots, mask = group.slots, {} if group.mask is None else {MASK: group.mask}
+        inputs = self._window.inputs(group.obs, slots) | mask
         chosen = (self._self_play or self._acting).explore(inputs)
         actions = self._agent.action_connectors.action(chosen["action"], slots)
         if self.recorder:
-            self.recorder.note_choice(self._slots[slots], part.raw_obs, inputs, chosen, actions)
+            self.recorder.note_choice(self._slots[slots], group.raw_obs, inputs, chosen, actions)
         chosen.pop(DRAW, None)
-        self._buffer.write(row, slots, part.obs | mask | chosen)
+        self._buffer.write(row, slots, group.obs | mask | chosen)
         self._stopwatch.lap("policy")
-        part.envs.send(actions)
+        group.envs.send(actions)
 
-    def _observe(self, part: _Part, row: int) -> None:
-        """Waits for the end of the part's step, and writes down what came of it."""
-        step, slots, connectors = part.envs.receive(), part.slots, self._agent.connectors
+    def _observe(self, group: _EnvGroup, row: int) -> None:
+        """Waits for the group's step to end, and stores its outcome."""
+        step, slots, connectors = group.envs.receive(), group.slots, self._agent.connectors
         self._buffer.write(row, slots, outcome := step.outcome())
         if self.recorder:
             self.recorder.note_outcome(outcome, step.final_obs)
@@ -152,12 +156,13 @@ class Rollout:
         if step.final_obs is not None:
             ended = self._slots[slots][np.logical_or(step.terminated, step.truncated)]
             self._buffer.note_ends(row, connectors.record(step.final_obs, ended))
-        if self._remembers:
-            self._move_on(row, slots, step)
-        part.raw_obs, part.obs, part.mask = step.obs, connectors.record(step.obs, slots), step.mask
+        if self._has_memory:
+            self._advance_memory(row, slots, step)
+        group.raw_obs, group.obs, group.mask = step.obs, connectors.record(step.obs, slots), step.mask
         self._stopwatch.lap("env")
 
-    def _move_on(self, row: int, slots: slice, step: BatchStep) -> None:
+    def _advance_memory(self, row: int, slots: slice, step: BatchStep) -> None:
+        """Moves the views on by a step, and clears what ended episodes have left in views and connectors."""
         window, arrays = self._window, self._buffer.arrays
         window.note({name: arrays[name][row, slots] for name in window.noted}, slots)
         window.advance(slots)

@@ -1,4 +1,14 @@
-"""Environments, found by name and stepped in batches. Importing this registers the built-in ones."""
+"""Finds environments by name and steps them in batches. Importing this registers the built-in ones.
+
+`source` turns a config's `env` into environments, and `batch` steps many as one. To add
+
+- an environment that ships with distrl, write it as `packing` does and register it below;
+- a library of simulators with its own prefix, like `envpool:`, add it to `SIMULATORS` in `simulators`;
+- a two-player game, subclass `Game` in `games` and register it below;
+- another stepping interface, as `agents` does for PettingZoo, accept it in `EnvSource.single` and
+  `spaces.describe_env`, subclass `batch.EnvBatch`, and choose that class in
+  `distrl.actor.batches.open_batches`.
+"""
 
 import gymnasium
 

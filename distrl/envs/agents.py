@@ -1,7 +1,7 @@
-"""PettingZoo parallel environments as a batch, with a slot for each agent that can appear."""
+"""Steps PettingZoo parallel environments as a batch, with a slot for each possible agent."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,26 +14,29 @@ from distrl.envs.results import StepError, checked_start, transposed_steps, unba
 
 
 class AgentGroup:
-    """One parallel environment, and what its living agents see.
+    """One parallel environment, and the observations of its living agents.
 
-    Some environments keep an agent in `agents` after its end, and still look up its action. It gets its last
-    one again, and is not living until it has left and returned, or the environment takes its flags back.
+    Some environments keep an agent in `agents` after its end, and still look up its action. Such an agent
+    gets its last action again. It counts as living again once it has left and returned, or its flags are
+    cleared.
     """
 
     def __init__(self, env: Any) -> None:
         self.env = env
         self.observations: dict[Any, Any] = {}
         self.infos: dict[Any, Any] = {}
-        self._finished: dict[Any, Any] = {}  # with their last actions
+        self._finished: dict[
+            Any, Any
+        ] = {}  # agents that have ended but are still listed, and their last actions
 
     def reset(self, seed: int | None = None) -> None:
         self._finished = {}
-        self._look(*checked_start(self.env.reset(seed=seed)))
+        self._observe(*checked_start(self.env.reset(seed=seed)))
         if not self.observations:
             raise StepError("reset() left `agents` empty")
 
     def step(self, actions: Mapping[Any, Any]) -> dict[Any, tuple[Any, ...]]:
-        """For each agent that acted, a step as Gymnasium gives it. One that vanishes has terminated."""
+        """Returns a Gymnasium step for each agent that acted. One that has vanished has terminated."""
         result = self.env.step(self._with_finished(actions) if self._finished else dict(actions))
         if not (
             isinstance(result, tuple) and len(result) == 5 and all(isinstance(x, Mapping) for x in result)
@@ -52,15 +55,15 @@ class AgentGroup:
             is_back = agent in observations and not (terminations.get(agent, True) or truncations.get(agent))
             if is_back or agent not in living:
                 del self._finished[agent]
-        self._look(observations, infos)
+        self._observe(observations, infos)
         return steps
 
     def _with_finished(self, actions: Mapping[Any, Any]) -> dict[Any, Any]:
-        """In the order of `agents`."""
+        """Adds the last actions of finished agents, in the order of `agents`."""
         given = {**self._finished, **actions}
         return {agent: given[agent] for agent in self.env.agents}
 
-    def _look(self, observations: Any, infos: Mapping[Any, Any]) -> None:
+    def _observe(self, observations: Any, infos: Mapping[Any, Any]) -> None:
         living = [agent for agent in self.env.agents if agent not in self._finished]
         if missing := [
             agent for agent in living if not isinstance(observations, Mapping) or agent not in observations
@@ -70,36 +73,29 @@ class AgentGroup:
         self.infos = {agent: infos.get(agent, {}) for agent in living}
 
 
-class _Seat(NamedTuple):
-    slot: int
-    party: AgentGroup
-    agent: Any
-
-
 class AgentBatch(EnvBatch):
-    """An agent's life is an episode. Its slot is not valid while it is away."""
+    """Treats each agent's life as an episode. While an agent is absent, its slot is not valid."""
 
     def __init__(self, singles: list[Any], reader: StepReader) -> None:
-        self.singles = singles
-        self._parties = [AgentGroup(env) for env in self.singles]
+        self._groups = [AgentGroup(env) for env in singles]
         self._reader = reader
         self._info = InfoSums()
-        self._places = {name: place for place, name in enumerate(reader.agents)}
-        self._slots = len(singles) * len(self._places)
-        self._seats: list[_Seat] = []
+        self._positions = {name: position for position, name in enumerate(reader.agents)}
+        self._slots = len(singles) * len(self._positions)
+        self._living: list[int] = []  # the slots whose agents act next
         self._obs: Arrays = {}
 
     def reset(self, first_seed: int) -> BatchReset:
-        for index, party in enumerate(self._parties):
-            party.reset(first_seed + index)
-        return self._look()
+        for index, group in enumerate(self._groups):
+            group.reset(first_seed + index)
+        return self._observe()
 
     def receive(self) -> BatchStep:
-        chosen, acted = list(unbatched(self._actions)), [seat.slot for seat in self._seats]
+        chosen, acted = list(unbatched(self._actions)), self._living
         results: list[tuple[Any, ...]] = []
-        for index, party in enumerate(self._parties):
-            results += party.step(
-                {agent: chosen[self._slot(index, agent)] for agent in party.observations}
+        for index, group in enumerate(self._groups):
+            results += group.step(
+                {agent: chosen[self._slot(index, agent)] for agent in group.observations}
             ).values()
         observations, reward, terminated, truncated, infos = transposed_steps(results)
         self._info.add_each(infos)
@@ -117,37 +113,36 @@ class AgentBatch(EnvBatch):
             full[acted] = values
             return full
 
-        for party in self._parties:
-            if not party.observations:
-                party.reset()
+        for group in self._groups:
+            if not group.observations:
+                group.reset()
         reward, terminated, truncated, valid = map(
             spread, (reward, terminated, truncated, np.ones(len(acted), bool))
         )
         signals = {name: spread(values) for name, values in signals.items()}
-        return BatchStep(*self._look(len(ended)), reward, terminated, truncated, valid, final_obs, signals)
+        return BatchStep(*self._observe(len(ended)), reward, terminated, truncated, valid, final_obs, signals)
 
     def close(self) -> None:
-        for party in self._parties:
-            party.env.close()
+        for group in self._groups:
+            group.env.close()
 
     def _slot(self, index: int, agent: Any) -> int:
-        if str(agent) not in self._places:
+        if str(agent) not in self._positions:
             raise StepError(f"the agent {agent!r} is not in `possible_agents`")
-        return index * len(self._places) + self._places[str(agent)]
+        return index * len(self._positions) + self._positions[str(agent)]
 
-    def _look(self, ended: int = 0) -> BatchReset:
-        """An empty slot keeps a real observation, which every connector can take."""
-        self._seats = [
-            _Seat(self._slot(index, agent), party, agent)
-            for index, party in enumerate(self._parties)
-            for agent in party.observations
+    def _observe(self, ended: int = 0) -> BatchReset:
+        """Reads the living agents. An empty slot keeps a real observation, which any connector takes."""
+        self._living = slots = [
+            self._slot(index, agent)
+            for index, group in enumerate(self._groups)
+            for agent in group.observations
         ]
-        slots = [seat.slot for seat in self._seats]
-        observations = [party.observations[agent] for _, party, agent in self._seats]
-        infos = [party.infos[agent] for _, party, agent in self._seats]
+        observations = [one for group in self._groups for one in group.observations.values()]
+        infos = [one for group in self._groups for one in group.infos.values()]
         seen = self._reader.observations.listed(observations)
-        if self._reader.rounding.is_on:
-            self._reader.rounding.add(observations, ended)
+        if self._reader.precision.is_on:
+            self._reader.precision.add(observations, ended)
         self._obs = take(self._obs, np.arange(self._slots)) or take(seen, np.zeros(self._slots, int))
         for name, values in seen.items():
             self._obs[name][slots] = values

@@ -1,4 +1,4 @@
-"""Many environments behind one step, with exact episode borders."""
+"""Steps many environments as one batch, with exact episode borders."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -34,13 +34,13 @@ class BatchStep(NamedTuple):
     signals: Arrays  # [env] further rewards
 
     def outcome(self) -> dict[str, Any]:
-        """Its columns in a fragment."""
+        """Returns the step's columns in a fragment."""
         flags = {"terminated": self.terminated, "truncated": self.truncated, "valid": self.valid}
         return {"reward": self.reward, **flags, **self.signals}
 
 
 class EnvBatch(ABC):
-    """A step is `send`, then `receive`. In between, a batch that has workers or threads is at work."""
+    """The interface of every batch. A step is `send`, then `receive`; workers and threads run between."""
 
     _info: InfoSums
 
@@ -55,7 +55,7 @@ class EnvBatch(ABC):
     def receive(self) -> BatchStep: ...
 
     def drain_info(self, into: InfoSums) -> None:
-        """Hands over the numbers from the infos since the last call. No step may be under way."""
+        """Moves the sums of the infos since the last call to `into`. No step may be under way."""
         into.merge(self._info.drain(), self._info.overflowed)
 
     @abstractmethod
@@ -73,29 +73,29 @@ class LoopBatch(EnvBatch):
     def reset(self, first_seed: int) -> BatchReset:
         starts = [checked_start(env.reset(seed=first_seed + index)) for index, env in enumerate(self.singles)]
         observations, infos = zip(*starts, strict=True)
-        read = self._reader
-        self._obs = read.observations.listed(observations)
-        return BatchReset(self._obs, read.listed_masks(self.singles, observations, infos))
+        reader = self._reader
+        self._obs = reader.observations.listed(observations)
+        return BatchReset(self._obs, reader.listed_masks(self.singles, observations, infos))
 
     def receive(self) -> BatchStep:
-        read, actions = self._reader, unbatched(self._actions)
+        reader, actions = self._reader, unbatched(self._actions)
         results = [env.step(action) for env, action in zip(self.singles, actions, strict=True)]
         observations, reward, terminated, truncated, infos = transposed_steps(results)
         self._info.add_each(infos)
-        if read.refuses_late_mask:
+        if reader.refuses_late_mask:
             require_no_mask(infos)
-        self._obs = obs = read.observations.after_step(observations, terminated, self._obs)
-        signals, final_obs = read.listed_signals(infos), None
+        self._obs = obs = reader.observations.after_step(observations, terminated, self._obs)
+        signals, final_obs = reader.listed_signals(infos), None
         (ended,) = (terminated | truncated).nonzero()
         if len(ended):
             final_obs, observations, infos = take(obs, ended), list(observations), list(infos)
             for index in ended.tolist():
                 observations[index], infos[index] = checked_start(self.singles[index].reset(seed=None))
-            for name, first in read.observations.listed([observations[index] for index in ended]).items():
+            for name, first in reader.observations.listed([observations[index] for index in ended]).items():
                 obs[name][ended] = first
-        if read.rounding.is_on:
-            read.rounding.add(observations, len(ended))
-        mask = read.listed_masks(self.singles, observations, infos)
+        if reader.precision.is_on:
+            reader.precision.add(observations, len(ended))
+        mask = reader.listed_masks(self.singles, observations, infos)
         return BatchStep(obs, mask, reward, terminated, truncated, True, final_obs, signals)
 
     def close(self) -> None:
@@ -111,18 +111,18 @@ class VectorBatch(EnvBatch):
         self._reader = reader
         self._all = np.ones(count, bool)
         self._valid = self._all
-        self._ended = 0  # episodes that the reader's `rounding` has not heard of
+        self._ended = 0  # episodes that have ended since the last call of `precision.add`
         mode = AutoresetMode(self._envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._restart = {
             AutoresetMode.NEXT_STEP: self._restart_next_step,
             AutoresetMode.SAME_STEP: self._restart_same_step,
-            AutoresetMode.DISABLED: self._restart_by_hand,
+            AutoresetMode.DISABLED: self._restart_manually,
         }[mode]
         self._info = InfoSums()
 
     def reset(self, first_seed: int) -> BatchReset:
         observations, info = self._envs.reset(seed=first_seed)
-        return self._look(observations, info, self._all)
+        return self._observe(observations, info, self._all)
 
     def receive(self) -> BatchStep:
         observations, reward, terminated, truncated, info = self._results()
@@ -138,7 +138,7 @@ class VectorBatch(EnvBatch):
             self._info.add_batched(info, valid & ~done if "final_info" in info else valid)
             self._info.add_batched(info.get("final_info", {}), done)
         if not np.count_nonzero(done):
-            start = self._look(observations, info, self._all)
+            start = self._observe(observations, info, self._all)
             return BatchStep(*start, reward, terminated, truncated, valid, None, signals)
         reward, terminated, truncated = np.array(reward), np.array(terminated), np.array(truncated)
         self._ended += int(np.count_nonzero(done))
@@ -152,39 +152,39 @@ class VectorBatch(EnvBatch):
     def _results(self) -> tuple[Any, ...]:
         return self._envs.step(self._actions)
 
-    def _look(
+    def _observe(
         self, observations: Any, info: Info, acting: Array, terminated: Array | None = None
     ) -> BatchReset:
-        """Those that have `terminated` show their last observation."""
-        read = self._reader
+        """Reads the observations and masks. Rows that have `terminated` hold a last observation."""
+        reader = self._reader
         if terminated is None:
-            self._obs = read.observations.batched(observations)
+            self._obs = reader.observations.batched(observations)
         else:
-            self._obs = read.observations.after_step(observations, terminated, self._obs, is_list=False)
-        if read.rounding.is_on:
-            read.rounding.add(observations, self._ended, rows=acting)
+            self._obs = reader.observations.after_step(observations, terminated, self._obs, is_list=False)
+        if reader.precision.is_on:
+            reader.precision.add(observations, self._ended, rows=acting)
             self._ended = 0
-        return BatchReset(self._obs, read.batched_masks(observations, info, acting))
+        return BatchReset(self._obs, reader.batched_masks(observations, info, acting))
 
     def _restart_next_step(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
         self._valid = ~done
-        start = self._look(observations, info, self._valid, terminated)
+        start = self._observe(observations, info, self._valid, terminated)
         return start, take(start.obs, done)
 
     def _restart_same_step(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
         last = [info["final_obs"][index] for index in np.flatnonzero(done)]
         final_obs = self._reader.observations.after_step(last, terminated[done], take(self._obs, done))
-        return self._look(observations, info, self._all), final_obs
+        return self._observe(observations, info, self._all), final_obs
 
-    def _restart_by_hand(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
-        last = self._look(observations, info, ~done, terminated)
-        obs, mask = self._look(*self._envs.reset(options={"reset_mask": done}), done)
+    def _restart_manually(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
+        last = self._observe(observations, info, ~done, terminated)
+        obs, mask = self._observe(*self._envs.reset(options={"reset_mask": done}), done)
         # Each of the two masks allows everything where the other one counts.
         return BatchReset(obs, None if mask is None else mask & last.mask), take(last.obs, done)
 
 
 class SimulatorBatch(VectorBatch):
-    """A vector form whose own threads step it."""
+    """A vector environment that steps in the background, on its own threads."""
 
     _envs: NativeSimulator
 

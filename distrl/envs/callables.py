@@ -1,4 +1,4 @@
-"""From a callable or an id given as `env` in Python to a name that a config can hold."""
+"""Gives a callable or a Gymnasium id that is passed as `env` in Python a name that a config can hold."""
 
 import contextlib
 import dataclasses
@@ -24,17 +24,17 @@ from distrl.envs.recipe import MAIN, PickledEnv
 from distrl.envs.registration import ENTRY_POINTS, SPEC, as_fields, find_spec, is_known_everywhere
 
 MAX_RECIPE_BYTES = 256 << 20
-_HIDDEN = ("__", "_abc_")  # what Python itself adds to a class
+_ADDED_BY_PYTHON = ("__", "_abc_")  # prefixes of a class's attributes
 
 
-class Named(NamedTuple):
+class EnvName(NamedTuple):
     name: str
-    arguments: dict[str, Any]  # a partial's, or an id's registration
+    arguments: dict[str, Any]  # a partial's keywords, or an id's registration
     recipe: PickledEnv | None  # if the name cannot be imported
 
 
-def name_env(env: Any) -> Named | None:
-    """None for what other processes find as it is."""
+def name_env(env: Any) -> EnvName | None:
+    """Returns None for a name that other processes can already resolve."""
     if callable(env):
         named = name_callable(env)
     elif isinstance(env, str) and (spec := find_spec(env)) and not is_known_everywhere(spec):
@@ -45,19 +45,17 @@ def name_env(env: Any) -> Named | None:
     return named
 
 
-def _name_registration(name: str, spec: EnvSpec) -> Named:
+def _name_registration(name: str, spec: EnvSpec) -> EnvName:
     entries = {key: _entry_name(entry) for key in ENTRY_POINTS if (entry := getattr(spec, key))}
     if all([*entries.values(), *(_entry_name(one.entry_point) for one in spec.additional_wrappers)]):
         with contextlib.suppress(Unsendable):
-            return Named(name, {SPEC: encoded(as_fields(spec) | entries)}, None)
+            return EnvName(name, {SPEC: encoded(as_fields(spec) | entries)}, None)
     spec, name = _with_loaded_entries(spec), MAIN + name
-    with _by_value(sys.modules.get(getattr(spec.entry_point, "__module__", ""))):
-        pickled = _pickled(name, spec)
-        return Named(name, {}, PickledEnv(name, spec, pickled, _fingerprint(spec, pickled)))
+    return EnvName(name, {}, _pickle_env(name, spec, spec.entry_point))
 
 
 def _entry_name(entry: Any) -> str | None:
-    """By which another process can import it."""
+    """Returns the name by which another process can import an entry point, if there is one."""
     if not isinstance(entry, str):
         name = _importable_name(entry)
         return None if name is None or "." in name.partition(":")[2] else name  # Gymnasium follows no dots
@@ -65,17 +63,15 @@ def _entry_name(entry: Any) -> str | None:
     return entry if module is None or _is_importable(module) else None
 
 
-def name_callable(make: Callable[..., Any]) -> Named:
+def name_callable(make: Callable[..., Any]) -> EnvName:
     arguments = {}
     if type(make) is functools.partial and not make.args and _is_plain(make.keywords):
         arguments, make = make.keywords, make.func
     if name := _importable_name(make):
-        return Named(name, arguments, None)
+        return EnvName(name, arguments, None)
     inner = make.func if isinstance(make, functools.partial) else make
     name = MAIN + getattr(inner, "__name__", type(inner).__name__)
-    with _by_value(sys.modules.get(getattr(inner, "__module__", ""))):
-        pickled = _pickled(name, make)
-        return Named(name, arguments, PickledEnv(name, make, pickled, _fingerprint(make, pickled)))
+    return EnvName(name, arguments, _pickle_env(name, make, inner))
 
 
 def require_no_instance(env: Any) -> None:
@@ -87,7 +83,7 @@ def require_no_instance(env: Any) -> None:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether a config gives it back as it is, which it would not a tuple or an array."""
+    """Whether a config stores the value exactly, which it does not for a tuple or an array."""
     try:
         return repr(json.loads(json.dumps(value, allow_nan=False))) == repr(value)
     except (TypeError, ValueError):
@@ -102,7 +98,7 @@ def _importable_name(thing: Any) -> str | None:
 
 
 def _is_importable(module: ModuleType) -> bool:
-    """By a child process. One whose top level is calling us would start another run there."""
+    """Whether a child process can import it. A module that is calling us would start another run."""
     if module.__name__ == "__main__" or module in _running_modules():
         return False
     top = module.__name__.partition(".")[0]
@@ -120,7 +116,7 @@ def _running_modules() -> list[ModuleType]:
 
 @contextlib.contextmanager
 def _by_value(home: ModuleType | None) -> Iterator[None]:
-    """cloudpickle takes every module but `__main__` to be importable."""
+    """Has cloudpickle copy the code of modules that a child cannot import, as it does for `__main__`."""
     modules = {*_running_modules(), *([home] if home and not _is_importable(home) else [])}
     with contextlib.ExitStack() as undoing:
         for module in modules:
@@ -130,11 +126,15 @@ def _by_value(home: ModuleType | None) -> Iterator[None]:
         yield
 
 
-def _pickled(name: str, make: Callable[..., Any] | EnvSpec) -> bytes:
+def _pickle_env(name: str, make: Callable[..., Any] | EnvSpec, creator: Any) -> PickledEnv:
+    """`creator` is the class or function inside `make`."""
     try:
-        pickled: bytes = cloudpickle.dumps(make)
-        if len(pickled) <= MAX_RECIPE_BYTES:
-            pickled = cloudpickle.dumps((make, list(_specs_named_in(pickled))))
+        with _by_value(sys.modules.get(getattr(creator, "__module__", ""))):
+            pickled = cloudpickle.dumps(make)
+            if len(pickled) <= MAX_RECIPE_BYTES:
+                pickled = cloudpickle.dumps((make, list(_specs_named_in(pickled))))
+                _StablePickler(stable := io.BytesIO()).dump(make)
+                fingerprint = hashlib.sha256(stable.getvalue()).hexdigest()
     except Exception as error:
         raise InputError(
             f"env '{name}' cannot be handed to the actors: {error}. Create that object inside the callable "
@@ -145,16 +145,16 @@ def _pickled(name: str, make: Callable[..., Any] | EnvSpec) -> bytes:
             f"env '{name}' refers to {len(pickled) >> 20:,} MiB of data; the limit is "
             f"{MAX_RECIPE_BYTES >> 20} MiB. Let it load the data from a file."
         )
-    return pickled
+    return PickledEnv(name, make, pickled, fingerprint)
 
 
 def _specs_named_in(pickled: bytes) -> Iterator[EnvSpec]:
-    """The script may have registered an id, or imported what does. An actor does neither."""
+    """Finds the ids that a pickle mentions. The script may have registered them; an actor has not."""
     return (_with_loaded_entries(spec) for spec in list(gym.registry.values()) if spec.id.encode() in pickled)
 
 
 def _with_loaded_entries(spec: EnvSpec) -> EnvSpec:
-    """Their module may be `__main__`."""
+    """Replaces entry points by their objects, since their module may be `__main__`."""
     loaded: dict[str, Any] = {}
     for key in ENTRY_POINTS:
         if isinstance(entry := getattr(spec, key), str):
@@ -163,17 +163,13 @@ def _with_loaded_entries(spec: EnvSpec) -> EnvSpec:
     return dataclasses.replace(spec, **loaded)
 
 
-def _fingerprint(make: Callable[..., Any] | EnvSpec, pickled: bytes) -> str:
-    """One that changes for no reason costs a new run; one that stays would resume another experiment."""
-    try:
-        _Essence(written := io.BytesIO()).dump(make)
-    except Exception:
-        return hashlib.sha256(pickled).hexdigest()
-    return hashlib.sha256(written.getvalue()).hexdigest()
+class _StablePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles without what differs between two runs of a script: paths, line numbers, ids and set order.
 
-
-class _Essence(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves out what differs between two runs of one script: paths, lines, ids, and the order of sets."""
+    A plain cloudpickle holds all of those, and `inspect.getsource` sees neither the values that code refers
+    to nor a class in a notebook. The digest of this pickle is part of a run's default directory name, so any
+    change to its bytes keeps stored runs from being resumed.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -186,15 +182,19 @@ class _Essence(cloudpickle.Pickler):  # type: ignore[misc]
             return sorted(map(repr, one))
         if isinstance(one, dict) and one.keys() >= {"__name__", "__package__"}:  # a function's module
             return one["__name__"]
-        if not (isinstance(one, type) and self._is_copied(one)):
+        if not (isinstance(one, type) and self._is_pickled_by_value(one)):
             return None
         if one in self._classes:
             return one.__qualname__
         self._classes.add(one)
         members = vars(one).items()
-        own = {key: it for key, it in members if isinstance(it, FunctionType) or not key.startswith(_HIDDEN)}
+        own = {
+            key: it
+            for key, it in members
+            if isinstance(it, FunctionType) or not key.startswith(_ADDED_BY_PYTHON)
+        }
         return one.__qualname__, one.__bases__, own
 
-    def _is_copied(self, kind: type) -> bool:
+    def _is_pickled_by_value(self, kind: type) -> bool:
         by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         return kind.__module__ in by_value or "<locals>" in kind.__qualname__

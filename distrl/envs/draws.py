@@ -1,4 +1,4 @@
-"""The random numbers that an environment draws from elsewhere than the seed of its `reset`."""
+"""Seeds the random number generators that an environment's `reset(seed=...)` does not reach."""
 
 import contextlib
 import functools
@@ -12,58 +12,58 @@ from typing import Any
 
 import numpy as np
 
-_streams: list[random.Random] = []  # of each `seeded` that is under way
+_streams: list[random.Random] = []  # one for each open `seeded` block
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Meanwhile, the global generators of Python, NumPy and torch follow from `seed`.
+    """Within the block, the global generators of Python, NumPy and torch follow from `seed`.
 
     So does each generator that is made without a seed: `default_rng()`, `random.Random()`, or that of a
-    space. One that is made with a seed keeps it. Afterwards all is as before.
+    space. One that is made with a seed keeps it. All is restored afterwards.
     """
-    with draws_undone(), contextlib.ExitStack() as undoing:
+    with draws_undone(), contextlib.ExitStack() as restore:
         _streams.append(stream := random.Random(f"generators {seed}"))
-        undoing.callback(_streams.pop)
+        restore.callback(_streams.pop)
         random.seed(seed)
         np.random.seed(seed % 2**32)
         if torch := sys.modules.get("torch"):
             torch.manual_seed(seed)
         else:
-            sys.meta_path.insert(0, finder := _SeedsTorch(seed))
-            undoing.callback(sys.meta_path.remove, finder)
-        for owner, name, stand_in in _entropy_from(stream):
-            undoing.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, stand_in)
+            sys.meta_path.insert(0, finder := _TorchImportSeeder(seed))
+            restore.callback(sys.meta_path.remove, finder)
+        for owner, name, replacement in _entropy_from(stream):
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
         yield
 
 
 @contextlib.contextmanager
 def draws_undone(env: Any = None) -> Iterator[None]:
-    """Those from the global generators, and from the `np_random` of `env`."""
+    """Restores the global generators, and the `np_random` of `env`, at the end of the block."""
     own = getattr(getattr(getattr(env, "unwrapped", None), "_np_random", None), "bit_generator", None)
-    with contextlib.ExitStack() as undoing:
-        undoing.callback(random.setstate, random.getstate())
+    with contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
         if _streams:
-            undoing.callback(_streams[-1].setstate, _streams[-1].getstate())
-        undoing.callback(np.random.set_state, np.random.get_state())
+            restore.callback(_streams[-1].setstate, _streams[-1].getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
         if own:
-            undoing.callback(setattr, own, "state", own.state)
+            restore.callback(setattr, own, "state", own.state)
         if torch := sys.modules.get("torch"):
-            undoing.callback(torch.set_rng_state, torch.get_rng_state())
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
             if torch.cuda.is_initialized():
-                undoing.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+                restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         yield
 
 
 def _entropy_from(stream: random.Random) -> list[tuple[Any, str, Any]]:
-    """Stand-ins for the places where Python and NumPy ask the system for a seed."""
-    process, systems_bits = os.getpid(), random.SystemRandom().getrandbits
+    """Returns replacements for the functions by which Python and NumPy ask the system for a seed."""
+    process, system_bits = os.getpid(), random.SystemRandom().getrandbits
     seed_generator, global_generator = random.Random.seed, random.random.__self__  # type: ignore[attr-defined]
 
     def bits(count: int) -> int:
         # Forked processes would all get the same numbers.
-        return stream.getrandbits(count) if os.getpid() == process else systems_bits(count)
+        return stream.getrandbits(count) if os.getpid() == process else system_bits(count)
 
     def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
         seed_generator(self, bits(128) if a is None else a, version)
@@ -75,8 +75,8 @@ def _entropy_from(stream: random.Random) -> list[tuple[Any, str, Any]]:
     ]
 
 
-class _SeedsTorch:
-    """When an environment imports it. To import it beforehand would cost each process seconds."""
+class _TorchImportSeeder:
+    """Seeds torch when an environment imports it. Importing it up front would cost seconds."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed

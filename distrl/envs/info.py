@@ -1,4 +1,4 @@
-"""Numbers in an environment's `info`, summed by name."""
+"""Sums the numbers in environments' `info` by name, for the metrics."""
 
 import math
 import sys
@@ -21,19 +21,19 @@ class InfoSums:
     """A sum and a count for each of the first `MAX_INFO_NAMES` names. Nested keys are joined by dots."""
 
     def __init__(self) -> None:
-        self._tallies: dict[str, list[float]] = {}
+        self._sums: dict[str, list[float]] = {}
         self.overflowed = False
 
     def add(self, name: str, total: float, count: float) -> None:
-        tally = self._tallies.get(name)
-        if tally is None:
-            if len(self._tallies) >= MAX_INFO_NAMES or len(name) > MAX_NAME_LENGTH or not name.isprintable():
+        sums = self._sums.get(name)
+        if sums is None:
+            if len(self._sums) >= MAX_INFO_NAMES or len(name) > MAX_NAME_LENGTH or not name.isprintable():
                 self.overflowed = True
                 return
-            tally = self._tallies[name] = [0.0, 0.0]
-        if math.isfinite(tally[0] + total):
-            tally[0] += total
-            tally[1] += count
+            sums = self._sums[name] = [0.0, 0.0]
+        if math.isfinite(sums[0] + total):
+            sums[0] += total
+            sums[1] += count
 
     def add_each(self, infos: Iterable[Any]) -> None:
         for info in filter(None, infos):
@@ -44,10 +44,10 @@ class InfoSums:
     def add_single(self, info: Mapping[Any, Any], prefix: str = "") -> None:
         for key, value in info.items():
             # The usual case, which an actor meets several times for every step, goes without a call.
-            if type(value) in _FLOATS and not prefix and (tally := self._tallies.get(key)):
-                if math.isfinite(total := tally[0] + float(value)):
-                    tally[0] = total
-                    tally[1] += 1
+            if type(value) in _FLOATS and not prefix and (sums := self._sums.get(key)):
+                if math.isfinite(total := sums[0] + float(value)):
+                    sums[0] = total
+                    sums[1] += 1
             elif isinstance(value, _NUMBERS) and not (
                 isinstance(value, int) and abs(value) > sys.float_info.max
             ):
@@ -56,7 +56,7 @@ class InfoSums:
                 self.add_single(value, f"{prefix}{key}.")
 
     def add_batched(self, info: Mapping[Any, Any], counted: Array, prefix: str = "") -> None:
-        """A vector environment's info, where `_key` says which environments gave `key`. counted: [env]"""
+        """Adds the rows `counted` [env] of a vector environment's info, where `_key` flags who gave `key`."""
         for key, value in info.items():
             if str(key).startswith("_") or key in ("final_obs", "final_info"):
                 continue
@@ -69,13 +69,13 @@ class InfoSums:
                 self.add(f"{prefix}{key}", float(given.sum()), len(given))
 
     def merge(self, drained: Mapping[str, Sequence[float]], overflowed: bool) -> None:
-        """Adds what another tally has drained."""
+        """Adds the result of another instance's `drain`."""
         self.overflowed |= overflowed
         for name, (total, count) in drained.items():
             self.add(name, total, count)
 
     def drain(self) -> dict[str, tuple[float, float]]:
-        """Each name's sum and count since the last call. Names keep their places."""
-        drained = {name: (total, count) for name, (total, count) in self._tallies.items() if count}
-        self._tallies = {name: [0.0, 0.0] for name in self._tallies}
+        """Returns each name's sum and count since the last call. Known names still count to the limit."""
+        drained = {name: (total, count) for name, (total, count) in self._sums.items() if count}
+        self._sums = {name: [0.0, 0.0] for name in self._sums}
         return drained

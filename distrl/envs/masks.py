@@ -1,4 +1,4 @@
-"""Which discrete actions are legal, from wherever an environment says so."""
+"""Finds and checks action masks, which say which discrete actions are legal."""
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ def has_mask_method(env: Any) -> bool:
 
 
 def find_mask(source: MaskSource, env: Any, observation: Any, info: Any) -> Any:
-    """The mask as the environment gives it."""
+    """Returns the mask as the environment gives it, unchecked."""
     if source == "method":
         found = env.get_wrapper_attr("action_masks")
         return found() if callable(found) else found
@@ -34,7 +34,7 @@ def find_mask(source: MaskSource, env: Any, observation: Any, info: Any) -> Any:
 
 
 def require_no_mask(infos: Iterable[Any]) -> None:
-    """For a run that found none at its start. Without one from `reset`, a first action may be illegal."""
+    """Refuses a mask from `step` in a run whose first `reset` gave none."""
     for info in infos:
         if info and MASK in info:
             raise StepError(
@@ -43,36 +43,36 @@ def require_no_mask(infos: Iterable[Any]) -> None:
             )
 
 
-class _Nesting(NamedTuple):
-    """What a mask needs to know of an action space."""
+class _ActionTree(NamedTuple):
+    """The nesting and the discrete branches of an action space, in a form that needs no pydantic."""
 
     branches: tuple[int, ...]
-    parts: tuple["_Nesting", ...] = ()  # of a Dict or Tuple
+    parts: tuple["_ActionTree", ...] = ()  # of a Dict or Tuple
     keys: tuple[str | int, ...] = ()
 
     @staticmethod
-    def of(actions: "Actions") -> "_Nesting":
+    def of(actions: "Actions") -> "_ActionTree":
         if actions.kind != "nested":
-            return _Nesting(() if actions.kind == "box" else actions.choices)
-        parts = tuple(map(_Nesting.of, actions.parts))
-        return _Nesting(tuple(size for part in parts for size in part.branches), parts, actions.keys or ())
+            return _ActionTree(() if actions.kind == "box" else actions.choices)
+        parts = tuple(map(_ActionTree.of, actions.parts))
+        return _ActionTree(tuple(size for part in parts for size in part.branches), parts, actions.keys or ())
 
 
 class MaskReader:
-    """A mask is one flat array over all branches, or is nested like the action space."""
+    """Checks and flattens masks. A mask is one flat array, or is nested like the action space."""
 
     def __init__(self, actions: "Actions") -> None:
-        self._actions = _Nesting.of(actions)
+        self._actions = _ActionTree.of(actions)
         self._branches = self._actions.branches
         self._offsets = np.cumsum(self._branches) - self._branches
         self.size = sum(self._branches)
 
     def listed(self, masks: Sequence[Any]) -> Array:
-        """[env, action] bool"""
+        """Reads one mask for each environment, as bool [env, action]."""
         return self._checked(np.array([self._flat(mask) for mask in masks]).reshape(len(masks), self.size))
 
     def batched(self, masks: Any, acting: Array) -> Array:
-        """All actions are legal for an environment that is not `acting`, as after its last step."""
+        """Reads a vector environment's masks. Rows that are not `acting` [env] allow every action."""
         if not self.is_batch(masks, len(acting)):
             raise StepError(f"the vector form's {MASK} should be [env, {self.size}]; or set vectorize=false")
         return self._checked(np.where(acting[:, None], masks.reshape(len(acting), -1), 1))
@@ -83,7 +83,9 @@ class MaskReader:
     def _flat(self, mask: Any) -> Array:
         try:
             is_plain = isinstance(mask, np.ndarray) and mask.dtype != object
-            flat: Array = mask.ravel() if is_plain else np.concatenate(list(_pieces(mask, self._actions)))
+            flat: Array = (
+                mask.ravel() if is_plain else np.concatenate(list(_flat_pieces(mask, self._actions)))
+            )
         except (KeyError, TypeError, ValueError):
             flat = np.array([None])
         if flat.dtype.kind not in "biuf" or len(flat) != self.size:
@@ -107,22 +109,22 @@ class MaskReader:
         return legal
 
 
-def _pieces(mask: Any, space: _Nesting | None) -> Iterator[Array]:
+def _flat_pieces(mask: Any, space: _ActionTree | None) -> Iterator[Array]:
     if isinstance(mask, Mapping) and space and space.parts:
         for key, part in zip(space.keys, space.parts, strict=True):
             if part.branches:
-                yield from _pieces(mask[key] if mask[key] is not None else _all_legal(part), part)
+                yield from _flat_pieces(mask[key] if mask[key] is not None else _all_legal(part), part)
     elif isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
         parts = space.parts if space and len(space.parts) == len(mask) else ()
         for index, piece in enumerate(mask):
             if piece is not None:
-                yield from _pieces(piece, parts[index] if parts else None)
+                yield from _flat_pieces(piece, parts[index] if parts else None)
             elif parts:
                 yield _all_legal(parts[index])
     else:
         yield np.ravel(mask)
 
 
-def _all_legal(space: _Nesting) -> Array:
-    """What Gymnasium writes as None."""
+def _all_legal(space: _ActionTree) -> Array:
+    """Returns the mask that Gymnasium writes as None."""
     return np.ones(sum(space.branches), bool)

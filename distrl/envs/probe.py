@@ -1,4 +1,4 @@
-"""A first look at an environment, before a run starts."""
+"""Makes an environment once before a run starts, to find its spaces, masks and vector form."""
 
 import logging
 from contextlib import closing
@@ -10,8 +10,8 @@ from gymnasium.vector import AsyncVectorEnv
 from distrl.core.errors import DistrlError, blame_environment
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
+from distrl.envs.inspection import require_no_normalizer
 from distrl.envs.masks import MaskReader, MaskSource, find_mask, has_mask_method
-from distrl.envs.normalizers import require_no_normalizer
 from distrl.envs.observations import NotBytes, ObservationReader
 from distrl.envs.results import StepError, checked_start
 from distrl.envs.source import EnvSource
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 class Probe:
     spaces: Spaces
     has_vector_form: bool
-    mask_sources: tuple[MaskSource, ...]  # where it gives a mask, the best place first
-    board_shape: tuple[int, ...] | None = None  # a game's
+    mask_sources: tuple[MaskSource, ...]  # where it gives a mask, the preferred source first
+    board_shape: tuple[int, ...] | None = None  # for a game
 
 
 def probe(source: EnvSource, mask_source: MaskSource | None = None) -> Probe:
@@ -48,7 +48,7 @@ def probe(source: EnvSource, mask_source: MaskSource | None = None) -> Probe:
 
 
 def _as_observed(spaces: Spaces, observation: Any) -> Spaces:
-    """A wrapper that scales pixels often leaves their space as it was."""
+    """Corrects the space of pixels that are not bytes, as after a wrapper that scales them."""
     try:
         ObservationReader(spaces.named_parts()).listed([observation])
     except NotBytes as error:
@@ -70,7 +70,7 @@ def _mask_sources(env: Any, spaces: Spaces, info: dict[Any, Any]) -> tuple[MaskS
 
 
 def _vector_form_matches(source: EnvSource, spaces: Spaces, mask_source: MaskSource) -> bool:
-    """A vector form may take other arguments or preprocess differently; `eval` uses the single form."""
+    """Whether the vector form has the spaces and masks of the single form, which `eval` uses."""
     try:
         with blame_environment(source.name), closing(source.vector(2)) as envs:
             require_no_normalizer(source.name, envs)

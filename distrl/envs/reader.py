@@ -1,4 +1,4 @@
-"""All that a run reads from an environment's observation and info."""
+"""Reads observations, action masks and reward signals from what environments return."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,17 +7,22 @@ import numpy as np
 
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.masks import MaskReader, MaskSource, find_mask
-from distrl.envs.observations import ObservationReader
+from distrl.envs.observations import ObservationReader, PrecisionCheck
 from distrl.envs.results import scalars
-from distrl.envs.rounding import RoundingWatch
 
 if TYPE_CHECKING:  # workers do without pydantic
     from distrl.core.spaces import Spaces
 
 
 class StepReader:
+    """Holds the readers for one run's spaces.
+
+    Methods named `listed` take a list with an item for each environment. Those named `batched` take what a
+    vector environment returns. Both give arrays [env, ...].
+    """
+
     def __init__(self, spaces: "Spaces", mask_source: MaskSource, signal_keys: Mapping[str, str]) -> None:
-        """`signal_keys` has the key in the info for each further reward column."""
+        """`signal_keys` maps each further reward column to its key in the info."""
         self.mask_source = mask_source
         parts = spaces.named_parts(without_mask=mask_source == "observation")
         self.observations = ObservationReader(parts)
@@ -26,11 +31,7 @@ class StepReader:
         self.agents = spaces.agents
         self.signal_keys = signal_keys
         self.refuses_late_mask = False
-        self.rounding = RoundingWatch(parts.values())
-
-    def watch_rounding(self) -> None:
-        """For training. A policy that exists is given its observations as they are."""
-        self.rounding.is_on = True
+        self.precision = PrecisionCheck(parts.values())
 
     def listed_masks(
         self, envs: Sequence[Any], observations: Sequence[Any], infos: Sequence[Any]
@@ -50,7 +51,7 @@ class StepReader:
         return self.masks.batched(find_mask(self.mask_source, None, observations, info), acting)
 
     def listed_signals(self, infos: Sequence[Any]) -> Arrays:
-        """A step whose info lacks a signal's key pays none of it."""
+        """A signal is 0 in a step whose info lacks its key."""
         return {
             column: scalars([_look_up(info or {}, key)[0] for info in infos], f"info['{key}']")
             for column, key in self.signal_keys.items()
@@ -59,21 +60,21 @@ class StepReader:
     def batched_signals(self, info: Mapping[str, Any], done: Array) -> Arrays:
         signals = {}
         for column, key in self.signal_keys.items():
-            signals[column] = _given(info, key, len(done))
+            signals[column] = _batched_signal(info, key, len(done))
             if "final_info" in info:  # of the step that ended an episode, when the same call resets
-                signals[column][done] = _given(info["final_info"], key, len(done))[done]
+                signals[column][done] = _batched_signal(info["final_info"], key, len(done))[done]
         return signals
 
 
 def _look_up(info: Mapping[str, Any], key: str) -> tuple[Any, Any]:
-    """The value, and a vector environment's flags of who gave it. Dots lead into nested dicts."""
+    """Returns the value, and a vector environment's flags of who gave it. Dots lead into nested dicts."""
     head, _, rest = key.partition(".")
     if key not in info and rest and isinstance(info.get(head), Mapping):
         return _look_up(info[head], rest)
     return info.get(key, 0.0), info.get(f"_{key}", True)
 
 
-def _given(info: Mapping[str, Any], key: str, envs: int) -> Array:
+def _batched_signal(info: Mapping[str, Any], key: str, envs: int) -> Array:
     values, present = _look_up(info, key)
     given = scalars([values] * envs if np.isscalar(values) else list(values), f"info['{key}']")
     return np.where(present, given, 0.0)

@@ -1,7 +1,7 @@
-"""An environment's callable that no other process can import, such as one from a script or a notebook.
+"""Hands an environment that no other process can import, as from a script or notebook, to child processes.
 
-It is pickled, but as the user's own code on its way down a pipe to their own child process. The pickle is
-never stored, and never crosses a socket.
+It is pickled, but only as the user's own code on its way down a pipe to their own child process. The pickle
+is never stored, and never crosses a socket.
 """
 
 import contextlib
@@ -22,17 +22,15 @@ MAIN = "__main__:"  # how such a callable's name starts
 
 @dataclass(frozen=True)
 class PickledEnv:
+    """A callable or a registration that a child process cannot import by name."""
+
     name: str  # the config's `env`
-    make: Callable[..., Any] | EnvSpec | None  # None if only `pickled` has it
+    make: Callable[..., Any] | EnvSpec | None = None  # None in a child process, which has only `pickled`
     pickled: bytes = b""  # `make`, and the `EnvSpec`s of the ids that it names
     fingerprint: str = ""  # tells it from others of the same name
 
-    @staticmethod
-    def received(name: str, pickled: bytes) -> "PickledEnv":
-        return PickledEnv(name, None, pickled)
-
     def content(self) -> Callable[..., Any] | EnvSpec:
-        """Unpickled at its first use, where an actor can report a failure to its learner."""
+        """Unpickles it on first use, when an actor can report a failure to its learner."""
         return self._unpickled if self.make is None else self.make
 
     @functools.cached_property
@@ -48,7 +46,7 @@ _in_use: ContextVar[PickledEnv | None] = ContextVar("recipe", default=None)
 
 @contextlib.contextmanager
 def using(recipe: PickledEnv | None) -> Iterator[None]:
-    """Meanwhile, its name stands for it. Names such as `<lambda>` repeat, so none is kept for longer."""
+    """Within the block, its name resolves to it. Names such as `<lambda>` repeat, so none is kept."""
     token = _in_use.set(recipe)
     try:
         yield
@@ -57,7 +55,7 @@ def using(recipe: PickledEnv | None) -> Iterator[None]:
 
 
 def find_recipe(name: str) -> PickledEnv | None:
-    """None for the name of anything else."""
+    """Returns the environment behind a name that starts with `__main__:`, and None for other names."""
     if not name.startswith(MAIN):
         return None
     if (recipe := _in_use.get()) and recipe.name == name:

@@ -1,4 +1,4 @@
-"""A Gymnasium id that a script or one of its imports has registered, for processes that do neither.
+"""Carries a Gymnasium id that a script or its imports registered to processes that have not.
 
 The registration travels with the config, as `env_args.__spec__`.
 """
@@ -20,14 +20,14 @@ _FIELDS = ("id", *ENTRY_POINTS, "kwargs", "max_episode_steps", "order_enforce")
 
 
 def find_spec(env_id: str) -> EnvSpec | None:
-    """An id without a version stands for the latest."""
+    """Looks an id up. One without a version stands for the latest."""
     versions = (spec for spec in gym.registry.values() if spec.id == f"{env_id}-v{spec.version}")
     return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
 def is_known_everywhere(spec: EnvSpec) -> bool:
-    """A script may also have changed one of Gymnasium's own."""
-    return spec.namespace in ("distrl", "ALE") or spec == _gymnasiums_own().get(spec.id)
+    """Whether every process has this registration. A script may have changed a built-in one."""
+    return spec.namespace in ("distrl", "ALE") or spec == _default_registry().get(spec.id)
 
 
 def as_fields(spec: EnvSpec) -> dict[str, Any]:
@@ -47,8 +47,8 @@ def from_fields(fields: Any) -> EnvSpec:
 
 
 @functools.cache
-def _gymnasiums_own() -> dict[str, EnvSpec]:
-    """The registry does not say who made an entry, so Gymnasium makes its own again in an empty one."""
+def _default_registry() -> dict[str, EnvSpec]:
+    """Returns Gymnasium's own ids, by having it register them again in an empty registry."""
     shared, registration.registry = registration.registry, {}
     try:
         runpy.run_path(gym.envs.__file__)

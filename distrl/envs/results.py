@@ -1,4 +1,4 @@
-"""What an environment's `step` takes, and checks on what `step` and `reset` return."""
+"""Splits actions for environments' `step`, and checks what `step` and `reset` return."""
 
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from distrl.core.specs import Array
 
 
 def unbatched(actions: Any) -> Iterable[Any]:
-    """Each environment's action as its space holds it: an int for Discrete, an array for a Box."""
+    """Splits actions [env, ...] into each environment's: an int for Discrete, an array for a Box."""
     if isinstance(actions, dict):
         return (dict(zip(actions, one, strict=True)) for one in unbatched(tuple(actions.values())))
     if isinstance(actions, tuple):
@@ -27,7 +27,7 @@ class StepError(ValueError):
 
 
 def scalars(values: Sequence[Any], name: str) -> Array:
-    """One number from each environment. An array of one element will do, as arithmetic on actions gives."""
+    """Reads one number from each environment as float64 [env]. An array of one element will do."""
     try:
         return np.array(values, np.float64).reshape(len(values))
     except (TypeError, ValueError):
@@ -42,7 +42,7 @@ def _scalar(value: Any, name: str) -> float:
 
 
 def transposed_steps(results: Sequence[Any]) -> tuple[Sequence[Any], Array, Array, Array, Sequence[Any]]:
-    """Each environment's step result, to observations, rewards, terminated, truncated and infos."""
+    """Turns each environment's step into observations, rewards, terminated, truncated and infos."""
     try:
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
     except (TypeError, ValueError):
@@ -59,7 +59,7 @@ def transposed_steps(results: Sequence[Any]) -> tuple[Sequence[Any], Array, Arra
 
 
 def batched_flags(values: Any, count: int, name: str) -> Array:
-    """[env] bool, from what a vector environment gives. One value stands for all environments."""
+    """Reads a vector environment's flags as bool [env]. One value stands for all environments."""
     if type(values) is np.ndarray and values.dtype == bool and values.shape == (count,):
         return values
     each = np.ravel(np.array(values, object)).tolist()

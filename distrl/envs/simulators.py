@@ -1,10 +1,13 @@
-"""Simulators that step many environments in C++: `envpool:Id` and `atari:Game`."""
+"""Simulators that step many environments in C++: `envpool:Id` and `atari:Game`.
+
+To add one, wrap it in a `NativeSimulator` and give it a prefix in `SIMULATORS`.
+"""
 
 import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -14,14 +17,13 @@ from distrl.core.imports import import_module, require_fitting_arguments
 from distrl.core.modules import find_module
 
 VectorEnv = gym.vector.VectorEnv
-Maker = Callable[[int, Mapping[str, Any]], "NativeSimulator"]  # from a count and `env_args`
 
 _OUR_ARGUMENTS = ("num_envs", "batch_size", "seed", "game", "autoreset_mode", "env_type")
 _STICKINESS = {"": 0.0, "v0": 0.25, "v4": 0.0, "v5": 0.25}  # as ale_py registers each version
 
 
 class NativeSimulator(VectorEnv, ABC):
-    """Its threads work from `send` until `recv`."""
+    """A vector environment whose own threads step it between `send` and `recv`."""
 
     @abstractmethod
     def send(self, actions: Any) -> None: ...
@@ -34,23 +36,26 @@ class NativeSimulator(VectorEnv, ABC):
         return self.recv()
 
 
-def find_simulator(name: str) -> Maker | None:
+class SimulatorTask(NamedTuple):
+    """One of a simulator's tasks, such as an Atari game."""
+
+    make: Callable[[int, Mapping[str, Any]], NativeSimulator]  # from a number of environments and `env_args`
+
+
+def find_simulator(name: str, arguments: Mapping[str, Any]) -> SimulatorTask | None:
+    """Returns None if the name has no simulator's prefix."""
     prefix, _, task = name.partition(":")
-    if prefix == "envpool":
-        return _envpool(name, task)
-    if prefix != "atari":
+    # EnvPool's prefix is the name of its package, but `atari` may be a module of the user's.
+    if prefix not in SIMULATORS or (prefix == "atari" and (own := find_module(prefix)) and own.origin):
         return None
-    users_module = find_module(prefix)
-    return None if users_module and users_module.origin else _atari(name, task)
-
-
-def require_free_arguments(name: str, arguments: Mapping[str, Any]) -> None:
+    found = SIMULATORS[prefix](name, task)
     if taken := [key for key in _OUR_ARGUMENTS if key in arguments]:
         raise InputError(f"env_args.{taken[0]} is set by distrl for '{name}'. Remove it.")
+    return found
 
 
-def _atari(name: str, game: str) -> Maker:
-    """The Arcade Learning Environment's own preprocessing, but for what views and connectors do."""
+def _atari(name: str, game: str) -> SimulatorTask:
+    """The Arcade Learning Environment preprocesses frames. Views stack them, and connectors clip rewards."""
     ale = import_module("ale_py", "env", name)
     roms = {rom.replace("_", ""): rom for rom in ale.roms.get_all_rom_ids()}
     wanted = re.sub(r"^ale/|(noframeskip)?-v\d+$|_", "", game.lower())
@@ -69,11 +74,11 @@ def _atari(name: str, game: str) -> Maker:
         require_fitting_arguments(ale.AtariVectorEnv, complete, f"env_args do not fit '{name}'")
         return _Atari(ale.AtariVectorEnv(**complete))
 
-    return make
+    return SimulatorTask(make)
 
 
 class _Atari(NativeSimulator):
-    """A stack of one frame is that frame."""
+    """Wraps `ale_py.AtariVectorEnv`, and drops the stack's axis if it holds one frame."""
 
     def __init__(self, envs: Any) -> None:
         self._envs, shape = envs, envs.single_observation_space.shape
@@ -84,26 +89,26 @@ class _Atari(NativeSimulator):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         frames, info = self._envs.reset(seed=seed)
-        return frames[self._frames], _own(info)
+        return frames[self._frames], _without_ids(info)
 
     def send(self, actions: Any) -> None:
         self._envs.send(actions)
 
     def recv(self) -> tuple[Any, Any, Any, Any, Any]:
         frames, reward, terminated, truncated, info = self._envs.recv()
-        return frames[self._frames], reward, terminated, truncated, _own(info)
+        return frames[self._frames], reward, terminated, truncated, _without_ids(info)
 
     def close_extras(self, **kwargs: Any) -> None:
         self._envs.close()
         self._envs = None
 
 
-def _own(info: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the simulator's bookkeeping."""
+def _without_ids(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Removes the simulator's own bookkeeping from an info."""
     return {key: value for key, value in info.items() if key not in ("env_id", "players")}
 
 
-def _envpool(name: str, task: str) -> Maker:
+def _envpool(name: str, task: str) -> SimulatorTask:
     envpool = import_module("envpool", "env", name)
     if task not in (known := envpool.list_all_envs()):
         raise InputError(f"env '{name}': EnvPool has no such task.{suggest(task, known)}")
@@ -117,12 +122,12 @@ def _envpool(name: str, task: str) -> Maker:
         options = {**arguments, "num_envs": count}
         if options.get("max_episode_steps") == -1:  # Gymnasium's word for no limit
             options["max_episode_steps"] = 2**31 - 1
-        return _Pool(lambda seed: envpool.make(task, "gymnasium", seed=seed, **options))
+        return _EnvPool(lambda seed: envpool.make(task, "gymnasium", seed=seed, **options))
 
-    return make
+    return SimulatorTask(make)
 
 
-class _Pool(NativeSimulator):
+class _EnvPool(NativeSimulator):
     """EnvPool takes its seed when it is made, so a seeded reset makes it again."""
 
     def __init__(self, make: Callable[[int], Any]) -> None:
@@ -146,13 +151,17 @@ class _Pool(NativeSimulator):
 
     def recv(self) -> tuple[Any, Any, Any, Any, Any]:
         observations, reward, terminated, truncated, info = self._pool.recv()
-        return observations, reward, terminated, truncated, _own(info)
+        return observations, reward, terminated, truncated, _without_ids(info)
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool = None
 
 
-class OneOfVector(gym.Env[Any, Any]):
+# For each prefix of `env`, the function that looks a task up, given the whole name and the rest of it.
+SIMULATORS: dict[str, Callable[[str, str], SimulatorTask]] = {"atari": _atari, "envpool": _envpool}
+
+
+class SingleFromVector(gym.Env[Any, Any]):
     """A vector of one as a plain environment, so that `eval` sees the same preprocessing as training."""
 
     def __init__(self, envs: VectorEnv) -> None:

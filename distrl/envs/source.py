@@ -1,27 +1,26 @@
-"""From the `env` key to environments."""
+"""Turns a config's `env` and `env_args` into environments."""
 
 import copy
 import ctypes
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from distrl.core.arguments import loosened
 from distrl.core.errors import InputError, blame_environment, suggest
 from distrl.core.imports import import_module, require_fitting_arguments, unquoted_numbers
 from distrl.core.modules import find_callable
-from distrl.envs.normalizers import require_no_normalizer
+from distrl.envs.inspection import require_no_normalizer
 from distrl.envs.recipe import find_recipe
 from distrl.envs.registration import SPEC, find_spec, from_fields
-from distrl.envs.simulators import OneOfVector, VectorEnv, find_simulator, require_free_arguments
+from distrl.envs.simulators import SimulatorTask, SingleFromVector, VectorEnv, find_simulator
 from distrl.envs.trust import import_env
 
 _OPENSPIEL = "openspiel:"
@@ -34,7 +33,7 @@ _spare_index = ContextVar("spare_index", default=-1)
 
 @contextmanager
 def spare_index(index: int) -> Iterator[None]:
-    """Meanwhile, this is the `env_index` of the copies that are not trained on, as for an evaluation."""
+    """Within the block, this is the `env_index` of copies that are not trained on, as in evaluation."""
     token = _spare_index.set(index)
     try:
         yield
@@ -43,44 +42,58 @@ def spare_index(index: int) -> Iterator[None]:
 
 
 class EnvSource:
-    """A Gymnasium id, `module:Id-v0`, `module:callable`, a simulator's task or a game, with its arguments."""
+    """Makes the environments that a name stands for, one at a time or as a vector."""
 
     def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
-        self.name = name
-        self._given = arguments
+        self.name, self.recipe = name, find_recipe(name)
+        self._env_args = arguments
         self._arguments = {key: value for key, value in arguments.items() if key != SPEC}
-        module_name, _, self._id = name.rpartition(":")
-        self.recipe = find_recipe(name)
         self._latest: Any = None
-        if self.recipe:
-            module_name = ""
+        with blame_environment(name):
+            found = self._find()
+        # Exactly one of these three is set.
+        self._simulator = found if isinstance(found, SimulatorTask) else None
+        self._spec = found if isinstance(found, EnvSpec) else None
+        self._callable = found if callable(found) else None
+        self._convert_arguments()
+
+    def _find(self) -> SimulatorTask | EnvSpec | Callable[..., Any]:
+        """Looks the name up. Every form that `env` can take is listed here."""
+        name = self.name
+        if self.recipe:  # from a script or notebook
+            return self.recipe.content()
+        if task := find_simulator(name, self._env_args):  # atari:Game, envpool:Id
+            return task
         if name.startswith(_OPENSPIEL):
             self._arguments["game"] = name.removeprefix(_OPENSPIEL)
-            module_name, self._id = "", "distrl/OpenSpiel-v0"
-        with blame_environment(name):
-            if name.startswith("ALE/"):
-                import_module("ale_py", "env", name)  # registers the ids
-            self._simulator = find_simulator(name)
-            module = import_env(name, self._arguments) if module_name and not self._simulator else None
-            found = self.recipe.content() if self.recipe else find_callable(module, self._id)
-            self._spec = found if isinstance(found, EnvSpec) else _carried_spec(name, arguments)
-        self._callable = found if callable(found) else None
-        if self._simulator:
-            require_free_arguments(name, arguments)
-        elif not (self._callable or self._spec):
-            self._spec = self._registered(module)
-        if self._simulator or self._id.startswith("distrl/"):  # these take only plain numbers and lists
-            self._arguments = loosened(self._arguments)
-        if not self._simulator and any(isinstance(value, str) for value in arguments.values()):
-            self._arguments = self._with_numbers_unquoted()
+            return gym.spec("distrl/OpenSpiel-v0")
+        if name.startswith("ALE/"):
+            import_module("ale_py", "env", name)  # registers the ids
+        module_name, _, attribute = name.rpartition(":")  # Id-v0, module:Id-v0, module:callable
+        module = import_env(name, self._arguments) if module_name else None
+        found = find_callable(module, attribute) or _stored_spec(name, self._env_args) or find_spec(attribute)
+        if found is None:
+            known = [*gym.registry, *(dir(module) if module else [])]
+            raise InputError(
+                f"env '{name}' is not a registered Gymnasium id or a callable.{suggest(attribute, known)} "
+                "Name your own environment as module:Id-v0 or module:callable, so that actors can import it."
+            )
+        return found
+
+    def _convert_arguments(self) -> None:
+        """Gives the arguments the types that the environment expects, such as 9.81 for "9.81"."""
+        if self._simulator or (self._spec and self._spec.namespace == "distrl"):
+            self._arguments = loosened(self._arguments)  # these take only plain numbers and lists
+        if any(isinstance(value, str) for value in self._env_args.values()) and (receiver := self.receiver()):
+            self._arguments |= unquoted_numbers(receiver, self._arguments)
         if not self._callable and (limit := _time_limit(self._arguments.pop(_TIME_LIMIT, None))):
             self._arguments[_TIME_LIMIT] = limit
 
     def single(self, index: int | None = None) -> Any:
-        """A `gymnasium.Env`, or a PettingZoo parallel environment. One that is trained on has an `index`."""
+        """Makes a `gymnasium.Env` or a `pettingzoo.ParallelEnv`. Copies for training have an `index`."""
         if self._simulator:
-            return OneOfVector(self.vector(1))
-        make = self._callable or functools.partial(gym.make, self._registration(), disable_env_checker=True)
+            return SingleFromVector(self.vector(1))
+        make = self._callable or functools.partial(gym.make, self._required_spec(), disable_env_checker=True)
         with blame_environment(self.name):
             try:
                 # A constructor may change what it is given.
@@ -97,12 +110,12 @@ class EnvSource:
         return env
 
     def vector(self, count: int, threads: int = 1) -> VectorEnv:
-        """`threads` are a simulator's, unless its arguments say otherwise."""
+        """Makes the vector form. A simulator gets `threads` threads, unless `env_args` sets their number."""
         with blame_environment(self.name):
             if self._simulator:
-                return self._simulator(count, {"num_threads": threads, **self._arguments})
+                return self._simulator.make(count, {"num_threads": threads, **self._arguments})
             arguments = copy.deepcopy(self._arguments)
-            return gym.make_vec(self._registration(), count, "vector_entry_point", **arguments)
+            return gym.make_vec(self._required_spec(), count, "vector_entry_point", **arguments)
 
     @property
     def is_simulator(self) -> bool:
@@ -120,48 +133,39 @@ class EnvSource:
         return any(one.name == argument or one.kind is one.VAR_KEYWORD for one in parameters)
 
     def given(self, **arguments: Any) -> "EnvSource":
-        return EnvSource(self.name, {**self._given, **arguments})
+        return EnvSource(self.name, {**self._env_args, **arguments})
 
     def creator(self) -> tuple[Any, dict[str, Any]]:
-        """What is called in the end, and its arguments."""
+        """Returns the class or function that makes an environment, and the arguments that it gets."""
         creator: Any = self._callable
         arguments = dict(self._arguments)
         if creator is None and (spec := self._spec):
-            entry = spec.entry_point
-            creator = gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+            creator = _load_entry_point(spec.entry_point)
             arguments = {**spec.kwargs, **arguments}
             arguments.pop(_TIME_LIMIT, None)
         return creator, arguments
 
     def receiver(self) -> Any:
-        """What gets the arguments, if that can be told."""
+        """Returns the class or function that gets `env_args`, or None if it cannot be loaded."""
         # A package that is missing is named when the environment is made.
         with blame_environment(self.name), suppress(gym.error.DependencyNotInstalled):
             return self.creator()[0]
         return None
 
     def vector_creator(self) -> Any:
-        entry = self._spec and self._spec.vector_entry_point
-        return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+        return _load_entry_point(self._spec and self._spec.vector_entry_point)
 
     def _index_argument(self, index: int | None) -> dict[str, Any]:
-        """For a constructor that names it, unless it has been given one."""
+        """Returns `env_index` for a constructor that names it, unless `env_args` sets it."""
         creator, given = self.creator()
         with suppress(ValueError):  # a function in C may have no signature
             if creator and _INDEX not in given and _INDEX in inspect.signature(creator).parameters:
                 return {_INDEX: _spare_index.get() if index is None else index}
         return {}
 
-    def _registration(self) -> EnvSpec:
+    def _required_spec(self) -> EnvSpec:
         assert self._spec, "a callable or a simulator has none"
         return self._spec
-
-    def _with_numbers_unquoted(self) -> dict[str, Any]:
-        arguments = dict(self._arguments)
-        if self._callable is None and isinstance(limit := arguments.get(_TIME_LIMIT), str):
-            with suppress(ValueError):
-                arguments[_TIME_LIMIT] = int(limit)
-        return arguments | (unquoted_numbers(receiver, arguments) if (receiver := self.receiver()) else {})
 
     def _require_usable(self, env: Any) -> None:
         pettingzoo = sys.modules.get("pettingzoo")  # whoever made such an environment has imported it
@@ -190,15 +194,6 @@ class EnvSource:
             )
         self._latest = inner
 
-    def _registered(self, module: ModuleType | None) -> EnvSpec:
-        if spec := find_spec(self._id):
-            return spec
-        known = [*gym.registry, *(dir(module) if module else [])]
-        raise InputError(
-            f"env '{self.name}' is not a registered Gymnasium id or a callable.{suggest(self._id, known)} "
-            "Name your own environment as module:Id-v0 or module:callable, so that actors can import it."
-        )
-
     def _require_fitting_arguments(self) -> None:
         creator, arguments = self.creator()
         if creator is not None:
@@ -206,8 +201,12 @@ class EnvSource:
             require_fitting_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
 
 
-def _carried_spec(name: str, arguments: Mapping[str, Any]) -> EnvSpec | None:
-    """It does not apply to another environment, as that of `eval --env`."""
+def _load_entry_point(entry: Any) -> Any:
+    return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _stored_spec(name: str, arguments: Mapping[str, Any]) -> EnvSpec | None:
+    """Returns the registration in `env_args`, unless it is another environment's (`eval --env`)."""
     spec = None if arguments.get(SPEC) is None else from_fields(arguments[SPEC])
     if spec is None or name not in (spec.id, spec.id.removesuffix(f"-v{spec.version}")):
         return None
@@ -220,8 +219,11 @@ def _carried_spec(name: str, arguments: Mapping[str, Any]) -> EnvSpec | None:
 
 
 def _time_limit(given: object) -> int | None:
-    """None stands for the environment's own."""
+    """Checks `max_episode_steps`. None stands for the environment's own limit."""
     steps = loosened(given)
+    if isinstance(steps, str):
+        with suppress(ValueError):
+            steps = int(steps)
     if steps is not None and not (type(steps) is int and (steps > 0 or steps == _NO_LIMIT)):
         raise InputError(
             f"env_args.{_TIME_LIMIT} is {steps!r}, but should be a whole number above 0, or -1 for no limit."

@@ -1,4 +1,4 @@
-"""Gymnasium's spaces in our own terms."""
+"""Converts Gymnasium's spaces to the `Spaces` that a run stores."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -33,7 +33,7 @@ def describe(observation_space: gym.Space[Any], action_space: gym.Space[Any]) ->
 
 
 def describe_env(env: Any) -> Spaces:
-    """Of a Gymnasium environment, or of a PettingZoo parallel one."""
+    """Returns the spaces of a Gymnasium environment, or of a PettingZoo parallel one."""
     if isinstance(env, gym.Env):
         spaces, core = describe(env.observation_space, env.action_space), env.unwrapped
         game = {"is_game": True, "symmetries": core.symmetries} if isinstance(core, Game) else {}

@@ -1,4 +1,4 @@
-"""The texts that an environment's code and data spell, among which are the keys of its infos."""
+"""Collects the strings in an environment's code and data, which include every key that its infos can have."""
 
 import dis
 import gc
@@ -10,48 +10,54 @@ from typing import Any
 import gymnasium as gym
 
 _MOST_OBJECTS = 200_000
-_FOREIGN = frozenset({*sys.stdlib_module_names, "numpy", "torch", "scipy", "pandas", "jax", "pygame"})
-# What describes an environment or draws it, and so has no part in a step.
-_ASIDE = frozenset({"metadata", "spec", "_cached_spec", "render", "render_mode", "close", "__doc__"})
+_IGNORED_PACKAGES = frozenset(
+    {*sys.stdlib_module_names, "numpy", "torch", "scipy", "pandas", "jax", "pygame"}
+)
+# These describe or render an environment, and so have no part in a step.
+_IGNORED_ATTRIBUTES = frozenset(
+    {"metadata", "spec", "_cached_spec", "render", "render_mode", "close", "__doc__"}
+)
 
 
-def is_spelt(key: str, words: Collection[str]) -> bool:
-    """As one of the `words`, or as code would join it from them and numbers: `f"hit_{side}"`."""
+def is_spelt(key: str, strings: Collection[str]) -> bool:
+    """Whether `key` is among `strings`, or can be joined from them and numbers, as by `f"hit_{side}"`."""
 
     def is_joined(part: str) -> bool:
         ends = {0}
         for end in range(1, len(part) + 1):
             pieces = (part[start:end] for start in ends)
-            if any(one.isdigit() or (one in words and (len(one) > 1 or not one.isalpha())) for one in pieces):
+            if any(
+                one.isdigit() or (one in strings and (len(one) > 1 or not one.isalpha())) for one in pieces
+            ):
                 ends.add(end)
         return len(part) in ends
 
-    return key in words or all(part in words or is_joined(part) for part in key.split("."))
+    return key in strings or all(part in strings or is_joined(part) for part in key.split("."))
 
 
 def words_in(env: Any) -> set[str]:
-    """The texts that the environment holds, and those in its classes and in the code that these name.
+    """Returns the strings that the environment holds, and those in its classes and the code they refer to.
 
-    Left out are those that cannot become a key: see `_ASIDE` and `_constants`.
+    Strings that cannot become a key are left out: see `_IGNORED_ATTRIBUTES` and `_constants`.
     """
-    words: set[str] = set()
+    strings: set[str] = set()
     seen: dict[int, Any] = {}
     waiting = [env]
     for one in waiting:  # the nearest first
         if isinstance(one, str):
-            words.add(one)
+            strings.add(one)
         elif id(one) not in seen and len(seen) < _MOST_OBJECTS and not isinstance(one, int | float):
             seen[id(one)] = one
-            waiting += _parts(one)
-    return words
+            waiting += _referents(one)
+    return strings
 
 
-def _parts(one: Any) -> list[Any]:
+def _referents(one: Any) -> list[Any]:
     if isinstance(one, ModuleType | gym.envs.registration.EnvSpec):
         return []
     if isinstance(one, gym.Space):  # an info may follow the keys of an observation or action
         return [getattr(one, "spaces", None)]
-    if isinstance(one, type | FunctionType) and not _is_own(str(one.__module__)):
+    if isinstance(one, type | FunctionType) and not _may_write_infos(str(one.__module__)):
         return []
     if isinstance(one, type):
         # The fields of a record may be keys, but an environment is none.
@@ -64,7 +70,7 @@ def _parts(one: Any) -> list[Any]:
         names = {name for code in codes for name in code.co_names}
         named = [one.__globals__[name] for name in names & one.__globals__.keys()]
         modules = [*filter(lambda it: isinstance(it, ModuleType), named), *map(sys.modules.get, names)]
-        own = [it for it in modules if it and _is_own(it.__name__)]
+        own = [it for it in modules if it and _may_write_infos(it.__name__)]
         named += [vars(it)[name] for it in own for name in names & vars(it).keys()]
         return [*map(_constants, codes), *named, one.__closure__, one.__defaults__]
     if isinstance(one, dict):
@@ -78,14 +84,14 @@ def _is_env(kind: type) -> bool:
 
 def _attributes(one: Any) -> list[Any]:
     kind = one if isinstance(one, type) else type(one)
-    aside = _ASIDE if _is_env(kind) else frozenset()
-    if aside and kind.__module__.startswith("gymnasium."):  # their constructors spell out `metadata`
-        aside |= {"__init__"}
-    return [value for name, value in vars(one).items() if name not in aside]
+    ignored = _IGNORED_ATTRIBUTES if _is_env(kind) else frozenset()
+    if ignored and kind.__module__.startswith("gymnasium."):  # their constructors contain `metadata`
+        ignored |= {"__init__"}
+    return [value for name, value in vars(one).items() if name not in ignored]
 
 
 def _constants(code: CodeType) -> list[Any]:
-    """Those that it uses for more than to test a setting, as in `self.mode == "human"`."""
+    """Returns the constants that are used for more than to test a setting, as in `self.mode == "human"`."""
     steps = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
 
     def tests_setting(at: int) -> bool:
@@ -100,12 +106,12 @@ def _constants(code: CodeType) -> list[Any]:
     ]
 
 
-def _is_own(module: str) -> bool:
+def _may_write_infos(module: str) -> bool:
     """Of Gymnasium, only the environments and wrappers write infos."""
     package, _, rest = module.partition(".")
     if package == "gymnasium":
         return rest.startswith(("envs.", "wrappers.")) and not rest.endswith(("registration", "rendering"))
-    return package not in _FOREIGN
+    return package not in _IGNORED_PACKAGES
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -1,4 +1,4 @@
-"""What a name may import and call to make an environment, if the user has not chosen that name."""
+"""Limits what an `env` name may import and call when the user has not chosen it, as in a stored run."""
 
 import functools
 import inspect
@@ -18,13 +18,13 @@ _ELSEWHERE = "is neither in the working directory nor in a package built on Gymn
 
 
 def import_env(name: str, arguments: Mapping[str, Any]) -> ModuleType:
-    """The module of `module:callable` or `module:Id-v0`. The callable is fit to get these arguments."""
+    """Imports the module of `module:callable` or `module:Id-v0`, if the callable may get `arguments`."""
     module_name, _, attribute = name.rpartition(":")
     module = import_chosen(name, "env", lambda: is_built_on_gymnasium(module_name), _ELSEWHERE)
     if (found := find_callable(module, attribute)) and not has_consent(name):
         steps = attribute.split(".")  # `module:os.system` leads out of a harmless module
         owners = [functools.reduce(getattr, steps[:length], module) for length in range(1, len(steps))]
-        if not (all(map(_is_fit_owner, owners)) and _is_fit_maker(_unwrapped(found), arguments)):
+        if not (all(map(_is_allowed_owner, owners)) and _is_allowed_maker(_unwrapped(found), arguments)):
             raise refusal("env", name, "is not known to make an environment")
     if _unwrapped(found) is gym.make and ":" in (env_id := str(arguments.get("id"))):
         import_env(env_id, {})  # Gymnasium would import that module
@@ -36,21 +36,21 @@ def _unwrapped(found: Any) -> Any:
     return _unwrapped(found.func) if isinstance(found, functools.partial) else found
 
 
-def _is_fit_owner(owner: Any) -> bool:
+def _is_allowed_owner(owner: Any) -> bool:
     if isinstance(owner, ModuleType):
         return is_users_own(owner.__name__) or is_built_on_gymnasium(owner.__name__)
-    return _is_env_class(owner) or is_users_own(_home(owner))
+    return _is_env_class(owner) or is_users_own(_module_name(owner))
 
 
-def _is_fit_maker(found: Any, arguments: Mapping[str, Any]) -> bool:
-    """It is judged by the module that defines it, since any other may have imported it."""
-    home = _home(found)
-    if _is_env_class(found) or found is gym.make or is_users_own(home):
+def _is_allowed_maker(found: Any, arguments: Mapping[str, Any]) -> bool:
+    """The module that defines it decides, since any other module may have imported it."""
+    module = _module_name(found)
+    if _is_env_class(found) or found is gym.make or is_users_own(module):
         return True
-    if isinstance(found, type) or top_package(home) in ("distrl", "gymnasium", *sys.stdlib_module_names):
+    if isinstance(found, type) or top_package(module) in ("distrl", "gymnasium", *sys.stdlib_module_names):
         return False
     # An RL library also has functions that delete or unpickle whatever file they are given.
-    return is_built_on_gymnasium(home) and (not arguments or is_plain_file(home) or _makes_envs(found))
+    return is_built_on_gymnasium(module) and (not arguments or is_plain_file(module) or _makes_envs(found))
 
 
 def _makes_envs(function: Any) -> bool:
@@ -81,5 +81,5 @@ def _env_bases() -> tuple[type, ...]:
     return gym.Env, gym.vector.VectorEnv, *((pettingzoo.ParallelEnv, pettingzoo.AECEnv) if pettingzoo else ())
 
 
-def _home(found: Any) -> str:
+def _module_name(found: Any) -> str:
     return str(getattr(found, "__module__", ""))

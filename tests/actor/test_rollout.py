@@ -90,7 +90,7 @@ def test_two_halves_make_the_fragments_and_recordings_of_one_batch(arguments, ha
     def played(parts, *keys):
         rollout = rollout_of("actors=1", "envs_per_actor=5", *arguments, *keys, cores=parts**2, greedy=True)
         with closing(rollout):
-            assert len(rollout._parts) == parts
+            assert len(rollout._groups) == parts
             fragments = [rollout.collect().arrays for _ in range(3)]
             return fragments + (rollout.recorder.chunks() if rollout.recorder else [])
 

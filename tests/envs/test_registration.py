@@ -71,3 +71,22 @@ def test_only_a_registration_that_differs_from_gymnasiums_own_is_carried(own_reg
     gym.registry["CartPole-v1"] = original
     assert EnvSource("CartPole-v1", carried).single().spec.max_episode_steps == 3
     assert EnvSource("Acrobot-v1", carried).single().spec.max_episode_steps == 500
+
+
+def test_a_fingerprint_is_the_same_in_a_new_process_with_no_source_file_and_follows_edits(
+    commands, monkeypatch
+):
+    script = (
+        "import gymnasium\nfrom distrl.envs.callables import name_callable\n"
+        "MOVES = {'up', 'down', 'left', 'right'}\n"
+        "class Maze(gymnasium.Env):\n    def step(self, action): return len(MOVES) + 1\n"
+        "print(name_callable(Maze).recipe.fingerprint)"
+    )
+
+    def fingerprint(code, hash_seed):
+        monkeypatch.setenv("PYTHONHASHSEED", str(hash_seed))
+        return commands.python("-c", code).ends_with(0).out
+
+    first = fingerprint(script, 1)
+    assert fingerprint(f"\n\n{script}", 2) == first
+    assert first not in {fingerprint(script.replace(*edit), 1) for edit in [("+ 1", "- 1"), ("up", "on")]}

@@ -32,7 +32,7 @@ def use_channel(
 
 
 def first_beliefs(channel: Channel, chains: int, rng: np.random.Generator | None = None) -> Array:
-    """Certain of state 0. With `rng`, any belief over the states that can be reached from there."""
+    """Beliefs [chain, state] that are certain of state 0, or with `rng` random over reachable states."""
     belief = np.zeros((chains, channel.states))
     if rng is None:
         belief[:, 0] = 1

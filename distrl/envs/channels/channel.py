@@ -42,7 +42,7 @@ class Channel:
 
 
 def entropy_bits(distribution: Array) -> Array:
-    """Over the last axis."""
+    """The entropy over the last axis."""
     bits: Array = -(distribution * np.log2(np.where(distribution > 0, distribution, 1))).sum(-1)
     return bits
 

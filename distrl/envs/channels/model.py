@@ -27,6 +27,7 @@ class ChannelModel(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
 
     def forward(self, belief: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Gives the reward [row], output probabilities [row, output] and beliefs [row, output, state]."""
         inputs = (logits.unflatten(1, self.offsets.shape) + self.offsets).softmax(2)
         joint = (belief[:, :, None] * inputs).flatten(1)
         mass = (joint @ self.flow).unflatten(1, (-1, belief.shape[1]))

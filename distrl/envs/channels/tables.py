@@ -1,4 +1,4 @@
-"""Checks the channel that a user names or writes down."""
+"""Reads and checks a channel, from its name or from tables that a user wrote."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from distrl.core.specs import Array
 from distrl.envs.channels.channel import BUILT_IN, Channel
 
 MAX_SIDE = 32  # states, inputs or outputs
-NOTES = ("name", "description", "source", "capacity")  # keys for the reader, which change nothing
+NOTES = ("name", "description", "source", "capacity")  # keys that only document a channel
 _TOLERANCE = 1e-6
 _KEYS = ("law", "next_state", "allowed", "version")
 _AXES = ("state", "input", "output")
@@ -69,11 +69,11 @@ def _from_tables(tables: Any) -> Channel:
 def _shape(law: Any) -> tuple[int, ...]:
     shape: list[int] = []
     for axis in _AXES:
-        place = _place("law", (0,) * len(shape))
+        name = _cell("law", (0,) * len(shape))
         if not isinstance(law, list | tuple | np.ndarray) or not len(law):
-            raise InputError(f"{place} should be a list, with an entry for each {axis}.")
+            raise InputError(f"{name} should be a list, with an entry for each {axis}.")
         if len(law) > MAX_SIDE:
-            raise InputError(f"{place} has {len(law)} {axis}s; the limit is {MAX_SIDE}.")
+            raise InputError(f"{name} has {len(law)} {axis}s; the limit is {MAX_SIDE}.")
         shape.append(len(law))
         law = next((row for row in law if row is not None), None)
     return tuple(shape)
@@ -83,7 +83,7 @@ def _allowed(table: Any, shape: tuple[int, ...]) -> Array:
     allowed = np.zeros(shape[:2], bool)
     for index, entry in _entries("allowed", table, shape[:2]):
         if (number := _number(entry, flags=True)) not in (0, 1):
-            raise InputError(f"{_place('allowed', index)} is {entry!r}, but should be true or false.")
+            raise InputError(f"{_cell('allowed', index)} is {entry!r}, but should be true or false.")
         allowed[index] = number
     for state in np.flatnonzero(~allowed.any(1)):
         raise InputError(f"allowed[{state}] forbids every input. Allow at least one in each state.")
@@ -94,13 +94,13 @@ def _law(table: Any, shape: tuple[int, ...], allowed: Array) -> Array:
     law = np.zeros(shape)
     for index, entry in _entries("law", table, shape, allowed):
         if not -_TOLERANCE <= (number := _number(entry)) <= 1 + _TOLERANCE:
-            raise InputError(f"{_place('law', index)} is {entry!r}, but should be a probability from 0 to 1.")
+            raise InputError(f"{_cell('law', index)} is {entry!r}, but should be a probability from 0 to 1.")
         law[index] = max(number, 0)
     totals = law.sum(2)
     is_blank = ~allowed & (totals == 0)
     for row in np.argwhere((abs(totals - 1) > _TOLERANCE) & ~is_blank).tolist():
         raise InputError(
-            f"{_place('law', row)} sums to {totals[*row]:.7g}, not 1. Correct the outputs' probabilities for "
+            f"{_cell('law', row)} sums to {totals[*row]:.7g}, not 1. Correct the outputs' probabilities for "
             f"state {row[0]} and input {row[1]}; fractions such as 1/3 are exact."
         )
     return law / np.where(is_blank, 1, totals)[..., None]
@@ -113,7 +113,7 @@ def _next_state(table: Any, law: Array, allowed: Array) -> Array:
             continue
         if (number := _number(entry)) not in range(len(law)):
             raise InputError(
-                f"{_place('next_state', index)} is {entry!r}, but should be a state from 0 to {len(law) - 1}."
+                f"{_cell('next_state', index)} is {entry!r}, but should be a state from 0 to {len(law) - 1}."
             )
         next_state[index] = number
     return next_state
@@ -131,7 +131,7 @@ def _entries(
     if not is_list or len(table) != size:
         found = f"has {len(table)}" if is_list else f"is {table!r}"
         raise InputError(
-            f"{_place(name, index)} should list {size} entries, one for each {_AXES[len(index)]}, "
+            f"{_cell(name, index)} should list {size} entries, one for each {_AXES[len(index)]}, "
             f"but {found:.60}."
         )
     for position, inner in enumerate(table):
@@ -139,7 +139,7 @@ def _entries(
 
 
 def _number(entry: Any, flags: bool = False) -> float:
-    """NaN unless it is a number or a fraction, with or without quotes."""
+    """Reads a number or a fraction, with or without quotes. Anything else gives NaN."""
     if isinstance(entry, bool | np.bool_):
         return float(entry) if flags else math.nan
     above, slash, below = str(entry).partition("/")
@@ -149,5 +149,5 @@ def _number(entry: Any, flags: bool = False) -> float:
         return math.nan
 
 
-def _place(name: str, index: Any) -> str:
+def _cell(name: str, index: Any) -> str:
     return name + "".join(f"[{position}]" for position in index)

@@ -1,4 +1,4 @@
-"""A game as one environment that both players step in turn."""
+"""The base classes of games. A game is one environment that both players step in turn."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -17,31 +17,32 @@ BOARD_COLUMN = f"obs/{BOARD}"
 
 
 class GameSimulator(ABC):
-    """A `Simulator`, whose states come from games of one kind."""
+    """A `Simulator` for tree search, which holds one position of a game for each node."""
 
     is_random = False
 
     @abstractmethod
-    def reserve(self, places: int) -> None: ...
+    def reserve(self, nodes: int) -> None: ...
 
     @abstractmethod
-    def put(self, games: Sequence[Any], places: Array) -> None: ...
+    def put(self, games: Sequence[Any], nodes: Array) -> None:
+        """Copies the current position of each game to its node."""
 
     @abstractmethod
     def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep: ...
 
     @abstractmethod
-    def play_out(self, places: Array, rng: np.random.Generator) -> Array:
-        """[row] the first player's rewards over the rest of one game of random moves from each place."""
+    def play_out(self, nodes: Array, rng: np.random.Generator) -> Array:
+        """Plays one random game from each node, and returns the first player's outcomes [row]."""
 
     @contextlib.contextmanager
-    def begin(self, envs: Sequence[Any], places: Array) -> Iterator[Array]:
+    def begin(self, envs: Sequence[Any], nodes: Array) -> Iterator[Array]:
         games = [env.unwrapped for env in envs]
-        self.put(games, places)
+        self.put(games, nodes)
         yield np.array([game.side for game in games], float)
 
-    def foresaw(self, places: Array, obs: Arrays, mask: Array | None) -> Array:
-        return np.ones(len(places), bool)
+    def foresaw(self, nodes: Array, obs: Arrays, mask: Array | None) -> Array:
+        return np.ones(len(nodes), bool)
 
 
 class Game(gym.Env[Any, Any], ABC):
@@ -59,7 +60,7 @@ class Game(gym.Env[Any, Any], ABC):
 
     @property
     def title(self) -> str:
-        """The same for two games if their rules are."""
+        """A name that two games share exactly if they have the same rules."""
         return type(self).__name__
 
     @property

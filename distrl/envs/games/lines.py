@@ -13,7 +13,7 @@ from distrl.envs.games import bitboards
 from distrl.envs.games.bitboards import Board
 from distrl.envs.games.game import BOARD, BOARD_COLUMN, Game, GameSimulator
 
-_ONLY = np.zeros(1, np.int64)
+_FIRST_NODE = np.zeros(1, np.int64)
 
 
 class LineSimulator(GameSimulator):
@@ -21,30 +21,32 @@ class LineSimulator(GameSimulator):
         self._board, self._bits = board, board.bits
         self.reserve(1)
 
-    def reserve(self, places: int) -> None:
-        self.positions = np.zeros((places, 3), np.int64)
+    def reserve(self, nodes: int) -> None:
+        self.positions = np.zeros((nodes, 3), np.int64)
 
-    def put(self, games: Sequence[Any], places: Array) -> None:
-        self.positions[places] = [game.position for game in games]
+    def put(self, games: Sequence[Any], nodes: Array) -> None:
+        self.positions[nodes] = [game.position for game in games]
 
     def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep:
         out = np.empty((2, len(sources)))
         obs, mask = bitboards.advance(self._board, self._bits, self.positions, sources, actions, targets, out)
         return SimulatedStep({BOARD_COLUMN: obs}, mask, out[0], out[1])
 
-    def play_out(self, places: Array, rng: np.random.Generator) -> Array:
-        draws = rng.random((len(places), len(self._bits)))
-        return bitboards.play_out(self._board, self._bits, self.positions[places], draws)
+    def play_out(self, nodes: Array, rng: np.random.Generator) -> Array:
+        draws = rng.random((len(nodes), len(self._bits)))
+        return bitboards.play_out(self._board, self._bits, self.positions[nodes], draws)
 
 
 class LineGame(Game):
-    def __init__(self, board: Board, turns: Sequence[Callable[[Array], Array]]) -> None:
-        """`turns` map the grid onto itself and keep the rules."""
+    def __init__(self, board: Board, transforms: Sequence[Callable[[Array], Array]]) -> None:
+        """`transforms` are the game's symmetries: rotations and reflections of the grid."""
         cells = board.rows * board.columns
         super().__init__(gym.spaces.MultiBinary(2 * cells), board.actions)
-        self._board, self._own = board, LineSimulator(board)
+        self._board, self._simulator = board, LineSimulator(board)
         self.board_shape = 2, board.rows, board.columns
-        orders = (turn(np.arange(cells).reshape(board.rows, -1)).ravel().tolist() for turn in turns)
+        orders = (
+            transform(np.arange(cells).reshape(board.rows, -1)).ravel().tolist() for transform in transforms
+        )
         self.symmetries = tuple(
             Symmetry(observation=(*order, *(cells + cell for cell in order)), action=order[: board.actions])
             for order in orders
@@ -74,7 +76,7 @@ class LineGame(Game):
         return LineSimulator(self._board)
 
     def _start(self) -> None:
-        self._own.positions[0] = self.position = [0, 0, 1]
+        self._simulator.positions[0] = self.position = [0, 0, 1]
         self._cells = np.zeros(2 * self._board.rows * self._board.columns, np.float32)
         self._mask = np.ones(self._board.actions, bool)
 
@@ -82,24 +84,21 @@ class LineGame(Game):
         return 0 <= action < len(self._mask) and bool(self._mask[action])
 
     def _move(self, action: int) -> float:
-        obs, mask, reward, _ = self._own.step(_ONLY, np.array([action], np.int64), _ONLY)
+        obs, mask, reward, _ = self._simulator.step(_FIRST_NODE, np.array([action], np.int64), _FIRST_NODE)
         assert mask is not None
-        self._cells, self._mask, self.position = (
-            obs[BOARD_COLUMN][0],
-            mask[0],
-            self._own.positions[0].tolist(),
-        )
+        self._cells, self._mask = obs[BOARD_COLUMN][0], mask[0]
+        self.position = self._simulator.positions[0].tolist()
         return float(reward[0])
 
 
 class TicTacToe(LineGame):
     def __init__(self) -> None:
-        turns = [
+        transforms = [
             lambda grid, k=quarters, step=step: np.rot90(grid[:, ::step], k)
             for step in (1, -1)
             for quarters in range(4)
         ]
-        super().__init__(Board(3, 3, 3, stones_fall=False), turns)
+        super().__init__(Board(3, 3, 3, stones_fall=False), transforms)
 
 
 class ConnectFour(LineGame):

@@ -17,13 +17,13 @@ from distrl.core.search import SimulatedStep
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.games import openspiel_loading
 from distrl.envs.games.game import BOARD, BOARD_COLUMN, Game, GameSimulator
-from distrl.envs.games.openspiel_loading import explained, first_state, load_game
+from distrl.envs.games.openspiel_loading import describe_error, first_state, load_game
 
 _TRIAL_SECONDS = 30
 
 
-class Rules:
-    """What is asked of a state. A game that is still on after `max_moves` is a draw."""
+class OpenSpielRules:
+    """Reads OpenSpiel's states. A game that is still on after `max_moves` is a draw."""
 
     def __init__(self, game: Any, max_moves: int) -> None:
         observations = import_module("open_spiel.python.observation", "env", str(game))
@@ -41,12 +41,12 @@ class Rules:
         return 1 if state.current_player() == self._first else -1
 
     def outcome(self, state: Any) -> float:
-        """The first player's, once the game is over. As a difference, it serves any constant sum."""
+        """The first player's result of an ended game. As a difference, it suits any constant sum."""
         returns = state.returns()
         return float((returns[self._first] - returns[1 - self._first]) / self._range)
 
-    def look(self, state: Any, side: int, obs: Array, mask: Array) -> None:
-        """Fills both rows. Many of OpenSpiel's tensors do not say who moves, so the last value does."""
+    def observe(self, state: Any, side: int, obs: Array, mask: Array) -> None:
+        """Fills `obs` and `mask`. The last value is the side to move, which many tensors do not show."""
         self._observer.set_from(state, self._first if side >= 0 else 1 - self._first)
         obs[:-1], obs[-1] = self._observer.tensor, side
         if side:
@@ -54,15 +54,15 @@ class Rules:
 
 
 class OpenSpielSimulator(GameSimulator):
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: OpenSpielRules) -> None:
         self._rules = rules
 
-    def reserve(self, places: int) -> None:
-        self._states: list[Any] = [None] * places
+    def reserve(self, nodes: int) -> None:
+        self._states: list[Any] = [None] * nodes
 
-    def put(self, games: Sequence[Any], places: Array) -> None:
-        for game, place in zip(games, places.tolist(), strict=True):
-            self._states[place] = game.state.clone()
+    def put(self, games: Sequence[Any], nodes: Array) -> None:
+        for game, node in zip(games, nodes.tolist(), strict=True):
+            self._states[node] = game.state.clone()
 
     def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep:
         rules, rows = self._rules, len(sources)
@@ -72,16 +72,16 @@ class OpenSpielSimulator(GameSimulator):
             state = self._states[target] = self._states[source].child(action)
             if side := rules.side(state):
                 sides[row] = side
-                rules.look(state, side, obs[row], mask[row])
+                rules.observe(state, side, obs[row], mask[row])
             else:
                 reward[row] = rules.outcome(state)
         return SimulatedStep({BOARD_COLUMN: obs}, mask, reward, sides)
 
-    def play_out(self, places: Array, rng: np.random.Generator) -> Array:
-        outcomes = np.zeros(len(places))
-        for row, place in enumerate(places.tolist()):
-            if self._rules.side(self._states[place]):
-                state = self._states[place].clone()
+    def play_out(self, nodes: Array, rng: np.random.Generator) -> Array:
+        outcomes = np.zeros(len(nodes))
+        for row, node in enumerate(nodes.tolist()):
+            if self._rules.side(self._states[node]):
+                state = self._states[node].clone()
                 while self._rules.side(state):
                     legal = state.legal_actions()
                     state.apply_action(legal[int(rng.random() * len(legal))])
@@ -95,7 +95,7 @@ class OpenSpiel(Game):
     def __init__(self, game: str, max_moves: int = 1000, **parameters: Any) -> None:
         if type(max_moves) is not int or max_moves < 1:
             raise InputError(f"env_args.max_moves is {max_moves!r}, but should be a whole number above 0.")
-        self._rules = rules = Rules(_load(game, parameters), max_moves)
+        self._rules = rules = OpenSpielRules(_load(game, parameters), max_moves)
         super().__init__(gym.spaces.Box(-np.inf, np.inf, (rules.size,)), rules.actions)
         shape = tuple(rules.game.observation_tensor_shape())
         self.board_shape = shape if len(shape) == 3 else None
@@ -113,14 +113,14 @@ class OpenSpiel(Game):
 
     def observe(self) -> Arrays:
         board, mask = np.zeros(self._rules.size, np.float32), np.zeros(self.actions, np.int8)
-        self._rules.look(self.state, self.side, board, mask)
+        self._rules.observe(self.state, self.side, board, mask)
         return {BOARD: board, MASK: mask}
 
     def render(self) -> str:
-        return _text(self.state.__str__).rstrip()
+        return _decoded(self.state.__str__).rstrip()
 
     def move_name(self, action: int) -> str:
-        return _text(self.state.action_to_string, action)
+        return _decoded(self.state.action_to_string, action)
 
     def simulator(self) -> GameSimulator:
         return OpenSpielSimulator(self._rules)
@@ -136,7 +136,7 @@ class OpenSpiel(Game):
         return 0.0 if self.side else self._rules.outcome(self.state)
 
 
-def _text(describe: Callable[..., str], *arguments: int) -> str:
+def _decoded(describe: Callable[..., str], *arguments: int) -> str:
     """On a board of over 26 columns, OpenSpiel's letters run on into bytes that are not text."""
     try:
         return describe(*arguments)
@@ -162,18 +162,18 @@ def _load(text: str, parameters: dict[str, Any]) -> Any:
     plain = json.dumps(
         parameters, default=lambda one: one.item() if isinstance(one, np.generic) else str(one)
     )
-    if not (problem := _trial(name, text, plain)):
+    if not (problem := _try_in_subprocess(name, text, plain)):
         try:
             return load_game(pyspiel, known[name], text, json.loads(plain))
         except Exception as error:  # of a game that the user's own code registers
-            problem = explained(error)
+            problem = describe_error(error)
     given = f" with the env_args {plain:.200}" if parameters else ""
     raise InputError(f"env '{env}'{given} {problem}.")
 
 
 @functools.cache
-def _trial(name: str, text: str, parameters: str) -> str:
-    """What another process finds wrong with the game, if anything. `parameters` are JSON."""
+def _try_in_subprocess(name: str, text: str, parameters: str) -> str:
+    """Returns what another process finds wrong with the game, or "". `parameters` are JSON."""
     try:
         trial = subprocess.run(
             [sys.executable, "-P", openspiel_loading.__file__],

@@ -18,8 +18,8 @@ _TRIAL_MOVES = 100
 _TRIAL_SECONDS = 0.1  # of moves after the first
 
 
-class UnfitGame(Exception):
-    """Its text follows the environment's name in a sentence."""
+class UnsupportedGame(Exception):
+    """Its message continues a sentence that starts with the environment's name."""
 
 
 def load_game(pyspiel: Any, kind: Any, text: str, parameters: dict[str, Any]) -> Any:
@@ -29,14 +29,14 @@ def load_game(pyspiel: Any, kind: Any, text: str, parameters: dict[str, Any]) ->
     del values["name"]
     for key, value in values.items():
         if key not in defaults:
-            raise UnfitGame(f"has no parameter {key!r}. It takes: {', '.join(defaults) or 'none'}")
+            raise UnsupportedGame(f"has no parameter {key!r}. It takes: {', '.join(defaults) or 'none'}")
         wanted = type(defaults[key])
         if wanted is dict and type(value) is str:
             value = pyspiel.game_parameters_from_string(value)
         elif type(value) in (int, float) and (wanted in (float, str) or (wanted is int and value % 1 == 0)):
             value = wanted(value)  # OpenSpiel itself takes no komi=7
         if type(value) is not wanted:
-            raise UnfitGame(f"cannot be loaded: {key} is {value!r:.60}, but should be {_KINDS[wanted]}")
+            raise UnsupportedGame(f"cannot be loaded: {key} is {value!r:.60}, but should be {_KINDS[wanted]}")
         values[key] = value
     game = pyspiel.load_game(kind.short_name, values)
     _require_searchable(game, pyspiel.GameType)
@@ -44,7 +44,7 @@ def load_game(pyspiel: Any, kind: Any, text: str, parameters: dict[str, Any]) ->
 
 
 def first_state(game: Any, rng: Any) -> Any:
-    """A game that counts as deterministic may still draw its first position, as Chess960 does."""
+    """Starts a game. Even a deterministic one may draw its first position, as Chess960 does."""
     state = game.new_initial_state()
     while state.is_chance_node():
         outcomes = state.chance_outcomes()
@@ -55,9 +55,9 @@ def first_state(game: Any, rng: Any) -> Any:
     return state
 
 
-def explained(error: Exception) -> str:
-    """Without the place in OpenSpiel's source, and without its list of every game."""
-    if isinstance(error, UnfitGame):
+def describe_error(error: Exception) -> str:
+    """Shortens an error of OpenSpiel, dropping its source location and its list of every game."""
+    if isinstance(error, UnsupportedGame):
         return str(error)
     reason = "it is too large" if isinstance(error, MemoryError) else str(error).partition("\n")[0]
     reason = re.sub(r"^\S+\.(cc|h):\d+ (.*)", r"OpenSpiel requires \2", reason)
@@ -75,7 +75,7 @@ def _require_searchable(game: Any, kinds: Any) -> None:
         "has no observation tensor": not kind.provides_observation_tensor,
     }
     if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
-        raise UnfitGame(
+        raise UnsupportedGame(
             f"{' and '.join(found)}. Choose a deterministic, two-player, zero-sum game of perfect "
             "information, such as openspiel:othello"
         )
@@ -100,7 +100,7 @@ def _play_at_random(game: Any) -> None:
 
 
 def _try_out(name: str, text: str, parameters: dict[str, Any]) -> str:
-    """What is wrong with the game, if anything."""
+    """Returns what is wrong with the game, or ""."""
     if sys.platform == "linux":
         import resource
 
@@ -113,7 +113,7 @@ def _try_out(name: str, text: str, parameters: dict[str, Any]) -> str:
             if kind.short_name == name:
                 _play_at_random(load_game(pyspiel, kind, text, parameters))
     except Exception as error:  # the C++ code raises many kinds
-        return explained(error)
+        return describe_error(error)
     return ""
 
 

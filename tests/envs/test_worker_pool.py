@@ -17,7 +17,7 @@ from builders import resolve, rollout_of
 import distrl
 from distrl.actor.batches import Host, StepTime, default_workers, open_batches
 from distrl.core.errors import InputError, RunError
-from distrl.envs.workers import WorkerBatch
+from distrl.envs.worker_pool import WorkerBatch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
@@ -27,7 +27,7 @@ SMALL = ("actors=1", "envs_per_actor=5", "ppo.rollout_length=12")
 def played(*arguments):
     with closing(rollout_of(*SMALL, *arguments, greedy=True)) as rollout:
         fragments = [rollout.collect().arrays for _ in range(2)]
-        return fragments, rollout.info.drain(), [type(part.envs) for part in rollout._parts]
+        return fragments, rollout.info.drain(), [type(part.envs) for part in rollout._groups]
 
 
 @pytest.mark.parametrize(
@@ -97,10 +97,10 @@ def test_a_worker_that_dies_or_hangs_is_named_and_leaves_nothing_behind(fault, m
 
 def test_workers_are_light_and_go_with_an_actor_that_is_killed():
     script = (
-        "from distrl.envs.workers import Workers; from distrl.envs.reader import StepReader; import time;"
-        "from distrl.envs.spaces import describe_env; import worker_envs;"
+        "from distrl.envs.worker_pool import WorkerPool; from distrl.envs.reader import StepReader;"
+        "import time; from distrl.envs.spaces import describe_env; import worker_envs;"
         "spaces = describe_env(worker_envs.Numbered(0)); reader = StepReader(spaces, 'none', {});"
-        "pool = Workers('worker_envs:Numbered', {}, range(3), 3, reader, spaces.action, 60);"
+        "pool = WorkerPool('worker_envs:Numbered', {}, range(3), 3, reader, spaces.action, 60);"
         "print(pool.batches(1)[0][0].reset(0).obs['obs'][:, 1].sum(), flush=True); time.sleep(60)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as actor:
@@ -147,7 +147,7 @@ def test_a_class_from_a_notebook_trains_in_workers_and_no_two_open_copies_share_
 
 def test_environments_that_wait_get_a_worker_each_by_default():
     with closing(rollout_of(*SMALL, "env=sleepy:Sleepy")) as rollout:
-        assert [len(part.envs._workers) for part in rollout._parts] == [2, 3]
+        assert [len(part.envs._workers) for part in rollout._groups] == [2, 3]
 
 
 @pytest.mark.parametrize("seconds", [0, 0.002])

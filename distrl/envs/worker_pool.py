@@ -1,7 +1,7 @@
-"""An actor's side of the processes that step its environments. Their side is `worker`.
+"""Steps an actor's environments in worker processes. Their side of it is `worker_process`.
 
-Arrays lie in memory that has no name, so the kernel frees it with its last user. A socket to each worker
-says whose turn it is.
+The arrays are in anonymous shared memory, which the kernel frees with its last user. A socket to each worker
+carries the commands and says when they are done.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from distrl.envs.info import InfoSums
 from distrl.envs.reader import StepReader
 from distrl.envs.recipe import find_recipe
 from distrl.envs.results import StepError
-from distrl.envs.worker import DONE, INFO, RESET, SHOW_STACK, STEP, Job
+from distrl.envs.worker_process import DONE, INFO, RESET, SHOW_STACK, STEP, WorkerJob
 
 HAS_WORKERS = sys.platform == "linux"  # elsewhere a fork is unsafe, or there is none
 
@@ -36,15 +36,12 @@ _CLOSING_SECONDS, _CLOSING_SECONDS_AFTER_FAILURE = 10.0, 1.0
 
 
 def shares(count: int, parts: int) -> list[range]:
-    """Consecutive, and as even as can be."""
+    """Splits `range(count)` into `parts` consecutive ranges, as even as possible."""
     return [range(*ends) for ends in itertools.pairwise(count * part // parts for part in range(parts + 1))]
 
 
-class Workers:
-    """`count` processes, which share the environments `indices`.
-
-    Their global generators are seeded from this process's.
-    """
+class WorkerPool:
+    """`count` processes that share the environments `indices`, seeded from this process's generator."""
 
     def __init__(
         self,
@@ -65,7 +62,7 @@ class Workers:
         own_ends, their_ends = zip(*(socket.socketpair() for _ in range(count)), strict=True)
         with contextlib.ExitStack() as handed_over:
             memory, job_file = (handed_over.enter_context(open(memory_file(), "w+b")) for _ in range(2))
-            self._job = job = Job(
+            self._job = job = WorkerJob(
                 env=env,
                 env_args=env_args,
                 directory=directory,
@@ -86,7 +83,7 @@ class Workers:
                 *(handed_over.enter_context(end).fileno() for end in their_ends),
             ]
             self._child = Child(
-                "distrl.envs.worker", list(map(str, descriptors)), pipes=[job.memory, *descriptors]
+                "distrl.envs.worker_process", list(map(str, descriptors)), pipes=[job.memory, *descriptors]
             )
         self._workers = [
             _Worker(end, share, indices, stall_seconds)
@@ -94,7 +91,7 @@ class Workers:
         ]
 
     def batches(self, count: int) -> list[tuple[EnvBatch, range]]:
-        """The workers in `count` groups that step on their own, each with its share of the environments."""
+        """Splits the workers into `count` independent batches, each with its range of environments."""
         batches: list[tuple[EnvBatch, range]] = []
         for group in shares(len(self._workers), count):
             workers = self._workers[group.start : group.stop]
@@ -118,44 +115,46 @@ class Workers:
 
 
 class WorkerBatch(EnvBatch):
-    def __init__(self, workers: Sequence["_Worker"], shared: Arrays, job: Job) -> None:
+    """The environments of some workers, as one batch."""
+
+    def __init__(self, workers: Sequence["_Worker"], shared: Arrays, job: WorkerJob) -> None:
         self._workers, self._shared = workers, shared
         self._reader, self._action_names = job.reader, job.actions
 
     def reset(self, first_seed: int) -> BatchReset:
         for worker in self._workers:
             worker.send(RESET + (first_seed + worker.share.start - self._workers[0].share.start).to_bytes(8))
-        _answers(self._workers)
-        return self._look()
+        _wait_for(self._workers)
+        return self._observe()
 
     def send(self, actions: Any) -> None:
-        for name, values in _paired(self._action_names, actions):
+        for name, values in _named_leaves(self._action_names, actions):
             self._shared[name][...] = values
         for worker in self._workers:
             worker.send(STEP)
 
     def receive(self) -> BatchStep:
         # The last to start is likely the last to end, and then this process sleeps only once.
-        _answers(reversed(self._workers))
-        shared, read = self._shared, self._reader
+        _wait_for(reversed(self._workers))
+        shared, reader = self._shared, self._reader
         reward, terminated, truncated, valid = (
             shared[name].copy() for name in ("reward", "terminated", "truncated", "valid")
         )
         (ended,) = (terminated | truncated).nonzero()
-        final_obs = {name: shared[f"final_{name}"][ended] for name in read.columns} if len(ended) else None
-        signals = {name: shared[name].copy() for name in read.signal_keys}
-        return BatchStep(*self._look(), reward, terminated, truncated, valid, final_obs, signals)
+        final_obs = {name: shared[f"final_{name}"][ended] for name in reader.columns} if len(ended) else None
+        signals = {name: shared[name].copy() for name in reader.signal_keys}
+        return BatchStep(*self._observe(), reward, terminated, truncated, valid, final_obs, signals)
 
     def drain_info(self, into: InfoSums) -> None:
         for worker in self._workers:
             worker.send(INFO)
-        for report in _answers(self._workers):
+        for report in _wait_for(self._workers):
             into.merge(report["info"], report["overflowed"])
 
     def close(self) -> None:
-        """`Workers.close` ends the workers of all batches."""
+        """`WorkerPool.close` ends the workers of all batches."""
 
-    def _look(self) -> BatchReset:
+    def _observe(self) -> BatchReset:
         obs = self._reader.observations.checked(
             {name: self._shared[name].copy() for name in self._reader.columns}
         )
@@ -176,9 +175,9 @@ class _Worker:
         try:  # noqa: SIM105 (quicker than `suppress`)
             self.socket.send(command)
         except ConnectionError:
-            pass  # `answer` says why it has gone
+            pass  # `wait` says why it has gone
 
-    def answer(self) -> dict[str, Any]:
+    def wait(self) -> dict[str, Any]:
         """Waits until the command is done. Raises what went wrong in the worker."""
         try:
             while True:
@@ -190,7 +189,7 @@ class _Worker:
                     continue
                 line, _, self._unread = self._unread.partition(b"\n")
                 if "pid" not in (report := json.loads(line)):
-                    return self._checked(report)
+                    return self._raise_if_failed(report)
                 self._pid = report["pid"]
         except BaseException:
             self.has_failed = True
@@ -201,7 +200,7 @@ class _Worker:
             self._unread += self.socket.recv(1 << 20, socket.MSG_DONTWAIT)
         for line in self._unread.split(b"\n")[:-1]:
             if "error" in (report := json.loads(line.lstrip(DONE))):
-                self._checked(report)
+                self._raise_if_failed(report)
 
     def _read(self) -> bytes:
         try:
@@ -218,7 +217,7 @@ class _Worker:
             pass
         raise StepError(f"{self._name} has ended")
 
-    def _checked(self, report: dict[str, Any]) -> dict[str, Any]:
+    def _raise_if_failed(self, report: dict[str, Any]) -> dict[str, Any]:
         if "error" in report:
             raise (InputError if report["is_input"] else RunError)(report["error"])
         if (status := report.get("status")) is None:
@@ -227,10 +226,10 @@ class _Worker:
         raise StepError(f"{self._name} {how or f'ended with status {status}'}")
 
 
-def _answers(workers: Iterable[_Worker]) -> list[dict[str, Any]]:
+def _wait_for(workers: Iterable[_Worker]) -> list[dict[str, Any]]:
     heartbeat.rest()  # the sockets' timeouts stand in for the watchdog, and can say where a worker hangs
     try:
-        return [worker.answer() for worker in workers]
+        return [worker.wait() for worker in workers]
     finally:
         heartbeat.beat()
 
@@ -247,7 +246,7 @@ def _step_columns(reader: StepReader) -> dict[str, ArraySpec]:
 
 
 def _add_action_columns(space: Actions, name: str, columns: dict[str, ArraySpec]) -> Any:
-    """One for each leaf. Returns their names, nested like the space."""
+    """Adds a column for each leaf of the space. Returns their names, nested like the space."""
     if isinstance(space, NestedActions):
         parts = (_add_action_columns(one, f"{name}/{at}", columns) for at, one in enumerate(space.parts))
         return tuple(parts) if space.keys is None else dict(zip(space.keys, parts, strict=True))
@@ -257,9 +256,9 @@ def _add_action_columns(space: Actions, name: str, columns: dict[str, ArraySpec]
     return name
 
 
-def _paired(names: Any, actions: Any) -> Iterator[tuple[str, Any]]:
+def _named_leaves(names: Any, actions: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(names, str):
         yield names, actions
     else:
         for key in names if isinstance(names, dict) else range(len(names)):
-            yield from _paired(names[key], actions[key])
+            yield from _named_leaves(names[key], actions[key])
