@@ -17,32 +17,32 @@ BOARD_COLUMN = f"obs/{BOARD}"
 
 
 class GameSimulator(ABC):
-    """A `Simulator` for tree search, which holds one position of a game for each node."""
+    """A `Simulator` for tree search, which holds one position of a game for each slot."""
 
     is_random = False
 
     @abstractmethod
-    def reserve(self, nodes: int) -> None: ...
+    def reserve(self, slots: int) -> None: ...
 
     @abstractmethod
-    def put(self, games: Sequence[Any], nodes: Array) -> None:
-        """Copies the current position of each game to its node."""
+    def put(self, games: Sequence[Any], slots: Array) -> None:
+        """Copies the current position of each game to its slot."""
 
     @abstractmethod
     def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep: ...
 
     @abstractmethod
-    def play_out(self, nodes: Array, rng: np.random.Generator) -> Array:
-        """Plays one random game from each node, and returns the first player's outcomes [row]."""
+    def play_out(self, slots: Array, rng: np.random.Generator) -> Array:
+        """Plays one random game from each slot, and returns the first player's outcomes [row]."""
 
     @contextlib.contextmanager
-    def begin(self, envs: Sequence[Any], nodes: Array) -> Iterator[Array]:
+    def begin(self, envs: Sequence[Any], slots: Array) -> Iterator[Array]:
         games = [env.unwrapped for env in envs]
-        self.put(games, nodes)
+        self.put(games, slots)
         yield np.array([game.side for game in games], float)
 
-    def foresaw(self, nodes: Array, obs: Arrays, mask: Array | None) -> Array:
-        return np.ones(len(nodes), bool)
+    def foresaw(self, slots: Array, obs: Arrays, mask: Array | None) -> Array:
+        return np.ones(len(slots), bool)
 
 
 class Game(gym.Env[Any, Any], ABC):

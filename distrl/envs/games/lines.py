@@ -13,7 +13,7 @@ from distrl.envs.games import bitboards
 from distrl.envs.games.bitboards import Board
 from distrl.envs.games.game import BOARD, BOARD_COLUMN, Game, GameSimulator
 
-_FIRST_NODE = np.zeros(1, np.int64)
+_FIRST_SLOT = np.zeros(1, np.int64)
 
 
 class LineSimulator(GameSimulator):
@@ -21,20 +21,20 @@ class LineSimulator(GameSimulator):
         self._board, self._bits = board, board.bits
         self.reserve(1)
 
-    def reserve(self, nodes: int) -> None:
-        self.positions = np.zeros((nodes, 3), np.int64)
+    def reserve(self, slots: int) -> None:
+        self.positions = np.zeros((slots, 3), np.int64)
 
-    def put(self, games: Sequence[Any], nodes: Array) -> None:
-        self.positions[nodes] = [game.position for game in games]
+    def put(self, games: Sequence[Any], slots: Array) -> None:
+        self.positions[slots] = [game.position for game in games]
 
     def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep:
         out = np.empty((2, len(sources)))
         obs, mask = bitboards.advance(self._board, self._bits, self.positions, sources, actions, targets, out)
         return SimulatedStep({BOARD_COLUMN: obs}, mask, out[0], out[1])
 
-    def play_out(self, nodes: Array, rng: np.random.Generator) -> Array:
-        draws = rng.random((len(nodes), len(self._bits)))
-        return bitboards.play_out(self._board, self._bits, self.positions[nodes], draws)
+    def play_out(self, slots: Array, rng: np.random.Generator) -> Array:
+        draws = rng.random((len(slots), len(self._bits)))
+        return bitboards.play_out(self._board, self._bits, self.positions[slots], draws)
 
 
 class LineGame(Game):
@@ -84,7 +84,7 @@ class LineGame(Game):
         return 0 <= action < len(self._mask) and bool(self._mask[action])
 
     def _move(self, action: int) -> float:
-        obs, mask, reward, _ = self._simulator.step(_FIRST_NODE, np.array([action], np.int64), _FIRST_NODE)
+        obs, mask, reward, _ = self._simulator.step(_FIRST_SLOT, np.array([action], np.int64), _FIRST_SLOT)
         assert mask is not None
         self._cells, self._mask = obs[BOARD_COLUMN][0], mask[0]
         self.position = self._simulator.positions[0].tolist()
