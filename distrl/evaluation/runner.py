@@ -1,4 +1,4 @@
-"""The loops that step a policy through an episode, for one agent and for several."""
+"""The loops that play a policy's episodes: alone, in copies of an environment, or as several agents."""
 
 import math
 from collections.abc import Sequence
@@ -35,40 +35,52 @@ class EpisodeRunner:
     def play(self, seeds: Sequence[int], max_steps: int) -> list[PlayedEpisode]:
         """Plays an episode for each seed, of which there are at most as many as `envs`."""
         self.policy.reset()
-        if self.is_multi_agent:
-            return [self._play_multi_agent(seeds[0], max_steps)]
+        if len(self.envs) > 1:
+            return self._play_copies(seeds, max_steps)
+        play_one = self._play_multi_agent if self.is_multi_agent else self._play_single
+        return [play_one(seeds[0], max_steps)]
+
+    def _play_single(self, seed: int, max_steps: int) -> PlayedEpisode:
+        env, policy = self.envs[0], self.policy
+        observation, info = checked_start(env.reset(seed=seed))
+        self._capture()
+        total = reward = 0.0
+        for length in range(1, max_steps + 1):
+            heartbeat.beat()
+            if self.searches:
+                action = policy.search(
+                    env, observation, info or {}, reward=reward, simulations=self.simulations
+                )
+            else:
+                action = policy.act(observation, info or {}, reward=reward, action_mask=self._mask(env))
+            results = [env.step(action)]
+            (observation,), (reward,), terminated, truncated, (info,) = transposed_steps(results)
+            total = _finite(total + reward)
+            self._capture(results, length == max_steps)
+            if terminated or truncated:
+                return PlayedEpisode(total, length, False)
+        return PlayedEpisode(total, max_steps, True)
+
+    def _play_copies(self, seeds: Sequence[int], max_steps: int) -> list[PlayedEpisode]:
         starts = [checked_start(env.reset(seed=seed)) for env, seed in zip(self.envs, seeds, strict=False)]
         running = {copy: (observation, info or {}, 0.0) for copy, (observation, info) in enumerate(starts)}
         returns, lengths = [0.0] * len(seeds), [0] * len(seeds)
-        self._capture()
         for length in range(1, max_steps + 1):
             heartbeat.beat()
-            actions = self._act(running)
+            observations, infos, rewards = (
+                {copy: last[i] for copy, last in running.items()} for i in range(3)
+            )
+            masks = {copy: self._mask(self.envs[copy]) for copy in running}
+            actions = self.policy.act(observations, infos, reward=rewards, action_mask=masks)
             results = [self.envs[copy].step(action) for copy, action in actions.items()]
             steps, running = zip(actions, *transposed_steps(results), strict=True), {}
             for copy, observation, reward, terminated, truncated, info in steps:
                 returns[copy], lengths[copy] = _finite(returns[copy] + reward), length
                 if not (terminated or truncated):
                     running[copy] = observation, info or {}, reward
-            self._capture(results, length == max_steps)
             if not running:
                 break
         return [PlayedEpisode(returns[copy], lengths[copy], copy in running) for copy in range(len(seeds))]
-
-    def _act(self, running: dict[int, tuple[Any, Any, float]]) -> dict[int, Any]:
-        """Maps each running copy's observation, info and last reward to its action."""
-        if self.searches:
-            observation, info, reward = running[0]
-            env, simulations = self.envs[0], self.simulations
-            return {0: self.policy.search(env, observation, info, reward=reward, simulations=simulations)}
-        masked = running if self.has_mask_method else ()
-        masks = {copy: find_mask("method", self.envs[copy], None, None) for copy in masked}
-        if len(self.envs) == 1:
-            observation, info, reward = running[0]
-            return {0: self.policy.act(observation, info, reward=reward, action_mask=masks.get(0))}
-        observations, infos, rewards = ({copy: step[i] for copy, step in running.items()} for i in range(3))
-        actions: dict[int, Any] = self.policy.act(observations, infos, reward=rewards, action_mask=masks)
-        return actions
 
     def _play_multi_agent(self, seed: int, max_steps: int) -> PlayedEpisode:
         """The return is the mean over the agents' episodes, as in training."""
@@ -90,6 +102,9 @@ class EpisodeRunner:
                 else:
                     last_rewards[agent] = reward
         return PlayedEpisode(total / agent_episodes, length, bool(group.observations))
+
+    def _mask(self, env: Any) -> Any:
+        return find_mask("method", env, None, None) if self.has_mask_method else None
 
     def _capture(self, results: Sequence[Any] = (), is_capped: bool = False) -> None:
         """Films and records what a step returned. A reset has no `results`."""
