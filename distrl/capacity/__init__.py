@@ -1,1 +1,1 @@
-"""`distrl capacity`: `request` makes the run's config, `rate` measures its policy, `plot` draws it."""
+"""The feedback capacity of a channel: the config that trains on it, and the policy's rate and plot."""

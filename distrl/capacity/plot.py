@@ -1,4 +1,4 @@
-"""A picture of the beliefs that a policy visits, and of what it sends there."""
+"""Plots the beliefs that a policy visits, and the inputs that it sends at each."""
 
 import os
 from pathlib import Path
@@ -10,31 +10,29 @@ from distrl.agent.policy import Policy
 from distrl.capacity.rate import Rate, channel_of
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
-from distrl.core.imports import require_extra
 from distrl.core.specs import Array
 from distrl.envs.channels.beliefs import first_beliefs, input_probabilities, use_channel
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _BURN_IN_STEPS = 200
 _STEPS = 5000
-_MOST_STATES = 5  # that get a panel
+_MAX_PANELS = 5  # one for each of the likeliest states
 _PANEL_INCHES = 3.6
 
 
 def require_plottable(path: Path) -> None:
-    """Before training, so that a mistake costs no run."""
+    """Called before training, so that a wrong path does not waste a run."""
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"--plot is '{path}', but should end in {', '.join(_SUFFIXES)}.")
     if os.path.isdir(path) or not os.path.isdir(path.parent):
         raise InputError(f"--plot is '{path}', but should name a file in a directory that exists.")
-    require_extra("--plot", "plot", ["matplotlib"])
 
 
 def plot_policy(checkpoint: Checkpoint, rate: Rate, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    beliefs, inputs = visit(checkpoint)
-    shown = np.sort(np.argsort(-beliefs.mean(0))[:_MOST_STATES])
+    beliefs, inputs = _simulate(checkpoint)
+    shown = np.sort(np.argsort(-beliefs.mean(0))[:_MAX_PANELS])
     figure = Figure((_PANEL_INCHES * (1 + len(shown)), _PANEL_INCHES), dpi=150, layout="constrained")
     figure.suptitle(f"{rate.rate_bits:.5f} ± {rate.std_error:.5f} bits per use")
     first, *others = figure.subplots(1, 1 + len(shown))
@@ -48,7 +46,7 @@ def plot_policy(checkpoint: Checkpoint, rate: Rate, path: Path) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. Give --plot another file.") from None
 
 
-def visit(checkpoint: Checkpoint) -> tuple[Array, Array]:
+def _simulate(checkpoint: Checkpoint) -> tuple[Array, Array]:
     """The beliefs [step, state] on one long path, and u(x|s) at each [step, state, input]."""
     channel, policy = channel_of(checkpoint.config), Policy(checkpoint, False, None)
     beliefs, actions, rng, bits = [first_beliefs(channel, 1)], [], np.random.default_rng(0), np.zeros(1)
@@ -78,7 +76,7 @@ def _draw_simplex(panel: Any, beliefs: Array) -> None:
 
 
 def _draw_inputs(panel: Any, state: int, belief: Array, inputs: Array) -> None:
-    """Where the state is ruled out, what would be sent in it means nothing."""
+    """Leaves out the beliefs that rule the state out, since the input in that state is then never sent."""
     points = np.unique(np.column_stack([belief, inputs])[belief > 0.005].round(3), axis=0)
     for sent in range(inputs.shape[1]):
         panel.scatter(points[:, 0], points[:, 1 + sent], 14, label=f"x = {sent}")

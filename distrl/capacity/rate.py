@@ -1,4 +1,4 @@
-"""The long-run information rate of a policy, which is a lower bound on the feedback capacity."""
+"""Measures the long-run information rate of a policy, which is a lower bound on the feedback capacity."""
 
 import itertools
 import math
@@ -17,11 +17,11 @@ from distrl.envs.channels.beliefs import first_beliefs, input_probabilities, use
 from distrl.envs.channels.channel import Channel
 from distrl.envs.channels.tables import read_channel
 
-_MOST_CHAINS, _LEAST_CHAINS, _MOST_ACTIONS = 4096, 256, 1 << 17
-_STRETCHES = (600, 1500, 3000, 6000, 12_000, 24_000)  # in steps
-_LEAST_ERROR = 1e-6  # covers what the weights leave of a periodic chain's swing
-_FORGOTTEN = 1e-3  # the share of the states' distribution that may still be owed to the start
-_AVOIDED = 1e-3  # an input this rare is one that the policy's bounded logits cannot rule out
+_MAX_CHAINS, _MIN_CHAINS, _MAX_LOGITS = 4096, 256, 1 << 17
+_WINDOW_STEPS = (600, 1500, 3000, 6000, 12_000, 24_000)
+_MIN_ERROR = 1e-6  # covers the oscillation of a periodic chain that the weights do not cancel
+_MAX_DISTANCE = 1e-3  # from the stationary distribution, at which the start counts as forgotten
+_MIN_INPUT_SHARE = 1e-3  # a rarer input counts as unused, since bounded logits cannot reach zero
 
 
 @dataclass(frozen=True)
@@ -36,58 +36,59 @@ def channel_of(config: Config) -> Channel:
 
 def measure_rate(checkpoint: Checkpoint) -> Rate:
     channel = channel_of(checkpoint.config)
-    chains = min(max(_MOST_ACTIONS // channel.allowed.size, _LEAST_CHAINS), _MOST_CHAINS)
+    chains = min(max(_MAX_LOGITS // channel.allowed.size, _MIN_CHAINS), _MAX_CHAINS)
     usage = np.zeros(channel.allowed.shape)
     rewards = _rewards(checkpoint, channel, chains, usage)
-    return settled_rate(rewards, lambda steps: remembered(channel, usage, steps))
+    return converged_rate(rewards, lambda steps: distance_to_stationary(channel, usage, steps))
 
 
-def settled_rate(rewards: Iterator[Array], remembers: Callable[[int], float] = lambda steps: 0.0) -> Rate:
-    """From each step's rewards [chain]: the mean of the first stretch that agrees with the one before.
+def converged_rate(rewards: Iterator[Array], distance: Callable[[int], float] = lambda steps: 0.0) -> Rate:
+    """Averages the rewards [chain] of each step over growing windows, until two in a row agree.
 
-    `remembers` says how much of the start is left after some steps, which may be too slow to show as drift.
+    `distance` is `distance_to_stationary` after some steps. It catches mixing too slow to show as drift.
     """
-    later, taken = _weighted_means(rewards, _STRETCHES[0]), _STRETCHES[0]
-    for steps in _STRETCHES[1:]:
+    later, taken = _weighted_means(rewards, _WINDOW_STEPS[0]), _WINDOW_STEPS[0]
+    for steps in _WINDOW_STEPS[1:]:
         earlier, later = later, _weighted_means(rewards, steps)
         drift = abs(float((later - earlier).mean()))
-        if drift <= 3 * _error(later - earlier) and remembers(taken + steps // 2) < _FORGOTTEN:
-            return Rate(max(float(later.mean()), 0.0), _error(later))
+        if drift <= 3 * _standard_error(later - earlier) and distance(taken + steps // 2) < _MAX_DISTANCE:
+            return Rate(max(float(later.mean()), 0.0), _standard_error(later))
         taken += steps
-        if remembers(sum(_STRETCHES)) >= _FORGOTTEN:
+        if distance(sum(_WINDOW_STEPS)) >= _MAX_DISTANCE:
             break
     raise RunError(
-        f"The channel does not forget its start within {sum(_STRETCHES):,} steps under the trained policy, "
+        f"The channel does not forget its start within {sum(_WINDOW_STEPS):,} steps under the trained policy, "
         "so a measured rate could lie above the capacity. Look for very small probabilities that change the "
         "state: set them to 0 for the rate before such a change, or make state 0 the one that they lead to."
     )
 
 
-def remembered(channel: Channel, usage: Array, steps: int) -> float:
+def distance_to_stationary(channel: Channel, usage: Array, steps: int) -> float:
     """The total variation between the states' distribution after `steps` and in the long run.
 
-    `usage` [state, input] counts the policy's inputs. The tables give the rest, however seldom it happens.
+    `usage` [state, input] counts the policy's inputs. The transitions come from the channel's tables,
+    so that even the rarest counts.
     """
     weights = np.where(usage.any(1, keepdims=True), usage, channel.allowed)
-    weights *= weights >= _AVOIDED * weights.sum(1, keepdims=True)
+    weights *= weights >= _MIN_INPUT_SHARE * weights.sum(1, keepdims=True)
     by_input = channel.flow.reshape(*usage.shape, -1, channel.states).sum(2)
     moves = np.einsum("si,sit->st", weights / weights.sum(1, keepdims=True), by_input)
-    far = lazy = (moves + np.eye(channel.states)) / 2  # half as fast, and without a period
+    stationary = lazy = (moves + np.eye(channel.states)) / 2  # half as fast, and without a period
     for _ in range(64):
-        far = far @ far
-        far /= far.sum(1, keepdims=True)
-    return float(np.abs(np.linalg.matrix_power(lazy, 2 * steps)[0] - far[0]).sum() / 2)
+        stationary = stationary @ stationary
+        stationary /= stationary.sum(1, keepdims=True)
+    return float(np.abs(np.linalg.matrix_power(lazy, 2 * steps)[0] - stationary[0]).sum() / 2)
 
 
 def _weighted_means(rewards: Iterator[Array], steps: int) -> Array:
-    """Weights that rise and fall smoothly cancel a swing of any short period."""
+    """Weights that rise and fall smoothly cancel an oscillation of any short period."""
     weights = np.sin(np.linspace(0, np.pi, steps)) ** 4
     return np.asarray(sum(weight * next(rewards) for weight in weights / weights.sum()))
 
 
-def _error(means: Array) -> float:
+def _standard_error(means: Array) -> float:
     """The chains are independent, so the spread of their means gives it."""
-    return math.hypot(means.std(ddof=1) / math.sqrt(len(means)), _LEAST_ERROR)
+    return math.hypot(means.std(ddof=1) / math.sqrt(len(means)), _MIN_ERROR)
 
 
 def _rewards(checkpoint: Checkpoint, channel: Channel, chains: int, usage: Array) -> Iterator[Array]:

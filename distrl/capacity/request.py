@@ -1,4 +1,4 @@
-"""From a channel's name or file to the config that trains on it."""
+"""Builds the training config for a channel that is given by name or as a file."""
 
 import hashlib
 import logging
@@ -63,5 +63,5 @@ def _name_or_tables(name: str) -> object:
         )
     tables = yaml_text.read(path, name)
     if not isinstance(tables, dict):
-        return None  # text in a file is no channel's name
+        return None  # or text in a file would be taken for a built-in channel's name
     return {key: value for key, value in tables.items() if key not in NOTES}

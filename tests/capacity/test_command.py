@@ -31,7 +31,7 @@ def test_the_example_file_reaches_its_closed_form_and_is_plotted(commands):
 
 def test_a_built_in_channel_takes_an_alphabet_and_prints_its_rate(monkeypatch, capfd):
     """Two letters could carry at most 0.576 bits."""
-    monkeypatch.setattr(rate, "_MOST_CHAINS", 256)  # two digits are enough here
+    monkeypatch.setattr(rate, "_MAX_CHAINS", 256)  # two digits are enough here
     app(["capacity", "ising", "alphabet=3", "steps=20_000", "--plot", "policy.svg"], standalone_mode=False)
     shown = capfd.readouterr().out
     assert 0.7 < float(shown.split()[1]) < 0.9625
