@@ -1,8 +1,9 @@
-"""`distrl train` on a grid: checks every cell, trains them in turn, and sums them up."""
+"""`distrl train` on a grid: checks every cell, trains them in turn, and prints a table of the results."""
 
 import contextlib
 import gc
 import logging
+import os
 import shlex
 import signal
 import socket
@@ -15,9 +16,10 @@ from typing import Any
 from distrl.actor.launcher import require_launchable
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
-from distrl.cli.display import live_display
-from distrl.cli.grid_directory import moved
-from distrl.cli.grid_hold import CellDirectory, GridHold
+from distrl.checkpoint.handle import DirectoryHandle
+from distrl.checkpoint.hold import beside, new_directory
+from distrl.cli.grid_directory import in_directory
+from distrl.cli.stages import training_progress
 from distrl.config.grid import Cell, Grid
 from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.core.printing import printable, significant
@@ -40,23 +42,97 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {  # a summary's key: it
 }
 
 
+class GridDirectory:
+    """Follows the directory if it is moved. It takes no lock, since other grids may share the directory."""
+
+    def __init__(self, path: Path) -> None:
+        self._given = path
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._directory = DirectoryHandle(path)
+        except OSError as error:
+            raise InputError(f"run_dir {path} cannot be used: {error.strerror}. Choose another.") from None
+
+    @property
+    def path(self) -> Path:
+        """Where the directory is now."""
+        return self._directory.name()
+
+    @property
+    def resuming_command(self) -> str:
+        is_unmoved = self.is_lost() or self.path == self._given
+        return "the same command" + ("" if is_unmoved else f" with run_dir={self.path}")
+
+    def is_lost(self) -> bool:
+        return not os.path.isdir(self.path)
+
+    def cell_path(self, cell: str) -> Path:
+        """If the directory was deleted, makes a new one beside it and leaves the old path to others."""
+        if self.is_lost():
+            path = new_directory(beside(self._directory.location()))
+            former, self._directory = self._directory, DirectoryHandle(path)
+            former.close()
+            log.warning(
+                "The grid's directory has been deleted, or moved to another disk. The grid goes on in %s, "
+                "without the runs that had ended.",
+                path,
+            )
+        return self.path / cell
+
+    def close(self) -> None:
+        self._directory.close()
+
+
+class CellDirectory(RunDirectory):
+    """Its path is fixed only when it is claimed, since the grid may move while the learner starts."""
+
+    def __init__(self, grid: GridDirectory, name: str) -> None:
+        super().__init__(grid.path / name)
+        self._grid, self._name = grid, name
+        self.written_summary: dict[str, Any] = {}  # a summary on disk could be another run's
+
+    @property
+    def resuming_command(self) -> str:
+        return self._grid.resuming_command
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        try:
+            self._lay_out(self._grid.cell_path(self._name))
+        except OSError as error:
+            raise InputError(f"The grid's directory is gone, and no other can be made: {error}.") from None
+        with super().claimed():
+            yield
+
+    def recover(self) -> None:
+        """If the whole grid was deleted, the cell keeps its name in the grid's new directory."""
+        if self._hold and self._hold.is_lost():
+            path = self._grid.cell_path(self._name)
+            is_in_grid = self._hold.directory.location().parent == path.parent.resolve()
+            self._hold.recover(None if is_in_grid else path)
+
+    def end(self, summary: dict[str, Any]) -> None:
+        super().end(summary)
+        self.written_summary = self.summary()
+
+
 def train_grid(grid: Grid) -> int:
     """Returns the exit status."""
     for cell in grid.cells:
         with cell.named_in_errors():
             _require_trainable(cell)
-    with contextlib.closing(GridHold(grid.directory)) as hold:
-        return _train_all(grid.cells, hold)
+    with contextlib.closing(GridDirectory(grid.directory)) as directory:
+        return _train_all(grid.cells, directory)
 
 
-def _train_all(cells: Sequence[Cell], hold: GridHold) -> int:
+def _train_all(cells: Sequence[Cell], directory: GridDirectory) -> int:
     summaries: list[Summary] = [{"status": "not run"} for _ in cells]
     try:
-        with _noting_signals() as stop_signal:
+        with _watching_signals() as stop_signal:
             for number, cell in enumerate(cells):
                 log.info("Run %d of %d: %s", number + 1, len(cells), cell.label)
                 summaries[number] = {"status": "interrupted"}
-                summaries[number] = _train(cell, hold)
+                summaries[number] = _train(cell, directory)
                 gc.collect()  # or a run's replay could still be held while the next fills its own
                 if stopped_by := stop_signal():
                     break
@@ -64,16 +140,16 @@ def _train_all(cells: Sequence[Cell], hold: GridHold) -> int:
         stopped_by = signal.SIGINT
     with contextlib.suppress(OSError):  # the terminal is gone
         print(_table(cells, summaries), flush=True)
-        if hold.is_lost():
+        if directory.is_lost():
             log.warning("The grid's directory has been deleted, or moved to another disk.")
         else:
-            print(f"\nTo compare them: distrl report {_as_argument(str(hold.path))}", flush=True)
+            print(f"\nTo compare them: distrl report {_shell_argument(str(directory.path))}", flush=True)
     if any(summary["status"] in ("interrupted", "not run") for summary in summaries):
-        log.info("The grid is stopped. To resume it, use %s.", hold.resuming_command)
+        log.info("The grid is stopped. To resume it, use %s.", directory.resuming_command)
         return 128 + (stopped_by or signal.SIGINT)
     if failed := sum(summary["status"] != "finished" for summary in summaries):
         log.error(
-            "%d of %d runs failed. To try them again, use %s.", failed, len(cells), hold.resuming_command
+            "%d of %d runs failed. To try them again, use %s.", failed, len(cells), directory.resuming_command
         )
         return RunError.exit_status
     return 0
@@ -90,12 +166,12 @@ def _require_trainable(cell: Cell) -> None:
         )
 
 
-def _train(cell: Cell, hold: GridHold) -> Summary:
-    directory = CellDirectory(hold, Path(cell.given.keys["run_dir"]).name)
+def _train(cell: Cell, grid: GridDirectory) -> Summary:
+    directory = CellDirectory(grid, Path(cell.given.keys["run_dir"]).name)
     try:
-        with live_display() as display:
+        with training_progress() as display:
             return run_learner(
-                moved(cell, str(hold.path)).given,
+                in_directory(cell, str(grid.path)).given,
                 local_actors=True,
                 started=time.monotonic(),
                 display=display,
@@ -107,12 +183,15 @@ def _train(cell: Cell, hold: GridHold) -> Summary:
         log.error("%s failed: %s", cell.label, error)
     except Exception:  # whatever the fault, the other cells may not have it
         log.error("%s failed:\n%s", cell.label, traceback.format_exc().rstrip())
-    return directory.own_summary | {"status": "failed"}
+    return directory.written_summary | {"status": "failed"}
 
 
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[Callable[[], int | None]]:
-    """A run takes the signals itself, and keeps quiet about one that comes as it finishes or fails."""
+def _watching_signals() -> Iterator[Callable[[], int | None]]:
+    """Yields a function that returns a stop signal that has arrived, if any.
+
+    A run installs its own handlers, and does not report a signal that comes as it finishes or fails.
+    """
 
     def stop_signal() -> int | None:
         with contextlib.suppress(BlockingIOError):
@@ -139,11 +218,11 @@ def _table(cells: Sequence[Cell], summaries: Sequence[Summary]) -> str:
         if any(value is not None for value in values):
             columns.append([heading, *("-" if value is None else form(value) for value in values)])
     aligned = [
-        [(text.ljust if place < 2 else text.rjust)(max(map(len, column))) for text in column]
-        for place, column in enumerate(columns)
+        [(text.ljust if index < 2 else text.rjust)(max(map(len, column))) for text in column]
+        for index, column in enumerate(columns)
     ]
     return "\n".join("  ".join(row).rstrip() for row in zip(*aligned, strict=True))
 
 
-def _as_argument(path: str) -> str:
+def _shell_argument(path: str) -> str:
     return shlex.quote(f"./{path}" if path.startswith("-") else path)

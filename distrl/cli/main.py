@@ -1,4 +1,4 @@
-"""The program: its list of commands, and how an error ends it."""
+"""The entry point: registers the commands, and turns an error into a message and an exit status."""
 
 import gc
 import logging
@@ -6,7 +6,18 @@ import sys
 
 import typer
 
-from distrl.cli.commands import actors, capacity, configs, evaluation, export, ope, report, training
+from distrl.cli.commands import (
+    actors,
+    capacity,
+    configs,
+    evaluation,
+    export,
+    ope,
+    play,
+    report,
+    status,
+    training,
+)
 from distrl.cli.terminal import log_to_stderr
 from distrl.core.errors import DistrlError
 from distrl.core.processes import restart_with_fixed_hashes
@@ -25,7 +36,7 @@ app.command("train")(training.train)
 app.command("eval")(evaluation.evaluate)
 app.command("report")(report.report)
 app.command("ope")(ope.ope)
-app.command("play")(evaluation.play)
+app.command("play")(play.play)
 app.command("capacity")(capacity.capacity)
 app.command("export")(export.export)
 app.command("check")(configs.check)
@@ -33,7 +44,7 @@ app.command("presets")(configs.presets)
 app.command("learner")(training.learner)
 app.command("actor")(actors.actor)
 app.command("keygen")(actors.keygen)
-app.command("status")(actors.status)
+app.command("status")(status.status)
 
 
 def main() -> None:
@@ -46,4 +57,4 @@ def main() -> None:
         log.error("%s", error)
         sys.exit(error.exit_status)
     finally:
-        gc.freeze()  # spares the interpreter a last walk over everything that torch imported
+        gc.freeze()  # skips the garbage collection at exit, which is slow once torch is imported

@@ -1,22 +1,94 @@
-"""The progress of work that comes in stages: a bar on a terminal, and a line now and then in a log."""
+"""Shows progress on stderr: a live bar on a terminal, and otherwise a line every few seconds."""
 
 import contextlib
 import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
-from distrl.ope.api import Stages
+from distrl.core.printing import significant
+
+if TYPE_CHECKING:
+    from distrl.config.schema import Config
+    from distrl.learner.reporter import Display
+    from distrl.ope.api import Stages
+    from distrl.telemetry.catalog import Figures
 
 log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 10.0
+_BAR_SECONDS = 0.2
+
+
+class _TrainingLines:
+    def __init__(self) -> None:
+        self._shown_at = time.monotonic()
+        self._shown_steps: float | None = None
+
+    def __call__(self, config: "Config", figures: "Figures") -> None:
+        if time.monotonic() - self._shown_at >= _LINE_SECONDS and figures["env_steps"] != self._shown_steps:
+            self._shown_at, self._shown_steps = time.monotonic(), figures["env_steps"]
+            log.info("%s", _describe(config, figures))
+
+
+class _TrainingBar:
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+        columns = BarColumn(16), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
+        console = Console(stderr=True, soft_wrap=True)
+        self.progress = Progress(
+            *columns, console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty()
+        )
+        self._task = self.progress.add_task("starting", total=None)
+        self._shown_at = 0.0
+
+    def __call__(self, config: "Config", figures: "Figures") -> None:
+        description = _describe(config, figures)
+        self.progress.update(
+            self._task, total=config.steps, completed=figures["env_steps"], description=description
+        )
+        if time.monotonic() - self._shown_at >= _BAR_SECONDS:
+            self._shown_at = time.monotonic()
+            with contextlib.suppress(OSError):  # the terminal is gone, and the run is about to be saved
+                self.progress.start()
+                self.progress.refresh()
 
 
 @contextlib.contextmanager
-def shown_stages() -> Iterator[Stages]:
+def training_progress() -> Iterator["Display"]:
     if not sys.stderr.isatty():
-        yield _lines
+        yield _TrainingLines()
+        return
+    bar = _TrainingBar()
+    try:
+        yield bar
+    finally:
+        if bar.progress.live.is_started:
+            with contextlib.suppress(OSError):
+                bar.progress.stop()
+
+
+def _describe(config: "Config", figures: "Figures") -> str:
+    result = "return -" if figures["mean_return"] is None else f"return {significant(figures['mean_return'])}"
+    if figures.get("eval_score") is not None:
+        result = f"score {figures['eval_score']:.2f}"
+    actors = f"actors {figures['actors_connected']}"
+    if (figures.get("learner_ranks") or 1) > 1:  # a rank knows only its own
+        actors += f" on this rank of {figures['learner_ranks']}"
+    return (
+        f"{figures['env_steps']:,}/{config.steps:,}  {result}  "
+        f"{significant(figures.get('steps_per_second') or 0, 2)}/s  {actors}"
+    )
+
+
+@contextlib.contextmanager
+def shown_stages() -> Iterator["Stages"]:
+    """For work in named stages, each of which reports the share that it has done."""
+    if not sys.stderr.isatty():
+        yield _stage_lines
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -37,7 +109,7 @@ def shown_stages() -> Iterator[Stages]:
         yield stage
 
 
-def _lines(name: str) -> Callable[[float], None]:
+def _stage_lines(name: str) -> Callable[[float], None]:
     shown_at = time.monotonic()
 
     def advance(share: float) -> None:

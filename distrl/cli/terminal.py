@@ -27,7 +27,7 @@ def log_to_stderr() -> None:
 
 @contextlib.contextmanager
 def results_only_on_stdout() -> Iterator[None]:
-    """Sends to stderr whatever an environment prints meanwhile, from Python or from C."""
+    """Sends to stderr whatever an environment prints inside the block, from Python or from C."""
     _flush_stdout()
     saved = os.dup(1)
     os.dup2(2, 1)

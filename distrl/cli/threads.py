@@ -6,7 +6,7 @@ from distrl.core.processes import THREAD_VARIABLES
 
 
 def default_to_one_thread() -> None:
-    """On acting's small batches more gain nothing, and on a busy machine they wait for each other."""
+    """More threads gain nothing on acting's small batches, and on a busy machine they wait for each other."""
     for variable in THREAD_VARIABLES:  # read once, when numpy or torch is first imported
         os.environ.setdefault(variable, "1")
 

@@ -46,8 +46,8 @@ def test_an_episode_of_over_256_mib_is_recorded_whole_in_training_and_by_eval_in
     assert run_capped(record_with_eval, ["played"], megabytes=150, cpu_seconds=60) == [LENGTH]
     logs = checked("played")
     assert (logs.lengths.tolist(), logs.is_cut[0], logs.is_open[0]) == ([LENGTH], False, False)
-    judged = distrl.ope("played", "run", estimators=["wis"], gamma=1).summary
-    np.testing.assert_allclose(judged["wis"]["v_behavior"], LENGTH * logs.reward[0])
+    estimates = distrl.ope("played", "run", estimators=["wis"], gamma=1).summary
+    np.testing.assert_allclose(estimates["wis"]["v_behavior"], LENGTH * logs.reward[0])
     shutil.rmtree("run")
     Path("played").unlink()
 

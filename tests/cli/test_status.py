@@ -9,7 +9,7 @@ from commands import PATIENCE, free_port, rows, scrape, summary, wait_until
 from sleepy import SLEEPY_RUN
 
 from distrl.checkpoint.directory import RunDirectory
-from distrl.cli.status import show
+from distrl.cli.commands import status as command
 from distrl.core.errors import InputError
 from distrl.telemetry.catalog import ACTOR_METRICS, LEARNER_METRICS
 from distrl.telemetry.prometheus import Exporter
@@ -18,7 +18,7 @@ from distrl.telemetry.prometheus import Exporter
 @pytest.fixture
 def status(capsys):
     def ask(target, seconds=0.2, as_json=True):
-        show(target and str(target), seconds, as_json)
+        command.status(target and str(target), seconds, as_json)
         out = capsys.readouterr().out
         return json.loads(out) if as_json else out
 

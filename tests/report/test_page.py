@@ -164,7 +164,7 @@ def test_the_legend_and_the_style_sheet_can_reach_every_line():
 def test_no_other_file_is_overwritten():
     write_run("run")
     Path("report.html").write_text("mine")
-    for out, message in ((None, "no report of distrl's"), ("run/metrics.jsonl", "ends in .html")):
+    for out, message in ((None, "not a distrl report"), ("run/metrics.jsonl", "ends in .html")):
         with pytest.raises(InputError, match=message):
             report(["run"], out)
     with pytest.raises(InputError, match="Cannot write"):

@@ -1,4 +1,4 @@
-"""`distrl actor`, `distrl keygen` and `distrl status`."""
+"""`distrl actor` and `distrl keygen`."""
 
 from typing import Annotated
 
@@ -10,9 +10,11 @@ from distrl.core.errors import InputError
 
 def actor(
     learner: Annotated[str, typer.Option(metavar="tcp://HOST:PORT", help="Where the learner listens.")],
-    keys: Annotated[str | None, typer.Option(metavar="DIR", help="From `distrl keygen`.")] = None,
+    keys: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The directory of keys from `distrl keygen`.")
+    ] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Work for a learner beyond loopback without keys.")
+        bool, typer.Option("--insecure", help="Connect to a learner beyond loopback without keys.")
     ] = False,
     patience: Annotated[
         float | None,
@@ -21,9 +23,11 @@ def actor(
         ),
     ] = None,
     count: Annotated[
-        int | None, typer.Option(min=1, help="Run this many, and replace those that crash.")
+        int | None, typer.Option(min=1, help="Run this many actors, and replace those that crash.")
     ] = None,
-    metrics_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 0,
+    metrics_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port that serves /metrics. 0 takes any free port.")
+    ] = 0,
     metrics_host: Annotated[str, typer.Option(help="The address that serves /metrics.")] = "127.0.0.1",
 ) -> None:
     """Run an actor. The config comes from the learner."""
@@ -44,8 +48,8 @@ def actor(
         keys = str(ActorKeys.read(keys).directory)
     elif not (insecure or address.from_this_machine().is_loopback):
         raise InputError(
-            f"--learner is {address}, where whoever answers could give this actor its work. Give --keys DIR, "
-            "with those from `distrl keygen`, or on a network that you trust --insecure."
+            f"--learner is {address}, and without keys anyone at that address could control this actor. "
+            "Give --keys DIR with the keys from `distrl keygen`, or --insecure on a network that you trust."
         )
     options = ActorOptions(learner, keys, metrics_host, metrics_port, patience)
     raise_on_sigterm()
@@ -58,13 +62,15 @@ def actor(
 
 
 def keygen(
-    directory: Annotated[str, typer.Argument(metavar="[DIR]")] = "keys",
+    directory: Annotated[str, typer.Argument(metavar="[DIR]", help="Where to write the keys.")] = "keys",
     actor_of: Annotated[
         str | None,
-        typer.Option(metavar="LEARNER_DIR", help="Make one more actor key, and admit it to these keys."),
+        typer.Option(
+            metavar="LEARNER_DIR", help="Make one more actor key, which the learner with these keys accepts."
+        ),
     ] = None,
 ) -> None:
-    """Make the keys with which a learner and its actors know each other."""
+    """Make the keys that authenticate a learner and its actors to each other."""
     from distrl.transport import keys
 
     if actor_of is None:
@@ -76,17 +82,3 @@ def keygen(
     else:
         keys.generate_actor(directory, actor_of)
         print(f"The learner with keys={actor_of} now admits actors with --keys {directory}.")
-
-
-def status(
-    target: Annotated[
-        str | None,
-        typer.Argument(metavar="[RUN_DIR | HOST:PORT]", help="[default: the live runs under ./runs]"),
-    ] = None,
-    seconds: Annotated[float, typer.Option(help="How long to watch.")] = 2.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Show how a run is doing, and whether actors, learner or network hold it back."""
-    from distrl.cli.status import show
-
-    show(target, seconds, as_json)

@@ -19,17 +19,17 @@ ConfigArguments = Annotated[
 
 
 def check(arguments: ConfigArguments = None) -> None:
-    """Validate a config, try its environment, and print the resolved config. For a grid, each cell's."""
+    """Validate a config, try its environment, and print the resolved config. A grid has one per cell."""
     from distrl.config.grid import Grid, plan
 
-    asked = plan(arguments or [])
-    if not isinstance(asked, Grid):
-        print(_rehearsed(asked), end="")
+    planned = plan(arguments or [])
+    if not isinstance(planned, Grid):
+        print(_checked_config(planned), end="")
         return
     documents = []
-    for cell in asked.cells:
+    for cell in planned.cells:
         with cell.named_in_errors():
-            documents.append(f"--- {_comment(cell.label)}{_rehearsed(cell.given)}")
+            documents.append(f"--- {_comment(cell.label)}{_checked_config(cell.given)}")
     print(*documents, sep="", end="")
 
 
@@ -41,7 +41,8 @@ def presets() -> None:
         print(f"{name:<24}{path.read_text().splitlines()[0].removeprefix('# ')}")
 
 
-def _rehearsed(given: "UserConfig") -> str:
+def _checked_config(given: "UserConfig") -> str:
+    """The resolved config as YAML, with comments that list its connectors."""
     from distrl.config import yaml_text
     from distrl.learner.dry_run import dry_run
 

@@ -18,7 +18,7 @@ def export(
 ) -> None:
     """Write a run's policy as one ONNX file, from raw observations to actions."""
     out = Path(os.path.expanduser(out))
-    if out.suffix.lower() != ".onnx":  # keeps a slip from replacing another kind of file
+    if out.suffix.lower() != ".onnx":  # keeps a typo from replacing another kind of file
         raise InputError(f"The file to write is '{out}', but its name should end in .onnx.")
     default_to_one_thread()
     from distrl.agent.policy import load_checkpoint

@@ -29,12 +29,13 @@ def report(
     if path.suffix.lower() not in (".html", ".htm") or os.path.isdir(path):
         raise InputError(f"--out is '{path}', but should be a file whose name ends in .html.")
     from distrl.checkpoint.atomic import write_atomically
-    from distrl.report.page import is_report, render
     from distrl.report.runs import read_runs
 
-    if out is None and os.path.exists(path) and not is_report(path):
-        raise InputError(f"{path} exists, and is no report of distrl's. Name the file to write with --out.")
     runs = read_runs(run_dirs)
+    from distrl.report.page import is_report, render  # after the runs are found, since matplotlib is slow
+
+    if out is None and os.path.exists(path) and not is_report(path):
+        raise InputError(f"{path} exists, and is not a distrl report. Name the file to write with --out.")
     page = render(runs).encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,5 +43,5 @@ def report(
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
     if noted := sum(bool(run.notes) for run in runs):
-        log.warning("Data is missing from %d of the runs. The page says what, under its results.", noted)
+        log.warning("Data is missing from %d of the runs. See the notes under the results.", noted)
     print(f"Wrote {path}, with {len(runs)} {'run' if len(runs) == 1 else 'runs'}.")

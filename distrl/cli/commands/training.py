@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def train(arguments: ConfigArguments = None) -> None:
-    """Run the learner and its actors on this machine. The same command resumes.
+    """Run the learner and its actors on this machine. Repeat the command to resume.
 
     Lists such as seed=0,1,2 or ppo.epochs=4,10 make a grid: one run for each combination.
     """
@@ -29,24 +29,24 @@ def train(arguments: ConfigArguments = None) -> None:
 
 
 def learner(arguments: ConfigArguments = None) -> None:
-    """Run the learner alone. Actors connect to `listen`."""
+    """Run the learner alone. Actors connect to the address in `listen`."""
     _learn(arguments or [], local_actors=False)
 
 
-def run_with_display(given: "UserConfig", local_actors: bool, place: "RankInfo | None" = None) -> "Run":
-    from distrl.cli.display import live_display
+def run_with_display(given: "UserConfig", local_actors: bool, rank_info: "RankInfo | None" = None) -> "Run":
+    from distrl.cli.stages import training_progress
     from distrl.learner.distributed.rank_info import ONLY
     from distrl.learner.outcome import Interrupted
     from distrl.learner.startup import run_learner
 
-    place, started = place or ONLY, distrl._IMPORTED_AT
+    rank_info, started = rank_info or ONLY, distrl._IMPORTED_AT
     try:
-        with contextlib.nullcontext() if place.rank else live_display() as display:
+        with contextlib.nullcontext() if rank_info.rank else training_progress() as display:
             return run_learner(
-                given, local_actors=local_actors, started=started, display=display, place=place
+                given, local_actors=local_actors, started=started, display=display, place=rank_info
             )
     except Interrupted as stopped:
-        if not place.rank:
+        if not rank_info.rank:
             steps = f"{stopped.run.summary['env_steps']:,}"
             log.info("Stopped and saved at step %s in %s. %s", steps, stopped.run.dir, stopped.advice)
         raise typer.Exit(128 + stopped.signal) from None
@@ -57,20 +57,23 @@ def _learn(arguments: list[str], local_actors: bool) -> None:
     from distrl.config.grid import Grid, plan
     from distrl.learner.distributed.rank_info import RankInfo
 
-    place, asked = RankInfo.from_environment(), plan(arguments)
-    if isinstance(asked, Grid):
-        if not local_actors or place.size > 1:
+    rank_info, planned = RankInfo.from_environment(), plan(arguments)
+    if isinstance(planned, Grid):
+        if not local_actors or rank_info.size > 1:
             raise InputError(
-                f"A list of values makes a grid of {len(asked.cells)} runs, which only `distrl train` with "
-                f"one learner can do. Give one value for each key, such as {asked.cells[0].label}."
+                f"A list of values makes a grid of {len(planned.cells)} runs, which only `distrl train` with "
+                f"one learner can do. Give one value for each key, such as {planned.cells[0].label}."
             )
         from distrl.cli.grid import train_grid
         from distrl.cli.grid_directory import in_own_directory
 
-        raise typer.Exit(train_grid(in_own_directory(asked)))
-    run = run_with_display(asked, local_actors, place)
-    if place.rank:
-        return
+        raise typer.Exit(train_grid(in_own_directory(planned)))
+    run = run_with_display(planned, local_actors, rank_info)
+    if not rank_info.rank:
+        print(_describe(run))
+
+
+def _describe(run: "Run") -> str:
     summary = run.summary
     score = (
         "no mean return, as some first episodes have not ended"
@@ -87,7 +90,7 @@ def _learn(arguments: list[str], local_actors: bool) -> None:
             f", and {significant(summary['eval_capped_return'])} in the final evaluation's first "
             f"{summary['eval_max_steps']:,} steps"
         )
-    print(
+    return (
         f"Finished {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
         f"({significant(summary['steps_per_second'], 2)} per second), {score}. The run is in {run.dir}"
     )

@@ -116,7 +116,7 @@ def test_a_runs_files_do_not_stand_in_for_packages_in_its_actors(commands, monke
     assert summary(".")["env_steps"] >= 1024 and not (tmp_path / "ran").exists()
 
 
-def test_consent_opens_a_strangers_run(commands, monkeypatch):
+def test_consent_opens_another_users_run(commands, monkeypatch):
     commands.run("eval", forged_run(env="other:make"), "--env", "other:make", "--episodes", 1)
     monkeypatch.setenv("DISTRL_TRUST", "other:make")
     commands.run("eval", "download", "--episodes", 1)

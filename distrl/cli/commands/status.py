@@ -1,22 +1,37 @@
-"""What `distrl status` prints: how a run is doing, and what holds it back."""
+"""`distrl status`: how a run is doing, and what its bottleneck is."""
 
 import contextlib
 import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from distrl.core.errors import InputError
 from distrl.core.printing import printable, significant
-from distrl.learner.status import live_runs, of_directory
-from distrl.telemetry.scrape import Endpoint
-from distrl.telemetry.status import Status, watch
+
+if TYPE_CHECKING:
+    from distrl.telemetry.status import Status
 
 _DIGITS = {"mean_return": 4, "steps_per_second": 2}
 
 
-def show(target: str | None, seconds: float, as_json: bool) -> None:
+def status(
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN_DIR | HOST:PORT]", help="[default: the live runs under ./runs]"),
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="How long to watch the run.")] = 2.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show how a run is doing, and whether the actors, the learner or the network is the bottleneck."""
     if not 0 < seconds <= 3600:
         raise InputError(f"--seconds is {seconds:g}, but should be above 0 and at most 3600.")
+    from distrl.learner.status import live_runs, of_directory
+    from distrl.telemetry.scrape import Endpoint
+    from distrl.telemetry.status import watch
+
     if target is None:
         statuses = live_runs(Path("runs"), seconds)
     elif os.path.isdir(directory := os.path.expanduser(target)):
@@ -29,14 +44,14 @@ def show(target: str | None, seconds: float, as_json: bool) -> None:
         print("\n\n".join(map(_describe, statuses)))
 
 
-def _describe(status: Status) -> str:
-    def phrase(*forms: str) -> str:
-        """Leaves out the forms whose figures are not known."""
+def _describe(status: "Status") -> str:
+    def phrase(*templates: str) -> str:
+        """Leaves out the templates whose values are unknown."""
         known, phrases = {name: value for name, value in status.items() if value is not None}, []
         known |= {name: significant(known[name], digits) for name, digits in _DIGITS.items() if name in known}
-        for form in forms:
+        for template in templates:
             with contextlib.suppress(KeyError):
-                phrases.append(form.format_map(known))
+                phrases.append(template.format_map(known))
         return "".join(phrases)
 
     reasons = [f"{steps:,} {reason}" for reason, steps in status["discarded_steps"].items() if steps]
