@@ -18,7 +18,7 @@ from distrl.envs.channels.channel import Channel
 from distrl.envs.channels.tables import read_channel
 
 _MAX_CHAINS, _MIN_CHAINS, _MAX_LOGITS = 4096, 256, 1 << 17
-_WINDOW_STEPS = (600, 1500, 3000, 6000, 12_000, 24_000)
+_SPAN_STEPS = (600, 1500, 3000, 6000, 12_000, 24_000)
 _MIN_ERROR = 1e-6  # covers the oscillation of a periodic chain that the weights do not cancel
 _MAX_DISTANCE = 1e-3  # from the stationary distribution, at which the start counts as forgotten
 _MIN_INPUT_SHARE = 1e-3  # a rarer input counts as unused, since bounded logits cannot reach zero
@@ -43,21 +43,21 @@ def measure_rate(checkpoint: Checkpoint) -> Rate:
 
 
 def converged_rate(rewards: Iterator[Array], distance: Callable[[int], float] = lambda steps: 0.0) -> Rate:
-    """Averages the rewards [chain] of each step over growing windows, until two in a row agree.
+    """Averages the rewards [chain] of each step over growing spans, until two in a row agree.
 
     `distance` is `distance_to_stationary` after some steps. It catches mixing too slow to show as drift.
     """
-    later, taken = _weighted_means(rewards, _WINDOW_STEPS[0]), _WINDOW_STEPS[0]
-    for steps in _WINDOW_STEPS[1:]:
+    later, taken = _weighted_means(rewards, _SPAN_STEPS[0]), _SPAN_STEPS[0]
+    for steps in _SPAN_STEPS[1:]:
         earlier, later = later, _weighted_means(rewards, steps)
         drift = abs(float((later - earlier).mean()))
         if drift <= 3 * _standard_error(later - earlier) and distance(taken + steps // 2) < _MAX_DISTANCE:
             return Rate(max(float(later.mean()), 0.0), _standard_error(later))
         taken += steps
-        if distance(sum(_WINDOW_STEPS)) >= _MAX_DISTANCE:
+        if distance(sum(_SPAN_STEPS)) >= _MAX_DISTANCE:
             break
     raise RunError(
-        f"The channel does not forget its start within {sum(_WINDOW_STEPS):,} steps under the trained policy, "
+        f"The channel does not forget its start within {sum(_SPAN_STEPS):,} steps under the trained policy, "
         "so a measured rate could lie above the capacity. Look for very small probabilities that change the "
         "state: set them to 0 for the rate before such a change, or make state 0 the one that they lead to."
     )
