@@ -49,7 +49,7 @@ class ChunkSpec(BaseModel):
         return {f"final_{name}": spec for name, spec in self.columns.items() if is_observation(name)}
 
     def require_coherent(self) -> None:
-        """That the columns are those of the spaces. Raises ValueError."""
+        """Raises ValueError unless the columns are those of the spaces."""
         require_coherent(self.spaces)
         columns, parts = self.columns, self.spaces.named_parts()
         number, action = (
@@ -66,7 +66,7 @@ class ChunkSpec(BaseModel):
             raise ValueError("its columns do not fit its spaces")
 
     def check(self, chunk: Arrays) -> None:
-        """Raises ValueError."""
+        """Raises ValueError unless the chunk has these columns, and its pieces add up."""
         if chunk.keys() != {*self.columns, *PIECE_COLUMNS, *self.final_columns}:
             raise ValueError(f"recorded episodes have the arrays {sorted(chunk)}")
         lengths, steps = chunk["length"], chunk["reward"].size
@@ -81,38 +81,38 @@ class ChunkSpec(BaseModel):
             raise ValueError("a piece of recorded episodes starts before its episode")
 
     def only(self, chunk: Arrays, kept: Array) -> Arrays:
-        """The pieces where `kept` [piece] holds."""
+        """The pieces where `kept` [piece] is true."""
         rows = dict.fromkeys(self.columns, kept.repeat(chunk["length"]))
         rows |= dict.fromkeys(self.final_columns, kept[~chunk["is_open"]])
         return {name: array[rows.get(name, kept)] for name, array in chunk.items()}
 
 
-class JoinedChunks(NamedTuple):
+class JoinedPieces(NamedTuple):
     steps: Array  # [step] where each lies among those of the pieces
     lengths: Array  # [episode]
     last: Array  # [episode] its last piece
 
 
-def join_pieces(ids: Array, starts: Array, lengths: Array, is_open: Array) -> JoinedChunks:
+def join_pieces(ids: Array, starts: Array, lengths: Array, is_open: Array) -> JoinedPieces:
     """Episodes in the order in which they began. One that has lost a piece is kept as far as that."""
     order = ids.argsort(kind="stable")
     is_first = (starts[order] == 0) | (np.diff(ids[order], prepend=-1) != 0)
     first = np.maximum.accumulate(np.arange(len(order)) * is_first)
     before = lengths[order].cumsum() - lengths[order]
-    is_stray = (starts[order] != before - before[first]) | ~(is_first | np.roll(is_open[order], 1))
-    strays = is_stray.cumsum()
-    follows = strays == (strays - is_stray)[first]
+    is_misplaced = (starts[order] != before - before[first]) | ~(is_first | np.roll(is_open[order], 1))
+    misplaced = is_misplaced.cumsum()
+    follows = misplaced == (misplaced - is_misplaced)[first]
     order = order[follows][order[first[follows]].argsort(kind="stable")]
     sizes, offsets = lengths[order], (lengths.cumsum() - lengths)[order]
     steps = np.arange(sizes.sum()) + (offsets - (sizes.cumsum() - sizes)).repeat(sizes)
     last = order[np.roll(starts[order] == 0, -1)]
-    return JoinedChunks(steps, starts[last] + lengths[last], last)
+    return JoinedPieces(steps, starts[last] + lengths[last], last)
 
 
 def fingerprints(chunks: Iterable[Arrays]) -> Iterator[tuple[int, tuple[int, int]]]:
     """The id and the fingerprint of each episode that ends.
 
-    One with another's seed, actions, probabilities and rewards is the same one again.
+    Two episodes with the same seed, actions, probabilities and rewards count as duplicates.
     """
     so_far: dict[int, int] = {}  # the checksums of open episodes
     for chunk in chunks:

@@ -1,21 +1,26 @@
 """Episodes laid end to end, as every kind of dataset is read."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from itertools import compress
+from typing import Any, Self
 
 import numpy as np
 
 from distrl.core.errors import InputError
 from distrl.core.spaces import Spaces
-from distrl.core.specs import Array, Arrays
+from distrl.core.specs import MASK, Array, Arrays
+
+log = logging.getLogger(__name__)
 
 MAX_STEPS = 50_000_000
 MAX_BYTES = 16 << 30  # of a dataset's arrays
-_MOST_PLACES = 5
+_MAX_LISTED_STEPS = 5  # in one message
+_MAX_LISTED_EPISODES = 10
 
-Keys = tuple[str, ...]  # lead to one value of a table's object
+Keys = tuple[str, ...]  # the path to one value in a table's cell that holds an object
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,25 @@ class Episodes:
     action_connectors: Sequence[Any] = ()
     choice: Array | None = None
     is_rounded: bool = False  # `obs` holds the float32 that a trained policy saw
-    is_open: Array | bool = False  # [episode] cut where the log stops, and never by a time limit
-    is_stopped_blindly: bool = False  # the log is known to have stopped without regard to their states
+    is_open: Array | bool = False  # [episode] cut because the log stops, not by a time limit
+    is_stopped_blindly: bool = False  # where the log stops is known not to depend on the states
+
+    @classmethod
+    def from_steps(
+        cls, source: str, ids: Sequence[Any], lengths: Array, steps: Arrays, **fields: Any
+    ) -> Self:
+        """`steps` has arrays [step, ...] in the episodes' order, named as the columns of a table."""
+        last = np.cumsum(lengths) - 1
+        is_cut = ~steps["terminated"][last]
+        with np.errstate(divide="ignore", invalid="ignore"):  # the readers refuse such probabilities
+            log_prob = np.log(steps["action_prob"], dtype=np.float64) if "action_prob" in steps else None
+        fields |= {
+            "action": steps["action"],
+            "reward": steps["reward"],
+            "log_prob": log_prob,
+            "mask": steps.get(MASK),
+        }
+        return cls(source, ids, lengths, is_cut, is_open=is_cut & ~steps["truncated"][last], **fields)
 
     @property
     def count(self) -> int:
@@ -77,17 +99,54 @@ class Episodes:
         return last
 
     def place(self, step: int) -> str:
+        """Where a user finds this step: its row, or its episode and time."""
         episode = f"episode {str(self.ids[self.episode[step]])[:60]!r}"
         return f"{episode}, step {self.time[step]}" if self.rows is None else f"row {self.rows[step]}"
 
     def refuse(self, is_wrong: Array, problem: str, fix: str) -> None:
-        """Names the first steps where `is_wrong` [step, ...] holds, if there is one."""
+        """Raises an InputError that names the first steps where `is_wrong` [step, ...] is true, if any."""
         wrong = np.flatnonzero(is_wrong.reshape(self.steps, -1).any(1)).tolist()
         if wrong:
-            places = "; ".join(self.place(step) for step in wrong[:_MOST_PLACES])
-            more = f" and {len(wrong) - _MOST_PLACES:,} more" if len(wrong) > _MOST_PLACES else ""
-            raise InputError(f"{self.source}: {problem} at {places}{more}. {fix}")
+            locations = "; ".join(map(self.place, wrong[:_MAX_LISTED_STEPS]))
+            raise InputError(
+                f"{self.source}: {problem} at {locations}{and_more(wrong, _MAX_LISTED_STEPS)}. {fix}"
+            )
+
+
+def without_open_episodes(episodes: Episodes) -> Episodes:
+    """What `--skip-unfinished` leaves of a table or a Minari dataset."""
+    is_open = np.asarray(episodes.is_open)
+    skipped = list(compress(episodes.ids, is_open))
+    if not skipped:
+        return episodes
+    names = ", ".join(repr(str(one)[:60]) for one in skipped[:_MAX_LISTED_EPISODES])
+    problem = (
+        f"{episodes.source}: the last step is neither terminated nor truncated in "
+        f"episode{'s' * (len(skipped) > 1)} {names}{and_more(skipped, _MAX_LISTED_EPISODES)}"
+    )
+    if is_open.all():
+        raise InputError(f"{problem}, so --skip-unfinished would leave nothing. Do without it.")
+    log.warning(
+        "%s. Left out: %s of %s episodes. That favours short ones; without --skip-unfinished all count.",
+        *(problem, f"{len(skipped):,}", f"{episodes.count:,}"),
+    )
+    kept = ~is_open[episodes.episode]
+    by_step = {name: getattr(episodes, name) for name in ("action", "reward", "log_prob", "mask", "rows")}
+    return replace(
+        episodes,
+        ids=list(compress(episodes.ids, ~is_open)),
+        lengths=episodes.lengths[~is_open],
+        is_cut=episodes.is_cut[~is_open],
+        is_open=is_open[~is_open],
+        obs={name: values[kept] for name, values in episodes.obs.items()},
+        **{name: values[kept] for name, values in by_step.items() if values is not None},
+    )
 
 
 def key_names(keys: Sequence[Keys]) -> list[str]:
     return [".".join(one) for one in dict.fromkeys(keys) if one]
+
+
+def and_more(items: Sequence[Any], listed: int) -> str:
+    """The end of a message's list that shows only the first `listed` items."""
+    return f" and {len(items) - listed:,} more" if len(items) > listed else ""

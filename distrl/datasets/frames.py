@@ -39,20 +39,20 @@ def framed(data: bytes) -> bytes:
 
 
 def find_frames(file: BinaryIO) -> Iterator[Frame]:
-    """The whole ones. Raises ValueError where the rest of the file is more than an unfinished frame."""
-    place, size = len(MAGIC), file.seek(0, os.SEEK_END)
-    while place + _HEAD_BYTES <= size:
-        file.seek(place)
+    """The whole frames. Raises ValueError where the rest of the file is more than an unfinished frame."""
+    offset, size = len(MAGIC), file.seek(0, os.SEEK_END)
+    while offset + _HEAD_BYTES <= size:
+        file.seek(offset)
         head, crc = file.read(_HEAD.size), file.read(4)
         if not any(head + crc) and _is_blank_from_here(file):  # as a power cut can leave it
             return
         if zlib.crc32(head) != int.from_bytes(crc, "little"):
-            raise ValueError(f"it is damaged at byte {place:,}")
-        frame = Frame(place + _HEAD_BYTES, *_HEAD.unpack(head))
+            raise ValueError(f"it is damaged at byte {offset:,}")
+        frame = Frame(offset + _HEAD_BYTES, *_HEAD.unpack(head))
         if frame.end > size:
             return
         yield frame
-        place = frame.end
+        offset = frame.end
 
 
 def _is_blank_from_here(file: BinaryIO) -> bool:

@@ -1,4 +1,4 @@
-"""Which environment a recording's episodes come from. Those of two would be judged as if they were of one."""
+"""Which environment a recording's episodes come from."""
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
@@ -6,6 +6,8 @@ from distrl.envs.recipe import MAIN
 
 
 class Origin(BaseModel):
+    """The environment of a recording. Estimates from the episodes of two environments would be wrong."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     env: str
@@ -13,9 +15,9 @@ class Origin(BaseModel):
     code_digest: str  # of the environment alone
 
     def difference(self, other: "Origin") -> str:
-        """As a phrase about this one. Empty if they are the same environment."""
+        """Completes "This file holds episodes ...". Empty if both are the same environment."""
         names = self.env, other.env
-        # A class that has moved from a script to a module has only its own name left to show for it.
+        # A class that has moved from a script to a module can only be recognized by its own name.
         has_moved = self.env.startswith(MAIN) != other.env.startswith(MAIN)
         if len({name.rpartition(":")[2] if has_moved else name for name in names}) > 1:
             return f"of {self.env!r:.200}, not of {other.env!r:.200}"

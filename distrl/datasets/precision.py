@@ -6,9 +6,9 @@ from distrl.core.errors import InputError
 from distrl.core.specs import Array
 from distrl.datasets.episodes import Episodes
 
-_WHOLE_BELOW = 2.0**24  # float32 holds every whole number up to here
-_HARMLESS = 1e-5  # rounding, as a share of a column's range
-_RUINOUS = 1e-3
+_FLOAT32_EXACT = 2.0**24  # float32 holds every whole number up to here
+_HARMLESS_ROUNDING = 1e-5  # as a share of a column's range
+_HARMFUL_ROUNDING = 1e-3
 
 
 def narrowed(values: Array) -> Array:
@@ -17,17 +17,21 @@ def narrowed(values: Array) -> Array:
         return values
     with np.errstate(over="ignore", invalid="ignore"):  # such values are refused later
         size, spread = _size_and_range(values)
-        is_kept = (size <= _WHOLE_BELOW) & ((_spacing(size) <= _HARMLESS * spread) | (spread == 0))
+        is_kept = (size <= _FLOAT32_EXACT) & (
+            (size / _FLOAT32_EXACT <= _HARMLESS_ROUNDING * spread) | (spread == 0)
+        )
         narrow = values.astype(np.float32)
     return narrow if (is_kept | (narrow == values).all(0)).all() else values
 
 
 def require_unrounded(episodes: Episodes) -> None:
-    """A callable may tell apart observations that a trained policy, and so its recording, did not."""
+    """Refuses a recording that float32 has rounded visibly, since a callable may need the lost digits."""
     for name, values in episodes.obs.items():
         if episodes.is_rounded and values.dtype == np.float32:
             size, spread = _size_and_range(values)
-            if (is_lost := (size > _WHOLE_BELOW) & (_spacing(size) > _RUINOUS * spread)).any():
+            if (
+                is_lost := (size > _FLOAT32_EXACT) & (size / _FLOAT32_EXACT > _HARMFUL_ROUNDING * spread)
+            ).any():
                 raise InputError(
                     f"{episodes.source} holds {name} as float32, which has lost the last digits of values "
                     f"near {size[is_lost].max():,.0f}. Subtract an offset in the environment, or log a table."
@@ -37,7 +41,3 @@ def require_unrounded(episodes: Episodes) -> None:
 def _size_and_range(values: Array) -> tuple[Array, Array]:
     low, high = np.asarray(values.min(0), float), np.asarray(values.max(0), float)
     return np.asarray(np.maximum(high, -low)), high - low
-
-
-def _spacing(size: Array) -> Array:
-    return size / _WHOLE_BELOW

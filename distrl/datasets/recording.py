@@ -24,8 +24,8 @@ from distrl.core.specs import MASK, Array, Arrays
 from distrl.datasets.chunks import PIECE_COLUMNS, ChunkSpec, join_pieces
 from distrl.datasets.episodes import Episodes
 from distrl.datasets.frames import MAGIC, Frame, find_frames, framed
+from distrl.datasets.guards import first_line, require_within_limits
 from distrl.datasets.origin import Origin
-from distrl.datasets.requirements import first_line, require_within_limits
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class RecordingWriter:
 
     def __init__(self, path: Path, spec: ChunkSpec, origin: Origin) -> None:
         self.path, self.spec, self._origin = path, spec, origin
-        self.lost_bytes = 0  # that something else has cut off
+        self.lost_bytes = 0  # cut off the file by something else
         self._size, self._is_cut = 0, False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,7 @@ class RecordingWriter:
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot record to {path}: {error}. Name a file that can be written.") from None
         try:
-            _claim(self._file)
+            _lock(self._file)
             self._resume()
         except BlockingIOError:
             self._file.close()
@@ -65,7 +65,7 @@ class RecordingWriter:
             raise
 
     def chunks(self) -> Iterator[Arrays]:
-        """Those that were there before."""
+        """The chunks that the file held when it was opened."""
         return _chunks(self._file, self._frames, self.spec, self.path)
 
     def append(self, chunk: Arrays) -> None:
@@ -73,14 +73,14 @@ class RecordingWriter:
         self._write(framed(safetensors.numpy.save(chunk)))
 
     def mend(self) -> None:
-        """If something else has made the file shorter, it goes on from its last whole frame."""
+        """If something else has made the file shorter, goes on from its last whole frame."""
         if self._file.seek(0, os.SEEK_END) < self._size:
             lost = self._size - (end := _end_of_whole_frames(self._file))
             self._size, self._is_cut = end, True
             self.lost_bytes += lost
             log.warning("Something else has cut %s bytes off %s. Recording goes on.", f"{lost:,}", self.path)
         if self._is_cut:
-            self._take_back()
+            self._truncate()
             try:
                 self._resume()
             except InputError:
@@ -91,10 +91,10 @@ class RecordingWriter:
         return not os.fstat(self._file.fileno()).st_nlink
 
     def continue_in(self, path: Path) -> None:
-        """In a copy. Raises FileExistsError rather than touch another file."""
+        """Copies the recording to `path` and goes on there. Raises FileExistsError if that exists."""
         with contextlib.ExitStack() as undo:
             copy = undo.enter_context(open(path, "a+b", buffering=0, opener=_open_new))
-            _claim(copy)
+            _lock(copy)
             undo.callback(path.unlink)
             self._file.seek(0)
             with open(copy.fileno(), "ab", closefd=False) as buffered:  # which leaves no write unfinished
@@ -136,23 +136,24 @@ class RecordingWriter:
             self._write((b"" if frames else MAGIC) + framed(json.dumps(header).encode()))
 
     def _write(self, data: bytes) -> None:
-        self._take_back()  # if that could not be done when a write failed
+        self._truncate()  # if that could not be done when a write failed
         left = memoryview(data)
         try:
             while left:
                 left = left[self._file.write(left) :]
         except OSError:
-            self._take_back()
+            self._truncate()
             raise
         self._size += len(data)
 
-    def _take_back(self) -> None:
+    def _truncate(self) -> None:
+        """Removes what follows the last whole frame."""
         if self._file.seek(0, os.SEEK_END) > self._size:
             self._file.truncate(self._size)
 
 
-def _claim(file: BinaryIO) -> None:
-    """Raises BlockingIOError if another process has it."""
+def _lock(file: BinaryIO) -> None:
+    """Raises BlockingIOError if another process has locked the file."""
     if sys.platform != "win32":
         import fcntl
 
@@ -200,13 +201,15 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
     if unknown.any() and not unknown.all():
         log.warning("%s: %s steps have no probability, so none is used.", path, f"{unknown.sum():,}")
     return Episodes(
-        *(str(path), range(len(lengths)), lengths, ~each["terminated"][last], _observations(arrays, spec)),
-        *(
-            arrays["action"],
-            arrays["reward"],
-            None if unknown.any() else arrays["log_prob"],
-            arrays.get(MASK),
-        ),
+        source=str(path),
+        ids=range(len(lengths)),
+        lengths=lengths,
+        is_cut=~each["terminated"][last],
+        obs=_observations(arrays, spec),
+        action=arrays["action"],
+        reward=arrays["reward"],
+        log_prob=None if unknown.any() else arrays["log_prob"],
+        mask=arrays.get(MASK),
         spaces=spec.spaces,
         signals=section("reward", arrays),
         action_connectors=spec.action_connectors,
@@ -266,7 +269,7 @@ def _read_header(file: BinaryIO, frame: Frame, path: Path) -> tuple[ChunkSpec, O
 def _chunks(file: BinaryIO, frames: list[Frame], spec: ChunkSpec, path: Path) -> Iterator[Arrays]:
     for frame in frames:
         try:
-            chunk = _migrated(safetensors.numpy.load(frame.read(file)))
+            chunk = _upgraded(safetensors.numpy.load(frame.read(file)))
             spec.check(chunk)
         except (ValueError, KeyError, SafetensorError) as error:  # KeyError: a type that NumPy lacks
             span = f"{frame.start:,} to {frame.end:,}"
@@ -277,7 +280,7 @@ def _chunks(file: BinaryIO, frames: list[Frame], spec: ChunkSpec, path: Path) ->
             yield chunk
 
 
-def _migrated(chunk: Arrays) -> Arrays:
+def _upgraded(chunk: Arrays) -> Arrays:
     """In format 1, each piece is a whole episode."""
     count = np.size(chunk.get("length", ()))
     return {name: np.zeros(count, PIECE_COLUMNS[name].dtype) for name in ("id", "start", "is_open")} | chunk

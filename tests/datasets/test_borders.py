@@ -111,7 +111,7 @@ def test_a_counter_alone_shows_missing_rows(write):
 
 @pytest.mark.parametrize(("first", "apart"), [(40_000_000, 1), (1_700_000_000_000, 1), (1.7e9, 0.25)])
 def test_large_numbers_keep_their_last_digits(write, first, apart):
-    """Only the action that names the observation's parity pays."""
+    """Only the action that names the observation's parity is rewarded."""
     rng = np.random.default_rng(0)
     state, action = rng.integers(4, size=200), rng.integers(2, size=200)
     columns = {"obs": first + apart * state, "action": action, "reward": 1 * (action == state % 2)}
@@ -127,7 +127,7 @@ def test_a_whole_number_that_no_float_holds_is_refused(write):
         read(write(obs=[1_700_000_000 * 10**9 + 1]))
 
 
-def test_a_callable_is_not_judged_by_a_recording_that_has_lost_digits():
+def test_a_callable_is_not_estimated_from_a_recording_that_has_lost_digits():
     logs = replace(episodes_of([4], 40_000_000 + np.arange(4), [0] * 4, [1] * 4), is_rounded=True)
     with pytest.raises(distrl.InputError, match="lost the last digits"):
         callable_target(lambda obs: obs % 2, logs, False, False, lambda share: None)

@@ -72,7 +72,7 @@ def read(path):
     return conformed(episodes, episodes.spaces) if episodes.spaces else episodes
 
 
-def read_a_spoilt_recording(seed):
+def read_a_damaged_recording(seed):
     rng, source = random.Random(seed), FIXTURES / f"episodes-format-{1 + seed % 2}.distrl"
     with source.open("rb") as file:
         frames = [frame.read(file) for frame in list(find_frames(file))]
@@ -134,7 +134,7 @@ def with_odd_column(rng, table):
     )
 
 
-def read_a_spoilt_table(seed):
+def read_a_damaged_table(seed):
     rng, write = random.Random(seed), [as_csv, as_json, as_parquet][seed % 3]
     is_forged = rng.random() < 0.5
     if write is as_parquet:
@@ -190,10 +190,10 @@ def forge_hdf5(rng, path):
             file[name] = rng.choice(ODD_ARRAYS)(array if array.dtype != object else np.ones(4))
 
 
-def read_a_spoilt_minari_dataset(seed):
+def read_a_damaged_minari_dataset(seed):
     rng, data_format = random.Random(seed), ["hdf5", "arrow", "parquet"][seed % 3]
-    shutil.rmtree("spoilt", ignore_errors=True)
-    directory, way = Path(shutil.copytree(minari_dataset(data_format), "spoilt")), rng.randrange(4)
+    shutil.rmtree("damaged", ignore_errors=True)
+    directory, way = Path(shutil.copytree(minari_dataset(data_format), "damaged")), rng.randrange(4)
     (path,), described = directory.rglob(f"*.{data_format}"), directory / "metadata.json"
     if way == 0:
         spaces = ("observation_space", "action_space")
@@ -256,12 +256,12 @@ def test_a_small_table_that_would_take_much_memory_or_time_is_refused_in_little(
     assert run_capped(is_refused, BOMBS) == [True] * len(BOMBS)
 
 
-def read_a_spoilt(case):
+def read_a_damaged(case):
     kind, seed = case
-    return globals()[f"read_a_spoilt_{kind}"](seed)
+    return globals()[f"read_a_damaged_{kind}"](seed)
 
 
-def test_a_spoilt_dataset_is_read_or_refused_by_name_in_bounded_memory_and_time():
+def test_a_damaged_dataset_is_read_or_refused_by_name_in_bounded_memory_and_time():
     cases = [(kind, seed) for kind in ("recording", "table", "minari_dataset") for seed in range(5 * ROUNDS)]
     cases += [
         ("recording", 681),
@@ -269,5 +269,5 @@ def test_a_spoilt_dataset_is_read_or_refused_by_name_in_bounded_memory_and_time(
         ("recording", 1917),
         ("minari_dataset", 3857),
     ]  # once broke
-    outcomes = run_capped(read_a_spoilt, cases)
+    outcomes = run_capped(read_a_damaged, cases)
     assert len({(kind, is_read) for (kind, _), is_read in zip(cases, outcomes, strict=True)}) == 6

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
+import h5py
 import minari
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 from minari.data_collector import EpisodeBuffer
 
 from distrl.core.errors import InputError
-from distrl.datasets import requirements
+from distrl.datasets import guards
 from distrl.datasets.minari import is_minari, read_minari
 from distrl.envs.spaces import describe
 
@@ -177,6 +178,30 @@ def test_code_that_the_metadata_names_is_never_imported(tmp_path, monkeypatch):
     assert not Path("imported").exists()
 
 
+@pytest.mark.parametrize("way", ["external link", "soft link", "hard link", "external storage", "virtual"])
+def test_hdf5_links_and_arrays_in_other_files_are_refused(way):
+    save([episode(2)])
+    other, name = str(Path("other.hdf5").absolute()), "episode_0/rewards"
+    with h5py.File(other, "w") as file:
+        file["numbers"] = np.ones(2)
+    with h5py.File(DATA / "main_data.hdf5", "r+") as file:
+        del file[name]
+        if way == "external storage":
+            file.create_dataset(name, (2,), "u1", external=[(other, 0, 2)])
+        elif way == "virtual":
+            layout = h5py.VirtualLayout((2,), "f8")
+            layout[:] = h5py.VirtualSource(other, "numbers", (2,))
+            file.create_virtual_dataset(name, layout)
+        else:
+            file[name] = {
+                "external link": h5py.ExternalLink(other, "numbers"),
+                "soft link": h5py.SoftLink("/episode_0/actions"),
+                "hard link": file["episode_0/actions"],
+            }[way]
+    with pytest.raises(InputError, match="has HDF5 links" if "link" in way else "arrays from other files"):
+        read()
+
+
 def test_unfinished_episodes_count_as_open_and_can_be_skipped(caplog):
     save([episode(2), episode(3, end=None), episode(4)])
     assert read().is_open.tolist() == [False, True, False] and read().is_cut[1]
@@ -197,7 +222,7 @@ def test_unfinished_episodes_count_as_open_and_can_be_skipped(caplog):
         ({"infos": None}, "episode '1': its infos and the first episode's differ"),
     ],
 )
-def test_a_bad_episode_is_refused_with_its_place(fields, message):
+def test_a_bad_episode_is_refused_with_its_location(fields, message):
     good = episode(2, infos={"action_prob": np.ones(3)})
     save([good, replace(good, **fields)])
     with pytest.raises(InputError, match=f"{ID}: .*{message}"):
@@ -218,7 +243,7 @@ def test_a_file_that_was_cut_short_is_refused(data_format, file):
 def test_the_limits_hold_whatever_the_metadata_says(monkeypatch):
     save([episode(5)])
     edit_metadata(total_steps=1)
-    monkeypatch.setattr(requirements, "MAX_STEPS", 4)
+    monkeypatch.setattr(guards, "MAX_STEPS", 4)
     with pytest.raises(InputError, match="over the limit"):
         read()
 

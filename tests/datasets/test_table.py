@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from distrl.core.errors import InputError
-from distrl.datasets import requirements
-from distrl.datasets.table import parquet, read_table, text
+from distrl.datasets import guards
+from distrl.datasets.table import parquet, read_table
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "logs"
 HEADER = "episode_id,step,obs,action,reward,terminated,truncated,action_prob\n"
@@ -27,11 +28,16 @@ STEP = {"episode_id": 0, "obs": [1, 2], "action": 1, "reward": 1, "terminated": 
 END = STEP | {"terminated": True}
 
 
-@pytest.fixture(params=["one chunk", "many chunks"])
-def any_chunks(request, monkeypatch):
-    if request.param == "many chunks":
-        monkeypatch.setattr(text, "_CHUNK_ROWS", 0)
-        monkeypatch.setattr(parquet, "_CHUNK_VALUES", 1)
+def set_text_batches(monkeypatch, characters):
+    for module in ("csv", "json"):
+        monkeypatch.setattr(f"distrl.datasets.table.{module}._BATCH_CHARACTERS", characters)
+
+
+@pytest.fixture(params=["one batch", "many batches"])
+def any_batches(request, monkeypatch):
+    if request.param == "many batches":
+        set_text_batches(monkeypatch, 0)
+        monkeypatch.setattr(parquet, "_BATCH_VALUES", 1)
 
 
 def read(content, name="log.csv", skip=False, advance=lambda share: None, **columns):
@@ -104,11 +110,17 @@ EXPORTS = {
     "an id with a point": CLEAN.replace("7,1,", "7.0,1,"),
     "interleaved and reversed": HEADER + ROWS[1] + ROWS[2] + ROWS[0],
     "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators in some rows": HEADER + "".join(ROWS).replace("5\n", "5,,\n", 2),
+    "aligned with spaces": CLEAN.replace(",", "   ").replace("\n", " \n  "),
+    "spaces before quotes": CLEAN.replace(",", ", ").replace("-1.5", '"[-1.5]"'),
+    "a comment with a quote": HEADER + ROWS[0] + '# the 5" wheel\n' + ROWS[1] + ROWS[2],
+    "a note with a quote": CLEAN.replace("\n", ',5" wheel\n'),
+    "a note of several lines": HEADER[:-1] + ",note\n" + "".join(ROWS).replace("\n", ',"a\n\n# b"\n'),
 }
 
 
 @pytest.mark.parametrize("export", EXPORTS)
-def test_an_export_reads_as_the_clean_table(export, any_chunks):
+def test_an_export_reads_as_the_clean_table(export, any_batches):
     assert contents(read(EXPORTS[export])) == contents(read(CLEAN))
 
 
@@ -125,8 +137,8 @@ def test_random_episodes_survive_any_format_and_dialect(seed, monkeypatch):
     def pick(*options):
         return options[rng.integers(len(options))]
 
-    monkeypatch.setattr(text, "_CHUNK_ROWS", pick(3, 4096))
-    monkeypatch.setattr(parquet, "_CHUNK_VALUES", pick(50, 1 << 19))
+    set_text_batches(monkeypatch, pick(800, 1 << 20))
+    monkeypatch.setattr(parquet, "_BATCH_VALUES", pick(50, 1 << 19))
     form = ("csv", "jsonl", "parquet")[seed % 3]
     lengths, width = rng.integers(1, 6, 6), pick(1, 3, 12)
     episode = np.arange(6).repeat(lengths)
@@ -216,6 +228,11 @@ def test_json_longer_than_a_block_keeps_its_line_numbers():
     assert episodes.rows.tolist() == list(range(1, 6002, 3))
 
 
+def test_a_pair_without_brackets_is_not_a_decimal_comma_among_decimal_points():
+    episodes = read(as_csv([END | {"obs": "3,4", "reward": 1.234, "action_prob": 0.5}]))
+    assert (episodes.obs["obs"].tolist(), episodes.reward.tolist()) == ([[3, 4]], [1.234])
+
+
 def test_columns_can_be_mapped_to_other_names():
     table = "env,ep,State_1,State_0,y,x,r,R,done\n0,0,2,1,4,3,5,9,1\n1,0,2,1,4,3,6,9,1\n"
     names = {"episode_id": "env,ep", "obs": "state", "action": "x, y", "reward": "r", "terminated": "done"}
@@ -233,11 +250,11 @@ def test_an_optional_column_that_was_mapped_must_exist():
     assert "no column 'p'" in refusal(CLEAN, action_prob="p")
 
 
-def test_a_wholly_empty_probability_counts_as_absent(any_chunks):
+def test_a_wholly_empty_probability_counts_as_absent(any_batches):
     assert read(as_csv([one | {"action_prob": ""} for one in (STEP, END)])).log_prob is None
 
 
-def test_next_obs_may_be_rounded_and_empty_at_the_end(any_chunks):
+def test_next_obs_may_be_rounded_and_empty_at_the_end(any_batches):
     records = [END | {"episode_id": 1, "next_obs": None}, STEP | {"next_obs": [1.00004, 2]}, END]
     assert read(as_lines(records), "log.jsonl").lengths.tolist() == [1, 2]
 
@@ -274,6 +291,8 @@ BAD_TABLES = [
     (CLEAN.replace("-1.5", "[1, 2]"), "row 3 has 9 cells"),
     (CLEAN[:-10], "row 4 has 6 cells"),
     (CLEAN.replace("-1.5", '"-1.5'), "row 3 is not valid CSV"),
+    (HEADER[:-1] + ",note\n" + "".join(ROWS).replace("\n", ',"a\n'), "row 2 is not valid CSV"),
+    (CLEAN.replace("-1.5", '"1"5'), "row 3 is not valid CSV"),
     (CLEAN.replace("reward", "r"), "'action', 'r', 'terminated'"),
     (CLEAN.replace("truncated", "t"), "--column truncated=none"),
     (CLEAN.replace("step", "reward"), "columns 2 and 5 are both 'reward'"),
@@ -304,7 +323,7 @@ BAD_TABLES = [
 
 
 @pytest.mark.parametrize(("content", "message"), BAD_TABLES, ids=[message for _, message in BAD_TABLES])
-def test_a_bad_table_is_refused_with_its_place(content, message, any_chunks):
+def test_a_bad_table_is_refused_with_its_location(content, message, any_batches):
     assert message in refusal(content)
 
 
@@ -331,21 +350,18 @@ def test_a_path_that_is_no_file_is_refused(name, message):
 
 @pytest.mark.parametrize("limit", ["MAX_STEPS", "MAX_BYTES"])
 def test_a_table_over_the_limits_is_refused(limit, monkeypatch):
-    monkeypatch.setattr(requirements, limit, 2)
+    monkeypatch.setattr(guards, limit, 2)
     assert "over the limit" in refusal(CLEAN)
 
 
 def test_a_table_that_would_fill_the_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(requirements, "_room", lambda: 100)
+    monkeypatch.setattr(guards, "_available_bytes", lambda: 100)
     assert "half of the memory" in refusal(CLEAN)
 
 
-def test_only_parquet_needs_an_extra(monkeypatch):
-    content = as_parquet([END])
-    for module in ("pyarrow", "pyarrow.parquet", "pandas"):
-        monkeypatch.setitem(sys.modules, module, None)
-    assert "pip install pyarrow" in refusal(content, "log.parquet")
-    assert (read(CLEAN).steps, read(as_lines([END]), "log.jsonl").steps) == (3, 1)
+def test_pyarrow_is_not_imported_until_a_table_is_read():
+    code = "import sys, distrl.datasets.opening; assert 'pyarrow' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 ENCODINGS = {  # all that pyarrow writes besides a dictionary, and the columns that each takes
@@ -377,6 +393,6 @@ def test_parquet_is_read_alike_in_every_encoding(encoding, text_type):
 
 
 def test_text_that_parquet_stores_as_deltas_counts_towards_the_limits(monkeypatch):
-    monkeypatch.setattr(requirements, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(guards, "MAX_BYTES", 100_000)
     table = pa.Table.from_pylist([END | {"episode_id": f"{'x' * 10_000}{day}"} for day in range(20)])
     assert "over the limit" in refusal(encoded(table, {"episode_id": "DELTA_BYTE_ARRAY"}))

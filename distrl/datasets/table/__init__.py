@@ -1,4 +1,4 @@
-"""Tables of logged steps: CSV, JSON lines and Parquet."""
+"""Tables of logged steps: CSV, JSON lines and Parquet. Importing this imports pyarrow."""
 
 from distrl.datasets.table.reader import read_table
 

@@ -1,37 +1,63 @@
-"""Which of a table's columns hold which of our fields."""
+"""Finds the columns of a table that hold our fields, such as `obs` and `reward`."""
 
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from distrl.core.errors import InputError, suggest
 from distrl.core.specs import MASK, Array
+from distrl.datasets.episodes import and_more
 
 REQUIRED = ("obs", "action", "reward")
 ENDS = ("terminated", "truncated", "done")
 OPTIONAL = ("episode_id", *ENDS, "step", "next_obs", "action_prob", MASK)
 VECTORS = ("obs", "action", "next_obs", MASK)
-OTHER = "other"  # among the fields, the columns that hold none
-WATCHED_ROWS = 10_000  # of those
-_MOST_NAMES = 40
+OTHER = "other"  # stands for the columns that hold no field
+SAMPLED_ROWS = 10_000  # of those columns, to see whether one marks the episodes
+_MAX_LISTED_NAMES = 40
 _NUMBERED = re.compile(r"((?:[\W_]*[0-9]{1,9}(?![0-9]))+)\W*")
 
-Cells = Sequence[Any] | Array  # [row] text, numbers, lists or objects; or [row, value] numbers
-Places = dict[str, list[int]]  # by field, its columns' positions in the header
+Positions = dict[str, list[int]]  # by field, the indices of its columns in the header
 
 
-class Chunk(NamedTuple):
-    """Some rows of a table, in any format."""
+@dataclass
+class Cells:
+    """Some rows of one column."""
 
-    rows: Array  # [row] as a user would count them
-    cells: dict[str, dict[str, Cells]]  # by field, then by the column's name
-    share: float  # of the file, read so far
-    separator: str = ""  # of the cells, in a CSV file
+    name: str
+    rows: Array  # [row] their numbers, as a user would count them
+    raw: Any  # [row] an Arrow array from CSV or Parquet, or a list from JSON
+
+    @cached_property
+    def values(self) -> list[Any]:
+        try:
+            return self.raw if isinstance(self.raw, list) else list(self.raw.to_pylist())
+        except (ValueError, OverflowError, LookupError):  # such as a date that Python cannot hold
+            raise InputError(f"{self.name!r} holds {self.raw.type!s:.60}, but should hold numbers.") from None
+
+    def error(self, index: int, problem: str) -> InputError:
+        cell = self.values[index]
+        is_blank = cell is None or (isinstance(cell, str) and not cell.strip())
+        shown = "empty" if is_blank else reprlib.repr(cell)
+        return InputError(f"row {self.rows[index]}: {self.name!r} is {shown}, but {problem}.")
 
 
-class Naming:
+TableBatch = dict[str, list[Cells]]  # some rows of a table, by field
+
+
+def by_field(
+    positions: Positions, header: Sequence[str], rows: Array, column: Callable[[int], Any]
+) -> TableBatch:
+    """`column` returns the raw cells at an index of the header."""
+    return {field: [Cells(header[i], rows, column(i)) for i in found] for field, found in positions.items()}
+
+
+class ColumnNames:
     """Finds columns whatever their case and punctuation. `columns` maps our names to the user's."""
 
     def __init__(self, columns: Mapping[str, str]) -> None:
@@ -58,41 +84,41 @@ class Naming:
         wanted = (_plain(name.split(",")[0]) for name in self._names.values())
         return sum(name.rstrip("0123456789") in stems for name in wanted)
 
-    def locate(self, header: Sequence[str]) -> Places:
-        """Where the episodes have to be worked out, the `OTHER` columns show whether that is safe."""
-        places = self._of_fields(header)
-        is_told = {"episode_id", "terminated", "truncated"} <= places.keys()
-        counts = Counter(header)
-        used = {place for found in places.values() for place in found}
-        others = [place for place, name in enumerate(header) if place not in used and counts[name] == 1]
-        return places if is_told or self.is_none("episode_id") else places | {OTHER: others}
+    def locate(self, header: Sequence[str]) -> Positions:
+        """Includes the `OTHER` columns if the id or a flag is missing, since one of them may hold it."""
+        positions = self._locate_fields(header)
+        if {"episode_id", "terminated", "truncated"} <= positions.keys() or self.is_none("episode_id"):
+            return positions
+        counts, used = Counter(header), {index for found in positions.values() for index in found}
+        others = [index for index, name in enumerate(header) if index not in used and counts[name] == 1]
+        return positions | {OTHER: others}
 
-    def _of_fields(self, header: Sequence[str]) -> Places:
-        places = {field: self._find(field, header) for field in self._names}
-        named = {place for field in self._mapped for place in places.get(field, ())}
-        is_settled = self.is_none("terminated") or (
-            places["terminated"] and (self.is_none("truncated") or places["truncated"])
+    def _locate_fields(self, header: Sequence[str]) -> Positions:
+        positions = {field: self._find(field, header) for field in self._names}
+        named = {index for field in self._mapped for index in positions.get(field, ())}
+        has_both_ends = self.is_none("terminated") or (
+            positions["terminated"] and (self.is_none("truncated") or positions["truncated"])
         )
-        if "done" not in self._mapped and (is_settled or named.intersection(places.get("done", ()))):
-            places.pop("done", None)
+        if "done" not in self._mapped and (has_both_ends or named.intersection(positions.get("done", ()))):
+            positions.pop("done", None)
         missing = [
-            field for field, found in places.items() if not found and field in (*REQUIRED, *self._mapped)
+            field for field, found in positions.items() if not found and field in (*REQUIRED, *self._mapped)
         ]
         if missing:
-            names = ", ".join(repr(name[:40]) for name in header[:_MOST_NAMES])
-            more = f" and {len(header) - _MOST_NAMES:,} more" if len(header) > _MOST_NAMES else ""
+            names = ", ".join(repr(name[:40]) for name in header[:_MAX_LISTED_NAMES])
+            names += and_more(header, _MAX_LISTED_NAMES)
             raise InputError(
                 f"there is no column {', '.join(repr(self._names[field]) for field in missing)}. The header "
-                f"has {names}{more}. Name yours with --column {missing[0]}=NAME."
+                f"has {names}. Name yours with --column {missing[0]}=NAME."
             )
-        return {field: found for field, found in places.items() if found}
+        return {field: found for field, found in positions.items() if found}
 
     def _find(self, field: str, header: Sequence[str]) -> list[int]:
         name = self._names[field]
         is_list = "," in name and name not in header
         if is_list and field not in (*VECTORS, "episode_id"):
             raise InputError(f"--column {field}={name} names several columns. Name one.")
-        places: list[int] = []
+        positions: list[int] = []
         for part in map(str.strip, name.split(",") if is_list else [name]):
             found = _named(part, header)
             if field in VECTORS and not (found and field in self._mapped):
@@ -105,14 +131,8 @@ class Naming:
                 found = found or numbered
             if not found:
                 return []
-            places += found
-        return places
-
-
-def by_field(
-    places: Places, header: Sequence[str], column: Callable[[int], Cells]
-) -> dict[str, dict[str, Cells]]:
-    return {field: {header[place]: column(place) for place in found} for field, found in places.items()}
+            positions += found
+        return positions
 
 
 def _plain(name: str) -> str:
@@ -120,8 +140,8 @@ def _plain(name: str) -> str:
 
 
 def _named(name: str, header: Sequence[str]) -> list[int]:
-    found = [place for place, one in enumerate(header) if one.strip() == name]
-    found = found or [place for place, one in enumerate(header) if _plain(one) == _plain(name)]
+    found = [index for index, one in enumerate(header) if one.strip() == name]
+    found = found or [index for index, one in enumerate(header) if _plain(one) == _plain(name)]
     if len(found) > 1:
         raise InputError(f"columns {found[0] + 1} and {found[1] + 1} are both {name!r}. Rename one.")
     return found
@@ -131,9 +151,9 @@ def _numbered(field: str, name: str, header: Sequence[str]) -> list[int]:
     """`obs_0`, `obs_1`, ..., or `obs[0][0]`, `obs[0][1]`, ..., in numeric order."""
     stem = re.compile(r"[\W_]*" + r"[\W_]*".join(map(re.escape, _plain(name))))
     found = []
-    for place, one in enumerate(map(str.casefold, header)):
+    for index, one in enumerate(map(str.casefold, header)):
         if (start := stem.match(one)) and (rest := _NUMBERED.fullmatch(one, start.end())):
-            found.append(([int(digits) for digits in re.findall("[0-9]+", rest[1])], place))
+            found.append(([int(digits) for digits in re.findall("[0-9]+", rest[1])], index))
     found.sort()
     for (before, left), (after, right) in pairwise(found):
         if before == after or (before[:-1] == after[:-1] and after[-1] != before[-1] + 1):
@@ -141,4 +161,4 @@ def _numbered(field: str, name: str, header: Sequence[str]) -> list[int]:
                 f"the columns of {field} go from {header[left]!r} to {header[right]!r}. Number them one by "
                 f"one, or name them in order with --column {field}=A,B,C."
             )
-    return [place for _, place in found]
+    return [index for _, index in found]

@@ -1,0 +1,327 @@
+"""Reads Minari datasets on this machine, without running the environment that their metadata names."""
+
+import io
+import json
+import logging
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from distrl.core.errors import InputError
+from distrl.core.spaces import Actions, DiscreteActions, NestedActions, Spaces
+from distrl.core.specs import MASK, Array, Arrays
+from distrl.datasets.episodes import Episodes, without_open_episodes
+from distrl.datasets.guards import first_line, require_plausible, require_within_limits
+from distrl.datasets.precision import narrowed
+from distrl.envs.spaces import describe
+
+log = logging.getLogger(__name__)
+
+_METADATA = "metadata.json"
+_HDF5_FILE = "main_data.hdf5"
+_INFOS = ("action_prob", MASK)
+_JPEG = b"\xff\xd8\xff"
+# What json, Gymnasium, Minari, h5py, Arrow and Pillow raise over files that are not as Minari writes them.
+_DAMAGE = (
+    OSError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    AssertionError,
+    RuntimeError,
+    OverflowError,
+)
+
+LeafPath = tuple[str | int, ...]  # such as ("observations", "position", 0)
+StoredEpisode = dict[str, Any]  # nested dicts and tuples of arrays, as Minari's iterator gives them
+
+
+def is_minari(name: str) -> bool:
+    return _data_directory(name) is not None
+
+
+def read_minari(
+    name: str, columns: Mapping[str, str], skip_unfinished: bool, advance: Callable[[float], None]
+) -> Episodes:
+    """`columns` maps our infos to other keys. `advance` is called with the share that has been read."""
+    try:
+        spaces, lengths, table = _read(name, columns, advance)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    except ImportError:
+        raise InputError(f"{name} needs the minari extra. Run `pip install 'minari[hdf5,arrow]'`.") from None
+    except _DAMAGE as error:
+        problem = first_line(f"{type(error).__name__}: {error}")
+        raise InputError(
+            f"{name} is not a whole Minari dataset ({problem}). Save or fetch it again."
+        ) from None
+    obs = {
+        part: narrowed(table.pop(part)) if column.dtype == "float32" else table.pop(part)
+        for part, column in spaces.columns().items()
+    }
+    episodes = Episodes.from_steps(name, list(range(len(lengths))), lengths, table, obs=obs, spaces=spaces)
+    is_end = table["terminated"] | table["truncated"]
+    episodes.refuse(is_end & ~episodes.is_last, "an episode goes on after its end", "Split it there.")
+    return _checked(without_open_episodes(episodes) if skip_unfinished else episodes)
+
+
+def _checked(episodes: Episodes) -> Episodes:
+    fix = "Correct the dataset, or remove the episode."
+    for field, values in (episodes.obs | {"action": episodes.action, "reward": episodes.reward}).items():
+        if values.dtype.kind == "f":
+            episodes.refuse(~np.isfinite(values), f"{field} is NaN or infinite", fix)
+    if episodes.log_prob is not None:
+        advice = "Give the action's probability, not its logarithm, in the info that its step returns."
+        episodes.refuse(~np.isfinite(episodes.log_prob), "action_prob is not a finite number above 0", advice)
+    if (mask := episodes.mask) is None:
+        return episodes
+    episodes.refuse((mask != 0) & (mask != 1), f"{MASK} holds other values than 0 and 1", fix)
+    return replace(episodes, mask=mask.astype(bool))
+
+
+def _datasets_root() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets"))
+
+
+def _data_directory(name: str) -> Path | None:
+    """`name` is a dataset's directory, its `data` directory, its HDF5 file, or else a local dataset's id."""
+    path = Path(name) if os.path.exists(name) else _datasets_root() / name
+    if os.path.isfile(path):
+        return path.parent if path.name == _HDF5_FILE else None
+    for directory in (path / "data", path):
+        has_arrow = os.path.isfile(directory / _METADATA) and os.path.isdir(directory / "0")
+        if has_arrow or os.path.isfile(directory / _HDF5_FILE):
+            return directory
+    return None
+
+
+def _read(
+    name: str, columns: Mapping[str, str], advance: Callable[[float], None]
+) -> tuple[Spaces, Array, Arrays]:
+    """The spaces, the lengths [episode], and the arrays [step, ...] of all episodes."""
+    directory = _data_directory(name)
+    if directory is None:
+        raise InputError(
+            f"there is no such Minari dataset, here or in {_datasets_root()}. Give its directory, or fetch "
+            "it with `minari download`."
+        )
+    if not (directory / _METADATA).is_file():
+        raise InputError(f"there is no {_METADATA} in {directory}. Give a dataset of Minari 0.5 or later.")
+    metadata = json.loads((directory / _METADATA).read_bytes())
+    if not (metadata.get("observation_space") and metadata.get("action_space")):
+        raise InputError(
+            f"its {_METADATA} does not give both spaces, and distrl does not run the environment that a "
+            "dataset names. Save the dataset again with Minari 0.5 or later."
+        )
+    gym_spaces = [_space(json.loads(metadata[key])) for key in ("observation_space", "action_space")]
+    spaces, count = describe(*gym_spaces), int(metadata["total_episodes"])
+    converter = EpisodeConverter(spaces, columns)
+    require_within_limits(int(metadata["total_steps"]), int(metadata["total_steps"]) * converter.step_bytes)
+    if metadata["data_format"] == "hdf5":
+        stored = _hdf5_episodes(directory, count, gym_spaces)
+    elif metadata["data_format"] in ("arrow", "parquet"):
+        stored = _arrow_episodes(directory, count, metadata["data_format"])
+    else:
+        raise InputError(f"its format is {metadata['data_format']!r:.40}. Save it as hdf5, arrow or parquet.")
+    episodes: list[Arrays] = []
+    steps = size = 0
+    for index, episode in enumerate(stored):
+        try:
+            episodes.append(arrays := converter.convert(episode))
+        except InputError as error:
+            raise InputError(f"episode '{index}': {error}") from None
+        steps, size = steps + len(arrays["reward"]), size + sum(array.nbytes for array in arrays.values())
+        require_within_limits(steps, size)
+        advance((index + 1) / count)
+    if not episodes:
+        raise InputError("it has no episodes. Record some.")
+    if converter.has_jpeg:
+        log.warning("%s stores its images as JPEG, so they differ a little from those that were seen.", name)
+    lengths = np.array([len(one["reward"]) for one in episodes], np.int64)
+    table = {field: np.concatenate([one.pop(field) for one in episodes]) for field in list(episodes[0])}
+    return spaces, lengths, table
+
+
+def _space(description: dict[str, Any]) -> gym.Space[Any]:
+    from minari.serialization import deserialize_space
+
+    # Minari would sort a Dict's keys, but a policy has them in its environment's order, as they are stored.
+    if description["type"] == "Dict":
+        return gym.spaces.Dict([(key, _space(inner)) for key, inner in description["subspaces"].items()])
+    if description["type"] == "Tuple":
+        return gym.spaces.Tuple(map(_space, description["subspaces"]))
+    space: gym.Space[Any] = deserialize_space(description)
+    return space
+
+
+def _hdf5_episodes(directory: Path, count: int, spaces: list[gym.Space[Any]]) -> Iterator[StoredEpisode]:
+    """From Minari's iterator, which follows every link and allocates whatever size an array claims."""
+    import h5py
+    from minari.dataset._storages.hdf5_storage import HDF5Storage
+
+    with h5py.File(directory / _HDF5_FILE, "r") as file:
+        links: list[tuple[bytes, int, int]] = []
+        file.id.links.visit(lambda name, link: links.append((name, link.type, link.u)), info=True)
+        addresses = {address for _, kind, address in links if kind == h5py.h5l.TYPE_HARD}
+        if len(addresses) < len(links):
+            raise InputError("it has HDF5 links, which are not followed. Save the dataset with Minari.")
+        sizes: Counter[bytes] = Counter()  # by episode
+        for name, _, _ in links:
+            if isinstance(array := h5py.h5o.open(file.id, name), h5py.h5d.DatasetID):
+                layout = array.get_create_plist()
+                if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
+                    raise InputError("it takes arrays from other files. Save the dataset with Minari.")
+                sizes[name.partition(b"/")[0]] += math.prod(array.shape or ()) * array.dtype.itemsize
+    require_within_limits(0, max(sizes.values(), default=0))
+    require_plausible(sizes.total(), (directory / _HDF5_FILE).stat().st_size)
+    # Minari would let Pillow open an image of any format and size, so the JPEG files are decoded here.
+    yield from HDF5Storage(directory, *spaces, jpeg_encoding=False).get_episodes(range(count))
+
+
+def _arrow_episodes(directory: Path, count: int, data_format: str) -> Iterator[StoredEpisode]:
+    """Minari's iterator does not validate these files, and fails on an info that is a 1-D NumPy array."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from distrl.datasets.table.parquet import stored_values
+
+    for index in range(count):
+        with (directory / str(index) / f"part-0.{data_format}").open("rb") as file:
+            if data_format == "arrow":
+                table = pa.ipc.open_file(pa.py_buffer(file.read())).read_all()
+            else:
+                stored = pq.ParquetFile(file)
+                require_plausible(stored_values(stored), os.fstat(file.fileno()).st_size)
+                table = stored.read(use_threads=False)
+        table.validate(full=True)  # Arrow follows wrong offsets out of its buffers
+        # All columns are padded to the length of the observations.
+        yield {
+            name: _from_arrow(column.combine_chunks()[: None if name in ("observations", "infos") else -1])
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        }
+
+
+def _from_arrow(values: Any) -> Any:
+    """Nested dicts of arrays [row, ...]."""
+    import pyarrow as pa
+
+    if isinstance(values, pa.StructArray):
+        return {field.name: _from_arrow(values.field(i)) for i, field in enumerate(values.type)}
+    if isinstance(values, pa.ListArray | pa.FixedSizeListArray) and len(values.value_lengths().unique()) == 1:
+        items = _from_arrow(values.flatten())
+        if isinstance(items, np.ndarray):
+            return items.reshape(len(values), -1)
+    return values.to_numpy(zero_copy_only=False)
+
+
+class EpisodeConverter:
+    """Turns a stored episode into arrays with a row for each step, and checks their shapes."""
+
+    def __init__(self, spaces: Spaces, columns: Mapping[str, str]) -> None:
+        for field in columns.keys() - _INFOS:
+            raise InputError(
+                f"--column {field} is for tables. In a Minari dataset, map {' or '.join(_INFOS)}."
+            )
+        self._parts, self._columns = spaces.named_parts(), columns
+        self._actions = list(_action_leaves(spaces.action, ("actions",)))
+        self._info_shapes: dict[str, tuple[int, ...] | None] = {}  # in the first episode
+        obs_bytes = sum(part.column.spec.nbytes for part in self._parts.values())
+        self.step_bytes = obs_bytes + 8 * (2 + sum(math.prod(shape) for _, shape in self._actions))
+        self.has_jpeg = False
+
+    def convert(self, episode: StoredEpisode) -> Arrays:
+        steps = len(episode["rewards"])
+        if not steps:
+            raise InputError("it has no steps. Remove it.")
+        arrays = {"reward": self._leaf(episode, ("rewards",), steps, ()).astype(np.float64)}
+        for field, key in (("terminated", "terminations"), ("truncated", "truncations")):
+            arrays[field] = self._leaf(episode, (key,), steps, ()).astype(bool)
+        for name, part in self._parts.items():
+            values = self._leaf(episode, ("observations", *part.path), steps + 1, part.column.shape)[:-1]
+            arrays[name] = values.astype(
+                values.dtype if part.column.dtype == "float32" else part.column.dtype
+            )
+        leaves = [self._leaf(episode, path, steps, shape).reshape(steps, -1) for path, shape in self._actions]
+        arrays["action"] = np.concatenate(leaves, 1, dtype=np.float64)
+        for field in _INFOS:
+            key = self._columns.get(field, field)
+            if key.lower() != "none" and (info := self._info(episode, field, key, steps)) is not None:
+                arrays[field] = info
+        return arrays
+
+    def _info(self, episode: StoredEpisode, field: str, key: str, steps: int) -> Array | None:
+        """In `key`, a slash leads into a nested dict."""
+        path = ("infos", *key.split("/"))
+        info = _find(episode, path)
+        if info is None and field in self._columns:
+            raise InputError(f"its infos have no {key!r}. Name another key with --column {field}=KEY.")
+        shape = None if info is None else (math.prod(info.shape[1:]),) if field == MASK else ()
+        if shape != self._info_shapes.setdefault(field, shape):
+            raise InputError(
+                f"its infos and the first episode's differ in having {key!r}, or in its shape. Record it "
+                f"alike in all, or give --column {field}=none."
+            )
+        if info is None or shape is None:
+            return None
+        if info.shape[:1] != (steps + 1,):
+            return self._leaf(episode, path, steps, shape).copy()
+        # The first row is from reset. A step returns its own probability, and the next step's mask.
+        info = self._leaf(episode, path, steps + 1, shape)
+        return (info[:-1] if field == MASK else info[1:]).copy()
+
+    def _leaf(self, episode: StoredEpisode, path: LeafPath, rows: int, shape: tuple[int, ...]) -> Array:
+        """[row, *shape]"""
+        array, name = _find(episode, path), "/".join(map(str, path))
+        if array is None:
+            raise InputError(f"it has no {name}. Save the dataset again.")
+        is_bytes = array.dtype == object or (array.dtype == np.uint8 and array.ndim == 2)
+        is_packed = len(shape) > 1 and is_bytes and array.shape[1:] != (math.prod(shape),)
+        if is_packed and len(array) == rows and bytes(array[0][:3]) == _JPEG:
+            array, self.has_jpeg = _decode_images(array, shape), True
+        if (
+            array.shape[:1] != (rows,)
+            or array.size != rows * math.prod(shape)
+            or array.dtype.kind not in "biuf"
+        ):
+            raise InputError(
+                f"{name} is {array.dtype}{list(array.shape)}, but should be numbers shaped {[rows, *shape]}. "
+                "Correct it, or remove the episode."
+            )
+        return array.reshape(rows, *shape)
+
+
+def _find(tree: Any, path: LeafPath) -> Array | None:
+    for key in path:
+        if isinstance(tree, tuple):
+            tree = {str(index): item for index, item in enumerate(tree)}
+        tree = tree.get(str(key)) if isinstance(tree, dict) else None
+    return None if tree is None or isinstance(tree, dict) else np.asarray(tree)
+
+
+def _action_leaves(actions: Actions, path: LeafPath) -> Iterator[tuple[LeafPath, tuple[int, ...]]]:
+    if isinstance(actions, NestedActions):
+        for key, part in zip(actions.keys or range(len(actions.parts)), actions.parts, strict=True):
+            yield from _action_leaves(part, (*path, key))
+    else:
+        yield path, () if isinstance(actions, DiscreteActions) else actions.shape
+
+
+def _decode_images(frames: Array, shape: tuple[int, ...]) -> Array:
+    """[row] JPEG files -> [row, *shape] uint8"""
+    from PIL import Image
+
+    images = np.empty((len(frames), *shape), np.uint8)
+    for row, frame in enumerate(frames):
+        with Image.open(io.BytesIO(bytes(frame)), formats=["JPEG"]) as image:
+            if image.size != (shape[1], shape[0]):
+                raise ValueError(f"an image has the size {image.size}")
+            images[row] = np.asarray(image).reshape(shape)
+    return images
