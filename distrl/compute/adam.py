@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
-from distrl.compute.program import fusable
+from distrl.compute.fusions import quick_sqrt
 
-ROOT = "root"
 _BETA_1, _BETA_2 = 0.9, 0.999
 EPSILON = 1e-5
 # The moments of a dead ReLU's weights would decay into subnormal numbers, which are very slow on a CPU.
@@ -42,22 +42,20 @@ def adam_step(
     state.mean.lerp_(gradient, 1 - _BETA_1)
     state.square.lerp_(gradient * gradient, 1 - _BETA_2)
     # -expm1(t log b) is 1 - b^t without the cancellation that float32 suffers in the first steps.
-    mean_share = -torch.expm1(state.steps * math.log(_BETA_1))
-    square_share = -torch.expm1(state.steps * math.log(_BETA_2))
+    mean_correction = -torch.expm1(state.steps * math.log(_BETA_1))
+    square_correction = -torch.expm1(state.steps * math.log(_BETA_2))
     # The corrections go into two numbers (the paper's section 2). Stacked, they are stored, where a compiler
     # would compute them again for each parameter.
-    scale = square_share.sqrt()
-    rate, floor = torch.stack([learning_rate * scale / mean_share, epsilon * scale])
-    # torch leaves sqrt to Intel's MKL, which on AMD takes several times as long as these two of its own.
-    (spread,) = fusable(ROOT, lambda: [state.square.rsqrt().reciprocal()], state.square)
-    parameters.sub_(state.mean / (spread + floor) * rate)
+    scale = square_correction.sqrt()
+    rate, floor = torch.stack([learning_rate * scale / mean_correction, epsilon * scale])
+    parameters.sub_(state.mean / (quick_sqrt(state.square) + floor) * rate)
 
 
 def fused_adam_step(parameters: Tensor, gradient: Tensor, state: AdamState, learning_rate: float) -> None:
     """The same in one pass of torch's own kernel, for a step that no compiler will fuse."""
-    state.steps.add_(1)
-    torch._fused_adam_(
+    adam(
         *([parameters], [gradient], [state.mean], [state.square], [], [state.steps]),
+        fused=True,
         lr=float(learning_rate),
         beta1=_BETA_1,
         beta2=_BETA_2,

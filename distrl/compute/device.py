@@ -46,7 +46,7 @@ def _first_working_gpu(key: str) -> str:
 
 
 def _gpu_problem(name: str) -> str | None:
-    """Only running a kernel shows that the driver, the card and this build of torch suit each other."""
+    """Only running a kernel shows that the driver, the card and this build of torch work together."""
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is built without CUDA. Install a CUDA build of torch."
     try:

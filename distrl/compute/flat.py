@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 class DownloadedWeights(Weights):
-    """A copy of `tensors` as they are now, which reaches the host while the device goes on.
+    """A copy of `tensors` as they are now, which reaches the host while the device keeps working.
 
     The device also tells whether they are finite, in one more number at the buffer's end.
     """
@@ -50,8 +50,8 @@ class _Caller(nn.Module):
 class FlatParameters:
     """Moves a module's trained parameters into `vector`; the module goes on working on views of it.
 
-    Its buffers and frozen parameters are `constants`. They may have been drawn at random, so they travel
-    with the weights. One that holds an infinity is a mask that every process makes alike, and stays behind.
+    Its buffers and frozen parameters are `constants`. They may have been drawn at random, so they are sent
+    with the weights. One that holds an infinity is a mask that every process makes alike, and is not sent.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -69,14 +69,14 @@ class FlatParameters:
             tensor.data = view
 
     def gradient(self, vector: Tensor, loss: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        """The flat gradient at `vector` of the first thing `loss` returns, and the second as it is."""
+        """`loss` returns a scalar and metrics. Returns its flat gradient at `vector`, and the metrics."""
         leaves = {
             f"module.{name}": view.requires_grad_() for name, view in self._views(vector.detach()).items()
         }
         with torch.enable_grad():
-            value, figures = torch.func.functional_call(self._caller, leaves, (loss,))
+            value, metrics = torch.func.functional_call(self._caller, leaves, (loss,))
             gradients = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
-        return torch.cat([gradient.reshape(-1) for gradient in gradients]), figures.detach()
+        return torch.cat([gradient.reshape(-1) for gradient in gradients]), metrics.detach()
 
     def call(self, vector: Tensor, function: Callable[[], Result]) -> Result:
         """`function()`, while the module has the parameters `vector`, which get no gradient."""

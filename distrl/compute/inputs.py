@@ -1,4 +1,4 @@
-"""A network's inputs, scaled and stacked on its device from observations that went there as stored."""
+"""A network's inputs, scaled and stacked on its device from observations that were uploaded as stored."""
 
 from collections.abc import Mapping
 
@@ -16,15 +16,15 @@ Tensors = dict[str, Tensor]
 
 
 class DeviceInputs:
-    """What `sight(batch)` gives, as tensors. Upload `stored(batch)` and `current(batch)`, then call it."""
+    """`InputBuilder` on a device. Upload `stored(batch)` and `current(batch)`, then call it with them."""
 
-    def __init__(self, sight: InputBuilderProtocol) -> None:
-        self._sight = sight
-        self._only_scales = sight.scalings() is not None
+    def __init__(self, builder: InputBuilderProtocol) -> None:
+        self._builder = builder
+        self._only_scales = builder.scalings() is not None
 
     def stored(self, batch: Fragment) -> Arrays:
         """The part that does not depend on what connectors have learned. Any thread can ask for it."""
-        found = self._sight.look_up(batch)
+        found = self._builder.look_up(batch)
         arrays = {
             "points": np.arange(found.points.start, found.points.stop),
             **prefixed("steps", found.steps),
@@ -38,11 +38,11 @@ class DeviceInputs:
 
     def current(self, batch: Fragment) -> Arrays:
         """The normalisers' statistics. If a user's connector learns, what it computes on the host instead."""
-        if (scalings := self._sight.scalings()) is not None:
+        if (scalings := self._builder.scalings()) is not None:
             return {f"scaling/{n}": np.stack([one.mean, one.scale]) for n, one in enumerate(scalings)}
-        pieces = self._sight.look_up(batch).observations
+        pieces = self._builder.look_up(batch).observations
         return prefixed(
-            "piece/0", self._sight.show({name: np.concatenate(own) for name, own in pieces.items()})
+            "piece/0", self._builder.show({name: np.concatenate(own) for name, own in pieces.items()})
         )
 
     def __call__(self, uploaded: Mapping[str, Tensor], steps: Tensors) -> Tensors:
@@ -52,7 +52,7 @@ class DeviceInputs:
             count = len(target)
             if name == MASK:
                 target.copy_(uploaded[MASK])
-            elif (view := self._sight.views.get(name)) is None:
+            elif (view := self._builder.views.get(name)) is None:
                 torch.index_select(tables[name], 0, uploaded["points"][:count], out=target)
                 bootstraps[name] = tables[name].index_select(0, uploaded["points"][count:])
             else:
@@ -68,7 +68,7 @@ class DeviceInputs:
         for key, piece in section("piece", uploaded).items():
             pieces.setdefault(key.partition("/")[2], []).append(piece)
         tables = {name: torch.cat(own) for name, own in pieces.items()}
-        for number, scaling in enumerate(self._sight.scalings() or ()):
+        for number, scaling in enumerate(self._builder.scalings() or ()):
             mean, scale = uploaded[f"scaling/{number}"]
             tables[scaling.column].sub_(mean).mul_(scale).clamp_(-scaling.clip, scaling.clip)
         return tables

@@ -23,36 +23,35 @@ class FlatOptimizer:
         epsilon: float = EPSILON,
         shard: Shard = WHOLE,
     ) -> None:
-        """With several ranks, a loss and its figures are means over this rank's `shard` of the rows."""
+        """With several ranks, a loss and its metrics are means over this rank's `shard` of the rows."""
         self._shard = shard
         self.parameters = FlatParameters(module)
         self.vector = vector = self.parameters.vector
-        shard.ranks.align(
-            [vector, *self.parameters.constants.values()]
-        )  # a user's module may ignore the seed
+        # A user's module may ignore the seed.
+        shard.ranks.align([vector, *self.parameters.constants.values()])
         self.learning_rate = vector.new_zeros(())
         self._adam = AdamState.zeros_like(vector)
         self._vectors = {"weights": vector, "adam_mean": self._adam.mean, "adam_square": self._adam.square}
         self._max_grad_norm, self._optimizer, self._epsilon = max_grad_norm, optimizer, epsilon
 
     def descend(self, loss: Callable[[], tuple[Tensor, Tensor]]) -> Tensor:
-        """One step down the first thing that `loss` returns.
+        """One gradient step. `loss` returns the scalar to minimise and a vector of metrics.
 
-        Returns the second, a vector of figures, followed by the gradient's norm before clipping.
+        Returns those metrics, followed by the gradient's norm before clipping.
         """
-        gradient, figures = self.parameters.gradient(self.vector, loss)
+        gradient, metrics = self.parameters.gradient(self.vector, loss)
         if not self._shard.is_whole:
-            both = self._shard.mean(torch.cat([gradient, figures]))
-            gradient, figures = both[: len(gradient)], both[len(gradient) :]
+            both = self._shard.mean(torch.cat([gradient, metrics]))
+            gradient, metrics = both[: len(gradient)], both[len(gradient) :]
         gradient, norm = clip_norm(gradient, self._max_grad_norm)
         if self._optimizer == "sgd":
             self.vector.sub_(gradient * self.learning_rate)
         else:
             adam_step(self.vector, gradient, self._adam, self.learning_rate, self._epsilon)
-        return torch.cat([figures, norm[None]])
+        return torch.cat([metrics, norm[None]])
 
     def realign(self) -> None:
-        """Processors and forms round differently, which adds up in weights and fades in Adam's moments."""
+        """Takes rank 0's weights. Rounding differences add up there, but fade in Adam's moments."""
         self._shard.ranks.align([self.vector])
 
     def state(self) -> Arrays:

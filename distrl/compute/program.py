@@ -1,18 +1,19 @@
-"""A function of tensors, backward pass included, written down as a list of ATen operations.
-
-`make_fx` does the same, but imports Dynamo, which takes longer than a whole short run trains.
-"""
+"""Records a function of tensors, backward pass included, as a list of ATen operations."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
+
+from distrl.compute.torch_internals import intercepting, is_symbolic_zero, schema_of
+
+Item = TypeVar("Item")
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.lift_fresh.default)
@@ -25,7 +26,7 @@ class Unrecordable(Exception):
 
 
 class Layout(NamedTuple):
-    """Where a tensor lies. Views of one another have the same `storage`."""
+    """A tensor's position in memory. Views of one another have the same `storage`."""
 
     storage: int
     storage_bytes: int
@@ -44,12 +45,12 @@ class Program:
     output: int
     fusions: list[tuple[int, int, Operation]]  # each may stand for the operations from a start to a stop
     layouts: dict[int, Layout]
-    is_plain: bool  # if so, the layouts say all about every tensor
+    is_plain: bool  # all tensors are dense, real, on the CPU and of fixed size, so `layouts` describe them
 
-    def fused(self, suits: Callable[[Operation], bool]) -> "Program":
+    def fused(self, is_supported: Callable[[Operation], bool]) -> "Program":
         operations = list(self.operations)
         for start, stop, fusion in reversed(self.fusions):
-            if suits(fusion):
+            if is_supported(fusion):
                 operations[start:stop] = [fusion]
         return replace(self, operations=operations, fusions=[])
 
@@ -57,67 +58,62 @@ class Program:
         """Those that an operation writes in place."""
         for name, args, kwargs, _ in self.operations:
             operation = operation_named(name)
-            for argument, given in zip(
-                operation._schema.arguments, in_schema_order(operation, args, kwargs), strict=True
-            ):
+            arguments = in_schema_order(operation, args, kwargs)
+            for argument, given in zip(schema_of(operation).arguments, arguments, strict=True):
                 if argument.alias_info and argument.alias_info.is_write:
                     yield from (one["slot"] for one in as_list(given) if one)
 
 
-class OpRecorder(TorchDispatchMode):
-    """Notes the operations of one real call. Tensors that the call finds elsewhere become further inputs."""
+class OpRecorder:
+    """Records one real call. Tensors that the call uses without being given them become further inputs."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.inputs: list[Tensor] = []
         # Weak, so that recording a step takes no more memory than running it.
         self._slots = WeakIdKeyDictionary()
-        self._storages: set[StorageWeakRef] = set()  # so that no address names two of them
+        self._storages: dict[StorageWeakRef, int] = {}  # their numbers
         self._new_slots = itertools.count()
         self._input_slots: list[int] = []
         self._layouts: dict[int, Layout] = {}
         self._is_plain = True
         self._operations: list[Operation] = []
         self._fusions: list[tuple[int, int, Operation]] = []
-        self._obstacle = ""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # true, the default, imports Dynamo
+        self._problem = ""
 
     def run(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
         for tensor in tensors:
             self._add_input(tensor)
-        with self:
-            return function(*tensors)
+        token = _active_recorder.set(self)
+        try:
+            with intercepting(self._record):
+                return function(*tensors)
+        finally:
+            _active_recorder.reset(token)
 
     def program(self, output: Tensor) -> Program:
-        if self._obstacle:
-            raise Unrecordable(self._obstacle)
+        if self._problem:
+            raise Unrecordable(self._problem)
         slot = self._encode(output)["slot"]
         return Program(
             self._input_slots, self._operations, slot, self._fusions, self._layouts, self._is_plain
         )
 
-    def note_fusable(self, name: str, plain: Callable[[], list[Tensor]], arguments: Any) -> list[Tensor]:
+    def record_fusable(self, name: str, plain: Callable[[], list[Tensor]], arguments: Any) -> list[Tensor]:
         start, encoded = len(self._operations), self._encode(arguments)
         results = plain()
         slots: list[int | None] = [self._slots[result] for result in results]
         self._fusions.append((start, len(self._operations), (name, encoded, {}, slots)))
         return results
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         encoded = self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}
         result = func(*args, **kwargs)
-        if func.__name__.startswith(("resize_", "set_")) or any(
-            self._is_resized(one) for one in kwargs.values()
-        ):
+        if func.__name__.startswith(("resize_", "set_")) or any(map(self._is_resized, kwargs.values())):
             self._is_plain = False
         if _depends_on_values(func, args):
-            self._obstacle = f"{func} depends on the values in a tensor"
+            self._problem = f"{func} depends on the values in a tensor"
         if any(isinstance(one, list) for one in as_list(result)):  # as cuDNN's recurrent backward pass does
-            self._obstacle = f"{func} returns a list among its results"
+            self._problem = f"{func} returns a list among its results"
         if func in _ALIASES:
             self._assign(result, encoded[0][0]["slot"])
         else:
@@ -128,21 +124,21 @@ class OpRecorder(TorchDispatchMode):
     def _assign(self, tensor: Tensor, slot: int | None = None) -> int:
         if slot is None:
             slot = next(self._new_slots)
-            self._note_layout(slot, tensor)
+            self._record_layout(slot, tensor)
         self._slots[tensor] = slot
         return slot
 
-    def _note_layout(self, slot: int, tensor: Tensor) -> None:
+    def _record_layout(self, slot: int, tensor: Tensor) -> None:
         is_ordinary = (
             type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.is_cpu
         )
-        if not is_ordinary or tensor.is_complex() or tensor.is_quantized or tensor._is_zerotensor():
+        if not is_ordinary or tensor.is_complex() or tensor.is_quantized or is_symbolic_zero(tensor):
             self._is_plain = False
             return
-        storage, place = tensor.untyped_storage(), int(tensor.storage_offset())
-        sizes = tuple(tensor.shape), tensor.stride()
-        self._storages.add(StorageWeakRef(storage))
-        self._layouts[slot] = Layout(storage._cdata, storage.nbytes(), place, *sizes, tensor.dtype)
+        storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+        number = self._storages.setdefault(StorageWeakRef(storage), len(self._storages))
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        self._layouts[slot] = Layout(number, storage.nbytes(), offset, shape, strides, tensor.dtype)
 
     def _is_resized(self, value: Any) -> bool:
         """As an `out` argument may be."""
@@ -161,18 +157,21 @@ class OpRecorder(TorchDispatchMode):
         if isinstance(value, list | tuple):
             return [self._encode(item) for item in value]
         if isinstance(value, _TORCH_CONSTANTS):
-            return {"constant": _name(value)}
+            return {"constant": str(value).removeprefix("torch.")}
         if isinstance(value, torch.device):
             return {"device": str(value)}
         if not isinstance(value, bool | int | float | str | None):
-            self._obstacle = f"an operation takes a {type(value).__name__}"
+            self._problem = f"an operation takes a {type(value).__name__}"
         return value
 
 
+_active_recorder: ContextVar[OpRecorder | None] = ContextVar("active_recorder", default=None)
+
+
 def fusable(name: str, plain: Callable[[], list[Tensor]], *arguments: Any) -> list[Tensor]:
-    """`plain()`. A program notes that the one operation `name(*arguments)` gives the same."""
-    recorder = _get_current_dispatch_mode()
-    return recorder.note_fusable(name, plain, arguments) if isinstance(recorder, OpRecorder) else plain()
+    """Returns `plain()`, and tells a recorder that the one operation `name(*arguments)` gives the same."""
+    recorder = _active_recorder.get()
+    return recorder.record_fusable(name, plain, arguments) if recorder else plain()
 
 
 def _depends_on_values(operation: Any, args: Any) -> bool:
@@ -188,11 +187,12 @@ def operation_named(name: str) -> Any:
 
 def in_schema_order(operation: Any, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     """All arguments, with the defaults of those that were left out."""
-    rest = operation._schema.arguments[len(args) :]
+    rest = schema_of(operation).arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
 def decode(value: Any, slots: Mapping[Any, Any]) -> Any:
+    """An argument of a recorded operation, with each tensor replaced by what `slots` has for it."""
     match value:
         case {"slot": slot}:
             return slots[slot]
@@ -209,5 +209,8 @@ def as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-def _name(constant: object) -> str:
-    return str(constant).removeprefix("torch.")
+def instances_in(value: Any, kind: type[Item]) -> list[Item]:
+    """In nested lists and tuples."""
+    if isinstance(value, list | tuple):
+        return [one for item in value for one in instances_in(item, kind)]
+    return [value] if isinstance(value, kind) else []

@@ -1,4 +1,4 @@
-"""Where learner ranks listen and dial, by their launcher's variables, and whether that needs consent."""
+"""Where learner ranks listen and connect, by their launcher's variables, and whether that is safe."""
 
 import contextlib
 import errno
@@ -11,7 +11,8 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import TypeVar
 
-from distrl.compute.network_interfaces import interface_with
+import psutil
+
 from distrl.core.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ Result = TypeVar("Result")
 
 _LOOPBACK_INTERFACES = {"lo", "lo0"}
 _NCCL_ADDRESSES = ("NCCL_COMM_ID", "NCCL_RAS_ADDR")  # NCCL listens on these, whatever its interface
-_DIAL_SECONDS, _RETRY_SECONDS = 5.0, 0.2
+_CONNECT_SECONDS, _RETRY_SECONDS = 5.0, 0.2
 
 
 class RankNetwork:
@@ -39,7 +40,7 @@ class RankNetwork:
         self.store_file = Path(errors).parents[1] / "distrl-store" if errors and is_one_host else None
 
     def require_loopback(self, is_gpu: bool) -> None:
-        """No name is looked up: one that leads to loopback now may lead elsewhere when it is dialled."""
+        """No name is looked up: one that leads to loopback now may lead elsewhere when a rank connects."""
         if not _is_loopback(self.host):
             raise _refusal(f"MASTER_ADDR is {self.host}", "On one host, set it to 127.0.0.1")
         if self.is_launchers_store and "TORCHELASTIC_RUN_ID" in self._variables and not self.store_file:
@@ -65,17 +66,17 @@ class RankNetwork:
                     return self._bound(address)
             return self._bound(last)
 
-        return self._patiently(attempt, deadline)
+        return self._retry(attempt, deadline)
 
     def find_store(self, deadline: float) -> tuple[str, str]:
         """Once it listens: the store's address, and this host's on the way there."""
 
         def attempt() -> tuple[str, str]:
             self._addresses()  # refuses a name that leads only to loopback
-            with socket.create_connection((self.host, self.port), _DIAL_SECONDS) as probe:
+            with socket.create_connection((self.host, self.port), _CONNECT_SECONDS) as probe:
                 return probe.getpeername()[0], probe.getsockname()[0]
 
-        return self._patiently(attempt, deadline)
+        return self._retry(attempt, deadline)
 
     def nccl_variables(self, address: str, insecure: bool) -> dict[str, str]:
         """NCCL takes no address, only an interface. Without the "=", that is any whose name begins so."""
@@ -84,8 +85,7 @@ class RankNetwork:
         if self._variables.get("NCCL_SOCKET_IFNAME"):
             return {}
         family = self._variables.get("NCCL_SOCKET_FAMILY") or _family(address).name
-        interface = "lo" if _is_loopback(address) else interface_with(address)
-        return {"NCCL_SOCKET_IFNAME": f"={interface}", "NCCL_SOCKET_FAMILY": family}
+        return {"NCCL_SOCKET_IFNAME": f"={interface_with(address)}", "NCCL_SOCKET_FAMILY": family}
 
     def _addresses(self) -> list[str]:
         if _is_loopback(self.host):
@@ -110,8 +110,8 @@ class RankNetwork:
                 "MASTER_PORT to a free port."
             ) from None
 
-    def _patiently(self, attempt: Callable[[], Result], deadline: float) -> Result:
-        """A pod gets its name some time after it has started."""
+    def _retry(self, attempt: Callable[[], Result], deadline: float) -> Result:
+        """Until the deadline, since a pod gets its DNS name some time after it has started."""
         reasons: set[str] = set()
         while True:
             try:
@@ -123,6 +123,17 @@ class RankNetwork:
                     log.info("Waiting for MASTER_ADDR=%s to lead to rank 0: %s", self.host, error)
                     reasons.add(str(error))
             time.sleep(_RETRY_SECONDS)
+
+
+def interface_with(address: str) -> str:
+    wanted = ip_address("127.0.0.1" if _is_loopback(address) else address).packed
+    for name, entries in psutil.net_if_addrs().items():
+        if any(
+            one.family in (socket.AF_INET, socket.AF_INET6) and ip_address(one.address).packed == wanted
+            for one in entries
+        ):
+            return str(name)
+    raise OSError(f"no network interface has the address {address}")
 
 
 def _refusal(exposure: str, remedy: str) -> InputError:

@@ -1,5 +1,7 @@
 """Runs a function of tensors as one graph, in the fastest form that its device has ready."""
 
+import functools
+import logging
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,7 +9,10 @@ from torch import Tensor
 
 from distrl.compute.cpu.step import CpuStep
 from distrl.compute.cuda.step import CudaStep
+from distrl.compute.torch_internals import NEWEST_TORCH, can_use_internals
 from distrl.core.interfaces import CompileMode
+
+log = logging.getLogger(__name__)
 
 
 class EagerStep:
@@ -39,11 +44,14 @@ class CompiledStep:
     cuda-graph  on a GPU, from the second call: the same kernels in one launch;
     fused-cuda-graph  the same after `torch.compile`, which the mode "auto" calls once the step is what
                 takes the time, the mode "native" at once, and "traced" never;
-    eager       elsewhere, or when the function cannot be a graph.
+    eager       on other devices, on an untested torch, or when the function cannot be a graph.
     """
 
     def __init__(self, function: Callable[..., Tensor], state: Sequence[Tensor], mode: CompileMode) -> None:
         kind = EagerStep if mode == "eager" else _BY_DEVICE.get(state[0].device.type, EagerStep)
+        if kind is not EagerStep and not can_use_internals():
+            _warn_of_newer_torch()
+            kind = EagerStep
         self._step = kind(function, state, mode)
 
     @property
@@ -52,7 +60,7 @@ class CompiledStep:
 
     @property
     def is_native(self) -> bool:
-        """On a GPU, a graph counts as that."""
+        """On a GPU, any CUDA graph counts as native."""
         return self.form not in ("eager", "traced")
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -67,3 +75,13 @@ class CompiledStep:
 
     def close(self) -> None:
         self._step.close()
+
+
+@functools.cache
+def _warn_of_newer_torch() -> None:
+    log.warning(
+        "Steps run eagerly, which is much slower, because distrl's compiled step has not been tested with "
+        "torch %s. Install torch %d.%d, or a newer distrl.",
+        torch.__version__,
+        *NEWEST_TORCH,
+    )

@@ -13,7 +13,7 @@ from distrl.core.ranks import WHOLE, Shard
 class Trainer(FlatOptimizer):
     """Forward, backward, clip and Adam for `module`, as one `CompiledStep`.
 
-    `loss(*data, *inputs)` calls the module, and returns the scalar to minimise and a vector of figures
+    `loss(*data, *inputs)` calls the module, and returns the scalar to minimise and a vector of metrics
     to report. `data` are tensors that the caller refills in place; `inputs` are the arguments of `step`.
     """
 

@@ -1,4 +1,4 @@
-"""Copies between the host and a device, for which neither of them waits."""
+"""Asynchronous copies between the host and a device."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distrl.core.fragment import Fragment, Upload
-from distrl.core.specs import Array
+from distrl.core.specs import Array, Arrays, ArraySpec
 
 _ALIGNMENT = 256  # in bytes; kernels read whole vectors from addresses that are multiples of this
 
@@ -42,11 +42,14 @@ class Uploader:
 
     def start(self, arrays: Mapping[str, Array]) -> Upload:
         if self._device.type == "cpu" or not arrays:
-            shared = {name: _shared(array) for name, array in arrays.items()}
+            shared = {name: as_tensor(array) for name, array in arrays.items()}
             return Upload(arrays, lambda: shared)
+        layout = ByteBlock(arrays)
         # Both do nothing without a stream. A new thread is on the first GPU, and would open a context there.
         with torch.cuda.device(self._device if self._stream else -1), torch.cuda.stream(self._stream):
-            staged, places = _staged(arrays, pinned=self._stream is not None)
+            staged, targets = layout.staged(pinned=self._stream is not None)
+            for name, target in targets.items():
+                np.copyto(target, arrays[name])
             block = staged.to(self._device, non_blocking=self._stream is not None)
         copied = self._stream.record_event() if self._stream else None
 
@@ -55,10 +58,7 @@ class Uploader:
                 stream = torch.cuda.current_stream(self._device)
                 stream.wait_event(copied)
                 block.record_stream(stream)
-            return {
-                name: block[places[name]].view(getattr(torch, array.dtype.name)).view(array.shape)
-                for name, array in arrays.items()
-            }
+            return layout.tensors(block)
 
         return Upload(arrays, tensors)
 
@@ -84,21 +84,36 @@ def download(tensor: Tensor) -> Callable[[], Array]:
 
 @functools.cache
 def _copy_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
-    """torch deals streams from a pool for each priority, so none of these is one that captures a graph."""
+    """torch takes streams from a pool for each priority, so none of these is one that captures a graph."""
     return torch.cuda.Stream(device, priority=-1)
 
 
-def _shared(array: Array) -> Tensor:
+def as_tensor(array: Array) -> Tensor:
+    """Shares the array's memory, unless that is strided, unaligned or read-only."""
     return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]))
 
 
-def _staged(arrays: Mapping[str, Array], pinned: bool) -> tuple[Tensor, dict[str, slice]]:
-    """All arrays in one buffer of bytes, and the place of each."""
-    places, end = {}, 0
-    for name, array in arrays.items():
-        places[name] = slice(end, end + array.nbytes)
-        end += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
-    staged = torch.empty(end, dtype=torch.uint8, pin_memory=pinned)
-    for name, array in arrays.items():
-        np.copyto(staged.numpy()[places[name]].view(array.dtype).reshape(array.shape), array)
-    return staged, places
+class ByteBlock:
+    """The layout of several arrays in one block of bytes, which crosses to a device in one copy."""
+
+    def __init__(self, arrays: Mapping[str, Array | ArraySpec]) -> None:
+        self._parts: dict[str, tuple[slice, str, tuple[int, ...]]] = {}
+        self.size = 0
+        for name, one in arrays.items():
+            self._parts[name] = slice(self.size, self.size + one.nbytes), np.dtype(one.dtype).name, one.shape
+            self.size += -(-one.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+    def staged(self, pinned: bool) -> tuple[Tensor, Arrays]:
+        """A new block on the host, and the arrays in it, to be filled."""
+        block = torch.empty(self.size, dtype=torch.uint8, pin_memory=pinned)
+        memory = block.numpy()
+        return block, {
+            name: memory[span].view(dtype).reshape(shape)
+            for name, (span, dtype, shape) in self._parts.items()
+        }
+
+    def tensors(self, block: Tensor) -> dict[str, Tensor]:
+        return {
+            name: block[span].view(getattr(torch, dtype)).view(shape)
+            for name, (span, dtype, shape) in self._parts.items()
+        }

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distrl.core.ranks import WHOLE, Shard
-from distrl.networks.activations import ACTIVATIONS
-from distrl.networks.initializers import initialized
+from distrl.networks.mlp import ACTIVATIONS, initialized
 from distrl.networks.settings import NORM_EPSILON, NetworkSettings
 
 _MOMENTUM = 0.01
@@ -24,14 +23,14 @@ class LayerOptions(NamedTuple):
 
 
 class BatchNorm(nn.Module):
-    """Its running moments are parameters that get no gradient, so that they follow weights into targets."""
+    """Its running moments are parameters that get no gradient, so that target networks copy them too."""
 
     def __init__(self, width: int, shard: Shard = WHOLE) -> None:
         super().__init__()
         self._shard = shard
         self.weight, self.variance = (nn.Parameter(torch.ones(width)) for _ in range(2))
         self.bias, self.mean = (nn.Parameter(torch.zeros(width)) for _ in range(2))
-        self._seen: tuple[Tensor, Tensor] | None = None
+        self._batch_moments: tuple[Tensor, Tensor] | None = None
 
     def forward(self, x: Tensor, is_training: bool) -> Tensor:
         mean, variance = self.mean.detach(), self.variance.detach()
@@ -39,15 +38,15 @@ class BatchNorm(nn.Module):
             shard = self._shard
             mean, rows = shard.mean(x.mean(0)), len(x) if shard.is_whole else shard.whole
             variance = shard.mean((x - mean).square().mean(0))
-            self._seen = mean.detach(), variance.detach() * (rows / max(rows - 1, 1))
+            self._batch_moments = mean.detach(), variance.detach() * (rows / max(rows - 1, 1))
         return (x - mean) * (self.weight * (variance + NORM_EPSILON).rsqrt()) + self.bias
 
     def remember(self) -> None:
         """Move the running moments towards the last training batch's. Call it after the backward pass."""
-        if self._seen:
-            for running, seen in zip((self.mean, self.variance), self._seen, strict=True):
-                running.lerp_(seen, _MOMENTUM)
-            self._seen = None
+        if self._batch_moments:
+            for running, latest in zip((self.mean, self.variance), self._batch_moments, strict=True):
+                running.lerp_(latest, _MOMENTUM)
+            self._batch_moments = None
 
 
 class Layer(nn.Module):
@@ -75,7 +74,7 @@ class Layer(nn.Module):
 
 
 class Dense(nn.Module):
-    """[batch, sizes[0]] -> [batch, sizes[-1]]. `weight_norm` learns the last weights' length apart."""
+    """[batch, sizes[0]] -> [batch, sizes[-1]]. `weight_norm` is for the last layer."""
 
     def __init__(
         self,

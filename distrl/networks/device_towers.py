@@ -1,14 +1,14 @@
-"""Towers for acting on a GPU."""
+"""Towers for acting on a GPU. Each call is one upload, one graph and one read-back."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from distrl.compute.transfer import Uploader
+from distrl.compute.step import CompiledStep
+from distrl.compute.transfer import ByteBlock, Uploader
 from distrl.core.interfaces import CompileMode
-from distrl.core.specs import Array, Arrays
-from distrl.networks.device_call import DeviceCall
+from distrl.core.specs import Array, Arrays, ArraySpec
 from distrl.networks.forward import Forward, Result
 from distrl.networks.shapes import MEMORY
 from distrl.networks.tower import Tower, tower_tensors
@@ -53,3 +53,67 @@ class DeviceTowers(Forward):
         steps = [tower.step(inputs, state) for tower, state in zip(self._towers, before, strict=True)]
         pieces = [output for output, _ in steps] + [state for _, state in steps if state is not None]
         return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
+
+
+_MIN_PADDING_STEP = 8  # in rows
+
+Function = Callable[[dict[str, Tensor]], Tensor]
+
+
+def padded_rows(rows: int) -> int:
+    """One of four sizes for each doubling, so that a search's batches of any size need few graphs."""
+    step = max(1 << rows.bit_length() >> 3, _MIN_PADDING_STEP)
+    return max(-(-rows // step), 1) * step
+
+
+class DeviceCall:
+    """`function` takes tensors [row, ...] by name to one tensor [row, ...], and treats rows independently."""
+
+    def __init__(self, function: Function, device: torch.device, mode: CompileMode) -> None:
+        self._function, self._device, self._mode = function, device, mode
+        self._graphs: dict[object, _SizedCall] = {}
+
+    def start(self, arrays: Arrays) -> Callable[[], Array]:
+        """Returns a function that waits for the result. Several calls may be under way."""
+        rows = len(next(iter(arrays.values())))
+        size = padded_rows(rows)
+        key = size, *((name, one.shape[1:], one.dtype) for name, one in arrays.items())
+        if (graph := self._graphs.get(key)) is None:
+            specs = {name: ArraySpec((size, *one.shape[1:]), one.dtype.name) for name, one in arrays.items()}
+            graph = self._graphs[key] = _SizedCall(self._function, specs, self._device, self._mode)
+        return graph.start(arrays, rows)
+
+
+class _SizedCall:
+    """For one size. Its inputs are views of one block of bytes, which each call overwrites.
+
+    Both copies go through the stream that computes, so a call cannot overtake the one before it. torch keeps
+    a pool of pinned buffers, and reuses one only once the copy from it has ended.
+    """
+
+    def __init__(
+        self, function: Function, specs: dict[str, ArraySpec], device: torch.device, mode: CompileMode
+    ) -> None:
+        self._layout = ByteBlock(specs)
+        self._block = block = torch.empty(self._layout.size, dtype=torch.uint8, device=device)
+        inputs = self._layout.tensors(block)
+        with torch.cuda.device_of(block):
+            self._step = CompiledStep(lambda _: function(inputs), (block,), mode)
+
+    @torch.no_grad()
+    def start(self, arrays: Arrays, rows: int) -> Callable[[], Array]:
+        is_cuda = self._block.is_cuda
+        staged, targets = self._layout.staged(pinned=is_cuda)
+        for name, padded in targets.items():
+            padded[:rows], padded[rows:] = arrays[name], 0
+        with torch.cuda.device_of(self._block):  # does nothing for another kind of device
+            self._block.copy_(staged, non_blocking=is_cuda)
+            result = self._step().to("cpu", non_blocking=is_cuda, copy=True)
+            copied = torch.cuda.current_stream().record_event() if is_cuda else None
+
+        def wait() -> Array:
+            if copied:
+                copied.synchronize()
+            return result.numpy()[:rows]
+
+        return wait

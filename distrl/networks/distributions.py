@@ -38,7 +38,7 @@ class ActionDistribution(nn.Module):
     def __init__(self, layout: ActionLayout, initial_std: float) -> None:
         super().__init__()
         self._layout = layout
-        # Neighbouring branches of one size are worked out together.
+        # Neighbouring branches of one size are computed together.
         self._runs = [(len(list(run)), size) for size, run in itertools.groupby(layout.branches)]
         if layout.continuous:
             self.log_std = nn.Parameter(torch.full((layout.continuous,), math.log(initial_std)))

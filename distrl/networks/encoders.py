@@ -7,10 +7,8 @@ from torch import Tensor, nn
 
 from distrl.core.specs import Columns
 from distrl.core.views import Inputs
-from distrl.networks.activations import ACTIVATIONS
-from distrl.networks.board import BoardEncoder, as_board
-from distrl.networks.convolutions import ImageEncoder
-from distrl.networks.initializers import initialized
+from distrl.networks.convolutions import BoardEncoder, ImageEncoder, as_board
+from distrl.networks.mlp import ACTIVATIONS, initialized
 from distrl.networks.own_encoder import OwnEncoder
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import encoded_columns, with_board
@@ -18,7 +16,7 @@ from distrl.networks.shapes import encoded_columns, with_board
 Tensors = Mapping[str, Tensor]
 
 
-class Flat(nn.Module):
+class FlatEncoder(nn.Module):
     """All inputs side by side."""
 
     def __init__(self, columns: Columns) -> None:
@@ -45,7 +43,7 @@ class ConcatEncoder(nn.Module):
         kind = BoardEncoder if settings.encoder == "board" else ImageEncoder
         self._image_names = [name for name, column in columns.items() if column.kind == "image"]
         self.images = nn.ModuleList(kind(columns[name], settings, dtype) for name in self._image_names)
-        self.flat = Flat({name: column for name, column in columns.items() if column.kind != "image"})
+        self.flat = FlatEncoder({name: column for name, column in columns.items() if column.kind != "image"})
         self._activation = ACTIVATIONS[settings.activation]
         if self.flat.size:
             self.vectors = initialized(
@@ -64,8 +62,8 @@ class ConcatEncoder(nn.Module):
 
 def build_encoder(
     inputs: Inputs, settings: NetworkSettings, dtype: torch.dtype
-) -> Flat | ConcatEncoder | OwnEncoder:
+) -> FlatEncoder | ConcatEncoder | OwnEncoder:
     if settings.has_own_encoder:
         return OwnEncoder(inputs, settings)
     columns = encoded_columns(inputs.acting)
-    return Flat(columns) if settings.encoder == "none" else ConcatEncoder(columns, settings, dtype)
+    return FlatEncoder(columns) if settings.encoder == "none" else ConcatEncoder(columns, settings, dtype)

@@ -1,4 +1,4 @@
-"""A network as an acting half sees it: a function of arrays, wherever it computes."""
+"""The interface of a network for acting: a function of arrays, on whichever device it computes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

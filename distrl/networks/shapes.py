@@ -9,13 +9,13 @@ from distrl.core.specs import MASK, Column, Columns
 from distrl.core.views import Inputs
 from distrl.networks.settings import NetworkSettings
 
-STATE = "state/"  # inputs whose names start so are an algorithm's own, and pass by the encoder
+STATE = "state/"  # inputs whose names start so are an algorithm's own, and bypass the encoder
 MEMORY, LAST_ACTION, CONTINUES = "state/memory", "state/action", "state/continues"
 
 _BOARD_KEYS = ("blocks", "channels", "board_shape")
-_MOST_HEAD_CHANNELS = 32
+_MAX_HEAD_CHANNELS = 32
 
-_TO_AN_IMAGE = {  # by an array's rank
+_IMAGE_ADVICE = {  # by an array's rank
     2: " To use it as an image, give it an axis for its channel.",
     4: " To stack frames, give single ones and set a view such as views.obs=-3:0.",
 }
@@ -50,8 +50,8 @@ def with_board(columns: Columns, settings: NetworkSettings) -> Columns:
 
 
 def head_channels(settings: NetworkSettings) -> int:
-    """`board` ends with so many for each cell, which keeps its dense layer small."""
-    return min(settings.channels, _MOST_HEAD_CHANNELS)
+    """The channels of the last convolution of `board`. Few keep its dense layer small."""
+    return min(settings.channels, _MAX_HEAD_CHANNELS)
 
 
 def smallest_side(encoder: str) -> int:
@@ -62,7 +62,7 @@ def smallest_side(encoder: str) -> int:
 
 
 def convolved_size(encoder: str, shape: tuple[int, ...]) -> int:
-    """The number of features that an image [height, width, channel] comes to."""
+    """The number of features that the convolutions make of an image [height, width, channel]."""
     sides = shape[:2]
     for reduction in REDUCTIONS[encoder]:
         sides = tuple((side - reduction.kernel) // reduction.stride + 1 for side in sides)
@@ -108,7 +108,7 @@ def _require_board(settings: NetworkSettings, columns: Columns) -> None:
 
 
 def require_images(encoder: str, columns: Columns) -> None:
-    least = smallest_side(encoder)
+    side = smallest_side(encoder)
     for name, column in columns.items():
         if column.kind == "array":
             raise InputError(
@@ -116,10 +116,10 @@ def require_images(encoder: str, columns: Columns) -> None:
                 f"(three, or two of uint8). To use it as a vector, add {{flatten: {{keys: [{name}]}}}} to "
                 f"connectors.{to_an_image(column)}"
             )
-        if column.kind == "image" and min(column.shape[:2]) < least:
+        if column.kind == "image" and min(column.shape[:2]) < side:
             raise InputError(
                 f"The image '{name}' is {column.shape[0]}x{column.shape[1]}, but the encoder {encoder} "
-                f"needs at least {least}x{least} pixels. Add {{resize: {{size: {least}}}}} to connectors, or "
+                f"needs at least {side}x{side} pixels. Add {{resize: {{size: {side}}}}} to connectors, or "
                 "set network.encoder=none to use it as a vector."
             )
     if not any(column.kind == "image" for column in columns.values()):
@@ -130,8 +130,8 @@ def require_images(encoder: str, columns: Columns) -> None:
 
 
 def to_an_image(array: Column) -> str:
-    """Advice, to follow a sentence."""
-    return _TO_AN_IMAGE.get(len(array.shape), "")
+    """A sentence on how to make an image of this array, or nothing."""
+    return _IMAGE_ADVICE.get(len(array.shape), "")
 
 
 def _listing(columns: Columns) -> str:
@@ -139,7 +139,7 @@ def _listing(columns: Columns) -> str:
 
 
 def dense_weights(settings: NetworkSettings, inputs: Columns, outputs: int) -> int:
-    """Of one tower, without the user's own encoder and the convolutions whose size no key sets."""
+    """The number of weights in one tower, not counting the user's own encoder or fixed-size convolutions."""
     columns, weights = with_board(encoded_columns(inputs), settings).values(), 0
     size = 0 if settings.has_own_encoder else sum(column.size for column in columns)
     if settings.convolves:

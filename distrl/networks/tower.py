@@ -9,8 +9,7 @@ from distrl.core.parameters import shaped
 from distrl.core.specs import Arrays
 from distrl.core.views import Inputs
 from distrl.networks.encoders import ConcatEncoder, Tensors, build_encoder
-from distrl.networks.memory import LSTM
-from distrl.networks.mlp import MLP
+from distrl.networks.mlp import LSTM, MLP
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import CONTINUES, LAST_ACTION, encoded_columns
 
@@ -75,7 +74,7 @@ def frozen_tower(
 
 
 def tower_tensors(tower: Tower, name: str, weights: Arrays) -> dict[str, Tensor]:
-    """Those that `weights` have values for, by their keys there. A mask that holds an infinity has none."""
+    """The tower's tensors that `weights` fill, by their keys there. A mask with an infinity is not sent."""
     needed = {key: one for key, one in tower.named_buffers(name) if key in weights}
     needed |= {
         key: one for key, one in tower.named_parameters(name) if key in weights or one.isfinite().all()

@@ -29,7 +29,7 @@ def require_same_update(case, size=2):
     return first, *others
 
 
-def test_two_ranks_make_the_same_updates_as_one_and_hear_why_the_other_fails(commands):
+def test_two_ranks_make_the_same_updates_as_one_and_learn_why_the_other_fails(commands):
     """One rank's step is traced and the other's eager."""
     ranks = start_ranks(commands, *(("-m", "twin_updates", mode, *CASES) for mode in ("traced", "eager")))
     assert [rank.ends_with(2).out for rank in ranks] == [

@@ -13,9 +13,9 @@ from distrl.core.interfaces import Hardware, Task
 from distrl.core.specs import Column
 from distrl.core.views import Inputs
 from distrl.learner.state import TrainState
-from distrl.networks.acting import acting_tower
-from distrl.networks.device_call import padded_rows
-from distrl.networks.device_towers import DeviceTowers
+from distrl.networks.acting import NumpyTower, acting_tower
+from distrl.networks.cpu_tower import CpuTower
+from distrl.networks.device_towers import DeviceTowers, padded_rows
 from distrl.networks.forward import TowerShape
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.tower import Tower, frozen_tower
@@ -125,7 +125,7 @@ def test_an_actor_convolves_in_the_runs_precision_and_a_loaded_policy_in_float32
         ("env=CartPole-v1 actor_device=cuda", "chosen"),
     ],
 )
-def test_auto_looks_for_a_gpu_only_where_it_pays(keys, expected, monkeypatch):
+def test_auto_looks_for_a_gpu_only_where_it_is_quicker(keys, expected, monkeypatch):
     run = resolve(*keys.split())
     monkeypatch.setattr("distrl.compute.device.choose_device", lambda *_: "chosen")
     assert acting_device(*run) == expected
@@ -150,3 +150,24 @@ def test_every_algorithm_acts_on_the_device_that_it_is_given(keys):
         policy.load(weights)
         assert len(policy.explore(inputs)["action"]) == 8
     assert (len(traffic.uploads), len(traffic.read_backs)) == (2, 1)
+
+
+@pytest.mark.parametrize("memory", [0, 3])
+@pytest.mark.parametrize("hidden", [(), (8, 4, 6)])
+@pytest.mark.parametrize("activation", ["tanh", "relu", "swish", "elu"])
+def test_the_network_in_numpy_equals_the_one_in_torch(hidden, activation, memory):
+    settings = NetworkSettings(hidden=hidden, activation=activation, memory=memory)
+    columns = {
+        "obs": Column((2, 3)),
+        "eye": Column((2, 2, 1), "uint8", kind="image"),
+        "state/action": Column((2,)),
+    }
+    inputs, rng = Inputs(columns, columns), np.random.default_rng(0)
+    named = Tower(inputs, 2, settings, 1.0).named_parameters()
+    weights = {f"net.{name}": rng.normal(0, 0.5, value.shape).astype(np.float32) for name, value in named}
+    given = {name: rng.integers(3, size=(7, *one.shape)).astype(one.dtype) for name, one in columns.items()}
+    state, results = rng.normal(size=(7, 6)).astype(np.float32) if memory else None, []
+    for stream in (NumpyTower(inputs, 2, settings), CpuTower(frozen_tower(inputs, 2, settings))):
+        stream.load(weights, "net")
+        results.append(np.hstack([part for part in stream(given, state) if part is not None]))
+    np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-5)

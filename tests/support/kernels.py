@@ -22,7 +22,7 @@ def built_by(compiler, cache, monkeypatch):
         monkeypatch.setenv("CXX", compiler)
         monkeypatch.setenv("DISTRL_CACHE", str(cache / compiler))
     build = kernel_build()
-    build.is_over(waits=True)
+    build.is_finished(wait=True)
     assert build.has_succeeded(), build.library.with_suffix(".log").read_text()
     return Kernels(build.library)
 

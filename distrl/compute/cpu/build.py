@@ -12,12 +12,15 @@ import os
 import platform
 import shlex
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from distrl.core.machine import cache_directory, cpuinfo_line
-from distrl.core.processes import Child
+from distrl.core.processes import Child, exit_with_parent
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +32,12 @@ FLAGS = [
     *["-march=native"] * (platform.machine().lower() in ("x86_64", "amd64")),
 ]
 _ABANDONED_SECONDS = 24 * 3600
+# With two, the build ends before torch has loaded, so its memory does not add to the learner's peak.
+_JOBS = 2
 
 
 class KernelBuild:
-    """Makes the file `library`, unless it exists. The compiler runs in another process."""
+    """Makes the file `library`, unless it exists. The compiler runs in a child process: this module."""
 
     def __init__(self, library: Path) -> None:
         self.library = library
@@ -52,17 +57,17 @@ class KernelBuild:
             cache.mkdir(parents=True, exist_ok=True)
             _remove_abandoned_workspaces(cache)
             self._workspace = Path(tempfile.mkdtemp(prefix="building-", dir=cache))
-            arguments = [str(SOURCES), str(self._workspace), str(self.library), *compiler, *FLAGS]
+            arguments = [str(self._workspace), str(self.library), *compiler, *FLAGS]
             with self.library.with_suffix(".log").open("w") as output:
-                self._child = Child("distrl.compute.cpu.builder", arguments, output)
+                self._child = Child(__name__, arguments, output)
         except OSError as error:
             self._failure = f"{cache} cannot be written ({error.strerror}; set DISTRL_CACHE)"
 
-    def is_over(self, waits: bool = False) -> bool:
+    def is_finished(self, wait: bool = False) -> bool:
         """Whether there is nothing more to wait for, because the library is there or cannot be built."""
         self.start()
         if self._child:
-            if waits:
+            if wait:
                 self._child.wait()
             if self._child.exit_status() is None:
                 return False
@@ -78,7 +83,7 @@ class KernelBuild:
             log.warning("The update stays in its traced form, which is slower: %s.", self._failure)
         return not self._failure
 
-    def reject(self) -> None:
+    def report_unloadable(self) -> None:
         self._failure = f"{self.library} does not load (delete it)"
         self.has_succeeded()
 
@@ -118,3 +123,20 @@ def _remove_abandoned_workspaces(cache: Path) -> None:
         with contextlib.suppress(OSError):
             if time.time() - workspace.stat().st_mtime > _ABANDONED_SECONDS:
                 shutil.rmtree(workspace)
+
+
+def _compile(workspace: Path, library: Path, compiler: list[str]) -> None:
+    def make(name: str, *arguments: str) -> str:
+        output = str(workspace / name)
+        subprocess.run([*compiler, *arguments, "-o", output], stdin=subprocess.DEVNULL, check=True)
+        return output
+
+    os.environ["TMPDIR"] = str(workspace)  # which the parent removes
+    with ThreadPoolExecutor(_JOBS) as pool:
+        objects = pool.map(lambda one: make(f"{one.stem}.o", "-c", str(one)), sorted(SOURCES.glob("*.cpp")))
+    os.replace(make(library.name, "-shared", *objects), library)
+
+
+if __name__ == "__main__":
+    exit_with_parent()
+    _compile(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

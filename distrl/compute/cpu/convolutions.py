@@ -55,9 +55,9 @@ def _forward(
     x: TensorView,
     weight: TensorView,
     bias: TensorView | None,
-    *how: Any,
+    *geometry: Any,
 ) -> None:
-    sizes, (y,) = _sizes(x, weight, outs[0], *how), outs
+    sizes, (y,) = _sizes(x, weight, outs[0], *geometry), outs
     if y.shape[1] % _SPARSE_WIDTH:
         raise Unsupported
     _write(schedule, "convolution_output", sizes, [x, _stored(schedule, weight, (2, 3, 1, 0)), y], 2)
@@ -66,9 +66,15 @@ def _forward(
 
 
 def _backward(
-    schedule: LoopFusion, outs: list[Any], g: TensorView, x: TensorView, weight: TensorView, _: Any, *how: Any
+    schedule: LoopFusion,
+    outs: list[Any],
+    g: TensorView,
+    x: TensorView,
+    weight: TensorView,
+    _: Any,
+    *geometry: Any,
 ) -> None:
-    sizes, (of_input, of_weight, of_bias) = _sizes(x, weight, g, *how[:-1]), outs
+    sizes, (of_input, of_weight, of_bias) = _sizes(x, weight, g, *geometry[:-1]), outs
     if g.shape[1] < (_SPARSE_DEPTH if of_input else _SPARSE_DEPTH // 2):
         raise Unsupported
     gradient = _stored(schedule, g)

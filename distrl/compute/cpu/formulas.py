@@ -1,7 +1,7 @@
 """ATen's element-wise operations as formulas of the steps in loop.cpp.
 
 Each function gets all arguments of its operation's schema, in order. A name without an overload stands for
-the overloads in `_PLAIN`, and for the operation in place.
+the overloads in `_COMMON_OVERLOADS`, and for the operation in place.
 """
 
 import math
@@ -13,21 +13,21 @@ import torch
 
 from distrl.compute.cpu.views import (
     BOOL,
-    WORD,
+    INT64,
     Operand,
     TensorView,
     Term,
     Unsupported,
     apply,
-    are_words,
+    are_integers,
     cast,
     compare,
     in_floats,
-    in_words,
+    in_integers,
     where,
 )
 
-_PLAIN = ("default", "Tensor", "Scalar", "self")
+_COMMON_OVERLOADS = ("default", "Tensor", "Scalar", "self")
 
 exp, expm1, log, sqrt, sigmoid = (
     partial(in_floats, step) for step in ("exp", "expm1", "log", "sqrt", "sigmoid")
@@ -40,7 +40,7 @@ def formula_for(name: str) -> Callable[..., Operand] | None:
     packet = packet.removesuffix("_")
     if namespace != "aten":
         return None
-    return _FORMULAS.get(packet if overload in _PLAIN else f"{packet}.{overload}")
+    return _FORMULAS.get(packet if overload in _COMMON_OVERLOADS else f"{packet}.{overload}")
 
 
 def _scaled(x: Any, factor: float) -> Any:
@@ -75,9 +75,9 @@ def _log1p(x: Term) -> Term:
 
 
 def _floor_divide(x: Term, divisor: Operand, rounding: str = "floor") -> Term:
-    if not (isinstance(divisor, int) and divisor > 0 and x.dtype == WORD and rounding == "floor"):
+    if not (isinstance(divisor, int) and divisor > 0 and x.dtype == INT64 and rounding == "floor"):
         raise Unsupported
-    return in_words("floor_divide", x, divisor)
+    return in_integers("floor_divide", x, divisor)
 
 
 def _logical(step: str, a: Operand, b: Operand) -> Term:
@@ -85,7 +85,7 @@ def _logical(step: str, a: Operand, b: Operand) -> Term:
 
 
 def _bitwise(step: str, a: Term, b: Operand) -> Term:
-    if are_words(a, b):
+    if are_integers(a, b):
         raise Unsupported
     return _logical(step, a, b)
 
@@ -132,7 +132,7 @@ _FORMULAS: dict[str, Callable[..., Operand]] = {
     "addcdiv": lambda x, a, b, value: x + _scaled(a, value) / b,
     "lerp": partial(in_floats, "lerp"),
     "neg": lambda x: -x,
-    "abs": lambda x: maximum(x, -x) if are_words(x) else in_floats("abs", x),
+    "abs": lambda x: maximum(x, -x) if are_integers(x) else in_floats("abs", x),
     **dict.fromkeys(["sgn", "sign"], lambda x: (x > 0) - (x < 0)),
     "reciprocal": lambda x: 1 / x,
     "sqrt": sqrt,
@@ -163,7 +163,7 @@ _FORMULAS: dict[str, Callable[..., Operand]] = {
     "bitwise_not": lambda x: _bitwise("equal", x, False),
     "bitwise_and": partial(_bitwise, "minimum"),
     "bitwise_or": partial(_bitwise, "maximum"),
-    "relu": lambda x: maximum(x, 0) if are_words(x) else in_floats("relu", x),
+    "relu": lambda x: maximum(x, 0) if are_integers(x) else in_floats("relu", x),
     "threshold_backward": partial(in_floats, "threshold_backward"),
     "tanh": partial(in_floats, "tanh"),
     "tanh_backward": partial(in_floats, "tanh_backward"),

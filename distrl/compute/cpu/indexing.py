@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.schedule import LoopFusion
-from distrl.compute.cpu.views import WORD, TensorView, Unsupported, coalesced
+from distrl.compute.cpu.views import INT64, TensorView, Unsupported, coalesced
 from distrl.compute.program import Program, decode
 
 
@@ -18,11 +18,11 @@ def _cat(schedule: LoopFusion, outs: list[TensorView], pieces: list[TensorView],
 
 
 def joined_in_place(program: Program) -> dict[int, tuple[int, int]]:
-    """Storages that can lie where `cat` would copy them, as a gradient's pieces can: in which, and where.
+    """Maps each piece of a `cat` that can be computed directly in the result to (result's storage, offset).
 
-    Neither may ever be changed in place.
+    That saves copying the pieces of a gradient. Neither storage may ever be changed in place.
     """
-    layouts, homes = program.layouts, dict[int, tuple[int, int]]()
+    layouts, locations = program.layouts, dict[int, tuple[int, int]]()
     fixed = {layouts[slot].storage for slot in (*program.inputs, *program.changed_slots())}
     dtypes = {layout.storage: layout.dtype for layout in layouts.values()}
     fixed |= {layout.storage for layout in layouts.values() if layout.dtype != dtypes[layout.storage]}
@@ -33,9 +33,9 @@ def joined_in_place(program: Program) -> dict[int, tuple[int, int]]:
         for piece in decode(args[0], layouts):
             is_whole = piece.strides == (1,) and piece.shape[0] * out.dtype.itemsize == piece.storage_bytes
             if is_whole and piece.dtype == out.dtype and piece.storage not in fixed:
-                homes.setdefault(piece.storage, (out.storage, start))
+                locations.setdefault(piece.storage, (out.storage, start))
             start += piece.shape[0]
-    return homes
+    return locations
 
 
 def _stack(schedule: LoopFusion, outs: list[TensorView], pieces: list[TensorView], axis: int) -> None:
@@ -71,7 +71,7 @@ def _gather(
     schedule: LoopFusion, out: TensorView, x: TensorView, axis: int, index: TensorView, span: int, wraps: bool
 ) -> None:
     """`index` is shaped like `out`, where `span` axes stand for that one of `x`."""
-    if index.dtype != WORD or not x.shape:
+    if index.dtype != INT64 or not x.shape:
         raise Unsupported
     source = replace(x.spliced(axis, axis + 1, out.shape[axis : axis + span]), shape=out.shape)
     (*shape, run), strides = coalesced([out, source, index], 4)

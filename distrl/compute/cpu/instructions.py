@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distrl.compute.cpu.views import Buffer, TensorView, coalesced
-from distrl.compute.program import as_list
+from distrl.compute.program import as_list, instances_in
 
 LOOP_AXES = 4
 
 # An argument of a kernel: a number, or the address of a view or of a symbol in the library.
 Word = int | TensorView | str
+LoopStep = tuple[str, TensorView, Sequence[TensorView]]  # name, result, operands
 
 
 @dataclass
@@ -27,36 +28,39 @@ class Call:
 
 @dataclass
 class Loop:
-    """Element-wise steps on views of one shape. Two of its views are equal, or apart, or both only read."""
+    """Element-wise steps on views of one shape. Two of its views are equal, disjoint or both read-only."""
 
     shape: tuple[int, ...]
-    steps: list[tuple[str, TensorView, Sequence[TensorView]]] = field(
-        default_factory=list
-    )  # name, result, operands
+    steps: list[LoopStep] = field(default_factory=list)
 
     def views(self) -> list[TensorView]:
         return [view for _, out, operands in self.steps for view in (*operands, out)]
 
-    def handovers(self, ending: Container[Buffer], starting: Container[Buffer]) -> dict[Buffer, Buffer]:
-        """For buffers that start here, one that ends here and that they can overwrite value by value."""
+    def reusable_buffers(
+        self, ending: Container[Buffer], starting: Container[Buffer]
+    ) -> dict[Buffer, Buffer]:
+        """Maps a buffer first used here to one last used here, which it can overwrite value by value."""
         uses: dict[Buffer, list[tuple[int, TensorView]]] = defaultdict(list)
         for index, (_, out, operands) in enumerate(self.steps):
             for view in (*operands, out):
                 uses[view.buffer].append((index, view))
         uniform = {buffer: own for buffer, own in uses.items() if len({view for _, view in own}) == 1}
         written = {out.buffer for _, out, _ in self.steps}
-        donors = [own[-1] for buffer, own in uniform.items() if buffer in ending and buffer not in written]
-        heirs = {}
+        candidates = [
+            own[-1] for buffer, own in uniform.items() if buffer in ending and buffer not in written
+        ]
+        reused = {}
         for start, view in (own[0] for buffer, own in uniform.items() if buffer in starting):
-            for end, donor in donors:
+            for end, candidate in candidates:
                 is_alike = (
-                    donor.buffer.size == view.buffer.size and replace(donor, buffer=view.buffer) == view
+                    candidate.buffer.size == view.buffer.size
+                    and replace(candidate, buffer=view.buffer) == view
                 )
                 if is_alike and end <= start:
-                    heirs[view.buffer] = donor.buffer
-                    donors.remove((end, donor))
+                    reused[view.buffer] = candidate.buffer
+                    candidates.remove((end, candidate))
                     break
-        return heirs
+        return reused
 
     def as_call(self, in_memory: Container[Buffer]) -> Call:
         """Views of the other buffers exist only as registers. See `Loop` in loop.cpp."""
@@ -91,10 +95,10 @@ class TorchCall:
     results: Sequence[TensorView | None]  # None for one that needs no copy
 
     def views(self) -> list[TensorView]:
-        return views_in([self.args, list(self.kwargs.values()), list(self.results)])
+        return instances_in([self.args, *self.kwargs.values(), self.results], TensorView)
 
     def bound(self) -> Callable[[], None]:
-        """Once the buffers are placed."""
+        """A function that makes the call. The buffers must have their memory by now."""
         args, kwargs = _tensors(self.args), {key: _tensors(value) for key, value in self.kwargs.items()}
         targets = [(index, view.tensor()) for index, view in enumerate(self.results) if view]
 
@@ -104,12 +108,6 @@ class TorchCall:
                 target.copy_(results[index])
 
         return run
-
-
-def views_in(value: Any) -> list[TensorView]:
-    if isinstance(value, list):
-        return [view for item in value for view in views_in(item)]
-    return [value] if isinstance(value, TensorView) else []
 
 
 def _tensors(value: Any) -> Any:

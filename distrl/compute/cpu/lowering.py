@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distrl.compute.adam import ROOT
 from distrl.compute.cpu import convolutions, indexing, products, reductions
 from distrl.compute.cpu.formulas import formula_for, sqrt
-from distrl.compute.cpu.instructions import TorchCall, views_in
+from distrl.compute.cpu.instructions import TorchCall
 from distrl.compute.cpu.schedule import Instruction, LoopFusion
 from distrl.compute.cpu.views import Buffer, TensorView, Unsupported
-from distrl.compute.program import Operation, Program, decode, in_schema_order, operation_named
+from distrl.compute.fusions import SQRT
+from distrl.compute.program import Operation, Program, decode, in_schema_order, instances_in, operation_named
+from distrl.compute.torch_internals import schema_of
 
 # Each gets the schedule, the views of its results, and all arguments of its operation's schema.
 _RULES: dict[str, Callable[..., None]] = {
@@ -21,7 +22,7 @@ _RULES: dict[str, Callable[..., None]] = {
     **indexing.RULES,
     **products.RULES,
     **reductions.RULES,
-    ROOT: lambda schedule, outs, x: schedule.assign(outs[0], sqrt(x)),
+    SQRT: lambda schedule, outs, x: schedule.assign(outs[0], sqrt(x)),
 }
 
 
@@ -30,20 +31,20 @@ def lowered(program: Program, inputs: Sequence[Tensor]) -> tuple[list[Instructio
     buffers = {layout.storage: Buffer(layout.storage_bytes) for layout in program.layouts.values()}
     for slot, tensor in zip(program.inputs, inputs, strict=True):
         buffers[program.layouts[slot].storage].storage = tensor.untyped_storage()
-    homes, views = indexing.joined_in_place(program), dict[int | None, TensorView]()
+    locations, views = indexing.joined_in_place(program), dict[int | None, TensorView]()
     for slot, layout in program.layouts.items():
         storage, offset = layout.storage, layout.offset
-        while storage in homes:
-            storage, offset = homes[storage][0], offset + homes[storage][1]
+        while storage in locations:
+            storage, offset = locations[storage][0], offset + locations[storage][1]
         views[slot] = TensorView(buffers[storage], offset, layout.shape, layout.strides, layout.dtype)
 
-    def suits(fusion: Operation) -> bool:
-        used = views_in(decode(fusion[1], views))
+    def is_supported(fusion: Operation) -> bool:
+        used = instances_in(decode(fusion[1], views), TensorView)
         return fusion[0] in _RULES and all(view.dtype == torch.float32 and view.size for view in used)
 
     schedule = LoopFusion()
     known = {program.layouts[slot].storage for slot in program.inputs}
-    for name, args, kwargs, results in products.with_relus_fused(program.fused(suits), views):
+    for name, args, kwargs, results in products.with_relus_fused(program.fused(is_supported), views):
         storages = [None if slot is None else program.layouts[slot].storage for slot in results]
         outs = [views.get(slot) for slot in results]
         new = [None if storage in known else out for storage, out in zip(storages, outs, strict=True)]
@@ -67,10 +68,10 @@ def _lower(
         return
     operation = operation_named(name)
     arguments = in_schema_order(operation, args, kwargs)
-    only_views = not operation._schema.is_mutable or torch.Tag.inplace_view in operation.tags
+    only_views = not schema_of(operation).is_mutable or torch.Tag.inplace_view in operation.tags
     if only_views and any(outs) and not any(new):
         return
-    if all(view.size for view in views_in([arguments, outs])):
+    if all(view.size for view in instances_in([arguments, outs], TensorView)):
         with contextlib.suppress(Unsupported):  # until its last step, a rule changes only new buffers
             if formula := formula_for(name):
                 schedule.assign(outs[0], formula(*arguments))

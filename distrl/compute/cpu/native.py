@@ -17,6 +17,7 @@ from distrl.compute.cpu.lowering import lowered
 from distrl.compute.cpu.schedule import Instruction
 from distrl.compute.cpu.views import Buffer, TensorView
 from distrl.compute.program import Program
+from distrl.compute.torch_internals import extension_path
 
 _OPEN_MP = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"  # as in kernel.hpp
 
@@ -25,8 +26,7 @@ class Kernels:
     """The loaded library. A call of it releases the GIL."""
 
     def __init__(self, path: Path) -> None:
-        # A search in torch's extension covers the libraries that it has loaded.
-        self._libraries = own, _ = ctypes.CDLL(str(path)), ctypes.CDLL(torch._C.__file__)
+        self._libraries = own, _ = ctypes.CDLL(str(path)), ctypes.CDLL(extension_path())
         self.address = cache(self._find)
         self.run = own.run
         self.run.argtypes, self.run.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int], ctypes.c_bool
@@ -46,9 +46,9 @@ class NativeProgram:
     def __init__(self, program: Program, inputs: Sequence[Tensor], kernels: Kernels) -> None:
         instructions, result = lowered(program, inputs)
         # These also keep alive the memory whose addresses the kernels get.
-        self.instructions = _placed(instructions, result.buffer)
+        self.instructions = _allocated(instructions, result.buffer)
         self._result = result.tensor()
-        self._parts: list[Callable[[], None]] = []
+        self._parts: list[Callable[[], None]] = []  # neighbouring kernel calls are one part
         for is_native, group in itertools.groupby(self.instructions, lambda one: isinstance(one, Call)):
             calls = list(group)
             self._parts += [one.bound() for one in calls if isinstance(one, TorchCall)]
@@ -61,8 +61,8 @@ class NativeProgram:
         return self._result
 
 
-def _placed(instructions: list[Instruction], result: Buffer) -> list[Call | TorchCall]:
-    """Each buffer that needs memory gets the last freed of its size, which is likely still in a cache."""
+def _allocated(instructions: list[Instruction], result: Buffer) -> list[Call | TorchCall]:
+    """Gives each temporary buffer the memory of its size that was freed last, as that is likely cached."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for index, instruction in enumerate(instructions):
@@ -82,14 +82,14 @@ def _placed(instructions: list[Instruction], result: Buffer) -> list[Call | Torc
         own = [one for one in dict.fromkeys(view.buffer for view in call.views()) if one in temporary]
         starting, ending = ([one for one in own if at[one] == index] for at in (first, last))
         loop = instructions[index]
-        heirs = loop.handovers(ending, starting) if isinstance(loop, Loop) else {}
+        reused = loop.reusable_buffers(ending, starting) if isinstance(loop, Loop) else {}
         for buffer in starting:
-            if buffer in heirs:
-                buffer.storage = heirs[buffer].storage
+            if buffer in reused:
+                buffer.storage = reused[buffer].storage
             else:
                 buffer.storage = (free[buffer.size] or [torch.UntypedStorage(buffer.size)]).pop()
         for buffer in ending:
-            if buffer.storage is not None and buffer not in heirs.values():
+            if buffer.storage is not None and buffer not in reused.values():
                 free[buffer.size].append(buffer.storage)
     return calls
 

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from distrl.compute.cpu.instructions import Call, Word, views_in
+from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.schedule import LoopFusion
 from distrl.compute.cpu.views import FLOAT, TensorView, Term, Unsupported
-from distrl.compute.perceptron import BACKWARD, FORWARD
-from distrl.compute.program import Operation, Program, decode, operation_named
+from distrl.compute.fusions import BACKWARD, FORWARD
+from distrl.compute.program import Operation, Program, decode, instances_in, operation_named
+from distrl.compute.torch_internals import schema_of
 from distrl.core.machine import is_amd
 
 SGEMM = "sgemm_"
@@ -25,8 +26,8 @@ _PRODUCT_BEFORE = {
     "aten.threshold_backward.default": "aten.mm.default",
 }
 _LINE = 16  # as in vectors.hpp
-_LARGEST_SIDE = 1024  # of the weights. The kernel has no blocking for the outer caches
-_MOST_IN_BATCH = 32
+_MAX_SIDE = 1024  # of the weights. The kernel has no blocking for the outer caches
+_MAX_BATCH = 32
 
 
 def has_wide_vectors() -> bool:
@@ -39,8 +40,8 @@ def _beats_blas() -> bool:
     return is_amd() and has_wide_vectors()
 
 
-def _suits(out: TensorView, a: TensorView) -> bool:
-    return a.dtype == FLOAT and out.is_contiguous and sorted([*out.shape, a.shape[1]])[1] <= _LARGEST_SIDE
+def _fits_kernel(out: TensorView, a: TensorView) -> bool:
+    return a.dtype == FLOAT and out.is_contiguous and sorted([*out.shape, a.shape[1]])[1] <= _MAX_SIDE
 
 
 def _mm(
@@ -53,7 +54,7 @@ def _mm(
 ) -> None:
     """[row, term] @ [term, column]. See `Product` in multiply.cpp."""
     (out,), (rows, terms), columns = outs, a.shape, b.shape[1]
-    if not _suits(out, a):
+    if not _fits_kernel(out, a):
         raise Unsupported
     if terms == 1 and not (bias or gate):  # as a formula, it joins the loop that follows
         schedule.assign(out, a * b)
@@ -67,10 +68,10 @@ def with_relus_fused(program: Program, views: Mapping[int | None, TensorView]) -
     """A product that only a ReLU reads, forward or back, moves down to that ReLU and becomes one with it."""
     operations = dict(enumerate(program.operations))
     read = [decode([args, *kwargs.values()], views) for _, args, kwargs, _ in program.operations]
-    reads = Counter(view.buffer for view in views_in([read, views[program.output]]))
+    reads = Counter(view.buffer for view in instances_in([read, views[program.output]], TensorView))
     movable: dict[tuple[str, int | None], int] = {}  # a product's index, by its name and result
     for index, (name, args, kwargs, results) in enumerate(program.operations):
-        if "." in name and operation_named(name)._schema.is_mutable:
+        if "." in name and schema_of(operation_named(name)).is_mutable:
             movable.clear()
         elif name in _PRODUCT_BEFORE.values() and not kwargs:
             movable[name, results[0]] = index
@@ -78,20 +79,24 @@ def with_relus_fused(program: Program, views: Mapping[int | None, TensorView]) -
             *bias, a, b = operations[movable[key]][1]
             gate, threshold = args[1:] or (None, 0)
             fused = [a, b, *(bias or [None]), gate]
-            is_private = reads[views[key[1]].buffer] == 1
-            if is_private and threshold == 0 and _suits_relu(views[results[0]], *decode(fused, views)):
+            has_one_reader = reads[views[key[1]].buffer] == 1
+            if (
+                has_one_reader
+                and threshold == 0
+                and _fits_relu_kernel(views[results[0]], *decode(fused, views))
+            ):
                 del operations[movable[key]]
                 operations[index] = _WITH_RELU, fused, {}, results
     return list(operations.values())
 
 
-def _suits_relu(
+def _fits_relu_kernel(
     out: TensorView, a: TensorView, b: TensorView, bias: TensorView | None, gate: TensorView | None
 ) -> bool:
     (extra,), shape = filter(None, [bias, gate]), out.shape[1:] if bias else out.shape
     is_alike = extra.shape == shape and extra.is_contiguous and extra.dtype == a.dtype
     is_whole = out.shape == (a.shape[0], b.shape[1]) and min(a.size, b.size) > 0 and b.shape[1] % _LINE == 0
-    return is_alike and is_whole and _suits(out, a)
+    return is_alike and is_whole and _fits_kernel(out, a)
 
 
 def _addmm(
@@ -110,13 +115,13 @@ def _addmm(
 
 
 def _bmm(schedule: LoopFusion, outs: list[TensorView], a: TensorView, b: TensorView) -> None:
-    if a.shape[0] > _MOST_IN_BATCH:
+    if a.shape[0] > _MAX_BATCH:
         raise Unsupported
     for index in range(a.shape[0]):
         _mm(schedule, [outs[0].selected(0, index)], a.selected(0, index), b.selected(0, index))
 
 
-def _pass(
+def _perceptron_pass(
     schedule: LoopFusion,
     kernel: str,
     activation: str,
@@ -138,7 +143,9 @@ def _pass(
 def _forward(
     schedule: LoopFusion, outs: list[TensorView], x: TensorView, parameters: list[TensorView], activation: str
 ) -> None:
-    _pass(schedule, "perceptron", activation, parameters, [x, *outs[:-1]], [[out] for out in outs], None)
+    _perceptron_pass(
+        schedule, "perceptron", activation, parameters, [x, *outs[:-1]], [[out] for out in outs], None
+    )
 
 
 def _backward(
@@ -150,7 +157,7 @@ def _backward(
     activation: str,
 ) -> None:
     pairs = list(zip(outs[::2], outs[1::2], strict=True))
-    _pass(schedule, "perceptron_backward", activation, parameters, inputs, pairs, g)
+    _perceptron_pass(schedule, "perceptron_backward", activation, parameters, inputs, pairs, g)
 
 
 RULES: dict[str, Callable[..., None]] = {

@@ -17,21 +17,21 @@ def _reduced(
 ) -> TensorView:
     """`x` has the shape of `like`. The result keeps the reduced axes, which are all if none is named."""
     rank = len(like.shape)
-    gone = {axis % rank for axis in axes} if axes and rank else set(range(rank))
+    reduced_axes = {axis % rank for axis in axes} if axes and rank else set(range(rank))
     if x.dtype != FLOAT:
         raise Unsupported
     order = like.memory_order()
-    places = [place for place, axis in enumerate(order) if axis in gone]
-    if places and places[-1] - places[0] >= len(places):  # the kernel reduces one run of axes
-        order.sort(key=gone.__contains__)
-        places = list(range(len(order) - len(places), len(order)))
+    positions = [position for position, axis in enumerate(order) if axis in reduced_axes]
+    if positions and positions[-1] - positions[0] >= len(positions):  # the kernel reduces one run of axes
+        order.sort(key=reduced_axes.__contains__)
+        positions = list(range(len(order) - len(positions), len(order)))
     if not (isinstance(x, TensorView) and x.along(order).is_contiguous):
         schedule.assign(copy := _dense(like.shape, order), x)
         x = copy
-    if not places and kind != "squares":
+    if not positions and kind != "squares":
         return x
-    out = _dense([1 if axis in gone else length for axis, length in enumerate(like.shape)], order)
-    outer = math.prod(like.shape[axis] for axis in order[: places[0] if places else 0])
+    out = _dense([1 if axis in reduced_axes else length for axis, length in enumerate(like.shape)], order)
+    outer = math.prod(like.shape[axis] for axis in order[: positions[0] if positions else 0])
     sizes = outer, like.size // out.size, out.size // outer
     schedule.append(Call(f"reduce_{kind}", [out, x, *sizes], [x], [out]))
     return out
@@ -44,7 +44,7 @@ def _dense(shape: Sequence[int], order: Sequence[int]) -> TensorView:
     return replace(ordered, shape=tuple(shape), strides=tuple(strides.get(n, 0) for n in range(len(shape))))
 
 
-def _like(out: TensorView, reduced: TensorView) -> TensorView:
+def _shaped_like(out: TensorView, reduced: TensorView) -> TensorView:
     """With or without the reduced axes, as `out` is."""
     strides = iter(reduced.along(sorted(reduced.memory_order())).strides)
     return replace(reduced, shape=out.shape, strides=tuple(0 if n == 1 else next(strides) for n in out.shape))
@@ -56,7 +56,7 @@ def _total(
     (out,), axes = outs, rest[0] if len(rest) > 1 else None
     if out.dtype != FLOAT:
         raise Unsupported
-    total = _like(out, _reduced(schedule, kind, x, x, axes))
+    total = _shaped_like(out, _reduced(schedule, kind, x, x, axes))
     schedule.assign(out, total / (x.size // out.size) if is_mean else total)
 
 
@@ -65,7 +65,7 @@ def _norm(
 ) -> None:
     if order != 2:
         raise Unsupported
-    schedule.assign(outs[0], sqrt(_like(outs[0], _reduced(schedule, "squares", x, x, axes))))
+    schedule.assign(outs[0], sqrt(_shaped_like(outs[0], _reduced(schedule, "squares", x, x, axes))))
 
 
 def _softmax(

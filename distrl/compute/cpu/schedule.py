@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from distrl.compute.cpu.instructions import LOOP_AXES, Call, Loop, TorchCall
-from distrl.compute.cpu.views import WORD, Buffer, Formula, Operand, TensorView, Unsupported, cast, dtype_of
+from distrl.compute.cpu.views import INT64, Buffer, Formula, Operand, TensorView, Unsupported, cast, dtype_of
 
 Instruction = Call | Loop | TorchCall
 
@@ -21,7 +21,7 @@ class LoopFusion:
     def append(self, call: Call | TorchCall) -> None:
         # Some of torch's operations change an argument without saying so.
         reads, writes = (call.reads, call.writes) if isinstance(call, Call) else ([], call.views())
-        self._note(len(self.instructions), reads, writes)
+        self._record_uses(len(self.instructions), reads, writes)
         self.instructions.append(call)
 
     def assign(self, out: TensorView, value: Operand) -> None:
@@ -44,7 +44,7 @@ class LoopFusion:
             return
         value = cast(value, out.dtype)
         if not isinstance(value, Formula):
-            value = Formula("copy_words" if out.dtype == WORD else "copy", (value,), out.dtype)
+            value = Formula("copy_integers" if out.dtype == INT64 else "copy", (value,), out.dtype)
         if out.size:
             computed(value, target)
 
@@ -78,7 +78,7 @@ class LoopFusion:
             index, loop = last + 1, Loop(out.shape)
             self.instructions.append(loop)
         loop.steps.append((name, out, operands))
-        self._note(index, operands, [out])
+        self._record_uses(index, operands, [out])
 
     def _dependencies(self, reads: Sequence[TensorView], write: TensorView) -> Iterator[tuple[int, bool]]:
         """Each instruction that must come first, and whether it uses the memory through the same view."""
@@ -87,7 +87,7 @@ class LoopFusion:
                 if (is_written or was_written) and view.may_overlap(other):
                     yield index, view == other
 
-    def _note(self, index: int, reads: Sequence[TensorView], writes: Sequence[TensorView]) -> None:
+    def _record_uses(self, index: int, reads: Sequence[TensorView], writes: Sequence[TensorView]) -> None:
         for views, is_written in ((reads, False), (writes, True)):
             for view in views:
                 self._uses[view.buffer].append((index, view, is_written))

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from distrl.compute.cpu.build import KernelBuild, kernel_build
 from distrl.compute.cpu.native import Kernels, NativeProgram
-from distrl.compute.cpu.traced import traced
-from distrl.compute.program import OpRecorder, Program, Unrecordable
+from distrl.compute.program import OpRecorder, Program, Unrecordable, decode, in_schema_order, operation_named
+from distrl.compute.torch_internals import ScriptGraph
 from distrl.core.interfaces import CompileMode
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ class CpuStep:
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         """The result may be overwritten by the next call."""
-        if self._build and self._build.is_over():
-            self._adopt_native(self._build)
+        if self._build and self._build.is_finished():
+            self._use_native(self._build)
         return self._run(*inputs)
 
     def close(self) -> None:
@@ -42,44 +42,55 @@ class CpuStep:
         self._tensors = [tensor.detach() for tensor in recorder.inputs]
         try:
             self._program = recorder.program(result)
-        except Unrecordable as obstacle:
-            self._stay_eager(str(obstacle))
+        except Unrecordable as problem:
+            self._stay_eager(str(problem))
             return result
         if self._mode != "traced" and self._program.is_plain:
             self._build = build = kernel_build()
-            if build.is_over(waits=self._mode == "native"):
-                self._adopt_native(build)
+            if build.is_finished(wait=self._mode == "native"):
+                self._use_native(build)
         if self.form != "native":
-            self._adopt_traced(self._program)
+            self._use_traced(self._program)
         return result
 
     def _stay_eager(self, reason: str) -> None:
         log.warning("The update runs eagerly, because %s.", reason)
         self._run = lambda *inputs: self._function(*self._state, *inputs)
 
-    def _adopt_traced(self, program: Program) -> None:
+    def _use_traced(self, program: Program) -> None:
         try:
-            graph = traced(program)
-        except (AttributeError, RuntimeError, TypeError) as error:  # `traced` relies on torch's internals
+            graph = _traced(program)
+        except (AttributeError, RuntimeError, TypeError) as error:  # TorchScript lacks some operations
             self._stay_eager(f"this version of torch cannot trace it ({type(error).__name__})")
         else:
-            self._adopt(lambda: graph(*self._tensors), "traced")
+            self._use(lambda: graph(*self._tensors), "traced")
 
-    def _adopt_native(self, build: KernelBuild) -> None:
+    def _use_native(self, build: KernelBuild) -> None:
         self._build = None
         if not build.has_succeeded():
             return
         try:
             kernels = Kernels(build.library)
         except OSError:
-            build.reject()
+            build.report_unloadable()
         else:
-            self._adopt(NativeProgram(self._program, self._tensors, kernels), "native")
+            self._use(NativeProgram(self._program, self._tensors, kernels), "native")
 
-    def _adopt(self, program: Callable[[], Tensor], form: str) -> None:
+    def _use(self, program: Callable[[], Tensor], form: str) -> None:
         def run(*inputs: Tensor) -> Tensor:
             for fixed, given in zip(self._inputs, inputs, strict=True):
                 fixed.copy_(given)
             return program()
 
         self._run, self.form = run, form
+
+
+def _traced(program: Program) -> Callable[..., Tensor]:
+    """The eager kernels, with no Python between them."""
+    graph = ScriptGraph()
+    slots: dict[int | None, object] = {slot: graph.add_input() for slot in program.inputs}
+    for name, args, kwargs, results in program.operations:
+        operation = operation_named(name)
+        arguments = decode(in_schema_order(operation, args, kwargs), slots)
+        slots.update(zip(results, graph.add_call(operation, arguments, len(results)), strict=False))
+    return graph.as_function(slots[program.output])

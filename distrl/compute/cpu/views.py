@@ -1,4 +1,4 @@
-"""Tensors whose memory is not yet placed, and element-wise formulas of them."""
+"""Tensors whose memory is not yet allocated, and element-wise formulas of them."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 
-FLOAT, WORD, BOOL = torch.float32, torch.int64, torch.bool
+FLOAT, INT64, BOOL = torch.float32, torch.int64, torch.bool
 
 
 class Unsupported(Exception):
@@ -21,7 +21,7 @@ class Buffer:
 
 
 class Term:
-    """Arithmetic on terms computes nothing, but writes the formula down."""
+    """Arithmetic on terms builds a `Formula`, and computes nothing."""
 
     dtype: torch.dtype
 
@@ -85,8 +85,8 @@ class TensorView(Term):
     @staticmethod
     def of(tensor: torch.Tensor) -> "TensorView":
         storage = tensor.untyped_storage()
-        place = Buffer(storage.nbytes(), storage), int(tensor.storage_offset())
-        return TensorView(*place, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        buffer, offset = Buffer(storage.nbytes(), storage), int(tensor.storage_offset())
+        return TensorView(buffer, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @property
     def size(self) -> int:
@@ -128,7 +128,7 @@ class TensorView(Term):
         return replace(self, shape=tuple(shape), strides=(*[0] * (len(shape) - len(self.shape)), *own))
 
     def spliced(self, start: int, stop: int, shape: Sequence[int] = ()) -> "TensorView":
-        """The axes from `start` to `stop` give way to new ones, along which the values repeat."""
+        """The axes from `start` to `stop` are replaced by new ones, along which the values repeat."""
         return replace(
             self,
             shape=(*self.shape[:start], *shape, *self.shape[stop:]),
@@ -168,20 +168,20 @@ def coalesced(views: Sequence[TensorView], axes: int) -> tuple[list[int], list[l
 def dtype_of(x: Operand) -> torch.dtype:
     if isinstance(x, Term):
         return x.dtype
-    return BOOL if isinstance(x, bool) else WORD if isinstance(x, int) else FLOAT
+    return BOOL if isinstance(x, bool) else INT64 if isinstance(x, int) else FLOAT
 
 
 def cast(x: Operand, dtype: torch.dtype) -> Operand:
     """In a loop, booleans and bytes are floats."""
     own = dtype_of(x)
-    if own not in (FLOAT, WORD, BOOL, torch.uint8) or dtype not in (FLOAT, WORD, BOOL):
+    if own not in (FLOAT, INT64, BOOL, torch.uint8) or dtype not in (FLOAT, INT64, BOOL):
         raise Unsupported
     if not isinstance(x, Term):
-        return int(x) if dtype == WORD else float(bool(x) if dtype == BOOL else x)
+        return int(x) if dtype == INT64 else float(bool(x) if dtype == BOOL else x)
     if dtype == BOOL and own != BOOL:
         return compare("unequal", x, 0)
-    if (own == WORD) != (dtype == WORD):
-        return Formula("to_word" if dtype == WORD else "to_float", (x,), dtype)
+    if (own == INT64) != (dtype == INT64):
+        return Formula("to_integer" if dtype == INT64 else "to_float", (x,), dtype)
     return x
 
 
@@ -189,20 +189,20 @@ def in_floats(step: str, *operands: Operand) -> Formula:
     return Formula(step, tuple(cast(x, FLOAT) for x in operands), FLOAT)
 
 
-def in_words(step: str, *operands: Operand) -> Formula:
-    return Formula(f"{step}_words", tuple(cast(x, WORD) for x in operands), WORD)
+def in_integers(step: str, *operands: Operand) -> Formula:
+    return Formula(f"{step}_integers", tuple(cast(x, INT64) for x in operands), INT64)
 
 
-def are_words(*operands: Operand) -> bool:
+def are_integers(*operands: Operand) -> bool:
     """Whether torch would compute with them in integers."""
     dtypes = {dtype_of(x) for x in operands}
     if torch.uint8 in dtypes and FLOAT not in dtypes:
         raise Unsupported  # they would wrap around at 256
-    return WORD in dtypes and FLOAT not in dtypes
+    return INT64 in dtypes and FLOAT not in dtypes
 
 
 def apply(step: str, *operands: Operand) -> Formula:
-    return (in_words if are_words(*operands) else in_floats)(step, *operands)
+    return (in_integers if are_integers(*operands) else in_floats)(step, *operands)
 
 
 def compare(step: str, a: Operand, b: Operand) -> Formula:
@@ -210,4 +210,4 @@ def compare(step: str, a: Operand, b: Operand) -> Formula:
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Formula:
-    return (in_words if are_words(a, b) else in_floats)("where", condition, a, b)
+    return (in_integers if are_integers(a, b) else in_floats)("where", condition, a, b)

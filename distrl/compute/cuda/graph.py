@@ -1,4 +1,4 @@
-"""Launches all the kernels of some calls of a function at once."""
+"""A CUDA graph, which launches the kernels of several calls of a function at once."""
 
 import contextlib
 import gc
@@ -36,8 +36,8 @@ class CudaGraph:
         try:
             # Other threads go on uploading and downloading meanwhile.
             capture = torch.cuda.graph(self._graph, stream=own_stream, capture_error_mode="thread_local")
-            with _without_collection(), capture:
-                self._result = call_on_each_row()  # notes the kernels; runs none
+            with _without_garbage_collection(), capture:
+                self._result = call_on_each_row()  # records the kernels without running them
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -66,7 +66,7 @@ class CudaGraph:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """Freeing an old graph in the middle of a capture would spoil the capture."""
     was_enabled = gc.isenabled()
     gc.collect()

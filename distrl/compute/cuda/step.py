@@ -1,20 +1,22 @@
 """The compiled step on a GPU: recorded, then replayed as a CUDA graph, and fused once that is worth it."""
 
 import logging
+import operator
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from distrl.compute.cuda.graph import CudaGraph
-from distrl.compute.cuda.recording import DeviceRecorder, fused
-from distrl.compute.program import Unrecordable
+from distrl.compute.program import OpRecorder, Program, Unrecordable, decode, instances_in, operation_named
+from distrl.compute.torch_internals import compile_error, schema_of
 from distrl.core.interfaces import CompileMode
 
 log = logging.getLogger(__name__)
 
-# Fusing holds up a run for tens of seconds. It pays only in one that lasts, and that waits for this step.
+# Fusing takes tens of seconds, so it is worthwhile only in a long run that spends its time in this step.
 _FUSE_AFTER_SECONDS, _FUSE_AT_BUSY_SHARE = 15.0, 0.5
 _CALLS_IN_A_GRAPH = 16
 
@@ -23,7 +25,7 @@ class CudaStep:
     def __init__(self, function: Callable[..., Tensor], state: Sequence[Tensor], mode: CompileMode) -> None:
         self.form = "eager"
         self._function, self._tensors = function, tuple(state)
-        self._found: list[Tensor] = []
+        self._captured: list[Tensor] = []  # tensors that the step uses without being given them
         self._module: Callable[..., Tensor] | None = None
         self._first_call_at: float | None = None
         self._mode, self._may_fuse = mode, mode != "traced"
@@ -50,8 +52,8 @@ class CudaStep:
             return self._record([one[0].contiguous() for one in inputs]).clone()[None]
         if self._module is None:
             return self._function(*self._tensors, *(one[0] for one in inputs)).clone()[None]
-        worth_it = max(_FUSE_AFTER_SECONDS, _FUSE_AT_BUSY_SHARE * (time.monotonic() - self._first_call_at))
-        if self._may_fuse and (self._mode == "native" or self._busy_seconds > worth_it):
+        threshold = max(_FUSE_AFTER_SECONDS, _FUSE_AT_BUSY_SHARE * (time.monotonic() - self._first_call_at))
+        if self._may_fuse and (self._mode == "native" or self._busy_seconds > threshold):
             self._may_fuse = False
             return self._fuse(self._module, calls, inputs)
         if calls not in self._graphs:
@@ -62,27 +64,60 @@ class CudaStep:
         return self._graphs[calls](*inputs)
 
     def _record(self, inputs: Sequence[Tensor]) -> Tensor:
-        recorder, given = DeviceRecorder(self._tensors[0].device), (*self._tensors, *inputs)
+        recorder, given = _DeviceRecorder(self._tensors[0].device), (*self._tensors, *inputs)
         result = recorder.run(self._function, given)
         self._first_call_at = time.monotonic()
         try:
-            self._module, self._found = recorder.recording(result, given)
-        except Unrecordable as obstacle:
-            log.warning("The step runs eagerly, because %s.", obstacle)
+            self._module = _as_module(recorder.program(result))
+            self._captured = [one.detach() for one in recorder.inputs[len(given) :]]
+        except Unrecordable as problem:
+            log.warning("The step runs eagerly, because %s.", problem)
         return result
 
     def _fuse(self, plain: Callable[..., Tensor], calls: int, inputs: Sequence[Tensor]) -> Tensor:
-        from torch._dynamo.exc import TorchDynamoException  # slow to import
-
         log.info("Fusing the step with torch.compile, which may take a minute the first time.")
         module = fused(plain)
         try:
             graph = CudaGraph(self._bound(module), inputs, calls)
-        except TorchDynamoException as error:
+        except compile_error() as error:
             log.warning("The step stays unfused: %s", str(error).strip().partition("\n")[0])
             return self._run(calls, inputs)
         self._module, self._graphs, self.form = module, {calls: graph}, "fused-cuda-graph"
         return graph.first_result
 
     def _bound(self, module: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return torch.no_grad()(lambda *inputs: module(*self._tensors, *inputs, *self._found))
+        return torch.no_grad()(lambda *inputs: module(*self._tensors, *inputs, *self._captured))
+
+
+class _DeviceRecorder(OpRecorder):
+    """Also refuses work on the host, which a graph would not repeat. It finds that out before any capture."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = super()._record(func, args, kwargs)
+        if any(one.device != self._device for one in instances_in((args, result), Tensor)):
+            self._problem = f"{func} uses a tensor on the host"
+        return result
+
+
+def _as_module(program: Program) -> fx.GraphModule:
+    """It needs neither autograd nor the Python that made the program, and frees each tensor after its use."""
+    graph = fx.Graph()
+    slots = {slot: graph.placeholder(f"input_{slot}") for slot in program.inputs}
+    for name, args, kwargs, results in program.operations:
+        operation, named = operation_named(name), {key: decode(one, slots) for key, one in kwargs.items()}
+        node = graph.call_function(operation, tuple(decode(args, slots)), named)
+        is_single = [str(one.type) for one in schema_of(operation).returns] == ["Tensor"]
+        for index, slot in enumerate(results):
+            if slot is not None:
+                slots[slot] = node if is_single else graph.call_function(operator.getitem, (node, index))
+    graph.output(slots[program.output])
+    return fx.GraphModule(torch.nn.Module(), graph)
+
+
+def fused(module: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Its first call compiles, and if that fails raises `compile_error()` before it changes anything."""
+    return torch.compile(module, fullgraph=True, dynamic=False)

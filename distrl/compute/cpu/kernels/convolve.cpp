@@ -4,7 +4,7 @@
 
 namespace distrl {
 
-constexpr long kPatches = 128;  // are taken at a time, so that they stay in a core's second cache
+constexpr long kPatches = 128;  // are taken at a time, so that they stay in a core's L2 cache
 constexpr long kFewOuts = 64;  // up to here, gathering and packing patches takes longer than it saves
 
 struct Axis {
@@ -74,32 +74,32 @@ void Convolution::gather(long first, long count, float* patches) const {
 }
 
 [[gnu::noinline]] static void multiply_block(Matrix a, Matrix b, float* c, long rows, long terms, long columns) {
-  (sparse::pays(a, rows, terms, columns) ? sparse::strip : strip)(a, b, {c, columns}, rows, terms, columns, 0, columns);
+  (sparse::is_faster(a, rows, terms, columns) ? sparse::strip : strip)(a, b, {c, columns}, rows, terms, columns, 0, columns);
 }
 
 KERNEL(convolution_output, Convolution) {
-  const long terms = the.terms(), outs = the.outs;
-  the.each_block(threads, [&](long, long first, long count, float* patches) {
-    the.gather(first, count, patches);
-    multiply_block({patches, terms, 1}, {the.weight, outs, 1}, the.output + first * outs, count, terms, outs);
+  const long terms = op.terms(), outs = op.outs;
+  op.each_block(threads, [&](long, long first, long count, float* patches) {
+    op.gather(first, count, patches);
+    multiply_block({patches, terms, 1}, {op.weight, outs, 1}, op.output + first * outs, count, terms, outs);
   });
   return true;
 }
 
 KERNEL(convolution_input_gradient, Convolution) {
-  const long terms = the.terms(), size = the.y.length * the.x.length * the.channels, positions = the.positions();
-  the.each_block(threads, [&](long, long first, long count, float* patches) {
+  const long terms = op.terms(), size = op.y.length * op.x.length * op.channels, positions = op.positions();
+  op.each_block(threads, [&](long, long first, long count, float* patches) {
     for (long image = (first + positions - 1) / positions; image * positions < first + count; image++)
-      __builtin_memset(the.input + image * size, 0, size * sizeof(float));
-    multiply_block(the.outputs(first), {the.weight, terms, 1}, patches, count, the.outs, terms);
-    the.each_stretch(first, count, patches, [](float* in, float* patch, long n) { transfer<true>(patch, in, n); });
+      __builtin_memset(op.input + image * size, 0, size * sizeof(float));
+    multiply_block(op.outputs(first), {op.weight, terms, 1}, patches, count, op.outs, terms);
+    op.each_stretch(first, count, patches, [](float* in, float* patch, long n) { transfer<true>(patch, in, n); });
   });
   return true;
 }
 
 // At most sparse::kDepth positions, whose patches are read where they lie in the input.
 struct InPlace {
-  const Convolution& the;
+  const Convolution& op;
   Matrix gradients;  // [out, position]
   const sparse::Bits* bits;  // [out]
   const float* corners[sparse::kDepth];
@@ -107,52 +107,52 @@ struct InPlace {
   // Adds strips of this many vectors to `sums` while they fit. Returns the first term that is left.
   template <long vectors>
   long add_strips(float* sums, long term) const {
-    const long terms = the.terms(), stretch = the.x.kernel * the.channels, down = the.x.length * the.channels;
+    const long terms = op.terms(), stretch = op.x.kernel * op.channels, down = op.x.length * op.channels;
     for (; term + vectors * kLanes <= terms; term += vectors * kLanes) {
       long offsets[vectors];
       for (long v = 0, at = term; v < vectors; v++, at += kLanes) offsets[v] = at / stretch * down + at % stretch;
-      for (long out = 0; out < the.outs; out++) {
+      for (long out = 0; out < op.outs; out++) {
         if (!bits[out]) continue;
-        Vector held[vectors] = {}, *const stored = (Vector*)(sums + out * terms + term);
+        Vector kept[vectors] = {}, *const stored = (Vector*)(sums + out * terms + term);
         for (sparse::Bits left = bits[out]; left; left &= left - 1) {
           const long n = __builtin_ctzll(left);
           const float factor = *gradients.from(out, n).data;
 #pragma GCC unroll 8
-          for (long v = 0; v < vectors; v++) held[v] += factor * *(const Vector*)(corners[n] + offsets[v]);
+          for (long v = 0; v < vectors; v++) kept[v] += factor * *(const Vector*)(corners[n] + offsets[v]);
         }
 #pragma GCC unroll 8
-        for (long v = 0; v < vectors; v++) stored[v] += held[v];
+        for (long v = 0; v < vectors; v++) stored[v] += kept[v];
       }
     }
     return term;
   }
 };
 
-static void add_in_place(const Convolution& the, long first, long count, float* sums) {
-  sparse::Bits bits[the.outs];
+static void add_in_place(const Convolution& op, long first, long count, float* sums) {
+  sparse::Bits bits[op.outs];
   for (const long last = first + count; first < last; first += sparse::kDepth) {
     const long depth = least(sparse::kDepth, last - first);
-    InPlace block = {the, the.outputs(first).transposed(), bits};
-    the.each_patch(first, depth, [&](long n, long corner, long, long) { block.corners[n] = the.input + corner; });
-    for (long out = 0; out < the.outs; out += kLanes)
-      sparse::find(block.gradients.from(out, 0), least(kLanes, the.outs - out), depth, bits + out);
+    InPlace block = {op, op.outputs(first).transposed(), bits};
+    op.each_patch(first, depth, [&](long n, long corner, long, long) { block.corners[n] = op.input + corner; });
+    for (long out = 0; out < op.outs; out += kLanes)
+      sparse::find(block.gradients.from(out, 0), least(kLanes, op.outs - out), depth, bits + out);
     block.add_strips<1>(sums, block.add_strips<4>(sums, block.add_strips<8>(sums, 0)));
   }
 }
 
 KERNEL(convolution_weight_gradient, Convolution) {
-  const long terms = the.terms(), size = the.outs * terms;
+  const long terms = op.terms(), size = op.outs * terms;
   Scratch scratch(2 * threads * size);
   float *const sums = scratch.zeros(threads * size), *const products = scratch.take(threads * size);
-  const bool has_whole_vectors = !the.y.padding && !the.x.padding && the.x.kernel * the.channels % kLanes == 0;
-  the.each_block(threads, [&](long part, long first, long count, float* patches) {
-    if (has_whole_vectors && the.outs <= kFewOuts) return add_in_place(the, first, count, sums + part * size);
-    the.gather(first, count, patches);
-    multiply_block(the.outputs(first).transposed(), {patches, terms, 1}, products + part * size, the.outs, count, terms);
+  const bool has_whole_vectors = !op.y.padding && !op.x.padding && op.x.kernel * op.channels % kLanes == 0;
+  op.each_block(threads, [&](long part, long first, long count, float* patches) {
+    if (has_whole_vectors && op.outs <= kFewOuts) return add_in_place(op, first, count, sums + part * size);
+    op.gather(first, count, patches);
+    multiply_block(op.outputs(first).transposed(), {patches, terms, 1}, products + part * size, op.outs, count, terms);
     transfer<true>(products + part * size, sums + part * size, size);
   });
   for (long part = 0; part < threads; part++)
-    (part ? transfer<true> : transfer<false>)(sums + part * size, the.weight, size);
+    (part ? transfer<true> : transfer<false>)(sums + part * size, op.weight, size);
   return true;
 }
 

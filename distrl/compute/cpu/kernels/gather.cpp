@@ -19,25 +19,25 @@ struct Gather {
 };
 
 template <long fixed_bytes>
-static bool copy_items(const Gather the) {
-  for (long i = 0; i < the.shape[0]; i++)
-    for (long j = 0; j < the.shape[1]; j++) {
-      char *out = the.out.at(i, j), *source = the.source.at(i, j), *index = the.index.at(i, j);
-      for (long k = 0; k < the.shape[2]; k++) {
+static bool copy_items(const Gather op) {
+  for (long i = 0; i < op.shape[0]; i++)
+    for (long j = 0; j < op.shape[1]; j++) {
+      char *out = op.out.at(i, j), *source = op.source.at(i, j), *index = op.index.at(i, j);
+      for (long k = 0; k < op.shape[2]; k++) {
         const Word place = *(const Word*)index;
-        if (place < the.lowest || place >= the.length) return false;
-        if (k + kAhead < the.shape[2])
-          __builtin_prefetch(source + *(const Word*)(index + kAhead * the.index.strides[2]) * the.step);
-        const char* item = source + (place < 0 ? place + the.length : place) * the.step;
-        __builtin_memcpy(out, item, fixed_bytes ? fixed_bytes : the.bytes);
-        out += the.out.strides[2], source += the.source.strides[2], index += the.index.strides[2];
+        if (place < op.lowest || place >= op.length) return false;
+        if (k + kAhead < op.shape[2])
+          __builtin_prefetch(source + *(const Word*)(index + kAhead * op.index.strides[2]) * op.step);
+        const char* item = source + (place < 0 ? place + op.length : place) * op.step;
+        __builtin_memcpy(out, item, fixed_bytes ? fixed_bytes : op.bytes);
+        out += op.out.strides[2], source += op.source.strides[2], index += op.index.strides[2];
       }
     }
   return true;
 }
 
 KERNEL(gather, Gather) {
-  return (the.bytes == 4 ? copy_items<4> : the.bytes == 8 ? copy_items<8> : copy_items<0>)(the);
+  return (op.bytes == 4 ? copy_items<4> : op.bytes == 8 ? copy_items<8> : copy_items<0>)(op);
 }
 
 }  // namespace distrl

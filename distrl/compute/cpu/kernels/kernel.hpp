@@ -6,14 +6,14 @@
 // A kernel's arguments are a struct of 64-bit words, which instructions.py writes. It returns whether it
 // succeeded.
 #define EXPORT extern "C" __attribute__((visibility("default")))
-#define KERNEL(name, Arguments) EXPORT bool name(const Arguments& the, long threads)
+#define KERNEL(name, Arguments) EXPORT bool name(const Arguments& op, long threads)
 
 namespace distrl {
 
 typedef __INT64_TYPE__ Word;
 
-constexpr long kMostThreads = 64;
-constexpr long kLeastSharedValues = 1 << 15;  // a pass over fewer is done before a second thread wakes
+constexpr long kMaxThreads = 64;
+constexpr long kMinSharedValues = 1 << 15;  // a pass over fewer is done before a second thread wakes
 
 // The OpenMP runtime that torch has loaded. A second one would bring threads that compete with torch's.
 struct OpenMp {

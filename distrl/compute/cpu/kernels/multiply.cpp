@@ -44,15 +44,15 @@ static void apply_relu(Matrix, Matrix, Result c, long rows, long, long, long fir
 }
 
 KERNEL(multiply, Product) {
-  const Matrix a = {the.a, (long)the.a_down, (long)the.a_across};
-  const Matrix b = {the.b, (long)the.b_down, (long)the.b_across};
-  const long rows = the.rows, terms = the.terms, columns = the.columns;
-  const Result c = {the.c, columns, the.bias, the.gate};
+  const Matrix a = {op.a, (long)op.a_down, (long)op.a_across};
+  const Matrix b = {op.b, (long)op.b_down, (long)op.b_across};
+  const long rows = op.rows, terms = op.terms, columns = op.columns;
+  const Result c = {op.c, columns, op.bias, op.gate};
   const bool is_plain = !c.bias && !c.gate;
   if (is_plain && narrow::product(a, b, c.data, rows, terms, columns, threads)) return true;
-  const bool is_sparse = sparse::pays(a, rows, terms, columns);
+  const bool is_sparse = sparse::is_faster(a, rows, terms, columns);
   const bool tries_blas = !is_sparse && terms > kFewTerms;
-  const bool is_multiplied = tries_blas && by_blas(the.sgemm, a, b, c.data, rows, terms, columns);
+  const bool is_multiplied = tries_blas && by_blas(op.sgemm, a, b, c.data, rows, terms, columns);
   if (is_multiplied && is_plain) return true;
   // A long `a` is not read again for each strip.
   const long width = is_sparse ? sparse::kWidth : terms <= kTerms ? kColumns : columns;

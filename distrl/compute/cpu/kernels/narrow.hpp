@@ -6,7 +6,7 @@
 
 namespace distrl::narrow {
 
-constexpr long kMost = 8;
+constexpr long kMax = 8;
 
 // c = a[rows, terms] @ b[terms, columns], for few columns. The rows of `a` are contiguous whole vectors.
 inline void dots(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long threads) {
@@ -52,12 +52,12 @@ inline void weighted_rows(Matrix a, Matrix b, float* c, long c_down, long c_acro
 
 // Returns whether the product is of this kind, and so has been computed.
 inline bool product(Matrix a, Matrix b, float* c, long rows, long terms, long columns, long threads) {
-  if ((rows + columns) * terms < kLeastSharedValues) threads = 1;
-  if (columns <= kMost && a.across == 1 && terms % kLanes == 0)
+  if ((rows + columns) * terms < kMinSharedValues) threads = 1;
+  if (columns <= kMax && a.across == 1 && terms % kLanes == 0)
     dots(a, b, c, rows, terms, columns, threads);
-  else if (rows <= kMost && b.across == 1 && columns % (4 * kLanes) == 0)
+  else if (rows <= kMax && b.across == 1 && columns % (4 * kLanes) == 0)
     weighted_rows(a, b, c, columns, 1, rows, terms, columns, threads);
-  else if (columns <= kMost && a.down == 1 && rows % (4 * kLanes) == 0)
+  else if (columns <= kMax && a.down == 1 && rows % (4 * kLanes) == 0)
     weighted_rows(b.transposed(), a.transposed(), c, 1, columns, columns, terms, rows, threads);
   else return false;
   return true;

@@ -1,4 +1,4 @@
-// The two passes of layer normalisation. A row stays in the first cache for all trips through it.
+// The two passes of layer normalisation. A row stays in the L1 cache for all trips through it.
 #include "kernel.hpp"
 
 namespace distrl {
@@ -36,23 +36,23 @@ template <class Term>
 }
 
 KERNEL(layer_norm, Normalization) {
-  const long columns = the.columns, parts = the.rows * columns < kLeastSharedValues ? 1 : threads;
+  const long columns = op.columns, parts = op.rows * columns < kMinSharedValues ? 1 : threads;
   in_parallel(parts, [&](long part) {
-    const float *const weight = the.weight, *const bias = the.bias;
-    const long last = the.rows * (part + 1) / parts;
+    const float *const weight = op.weight, *const bias = op.bias;
+    const long last = op.rows * (part + 1) / parts;
     // Each trip takes several rows in turn, so that one row's sum is not waited for.
-    for (long top = the.rows * part / parts; top < last; top += 8) {
+    for (long top = op.rows * part / parts; top < last; top += 8) {
       const long bottom = least(top + 8, last);
       for (long i = top; i < bottom; i++)
-        the.mean[i] = along(columns, [x = the.x + i * columns](auto at) { return at(x); }) / columns;
+        op.mean[i] = along(columns, [x = op.x + i * columns](auto at) { return at(x); }) / columns;
       for (long i = top; i < bottom; i++) {
-        const float *const x = the.x + i * columns, mean = the.mean[i];
+        const float *const x = op.x + i * columns, mean = op.mean[i];
         const float squares = along(columns, [=](auto at) { return (at(x) - mean) * (at(x) - mean); });
-        the.scale[i] = 1 / __builtin_sqrtf(squares / columns + *the.epsilon);
+        op.scale[i] = 1 / __builtin_sqrtf(squares / columns + *op.epsilon);
       }
       for (long i = top; i < bottom; i++) {
-        const float *const x = the.x + i * columns, mean = the.mean[i], scale = the.scale[i];
-        float* const out = the.out + i * columns;
+        const float *const x = op.x + i * columns, mean = op.mean[i], scale = op.scale[i];
+        float* const out = op.out + i * columns;
         along(columns, [=](auto at) { return at.write(out, (at(x) - mean) * scale * at(weight) + at(bias)); });
       }
     }
@@ -61,16 +61,16 @@ KERNEL(layer_norm, Normalization) {
 }
 
 KERNEL(layer_norm_backward, Normalization) {
-  const long columns = the.columns, parts = the.rows * columns < kLeastSharedValues ? 1 : threads;
+  const long columns = op.columns, parts = op.rows * columns < kMinSharedValues ? 1 : threads;
   const long room = (columns / kLine + 1) * kLine;
   Scratch scratch(2 * parts * room);
   float* const partial = scratch.zeros(2 * parts * room);
   in_parallel(parts, [&](long part) {
-    const float* const weight = the.weight;
+    const float* const weight = op.weight;
     float *const to_weight = partial + 2 * part * room, *const to_bias = to_weight + room;
-    for (long i = the.rows * part / parts; i < the.rows * (part + 1) / parts; i++) {
-      const float *const x = the.x + i * columns, *const g = the.gradient + i * columns;
-      const float mean = the.mean[i], scale = the.scale[i];
+    for (long i = op.rows * part / parts; i < op.rows * (part + 1) / parts; i++) {
+      const float *const x = op.x + i * columns, *const g = op.gradient + i * columns;
+      const float mean = op.mean[i], scale = op.scale[i];
       const auto normal = [=](auto at) { return (at(x) - mean) * scale; };
       const float level = along(columns, [=](auto at) {
         at.write(to_bias, at(to_bias) + at(g));
@@ -81,7 +81,7 @@ KERNEL(layer_norm_backward, Normalization) {
         at.write(to_weight, at(to_weight) + term);
         return term * at(weight);
       }) / columns;
-      along(columns, [=, out = the.out + i * columns](auto at) {
+      along(columns, [=, out = op.out + i * columns](auto at) {
         return at.write(out, (at(g) * at(weight) - level - normal(at) * slope) * scale);
       });
     }
@@ -90,7 +90,7 @@ KERNEL(layer_norm_backward, Normalization) {
     float to_weight = 0, to_bias = 0;
     for (long part = 0; part < parts; part++)
       to_weight += partial[2 * part * room + j], to_bias += partial[(2 * part + 1) * room + j];
-    the.to_weight[j] = to_weight, the.to_bias[j] = to_bias;
+    op.to_weight[j] = to_weight, op.to_bias[j] = to_bias;
   }
   return true;
 }

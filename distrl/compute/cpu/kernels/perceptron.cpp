@@ -4,7 +4,7 @@
 
 namespace distrl::perceptron {
 
-constexpr long kTile = 64, kMostLayers = 5, kMostWidth = 128;  // as in perceptron.py
+constexpr long kTile = 64, kMaxLayers = 5, kMaxWidth = 128;  // as in fusions.py
 
 struct Layer {
   Word inputs, outputs;
@@ -16,7 +16,7 @@ struct Layer {
 struct Network {
   Word rows, last, is_relu;  // the last layer has no activation
   const float* gradient;     // of its outputs
-  Layer layers[kMostLayers];
+  Layer layers[kMaxLayers];
 };
 
 // c[rows, columns] = start + a[rows, terms] @ b[terms, columns]. The start's rows are `start_down` apart.
@@ -79,7 +79,7 @@ inline void forward(const Network& net, long threads) {
   long size = 0;
   for (long l = 0; l <= net.last; l++) size += (net.layers[l].inputs + 1) * net.layers[l].width();
   Scratch scratch(size);
-  float* packed[kMostLayers];  // the bias, and below it the weight's transpose
+  float* packed[kMaxLayers];  // the bias, and below it the weight's transpose
   for (long l = 0; l <= net.last; l++) {
     const Layer& layer = net.layers[l];
     const long width = layer.width();
@@ -91,7 +91,7 @@ inline void forward(const Network& net, long threads) {
   }
   in_parallel(threads, [&](long part) {
     for (long tile = tiles(rows) * part / threads; tile < tiles(rows) * (part + 1) / threads; tile++) {
-      alignas(64) float padded[kTile * kMostWidth];
+      alignas(64) float padded[kTile * kMaxWidth];
       const long top = tile * kTile, height = least(kTile, rows - top);
       for (long l = 0; l <= net.last; l++) {
         const Layer& layer = net.layers[l];
@@ -113,20 +113,20 @@ inline void backward(const Network& net, long threads) {
   threads = least(threads, tiles(rows));
   // Where each layer's sums lie in a thread's part: the bias's, and then the weight's. The first weight's are
   // transposed, because only its outputs are sure to fill vectors.
-  long places[kMostLayers + 1] = {};
+  long places[kMaxLayers + 1] = {};
   for (long l = 0; l <= net.last; l++)
     places[l + 1] = places[l] + net.layers[l].width() + net.layers[l].inputs * net.layers[l].outputs;
   const long size = places[net.last + 1];
-  Scratch scratch((threads + 1) * size + kMostWidth);
-  float *const parts = scratch.zeros(threads * size), *const zeros = scratch.zeros(kMostWidth);
-  float* weights[kMostLayers];
+  Scratch scratch((threads + 1) * size + kMaxWidth);
+  float *const parts = scratch.zeros(threads * size), *const zeros = scratch.zeros(kMaxWidth);
+  float* weights[kMaxLayers];
   for (long l = 1; l <= net.last; l++) {
     const long count = net.layers[l].inputs * net.layers[l].outputs;
     __builtin_memcpy(weights[l] = scratch.take(count), net.layers[l].weight, count * sizeof(float));
   }
   in_parallel(threads, [&](long part) {
     for (long tile = tiles(rows) * part / threads; tile < tiles(rows) * (part + 1) / threads; tile++) {
-      alignas(64) float passed[2][kTile * kMostWidth];
+      alignas(64) float passed[2][kTile * kMaxWidth];
       const long top = tile * kTile, height = least(kTile, rows - top);
       const float one = 1, *g = net.gradient + top * net.layers[net.last].outputs;
       for (long l = net.last; l >= 0; l--) {
@@ -163,7 +163,7 @@ inline void backward(const Network& net, long threads) {
   }
 }
 
-KERNEL(perceptron, Network) { return forward(the, threads), true; }
-KERNEL(perceptron_backward, Network) { return backward(the, threads), true; }
+KERNEL(perceptron, Network) { return forward(op, threads), true; }
+KERNEL(perceptron_backward, Network) { return backward(op, threads), true; }
 
 }  // namespace distrl::perceptron

@@ -6,10 +6,10 @@
 namespace distrl {
 
 // A tile of the result stays in registers, of which AVX-512 has more, and a panel of the right side in the
-// first cache.
+// L1 cache.
 constexpr long kRows = kLanes == 16 ? 8 : 6, kColumns = 2 * kLanes, kTerms = 256;
 constexpr long kLinesPerTile = 16 * kColumns / kLine;
-constexpr long kLeastSharedWork = 1 << 18;  // in multiplications; less is done before a second thread wakes
+constexpr long kMinSharedWork = 1 << 18;  // in multiplications; less is done before a second thread wakes
 
 typedef float Panel[kTerms][kColumns];
 
@@ -71,7 +71,7 @@ inline void pack(Matrix b, long terms, long columns, Panel panel) {
     for (long k = 0; k < terms; k++) panel[k][j] = b.data[k * b.down + j * b.across];
 }
 
-// Asks for lines `first` to `last` of the [terms, kColumns] that are packed next. They are often in another
+// Prefetches lines `first` to `last` of the [terms, kColumns] that are packed next. They are often in another
 // core's cache, and too far apart for the processor to guess. GCC drops a call that does nothing else.
 [[gnu::always_inline]] inline void prefetch(Matrix b, long first, long last) {
   constexpr long kInRow = kColumns / kLine;
@@ -149,9 +149,9 @@ inline void strip(Matrix a, Matrix b, Result c, long rows, long terms, long colu
 // others' parts, which changes no sum. `compute` gets a strip's first row, its height, and its range of columns.
 template <class Strip>
 inline void share(long rows, long terms, long columns, long width, long threads, const Strip& compute) {
-  if (threads == 1 || rows * (terms < kLine ? kLine : terms) * columns < kLeastSharedWork)
+  if (threads == 1 || rows * (terms < kLine ? kLine : terms) * columns < kMinSharedWork)
     return compute(0, rows, 0, columns);
-  struct alignas(64) { long column; } next[kMostThreads];
+  struct alignas(64) { long column; } next[kMaxThreads];
   for (long part = 0; part < threads; part++) next[part].column = 0;
   in_parallel(threads, [&](long own) {
     for (long turn = 0; turn < threads; turn++) {

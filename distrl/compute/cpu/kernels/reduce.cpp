@@ -72,27 +72,27 @@ template <class How>
 
 // Each thread takes a run of the input, as it does in the loops that wrote it.
 template <class How>
-inline bool reduce(const Reduction& the, long threads) {
-  const long count = the.count, inner = the.inner;
-  const long parts = the.outer * count * inner < kLeastSharedValues ? 1 : threads;
-  if (the.outer > 1 || parts == 1) {
+inline bool reduce(const Reduction& op, long threads) {
+  const long count = op.count, inner = op.inner;
+  const long parts = op.outer * count * inner < kMinSharedValues ? 1 : threads;
+  if (op.outer > 1 || parts == 1) {
     in_parallel(parts, [&](long part) {
-      const long first = the.outer * part / parts, last = the.outer * (part + 1) / parts;
-      planes<How>(the.in + first * count * inner, last - first, count, inner, the.out + first * inner);
+      const long first = op.outer * part / parts, last = op.outer * (part + 1) / parts;
+      planes<How>(op.in + first * count * inner, last - first, count, inner, op.out + first * inner);
     });
     return true;
   }
   Scratch partial(parts * inner);
   in_parallel(parts, [&](long part) {
     const long first = count * part / parts, last = count * (part + 1) / parts;
-    planes<How>(the.in + first * inner, 1, last - first, inner, partial.next + part * inner);
+    planes<How>(op.in + first * inner, 1, last - first, inner, partial.next + part * inner);
   });
-  planes<typename How::Joined>(partial.next, 1, parts, inner, the.out);
+  planes<typename How::Joined>(partial.next, 1, parts, inner, op.out);
   return true;
 }
 
-KERNEL(reduce_sum, Reduction) { return reduce<Add>(the, threads); }
-KERNEL(reduce_squares, Reduction) { return reduce<AddSquare>(the, threads); }
-KERNEL(reduce_maximum, Reduction) { return reduce<KeepLarger>(the, threads); }
+KERNEL(reduce_sum, Reduction) { return reduce<Add>(op, threads); }
+KERNEL(reduce_squares, Reduction) { return reduce<AddSquare>(op, threads); }
+KERNEL(reduce_maximum, Reduction) { return reduce<KeepLarger>(op, threads); }
 
 }  // namespace distrl

@@ -13,10 +13,10 @@ typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
 // One row of a strip stays in registers. A panel holds the strip's parts one below another.
 constexpr long kDepth = 64, kParts = kTerms / kDepth, kWidth = kParts * kColumns, kVectors = kWidth / kLanes;
 constexpr long kSampledLines = 8;
-constexpr float kMostFilled = 0.6f;  // a little above this, the dense product is as fast
+constexpr float kMaxFilled = 0.6f;  // a little above this, the dense product is as fast
 
-// Judges from a few of the contiguous rows or columns. A wrong answer costs only time.
-inline bool pays(Matrix a, long rows, long terms, long columns) {
+// Estimates the share of zeros from a few of the contiguous rows or columns. A wrong answer costs only time.
+inline bool is_faster(Matrix a, long rows, long terms, long columns) {
   if (rows < kLine || terms < kDepth || columns < kWidth || (a.down != 1 && a.across != 1)) return false;
   const bool by_rows = a.across == 1;
   const long lines = by_rows ? rows : terms, length = by_rows ? terms : rows;
@@ -25,7 +25,7 @@ inline bool pays(Matrix a, long rows, long terms, long columns) {
     const float* line = a.data + lines * n / kSampledLines * (by_rows ? a.down : a.across);
     for (long k = 0; k < length; k++) filled += line[k] != 0;
   }
-  return filled < kMostFilled * kSampledLines * length;
+  return filled < kMaxFilled * kSampledLines * length;
 }
 
 // For each of at most kLanes rows, a bit for each of at most kDepth terms that is not zero.

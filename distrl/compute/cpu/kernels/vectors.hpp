@@ -87,8 +87,8 @@ constexpr float kLog2High = 0.693359375f, kLog2Low = -2.12194440e-4f;  // whole 
 template <bool less_one>
 inline Vector exp(Vector x) {
   const float kLowest = -87.3f, kRounder = 12582912;  // 1.5 * 2^23: a sum with it has no fraction
-  const Vector held = clamped(x, kLowest, 89), shifted = held * 1.44269504f + kRounder, n = shifted - kRounder;
-  const Vector r = held - n * kLog2High - n * kLog2Low;
+  const Vector kept = clamped(x, kLowest, 89), shifted = kept * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Vector r = kept - n * kLog2High - n * kLog2Low;
   const Vector rest = r + r * r * polynomial({1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f}, r);
   // In two factors, because 2^128 is no float.
   const Integers whole = (Integers)shifted - (Integers)splat(kRounder), half = whole >> 1;

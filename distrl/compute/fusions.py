@@ -1,7 +1,7 @@
-"""A narrow perceptron whose two passes a native build can each replace with one kernel.
+"""Operations that the native form replaces with one kernel each. The other forms run plain torch for them.
 
-Layer by layer, every activation makes several trips through the outer caches. The other forms run the very
-operations that autograd would.
+The main one is a narrow perceptron's forward and backward pass. Layer by layer, every activation would make
+several trips through the outer caches.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,23 +14,30 @@ from torch.nn import functional
 
 from distrl.compute.program import fusable
 
-FORWARD, BACKWARD = "perceptron", "perceptron_backward"
-MOST_LAYERS, MOST_WIDTH = 5, 128  # wider weights leave the first cache, and BLAS then does as well
-_MOST_INPUTS, _WIDTH_STEP = 512, 16
+SQRT, FORWARD, BACKWARD = "sqrt", "perceptron", "perceptron_backward"
+_MAX_LAYERS, _MAX_WIDTH = 5, 128  # wider weights leave the L1 cache, and BLAS then does as well
+_MAX_INPUTS, _WIDTH_STEP = 512, 16
 
-_GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {  # from a gradient and the activation's output
+# Each takes a gradient and the activation's output.
+_ACTIVATION_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "tanh": torch.ops.aten.tanh_backward,
     "relu": partial(torch.ops.aten.threshold_backward, threshold=0),
 }
 
 
+def quick_sqrt(x: Tensor) -> Tensor:
+    """torch leaves sqrt to Intel's MKL, which on AMD takes several times as long as these two of its own."""
+    return fusable(SQRT, lambda: [x.rsqrt().reciprocal()], x)[0]
+
+
 def is_narrow(sizes: Sequence[int], activation: str) -> bool:
+    """Whether the kernel takes a network with these layer sizes, inputs first."""
     inputs, *hidden, outputs = sizes
     return (
-        activation in _GATES
-        and 0 < len(hidden) < MOST_LAYERS
-        and 0 < inputs <= _MOST_INPUTS
-        and max(*hidden, outputs) <= MOST_WIDTH
+        activation in _ACTIVATION_GRADIENTS
+        and 0 < len(hidden) < _MAX_LAYERS
+        and 0 < inputs <= _MAX_INPUTS
+        and max(*hidden, outputs) <= _MAX_WIDTH
         and not any(width % _WIDTH_STEP for width in hidden)
     )
 
@@ -43,12 +50,12 @@ class Perceptron(torch.autograd.Function):
         context: Any, x: Tensor, name: str, activation: Callable[[Tensor], Tensor], *parameters: Tensor
     ) -> Tensor:
         *hidden, output = fusable(FORWARD, lambda: _forward(x, parameters, activation), x, parameters, name)
-        context.kept = [x, *hidden], parameters, name
+        context.saved = [x, *hidden], parameters, name
         return output
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, parameters, name = context.kept
+        inputs, parameters, name = context.saved
         arguments = gradients[0], inputs, parameters, name
         return None, None, None, *fusable(BACKWARD, partial(_backward, *arguments), *arguments)
 
@@ -67,5 +74,5 @@ def _backward(
     for layer in reversed(range(len(inputs))):
         gradients[:0] = gradient.t().mm(inputs[layer]), gradient.sum(0)
         if layer:
-            gradient = _GATES[activation](gradient.mm(parameters[2 * layer]), inputs[layer])
+            gradient = _ACTIVATION_GRADIENTS[activation](gradient.mm(parameters[2 * layer]), inputs[layer])
     return gradients

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from distrl.compute.cpu.products import has_wide_vectors
 from distrl.compute.device import computing_on
-from distrl.compute.perceptron import Perceptron, is_narrow
+from distrl.compute.fusions import Perceptron, is_narrow
 
 
 def random_case(rng):

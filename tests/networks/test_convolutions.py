@@ -7,14 +7,61 @@ from torch import nn
 from distrl import InputError
 from distrl.agent.policy import Policy
 from distrl.core.specs import Column
-from distrl.networks.board import BoardEncoder, as_board
+from distrl.networks.convolutions import BoardEncoder, ImageEncoder, as_board
 from distrl.networks.settings import NetworkSettings
+from distrl.networks.shapes import smallest_side
 
 SMALL = "network.encoder=board", "network.blocks=1", "network.channels=8", "network.encoder_width=16"
 
 
-def test_it_is_a_plain_residual_network_whose_first_outputs_do_not_grow_with_depth():
+@pytest.fixture(autouse=True)
+def seeded():
     torch.manual_seed(0)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def published(name):
+    if name == "simple":
+        return [nn.Conv2d(3, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2)]
+    if name == "nature_cnn":
+        return [
+            nn.Conv2d(3, 32, 8, 4),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 4, 2),
+            nn.ReLU(),
+            nn.Conv2d(64, 64, 3, 1),
+        ]
+    layers = []
+    for inputs, width in [(3, 16), (16, 32), (32, 32)]:
+        layers += [nn.Conv2d(inputs, width, 3, padding=1), nn.MaxPool2d(3, 2)]
+        for _ in range(2):
+            first, second = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+            layers.append(Residual(nn.ReLU(), first, nn.ReLU(), second))
+    return layers
+
+
+@pytest.mark.parametrize(("name", "least"), [("simple", 20), ("nature_cnn", 36), ("resnet", 15)])
+def test_each_encoder_is_the_published_network_down_to_its_smallest_image(name, least):
+    settings = NetworkSettings(encoder=name, activation="relu", encoder_width=5)
+    column = Column((least, least + 23, 3), "uint8", kind="image")
+    ours, plain = ImageEncoder(column, settings, torch.float32), nn.Sequential(*published(name), nn.ReLU())
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(ours.layers.parameters()), plain.parameters())
+    images = torch.randint(256, (4, *column.shape), dtype=torch.uint8)
+    features = plain(images.permute(0, 3, 1, 2) / 255).permute(0, 2, 3, 1).flatten(1)
+    torch.testing.assert_close(ours(images), ours.dense(features).relu())
+    halved = ImageEncoder(column, settings, torch.bfloat16)
+    halved.load_state_dict(ours.state_dict())
+    torch.testing.assert_close(halved(images), ours(images), atol=0.05, rtol=0.05)
+    assert smallest_side(name) == least
+    with pytest.raises(RuntimeError):
+        plain(torch.zeros(1, 3, least - 1, least))
+
+
+def test_the_board_encoder_is_a_plain_residual_network_whose_first_outputs_do_not_grow_with_depth():
     settings = NetworkSettings(encoder="board", activation="relu", blocks=20, channels=40, encoder_width=50)
     ours = BoardEncoder(Column((6, 7, 3), "uint8", kind="image"), settings, torch.float32)
     boards = torch.randint(256, (4, 6, 7, 3), dtype=torch.uint8)
