@@ -3,25 +3,19 @@
 import logging
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-
-import numpy as np
 
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters
-from distrl.core.printing import printable
 from distrl.core.spaces import Spaces
 from distrl.learner.distributed.rank_info import ONLY, RankInfo
 from distrl.learner.episode_writer import EpisodeWriter
-from distrl.learner.evaluation_queue import EvaluationQueue
-from distrl.learner.ingest_stats import IngestStats
 from distrl.learner.listening import actor_limits, max_fragment_bytes
+from distrl.learner.registry import ActorEntry, ActorRegistry, EvaluationQueue, IngestStats
 from distrl.telemetry.catalog import Figures
 from distrl.transport.compression import find_codec
 from distrl.transport.credit import CreditScheduler, LockstepScheduler
@@ -36,7 +30,6 @@ from distrl.transport.messages import (
     Hello,
     ModuleDigest,
     Refusal,
-    Welcome,
     parameters_message,
 )
 from distrl.transport.server import Server
@@ -45,73 +38,7 @@ from distrl.transport.wire import Message, VersionError, encode
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED_PEERS = 4096
-_SEED_RANGE = 2**31 - 2**17  # an actor's last seed still fits the 32-bit integer that some simulators take
 _HEARTBEAT_SECONDS = 0.5
-
-
-@dataclass
-class ActorEntry:
-    peer: bytes
-    number: int
-    name: str
-    slot: int  # the lowest that was free when it joined, so a replacement gets that of the actor it replaces
-    version: int = -1  # of the parameters last sent to it
-
-    def __str__(self) -> str:
-        return f"Actor {self.number} ({self.name})"
-
-
-class ActorRegistry:
-    """The connected actors. Each gets a number, a slot and seeds that no actor of another rank has."""
-
-    def __init__(
-        self,
-        server: Server,
-        config: Config,
-        spaces: Spaces,
-        starts: int,
-        rank_info: RankInfo,
-        on_leaving: Callable[[int], None],
-        code: Sequence[ModuleDigest],
-    ) -> None:
-        self.by_peer: dict[bytes, ActorEntry] = {}
-        self.by_number: dict[int, ActorEntry] = {}
-        self.departed: deque[bytes] = deque(maxlen=_REMEMBERED_PEERS)
-        self.joined = 0
-        self._server, self._config, self._spaces = server, config, spaces
-        self._rank_info, self._on_leaving, self._code = rank_info, on_leaving, code
-        self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
-
-    def admit(self, peer: bytes, hello: Hello) -> None:
-        config, rank_info = self._config, self._rank_info
-        slot = min(set(range(len(self.by_peer) + 1)) - {actor.slot for actor in self.by_peer.values()})
-        number, global_slot = (own * rank_info.size + rank_info.rank for own in (self.joined, slot))
-        actor = ActorEntry(peer, number, printable(hello.name[:100]), slot)
-        self.by_peer[peer] = self.by_number[number] = actor
-        self.joined += 1
-        log.info("%s joined.", actor)
-        first_seed = (self._first_seed + number * config.envs_per_actor) % _SEED_RANGE
-        welcome = Welcome(
-            config.plain(), self._spaces.model_dump(), number, first_seed, global_slot, self._code
-        )
-        self.send(actor, encode(welcome.to_message()))
-
-    def send(self, actor: ActorEntry, frames: Sequence[object]) -> None:
-        if actor.peer in self.by_peer and not self._server.send(actor.peer, frames):
-            outlook = "" if self._config.deterministic else " The run goes on without it."
-            log.warning("%s is gone.%s", actor, outlook)
-            self.remove(actor)
-
-    def send_to_all(self, frames: Sequence[object]) -> None:
-        for actor in list(self.by_peer.values()):
-            self.send(actor, frames)
-
-    def remove(self, actor: ActorEntry) -> None:
-        del self.by_peer[actor.peer], self.by_number[actor.number]
-        self.departed.append(actor.peer)
-        self._server.forget(actor.peer)
-        self._on_leaving(actor.number)
 
 
 class ActorServer:
