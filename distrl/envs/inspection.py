@@ -65,13 +65,13 @@ def shared_variables(env: Any, make: Callable[..., Any] | None) -> list[tuple[st
     """
     return [
         (name, reprlib.repr(value), operator.length_hint(value))
-        for scope in _scopes(type(getattr(env, "unwrapped", env)), make)
+        for scope in _variable_scopes(type(getattr(env, "unwrapped", env)), make)
         for name, value in scope.items()
         if not name.startswith("__") and type(value).__module__ in _PLAIN_TYPES_FROM
     ]
 
 
-def _scopes(kind: type, make: Callable[..., Any] | None) -> Iterator[Mapping[str, Any]]:
+def _variable_scopes(kind: type, make: Callable[..., Any] | None) -> Iterator[Mapping[str, Any]]:
     for base in kind.__mro__:
         yield vars(base)
         yield getattr(sys.modules.get(base.__module__), "__dict__", {})

@@ -61,9 +61,9 @@ def _referents(one: Any) -> list[Any]:
         return []
     if isinstance(one, type):
         # The fields of a record may be keys, but an environment is none.
-        fields = () if _is_env(one) else vars(one).get("__annotations__", ())
+        fields = () if _is_env_class(one) else vars(one).get("__annotations__", ())
         return [*one.__bases__, *_attributes(one), *fields]
-    if _is_env(type(one)) and hasattr(one, "__dict__"):
+    if _is_env_class(type(one)) and hasattr(one, "__dict__"):
         return [*_attributes(one), type(one)]
     if isinstance(one, FunctionType):
         codes = list(_codes(one.__code__))
@@ -78,13 +78,13 @@ def _referents(one: Any) -> list[Any]:
     return [*gc.get_referents(one), type(one)]
 
 
-def _is_env(kind: type) -> bool:
+def _is_env_class(kind: type) -> bool:
     return any(base.__name__ in ("Env", "VectorEnv", "ParallelEnv", "AECEnv") for base in kind.__mro__)
 
 
 def _attributes(one: Any) -> list[Any]:
     kind = one if isinstance(one, type) else type(one)
-    ignored = _IGNORED_ATTRIBUTES if _is_env(kind) else frozenset()
+    ignored = _IGNORED_ATTRIBUTES if _is_env_class(kind) else frozenset()
     if ignored and kind.__module__.startswith("gymnasium."):  # their constructors contain `metadata`
         ignored |= {"__init__"}
     return [value for name, value in vars(one).items() if name not in ignored]
