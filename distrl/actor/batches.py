@@ -1,7 +1,6 @@
 """Chooses how an actor steps its environments: in a loop, in worker processes, or as a vector."""
 
 import contextlib
-import functools
 import logging
 import math
 import mmap
@@ -76,11 +75,8 @@ class _LocalEnvs:
 
     def __init__(self, config: Config, spaces: Spaces, indices: range) -> None:
         self._config, self._spaces, self._indices = config, spaces, indices
+        self._source = EnvSource(config.env, config.env_args)
         self._made: list[Any] = []
-
-    @functools.cached_property
-    def _source(self) -> EnvSource:
-        return EnvSource(self._config.env, self._config.env_args)
 
     def batch(self, count: int, reader: StepReader) -> EnvBatch:
         """Returns a batch of the first `count` environments."""

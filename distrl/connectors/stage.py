@@ -23,10 +23,7 @@ class Stage:
         self.columns = connector.setup(dict(columns))
         self._initial = {name: np.array(value) for name, value in connector.initial_carry().items()}
         self._carry = {name: np.repeat(value[None], slots, 0) for name, value in self._initial.items()}
-
-    @property
-    def carries(self) -> bool:
-        return bool(self._carry)
+        self.carries = bool(self._carry)
 
     def does(self, method: str) -> bool:
         return overrides(self.connector, method)

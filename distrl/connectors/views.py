@@ -67,15 +67,6 @@ def _bind(
             f"The view '{name}' is for acting, but '{column}' at the shift {max(view.shifts)} is not known "
             f"when the action is chosen. End it at {newest_known}, or set its `use` to training."
         )
-    is_stack = not isinstance(view.shift, int)
+    shifts, is_stack = np.array(view.shifts), not isinstance(view.shift, int)
     acting, training = use != "training", use != "acting"
-    return BoundView(
-        column,
-        columns[column],
-        np.array(view.shifts),
-        is_stack,
-        acting,
-        training,
-        actions,
-        scales.get(column),
-    )
+    return BoundView(column, columns[column], shifts, is_stack, acting, training, actions, scales.get(column))

@@ -37,7 +37,11 @@ class AgentGroup:
 
     def step(self, actions: Mapping[Any, Any]) -> dict[Any, tuple[Any, ...]]:
         """Returns a Gymnasium step for each agent that acted. One that has vanished has terminated."""
-        result = self.env.step(self._with_finished(actions) if self._finished else dict(actions))
+        sent = dict(actions)
+        if self._finished:  # they get their last actions again, in the order of `agents`
+            known = self._finished | sent
+            sent = {agent: known[agent] for agent in self.env.agents}
+        result = self.env.step(sent)
         if not (
             isinstance(result, tuple) and len(result) == 5 and all(isinstance(x, Mapping) for x in result)
         ):
@@ -58,11 +62,6 @@ class AgentGroup:
         self._observe(observations, infos)
         return steps
 
-    def _with_finished(self, actions: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Adds the last actions of finished agents, in the order of `agents`."""
-        given = {**self._finished, **actions}
-        return {agent: given[agent] for agent in self.env.agents}
-
     def _observe(self, observations: Any, infos: Mapping[Any, Any]) -> None:
         living = [agent for agent in self.env.agents if agent not in self._finished]
         if missing := [
@@ -79,7 +78,7 @@ class AgentBatch(EnvBatch):
     def __init__(self, singles: list[Any], reader: StepReader) -> None:
         self._groups = [AgentGroup(env) for env in singles]
         self._reader = reader
-        self._info = InfoSums()
+        self.info = InfoSums()
         self._positions = {name: position for position, name in enumerate(reader.agents)}
         self._slots = len(singles) * len(self._positions)
         self._living: list[int] = []  # the slots whose agents act next
@@ -98,7 +97,7 @@ class AgentBatch(EnvBatch):
                 {agent: chosen[self._slot(index, agent)] for agent in group.observations}
             ).values()
         observations, reward, terminated, truncated, infos = transposed_steps(results)
-        self._info.add_each(infos)
+        self.info.add_each(infos)
         if self._reader.refuses_late_mask:
             require_no_mask(infos)
         ended = sorted(np.flatnonzero(terminated | truncated).tolist(), key=acted.__getitem__)

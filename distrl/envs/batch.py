@@ -42,7 +42,7 @@ class BatchStep(NamedTuple):
 class EnvBatch(ABC):
     """The interface of every batch. A step is `send`, then `receive`; workers and threads run between."""
 
-    _info: InfoSums
+    info: InfoSums
 
     @abstractmethod
     def reset(self, first_seed: int) -> BatchReset:
@@ -56,7 +56,7 @@ class EnvBatch(ABC):
 
     def drain_info(self, into: InfoSums) -> None:
         """Moves the sums of the infos since the last call to `into`. No step may be under way."""
-        into.merge(self._info.drain(), self._info.overflowed)
+        into.merge(self.info.drain(), self.info.overflowed)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -68,7 +68,7 @@ class LoopBatch(EnvBatch):
     def __init__(self, singles: list[Any], reader: StepReader) -> None:
         self.singles = singles
         self._reader = reader
-        self._info = InfoSums()
+        self.info = InfoSums()
 
     def reset(self, first_seed: int) -> BatchReset:
         starts = [checked_start(env.reset(seed=first_seed + index)) for index, env in enumerate(self.singles)]
@@ -81,7 +81,7 @@ class LoopBatch(EnvBatch):
         reader, actions = self._reader, unbatched(self._actions)
         results = [env.step(action) for env, action in zip(self.singles, actions, strict=True)]
         observations, reward, terminated, truncated, infos = transposed_steps(results)
-        self._info.add_each(infos)
+        self.info.add_each(infos)
         if reader.refuses_late_mask:
             require_no_mask(infos)
         self._obs = obs = reader.observations.after_step(observations, terminated, self._obs)
@@ -118,7 +118,7 @@ class VectorBatch(EnvBatch):
             AutoresetMode.SAME_STEP: self._restart_same_step,
             AutoresetMode.DISABLED: self._restart_manually,
         }[mode]
-        self._info = InfoSums()
+        self.info = InfoSums()
 
     def reset(self, first_seed: int) -> BatchReset:
         observations, info = self._envs.reset(seed=first_seed)
@@ -135,8 +135,8 @@ class VectorBatch(EnvBatch):
             if self._reader.refuses_late_mask:
                 require_no_mask([info])
             # With same-step resets, the info of an ended episode's last step is under "final_info".
-            self._info.add_batched(info, valid & ~done if "final_info" in info else valid)
-            self._info.add_batched(info.get("final_info", {}), done)
+            self.info.add_batched(info, valid & ~done if "final_info" in info else valid)
+            self.info.add_batched(info.get("final_info", {}), done)
         if not np.count_nonzero(done):
             start = self._observe(observations, info, self._all)
             return BatchStep(*start, reward, terminated, truncated, valid, None, signals)

@@ -55,6 +55,7 @@ class EnvSource:
         self._simulator = found if isinstance(found, SimulatorTask) else None
         self._spec = found if isinstance(found, EnvSpec) else None
         self._callable = found if callable(found) else None
+        self.is_simulator = self._simulator is not None
         self._convert_arguments()
 
     def _find(self) -> SimulatorTask | EnvSpec | Callable[..., Any]:
@@ -116,10 +117,6 @@ class EnvSource:
                 return self._simulator.make(count, {"num_threads": threads, **self._arguments})
             arguments = copy.deepcopy(self._arguments)
             return gym.make_vec(self._required_spec(), count, "vector_entry_point", **arguments)
-
-    @property
-    def is_simulator(self) -> bool:
-        return self._simulator is not None
 
     @property
     def has_vector_form(self) -> bool:

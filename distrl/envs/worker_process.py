@@ -134,12 +134,7 @@ class _SharedAgentBatch:
 
     def __init__(self, singles: list[Any], reader: StepReader, shared: Arrays, actions: Any) -> None:
         self._batch, self._shared, self._action_names = AgentBatch(singles, reader), shared, actions
-        self._info = InfoSums()
-
-    @property
-    def info(self) -> InfoSums:
-        self._batch.drain_info(self._info)
-        return self._info
+        self.info = self._batch.info
 
     def reset(self, first_seed: int) -> None:
         start = self._batch.reset(first_seed)
