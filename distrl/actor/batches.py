@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 _SLOW_STEP_SECONDS = 5e-4  # several times what handing a step to a worker costs
 _WORK_FOR_A_THREAD_SECONDS = 2e-4  # in each step, several times what waking it costs
 _WORK_FOR_HALVES_SECONDS = 2e-3  # in each step of the whole batch, well above one more call of the policy
-_MOST_DEFAULT_WORKERS = 128
-_LEAST_WORKER_BYTES = 8 << 20
+_MAX_DEFAULT_WORKERS = 128
+_MIN_WORKER_BYTES = 8 << 20
 _WORKERS_SHARE_OF_MEMORY = 0.25
 _TIMED_STEPS, _TIMED_SECONDS = 9, 0.25
 _SHARING_WARNING = (
@@ -135,8 +135,8 @@ def default_workers(step: StepTime, envs: int, host: Host, worker_bytes: int) ->
         wanted = 2 * at_once  # each half can use all the cores while the policy serves the other
     else:
         return 0
-    room = host.memory / max(worker_bytes, _LEAST_WORKER_BYTES)
-    most = int(min(wanted, envs, _MOST_DEFAULT_WORKERS, room))
+    room = host.memory / max(worker_bytes, _MIN_WORKER_BYTES)
+    most = int(min(wanted, envs, _MAX_DEFAULT_WORKERS, room))
     # A step lasts as long as the largest share, so more workers with the same largest share gain nothing.
     return math.ceil(envs / math.ceil(envs / most)) if most > 1 else 0
 

@@ -6,7 +6,7 @@ from distrl.core.spaces import Spaces
 from distrl.networks.shapes import dense_weights
 
 # Weights times rows. One core takes about half a millisecond for so many, which is several trips to a GPU.
-_LEAST_GPU_PRODUCTS = 1 << 24
+_MIN_GPU_PRODUCTS = 1 << 24
 
 
 def acting_device(config: Config, spaces: Spaces) -> str:
@@ -25,4 +25,4 @@ def _is_gpu_faster(config: Config, spaces: Spaces) -> bool:
         return True
     inputs = AgentSpec(config, spaces, 1).views.inputs.acting
     rows = config.envs_per_actor * spaces.slots_per_env
-    return rows * dense_weights(config.network, inputs, spaces.layout.size) >= _LEAST_GPU_PRODUCTS
+    return rows * dense_weights(config.network, inputs, spaces.layout.size) >= _MIN_GPU_PRODUCTS

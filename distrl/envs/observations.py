@@ -17,9 +17,9 @@ if TYPE_CHECKING:  # workers do without pydantic
     from distrl.core.spaces import ObservationPart
 
 
-_LEAST_SIZE = 1000.0  # below it, what float32 drops cannot be told from the jitter of a body at rest
+_MIN_SIZE = 1000.0  # below it, what float32 drops cannot be told from the jitter of a body at rest
 _NOISE, _RELATIVE_NOISE = 1e-5, 1e-13  # standard deviations that a constant may have from its arithmetic
-_LEAST_ROWS, _LEAST_EPISODES = 1024, 4  # before the first check; episodes are counted per environment
+_MIN_ROWS, _MIN_EPISODES = 1024, 4  # before the first check; episodes are counted per environment
 _ENDLESS = 10_000  # steps after which a check no longer waits for episodes to end
 _GROWTH = 1.5  # the factor on the variance since the last check above which a value may yet vary widely
 
@@ -159,7 +159,7 @@ class PrecisionCheck:
         self._leaves = [_LeafVariance(part) for part in parts if part.column.dtype == "float32"]
         self.is_on = False
         self._rows = self._steps = self._envs = self._episodes = 0
-        self._next_check = _LEAST_ROWS
+        self._next_check = _MIN_ROWS
 
     def add(self, observations: Any, ended: int, rows: Array | None = None) -> None:
         """Adds the observations after a step that `ended` so many episodes: a list, or `rows` of a batch."""
@@ -172,7 +172,7 @@ class PrecisionCheck:
             else:
                 leaf.add(np.asarray(leaf.select(observations))[rows].reshape(count, -1))
         self._rows, self._steps, self._envs = self._rows + count, self._steps + 1, max(self._envs, count)
-        has_seen_episodes = self._episodes >= _LEAST_EPISODES * self._envs or self._steps >= _ENDLESS
+        has_seen_episodes = self._episodes >= _MIN_EPISODES * self._envs or self._steps >= _ENDLESS
         if self._rows >= self._next_check and has_seen_episodes:
             self._next_check = 2 * self._rows
             for leaf in self._leaves:
@@ -194,7 +194,7 @@ class _LeafVariance:
     def _begin(self, first: Array) -> None:
         is_wide = not np.can_cast(first.dtype, np.float32)
         sizes = np.abs(first.astype(float))
-        self.indices = np.flatnonzero((sizes >= _LEAST_SIZE) & is_wide)
+        self.indices = np.flatnonzero((sizes >= _MIN_SIZE) & is_wide)
         self._first = first[self.indices].astype(np.longdouble)
         self._noise = np.maximum(_NOISE, _RELATIVE_NOISE * sizes[self.indices]) * (first.dtype.kind == "f")
         self._sums, self._variance = np.zeros((5, len(self.indices))), np.zeros(len(self.indices))

@@ -19,7 +19,7 @@ from distrl.core.spaces import (
 from distrl.envs.games.game import Game
 
 MAX_AGENTS = 4096
-_MOST_CHOICES = 4096  # for one value in a Box of whole numbers
+_MAX_CHOICES = 4096  # for one value in a Box of whole numbers
 _LARGEST_PEAK = 65535  # a wider bound says nothing about the scale of an image
 
 
@@ -99,10 +99,10 @@ def describe_actions(space: gym.Space[Any], name: str = "action") -> Actions:
     if isinstance(space, gym.spaces.Box):
         starts = list(map(int, space.low.flat))
         choices = [int(high) - low + 1 for low, high in zip(starts, space.high.flat, strict=True)]
-        if max(choices, default=0) > _MOST_CHOICES or max(map(abs, starts), default=0) >= 2**62:
+        if max(choices, default=0) > _MAX_CHOICES or max(map(abs, starts), default=0) >= 2**62:
             raise InputError(
                 f"The space of the {name} is {space}. Each whole number in it is a choice of its own, and a "
-                f"value may have {_MOST_CHOICES:,}. Narrow its bounds, or take floats and round them."
+                f"value may have {_MAX_CHOICES:,}. Narrow its bounds, or take floats and round them."
             )
         return MultiDiscreteActions(
             shape=space.shape, dtype=str(space.dtype), choices=tuple(choices), starts=tuple(starts)

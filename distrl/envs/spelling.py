@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
-_MOST_OBJECTS = 200_000
+_MAX_OBJECTS = 200_000
 _IGNORED_PACKAGES = frozenset(
     {*sys.stdlib_module_names, "numpy", "torch", "scipy", "pandas", "jax", "pygame"}
 )
@@ -46,7 +46,7 @@ def words_in(env: Any) -> set[str]:
     for one in waiting:  # the nearest first
         if isinstance(one, str):
             strings.add(one)
-        elif id(one) not in seen and len(seen) < _MOST_OBJECTS and not isinstance(one, int | float):
+        elif id(one) not in seen and len(seen) < _MAX_OBJECTS and not isinstance(one, int | float):
             seen[id(one)] = one
             waiting += _referents(one)
     return strings

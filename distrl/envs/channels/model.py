@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from distrl.envs.channels.tables import read_channel
 
 _FORBIDDEN_LOGIT = -1e4
-_LEAST_PROBABILITY = 1e-12
+_MIN_PROBABILITY = 1e-12
 
 
 class ChannelModel(nn.Module):
@@ -32,6 +32,6 @@ class ChannelModel(nn.Module):
         joint = (belief[:, :, None] * inputs).flatten(1)
         mass = (joint @ self.flow).unflatten(1, (-1, belief.shape[1]))
         outputs = mass.sum(2)
-        positive = outputs + _LEAST_PROBABILITY
+        positive = outputs + _MIN_PROBABILITY
         bits = -(outputs * positive.log2()).sum(1) - (joint * self.noise_bits).sum(1)
         return bits, outputs, mass / positive[:, :, None]
