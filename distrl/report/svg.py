@@ -3,6 +3,7 @@
 matplotlib is given only numbers and our own axis labels, so it cannot take a user's text for mathtext.
 """
 
+import functools
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -59,10 +60,12 @@ def line_chart(title: str, series: Sequence[Series], x_metric: XMetric, is_large
 
     # The default style keeps the user's matplotlibrc out.
     with matplotlib.style.context(["default", _STYLE]):
-        figure = Figure((width / 72, height / 72), frameon=False)
-        box = (64 / width, 42 / height, 1 - 80 / width, 1 - 52 / height)  # leaves room for the labels
-        axes = figure.add_axes(box, xlabel=x_label, xlim=(0, max(end / unit, 1e-3)))
-        _set_axes(axes, series)
+        figure, axes = _figure(width, height)
+        for artist in [*axes.lines, *axes.patches, *axes.collections]:  # the previous chart's
+            artist.remove()
+        axes.set(xlabel=x_label, xlim=(0, max(end / unit, 1e-3)), ylim=_y_limits(series))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(_tick_format(axis))
         for one in series:
             band = mean_band(list(one.averaged.values()), points)
             if band:
@@ -102,17 +105,22 @@ def _x_unit(x_metric: XMetric, end: float) -> tuple[float, str]:
     return seconds, f"wall time, {name}"
 
 
-def _set_axes(axes: Axes, series: Sequence[Series]) -> None:
-    # The runs set the scale. With few seeds the interval is far wider than they are, and is cut off.
-    values = np.concatenate([curve.y for one in series for curve in one.curves()])
-    low, high = axes.yaxis.get_major_locator().nonsingular(values.min(), values.max())
-    axes.set_ylim(low - (high - low) / 20, high + (high - low) / 20)
+@functools.cache
+def _figure(width: int, height: int) -> tuple[Figure, Axes]:
+    """Charts of one size share a figure, because making its axes and ticks takes a third of the time."""
+    figure = Figure((width / 72, height / 72), frameon=False)
+    axes = figure.add_axes((64 / width, 42 / height, 1 - 80 / width, 1 - 52 / height))  # room for the labels
     axes.spines["bottom"].set_gid("base")
-    axes.xaxis.set_gid("x")
-    axes.yaxis.set_gid("y")
-    for axis, intervals in ((axes.xaxis, 6), (axes.yaxis, 7)):
-        axis.set_major_locator(ticker.MaxNLocator(intervals, steps=[1, 2, 5, 10]))
-        axis.set_major_formatter(_tick_format(axis))
+    for axis, name, intervals in ((axes.xaxis, "x", 6), (axes.yaxis, "y", 7)):
+        axis.set(gid=name, major_locator=ticker.MaxNLocator(intervals, steps=[1, 2, 5, 10]))
+    return figure, axes
+
+
+def _y_limits(series: Sequence[Series]) -> tuple[float, float]:
+    """The runs set the scale. With few seeds the interval is far wider than they are, and is cut off."""
+    values = np.concatenate([curve.y for one in series for curve in one.curves()])
+    low, high = ticker.Locator().nonsingular(values.min(), values.max())
+    return low - (high - low) / 20, high + (high - low) / 20
 
 
 def _tick_format(axis: Axis) -> ticker.Formatter:

@@ -13,6 +13,7 @@ from written_runs import write_run
 
 from distrl.cli.commands.report import report
 from distrl.core.errors import InputError
+from distrl.report.svg import _figure
 
 pytestmark = pytest.mark.filterwarnings("error")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -142,9 +143,18 @@ def test_a_name_is_not_taken_for_mathtext_or_hidden_for_its_underscore():
     assert name in [one["text"] for one in page.elements if one["element"] == "b"]
 
 
+def test_a_chart_holds_nothing_of_the_one_before():
+    write_run("all/a", [1e6, 2e6, 3e6]), write_run("all/b", [1, 2], env="B-v1")
+    chart = Page("all").charts()[-1]
+    assert [title.text for title in chart.iter("title")] == ["b"]
+    assert len(chart.findall(".//g[@class='series dots k0 c0 d0']/path")) == 2
+    assert ticks(chart, "y")[1].max() == 2
+
+
 def test_the_users_matplotlib_settings_change_nothing():
     write_run("run")
     plain = ticks(Page("run").charts()[0], "y")
+    _figure.cache_clear()
     with matplotlib.rc_context({"text.usetex": True, "savefig.bbox": "tight", "ytick.labelleft": False}):
         np.testing.assert_array_equal(ticks(Page("run").charts()[0], "y"), plain)
 
