@@ -153,6 +153,12 @@ def _leading_tuple(text: str, start: int) -> str | None:
     return None
 
 
+def _as_written(value: bool | int | float) -> str:
+    """The text that `dump` writes for a value. YAML 1.1 needs the point in `1.0e-05`."""
+    text = re.sub(r"^(-?\d+)e", r"\1.0e", repr(value).lower())
+    return text.replace("inf", ".inf").replace("nan", ".nan")
+
+
 def _reader() -> YAML:
     yaml = YAML(typ="safe", pure=True)
     yaml.Scanner, yaml.Resolver = _TupleScanner, _Resolver
@@ -272,7 +278,7 @@ class _StoredConstructor(_TypedConstructor):
 
     def _with_text(self, node: Node, value: Any) -> Any:
         found = super()._with_text(node, value)
-        return value if isinstance(found, Typed) and dump(value).split()[0] == found.text else found
+        return value if isinstance(found, Typed) and _as_written(value) == found.text else found
 
 
 class _QuotingResolver(VersionedResolver):
@@ -296,10 +302,7 @@ class _Representer(SafeRepresenter):
         return self.represent_sequence(f"{_CORE}seq", data, flow_style=True)
 
     def represent_float(self, data: Any) -> ScalarNode:
-        """YAML 1.1 needs the point in `1.0e-05`."""
-        node = super().represent_float(data)
-        node.value = re.sub(r"^(-?\d+)e", r"\1.0e", node.value)
-        return node
+        return self.represent_scalar(f"{_CORE}float", _as_written(data))
 
 
 _Representer.add_representer(Typed, _Representer.represent_typed)
