@@ -1,7 +1,7 @@
 """The interfaces of tree search: the simulator that it steps, and the plan that it returns.
 
-A simulator keeps states in numbered slots, and the search chooses the slot of each new state. Rewards are the
-first player's. A state's `side` is 1 if that player is to move, -1 if the other is, and 0 at the end.
+A simulator keeps a state for each numbered node, and the search chooses the node of each new state. Rewards
+are the first player's. A state's `side` is 1 if that player is to move, -1 if the other is, and 0 at the end.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array, Arrays
 
-NOWHERE = -1  # no slot
+NOWHERE = -1  # no node
 
 
 class SimulatedStep(NamedTuple):
@@ -32,25 +32,25 @@ class Simulator(Protocol):
         """Whether a step has been seen to have several outcomes."""
 
     def reserve(self, places: int) -> None:
-        """Allocate this many slots."""
+        """Allocate this many nodes."""
 
     def begin(self, envs: Sequence[Any], places: Array) -> AbstractContextManager[Array]:
-        """Put the environments' current states in these slots, and give their sides.
+        """Put the environments' current states in these nodes, and give their sides.
 
         Call `step` only inside this context.
         """
 
     def step(self, sources: Array, actions: Any, targets: Array) -> SimulatedStep:
-        """Take `actions` from the states in the slots `sources`, and put the results in `targets`."""
+        """Take `actions` from the states in the nodes `sources`, and put the results in `targets`."""
 
     def foresaw(self, places: Array, obs: Arrays, mask: Array | None) -> Array:
-        """Return [env] whether the real step led to the state in each slot. A slot may be `NOWHERE`."""
+        """Return [env] whether the real step led to the state in each node. A node may be `NOWHERE`."""
 
 
 class Plan(NamedTuple):
     columns: Arrays  # `action`, and the algorithm's others
     reward: Array  # [env] the immediate reward that the search expects
-    place: Array  # [env] the slot of the expected next state, or `NOWHERE`
+    place: Array  # [env] the node of the expected next state, or `NOWHERE`
 
 
 class Planner(Protocol):
