@@ -12,11 +12,17 @@ from benchmarks.fleet.works import Work
 from distrl.agent.spec import AgentSpec
 from distrl.core.fragment import Fragment
 from distrl.core.processes import allow_open_files
-from distrl.transport import pieces
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Delivery
 from distrl.transport.shared_memory import ActorMemory, open_memory
-from distrl.transport.sockets import Socket, open_socket, receive_frames, send_frames
+from distrl.transport.sockets import (
+    Socket,
+    join_pieces,
+    open_socket,
+    receive_frames,
+    send_frames,
+    split_frames,
+)
 from distrl.transport.wire import MAX_ARRAY_BYTES, MAX_FRAMES, Message, encode, encode_shared
 
 
@@ -29,7 +35,7 @@ def distrl_actors(work: Work, address: str, keys: str) -> None:
     packed, *payload = encode(sample)
     header, payload = (
         msgpack.unpackb(packed),
-        list(map(zmq.Frame, pieces.split(payload) if work.has_keys else payload)),
+        list(map(zmq.Frame, split_frames(payload) if work.has_keys else payload)),
     )
     versions, memories = {}, {}
 
@@ -41,7 +47,7 @@ def distrl_actors(work: Work, address: str, keys: str) -> None:
 
     def answer(socket: Socket, frames: list[Any]) -> None:
         """Observations are written once. TCP then moves them each time, and shared memory never."""
-        message = msgpack.unpackb((pieces.join(frames) if work.has_keys else frames)[0])
+        message = msgpack.unpackb((join_pieces(frames) if work.has_keys else frames)[0])
         if message["kind"] == "credit":
             sample.fields |= {"credit": message["fields"]["number"], "version": versions[socket]}
             shared = socket in memories and in_shared_memory(memories[socket])

@@ -1,4 +1,4 @@
-"""What holds a run back, judged from two readings of its learner's figures.
+"""Finds a run's bottleneck from two readings of its learner's metrics.
 
 deploy/monitoring/alerts.yml has the same rule as `distrl:bottleneck`.
 """

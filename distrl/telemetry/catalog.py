@@ -1,4 +1,4 @@
-"""The runtime's metrics. A figure named `metric/x` is that metric with the label value `x`."""
+"""The metrics of the learner and the actors. A key `metric/x` is that metric with the label value `x`."""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ LEARNER_METRICS = {
     "ope_value": Metric("A checkpoint's value as estimated from logged episodes.", label="estimator"),
     "ope_value_low": Metric("The lower end of that value's 95% interval.", label="estimator"),
     "ope_value_high": Metric("The upper end of that value's 95% interval.", label="estimator"),
-    "ope_env_steps": Metric("The steps that the judged checkpoint was trained on."),
+    "ope_env_steps": Metric("The steps that the estimated checkpoint was trained on."),
     "ope_behavior_value": Metric("The logged episodes' own mean discounted return."),
     "ope_effective_episodes": Metric("The effective sample size of the logs for that checkpoint."),
     "ope_unsupported_share": Metric("The share of that checkpoint's actions that the logs lack."),

@@ -7,6 +7,7 @@ import math
 import os
 import socket
 import socketserver
+import struct
 import sys
 import threading
 from collections import deque
@@ -23,10 +24,9 @@ from distrl.core import heartbeat
 from distrl.core.errors import InputError
 from distrl.core.machine import resident_bytes
 from distrl.telemetry.catalog import Figures, Metric
-from distrl.telemetry.loopback_user import peer_user
 
-MOST_CLIENTS = 128  # a newer one ends the oldest, so that silent ones cannot keep a probe out
-_MOST_REQUEST_BYTES = 16 << 10
+MAX_CLIENTS = 128  # a newer one ends the oldest, so that silent ones cannot keep a probe out
+_MAX_REQUEST_BYTES = 16 << 10
 
 
 class _RequestHandler(MetricsHandler):
@@ -36,7 +36,7 @@ class _RequestHandler(MetricsHandler):
     def handle(self) -> None:
         request = b""
         with self.rfile:
-            while (line := self.rfile.readline(_MOST_REQUEST_BYTES - len(request))).strip():
+            while (line := self.rfile.readline(_MAX_REQUEST_BYTES - len(request))).strip():
                 request += line
         self.rfile = io.BytesIO(request)
         super().handle()
@@ -55,18 +55,18 @@ class _RequestHandler(MetricsHandler):
         else:
             super().do_GET()
 
-    def _answer(self, is_well: bool, complaint: str) -> None:
-        self.send_response(HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE)
+    def _answer(self, is_ok: bool, problem: str) -> None:
+        self.send_response(HTTPStatus.OK if is_ok else HTTPStatus.SERVICE_UNAVAILABLE)
         self.send_header("Content-Type", "text/plain")
         self.end_headers()
-        self.wfile.write(f"{'ok' if is_well else complaint}\n".encode())
+        self.wfile.write(f"{'ok' if is_ok else problem}\n".encode())
 
 
 class _Server(socketserver.ThreadingTCPServer):
     exporter: "Exporter"
     is_private = False
     daemon_threads = True
-    request_queue_size = MOST_CLIENTS
+    request_queue_size = MAX_CLIENTS
 
     def server_bind(self) -> None:
         """On Windows, SO_REUSEADDR would let another process take the port while it is in use."""
@@ -77,7 +77,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def process_request(self, request: Any, client_address: Any) -> None:
         self._clients.append(request)
-        if len(self._clients) > MOST_CLIENTS:
+        if len(self._clients) > MAX_CLIENTS:
             with contextlib.suppress(OSError):  # it has usually ended long ago
                 self._clients.popleft().shutdown(socket.SHUT_RDWR)
         super().process_request(request, client_address)
@@ -141,3 +141,27 @@ class Exporter(Collector):
         self.url = f"http://{url_host}:{self._server.server_address[1]}/metrics"
         # The interval is how long `close` can take.
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+
+_ESTABLISHED = "01"  # a socket that its process has closed is listed as root's
+_TABLES = {
+    socket.AF_INET: [("tcp", socket.AF_INET, ""), ("tcp6", socket.AF_INET6, "::ffff:")],
+    socket.AF_INET6: [("tcp6", socket.AF_INET6, "")],
+}
+
+
+def peer_user(connection: socket.socket) -> int | None:
+    """The user at the other end, on Linux. An IPv6 socket may also connect to an IPv4 address."""
+    ends = connection.getpeername(), connection.getsockname()
+    for name, family, prefix in _TABLES[connection.family]:
+        wanted = [*(_as_listed(family, (prefix + end[0], end[1])) for end in ends), _ESTABLISHED]
+        with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{name}") as table:  # IPv6 may be off
+            for fields in map(str.split, table):
+                if fields[1:4] == wanted:
+                    return int(fields[7])
+    return None
+
+
+def _as_listed(family: int, address: Any) -> str:
+    words = struct.iter_unpack("=I", socket.inet_pton(family, address[0]))
+    return "".join(f"{word:08X}" for (word,) in words) + f":{address[1]:04X}"

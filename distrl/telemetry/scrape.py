@@ -52,9 +52,9 @@ class Endpoint:
                 raise ValueError(status)
             families = list(text_string_to_metric_families(body.decode()))
         except (ValueError, LookupError):
-            raise self._foreign(f"HTTP status {status}" if status != 200 else "other text") from None
+            raise self._not_distrl(f"HTTP status {status}" if status != 200 else "other text") from None
         if families and not any(family.name.startswith("distrl_") for family in families):
-            raise self._foreign("another program's metrics")
+            raise self._not_distrl("another program's metrics")
         return {
             "/".join([family.name.removeprefix("distrl_"), *sample.labels.values()]): sample.value
             for family in families
@@ -94,12 +94,12 @@ class Endpoint:
         except (OSError, UnicodeError) as error:
             raise RunError(f"Cannot read {self.url}: {error}. Is that the learner's metrics_port?") from None
         except http.client.HTTPException:
-            raise self._foreign("no whole HTTP answer") from None
+            raise self._not_distrl("no whole HTTP answer") from None
         if len(body) > _MOST_BYTES:
-            raise self._foreign(f"more than {_MOST_BYTES >> 20} MiB")
+            raise self._not_distrl(f"more than {_MOST_BYTES >> 20} MiB")
         return response.status, body
 
-    def _foreign(self, found: str) -> InputError:
+    def _not_distrl(self, found: str) -> InputError:
         return InputError(f"{self.url} gives {found}. Give the metrics address that the learner printed.")
 
 

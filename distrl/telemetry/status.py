@@ -38,7 +38,7 @@ def watch(endpoint: Endpoint, seconds: float) -> Status:
 
 
 def _two_readings(endpoint: Endpoint, first: Reading, seconds: float) -> tuple[Reading, Reading]:
-    """Time is booked when an update ends, so only readings taken just after one compare fairly."""
+    """Time is counted when an update ends, so only readings taken just after one compare fairly."""
     started = before_at = time.monotonic()
     before: Reading | None = None
     last = first

@@ -1,4 +1,4 @@
-"""Who gets in at a learner's TCP socket.
+"""Decides which peers may connect to a learner's TCP socket.
 
 It has a thread of its own, which also runs the meter, so that neither waits for a long update.
 """
@@ -20,7 +20,7 @@ from distrl.transport.sockets import HANDSHAKE_FAILURES, Socket
 log = logging.getLogger(__name__)
 
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"  # ZeroMQ asks here about each connection (RFC 27)
-_RELIST_SECONDS = 0.5
+_REREAD_SECONDS = 0.5
 _METER_MS = 20
 
 
@@ -28,7 +28,7 @@ class Authenticator:
     def __init__(
         self,
         context: "zmq.Context[Any]",
-        guarded: Socket,
+        socket: Socket,
         keys: LearnerKeys | ThrowawayKeys | None,
         meter: Meter,
     ) -> None:
@@ -38,28 +38,28 @@ class Authenticator:
         self._listed_at = time.monotonic()
         self._bad_lists = ThrottledWarnings(log)
         self._has_handshake_failed = False
-        guarded.zap_domain = b"distrl"  # asks without keys too, so that the meter starts before any message
+        socket.zap_domain = b"distrl"  # asks without keys too, so that the meter starts before any message
         if keys:
-            guarded.curve_secretkey, guarded.curve_server = keys.secret, True
+            socket.curve_secretkey, socket.curve_server = keys.secret, True
         self._requests = context.socket(zmq.REP)
         self._requests.bind(_ZAP_ENDPOINT)
-        self._events = guarded.get_monitor_socket(
+        self._events = socket.get_monitor_socket(
             zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_MONITOR_STOPPED | HANDSHAKE_FAILURES
         )
-        self._guarded = guarded
-        self._thread = threading.Thread(target=self._keep, name="authenticator", daemon=True)
+        self._socket = socket
+        self._thread = threading.Thread(target=self._serve, name="authenticator", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def close(self) -> None:
-        self._guarded.disable_monitor()
+        self._socket.disable_monitor()
         if self._thread.is_alive():
             self._thread.join()
         self._events.close(0)
         self._requests.close(0)
 
-    def _keep(self) -> None:
+    def _serve(self) -> None:
         poller = zmq.Poller()
         for watched in (self._events, self._requests):
             poller.register(watched, zmq.POLLIN)
@@ -69,7 +69,7 @@ class Authenticator:
                 event = recv_monitor_message(self._events)
                 if event["event"] == zmq.EVENT_MONITOR_STOPPED:
                     return
-                self._note(event["event"], event["value"])
+                self._handle_event(event["event"], event["value"])
                 self._meter.review()
             if self._requests in ready:
                 version, request, _, host, _, _, *credentials = self._requests.recv_multipart()
@@ -81,7 +81,7 @@ class Authenticator:
         if self._keys is None:
             return True
         (key,) = credentials
-        if key not in self._admitted or time.monotonic() - self._listed_at > _RELIST_SECONDS:
+        if key not in self._admitted or time.monotonic() - self._listed_at > _REREAD_SECONDS:
             self._listed_at = time.monotonic()
             try:
                 self._admitted = self._keys.admitted()
@@ -94,7 +94,7 @@ class Authenticator:
             )
         return key in self._admitted
 
-    def _note(self, event: int, value: int) -> None:
+    def _handle_event(self, event: int, value: int) -> None:
         if event == zmq.EVENT_ACCEPTED:
             self._meter.note_accepted(value)
         elif event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:

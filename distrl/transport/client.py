@@ -1,4 +1,4 @@
-"""The actor's end: one connection to one incarnation of the learner."""
+"""The actor's end: one connection to one learner process."""
 
 import contextlib
 from collections import deque
@@ -12,19 +12,23 @@ from distrl.core import heartbeat
 from distrl.core.errors import ProtocolError, RunError
 from distrl.core.parameters import Parameters
 from distrl.core.specs import Array
-from distrl.transport import pieces
 from distrl.transport.address import Address
 from distrl.transport.compression import Codec
-from distrl.transport.handles import bytes_received, is_own_users, open_handle
 from distrl.transport.keys import ActorKeys, public_key
 from distrl.transport.messages import Credit, EvalRequest, Hello, Refusal, Welcome, read_parameters
 from distrl.transport.shared_memory import ActorMemory, open_memory
 from distrl.transport.sockets import (
     HANDSHAKE_FAILURES,
+    PIECE_BYTES,
+    bytes_received,
+    join_pieces,
     open_context,
+    open_handle,
     open_socket,
+    peer_is_same_user,
     receive_frames,
     send_frames,
+    split_frames,
 )
 from distrl.transport.wire import (
     MAX_ARRAY_BYTES,
@@ -37,12 +41,12 @@ from distrl.transport.wire import (
 )
 
 _RECEIVE_QUEUE = 100_000  # half a day of heartbeats, for an actor that is deep in one fragment
-_MOST_FRAMES = MAX_FRAMES + 2 * MAX_ARRAY_BYTES // pieces.PIECE_BYTES  # weights, and statistics
-_MOST_BEFORE_WELCOME = MAX_HEADER_BYTES + (64 << 10)  # in bytes, with the handshake and heartbeats
+_MAX_RECEIVED_FRAMES = MAX_FRAMES + 2 * MAX_ARRAY_BYTES // PIECE_BYTES  # weights, and statistics
+_MAX_BYTES_BEFORE_WELCOME = MAX_HEADER_BYTES + (64 << 10)  # in bytes, with the handshake and heartbeats
 _METER_MS, _SIGNALS_MS = 20, 1000  # a wait's end lets Python run its signal handlers on every platform
 _CONNECT_MS = 4000
 # ZeroMQ must not reconnect, or what is queued for this learner would reach the next. With reconnection turned
-# off it drops unread messages, among them the last word.
+# off it drops unread messages, among them the one that ends the run.
 _NEVER_MS = 2**30
 
 
@@ -74,7 +78,7 @@ class Client:
         self._tasks: deque[Credit | tuple[int, EvalRequest]] = deque()
         self._descriptor: int | None = None  # ZeroMQ's, once it has connected
         self._has_pieces, self._context = keys is not None, open_context()
-        frame_limit = pieces.PIECE_BYTES if keys else MAX_ARRAY_BYTES
+        frame_limit = PIECE_BYTES if keys else MAX_ARRAY_BYTES
         self._socket = socket = open_socket(self._context, zmq.DEALER, address.is_ipv6, frame_limit)
         socket.rcvhwm, socket.sndhwm = _RECEIVE_QUEUE, 0  # credit bounds what we send
         socket.connect_timeout, socket.reconnect_ivl = _CONNECT_MS, _NEVER_MS
@@ -91,7 +95,7 @@ class Client:
         self.send(Hello(name).to_message())
 
     def welcome(self) -> Welcome | None:
-        """Waits for it briefly. Until it is here, the other end may send little."""
+        """Waits briefly for the welcome. Until it is here, the other end may send little."""
         self._read_one(_METER_MS)
         if not self._welcome:
             self._require_little_received()
@@ -115,7 +119,7 @@ class Client:
         else:
             frames, shared_bytes = encode(message, self.codec), 0
         with contextlib.suppress(zmq.Again):  # the connection has ended, and the next read says how
-            send_frames(self._socket, pieces.split(frames) if self._has_pieces else frames)
+            send_frames(self._socket, split_frames(frames) if self._has_pieces else frames)
         self.bytes_sent += sum(map(len, frames)) + shared_bytes
 
     def send_last(self, message: Message) -> None:
@@ -132,14 +136,14 @@ class Client:
     def _read_one(self, wait_ms: int) -> bool:
         heartbeat.beat()
         ready = dict(self._poller.poll(wait_ms))
-        # Once connected, messages come first: the learner's last word may be that the run is over.
-        received = None if self._descriptor is None else receive_frames(self._socket, _MOST_FRAMES)
+        # Once connected, messages come first: the learner's last one may say that the run is over.
+        received = None if self._descriptor is None else receive_frames(self._socket, _MAX_RECEIVED_FRAMES)
         if received is None:
             if self._events in ready:
-                self._note_event()
+                self._handle_event()
             return False
         frames = [frame.buffer for frame in received]
-        frames = pieces.join(frames) if self._has_pieces else frames
+        frames = join_pieces(frames) if self._has_pieces else frames
         self.bytes_received += sum(map(len, frames))
         try:
             self._handle(decode(frames))
@@ -147,7 +151,7 @@ class Client:
             raise RunError(f"Cannot work with the learner at {self._address}: {error}.") from None
         return True
 
-    def _note_event(self) -> None:
+    def _handle_event(self) -> None:
         event = recv_monitor_message(self._events)
         if event["event"] & HANDSHAKE_FAILURES:
             raise HandshakeFailed(event["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH)
@@ -163,7 +167,7 @@ class Client:
             with open_handle(descriptor) as handle:
                 if handle.getpeername() != self._address.host.replace("@", "\0").encode():
                     raise LearnerLost
-                if not is_own_users(handle):
+                if not peer_is_same_user(handle):
                     raise FalseLearner("another user listens there")
         except OSError:
             raise LearnerLost from None
@@ -171,7 +175,7 @@ class Client:
     def _require_little_received(self) -> None:
         if self._descriptor is not None and not self._address.is_local:
             with contextlib.suppress(OSError), open_handle(self._descriptor) as handle:
-                if bytes_received(handle) > _MOST_BEFORE_WELCOME:
+                if bytes_received(handle) > _MAX_BYTES_BEFORE_WELCOME:
                     raise FalseLearner("what answers there sends more than a learner would")
 
     def _handle(self, message: Message) -> None:

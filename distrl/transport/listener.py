@@ -9,16 +9,23 @@ from typing import Any, NamedTuple
 import zmq
 
 from distrl.core.errors import InputError
-from distrl.transport import pieces
 from distrl.transport.address import Address
 from distrl.transport.authenticator import Authenticator
 from distrl.transport.keys import LearnerKeys, ThrowawayKeys
-from distrl.transport.meter import MOST_STRANGERS, Meter
-from distrl.transport.sockets import open_context, open_socket, receive_frames, send_frames
+from distrl.transport.meter import MAX_PENDING, Meter
+from distrl.transport.sockets import (
+    PIECE_BYTES,
+    join_pieces,
+    open_context,
+    open_socket,
+    receive_frames,
+    send_frames,
+    split_frames,
+)
 from distrl.transport.wire import MAX_ACTOR_HEADER_BYTES, MAX_FRAMES
 
 _LINGER_MS = 1000  # time for the last messages to leave
-_MOST_AT_ONCE = 10_000  # a flood must not keep the learner from its other work
+_MAX_AT_ONCE = 10_000  # a flood must not keep the learner from its other work
 _LONGEST_NAME = 255  # of a peer, which may choose its own
 _DESCRIPTOR = int(zmq.SRCFD)
 
@@ -38,12 +45,12 @@ class Listener:
     def __init__(self, address: Address, keys: LearnerKeys | ThrowawayKeys | None, limits: Limits) -> None:
         self.authenticator: Authenticator | None = None
         self._has_pieces, self._message_limit = keys is not None, limits.message
-        self._most_frames = 1 + MAX_FRAMES + limits.message // pieces.PIECE_BYTES  # the first names the peer
-        frame_limit = min(pieces.PIECE_BYTES, limits.message) if keys else limits.message
+        self._max_frames = 1 + MAX_FRAMES + limits.message // PIECE_BYTES  # the first names the peer
+        frame_limit = min(PIECE_BYTES, limits.message) if keys else limits.message
         self.meter = Meter(frame_limit, limits.message + limits.unread)
         self._context = open_context()  # ZeroMQ has one authenticator for each
         self.socket = open_socket(self._context, zmq.ROUTER, address.is_ipv6, frame_limit)
-        self.socket.backlog = MOST_STRANGERS
+        self.socket.backlog = MAX_PENDING
         self.socket.router_mandatory = True  # sending to a peer that is gone fails, which is how we know
         # The meter bounds this queue. ZeroMQ aborts the process if a peer whose queue is full hangs up.
         self.socket.rcvhwm = 0
@@ -56,27 +63,27 @@ class Listener:
 
     def receive(self) -> Iterator[tuple[memoryview, list[memoryview]]]:
         """The sender and frames of each message that is there."""
-        for _ in range(_MOST_AT_ONCE):
-            if (received := receive_frames(self.socket, self._most_frames + 1)) is None:
+        for _ in range(_MAX_AT_ONCE):
+            if (received := receive_frames(self.socket, self._max_frames + 1)) is None:
                 self.meter.note_all_read()
                 return
             name, *frames = [frame.buffer for frame in received]
             if self.authenticator:  # those on the local socket are this user's
                 descriptor, size = received[1].get(_DESCRIPTOR), sum(map(len, frames))
-                if len(received) > self._most_frames or size > self._message_limit:
-                    limits = f"{self._message_limit:,} bytes or {self._most_frames - 1:,} frames"
+                if len(received) > self._max_frames or size > self._message_limit:
+                    limits = f"{self._message_limit:,} bytes or {self._max_frames - 1:,} frames"
                     self.meter.cut(descriptor, f"it sent a message of more than {limits}")
                     continue
                 if len(name) > _LONGEST_NAME:
                     self.meter.cut(descriptor, f"its ZeroMQ identity is longer than {_LONGEST_NAME} bytes")
                     continue
                 self.meter.note_read(descriptor, size)
-            yield name, pieces.join(frames) if self._has_pieces else frames
+            yield name, join_pieces(frames) if self._has_pieces else frames
 
     def send(self, name: bytes, frames: Sequence[Any]) -> bool:
         """Never blocks. False if the peer is gone, or so far behind that its queue is full."""
         try:
-            send_frames(self.socket, [name, *(pieces.split(frames) if self._has_pieces else frames)])
+            send_frames(self.socket, [name, *(split_frames(frames) if self._has_pieces else frames)])
         except zmq.ZMQError as error:
             if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 return False

@@ -30,8 +30,8 @@ from distrl.core.returns import MatchResult
 from distrl.core.specs import Arrays
 from distrl.transport.wire import Message, is_shape
 
-_MOST_SECONDS, _LARGEST_RETURN = 1e9, 1e100
-_MOST_COUNT = 2**31  # of episodes, actors and the like
+_MAX_SECONDS, _LARGEST_RETURN = 1e9, 1e100
+_MAX_COUNT = 2**31  # of episodes, actors and the like
 _NUMBERS = (float, int)
 _LONGEST_FAILURE, _LONGEST_REASON = 20_000, 1000  # in characters
 
@@ -78,7 +78,7 @@ class Welcome:
         return Welcome(get("config", dict), get("spaces", dict), number, first_seed, seat, code)
 
 
-def _count(message: Message, name: str, least: int = 0, most: int = _MOST_COUNT) -> int:
+def _count(message: Message, name: str, least: int = 0, most: int = _MAX_COUNT) -> int:
     if not least <= (number := message.get(name, int)) < most:
         raise ProtocolError(f"the {name!r} of a {message.kind!r} message is out of range")
     return number
@@ -120,7 +120,7 @@ class Delivery(NamedTuple):
     def from_message(message: Message, source: int = 0) -> "Delivery":
         seconds, info = message.get("seconds", dict), message.get("info", dict)
         for name, number in seconds.items():
-            if not (type(name) is str and type(number) in _NUMBERS and 0 <= number < _MOST_SECONDS):
+            if not (type(name) is str and type(number) in _NUMBERS and 0 <= number < _MAX_SECONDS):
                 raise ProtocolError("a fragment's timings are malformed or out of range")
         for name, pair in info.items():
             if not (type(name) is str and type(pair) is list and len(pair) == 2):
@@ -168,7 +168,7 @@ class EvalResult(NamedTuple):
     def from_message(message: Message) -> "tuple[int, EvalResult]":
         get = message.get
         episodes, mean, std = get("episodes", int), get("mean_return", float), get("std_return", float)
-        if not (0 < episodes < _MOST_COUNT and abs(mean) < _LARGEST_RETURN and 0 <= std < _LARGEST_RETURN):
+        if not (0 < episodes < _MAX_COUNT and abs(mean) < _LARGEST_RETURN and 0 <= std < _LARGEST_RETURN):
             raise ProtocolError("an evaluation's figures are out of range")
         if (counts := get("tally", list)) and not (
             len(counts) == 3 and all(type(n) is int and n >= 0 for n in counts) and any(counts)

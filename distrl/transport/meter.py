@@ -15,18 +15,17 @@ from dataclasses import dataclass
 
 from distrl.core.machine import resident_bytes
 from distrl.core.printing import ThrottledWarnings
-from distrl.transport.handles import bytes_received, open_handle
-from distrl.transport.sockets import SILENCE_SECONDS
+from distrl.transport.sockets import SILENCE_SECONDS, bytes_received, open_handle
 
 log = logging.getLogger(__name__)
 
-STRANGER_BYTES = 4096  # a handshake and a hello
-MOST_STRANGERS = 4096  # after a restart, all actors connect at once
-# ZeroMQ's heartbeats are never read by us. With keys they take 82 bytes a second, and the most is a day's.
-_HEARTBEAT_BYTES_A_SECOND, _MOST_HEARTBEAT_BYTES = 128, 8 << 20
+PENDING_BYTES = 4096  # a handshake and a hello
+MAX_PENDING = 4096  # after a restart, all actors connect at once
+# ZeroMQ's heartbeats are never read by us. With keys they take 82 bytes a second, and the limit is a day's.
+_HEARTBEAT_BYTES_A_SECOND, _MAX_HEARTBEAT_BYTES = 128, 8 << 20
 # A review asks about every connection, so it is frequent only while memory grows.
 _REVIEW_SECONDS, _REVIEW_GROWTH_BYTES = 1.0, 4 << 20
-_AFTERMATH_SECONDS = 0.25
+_DIAGNOSIS_SECONDS = 0.25
 
 
 @dataclass(slots=True)
@@ -38,22 +37,22 @@ class _Connection:
 
 
 class Meter:
-    """Connections go by ZeroMQ's descriptors. A stranger is one from which no message has been read."""
+    """Keys connections by ZeroMQ's descriptors. One is pending until its first message is read."""
 
     def __init__(self, frame_limit: int, unread_limit: int) -> None:
         self.refusals = ThrottledWarnings(log)
         self.port = 0  # the learner's, once it is bound
         self._frame_limit, self._unread_limit = frame_limit, unread_limit
         self._lock = threading.Lock()  # between the authenticator's thread and the one that reads
-        self._strangers: dict[int, _Connection] = {}  # the oldest first
-        self._known: dict[int, _Connection] = {}
+        self._pending: dict[int, _Connection] = {}  # the oldest first
+        self._joined: dict[int, _Connection] = {}
         self._just_read: set[int] = set()
         self._ended: list[tuple[float, _Connection]] = []
         self._reviewed_at, self._reviewed_resident = 0.0, 0
 
     @property
     def is_idle(self) -> bool:
-        return not (self._strangers or self._known or self._ended)
+        return not (self._pending or self._joined or self._ended)
 
     def note_accepted(self, descriptor: int) -> None:
         self.note_ended(descriptor, is_explained=True)
@@ -67,9 +66,9 @@ class Meter:
             handle.close()
             return
         with self._lock:
-            self._strangers[descriptor] = _Connection(handle, host, time.monotonic())
-            if len(self._strangers) > MOST_STRANGERS:
-                self._cut(next(iter(self._strangers)), f"{MOST_STRANGERS:,} newer ones are waiting to join")
+            self._pending[descriptor] = _Connection(handle, host, time.monotonic())
+            if len(self._pending) > MAX_PENDING:
+                self._cut(next(iter(self._pending)), f"{MAX_PENDING:,} newer ones are waiting to join")
 
     def note_ended(self, descriptor: int, is_explained: bool) -> None:
         with self._lock:
@@ -78,21 +77,21 @@ class Meter:
             connection.handle.close()
         elif connection:
             connection.handle.setblocking(False)
-            self._ended.append((time.monotonic() + _AFTERMATH_SECONDS, connection))
+            self._ended.append((time.monotonic() + _DIAGNOSIS_SECONDS, connection))
 
     def note_read(self, descriptor: int, size: int) -> None:
         with self._lock:
-            if descriptor in self._strangers:
-                self._known[descriptor] = self._strangers.pop(descriptor)
-            if connection := self._known.get(descriptor):
+            if descriptor in self._pending:
+                self._joined[descriptor] = self._pending.pop(descriptor)
+            if connection := self._joined.get(descriptor):
                 connection.read_bytes += size
                 self._just_read.add(descriptor)
 
     def note_all_read(self) -> None:
-        """No whole message is left. This settles the bytes that framed those that were read."""
+        """No whole message is left. So the framing of those that were read counts as read too."""
         with self._lock:
             while self._just_read:
-                if connection := self._known.get(self._just_read.pop()):
+                if connection := self._joined.get(self._just_read.pop()):
                     connection.read_at = time.monotonic()
                     connection.read_bytes = bytes_received(connection.handle)
 
@@ -101,8 +100,8 @@ class Meter:
             self._cut(descriptor, reason)
 
     def review(self) -> None:
-        """Call it often."""
-        self._ended = [(until, one) for until, one in self._ended if not self._settle(one, until)]
+        """Cuts off the connections that are over their limit. Call it often."""
+        self._ended = [(until, one) for until, one in self._ended if not self._diagnose_end(one, until)]
         now, resident = time.monotonic(), resident_bytes() or 0
         if now - self._reviewed_at < _REVIEW_SECONDS and (
             resident - self._reviewed_resident < _REVIEW_GROWTH_BYTES
@@ -111,20 +110,20 @@ class Meter:
         self._reviewed_at, self._reviewed_resident = now, resident
         with self._lock:
             for connections, limit, when in (
-                (self._strangers, STRANGER_BYTES, "before it had joined"),
-                (self._known, self._unread_limit, "at once"),
+                (self._pending, PENDING_BYTES, "before it had joined"),
+                (self._joined, self._unread_limit, "at once"),
             ):
                 for descriptor, one in list(connections.items()):
-                    heartbeats = min((now - one.read_at) * _HEARTBEAT_BYTES_A_SECOND, _MOST_HEARTBEAT_BYTES)
+                    heartbeats = min((now - one.read_at) * _HEARTBEAT_BYTES_A_SECOND, _MAX_HEARTBEAT_BYTES)
                     if bytes_received(one.handle) - one.read_bytes > limit + heartbeats:
                         self._cut(descriptor, f"it sent more than {limit:,} bytes {when}")
 
     def close(self) -> None:
-        for connection in (*self._strangers.values(), *self._known.values(), *(c for _, c in self._ended)):
+        for connection in (*self._pending.values(), *self._joined.values(), *(c for _, c in self._ended)):
             connection.handle.close()
 
     def _remove(self, descriptor: int) -> _Connection | None:
-        return self._strangers.pop(descriptor, None) or self._known.pop(descriptor, None)
+        return self._pending.pop(descriptor, None) or self._joined.pop(descriptor, None)
 
     def _cut(self, descriptor: int, reason: str) -> None:
         if connection := self._remove(descriptor):
@@ -150,7 +149,7 @@ class Meter:
             finally:
                 borrowed.detach()
 
-    def _settle(self, connection: _Connection, until: float) -> bool:
+    def _diagnose_end(self, connection: _Connection, until: float) -> bool:
         """ZeroMQ reports an oversized frame like any other end, but only then leaves bytes unread."""
         try:
             if connection.handle.recv(1, socket.MSG_PEEK):

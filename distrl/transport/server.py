@@ -75,10 +75,10 @@ class Server:
                 self.bytes_received += sum(map(len, frames))
                 yield kind + name, frames
 
-    def decode(self, peer: bytes, frames: Sequence[Any], codec: Codec | None, most_bytes: int) -> Message:
+    def decode(self, peer: bytes, frames: Sequence[Any], codec: Codec | None, max_bytes: int) -> Message:
         if len(frames[0]) > MAX_ACTOR_HEADER_BYTES:
             raise ProtocolError(f"a message's header is larger than {MAX_ACTOR_HEADER_BYTES:,} bytes")
-        message = decode(frames, codec, most_bytes, self._memories.get(peer))
+        message = decode(frames, codec, max_bytes, self._memories.get(peer))
         self.bytes_received += message.shared_bytes
         return message
 

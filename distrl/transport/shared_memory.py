@@ -1,7 +1,7 @@
 """Memory through which an actor on the learner's host sends its arrays, with only a header on the socket.
 
 It has no name in any file system, so nothing is left of it however its processes end. It is cut into slots.
-An actor writes its observations straight into one, and the learner reads them where they lie. The slot is
+An actor writes its observations straight into one, and the learner reads them in place. The slot is
 free again once neither side has an array in it.
 """
 
@@ -68,7 +68,7 @@ class LearnerMemory(_Slots):
 class ActorMemory(_Slots):
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor)
-        self._claimed = weakref.WeakValueDictionary[int, Array]()  # by slot, while an array lies in it
+        self._claimed = weakref.WeakValueDictionary[int, Array]()  # by slot, while an array is in it
         self._open: tuple[int, Array] | None = None  # the slot that `empty` fills
         self._filled = 0
 

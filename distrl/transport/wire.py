@@ -1,6 +1,6 @@
 """A message as ZeroMQ frames: a msgpack header, each large array uncopied, and the small ones joined.
 
-With shared memory the arrays lie there, and the header is the only frame.
+With shared memory the arrays are there, and the header is the only frame.
 """
 
 import functools
@@ -87,10 +87,10 @@ def encode_shared(message: Message, memory: ActorMemory) -> tuple[list[Any], int
 def decode(
     frames: Sequence[Any],
     codec: Codec | None = None,
-    most_bytes: float = math.inf,
+    max_bytes: float = math.inf,
     memory: LearnerMemory | None = None,
 ) -> Message:
-    """Large arrays are views of their frames. Compressed ones expand only if all fit in `most_bytes`."""
+    """Large arrays are views of their frames. Compressed ones expand only if all fit in `max_bytes`."""
     if not frames or len(frames[0]) > MAX_HEADER_BYTES:
         raise ProtocolError("a message's header is missing or too large")
     header = _unpack(frames[0])
@@ -102,9 +102,9 @@ def decode(
             )
         kind, fields, declared = header.get("kind"), header.get("fields"), header.get("arrays")
         if type(kind) is str and type(fields) is dict and type(declared) is bytes:
-            if (layout := _layout(declared)).total_bytes > most_bytes:
+            if (layout := _layout(declared)).total_bytes > max_bytes:
                 raise ProtocolError(
-                    f"a message declares {layout.total_bytes:,} bytes; the limit is {most_bytes:,}"
+                    f"a message declares {layout.total_bytes:,} bytes; the limit is {max_bytes:,}"
                 )
             if memory and "slot" in header:
                 arrays = _read_slot(layout, memory.borrow(header["slot"]), header.get("starts"))

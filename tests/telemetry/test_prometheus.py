@@ -11,7 +11,7 @@ from raw_peer import dial
 from distrl.core import heartbeat
 from distrl.core.errors import InputError
 from distrl.telemetry.catalog import LEARNER_METRICS
-from distrl.telemetry.prometheus import MOST_CLIENTS, Exporter
+from distrl.telemetry.prometheus import MAX_CLIENTS, Exporter
 
 
 def test_a_users_text_stays_a_label_value():
@@ -77,7 +77,7 @@ def test_on_windows_the_port_is_exclusive_and_elsewhere_it_can_be_taken_again_at
 def test_long_requests_and_silent_clients_are_not_kept():
     port = free_port()
     with closing(Exporter(LEARNER_METRICS, "127.0.0.1", port)), ExitStack() as stack:
-        first, *_ = (stack.enter_context(dial(("127.0.0.1", port), b"GET")) for _ in range(MOST_CLIENTS + 1))
+        first, *_ = (stack.enter_context(dial(("127.0.0.1", port), b"GET")) for _ in range(MAX_CLIENTS + 1))
         first.settimeout(5)  # before the server's own timeout
         with contextlib.suppress(ConnectionError):
             assert not first.recv(1)

@@ -28,8 +28,8 @@ from distrl.transport.credit import most_credits
 from distrl.transport.keys import ActorKeys, LearnerKeys, generate
 from distrl.transport.listener import Limits
 from distrl.transport.messages import Credit, Delivery, Hello, episodes_message, parameters_message
-from distrl.transport.pieces import PIECE_BYTES
 from distrl.transport.server import Server
+from distrl.transport.sockets import PIECE_BYTES
 from distrl.transport.wire import MAX_FRAMES, Message, encode
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a connection's bytes")
@@ -138,7 +138,7 @@ def test_what_is_read_does_not_count_against_a_peer(held, monkeypatch):
 
 
 def test_the_oldest_of_too_many_strangers_makes_way(held, caplog, monkeypatch):
-    monkeypatch.setattr(meter, "MOST_STRANGERS", 3)
+    monkeypatch.setattr(meter, "MAX_PENDING", 3)
     server = serving(held)
     actor = joined(held, server)
     strangers = [held.enter_context(dial(server.address)) for _ in range(4)]
