@@ -67,7 +67,7 @@ monitor: ## Run IMAGE on the file CONFIG with N actors, Prometheus and Grafana (
 
 docs: $(VENV)/.dev ## Write the config reference, and build the manual into site/
 	$(BIN)/python -m docs.generate_config
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 manifests: $(VENV)/.base ## Write deploy/monitoring's alerts and dashboard as Kubernetes objects
 	$(BIN)/python deploy/monitoring_objects.py
