@@ -271,8 +271,10 @@ _library.impl("sum_over_ranks", lambda tensor: tensor.new_empty(tensor.shape), "
 
 
 class _OrderedSum:
-    """Each sum carries a zero that came out of the one before. A compiler can then neither reorder nor
-    drop one, so ranks whose steps are in different forms still make the same sums in the same order.
+    """Each sum includes a zero from the result of the one before.
+
+    A compiler can then neither reorder nor drop one, so ranks whose steps are in different forms still make
+    the same sums in the same order.
     """
 
     def __init__(self, sum_in_place: Callable[[Tensor], None], device: torch.device) -> None:

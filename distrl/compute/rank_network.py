@@ -57,7 +57,7 @@ class RankNetwork:
                 raise _refusal(f"{name} is {self._variables[name]}", "On one host, unset it")
 
     def listen(self, deadline: float) -> socket.socket:
-        """For rank 0's store, which would take every interface if it made its own socket."""
+        """The socket for rank 0's store. One that the store made itself would listen on every interface."""
 
         def attempt() -> socket.socket:
             *others, last = self._addresses()
@@ -69,7 +69,7 @@ class RankNetwork:
         return self._retry(attempt, deadline)
 
     def find_store(self, deadline: float) -> tuple[str, str]:
-        """Once it listens: the store's address, and this host's on the way there."""
+        """Waits for the store. Returns its address, and this host's own address on that connection."""
 
         def attempt() -> tuple[str, str]:
             self._addresses()  # refuses a name that leads only to loopback

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-NEWEST_TORCH = 2, 13
+NEWEST_TORCH = 2, 14
 
 _C: Any = torch._C
 _onednn: Any = torch.ops.mkldnn

@@ -38,7 +38,7 @@ class ActionCheck:
                 self._played.append(self._play(policy, typical))
 
     def differing(self, model: bytes) -> str | None:
-        """The name of an action on which the model does not agree."""
+        """The name of an action on which the model and the policy disagree, if there is one."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _ONLY_FATAL, 1
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -94,7 +94,7 @@ class ActionCheck:
         return dict(zip(interface.actions, map(np.array, zip(*actions, strict=True)), strict=True))
 
     def _play_perturbed(self, episodes: Episodes, rng: np.random.Generator) -> Arrays:
-        """With the weights and the inputs off by somewhat more than two runtimes' rounding."""
+        """Plays with weights and inputs changed by somewhat more than two runtimes differ in rounding."""
         weights = {name: _perturbed_weights(one, rng) for name, one in self._checkpoint.policy.items()}
         policy = Policy(replace(self._checkpoint, policy=weights), stochastic=False, seed=None)
         noisy = [{name: self._perturbed_input(one, rng) for name, one in step.items()} for step in episodes]

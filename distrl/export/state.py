@@ -61,13 +61,11 @@ class ViewHistory:
         self._deepest = {view.column: view for view in by_depth}
         self._steps: Tensors = {}  # [row, step, ...]
 
-    def inputs(self, observation: Tensors, rewards: Mapping[str, Tensor]) -> Tensors:
+    def inputs(self, obs: Tensors, rewards: Mapping[str, Tensor]) -> Tensors:
         """From the observation after the connectors, and the `rewards` that came with it."""
         for column, view in self._deepest.items():
             if view.of_observation:
-                self._steps[column] = self._extended(
-                    column, observation[column], observation[column], _depth(view)
-                )
+                self._steps[column] = self._extended(column, obs[column], obs[column], _depth(view))
             elif column in rewards:
                 nothing = torch.zeros(1)
                 reward = self._state.unless_starting(rewards[column], nothing)
@@ -76,7 +74,7 @@ class ViewHistory:
                 shape = (view.actions.size,) if column == "action" else view.source.shape
                 self._steps[column] = self._state.previous(column, torch.zeros(1, _depth(view), *shape))
         viewed = {name: _presented(view, self._steps[view.column]) for name, view in self._views.items()}
-        return {name: observation[name] for name in self._plain} | viewed
+        return {name: obs[name] for name in self._plain} | viewed
 
     def record(self, columns: Tensors) -> None:
         """A column that is never recorded stays zero, and is no part of the state."""

@@ -42,7 +42,7 @@ def _stored(schedule: LoopFusion, view: TensorView, axes: Sequence[int] = _CHANN
 def _write(
     schedule: LoopFusion, kernel: str, sizes: list[Word], operands: list[TensorView], written: int
 ) -> None:
-    """Of the input, the weights and the output, one is written from the other two."""
+    """`operands` are the input, the weights and the output. The kernel computes `operands[written]`."""
     out = operands[written].along(_CHANNELS_LAST)
     operands[written] = target = out if out.is_contiguous else TensorView.new(out.shape)
     schedule.append(Call(kernel, [*sizes, *operands], [one for one in operands if one != target], [target]))

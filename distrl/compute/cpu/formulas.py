@@ -68,7 +68,7 @@ def _power(x: Operand, exponent: Operand) -> Term:
 
 
 def _log1p(x: Term) -> Term:
-    """The last factor takes back what the sum rounded away."""
+    """The last factor corrects for the rounding of 1 + x."""
     whole = x + 1.0
     is_plain = compare("equal", whole, 1.0) + compare("equal", whole, math.inf)
     return where(is_plain, x, log(whole) * (x / (whole - 1.0)))

@@ -79,18 +79,14 @@ def with_relus_fused(program: Program, views: Mapping[int | None, TensorView]) -
             *bias, a, b = operations[movable[key]][1]
             gate, threshold = args[1:] or (None, 0)
             fused = [a, b, *(bias or [None]), gate]
-            has_one_reader = reads[views[key[1]].buffer] == 1
-            if (
-                has_one_reader
-                and threshold == 0
-                and _fits_relu_kernel(views[results[0]], *decode(fused, views))
-            ):
+            only_a_relu_reads = threshold == 0 and reads[views[key[1]].buffer] == 1
+            if only_a_relu_reads and _can_fuse_relu(views[results[0]], *decode(fused, views)):
                 del operations[movable[key]]
                 operations[index] = _WITH_RELU, fused, {}, results
     return list(operations.values())
 
 
-def _fits_relu_kernel(
+def _can_fuse_relu(
     out: TensorView, a: TensorView, b: TensorView, bias: TensorView | None, gate: TensorView | None
 ) -> bool:
     (extra,), shape = filter(None, [bias, gate]), out.shape[1:] if bias else out.shape
@@ -121,7 +117,7 @@ def _bmm(schedule: LoopFusion, outs: list[TensorView], a: TensorView, b: TensorV
         _mm(schedule, [outs[0].selected(0, index)], a.selected(0, index), b.selected(0, index))
 
 
-def _perceptron_pass(
+def _add_pass(
     schedule: LoopFusion,
     kernel: str,
     activation: str,
@@ -143,9 +139,7 @@ def _perceptron_pass(
 def _forward(
     schedule: LoopFusion, outs: list[TensorView], x: TensorView, parameters: list[TensorView], activation: str
 ) -> None:
-    _perceptron_pass(
-        schedule, "perceptron", activation, parameters, [x, *outs[:-1]], [[out] for out in outs], None
-    )
+    _add_pass(schedule, "perceptron", activation, parameters, [x, *outs[:-1]], [[out] for out in outs], None)
 
 
 def _backward(
@@ -157,7 +151,7 @@ def _backward(
     activation: str,
 ) -> None:
     pairs = list(zip(outs[::2], outs[1::2], strict=True))
-    _perceptron_pass(schedule, "perceptron_backward", activation, parameters, inputs, pairs, g)
+    _add_pass(schedule, "perceptron_backward", activation, parameters, inputs, pairs, g)
 
 
 RULES: dict[str, Callable[..., None]] = {

@@ -45,7 +45,7 @@ def _dense(shape: Sequence[int], order: Sequence[int]) -> TensorView:
 
 
 def _shaped_like(out: TensorView, reduced: TensorView) -> TensorView:
-    """With or without the reduced axes, as `out` is."""
+    """`reduced` in the shape of `out`, which may or may not keep the reduced axes."""
     strides = iter(reduced.along(sorted(reduced.memory_order())).strides)
     return replace(reduced, shape=out.shape, strides=tuple(0 if n == 1 else next(strides) for n in out.shape))
 

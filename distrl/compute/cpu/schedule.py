@@ -63,7 +63,7 @@ class LoopFusion:
         return self._constants[key]
 
     def _add_step(self, name: str, out: TensorView, operands: Sequence[TensorView]) -> None:
-        """It joins the last instruction that it must follow, or else the very last, if that loop fits.
+        """Adds it to the last loop that it depends on, or to the very last loop, or else to a new one.
 
         A single number is computed as early as it can be, so that it does not come between two loops.
         """
