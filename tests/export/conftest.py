@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 
 import pytest
@@ -15,3 +16,7 @@ def quicker_exporter(monkeypatch):
     trace = logging.getLogger("torch.__trace")
     monkeypatch.setattr(trace, "handlers", [])
     monkeypatch.setattr(trace, "propagate", True)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)  # it makes so many objects that collections would take an eighth of the time
+    yield
+    gc.set_threshold(*thresholds)
