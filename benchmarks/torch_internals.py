@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from distrl.compute.cuda.step import _as_module
-from distrl.compute.trainer import Trainer
+from distrl.compute.optimizer import Trainer
 from distrl.core.specs import Column
 from distrl.core.views import Inputs
-from distrl.networks.cpu_tower import CpuTower
-from distrl.networks.mlp import MLP
+from distrl.networks.layers import MLP
 from distrl.networks.settings import NetworkSettings
+from distrl.networks.torch_acting import CpuTower
 from distrl.networks.tower import frozen_tower
 
 

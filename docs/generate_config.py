@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import MOVABLE_KEYS, Config
-from distrl.core.schedule import Schedule
+from distrl.core.settings import Schedule
 
 PAGE = Path(__file__).parent / "reference/config.md"
 

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from benchmarks.scores import page as scores_page
 from benchmarks.scores import results
 from benchmarks.scores.studies import STUDIES
-from distrl.checkpoint import blocks, summary
+from distrl.checkpoint import blocks, layout
 from distrl.checkpoint import file as checkpoint
 from distrl.config.schema import Config
 from distrl.core.settings import Settings
@@ -104,7 +104,7 @@ def test_the_page_of_formats_has_the_versions_and_messages_of_the_code():
         "Checkpoint": checkpoint.FORMAT_VERSION,
         "Replay block": blocks.FORMAT_VERSION,
         "Metrics row": logs.ROW_FORMAT,
-        "Summary": summary.SUMMARY_FORMAT,
+        "Summary": layout.SUMMARY_FORMAT,
         "Recording": recording.FORMAT_VERSION,
         "Exported policy": interface.FORMAT_VERSION,
         "Key": keys.FORMAT_VERSION,

@@ -9,10 +9,9 @@ import zmq
 from benchmarks.fleet.works import Work
 from distrl.core.parameters import Parameters, Weights
 from distrl.core.processes import allow_open_files
-from distrl.learner.distributed.rank_info import ONLY
-from distrl.learner.listening import open_server
+from distrl.learner.distributed.rank_info import SINGLE_RANK
 from distrl.learner.receiver import Receiver
-from distrl.learner.server import ActorServer
+from distrl.learner.server import ActorServer, open_server
 from distrl.transport.keys import LearnerKeys
 
 
@@ -21,7 +20,7 @@ def distrl_learner(work: Work, keys: str, announce: Callable[[str], None]) -> It
     config = config.model_copy(update={"keys": keys if work.has_keys else None})
     if not work.is_local:
         config = config.model_copy(update={"listen": "tcp://127.0.0.1:0"})
-    server = open_server(config, spaces, work.is_local, ONLY)
+    server = open_server(config, spaces, work.is_local, SINGLE_RANK)
     actors, flat = ActorServer(server, config, spaces, 1), np.ones(work.parameter_bytes // 4, np.float32)
     announce(str(server.private_address or server.address))
     next_batch, is_whole = _merging(actors) if work.is_merged else _queueing(actors), False

@@ -28,8 +28,7 @@ from distrl.config.sources import from_command_line
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import Parameters, Weights
 from distrl.learner.state import TrainState
-from distrl.networks.cpu_tower import CpuTower
-from distrl.networks.device_towers import DeviceTowers
+from distrl.networks.torch_acting import CpuTower, DeviceTowers
 from distrl.networks.tower import acting_dtype, frozen_tower
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch

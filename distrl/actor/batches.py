@@ -24,9 +24,9 @@ from distrl.core.machine import cores_for_each_actor, usable_memory
 from distrl.core.spaces import Spaces
 from distrl.envs.agents import AgentBatch
 from distrl.envs.batch import EnvBatch, LoopBatch, SimulatorBatch, VectorBatch
-from distrl.envs.draws import draws_undone
 from distrl.envs.inspection import shared_variables
 from distrl.envs.reader import StepReader
+from distrl.envs.seeding import generators_restored
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe, describe_env
 from distrl.envs.worker_pool import HAS_WORKERS, WorkerPool, shares
@@ -157,7 +157,7 @@ def _worker_count(
         return 0
     resident = _resident_bytes()
     first, shared = local_envs.batch(1, reader), local_envs.shared_variables()
-    with draws_undone():
+    with generators_restored():
         step = _timed_step(first, spaces, spaces.slots_per_env)
     worker_bytes = _worker_bytes.setdefault(config.env, _resident_bytes() - resident)
     if workers := default_workers(step, config.envs_per_actor, host, worker_bytes):
@@ -205,7 +205,7 @@ def _timed_step(envs: EnvBatch, spaces: Spaces, slots: int) -> StepTime:
     times: list[tuple[float, float]] = []
     sample = ActionSampler(layout)
     connectors = action_pipeline([], spaces.action, slots, seed=0, unsquash=True)
-    sample.set_spread(np.full(layout.continuous, -1.0))
+    sample.set_log_std(np.full(layout.continuous, -1.0))
     try:
         step: Any = envs.reset(0)
         while len(times) < 3 or (len(times) < _TIMED_STEPS and sum(one[0] for one in times) < _TIMED_SECONDS):

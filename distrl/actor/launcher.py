@@ -15,7 +15,7 @@ from distrl.core.errors import InputError
 from distrl.core.processes import Child, allow_open_files, handle_of, piped
 
 if TYPE_CHECKING:
-    from distrl.envs.recipe import PickledEnv
+    from distrl.envs.script_envs import PickledEnv
     from distrl.transport.keys import KeySource
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 MAX_LOCAL_ACTORS = 256
 GRACE_SECONDS = 2.0  # for an actor that has been told to end to close its environments
 # A crash loop is this many crashes in a row of actors that had not delivered fragments for this long.
-MOST_CRASHES, STABLE_AFTER_SECONDS = 5, 10.0
+MAX_CRASHES, STABLE_AFTER_SECONDS = 5, 10.0
 NO_LEARNER = 3  # the exit status of an actor that finds no learner it can work with
 FAILED_AT_START = 4  # the exit status of one that reported an error before its first fragment
 DELIVERED, STABLE = b"d", b"s"  # the progress that an actor reports on its launcher's pipe
@@ -64,11 +64,11 @@ def describe_exit(status: int) -> str:
 class _LocalActor:
     """An actor process, and the processes that replace it when it crashes."""
 
-    def __init__(self, options: ActorOptions, quiet: bool, recipe: "PickledEnv | None") -> None:
+    def __init__(self, options: ActorOptions, quiet: bool, pickled_env: "PickledEnv | None") -> None:
         self.status: int | None = None  # the exit status of the last process that ended
         self.is_abandoned = self.is_postponed = False
         self.restarts = 0
-        self._options, self._quiet, self._recipe = options, quiet, recipe
+        self._options, self._quiet, self._pickled_env = options, quiet, pickled_env
         self._crashes, self._start_at = 0, 0.0
         self._has_delivered = self._is_stable = False
         self._read_end, self._write_end = os.pipe()
@@ -86,7 +86,7 @@ class _LocalActor:
             self._read_progress()
             self._crashes, self._is_stable = 1 if self._is_stable else self._crashes + 1, False
             self._start_at = time.monotonic() + _FIRST_PAUSE_SECONDS * 2 ** (self._crashes - 1)
-            self.is_abandoned = status in _FINAL_STATUSES or self._crashes >= MOST_CRASHES
+            self.is_abandoned = status in _FINAL_STATUSES or self._crashes >= MAX_CRASHES
             if self.is_abandoned and status not in _FINAL_STATUSES:
                 log.error(
                     "Giving up on a local actor that has crashed %d times in a row. The last one %s.",
@@ -116,9 +116,9 @@ class _LocalActor:
     def _start(self) -> Child:
         options, pipes, env_pipe = self._options, [self._write_end], None
         with contextlib.ExitStack() as closing:
-            if recipe := self._recipe:
-                pipes.append(closing.enter_context(piped(recipe.pickled)))
-                env_pipe = recipe.name, handle_of(pipes[1]), len(recipe.pickled)
+            if pickled_env := self._pickled_env:
+                pipes.append(closing.enter_context(piped(pickled_env.pickled)))
+                env_pipe = pickled_env.name, handle_of(pipes[1]), len(pickled_env.pickled)
             if isinstance(options.keys, bytes):  # any user can read a command line
                 pipes.append(closing.enter_context(piped(options.keys)))
                 options = options._replace(keys=handle_of(pipes[-1]))
@@ -141,7 +141,7 @@ class Launcher:
         self.final_statuses: list[int] = []  # the same, for those that will not be restarted
 
     def start(
-        self, count: int, options: ActorOptions, quiet: bool, recipe: "PickledEnv | None" = None
+        self, count: int, options: ActorOptions, quiet: bool, pickled_env: "PickledEnv | None" = None
     ) -> None:
         """Starts `count` actors on consecutive metrics ports. `quiet` ones leave logging to the learner."""
         first_port = options.metrics_port
@@ -149,7 +149,7 @@ class Launcher:
         allow_open_files()
         for index in range(count):
             own = options._replace(metrics_port=first_port and first_port + index)
-            self._actors.append(_LocalActor(own, quiet, recipe))
+            self._actors.append(_LocalActor(own, quiet, pickled_env))
 
     def supervise(self) -> None:
         """Replaces the actors that have crashed. Call it often."""

@@ -15,15 +15,15 @@ from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
 from distrl.core.consent import give_consent
+from distrl.core.episode_stats import RecentEpisodes
 from distrl.core.errors import DistrlError, RunError
 from distrl.core.fragment import Fragment
-from distrl.core.returns import RecentEpisodes
-from distrl.core.signals import Freezes
+from distrl.core.interrupts import SuspendDetector
 from distrl.core.spaces import Spaces
 from distrl.core.trust import UntrustedCode
-from distrl.envs.draws import seeded
 from distrl.envs.observations import PrecisionLost
-from distrl.envs.source import spare_index
+from distrl.envs.seeding import seeded
+from distrl.envs.source import evaluation_index
 from distrl.evaluation.episodes import evaluate_in_training
 from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
 from distrl.telemetry.prometheus import Exporter
@@ -121,7 +121,7 @@ class Actor:
         position = index % config.actors / max(config.actors - 1, 1)
         with (
             closing(Watchdog(config.stall_seconds)),
-            spare_index(-2 - index),
+            evaluation_index(-2 - index),
             seeded(seed),
             closing(Rollout(config, spaces, seed, self._stopwatch, position, index, self._host)) as rollout,
         ):
@@ -166,7 +166,7 @@ class _ActorStats:
     """Counts the actor's work, for its own `/metrics` and for the timings that go with each fragment."""
 
     def __init__(self, exporter: Exporter, stopwatch: Stopwatch) -> None:
-        self._exporter, self._stopwatch, self._freezes = exporter, stopwatch, Freezes()
+        self._exporter, self._stopwatch, self._freezes = exporter, stopwatch, SuspendDetector()
         self._reported_seconds = dict(stopwatch.seconds)
         self._steps = self._episodes = self._bytes_sent = self._bytes_received = 0
         self.recent = RecentEpisodes()

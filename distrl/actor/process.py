@@ -17,9 +17,9 @@ from distrl.actor.launcher import (
 )
 from distrl.actor.loop import ReportedFailure, run_actor
 from distrl.core.errors import DistrlError, InputError
+from distrl.core.interrupts import Terminated, raise_on_sigterm
 from distrl.core.processes import exit_with_parent, inherited
-from distrl.core.signals import Terminated, raise_on_sigterm
-from distrl.envs.recipe import PickledEnv, using
+from distrl.envs.script_envs import PickledEnv, using
 
 
 class _ProgressPipe:

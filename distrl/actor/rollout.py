@@ -9,10 +9,8 @@ import numpy as np
 
 from distrl.actor.batches import ONE_CORE, Host, open_batches
 from distrl.actor.buffer import RolloutBuffer
-from distrl.actor.device import acting_device
 from distrl.agent.recorder import EpisodeRecorder
-from distrl.agent.search.lookahead import Lookahead
-from distrl.agent.search.self_play import SelfPlay
+from distrl.agent.search.lookahead import Lookahead, SelfPlay
 from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.connectors.window import Window
@@ -26,7 +24,11 @@ from distrl.envs.batch import BatchStep, EnvBatch, LoopBatch
 from distrl.envs.info import InfoSums
 from distrl.envs.source import EnvSource
 from distrl.mcts.restoring.snapshots import Snapshots
+from distrl.networks.shapes import dense_weights
 from distrl.telemetry.stopwatch import Stopwatch
+
+# Weights times rows. One core takes about half a millisecond for so many, which is several trips to a GPU.
+_MIN_GPU_PRODUCTS = 1 << 24
 
 
 @dataclass
@@ -105,7 +107,7 @@ class Rollout:
                 for group in self._groups:
                     group.obs = self._agent.connectors.record(group.obs, group.slots)
                 if self._self_play and not parameters.version:
-                    self._self_play.skip_first_trial()
+                    self._self_play.skip_first_check()
             self._version = parameters.version
 
     def collect(self, empty: Callable[..., Array] = np.empty) -> Fragment:
@@ -170,3 +172,22 @@ class Rollout:
         if len(over):
             for memory in (window, self._agent.connectors, self._agent.action_connectors):
                 memory.clear(over)
+
+
+def acting_device(config: Config, spaces: Spaces) -> str:
+    """Returns the device for an actor's policy. Choosing the CPU does not import torch."""
+    if config.actor_device == "cpu" or (config.actor_device == "auto" and not _is_gpu_faster(config, spaces)):
+        return "cpu"
+    from distrl.compute.device import choose_device
+
+    return choose_device(config.actor_device, "actor_device")
+
+
+def _is_gpu_faster(config: Config, spaces: Spaces) -> bool:
+    if config.deterministic:  # a run that must repeat cannot depend on the machine
+        return False
+    if config.network.encoder != "none":
+        return True
+    inputs = AgentSpec(config, spaces, 1).views.inputs.acting
+    rows = config.envs_per_actor * spaces.slots_per_env
+    return rows * dense_weights(config.network, inputs, spaces.layout.size) >= _MIN_GPU_PRODUCTS

@@ -7,20 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from distrl.agent.search.lookahead import check_environment, require_bare_game
+from distrl.agent.search.players import find_opponent
 from distrl.agent.spec import AgentSpec
 from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config
 from distrl.connectors.defaults import action_pipeline
 from distrl.core.errors import InputError, blame_environment, suggest
-from distrl.core.imports import require_extra
+from distrl.core.imports import require_extra, require_numba
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays
 from distrl.envs.agents import AgentBatch
 from distrl.envs.batch import LoopBatch
-from distrl.envs.draws import seeded
+from distrl.envs.inspection import can_build_key, strings_in
 from distrl.envs.reader import StepReader
+from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
-from distrl.envs.spelling import is_spelt, words_in
 from distrl.exploration.sampling import ActionSampler
 from distrl.networks.shapes import dense_weights
 from distrl.transport.address import Address
@@ -100,8 +102,8 @@ def require_known_signals(config: Config, spaces: Spaces) -> None:
         return
     source = EnvSource(config.env, config.env_args)
     with seeded(0), blame_environment(config.env), closing(source.single()) as env:
-        words = words_in([env, source.vector_creator()])
-        not_in_code = {key: column for column, key in keys.items() if not is_spelt(key, words)}
+        words = strings_in([env, source.vector_creator()])
+        not_in_code = {key: column for column, key in keys.items() if not can_build_key(key, words)}
         seen = _keys_seen(env, config, spaces, not_in_code) if not_in_code else set()
     for key in sorted(not_in_code.keys() - seen):
         hint = suggest(key, seen) or suggest(key, filter(str.isidentifier, words))
@@ -129,7 +131,7 @@ def _keys_seen(env: Any, config: Config, spaces: Spaces, wanted: Collection[str]
     reader, layout, slots = _KeyReader(config, spaces), spaces.layout, spaces.slots_per_env
     sample = ActionSampler(layout)
     connectors = action_pipeline([], spaces.action, slots, seed=0, unsquash=True)
-    sample.set_spread(np.zeros(layout.continuous))
+    sample.set_log_std(np.zeros(layout.continuous))
     batch, rng = (AgentBatch if spaces.agents else LoopBatch)([env], reader), np.random.default_rng(0)
     mask, deadline = batch.reset(0).mask, time.monotonic() + _MAX_SECONDS
     for _ in range(_MAX_STEPS):
@@ -145,3 +147,14 @@ def _keys(info: Any, prefix: str = "") -> Iterator[str]:
         for key, value in info.items():
             yield f"{prefix}{key}"
             yield from _keys(value, f"{prefix}{key}.")
+
+
+def check_search(config: Config, spaces: Spaces) -> None:
+    require_numba()
+    source = EnvSource(config.env, config.env_args)
+    with blame_environment(config.env):
+        if spaces.is_game:
+            with closing(source.single()) as env:
+                find_opponent(config.eval_opponent or "random", require_bare_game(env))
+        else:
+            check_environment(config.env, AgentSpec(config, spaces, 1), source.single)

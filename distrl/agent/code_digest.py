@@ -25,7 +25,7 @@ from distrl.config.schema import Config, experiment_keys
 from distrl.core.consent import CODE_NAME, texts_in
 from distrl.core.errors import RunError
 from distrl.core.modules import file_of, find_module, imports_of, is_installed, parse, top_package
-from distrl.envs.callables import name_callable
+from distrl.envs.script_envs import name_callable
 from distrl.envs.source import EnvSource
 from distrl.transport.messages import ModuleDigest
 
@@ -72,10 +72,10 @@ def _scan(config: Config, source: EnvSource) -> tuple[list[str], list[ModuleDige
     """Return the texts that make up the run's digest, and the digest of each module."""
     keys = experiment_keys(config.plain()) | ({"env": None} if source.is_simulator else {})
     texts, parts, pickled = set(texts_in(keys)), [], set()
-    if recipe := source.recipe:
-        items = itertools.islice(pickletools.genops(recipe.pickled), _MAX_PICKLED_ITEMS)
+    if pickled_env := source.pickled_env:
+        items = itertools.islice(pickletools.genops(pickled_env.pickled), _MAX_PICKLED_ITEMS)
         pickled = {value for _, value, _ in items if isinstance(value, str)}
-        parts.append(recipe.fingerprint)
+        parts.append(pickled_env.fingerprint)
     for env_id in sorted(pickled & gym.registry.keys()):
         references, fingerprint = _registration(gym.registry[env_id])
         texts, parts = texts | references, parts + fingerprint
@@ -172,11 +172,13 @@ def _registration(spec: gym.envs.registration.EnvSpec) -> tuple[set[str], list[s
     if isinstance(entry, str) and entry.startswith("__main__:"):
         entry = gym.envs.registration.load_env_creator(entry)
     if not isinstance(entry, str):
-        name, _, recipe = name_callable(entry)
-        entry = recipe.fingerprint if recipe else name
+        name, _, pickled_env = name_callable(entry)
+        entry = pickled_env.fingerprint if pickled_env else name
     if top_package(entry.partition(":")[0]) in _IGNORED_PACKAGES:
         return set(), []
-    rest = name_callable(functools.partial(gym.make, entry, spec.max_episode_steps, **spec.kwargs)).recipe
+    rest = name_callable(
+        functools.partial(gym.make, entry, spec.max_episode_steps, **spec.kwargs)
+    ).pickled_env
     return {entry}, [rest.fingerprint] if rest else []
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.config.schema import Config
-from distrl.core.arguments import loosened
+from distrl.core.arguments import as_plain_json
 
 _MAX_PATHS = 100  # named by the arguments
 _MAX_FILES = 1000  # in a directory
@@ -68,7 +68,7 @@ def data_digest(path: str) -> str | None:
 
 
 def _named_paths(config: Config) -> list[str]:
-    texts = dict.fromkeys(_texts_in(loosened([config.env_args, config.network.encoder_args])))
+    texts = dict.fromkeys(_texts_in(as_plain_json([config.env_args, config.network.encoder_args])))
     return [one for one in texts if os.path.exists(os.path.expanduser(one))][:_MAX_PATHS]
 
 

@@ -11,7 +11,7 @@ from distrl.connectors.registry import Entry
 from distrl.core.errors import InputError
 from distrl.core.specs import MASK, Columns
 from distrl.envs.probe import Probe
-from distrl.networks.shapes import smallest_side, to_an_image
+from distrl.networks.shapes import image_advice, smallest_side
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def _default_encoder(columns: Columns) -> str:
     for name in others:
         if (column := columns[name]).kind == "array" and sorted(column.shape)[-2] >= min_side:
             log.warning(
-                "'%s' is %s, and is flattened, which learns slowly.%s", name, column, to_an_image(column)
+                "'%s' is %s, and is flattened, which learns slowly.%s", name, column, image_advice(column)
             )
     sides = [
         min(one.shape[:2]) for name, one in columns.items() if one.kind == "image" and name not in others

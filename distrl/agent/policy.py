@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from distrl.agent.loading import load_acting
 from distrl.agent.search.policy import SearchPolicy, require_simulations
-from distrl.agent.spec import AgentSpec
+from distrl.agent.spec import AgentSpec, load_acting
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.connectors.window import Window
 from distrl.core.errors import InputError, blame_environment, suggest
+from distrl.core.imports import require_numba
 from distrl.core.interfaces import SearchingProtocol
-from distrl.core.jit import require_numba
 from distrl.core.specs import ALL, MASK, Array, Arrays, Index
 from distrl.envs.masks import find_mask
 from distrl.envs.results import StepError, scalars, unbatched
@@ -107,11 +106,11 @@ class Policy:
         if self._stored is not self.connectors.stored:
             self._open_window()
         with blame_environment(self._config.env):
-            action = self._search_policy.advise(
+            action = self._search_policy.search(
                 env, observation, info, reward, simulations, self._is_stochastic
             )
         sent = self.action_connectors.action(action)
-        self._note_advice(env, observation, info, action, sent)
+        self._note_search(env, observation, info, action, sent)
         return next(iter(unbatched(sent)))
 
     def close(self) -> None:
@@ -199,7 +198,7 @@ class Policy:
     def _note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: Any) -> None:
         """Called after each `act`, for a subclass that records."""
 
-    def _note_advice(self, env: Any, observation: Any, info: Any, action: Array, sent: Any) -> None:
+    def _note_search(self, env: Any, observation: Any, info: Any, action: Array, sent: Any) -> None:
         """Called after each `search`, for a subclass that records."""
 
     def _mask(self, observations: Sequence[Any], infos: Sequence[Any], masks: Sequence[Any]) -> Arrays:

@@ -12,7 +12,7 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
-from distrl.envs.recipe import MAIN
+from distrl.envs.script_envs import SCRIPT_PREFIX
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:
@@ -33,7 +33,9 @@ def sources_digest(progress: Progress) -> str | None:
 
 def changes(asked: Config, code_digest: str, stored: Checkpoint) -> list[str]:
     """Describe each change. Whatever an older checkpoint did not store counts as unchanged."""
-    has_moved_to_a_module = stored.config.env.startswith(MAIN) and not asked.env.startswith(MAIN)
+    has_moved_to_a_module = stored.config.env.startswith(SCRIPT_PREFIX) and not asked.env.startswith(
+        SCRIPT_PREFIX
+    )
     has_other_code = stored.progress.code_digest not in (None, code_digest) and not has_moved_to_a_module
     found = []
     if has_other_code:
@@ -47,7 +49,7 @@ def changes(asked: Config, code_digest: str, stored: Checkpoint) -> list[str]:
     return found
 
 
-def own_directory(default: str, takes_newest: bool, has_changed: Callable[[str], bool | None]) -> str:
+def choose_directory(default: str, takes_newest: bool, has_changed: Callable[[str], bool | None]) -> str:
     """Choose the newest unchanged run among `default`, `default`-2, `default`-3 and so on.
 
     Runs with the same keys but different code or data are numbered this way. If all have changed, return an

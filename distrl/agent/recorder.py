@@ -16,8 +16,7 @@ from distrl.core.interfaces import DRAW, ActingProtocol
 from distrl.core.parameters import prefixed, section
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
-from distrl.datasets.chunks import NO_SEED, PIECE_COLUMNS, ChunkSpec
-from distrl.datasets.origin import Origin
+from distrl.datasets.chunks import NO_SEED, PIECE_COLUMNS, ChunkSpec, Origin
 from distrl.envs.source import EnvSource
 
 CHUNK_BYTES = 4 << 20
@@ -25,7 +24,7 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 def chunk_spec(config: Config, spaces: Spaces, agent: AgentSpec) -> ChunkSpec:
-    require_one_sided(config, spaces, "Its episodes cannot be recorded")
+    require_not_a_game(config, spaces, "Its episodes cannot be recorded")
     number, action = ArraySpec((), "float64"), ArraySpec((len(ActionValues(spaces.action)),), "float64")
     columns = {name: column.spec for name, column in agent.reader.columns.items()} | {"action": action}
     columns |= dict.fromkeys(
@@ -35,10 +34,10 @@ def chunk_spec(config: Config, spaces: Spaces, agent: AgentSpec) -> ChunkSpec:
         columns[MASK] = ArraySpec((agent.reader.masks.size,), "bool")
     if config.action_connectors:
         columns["choice"] = action
-    return ChunkSpec(spaces=spaces, columns=columns, action_connectors=own_action_connectors(config))
+    return ChunkSpec(spaces=spaces, columns=columns, action_connectors=action_mapping(config))
 
 
-def most_chunk_bytes(spec: ChunkSpec) -> int:
+def max_chunk_bytes(spec: ChunkSpec) -> int:
     """The size limit of a chunk's arrays. It always fits one step and its episode's final observation."""
     return max(CHUNK_BYTES, _row_bytes(spec.columns) + _row_bytes(PIECE_COLUMNS | spec.final_columns))
 
@@ -51,14 +50,14 @@ def origin_of(config: Config) -> Origin:
     return Origin(env=config.env, env_args=alone.plain()["env_args"], code_digest=digest)
 
 
-def own_action_connectors(config: Config) -> list[Any]:
+def action_mapping(config: Config) -> list[Any]:
     """The settings that map a policy's choice to an action. Policies that share them can share a log."""
     if not config.action_connectors:
         return []
     return [*config.action_connectors, {"rescale_actions": config.rescale_actions}]
 
 
-def require_one_sided(config: Config, spaces: Spaces, refusal: str) -> None:
+def require_not_a_game(config: Config, spaces: Spaces, refusal: str) -> None:
     """Refuse a two-player game. `refusal` says what cannot be done."""
     if spaces.is_game:
         raise InputError(
@@ -105,7 +104,7 @@ class EpisodeRecorder:
         self._every, self._numbers = every, np.arange(agent.slots)  # staggered among the slots
         self._step_bytes = _row_bytes(self.spec.columns)
         self._piece_bytes = _row_bytes(PIECE_COLUMNS | self.spec.final_columns)  # besides its steps
-        self._chunk_bytes = most_chunk_bytes(self.spec)
+        self._chunk_bytes = max_chunk_bytes(self.spec)
         self._max_steps = (self._chunk_bytes - self._piece_bytes) // self._step_bytes  # of a piece
         self._buffered_steps = 0
         input_size = agent.slots * sum(one.size for one in agent.views.inputs.acting.values())

@@ -9,24 +9,23 @@ import re
 from dataclasses import replace
 
 from distrl.agent import checks, provenance
+from distrl.agent.checks import check_search
 from distrl.agent.code_digest import code_digest
 from distrl.agent.defaults import env_defaults
-from distrl.agent.search.trial import try_search
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
-from distrl.config.argument_types import match_types
-from distrl.config.lineage import experiment_changes, kept_keys
+from distrl.config.comparison import experiment_changes, kept_keys
 from distrl.config.schema import Config, naming_keys
 from distrl.config.sources import Tree, UserConfig, flattened, merged, relocated
 from distrl.config.validation import validate
-from distrl.core.arguments import loosened
+from distrl.core.arguments import as_plain_json
 from distrl.core.errors import InputError
 from distrl.core.machine import usable_cores
+from distrl.core.signatures import match_types
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.probe import probe
-from distrl.envs.recipe import MAIN, find_recipe
-from distrl.envs.registration import SPEC
+from distrl.envs.script_envs import SCRIPT_PREFIX, SPEC, find_pickled_env
 from distrl.envs.source import EnvSource
 
 _MAX_GPU_ACTORS = 4  # each has a CUDA context of its own
@@ -37,7 +36,7 @@ _MAX_CHANGES = 5  # listed in a message
 class Request:
     """A user's config, checked against its environment before anything starts.
 
-    `new_run` is the complete config for a new run. `resumed` and `following` complete it for a run that
+    `new_run` is the complete config for a new run. `resumed` and `started_from` complete it for a run that
     resumes, or that starts from another run's weights.
     """
 
@@ -70,7 +69,7 @@ class Request:
             raise InputError(f"env '{asked.env}' is not a game of two players. Remove eval_opponent.")
         if self._algorithm.searches:
             with contextlib.chdir(os.getcwd()):
-                try_search(self.new_run, self.spaces)
+                check_search(self.new_run, self.spaces)
 
     def require_startable(self) -> None:
         """Run the checks that apply to a new run, but must not stop a stored run from resuming."""
@@ -83,7 +82,9 @@ class Request:
         if stored.algorithm == self._asked.algorithm:
             names = self._algorithm.derived(stored.algorithm_settings, 1)
             inherited = {name: getattr(stored.algorithm_settings, name) for name in names}
-        if stored.env.startswith(MAIN) and not self._asked.env.startswith(MAIN):  # it has moved to a module
+        if stored.env.startswith(SCRIPT_PREFIX) and not self._asked.env.startswith(
+            SCRIPT_PREFIX
+        ):  # it has moved to a module
             stored = stored.model_copy(update={"env": self._asked.env})
         if stored.version == 1:
             stored = _with_exact_arguments(stored, self._asked)
@@ -111,7 +112,7 @@ class Request:
         """Describe how the code, the data or `init_from` differ from those of a stored run."""
         return provenance.changes(self._asked, self.code_digest, stored)
 
-    def following(self, old: Config) -> Config:
+    def started_from(self, old: Config) -> Config:
         """Complete the config for a run that starts from the weights of `old`, with the same algorithm."""
         can_keep_mask = old.action_mask in ("none", *self._probe.mask_sources)
         return self._resolve({}, old if can_keep_mask else None, kept_keys(old))
@@ -161,7 +162,7 @@ class Request:
         def has_changed(path: str) -> bool | None:
             return bool(self.changes(stored)) if (stored := provenance.stored_run(path)) else None
 
-        return provenance.own_directory(
+        return provenance.choose_directory(
             _default_run_dir(_with_numbers_of(self._as_read, self._asked)),
             self._asked.resume_changed,
             has_changed,
@@ -205,7 +206,7 @@ def _with_matched_types(given: UserConfig, asked: Config) -> UserConfig:
     if asked.env_args and (receiver := EnvSource(asked.env, asked.env_args).receiver()):
         keys["env_args"] = match_types(keys["env_args"], receiver)
     if asked.network.has_own_encoder and asked.network.encoder_args:
-        from distrl.networks.own_encoder import encoder_class  # imports torch, which is slow
+        from distrl.networks.encoders import encoder_class  # imports torch, which is slow
 
         arguments = match_types(keys["network"]["encoder_args"], encoder_class(asked.network.encoder))
         keys["network"] = keys["network"] | {"encoder_args": arguments}
@@ -229,7 +230,7 @@ def _with_exact_arguments(stored: Config, asked: Config) -> Config:
     """Version 1 stored tuples and arrays as lists, every key as text, and no registration."""
 
     def exact(old: Tree, new: Tree) -> Tree:
-        is_alike = loosened(old) == {key: loosened(one) for key, one in new.items() if key != SPEC}
+        is_alike = as_plain_json(old) == {key: as_plain_json(one) for key, one in new.items() if key != SPEC}
         return new if is_alike else old
 
     encoder_args = exact(stored.network.encoder_args, asked.network.encoder_args)
@@ -249,8 +250,8 @@ def _default_run_dir(asked: Config) -> str:
     """A name that is the same for the same command, and differs for another experiment."""
     chosen = naming_keys(flattened(asked.model_dump(mode="json", exclude_unset=True)))
     env = asked.env
-    if recipe := find_recipe(env):
-        chosen["env"], env = recipe.fingerprint, env.removeprefix(MAIN).strip("<>")
+    if pickled_env := find_pickled_env(env):
+        chosen["env"], env = pickled_env.fingerprint, env.removeprefix(SCRIPT_PREFIX).strip("<>")
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
     env, algorithm = (re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60] for name in (env, asked.algorithm))
     return os.path.join("runs", f"{env}-{algorithm}-{digest}")

@@ -1,26 +1,28 @@
 """Builds the connectors, views and algorithm that a complete config describes, for training and acting."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from distrl.agent.search.compatibility import require_searchable
 from distrl.algorithms import ALGORITHMS
+from distrl.checkpoint.file import Checkpoint
 from distrl.config.schema import Config, ViewSection
+from distrl.connectors.connector import overrides
 from distrl.connectors.defaults import action_pipeline, observation_pipeline
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
 from distrl.connectors.window import Window
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment, FragmentSpec
-from distrl.core.interfaces import Task
+from distrl.core.interfaces import ActingProtocol, Task
 from distrl.core.parameters import prefixed, section
-from distrl.core.rewards import RewardScale, Signal, load_scales, scales_state
+from distrl.core.rewards import RewardScale, RewardSignal, load_scales, scales_state
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Arrays, Column, Columns, signal_column
 from distrl.core.views import View
 from distrl.envs.reader import StepReader
-from distrl.envs.registration import SPEC
+from distrl.envs.script_envs import SPEC
 from distrl.networks.shapes import require_fit
 
 _FLAG = Column((), "bool")
@@ -114,7 +116,7 @@ class AgentSpec:
         """Update the `statistics` from a batch."""
         self.connectors.learn(batch)
         for name, scale in self._view_scales.items():
-            scale.add(batch.as_acted(name)[batch["valid"]])
+            scale.add(batch.raw_column(name)[batch["valid"]])
 
     def statistics(self) -> Arrays:
         """What the connectors and views have learned, as far as acting needs it."""
@@ -139,7 +141,7 @@ def build_connectors(config: Config, spaces: Spaces, slots: int, keep_images: bo
     )
 
 
-def _signals(config: Config, connectors: Pipeline) -> tuple[dict[str, Signal], dict[str, str]]:
+def _signals(config: Config, connectors: Pipeline) -> tuple[dict[str, RewardSignal], dict[str, str]]:
     """Return the settings of every reward signal, and the info key of each one that no connector makes."""
     made: dict[str, Mapping[str, object]] = {}
     for name, connector in zip(connectors.names, connectors, strict=True):
@@ -150,9 +152,9 @@ def _signals(config: Config, connectors: Pipeline) -> tuple[dict[str, Signal], d
         made |= connector.signals
     signals, keys = {}, {}
     for name in ("env", *sorted({*made, *config.rewards} - {"env"})):
-        given = config.rewards.get(name, Signal())
+        given = config.rewards.get(name, RewardSignal())
         try:
-            signals[name] = Signal.model_validate(
+            signals[name] = RewardSignal.model_validate(
                 {
                     "weight": 1.0,
                     "gamma": config.gamma,
@@ -176,7 +178,7 @@ def _encoders_views(config: Config) -> Mapping[str, View]:
     """A user's encoder may ask for views in its class attribute `views`."""
     if not config.network.has_own_encoder:
         return {}
-    from distrl.networks.own_encoder import encoder_class  # imports torch, which is slow
+    from distrl.networks.encoders import encoder_class  # imports torch, which is slow
 
     try:
         return TypeAdapter(ViewSection).validate_python(
@@ -188,3 +190,39 @@ def _encoders_views(config: Config) -> Mapping[str, View]:
         raise InputError(
             f"The encoder '{config.network.encoder}': {place} {problem['msg'].removeprefix('Value error, ')}."
         ) from None
+
+
+def load_acting(
+    checkpoint: Checkpoint, slots: int, rng: np.random.Generator
+) -> tuple[AgentSpec, ActingProtocol]:
+    """Load a policy for `slots` environments or agents. If an array does not fit, name the file."""
+    with checkpoint.blaming_file():
+        parts = AgentSpec(checkpoint.config, checkpoint.spaces, slots)
+        checkpoint.require_weights(parts.views.inputs.acting)
+        parts.load_statistics(checkpoint.statistics)
+        acting = parts.algorithm.acting(rng)
+        acting.load(checkpoint.policy)
+    return parts, acting
+
+
+_WRAPPER = "Do that in a Gymnasium wrapper, which is copied along with the environment."
+
+
+def require_searchable(config: Config, spaces: Spaces, views: Views, pipelines: Sequence[Pipeline]) -> None:
+    name = config.algorithm
+    if spaces.agents:
+        raise InputError(f"{name} cannot search for agents that act at the same time. Use algorithm=ppo.")
+    if views.bound or config.network.memory or any(pipeline.carries for pipeline in pipelines):
+        raise InputError(
+            f"{name} evaluates each state alone, so it takes no views, no network.memory and no connector "
+            f"that remembers. {_WRAPPER}"
+        )
+    if config.rewards or any(overrides(connector, "reward") for connector in pipelines[0]):
+        raise InputError(
+            f"{name} plans with the environment's own reward, of any scale, so it takes no `rewards` and no "
+            f"connector that changes them. {_WRAPPER}"
+        )
+    if spaces.is_game and (config.action_mask != "observation" or config.action_connectors):
+        raise InputError("A game sets its own moves. Remove action_mask and action_connectors.")
+    if spaces.is_game and config.stop_return is not None:
+        raise InputError("A return against itself says nothing of a player's strength. Remove stop_return.")

@@ -11,7 +11,7 @@ from distrl.capacity.rate import Rate, channel_of
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
 from distrl.core.specs import Array
-from distrl.envs.channels.beliefs import first_beliefs, input_probabilities, use_channel
+from distrl.envs.channels.channel import first_beliefs, input_probabilities, use_channel
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _BURN_IN_STEPS = 200

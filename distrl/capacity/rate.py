@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distrl.agent.loading import load_acting
+from distrl.agent.spec import load_acting
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.schema import Config
 from distrl.connectors.window import Window
 from distrl.core.errors import RunError
 from distrl.core.specs import Array
-from distrl.envs.channels.beliefs import first_beliefs, input_probabilities, use_channel
-from distrl.envs.channels.channel import Channel
+from distrl.envs.channels.channel import Channel, first_beliefs, input_probabilities, use_channel
 from distrl.envs.channels.tables import read_channel
 
 _MAX_CHAINS, _MIN_CHAINS, _MAX_LOGITS = 4096, 256, 1 << 17

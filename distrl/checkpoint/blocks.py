@@ -8,9 +8,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from distrl.checkpoint.array_file import DAMAGE, read_arrays, write_arrays
 from distrl.checkpoint.atomic import remove_obsolete
-from distrl.checkpoint.upkeep import FileStamp, Place, file_stamp, is_altered, user_path, writing_to
+from distrl.checkpoint.file import DAMAGE, read_arrays, write_arrays
+from distrl.checkpoint.live_directory import FileStamp, RunPath, file_stamp, is_altered, user_path, writing_to
 from distrl.core.errors import InputError
 from distrl.core.specs import Arrays
 
@@ -23,7 +23,7 @@ _NAMES = "block-*.safetensors"
 class BlockFiles:
     """A directory with one safetensors file for each block. A block's arrays are `[row, ...]`."""
 
-    def __init__(self, directory: Place) -> None:
+    def __init__(self, directory: RunPath) -> None:
         self._directory = directory
         self._stamps: dict[int, FileStamp] = {}  # of the files that were last seen whole
         self._gained_bytes = 0  # written minus deleted, since all blocks were last on the disk
@@ -92,7 +92,7 @@ class BlockFiles:
             with contextlib.suppress(OSError, *DAMAGE):
                 yield _read(path, like)
 
-    def _file(self, number: int) -> Place:
+    def _file(self, number: int) -> RunPath:
         return self._directory / _name(number)
 
 

@@ -14,12 +14,28 @@ from distrl.checkpoint.atomic import (
     write_atomically,
 )
 from distrl.checkpoint.blocks import BlockFiles
-from distrl.checkpoint.claim import LOCK_FILE, URL_FILE
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
-from distrl.checkpoint.hold import DirectoryLock, TrackedPath
-from distrl.checkpoint.layout import CHECKPOINTS, first_grid_run, require_no_grid
-from distrl.checkpoint.summary import CODE_FILE, SUMMARY_FILE, read_summary, write_summary
-from distrl.checkpoint.upkeep import FileStamp, Place, file_stamp, is_altered, user_path, writing_to
+from distrl.checkpoint.layout import (
+    CHECKPOINTS,
+    CODE_FILE,
+    LOCK_FILE,
+    SUMMARY_FILE,
+    URL_FILE,
+    first_grid_run,
+    read_summary,
+    require_no_grid,
+    write_summary,
+)
+from distrl.checkpoint.live_directory import (
+    DirectoryLock,
+    FileStamp,
+    RunPath,
+    TrackedPath,
+    file_stamp,
+    is_altered,
+    user_path,
+    writing_to,
+)
 from distrl.config import yaml_text
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
@@ -34,13 +50,13 @@ class RunDirectory:
     """While it is `claimed`, its paths follow the directory if it moves, even if another takes its name."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._hold: DirectoryLock | None = None
+        self._lock: DirectoryLock | None = None
         self._texts: dict[str, str] = {}  # the small files that this learner has written, by name
         self._best_stamp: FileStamp = None
         self._given = Path(os.path.expanduser(path))
         self._lay_out(self._given)
 
-    def _lay_out(self, root: Place) -> None:
+    def _lay_out(self, root: RunPath) -> None:
         self.root = root
         self.metrics = root / "metrics.jsonl"
         self.tensorboard = root / "tensorboard"
@@ -65,7 +81,7 @@ class RunDirectory:
     def claimed(self) -> Iterator[None]:
         """Lock the directory against other learners."""
         try:
-            self._hold = lock = DirectoryLock(self.path)
+            self._lock = lock = DirectoryLock(self.path)
         except BlockingIOError:
             raise InputError(
                 f"Another learner is running in {self.path}. Stop it first, or choose another run_dir."
@@ -82,18 +98,18 @@ class RunDirectory:
                     remove_unfinished(Path(self.root), name)
             yield
         finally:
-            self._hold = None
+            self._lock = None
             self._lay_out(self.path)
             lock.close()
 
     def is_lost(self) -> bool:
         """Whether the directory was deleted while it was claimed."""
-        return self._hold is not None and self._hold.is_lost()
+        return self._lock is not None and self._lock.is_lost()
 
     def recover(self) -> None:
         """Continues in a new directory if this one was deleted. The next save fills it."""
-        if self._hold and self._hold.is_lost():
-            self._hold.recover()
+        if self._lock and self._lock.is_lost():
+            self._lock.recover()
 
     def restore_texts(self) -> None:
         """Writes the small files again that are missing. One that the user has edited stays as it is."""

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from distrl.core.episode_stats import RECENT_EPISODES, RecentMeans
 from distrl.core.fragment import Fragment
-from distrl.core.returns import RECENT_EPISODES, RecentMeans
-from distrl.core.schedule import advance
+from distrl.core.settings import advance
 
 ENOUGH_EPISODES = RECENT_EPISODES // 2  # a mean of fewer may be luck
 MIN_CONFIRMING_EPISODES = 20

@@ -15,7 +15,7 @@ from distrl.checkpoint.progress import ENOUGH_EPISODES, Progress
 from distrl.core.interfaces import ReplayStore
 from distrl.core.printing import ThrottledWarnings
 from distrl.core.specs import Arrays
-from distrl.telemetry.catalog import Figures
+from distrl.telemetry.catalog import MetricValues
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class Saver:
     def close(self) -> None:
         self._writer.shutdown(cancel_futures=True)
 
-    def figures(self) -> Figures:
+    def figures(self) -> MetricValues:
         return {
             "checkpoint_age_seconds": time.monotonic() - self._changed_at if self._changed_at else 0.0,
             "checkpoint_interval_seconds": self._interval,

@@ -1,6 +1,7 @@
 """`distrl train` on a grid: checks every cell, trains them in turn, and prints a table of the results."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -10,23 +11,23 @@ import socket
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from distrl.actor.launcher import require_launchable
+from distrl.agent.provenance import choose_directory, stored_run
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
-from distrl.checkpoint.handle import DirectoryHandle
-from distrl.checkpoint.hold import beside, new_directory
-from distrl.cli.grid_directory import in_directory
-from distrl.cli.stages import training_progress
+from distrl.checkpoint.live_directory import DirectoryHandle, new_directory, recovery_path
+from distrl.cli.progress import training_progress
 from distrl.config.grid import Cell, Grid
 from distrl.core.errors import DistrlError, InputError, RunError
+from distrl.core.interrupts import stop_signals
 from distrl.core.printing import printable, significant
-from distrl.core.signals import stop_signals
+from distrl.learner.api import run_learner
 from distrl.learner.outcome import Interrupted
-from distrl.learner.resuming import foreseen
-from distrl.learner.startup import run_learner
+from distrl.learner.resuming import preview_start
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class GridDirectory:
     def cell_path(self, cell: str) -> Path:
         """If the directory was deleted, makes a new one beside it and leaves the old path to others."""
         if self.is_lost():
-            path = new_directory(beside(self._directory.location()))
+            path = new_directory(recovery_path(self._directory.location()))
             former, self._directory = self._directory, DirectoryHandle(path)
             former.close()
             log.warning(
@@ -106,10 +107,10 @@ class CellDirectory(RunDirectory):
 
     def recover(self) -> None:
         """If the whole grid was deleted, the cell keeps its name in the grid's new directory."""
-        if self._hold and self._hold.is_lost():
+        if self._lock and self._lock.is_lost():
             path = self._grid.cell_path(self._name)
-            is_in_grid = self._hold.directory.location().parent == path.parent.resolve()
-            self._hold.recover(None if is_in_grid else path)
+            is_in_grid = self._lock.directory.location().parent == path.parent.resolve()
+            self._lock.recover(None if is_in_grid else path)
 
     def end(self, summary: dict[str, Any]) -> None:
         super().end(summary)
@@ -158,7 +159,7 @@ def _train_all(cells: Sequence[Cell], directory: GridDirectory) -> int:
 def _require_trainable(cell: Cell) -> None:
     request = Request(cell.given)
     RunDirectory(request.run_dir).require_writable()
-    config = foreseen(request, has_local_actors=True).config
+    config = preview_start(request, has_local_actors=True).config
     require_launchable(config.actors, config.actor_metrics_port)
     if isinstance(config.record, str):
         raise InputError(
@@ -226,3 +227,30 @@ def _table(cells: Sequence[Cell], summaries: Sequence[Summary]) -> str:
 
 def _shell_argument(path: str) -> str:
     return shlex.quote(f"./{path}" if path.startswith("-") else path)
+
+
+def choose_grid_directory(grid: Grid) -> Grid:
+    """A grid without a `run_dir` gets a new directory once its code or its `init_from` has changed."""
+
+    @functools.cache
+    def request(number: int) -> Request:
+        with grid.cells[number].named_in_errors():
+            return Request(grid.cells[number].given)
+
+    def has_changed(directory: str) -> bool | None:
+        found = (stored_run(in_directory(cell, directory).given.keys["run_dir"]) for cell in grid.cells)
+        changes = [request(number).changes(stored) for number, stored in enumerate(found) if stored]
+        return any(changes) if changes else None
+
+    if not grid.has_default_directory:
+        return grid
+    takes_newest = grid.cells[0].given.keys.get("resume_changed") is True
+    directory = choose_directory(str(grid.directory), takes_newest, has_changed)
+    return replace(
+        grid, directory=Path(directory), cells=[in_directory(cell, directory) for cell in grid.cells]
+    )
+
+
+def in_directory(cell: Cell, directory: str) -> Cell:
+    run_dir = str(Path(directory, Path(cell.given.keys["run_dir"]).name))
+    return replace(cell, given=replace(cell.given, keys=cell.given.keys | {"run_dir": run_dir}))

@@ -18,7 +18,7 @@ from distrl.cli.commands import (
     status,
     training,
 )
-from distrl.cli.terminal import log_to_stderr
+from distrl.cli.process import log_to_stderr
 from distrl.core.errors import DistrlError
 from distrl.core.processes import restart_with_fixed_hashes
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from distrl.compute.transfer import download
-from distrl.core.parameters import Weights, shaped
+from distrl.core.parameters import Weights, with_shape
 from distrl.core.specs import Array, Arrays
 
 Result = TypeVar("Result")
@@ -99,7 +99,7 @@ class FlatParameters:
 
     def restore(self, vector: Tensor, arrays: Arrays) -> None:
         for name, view in self._views(vector).items():
-            view.copy_(torch.tensor(shaped(arrays, name, view.shape)))
+            view.copy_(torch.tensor(with_shape(arrays, name, view.shape)))
 
     def _views(self, vector: Tensor) -> dict[str, Tensor]:
         pieces = zip(self.layout.items(), vector.split(self._sizes), strict=True)

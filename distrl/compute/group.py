@@ -67,7 +67,7 @@ class DistributedRanks(Ranks):
             raise
         self._summation = _OrderedSum(self._sum_in_place, torch.device(device))
 
-    def poll(self, *numbers: int) -> list[list[int]]:
+    def gather_ints(self, *numbers: int) -> list[list[int]]:
         return [row[: len(numbers)] for row in self._exchange(numbers=numbers)[0]]
 
     def gather(self, arrays: Arrays) -> list[Arrays]:
@@ -78,7 +78,7 @@ class DistributedRanks(Ranks):
     def sum(self, tensor: Tensor, weight: float = 1.0) -> Tensor:
         return self._summation(tensor, weight)
 
-    def align(self, tensors: Sequence[Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             carried = tensor.detach().contiguous()
             with self._detecting_lost_rank():
@@ -86,7 +86,7 @@ class DistributedRanks(Ranks):
             tensor.detach().copy_(carried)
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
+    def sharing_failures(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -112,7 +112,7 @@ class DistributedRanks(Ranks):
             store = _with_new_prefix(store, self.rank, self.size)
             self._arrays = self._gloo(_c10d.PrefixStore("arrays", store), network, address, _CONNECT_TIMEOUT)
             store = _c10d.PrefixStore("tensors", store)
-            if len({gpu for (gpu,) in self.poll(is_gpu)}) > 1:
+            if len({gpu for (gpu,) in self.gather_ints(is_gpu)}) > 1:
                 raise InputError("Some learner ranks have a GPU and some have none. Set device=cpu for all.")
             if is_gpu:
                 os.environ.update(network.nccl_variables(address, insecure))

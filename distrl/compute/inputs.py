@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import InputBuilderProtocol
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.parameters import prefixed, section
 from distrl.core.specs import MASK, Arrays, rows_of
 from distrl.core.views import BoundView
@@ -24,7 +24,7 @@ class DeviceInputs:
 
     def stored(self, batch: Fragment) -> Arrays:
         """The part that does not depend on what connectors have learned. Any thread can ask for it."""
-        found = self._builder.look_up(batch)
+        found = self._builder.locate(batch)
         arrays = {
             "points": np.arange(found.points.start, found.points.stop),
             **prefixed("steps", found.steps),
@@ -40,9 +40,9 @@ class DeviceInputs:
         """The normalisers' statistics. If a user's connector learns, what it computes on the host instead."""
         if (scalings := self._builder.scalings()) is not None:
             return {f"scaling/{n}": np.stack([one.mean, one.scale]) for n, one in enumerate(scalings)}
-        pieces = self._builder.look_up(batch).observations
+        pieces = self._builder.locate(batch).observations
         return prefixed(
-            "piece/0", self._builder.show({name: np.concatenate(own) for name, own in pieces.items()})
+            "piece/0", self._builder.transform({name: np.concatenate(own) for name, own in pieces.items()})
         )
 
     def __call__(self, uploaded: Mapping[str, Tensor], steps: Tensors) -> Tensors:

@@ -1,17 +1,77 @@
-"""A module's parameters and their optimiser, in operations that a graph can hold."""
+"""Gradient clipping, Adam and a whole gradient step on flat vectors, in operations that a graph can hold."""
 
-from collections.abc import Callable
-from typing import Literal
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
-from distrl.compute.adam import EPSILON, AdamState, adam_step, clip_norm
 from distrl.compute.flat import FlatParameters
+from distrl.compute.fusions import quick_sqrt
+from distrl.compute.step import CompiledStep
+from distrl.core.interfaces import CompileMode
 from distrl.core.parameters import prefixed, section
 from distrl.core.ranks import WHOLE, Shard
 from distrl.core.specs import Arrays
+
+_BETA_1, _BETA_2 = 0.9, 0.999
+EPSILON = 1e-5
+# The moments of a dead ReLU's weights would decay into subnormal numbers, which are very slow on a CPU.
+_NEVER_ZERO = 1e-15
+
+
+class AdamState(NamedTuple):
+    mean: Tensor  # [parameter]
+    square: Tensor  # [parameter]
+    steps: Tensor  # []
+
+    @staticmethod
+    def zeros_like(parameters: Tensor) -> "AdamState":
+        return AdamState(torch.zeros_like(parameters), torch.zeros_like(parameters), parameters.new_zeros(()))
+
+
+def clip_norm(gradient: Tensor, max_norm: float | None) -> tuple[Tensor, Tensor]:
+    """The gradient scaled down to at most `max_norm`, and its norm before that."""
+    norm = torch.linalg.vector_norm(gradient)
+    if max_norm is None:
+        return gradient, norm
+    return gradient * (max_norm / (norm + 1e-6)).clamp(max=1.0), norm
+
+
+def adam_step(
+    parameters: Tensor, gradient: Tensor, state: AdamState, learning_rate: Tensor, epsilon: float = EPSILON
+) -> None:
+    """Kingma and Ba (2015), algorithm 1, in place, in operations that a graph can hold."""
+    state.steps.add_(1)
+    gradient = gradient + _NEVER_ZERO
+    state.mean.lerp_(gradient, 1 - _BETA_1)
+    state.square.lerp_(gradient * gradient, 1 - _BETA_2)
+    # -expm1(t log b) is 1 - b^t without the cancellation that float32 suffers in the first steps.
+    mean_correction = -torch.expm1(state.steps * math.log(_BETA_1))
+    square_correction = -torch.expm1(state.steps * math.log(_BETA_2))
+    # The corrections go into two numbers (the paper's section 2). Stacked, they are stored, where a compiler
+    # would compute them again for each parameter.
+    scale = square_correction.sqrt()
+    rate, floor = torch.stack([learning_rate * scale / mean_correction, epsilon * scale])
+    parameters.sub_(state.mean / (quick_sqrt(state.square) + floor) * rate)
+
+
+def fused_adam_step(parameters: Tensor, gradient: Tensor, state: AdamState, learning_rate: float) -> None:
+    """The same in one pass of torch's own kernel, for a step that no compiler will fuse."""
+    adam(
+        *([parameters], [gradient], [state.mean], [state.square], [], [state.steps]),
+        fused=True,
+        lr=float(learning_rate),
+        beta1=_BETA_1,
+        beta2=_BETA_2,
+        weight_decay=_NEVER_ZERO * 1e3,  # adds that times the weight to its gradient
+        eps=EPSILON,
+        amsgrad=False,
+        maximize=False,
+    )
 
 
 class FlatOptimizer:
@@ -28,13 +88,13 @@ class FlatOptimizer:
         self.parameters = FlatParameters(module)
         self.vector = vector = self.parameters.vector
         # A user's module may ignore the seed.
-        shard.ranks.align([vector, *self.parameters.constants.values()])
+        shard.ranks.broadcast([vector, *self.parameters.constants.values()])
         self.learning_rate = vector.new_zeros(())
         self._adam = AdamState.zeros_like(vector)
         self._vectors = {"weights": vector, "adam_mean": self._adam.mean, "adam_square": self._adam.square}
         self._max_grad_norm, self._optimizer, self._epsilon = max_grad_norm, optimizer, epsilon
 
-    def descend(self, loss: Callable[[], tuple[Tensor, Tensor]]) -> Tensor:
+    def minimize(self, loss: Callable[[], tuple[Tensor, Tensor]]) -> Tensor:
         """One gradient step. `loss` returns the scalar to minimise and a vector of metrics.
 
         Returns those metrics, followed by the gradient's norm before clipping.
@@ -52,7 +112,7 @@ class FlatOptimizer:
 
     def realign(self) -> None:
         """Takes rank 0's weights. Rounding differences add up there, but fade in Adam's moments."""
-        self._shard.ranks.align([self.vector])
+        self._shard.ranks.broadcast([self.vector])
 
     def state(self) -> Arrays:
         state = {"adam_steps": np.array(self._adam.steps.item())}
@@ -67,3 +127,25 @@ class FlatOptimizer:
             self.parameters.restore(vector, section(name, state))
         for name, array in section("constants", state).items():
             self.parameters.constants[name].copy_(torch.tensor(array))
+
+
+class Trainer(FlatOptimizer):
+    """Forward, backward, clip and Adam for `module`, as one `CompiledStep`.
+
+    `loss(*data, *inputs)` calls the module, and returns the scalar to minimise and a vector of metrics
+    to report. `data` are tensors that the caller refills in place; `inputs` are the arguments of `step`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        loss: Callable[..., tuple[Tensor, Tensor]],
+        data: Sequence[Tensor],
+        max_grad_norm: float,
+        mode: CompileMode,
+        shard: Shard = WHOLE,
+    ) -> None:
+        super().__init__(module, max_grad_norm, shard=shard)
+        self.step = CompiledStep(
+            lambda _, *arguments: self.minimize(lambda: loss(*arguments)), (self.vector, *data), mode
+        )

@@ -31,12 +31,12 @@ class Uploader:
     def arrays(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
         return self.start(arrays).tensors()
 
-    def ahead(self, batch: Fragment, arrays: Mapping[str, Array]) -> Fragment:
+    def prefetch(self, batch: Fragment, arrays: Mapping[str, Array]) -> Fragment:
         """`batch`, with the upload of `arrays` begun. `finish` gives their tensors."""
         return replace(batch, upload=self.start(arrays))
 
     def finish(self, batch: Fragment, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
-        """All that `ahead` uploaded for `batch`, and those of `arrays` that are new or changed."""
+        """All that `prefetch` uploaded for `batch`, and those of `arrays` that are new or changed."""
         sent, tensors = (batch.upload.arrays, batch.upload.tensors()) if batch.upload else ({}, {})
         return tensors | self.arrays({name: one for name, one in arrays.items() if sent.get(name) is not one})
 

@@ -29,7 +29,7 @@ from distrl.config.sources import (
     split_arguments,
 )
 from distrl.config.validation import validate
-from distrl.core.arguments import Typed
+from distrl.core.arguments import YamlScalar
 from distrl.core.errors import DistrlError, InputError
 
 MAX_CELLS = 256
@@ -192,7 +192,7 @@ def _cell_names(cells: Sequence[Tree]) -> list[str]:
 
 def _slug(value: Any) -> str:
     def plain(one: Any) -> Any:
-        return one.value if isinstance(one, Typed) else repr(one)
+        return one.value if isinstance(one, YamlScalar) else repr(one)
 
     text = value if isinstance(value, str) else json.dumps(value, default=plain, skipkeys=True)
     return re.sub(r"[^A-Za-z0-9_.+-]+", "_", text).strip("_.") or "empty"

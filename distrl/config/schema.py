@@ -18,7 +18,7 @@ from pydantic import (
 from distrl.algorithms import ALGORITHMS
 from distrl.connectors.registry import split
 from distrl.core.interfaces import CompileMode, Precision
-from distrl.core.rewards import MAX_SIGNALS, Signal, SignalName
+from distrl.core.rewards import MAX_SIGNALS, RewardSignal, SignalName
 from distrl.core.settings import Arguments, Count, Fraction, Integer, Number, Positive, Settings
 from distrl.core.specs import MASK
 from distrl.core.views import View
@@ -148,7 +148,9 @@ class Config(Settings):
     """The [connectors](connectors.md) that transform actions, in order."""
     views: ViewSection = Field(default_factory=dict)
     """Extra inputs for the network, by name. Each is a [column shifted in time](#views)."""
-    rewards: Annotated[dict[SignalName, Signal], Field(max_length=MAX_SIGNALS)] = Field(default_factory=dict)
+    rewards: Annotated[dict[SignalName, RewardSignal], Field(max_length=MAX_SIGNALS)] = Field(
+        default_factory=dict
+    )
     """The [reward signals](#rewards) to train on, by name."""
     network: NetworkSettings = Field(default_factory=NetworkSettings)
     """The [architecture](#network) of the networks."""

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from distrl.config import yaml_text
-from distrl.core.arguments import Typed, Unsendable, encoded, is_tagged
+from distrl.core.arguments import UnsupportedValue, YamlScalar, encoded, is_tagged
 from distrl.core.consent import give_consent
 from distrl.core.errors import InputError, suggest
-from distrl.core.trust import note_run
+from distrl.core.trust import mark_run_opened
 
 _PRESETS = Path(__file__).with_name("presets")
 _TEXT_KEYS = ("env", "run_dir", "init_from", "metrics_host")  # run_dir=007 names a directory, not a number
@@ -124,7 +124,7 @@ def relocated(record: Any, run_dir: Any, new_run_dir: Any) -> Any:
 def _apply_overrides(keys: Tree, name: str, overrides: Tree) -> UserConfig:
     path = Path(os.path.expanduser(name))
     if is_in_run := holds_checkpoints(path.parent):
-        note_run(path.parent)
+        mark_run_opened(path.parent)
     if is_in_run and path.name == "config.yaml":
         # A run's own config resumes the run it lies in, which may have been moved or copied.
         old_run_dir, keys = keys.get("run_dir"), keys | {"run_dir": str(path.parent)}
@@ -148,11 +148,11 @@ def _nest(keys: Mapping[Any, Any]) -> Tree:
 
 
 def _plain(value: Any, key_path: tuple[Any, ...]) -> Any:
-    """Convert to the values that a file could hold. Only an argument for the user's code stays `Typed`."""
-    if isinstance(value, Typed):
+    """Convert to values that a file could hold. Only an argument for the user's code stays `YamlScalar`."""
+    if isinstance(value, YamlScalar):
         return value if key_path[:-1] in _ARGUMENTS else value.value
     if any(key_path[: len(head)] == head != key_path for head in _ARGUMENTS):
-        with contextlib.suppress(Unsendable):  # `validate` says why, and names the key
+        with contextlib.suppress(UnsupportedValue):  # `validate` says why, and names the key
             return encoded(value)
         return value
     if isinstance(value, Mapping):

@@ -12,13 +12,13 @@ from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config, config_type
 from distrl.config.sources import UserConfig
 from distrl.core.errors import InputError, suggest
-from distrl.core.rewards import Signal
+from distrl.core.rewards import RewardSignal
 from distrl.core.views import View
-from distrl.telemetry.catalog import is_free
+from distrl.telemetry.catalog import is_available_name
 
 _MAX_PROBLEMS = 10
 _FREE_FORM = (("env_args",), ("network", "encoder_args"), ("connectors",), ("action_connectors",))
-_ENTRIES: dict[str, type[BaseModel]] = {"views": View, "rewards": Signal}
+_ENTRIES: dict[str, type[BaseModel]] = {"views": View, "rewards": RewardSignal}
 _MESSAGES = {
     "tuple_type": "should be a list, such as [64, 64]",
     "list_type": "should be a list",
@@ -69,7 +69,7 @@ def _require_free_names(algorithm: str) -> None:
             "does not use yet."
         )
     for key in metrics:
-        if not is_free(key):
+        if not is_available_name(key):
             raise InputError(
                 f"algorithm '{algorithm}' has the metric {key!r}. Give it a name of {rule} that the runtime "
                 "does not report."

@@ -28,7 +28,7 @@ from ruamel.yaml.scanner import Scanner
 from ruamel.yaml.tag import Tag
 from ruamel.yaml.tokens import ScalarToken
 
-from distrl.core.arguments import Typed
+from distrl.core.arguments import YamlScalar
 from distrl.core.errors import InputError
 
 MAX_FILE_BYTES = 1 << 20
@@ -49,7 +49,7 @@ _FIXES = {"\\t": " Indent with spaces, not tabs.", "'`'": " Remove Markdown's ba
 def parse(text: str, origin: str, keeps_text: bool = False) -> Any:
     """Read one document. `origin` names the file or argument in errors.
 
-    With `keeps_text`, a number or boolean may come back as a `Typed`, which also has the text.
+    With `keeps_text`, a number or boolean may come back as a `YamlScalar`, which also has the text.
     """
     yaml = _reader()
     if re.search(r"(?m)^version: 1\s*$", text):
@@ -270,7 +270,7 @@ class _TypedConstructor(_Constructor):
         return {key: self._with_text(nodes[key], value) for key, value in mapping.items()}
 
     def _with_text(self, node: Node, value: Any) -> Any:
-        return Typed(value, node.value) if node.tag in ("!number", "!flag") else value
+        return YamlScalar(value, node.value) if node.tag in ("!number", "!flag") else value
 
 
 class _StoredConstructor(_TypedConstructor):
@@ -278,7 +278,7 @@ class _StoredConstructor(_TypedConstructor):
 
     def _with_text(self, node: Node, value: Any) -> Any:
         found = super()._with_text(node, value)
-        return value if isinstance(found, Typed) and _as_written(value) == found.text else found
+        return value if isinstance(found, YamlScalar) and _as_written(value) == found.text else found
 
 
 class _QuotingResolver(VersionedResolver):
@@ -294,7 +294,7 @@ class _QuotingResolver(VersionedResolver):
 
 
 class _Representer(SafeRepresenter):
-    def represent_typed(self, typed: Typed) -> ScalarNode:
+    def represent_typed(self, typed: YamlScalar) -> ScalarNode:
         tag = self.dumper.resolver.resolve(ScalarNode, typed.text, (True, False))
         return self.represent_scalar(tag, typed.text)
 
@@ -305,6 +305,6 @@ class _Representer(SafeRepresenter):
         return self.represent_scalar(f"{_CORE}float", _as_written(data))
 
 
-_Representer.add_representer(Typed, _Representer.represent_typed)
+_Representer.add_representer(YamlScalar, _Representer.represent_typed)
 _Representer.add_representer(list, _Representer.represent_list)
 _Representer.add_representer(float, _Representer.represent_float)

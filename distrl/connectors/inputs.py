@@ -8,7 +8,7 @@ from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import InputIndex, ModelInputs, Scaling
+from distrl.core.model_inputs import InputIndex, ModelInputs, Scaling
 from distrl.core.specs import MASK, Array, Arrays, rows_of
 from distrl.core.views import BoundView
 
@@ -24,8 +24,8 @@ class InputBuilder:
 
     def __call__(self, fragment: Fragment) -> ModelInputs:
         """Views that are not for acting are left out of the bootstraps, where the future is unknown."""
-        found, steps = self.look_up(fragment), fragment["valid"].size
-        shown = self.show({name: np.concatenate(pieces) for name, pieces in found.observations.items()})
+        found, steps = self.locate(fragment), fragment["valid"].size
+        shown = self.transform({name: np.concatenate(pieces) for name, pieces in found.observations.items()})
         inputs = {name: shown[name][found.points] for name in self.plain}
         if MASK in fragment.arrays:
             inputs[MASK] = rows_of(fragment[MASK])
@@ -38,7 +38,7 @@ class InputBuilder:
             {name: values[steps:] for name, values in inputs.items() if len(values) > steps},
         )
 
-    def look_up(self, fragment: Fragment) -> InputIndex:
+    def locate(self, fragment: Fragment) -> InputIndex:
         sample, (length, envs) = next(iter(self.stored)), fragment["valid"].shape
         first = sum(len(rows_of(one)) for one in _margin(fragment, f"past/{sample}"))
         every_point = (length + 1) * envs + len(fragment[f"final_{sample}"])
@@ -55,7 +55,7 @@ class InputBuilder:
                     found.rows[name], found.in_episode[name] = points.step_rows(view, count)
         return found
 
-    def show(self, stored: Arrays) -> Arrays:
+    def transform(self, stored: Arrays) -> Arrays:
         return self._pipeline.replay(stored)
 
     def scalings(self) -> list[Scaling] | None:
@@ -72,7 +72,7 @@ def _observation_pieces(fragment: Fragment, name: str) -> list[Array]:
 
 def _step_table(fragment: Fragment, name: str) -> Array:
     past, ahead = (_margin(fragment, f"{side}/{name}") for side in ("past", "ahead"))
-    return rows_of(np.concatenate([*past, fragment.as_acted(name), *ahead]))
+    return rows_of(np.concatenate([*past, fragment.raw_column(name), *ahead]))
 
 
 def _margin(fragment: Fragment, name: str) -> list[Array]:

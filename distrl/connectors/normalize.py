@@ -4,7 +4,8 @@ import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.connectors.vectors import chosen_columns
-from distrl.core.interfaces import Scaling, Tensors
+from distrl.core.interfaces import Tensors
+from distrl.core.model_inputs import Scaling
 from distrl.core.moments import RobustMoments
 from distrl.core.settings import Positive
 from distrl.core.specs import Array, Arrays, Columns

@@ -17,7 +17,8 @@ from distrl.connectors.normalize import Normalize
 from distrl.connectors.rewards import ClipReward, RandomNetworkDistillation
 from distrl.connectors.vectors import Flatten, Preprocess
 from distrl.core.errors import InputError, blame, suggest
-from distrl.core.imports import import_class, require_fitting_arguments
+from distrl.core.imports import import_class
+from distrl.core.signatures import require_matching_arguments
 
 Entry = str | Mapping[str, Any]
 
@@ -69,7 +70,7 @@ def build(entry: Entry) -> Connector:
         )
     kind = BUILT_IN.get(name) or import_class(name, "connector", Connector, "distrl.connectors.Connector")
     takes = kind.__init__ if kind.__init__ is not object.__init__ else lambda self: None
-    require_fitting_arguments(takes, arguments, f"The arguments do not fit the connector '{name}'", 1)
+    require_matching_arguments(takes, arguments, f"The arguments do not fit the connector '{name}'", 1)
     if name in BUILT_IN and arguments:
         return _build_checked(kind, name, arguments)
     with blame("connector", name):

@@ -10,7 +10,7 @@ from pydantic import Field
 from distrl.connectors.connector import Connector
 from distrl.core.errors import InputError
 from distrl.core.moments import RobustMoments
-from distrl.core.parameters import prefixed, section, shaped
+from distrl.core.parameters import prefixed, section, with_shape
 from distrl.core.settings import Count, Positive
 from distrl.core.specs import Array, Arrays, signal_column
 
@@ -75,7 +75,7 @@ class RandomNetworkDistillation(Connector):
     def load(self, state: Arrays) -> None:
         inputs = len(state["inputs/mean"])
         # Checks the size before networks of that size are made.
-        shaped(state, "networks/target.0.weight", (self._hidden, inputs))
+        with_shape(state, "networks/target.0.weight", (self._hidden, inputs))
         if self._inputs.mean.shape != (inputs,):
             self._inputs = RobustMoments((inputs,))
         self._inputs.load(section("inputs", state))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from distrl.core.parameters import shaped
+from distrl.core.parameters import with_shape
 from distrl.core.specs import Array, Arrays
 
 _OUTPUTS = 32
@@ -52,7 +52,7 @@ class RNDNetworks:
             for index, weight in enumerate(self._networks["predictor"].parameters()):
                 shapes = {"step": (), "exp_avg": weight.shape, "exp_avg_sq": weight.shape}
                 moments[index] = {
-                    name: torch.tensor(shaped(state, f"adam.{index}.{name}", shape), dtype=weight.dtype)
+                    name: torch.tensor(with_shape(state, f"adam.{index}.{name}", shape), dtype=weight.dtype)
                     for name, shape in shapes.items()
                 }
         self._adam.load_state_dict({**self._adam.state_dict(), "state": moments})

@@ -67,7 +67,7 @@ class Stage:
         return result
 
 
-class UsersStage(Stage):
+class UserStage(Stage):
     """Runs a user's connector on copies of its inputs, and checks what it returns."""
 
     def __init__(self, connector: Connector, columns: Columns, slots: int) -> None:
@@ -153,7 +153,7 @@ class UsersStage(Stage):
 
 
 def stage_for(connector: Connector, columns: Columns, slots: int) -> Stage:
-    return (Stage if name_of(connector) in BUILT_IN else UsersStage)(connector, columns, slots)
+    return (Stage if name_of(connector) in BUILT_IN else UserStage)(connector, columns, slots)
 
 
 def _copies(arrays: Arrays) -> Arrays:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from distrl.connectors.connector import Connector
 from distrl.core.errors import InputError, suggest
 from distrl.core.interfaces import Tensors
 from distrl.core.specs import Array, Arrays, Column, Columns, one_hot
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def chosen_columns(connector: str, keys: Sequence[str], among: Mapping[str, Column]) -> list[str]:
@@ -49,14 +53,12 @@ class Preprocess(Connector):
         return vector | {new: obs[old] for old, new in self._kept.items()}
 
     def export_observation(self, obs: Tensors, carry: Tensors) -> Tensors:
-        from distrl.connectors import tensors  # actors do without torch
-
         pieces = [
-            tensors.one_hot(obs[name], column.choices, column.starts) if column.choices else obs[name]
+            one_hot_tensor(obs[name], column.choices, column.starts) if column.choices else obs[name]
             for name, column in self._joined.items()
             if column.size
         ]
-        vector = {"obs": tensors.joined(pieces)} if pieces else {}
+        vector = {"obs": join_tensors(pieces)} if pieces else {}
         return vector | {new: obs[old] for old, new in self._kept.items()}
 
 
@@ -78,13 +80,28 @@ class Flatten(Connector):
         return {"obs": np.concatenate(list(flat.values()), axis=1)} if self._keys is None else obs | flat
 
     def export_observation(self, obs: Tensors, carry: Tensors) -> Tensors:
-        from distrl.connectors.tensors import joined  # actors do without torch
-
         if self._keys is None:
-            return {"obs": joined([obs[name] for name in self._names])}
-        return obs | {name: joined([obs[name]]) for name in self._names}
+            return {"obs": join_tensors([obs[name] for name in self._names])}
+        return obs | {name: join_tensors([obs[name]]) for name in self._names}
 
 
 def _as_vector(values: Array, column: Column) -> Array:
     flat = values.reshape(len(values), math.prod(column.shape))
     return one_hot(flat - (column.starts or 0), column.choices) if column.choices else flat
+
+
+def join_tensors(pieces: Sequence["Tensor"]) -> "Tensor":
+    """Each [row, ...] -> float32 [row, value]"""
+    import torch  # actors do without it
+
+    return torch.cat([piece.reshape(piece.shape[0], -1).float() for piece in pieces], 1)
+
+
+def one_hot_tensor(values: "Tensor", choices: Sequence[int], starts: Sequence[int] = ()) -> "Tensor":
+    """values [row, ...] with an element for each of `choices` -> float32 [row, sum of choices]"""
+    import torch
+
+    element = torch.tensor(np.repeat(np.arange(len(choices)), choices))
+    ranges = zip(starts or [0] * len(choices), choices, strict=True)
+    meant = torch.tensor(np.concatenate([start + np.arange(size) for start, size in ranges]))
+    return (values.reshape(-1, len(choices)).long().index_select(1, element) == meant).float()

@@ -19,12 +19,12 @@ _MAX_ARRAY_BYTES = 64 << 20
 _DTYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|<U\d{1,6}")
 
 
-class Unsendable(ValueError):
+class UnsupportedValue(ValueError):
     """A value cannot be stored in a config. The message is a clause that can follow "but"."""
 
 
 @dataclass(frozen=True, repr=False)
-class Typed:
+class YamlScalar:
     """A number or boolean from YAML with its original text, in case the user's function takes text."""
 
     value: bool | int | float
@@ -42,12 +42,12 @@ def is_tagged(value: Any) -> bool:
 def encoded(value: Any, depth: int = 0) -> Any:
     """Convert to JSON's types, with tags. A value that is already encoded stays as it is."""
     if depth > _MAX_DEPTH:
-        raise Unsendable(f"should have at most {_MAX_DEPTH} levels")
+        raise UnsupportedValue(f"should have at most {_MAX_DEPTH} levels")
 
     def each(values: Any) -> list[Any]:
         return [encoded(one, depth + 1) for one in values]
 
-    value = value.value if isinstance(value, Typed) else value
+    value = value.value if isinstance(value, YamlScalar) else value
     kind = type(value)  # a subclass would arrive as its base
     if value is None or kind in (bool, str):
         return value
@@ -77,7 +77,7 @@ def encoded(value: Any, depth: int = 0) -> Any:
     if isinstance(value, np.generic) and _DTYPES.fullmatch(dtype := str(value.dtype)):
         return {"__scalar__": {"dtype": dtype, "value": encoded(value.item())}}
     what = f"an array of {value.dtype}" if kind is np.ndarray else f"a value of the type {kind.__name__}"
-    raise Unsendable(
+    raise UnsupportedValue(
         f"a config cannot hold {what}. It holds numbers, text, bytes, None, paths, ranges and NumPy arrays, "
         "alone or in lists, tuples, sets and dicts. Create anything else in your own code"
     )
@@ -94,7 +94,7 @@ def decoded(value: Any) -> Any:
     try:
         return _DECODERS[tag](decoded(content))
     except (TypeError, ValueError, OverflowError) as error:
-        raise Unsendable(f"its {tag} is malformed: {error}") from None
+        raise UnsupportedValue(f"its {tag} is malformed: {error}") from None
 
 
 def exact_copy(value: Any) -> Any:
@@ -104,19 +104,19 @@ def exact_copy(value: Any) -> Any:
 
 def within_limit(arguments: dict[str, Any]) -> dict[str, Any]:
     if (size := len(msgpack.packb(encoded(arguments)))) > MAX_ARGUMENT_BYTES:
-        raise Unsendable(
+        raise UnsupportedValue(
             f"takes {size / 2**20:.1f} MiB, and the limit is {MAX_ARGUMENT_BYTES >> 20} MiB. Save the data "
             "in a file, and pass its path"
         )
     return arguments
 
 
-def loosened(value: Any) -> Any:
+def as_plain_json(value: Any) -> Any:
     """Convert to the nearest of JSON's types, without tags: a tuple or an array becomes a list."""
     if isinstance(value, Mapping):
-        return {str(key): loosened(one) for key, one in value.items()}
+        return {str(key): as_plain_json(one) for key, one in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(loosened, value))
+        return list(map(as_plain_json, value))
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return str(value) if isinstance(value, pathlib.PurePath) else value

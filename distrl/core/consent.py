@@ -34,7 +34,7 @@ def has_consent(name: str) -> bool:
     )
 
 
-def note_use(name: str) -> None:
+def mark_used(name: str) -> None:
     _used.add(name)
 
 
@@ -42,7 +42,7 @@ def used_names() -> list[str]:
     return sorted(_used)
 
 
-def remember(config: Any) -> None:
+def save_consent(config: Any) -> None:
     """Save the consent for a run that has started, so that its user can open it later."""
     with contextlib.suppress(OSError):
         for file in map(_consent_file, _used.intersection(texts_in(config))):

@@ -67,11 +67,11 @@ class Fragment:
         return int(np.count_nonzero(self["valid"]))
 
     def with_rewards(self, rewards: Arrays) -> "Fragment":
-        """Return a copy with these reward columns to train on. `as_acted` still gives the original ones."""
+        """Return a copy with these reward columns to train on. `raw_column` still gives the original ones."""
         raw = {f"raw/{name}": self[name] for name in rewards if name in self.arrays}
         return replace(self, arrays=self.arrays | raw | rewards)
 
-    def as_acted(self, name: str) -> Array:
+    def raw_column(self, name: str) -> Array:
         """A column as the actor saw it, before any connector changed its rewards."""
         return self.arrays.get(f"raw/{name}", self[name])
 

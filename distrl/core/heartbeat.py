@@ -12,7 +12,7 @@ def beat() -> float:
     return now
 
 
-def rest() -> None:
+def pause() -> None:
     """Pause the check until the next beat."""
     global _beat_at
     _beat_at = None

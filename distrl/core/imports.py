@@ -1,17 +1,16 @@
-"""Imports code that may be missing: the user's own, which a config names as `module:name`, and extras."""
+"""Imports code that may be missing: the user's own, named as `module:name`, and extras such as numba."""
 
 import contextlib
 import importlib
 import importlib.util
-import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from distrl.core.consent import has_consent, note_use
+from distrl.core.consent import has_consent, mark_used
 from distrl.core.errors import InputError, blame, suggest
 from distrl.core.modules import derives_from, find_callable, find_module, top_package
 from distrl.core.trust import (
@@ -65,14 +64,14 @@ def require_module(name: str, kind: str) -> str:
     return module_name
 
 
-def import_chosen(name: str, kind: str, is_allowed: Callable[[], bool], reason: str) -> ModuleType:
+def import_trusted(name: str, kind: str, is_allowed: Callable[[], bool], reason: str) -> ModuleType:
     """Import the module of `module:name`, if the trust rules allow it.
 
     Without consent, the module must be the user's own or pass `is_allowed`. `reason` explains a refusal.
     """
     module_name = require_module(name, kind)
     if is_consented := has_consent(name):
-        note_use(name)
+        mark_used(name)
     if module_name in sys.modules:  # importing it again runs nothing
         return import_module(module_name, kind, name)
     if not is_consented:
@@ -114,35 +113,31 @@ def import_class(name: str, kind: str, base: type, base_name: str) -> Any:
     """Import a subclass of `base` that is named as `module:Class`."""
     class_name, reason = name.rpartition(":")[2], f"is not known to be a subclass of {base_name}"
     with blame(kind, name):
-        module = import_chosen(name, kind, lambda: derives_from(name.replace(":", "."), (base,)), reason)
+        module = import_trusted(name, kind, lambda: derives_from(name.replace(":", "."), (base,)), reason)
     found = find_callable(module, class_name)
     if found is None:
         raise InputError(f"{kind} '{name}': the module has no such class.{suggest(class_name, dir(module))}")
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"{kind} '{name}' should be a subclass of {base_name}.")
-    note_use(name)
+    mark_used(name)
     return found
 
 
-def require_fitting_arguments(
-    function: Callable[..., Any], arguments: Mapping[str, Any], problem: str, positional: int = 0
-) -> None:
-    """Refuse arguments that do not match the signature, so they are not reported as a bug in the function."""
-    signature = inspect.signature(function)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def require_numba() -> None:
+    if importlib.util.find_spec("numba") is None:
+        raise InputError("Tree search and the built-in games need a package. Run `pip install numba`.")
+
+
+def kernel(function: Function) -> Function:
+    """Compile with numba. Its cache only notices changes to the function's file, so keep callees there."""
+    require_numba()
+    import numba
+
+    options: dict[str, Any] = {"error_model": "numpy", "forceinline": True}
     try:
-        signature.bind(*[None] * positional, **arguments)
-    except TypeError as error:
-        known = ", ".join(list(signature.parameters)[positional:]) or "no arguments"
-        raise InputError(f"{problem}: {error}. It takes: {known}.") from None
-
-
-def unquoted_numbers(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, int | float]:
-    """Convert the `arguments` that are numbers in quotes, where `function` has a numeric default or type."""
-    numbers: dict[str, int | float] = {}
-    with contextlib.suppress(ValueError):  # a function in C may have no signature
-        for name, parameter in inspect.signature(function).parameters.items():
-            is_number = type(parameter.default) in (int, float) or parameter.annotation in (int, float)
-            if is_number and isinstance(text := arguments.get(name), str):
-                with contextlib.suppress(ValueError):
-                    numbers[name] = int(text) if text.lstrip("+-").isdigit() else float(text)
-    return numbers
+        return cast(Function, numba.njit(function, cache=True, **options))
+    except RuntimeError:  # no directory for the cache can be written
+        return cast(Function, numba.njit(function, **options))

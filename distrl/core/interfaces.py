@@ -33,14 +33,15 @@ from typing import (
 import numpy as np
 
 from distrl.core.fragment import Fragment
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.parameters import Weights
 from distrl.core.ranks import ALONE, Ranks
-from distrl.core.rewards import Signal
+from distrl.core.rewards import RewardSignal
 from distrl.core.search import Planner, Simulator
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces, Symmetry
 from distrl.core.specs import Array, Arrays, Columns
-from distrl.core.views import BoundView, Inputs, View
+from distrl.core.views import Inputs, View
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -152,7 +153,7 @@ class Task:
     inputs: Inputs  # what the networks are given
     actions: ActionLayout
     network: Any  # the config's `network` section
-    signals: Mapping[str, Signal]  # the reward signals, `env` first, with every field set
+    signals: Mapping[str, RewardSignal]  # the reward signals, `env` first, with every field set
     envs_per_actor: int  # each agent of a multi-agent environment counts as one
     rescales_actions: bool = True  # [-1, 1] spans the bounds of continuous actions
     is_plain: bool = False  # the only input is the environment's own observation, as a vector
@@ -248,7 +249,7 @@ class ReplayStore(Protocol):
 class SearchingProtocol(ActingProtocol, Protocol):
     """An acting half that can also run a tree search. Its `explore` and `exploit` use the network alone."""
 
-    has_seen_returns: bool  # whether any reward in training came before the end of an episode
+    has_intermediate_rewards: bool  # whether any reward in training came before the end of an episode
 
     def planner(self, simulator: Simulator, envs: int, simulations: int | None = None) -> Planner:
         """Build a search for up to `envs` environments. `simulations` defaults to the number in training."""
@@ -260,48 +261,3 @@ class Exportable(Protocol):
 
     def exported(self, weights: Arrays) -> nn.Module:
         """Return `exploit` with these weights, as a module from `Tensors` to `Tensors`."""
-
-
-class ModelInputs(NamedTuple):
-    """The networks' inputs for a fragment."""
-
-    steps: Arrays  # [time * env, ...]
-    bootstraps: Arrays  # [env + episode, ...] after the fragment's last step, then at each episode's end
-
-
-class InputIndex(NamedTuple):
-    """Where each input lies in a fragment. The *points* are all steps, followed by all bootstraps."""
-
-    observations: dict[str, list[Array]]  # by stored column, the pieces [row, ...] that make its table
-    steps: Arrays  # by column, a table [row, ...] of actions, rewards or flags
-    points: slice  # the rows of an observation's table that are points
-    rows: Arrays  # by view, [point, shift] the rows of its column's table
-    in_episode: Arrays  # by view of `steps`, [point, shift] whether that row is in the same episode
-
-
-class Scaling(NamedTuple):
-    """Turns a column into (value - mean) * scale, clipped to plus and minus `clip`."""
-
-    column: str
-    mean: Array
-    scale: Array
-    clip: float
-
-
-class InputBuilderProtocol(Protocol):
-    """Turns the raw columns of a fragment into the networks' inputs."""
-
-    stored: Columns  # the observations as fragments hold them
-    plain: Sequence[str]  # the observation columns that are inputs without a view
-    views: Mapping[str, BoundView]
-
-    def __call__(self, fragment: Fragment) -> ModelInputs: ...
-
-    def look_up(self, fragment: Fragment) -> InputIndex:
-        """Locate the inputs. This copies no observation and calls no connector, so any thread may call it."""
-
-    def show(self, stored: Arrays) -> Arrays:
-        """Pass stored observations [row, ...] through the remaining connectors."""
-
-    def scalings(self) -> list[Scaling] | None:
-        """Describe what `show` does now, so that a device can do it. None if it does more than scale."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distrl.core.parameters import shaped
+from distrl.core.parameters import with_shape
 from distrl.core.specs import Array, Arrays
 
 VARIANCE_FLOOR = 1e-26  # far below values of the size 1e-9, and above the rounding of a float64 near 1
@@ -48,7 +48,7 @@ class Moments:
     def load(self, state: Arrays) -> None:
         self.count = int(state["count"])
         self.mean, self.variance = (
-            np.array(shaped(state, name, self.mean.shape)) for name in ("mean", "variance")
+            np.array(with_shape(state, name, self.mean.shape)) for name in ("mean", "variance")
         )
         if self.count < 0 or (self.variance < 0).any():
             raise ValueError("a count or a variance is negative")

@@ -1,6 +1,7 @@
-"""The policy's weights as the learner publishes them, and operations on named arrays."""
+"""The policy's weights as the learner publishes them, and operations on saved state, as for `init_from`."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -46,7 +47,7 @@ class Parameters:
     statistics: Arrays
 
 
-def shaped(arrays: Arrays, name: str, shape: Sequence[int]) -> Array:
+def with_shape(arrays: Arrays, name: str, shape: Sequence[int]) -> Array:
     """Return `arrays[name]` after checking its shape, since a wrong one might silently be broadcast."""
     if arrays[name].shape != tuple(shape):
         raise ValueError(f"{name!r} has the shape {list(arrays[name].shape)}, not {list(shape)}")
@@ -61,3 +62,25 @@ def section(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
     """The inverse of `prefixed`."""
     head = f"{prefix}/"
     return {name.removeprefix(head): array for name, array in arrays.items() if name.startswith(head)}
+
+
+SEEN_REWARDS = "paid"  # the prefix of saved state that is only valid while the rewards stay the same
+_NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `FlatOptimizer` and its target store them
+
+
+class ShapeMismatch(Exception):
+    """Says how the old run's arrays differ from those that the new run needs."""
+
+
+def with_networks_of(old: Arrays, fresh: Arrays) -> Arrays:
+    """Return the state `fresh` with the network weights of `old`, but not its optimiser's moments."""
+    had, needed = ({name: one[name] for name in filter(_NETWORKS.search, one)} for one in (old, fresh))
+    require_same_shapes(had, needed)
+    return fresh | had
+
+
+def require_same_shapes(old: Arrays, new: Arrays) -> None:
+    for name in new | old:
+        there, here = (list(one[name].shape) if name in one else "absent" for one in (old, new))
+        if there != here:
+            raise ShapeMismatch(f"{name} is {there} there and {here} here")

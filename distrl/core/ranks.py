@@ -25,7 +25,7 @@ class Ranks:
 
     rank, size = 0, 1
 
-    def poll(self, *numbers: int) -> list[list[int]]:
+    def gather_ints(self, *numbers: int) -> list[list[int]]:
         """All-gather a few integers. The result has one list for each rank, in order."""
         return [list(numbers)]
 
@@ -37,14 +37,14 @@ class Ranks:
         """All-reduce `weight * tensor`. This has a gradient, and can be part of a compiled step."""
         return tensor
 
-    def align(self, tensors: Sequence["Tensor"]) -> None:
+    def broadcast(self, tensors: Sequence["Tensor"]) -> None:
         """Broadcast rank 0's tensors to all ranks, in place."""
 
-    def explaining(self) -> AbstractContextManager[None]:
+    def sharing_failures(self) -> AbstractContextManager[None]:
         """If this rank fails inside the context, the others raise `RankLost` with the reason."""
         return nullcontext()
 
-    def from_first(self, make: Callable[[], Arrays]) -> Arrays:
+    def from_rank_zero(self, make: Callable[[], Arrays]) -> Arrays:
         """Call `make` on rank 0 alone, and return its result on all ranks."""
         return self.gather({} if self.rank else make())[0]
 

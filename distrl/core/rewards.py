@@ -19,7 +19,7 @@ Values = TypeVar("Values", Array, "Tensor")
 SignalName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
 
 
-class Signal(Settings):
+class RewardSignal(Settings):
     """One entry under `rewards`. A number alone is the weight."""
 
     weight: Number | None = None
@@ -43,7 +43,7 @@ class Signal(Settings):
     @model_validator(mode="before")
     @classmethod
     def _read_weight_alone(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Signal) else {} if value is None else {"weight": value}
+        return value if isinstance(value, dict | RewardSignal) else {} if value is None else {"weight": value}
 
 
 _DRIFT = 2.0  # the unit is updated once the size has changed by this factor

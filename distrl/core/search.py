@@ -14,7 +14,7 @@ import numpy as np
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array, Arrays
 
-NOWHERE = -1  # no node
+NO_NODE = -1  # no node
 
 
 class SimulatedStep(NamedTuple):
@@ -31,10 +31,10 @@ class Simulator(Protocol):
     def is_random(self) -> bool:
         """Whether a step has been seen to have several outcomes."""
 
-    def reserve(self, places: int) -> None:
+    def reserve(self, nodes: int) -> None:
         """Allocate this many nodes."""
 
-    def begin(self, envs: Sequence[Any], places: Array) -> AbstractContextManager[Array]:
+    def begin(self, envs: Sequence[Any], nodes: Array) -> AbstractContextManager[Array]:
         """Put the environments' current states in these nodes, and give their sides.
 
         Call `step` only inside this context.
@@ -43,14 +43,14 @@ class Simulator(Protocol):
     def step(self, sources: Array, actions: Any, targets: Array) -> SimulatedStep:
         """Take `actions` from the states in the nodes `sources`, and put the results in `targets`."""
 
-    def foresaw(self, places: Array, obs: Arrays, mask: Array | None) -> Array:
-        """Return [env] whether the real step led to the state in each node. A node may be `NOWHERE`."""
+    def predicted(self, nodes: Array, obs: Arrays, mask: Array | None) -> Array:
+        """Return [env] whether the real step led to the state in each node. A node may be `NO_NODE`."""
 
 
 class Plan(NamedTuple):
     columns: Arrays  # `action`, and the algorithm's others
     reward: Array  # [env] the immediate reward that the search expects
-    place: Array  # [env] the node of the expected next state, or `NOWHERE`
+    node: Array  # [env] the node of the expected next state, or `NO_NODE`
 
 
 class Planner(Protocol):

@@ -45,7 +45,7 @@ def refusal(kind: str, name: str, reason: str) -> UntrustedCode:
     )
 
 
-def note_run(directory: Path) -> None:
+def mark_run_opened(directory: Path) -> None:
     """Record that a stored run is being opened. Code that came with it does not count as the user's."""
     _opened_runs.update((Path(os.path.abspath(directory)), directory.resolve()))
 

@@ -48,7 +48,7 @@ class Episodes:
     choice: Array | None = None
     is_rounded: bool = False  # `obs` holds the float32 that a trained policy saw
     is_open: Array | bool = False  # [episode] cut because the log stops, not by a time limit
-    is_stopped_blindly: bool = False  # where the log stops is known not to depend on the states
+    is_stop_independent: bool = False  # where the log stops is known not to depend on the states
 
     @classmethod
     def from_steps(
@@ -150,3 +150,40 @@ def key_names(keys: Sequence[Keys]) -> list[str]:
 def and_more(items: Sequence[Any], listed: int) -> str:
     """The end of a message's list that shows only the first `listed` items."""
     return f" and {len(items) - listed:,} more" if len(items) > listed else ""
+
+
+_FLOAT32_EXACT = 2.0**24  # float32 holds every whole number up to here
+_HARMLESS_ROUNDING = 1e-5  # as a share of a column's range
+_HARMFUL_ROUNDING = 1e-3
+
+
+def narrowed(values: Array) -> Array:
+    """[step, ...] as float32, which networks take, unless that would change what a column says."""
+    if values.dtype == np.float32:
+        return values
+    with np.errstate(over="ignore", invalid="ignore"):  # such values are refused later
+        size, spread = _size_and_range(values)
+        is_kept = (size <= _FLOAT32_EXACT) & (
+            (size / _FLOAT32_EXACT <= _HARMLESS_ROUNDING * spread) | (spread == 0)
+        )
+        narrow = values.astype(np.float32)
+    return narrow if (is_kept | (narrow == values).all(0)).all() else values
+
+
+def require_unrounded(episodes: Episodes) -> None:
+    """Refuses a recording that float32 has rounded visibly, since a callable may need the lost digits."""
+    for name, values in episodes.obs.items():
+        if episodes.is_rounded and values.dtype == np.float32:
+            size, spread = _size_and_range(values)
+            if (
+                is_lost := (size > _FLOAT32_EXACT) & (size / _FLOAT32_EXACT > _HARMFUL_ROUNDING * spread)
+            ).any():
+                raise InputError(
+                    f"{episodes.source} holds {name} as float32, which has lost the last digits of values "
+                    f"near {size[is_lost].max():,.0f}. Subtract an offset in the environment, or log a table."
+                )
+
+
+def _size_and_range(values: Array) -> tuple[Array, Array]:
+    low, high = np.asarray(values.min(0), float), np.asarray(values.max(0), float)
+    return np.asarray(np.maximum(high, -low)), high - low

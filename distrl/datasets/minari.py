@@ -17,9 +17,8 @@ import numpy as np
 from distrl.core.errors import InputError
 from distrl.core.spaces import Actions, DiscreteActions, NestedActions, Spaces
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.datasets.episodes import Episodes, without_open_episodes
+from distrl.datasets.episodes import Episodes, narrowed, without_open_episodes
 from distrl.datasets.guards import first_line, require_plausible, require_within_limits
-from distrl.datasets.precision import narrowed
 from distrl.envs.spaces import describe
 
 log = logging.getLogger(__name__)

@@ -21,11 +21,10 @@ from safetensors import SafetensorError
 from distrl.core.errors import InputError
 from distrl.core.parameters import section
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.datasets.chunks import PIECE_COLUMNS, ChunkSpec, join_pieces
+from distrl.datasets.chunks import PIECE_COLUMNS, ChunkSpec, Origin, join_pieces
 from distrl.datasets.episodes import Episodes
 from distrl.datasets.frames import MAGIC, Frame, find_frames, framed
 from distrl.datasets.guards import first_line, require_within_limits
-from distrl.datasets.origin import Origin
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +68,10 @@ class RecordingWriter:
         return _chunks(self._file, self._frames, self.spec, self.path)
 
     def append(self, chunk: Arrays) -> None:
-        self.mend()
+        self.resume_if_cut()
         self._write(framed(safetensors.numpy.save(chunk)))
 
-    def mend(self) -> None:
+    def resume_if_cut(self) -> None:
         """If something else has made the file shorter, goes on from its last whole frame."""
         if self._file.seek(0, os.SEEK_END) < self._size:
             lost = self._size - (end := _end_of_whole_frames(self._file))
@@ -216,7 +215,7 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
         choice=arrays.get("choice"),
         is_rounded=True,
         is_open=each["is_open"][last],
-        is_stopped_blindly=True,
+        is_stop_independent=True,
     )
 
 

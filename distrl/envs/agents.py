@@ -10,7 +10,7 @@ from distrl.envs.batch import BatchReset, BatchStep, EnvBatch
 from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import StepReader
-from distrl.envs.results import StepError, checked_start, transposed_steps, unbatched
+from distrl.envs.results import StepError, checked_reset, transposed_steps, unbatched
 
 
 class AgentGroup:
@@ -31,7 +31,7 @@ class AgentGroup:
 
     def reset(self, seed: int | None = None) -> None:
         self._finished = {}
-        self._observe(*checked_start(self.env.reset(seed=seed)))
+        self._observe(*checked_reset(self.env.reset(seed=seed)))
         if not self.observations:
             raise StepError("reset() left `agents` empty")
 

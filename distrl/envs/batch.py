@@ -10,7 +10,7 @@ from distrl.core.specs import Array, Arrays, take
 from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import StepReader
-from distrl.envs.results import batched_flags, checked_start, transposed_steps, unbatched
+from distrl.envs.results import batched_flags, checked_reset, transposed_steps, unbatched
 from distrl.envs.simulators import NativeSimulator, VectorEnv
 
 
@@ -71,7 +71,7 @@ class LoopBatch(EnvBatch):
         self.info = InfoSums()
 
     def reset(self, first_seed: int) -> BatchReset:
-        starts = [checked_start(env.reset(seed=first_seed + index)) for index, env in enumerate(self.singles)]
+        starts = [checked_reset(env.reset(seed=first_seed + index)) for index, env in enumerate(self.singles)]
         observations, infos = zip(*starts, strict=True)
         reader = self._reader
         self._obs = reader.observations.listed(observations)
@@ -90,7 +90,7 @@ class LoopBatch(EnvBatch):
         if len(ended):
             final_obs, observations, infos = take(obs, ended), list(observations), list(infos)
             for index in ended.tolist():
-                observations[index], infos[index] = checked_start(self.singles[index].reset(seed=None))
+                observations[index], infos[index] = checked_reset(self.singles[index].reset(seed=None))
             for name, first in reader.observations.listed([observations[index] for index in ended]).items():
                 obs[name][ended] = first
         if reader.precision.is_on:

@@ -13,7 +13,7 @@ from distrl.core.specs import MASK
 from distrl.envs.inspection import require_no_normalizer
 from distrl.envs.masks import MaskReader, MaskSource, find_mask, has_mask_method
 from distrl.envs.observations import NotBytes, ObservationReader
-from distrl.envs.results import StepError, checked_start
+from distrl.envs.results import StepError, checked_reset
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe, describe_env
 
@@ -36,10 +36,10 @@ def probe(source: EnvSource, mask_source: MaskSource | None = None) -> Probe:
         may_have_mask = bool(spaces.layout.branches) and mask_source != "none"
         masks: tuple[MaskSource, ...] = ()
         if may_have_mask or any(part.is_bytes for part in spaces.observation):
-            observation, info = checked_start(env.reset(seed=0))
+            observation, info = checked_reset(env.reset(seed=0))
             masks = _mask_sources(env, spaces, info) if may_have_mask else ()
             spaces = spaces if spaces.agents else _as_observed(spaces, observation)
-    if source.recipe:  # it may only hand out an environment that the script has made
+    if source.pickled_env:  # it may only hand out an environment that the script has made
         with blame_environment(source.name):
             source.single().close()
     used = mask_source or next(iter(masks), "none")

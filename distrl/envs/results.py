@@ -76,7 +76,7 @@ def _flags(values: Sequence[Any], name: str) -> Array:
     return numbers.astype(bool)
 
 
-def checked_start(result: Any) -> tuple[Any, dict[Any, Any]]:
+def checked_reset(result: Any) -> tuple[Any, dict[Any, Any]]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise StepError("reset() must return (observation, info)")
     return result

@@ -13,8 +13,9 @@ import gymnasium as gym
 import numpy as np
 
 from distrl.core.errors import InputError, suggest
-from distrl.core.imports import import_module, require_fitting_arguments
+from distrl.core.imports import import_module
 from distrl.core.modules import find_module
+from distrl.core.signatures import require_matching_arguments
 
 VectorEnv = gym.vector.VectorEnv
 
@@ -71,7 +72,7 @@ def _atari(name: str, game: str) -> SimulatorTask:
 
     def make(count: int, arguments: Mapping[str, Any]) -> NativeSimulator:
         complete = {**defaults, **arguments, "num_envs": count}
-        require_fitting_arguments(ale.AtariVectorEnv, complete, f"env_args do not fit '{name}'")
+        require_matching_arguments(ale.AtariVectorEnv, complete, f"env_args do not fit '{name}'")
         return _Atari(ale.AtariVectorEnv(**complete))
 
     return SimulatorTask(make)

@@ -13,13 +13,13 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from distrl.core.arguments import loosened
+from distrl.core.arguments import as_plain_json
 from distrl.core.errors import InputError, blame_environment, suggest
-from distrl.core.imports import import_module, require_fitting_arguments, unquoted_numbers
+from distrl.core.imports import import_module
 from distrl.core.modules import find_callable
+from distrl.core.signatures import require_matching_arguments, unquoted_numbers
 from distrl.envs.inspection import require_no_normalizer
-from distrl.envs.recipe import find_recipe
-from distrl.envs.registration import SPEC, find_spec, from_fields
+from distrl.envs.script_envs import SPEC, find_pickled_env, find_spec, from_fields
 from distrl.envs.simulators import SimulatorTask, SingleFromVector, VectorEnv, find_simulator
 from distrl.envs.trust import import_env
 
@@ -28,24 +28,24 @@ _TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the
 _NO_LIMIT = -1
 _INDEX = "env_index"
 
-_spare_index = ContextVar("spare_index", default=-1)
+_evaluation_index = ContextVar("evaluation_index", default=-1)
 
 
 @contextmanager
-def spare_index(index: int) -> Iterator[None]:
+def evaluation_index(index: int) -> Iterator[None]:
     """Within the block, this is the `env_index` of copies that are not trained on, as in evaluation."""
-    token = _spare_index.set(index)
+    token = _evaluation_index.set(index)
     try:
         yield
     finally:
-        _spare_index.reset(token)
+        _evaluation_index.reset(token)
 
 
 class EnvSource:
     """Makes the environments that a name stands for, one at a time or as a vector."""
 
     def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
-        self.name, self.recipe = name, find_recipe(name)
+        self.name, self.pickled_env = name, find_pickled_env(name)
         self._env_args = arguments
         self._arguments = {key: value for key, value in arguments.items() if key != SPEC}
         self._latest: Any = None
@@ -61,8 +61,8 @@ class EnvSource:
     def _find(self) -> SimulatorTask | EnvSpec | Callable[..., Any]:
         """Looks the name up. Every form that `env` can take is listed here."""
         name = self.name
-        if self.recipe:  # from a script or notebook
-            return self.recipe.content()
+        if self.pickled_env:  # from a script or notebook
+            return self.pickled_env.content()
         if task := find_simulator(name, self._env_args):  # atari:Game, envpool:Id
             return task
         if name.startswith(_OPENSPIEL):
@@ -84,7 +84,7 @@ class EnvSource:
     def _convert_arguments(self) -> None:
         """Gives the arguments the types that the environment expects, such as 9.81 for "9.81"."""
         if self._simulator or (self._spec and self._spec.namespace == "distrl"):
-            self._arguments = loosened(self._arguments)  # these take only plain numbers and lists
+            self._arguments = as_plain_json(self._arguments)  # these take only plain numbers and lists
         if any(isinstance(value, str) for value in self._env_args.values()) and (receiver := self.receiver()):
             self._arguments |= unquoted_numbers(receiver, self._arguments)
         if not self._callable and (limit := _time_limit(self._arguments.pop(_TIME_LIMIT, None))):
@@ -129,7 +129,7 @@ class EnvSource:
         parameters = inspect.signature(creator).parameters.values() if creator else ()
         return any(one.name == argument or one.kind is one.VAR_KEYWORD for one in parameters)
 
-    def given(self, **arguments: Any) -> "EnvSource":
+    def with_arguments(self, **arguments: Any) -> "EnvSource":
         return EnvSource(self.name, {**self._env_args, **arguments})
 
     def creator(self) -> tuple[Any, dict[str, Any]]:
@@ -157,7 +157,7 @@ class EnvSource:
         creator, given = self.creator()
         with suppress(ValueError):  # a function in C may have no signature
             if creator and _INDEX not in given and _INDEX in inspect.signature(creator).parameters:
-                return {_INDEX: _spare_index.get() if index is None else index}
+                return {_INDEX: _evaluation_index.get() if index is None else index}
         return {}
 
     def _required_spec(self) -> EnvSpec:
@@ -195,7 +195,7 @@ class EnvSource:
         creator, arguments = self.creator()
         if creator is not None:
             arguments |= self._index_argument(None)
-            require_fitting_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
+            require_matching_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
 
 
 def _load_entry_point(entry: Any) -> Any:
@@ -217,7 +217,7 @@ def _stored_spec(name: str, arguments: Mapping[str, Any]) -> EnvSpec | None:
 
 def _time_limit(given: object) -> int | None:
     """Checks `max_episode_steps`. None stands for the environment's own limit."""
-    steps = loosened(given)
+    steps = as_plain_json(given)
     if isinstance(steps, str):
         with suppress(ValueError):
             steps = int(steps)

@@ -9,8 +9,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from distrl.core.consent import has_consent, note_use
-from distrl.core.imports import import_chosen
+from distrl.core.consent import has_consent, mark_used
+from distrl.core.imports import import_trusted
 from distrl.core.modules import derives_from, find_callable, imported_names, top_package
 from distrl.core.trust import is_built_on_gymnasium, is_plain_file, is_users_own, refusal
 
@@ -20,7 +20,7 @@ _ELSEWHERE = "is neither in the working directory nor in a package built on Gymn
 def import_env(name: str, arguments: Mapping[str, Any]) -> ModuleType:
     """Imports the module of `module:callable` or `module:Id-v0`, if the callable may get `arguments`."""
     module_name, _, attribute = name.rpartition(":")
-    module = import_chosen(name, "env", lambda: is_built_on_gymnasium(module_name), _ELSEWHERE)
+    module = import_trusted(name, "env", lambda: is_built_on_gymnasium(module_name), _ELSEWHERE)
     if (found := find_callable(module, attribute)) and not has_consent(name):
         steps = attribute.split(".")  # `module:os.system` leads out of a harmless module
         owners = [functools.reduce(getattr, steps[:length], module) for length in range(1, len(steps))]
@@ -28,7 +28,7 @@ def import_env(name: str, arguments: Mapping[str, Any]) -> ModuleType:
             raise refusal("env", name, "is not known to make an environment")
     if _unwrapped(found) is gym.make and ":" in (env_id := str(arguments.get("id"))):
         import_env(env_id, {})  # Gymnasium would import that module
-    note_use(name)
+    mark_used(name)
     return module
 
 

@@ -26,8 +26,8 @@ from distrl.core.specs import MASK, Arrays, ArraySpec, take
 from distrl.envs.batch import BatchReset, BatchStep, EnvBatch
 from distrl.envs.info import InfoSums
 from distrl.envs.reader import StepReader
-from distrl.envs.recipe import find_recipe
 from distrl.envs.results import StepError
+from distrl.envs.script_envs import find_pickled_env
 from distrl.envs.worker_process import DONE, INFO, RESET, SHOW_STACK, STEP, WorkerJob
 
 HAS_WORKERS = sys.platform == "linux"  # elsewhere a fork is unsafe, or there is none
@@ -57,7 +57,7 @@ class WorkerPool:
         if sys.platform != "linux":
             raise InputError("env_workers needs Linux. Set env_workers=0, and raise actors.")
         allow_open_files()
-        columns, recipe = _step_columns(reader), find_recipe(env)
+        columns, pickled_env = _step_columns(reader), find_pickled_env(env)
         action_names = _add_action_columns(actions, "action", columns)
         own_ends, their_ends = zip(*(socket.socketpair() for _ in range(count)), strict=True)
         with contextlib.ExitStack() as handed_over:
@@ -66,7 +66,7 @@ class WorkerPool:
                 env=env,
                 env_args=env_args,
                 directory=directory,
-                recipe=recipe.pickled if recipe else None,
+                pickled_env=pickled_env.pickled if pickled_env else None,
                 reader=reader,
                 first_index=indices.start,
                 global_seed=random.getrandbits(31),
@@ -227,7 +227,7 @@ class _Worker:
 
 
 def _wait_for(workers: Iterable[_Worker]) -> list[dict[str, Any]]:
-    heartbeat.rest()  # the sockets' timeouts stand in for the watchdog, and can say where a worker hangs
+    heartbeat.pause()  # the sockets' timeouts stand in for the watchdog, and can say where a worker hangs
     try:
         return [worker.wait() for worker in workers]
     finally:

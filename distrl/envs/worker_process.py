@@ -22,15 +22,15 @@ from typing import Any
 import numpy as np
 
 from distrl.core.errors import DistrlError, InputError, blame_environment
-from distrl.core.signals import Terminated, raise_on_sigterm
+from distrl.core.interrupts import Terminated, raise_on_sigterm
 from distrl.core.specs import MASK, Arrays, ArraySpec, take
 from distrl.envs.agents import AgentBatch
-from distrl.envs.draws import seeded
 from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import StepReader
-from distrl.envs.recipe import PickledEnv, using
-from distrl.envs.results import checked_start, transposed_steps, unbatched
+from distrl.envs.results import checked_reset, transposed_steps, unbatched
+from distrl.envs.script_envs import PickledEnv, using
+from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
 
 # An actor sends one of these bytes; a seed of 8 bytes follows RESET. A worker answers with DONE, or with a
@@ -49,7 +49,7 @@ class WorkerJob:
     env: str
     env_args: Mapping[str, Any]
     directory: str
-    recipe: bytes | None
+    pickled_env: bytes | None
     reader: StepReader
     first_index: int
     global_seed: int  # the first worker's, for the generators that `reset` does not seed
@@ -93,7 +93,7 @@ class _SharedLoopBatch:
 
     def reset(self, first_seed: int) -> None:
         for row, env in enumerate(self._singles):
-            observation, info = checked_start(env.reset(seed=first_seed + row))
+            observation, info = checked_reset(env.reset(seed=first_seed + row))
             self._write_observation(row, observation, info)
 
     def step(self) -> None:
@@ -114,7 +114,7 @@ class _SharedLoopBatch:
                 last = reader.observations.after_step([observation], np.array([terminated]), before)
                 for name, finals in self._finals.items():
                     finals[row] = last[name][0]
-                observation, info = checked_start(env.reset(seed=None))
+                observation, info = checked_reset(env.reset(seed=None))
             self._write_observation(row, observation, info)
             if reader.precision.is_on:
                 reader.precision.add([observation], int(terminated or truncated))
@@ -209,9 +209,9 @@ def _run_worker(job: WorkerJob, share: range, shared: Arrays, actor: socket.sock
         faulthandler.register(SHOW_STACK)
     _report(actor, pid=os.getpid())
     seed = job.global_seed + share.start
-    recipe = None if job.recipe is None else PickledEnv(job.env, pickled=job.recipe)
+    pickled_env = None if job.pickled_env is None else PickledEnv(job.env, pickled=job.pickled_env)
     try:
-        with contextlib.suppress(Terminated), using(recipe), blame_environment(job.env), seeded(seed):
+        with contextlib.suppress(Terminated), using(pickled_env), blame_environment(job.env), seeded(seed):
             _step_envs(job, share, take(shared, job.slots(share)), actor)
     except DistrlError as error:
         _report(actor, error=str(error), is_input=isinstance(error, InputError))

@@ -18,11 +18,11 @@ from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.core.consent import give_consent
 from distrl.core.errors import DistrlError, InputError, RunError, blame_environment
-from distrl.core.jit import require_numba
+from distrl.core.imports import require_numba
 from distrl.core.spaces import Spaces
 from distrl.core.trust import UntrustedCode
-from distrl.envs.draws import draws_undone, seeded
-from distrl.envs.recipe import MAIN, PickledEnv, using
+from distrl.envs.script_envs import SCRIPT_PREFIX, PickledEnv, using
+from distrl.envs.seeding import generators_restored, seeded
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
 from distrl.evaluation.match import Match, play_match
@@ -65,7 +65,7 @@ def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoi
         yield checkpoint
         return
     replacement = PickledEnv(config.env, lambda **arguments: EnvSource(env, arguments).single())
-    with using(replacement if config.env.startswith(MAIN) else None):
+    with using(replacement if config.env.startswith(SCRIPT_PREFIX) else None):
         yield replace(checkpoint, config=config.model_copy(update={"env": env}))
 
 
@@ -187,7 +187,7 @@ def _one_agent_per_copy(checkpoint: Checkpoint, copies: int) -> Checkpoint:
 
 def _open(config: Config, renders: bool) -> Any:
     source = EnvSource(config.env, config.env_args)
-    with draws_undone():  # the factory opens an environment to look at it
+    with generators_restored():  # the factory opens an environment to look at it
         make = rendering_factory(source) if renders else source.single
     return make()
 

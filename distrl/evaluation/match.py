@@ -15,11 +15,11 @@ from distrl.agent.search.players import (
 )
 from distrl.checkpoint.file import Checkpoint
 from distrl.core import heartbeat
+from distrl.core.episode_stats import MatchResult
 from distrl.core.errors import InputError, blame_environment
-from distrl.core.returns import MatchResult
 from distrl.core.specs import Array
 from distrl.envs.games.game import Game
-from distrl.mcts.tree import MAX_FOREST_BYTES, forest_bytes
+from distrl.mcts.tree import MAX_TREE_BYTES, tree_bytes
 
 _MAX_GAMES = 128  # at a time
 _OPENING_MOVES = 2  # between two policies, which would otherwise play one game over and over
@@ -53,7 +53,7 @@ def play_match(
     rng, game = np.random.default_rng(seed), open_game(checkpoint)
     budgets = [simulations or 0, checkpoint.config.algorithm_settings.simulations]
     budgets.append(opponent if isinstance(opponent, int) else opponent.config.algorithm_settings.simulations)
-    fit_in_memory = MAX_FOREST_BYTES // 8 // forest_bytes(1, 2 * max(budgets) + 1, game.actions)
+    fit_in_memory = MAX_TREE_BYTES // 8 // tree_bytes(1, 2 * max(budgets) + 1, game.actions)
     at_once = min(max(fit_in_memory // 2 * 2, 2), _MAX_GAMES, games)
     with blame_environment(checkpoint.config.env):
         boards = [game, *(open_game(checkpoint) for _ in range(at_once - 1))]

@@ -112,7 +112,7 @@ class RecordingPolicy(Policy):
     def _note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: Any) -> None:
         self._recorder.note_choice(slots, obs, inputs, chosen, sent)
 
-    def _note_advice(
+    def _note_search(
         self, env: Any, observation: Any, info: Mapping[str, Any], action: Array, sent: Any
     ) -> None:
         reader = self._parts.reader

@@ -9,7 +9,7 @@ from distrl.agent.policy import Policy
 from distrl.core import heartbeat
 from distrl.envs.agents import AgentGroup
 from distrl.envs.masks import find_mask
-from distrl.envs.results import StepError, checked_start, transposed_steps
+from distrl.envs.results import StepError, checked_reset, transposed_steps
 from distrl.evaluation.recording_policy import RecordingPolicy
 from distrl.evaluation.video import Camera
 
@@ -42,7 +42,7 @@ class EpisodeRunner:
 
     def _play_single(self, seed: int, max_steps: int) -> PlayedEpisode:
         env, policy = self.envs[0], self.policy
-        observation, info = checked_start(env.reset(seed=seed))
+        observation, info = checked_reset(env.reset(seed=seed))
         self._capture()
         total = reward = 0.0
         for length in range(1, max_steps + 1):
@@ -62,7 +62,7 @@ class EpisodeRunner:
         return PlayedEpisode(total, max_steps, True)
 
     def _play_copies(self, seeds: Sequence[int], max_steps: int) -> list[PlayedEpisode]:
-        starts = [checked_start(env.reset(seed=seed)) for env, seed in zip(self.envs, seeds, strict=False)]
+        starts = [checked_reset(env.reset(seed=seed)) for env, seed in zip(self.envs, seeds, strict=False)]
         running = {copy: (observation, info or {}, 0.0) for copy, (observation, info) in enumerate(starts)}
         returns, lengths = [0.0] * len(seeds), [0] * len(seeds)
         for length in range(1, max_steps + 1):

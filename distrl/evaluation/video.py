@@ -14,7 +14,7 @@ from distrl.checkpoint.atomic import require_writable, writing_atomically
 from distrl.core.errors import InputError, RunError, blame_environment
 from distrl.core.imports import require_extra
 from distrl.core.specs import Array
-from distrl.envs.draws import draws_undone
+from distrl.envs.seeding import generators_restored
 from distrl.envs.source import EnvSource
 
 _PACKAGES = "av pygame-ce"
@@ -57,7 +57,9 @@ class Camera:
     def capture(self) -> None:
         """Call it after each reset and each step."""
         if self._video.is_due():
-            with draws_undone(self._env):  # or a render() that draws random numbers would change the episode
+            with generators_restored(
+                self._env
+            ):  # or a render() that draws random numbers would change the episode
                 self._video.add(self._checked(self._render()))
 
     def _render(self) -> Any:
@@ -97,7 +99,7 @@ def rendering_factory(source: EnvSource) -> Callable[[], Any]:
             f"video it needs '{_RENDER_MODE}' there, and a render() that returns the picture."
         )
     if source.takes("render_mode"):
-        return source.given(render_mode=_RENDER_MODE).single
+        return source.with_arguments(render_mode=_RENDER_MODE).single
 
     def with_mode_set() -> Any:  # for a callable such as `lambda: gymnasium.make(ID)`
         env = source.single()

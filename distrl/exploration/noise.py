@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from distrl.core.schedule import Schedule
-from distrl.core.settings import NonNegative, Number, Positive, Settings
+from distrl.core.settings import NonNegative, Number, Positive, Schedule, Settings
 from distrl.core.specs import Array
 
 

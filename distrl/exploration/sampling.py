@@ -27,7 +27,7 @@ class ActionSampler:
         self._choices = sum(layout.branches)
         self._runs = [(len(list(run)), size) for size, run in itertools.groupby(layout.branches)]
 
-    def set_spread(self, log_std: Array) -> None:
+    def set_log_std(self, log_std: Array) -> None:
         self._std = np.exp(log_std)
         self._log_normalizer = float(log_std.sum()) + 0.5 * len(log_std) * math.log(2 * math.pi)
         self._offsets, self._log_probs = self._scaled(self._noise)

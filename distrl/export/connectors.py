@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distrl.connectors.pipeline import Pipeline
-from distrl.connectors.stage import Stage, UsersStage
+from distrl.connectors.stage import Stage, UserStage
 from distrl.core.errors import InputError, blame
 from distrl.core.interfaces import Tensors
 from distrl.core.specs import Array, Arrays, Columns
@@ -27,7 +27,7 @@ class ExportedConnectors:
         self._method = method
         self._stages = {index: stage for index, stage in enumerate(pipeline.stages) if stage.does(method)}
         self._floors: dict[tuple[Stage, str], Array] = {}
-        self.users = [stage.name for stage in self._stages.values() if isinstance(stage, UsersStage)]
+        self.users = [stage.name for stage in self._stages.values() if isinstance(stage, UserStage)]
         if lacking := [stage.name for stage in self._stages.values() if not _is_exportable(stage, method)]:
             raise InputError(
                 f"The connector {' and '.join(map(repr, lacking))} cannot be exported. Add the method "
@@ -51,7 +51,7 @@ class ExportedConnectors:
 
     def _through(self, stage: Stage, batch: Any, carry: Tensors) -> Any:
         method = getattr(stage.connector, f"export_{self._method}")
-        if not isinstance(stage, UsersStage):
+        if not isinstance(stage, UserStage):
             return method(batch, carry)
         before = _copies(carry)
         if self._method == "observation":

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from distrl.connectors.tensors import joined, one_hot
+from distrl.connectors.vectors import join_tensors, one_hot_tensor
 from distrl.connectors.views import Views
 from distrl.core.interfaces import Tensors
 from distrl.core.views import BoundView
@@ -104,8 +104,8 @@ def _encoded(view: BoundView, values: Tensor) -> Tensor:
     if view.column != "action" or not branches:
         return values.float()
     if not view.actions.continuous:
-        return one_hot(values, branches)
-    return joined([one_hot(values[:, : len(branches)], branches), values[:, len(branches) :]])
+        return one_hot_tensor(values, branches)
+    return join_tensors([one_hot_tensor(values[:, : len(branches)], branches), values[:, len(branches) :]])
 
 
 def _presented(view: BoundView, steps: Tensor) -> Tensor:

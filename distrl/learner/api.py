@@ -1,26 +1,58 @@
-"""Starts a run from Python, where `env` may be a callable and a callback may watch the metrics."""
+"""Starts a learner, from Python or from a command, or tries a config without training."""
 
+import functools
+import logging
+import os
 import signal
 from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from distrl.actor.rollout import Rollout
+from distrl.agent.resolution import Request
+from distrl.agent.spec import AgentSpec
+from distrl.checkpoint.atomic import require_writable
+from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.file import Checkpoint
+from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
-from distrl.core.errors import RunError
-from distrl.envs.callables import name_env, require_no_instance
-from distrl.envs.recipe import PickledEnv, using
-from distrl.learner.outcome import ActorsLost, Interrupted, Run
-from distrl.learner.reporter import Callback
-from distrl.learner.startup import run_learner
+from distrl.core import heartbeat
+from distrl.core.errors import InputError, RunError
+from distrl.core.interfaces import Hardware
+from distrl.core.interrupts import StopRequest
+from distrl.datasets.recording import is_recording
+from distrl.envs.script_envs import PickledEnv, name_env, require_no_instance, using
+from distrl.learner.distributed.coordinator import (
+    RankCoordinator,
+    broadcast_start,
+    connecting_ranks,
+    require_same_experiment,
+)
+from distrl.learner.distributed.rank_info import SINGLE_RANK, RankInfo
+from distrl.learner.episode_writer import recording_path
+from distrl.learner.lifecycle import Learner
+from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, summarize
+from distrl.learner.reporter import Callback, Display, open_exporter
+from distrl.learner.resuming import ResumePoint, new_start, preview_start, resumed
+from distrl.learner.server import answer_late_actors, linger_seconds, open_server
+from distrl.learner.state import TrainState
+from distrl.ope.background import check_ope_dataset
+from distrl.telemetry.catalog import ACTOR_PHASES
+from distrl.telemetry.stopwatch import Stopwatch
+
+log = logging.getLogger(__name__)
+
+_DRY_RUN_ENVS = 2
 
 
 def train(given: UserConfig, function: Callable[[dict[str, Any]], object] | None, started: float) -> Run:
     """Implements `distrl.train`. A signal or an error in the callback is raised once the run is saved."""
     callback = None if function is None else Callback(function)
-    given, recipe = with_named_env(given)
+    given, pickled_env = with_named_env(given)
     signal_number = None
     try:
-        with using(recipe):
+        with using(pickled_env):
             run = run_learner(given, local_actors=True, started=started, callback=callback)
     except ActorsLost as lost:
         raise RunError(f"{lost} {lost.cause or ''}".rstrip()) from None
@@ -39,8 +71,115 @@ def with_named_env(given: UserConfig) -> tuple[UserConfig, PickledEnv | None]:
     require_no_instance(env := given.keys.get("env"))
     if (named := name_env(env)) is None:
         return given, None
-    name, arguments, recipe = named
+    name, arguments, pickled_env = named
     keys = given.keys | {"env": name}
     if arguments and isinstance(own := keys.get("env_args") or {}, dict):
         keys["env_args"] = arguments | own
-    return replace(given, keys=keys), recipe
+    return replace(given, keys=keys), pickled_env
+
+
+def run_learner(
+    given: UserConfig,
+    *,
+    local_actors: bool,
+    started: float,
+    display: Display | None = None,
+    rank_info: RankInfo = SINGLE_RANK,
+    callback: Callback | None = None,
+    directory: RunDirectory | None = None,
+) -> Run:
+    """Trains a run, or resumes it. `started` is when the command began, on the monotonic clock."""
+    request = Request(given, rank_info.size)
+    directory = directory or RunDirectory(request.run_dir)
+    heartbeat.pause()  # starting takes as long as it takes
+    with ExitStack() as resources:
+        # While it waits for the others, a rank answers probes: it is healthy, and not ready.
+        with closing(open_exporter(request.new_run, rank_info)) if rank_info.size > 1 else nullcontext():
+            ranks = resources.enter_context(connecting_ranks(rank_info, request.new_run, local_actors))
+            coordinator = RankCoordinator(rank_info, ranks, resources.enter_context(StopRequest()))
+            require_same_experiment(ranks, given, request.spaces)
+            start = ResumePoint(request.new_run, request.spaces, None)
+            if coordinator.is_first:
+                start = _claim(request, directory, resources, local_actors)
+            config, _, stored = start = broadcast_start(ranks, start)
+        try:
+            if stored and is_finished(config, stored.progress):
+                return _already_finished(config, stored, directory, coordinator, local_actors, started)
+            learner = Learner(start, directory, coordinator, resources, local_actors, callback, started)
+            return learner.run(request.code_digest, display)
+        except OSError as error:
+            raise RunError(
+                f"The run in {directory.path} cannot go on: {error}. Once that is put right, "
+                f"{directory.resuming_command} resumes from the last checkpoint."
+            ) from None
+
+
+def _claim(
+    request: Request, directory: RunDirectory, resources: ExitStack, local_actors: bool
+) -> ResumePoint:
+    """Locks the directory, and returns where the run in it resumes or starts."""
+    new = functools.cache(lambda: new_start(request, local_actors))
+    if not os.path.exists(directory.path):
+        new()  # so that a refusal leaves no directory behind
+    resources.enter_context(directory.claimed())
+    stored = directory.resume_point()
+    return resumed(request, stored) if stored else new()
+
+
+def _already_finished(
+    config: Config,
+    stored: Checkpoint,
+    directory: RunDirectory,
+    coordinator: RankCoordinator,
+    local_actors: bool,
+    started: float,
+) -> Run:
+    """Trains nothing, but still tells the actors that are waiting that the run is over."""
+    progress = stored.progress
+    summary = summarize("finished", progress, started, 0.0)
+    if coordinator.is_first:
+        limit = "steps" if progress.env_steps >= config.steps else "stop_return"
+        log.info(
+            "%s has reached its %s. To train on, raise that or choose another run_dir.", directory.path, limit
+        )
+        if directory.summary().get("status") != "finished":
+            directory.end(summary)
+        summary = directory.summary()
+    if seconds := linger_seconds(config, local_actors):
+        with (
+            closing(open_server(config, stored.spaces, local_actors, coordinator.rank_info)) as server,
+            closing(open_exporter(config, coordinator.rank_info)) as exporter,
+        ):
+            exporter.figures |= {
+                name: getattr(progress, name) for name in ("env_steps", "updates", "episodes")
+            }
+            exporter.figures |= {"target_steps": config.steps, "run_finished": 1}
+            exporter.is_ready = True
+            answer_late_actors(server, seconds, coordinator.is_signalled)
+    return Run(directory.path, summary)
+
+
+def dry_run(given: UserConfig) -> tuple[Config, AgentSpec]:
+    """Collects one fragment with an untrained policy, writes nothing, and returns what `train` would use."""
+    request = Request(given)
+    config = preview_start(request).config
+    recording = recording_path(config) if config.record else None
+    if recording and os.path.isfile(recording) and recording.stat().st_size and not is_recording(recording):
+        raise InputError(f"record is {recording}, which is not a recording. Choose another path.")
+    try:
+        RunDirectory(config.run_dir).require_writable()
+        if recording:
+            require_writable("record", recording)
+    except InputError as error:  # the config may be meant for another machine
+        log.warning("On this machine, %s", error)
+    small = config.model_copy(update={"envs_per_actor": min(config.envs_per_actor, _DRY_RUN_ENVS)})
+    with (
+        closing(TrainState(config, request.spaces, Hardware("cpu", "eager"), None)) as state,
+        closing(Rollout(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as rollout,
+    ):
+        check_ope_dataset(state.policy_snapshot())
+        rollout.load(state.parameters)
+        fragment = rollout.collect()
+        state.parts.connectors.learn(fragment)
+        state.parts.connectors.rewards(fragment)
+    return config, state.parts

@@ -12,7 +12,7 @@ from pathlib import Path
 from distrl.agent.recorder import chunk_spec, origin_of
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.directory import RunDirectory
-from distrl.checkpoint.upkeep import Place, restore_deleted, user_path, writing_to
+from distrl.checkpoint.live_directory import RunPath, restore_deleted, user_path, writing_to
 from distrl.config.schema import Config
 from distrl.core.errors import InputError, ProtocolError, RunError
 from distrl.core.specs import Arrays
@@ -27,7 +27,7 @@ def recording_path(config: Config) -> Path:
     return user_path(_locate(config, RunDirectory(config.run_dir)))
 
 
-def _locate(config: Config, run: RunDirectory) -> Place:
+def _locate(config: Config, run: RunDirectory) -> RunPath:
     """A recording inside the run's directory follows the directory when that moves."""
     if config.record is True:
         return run.root / RUN_RECORDING
@@ -79,7 +79,7 @@ class EpisodeWriter:
             if self._waiting and self._error:
                 raise self._error
 
-    def require_whole(self) -> None:
+    def require_complete(self) -> None:
         """Raises if the recording lacks steps. Call it once the run is saved."""
         if loss := self._new_loss():
             raise RunError(f"{loss} The run itself is saved. `distrl eval --record` can add episodes.")
@@ -93,7 +93,7 @@ class EpisodeWriter:
     def _repair(self) -> None:
         if isinstance(self._path, Path) and self._file.is_deleted():
             self._copy_to_a_free_path()
-        self._file.mend()
+        self._file.resume_if_cut()
         if not isinstance(self._path, Path) and restore_deleted(self._written, self._path):
             self._reopen(Path(self._path))
 

@@ -13,14 +13,14 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import MIN_CONFIRMING_EPISODES, EvaluatedReturn, Progress, reaches
 from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
+from distrl.core.episode_stats import MatchResult
 from distrl.core.parameters import Parameters, Weights
 from distrl.core.printing import significant
 from distrl.core.ranks import Ranks
-from distrl.core.returns import MatchResult
 from distrl.evaluation.episodes import DEFAULT_MAX_STEPS, step_limit
 from distrl.learner.server import ActorServer
 from distrl.learner.state import PendingUpdates, TrainState
-from distrl.telemetry.catalog import Figures, labelled
+from distrl.telemetry.catalog import MetricValues, labelled
 from distrl.transport.messages import EvalRequest, EvalResult
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Evaluator:
         ranks: Ranks,
         saver: Saver | None,
     ) -> None:
-        self.figures: Figures = {}
+        self.figures: MetricValues = {}
         self._config, self._state, self._progress, self._pending = config, state, state.progress, pending
         self._actors, self._ranks, self._saver = actors, ranks, saver
         self._running: dict[Future[EvalResult], Checkpoint] = {}
@@ -164,7 +164,7 @@ class Evaluator:
             while keep_waiting():
                 results = [part.result() for part in parts if part.done()]
                 is_done = 0 < len(results) == len(parts)
-                have_actors, are_done = zip(*ranks.poll(actors.size > 0, is_done), strict=True)
+                have_actors, are_done = zip(*ranks.gather_ints(actors.size > 0, is_done), strict=True)
                 if any(are_done):
                     return _broadcast_result(
                         ranks, are_done.index(True), _pooled(results) if is_done else None
@@ -198,7 +198,7 @@ class Evaluator:
             )
         if found.version >= (self.figures.get("eval_version") or 0):
             name = f"eval_capped_return/{found.max_steps}" if found.is_cut else "eval_return"
-            figures: Figures = {name: found.mean, "eval_version": found.version}
+            figures: MetricValues = {name: found.mean, "eval_version": found.version}
             if tally := result.tally:
                 figures |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
                 figures["eval_score_low"], figures["eval_score_high"] = tally.interval

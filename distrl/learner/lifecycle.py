@@ -19,27 +19,26 @@ from distrl.checkpoint.progress import Progress
 from distrl.checkpoint.saver import Saver, SpaceWaiter
 from distrl.config.schema import Config
 from distrl.core import heartbeat
-from distrl.core.consent import remember
+from distrl.core.consent import save_consent
 from distrl.core.errors import RunError
 from distrl.core.machine import keep_freed_memory
 from distrl.core.ranks import RankLost
 from distrl.core.specs import Arrays
-from distrl.envs.recipe import find_recipe
+from distrl.envs.script_envs import find_pickled_env
 from distrl.learner.distributed.batches import RankReceiver
 from distrl.learner.distributed.coordinator import RankCoordinator, broadcast_blocks
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.evaluator import Evaluator, is_evaluated
 from distrl.learner.hardware import using_hardware
-from distrl.learner.listening import answer_late_actors, linger_seconds, open_server
 from distrl.learner.loop import learn
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, is_over, summarize
 from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Callback, Display, Reporter, open_exporter, rank_figures
 from distrl.learner.resuming import ResumePoint
-from distrl.learner.server import ActorServer
+from distrl.learner.server import ActorServer, answer_late_actors, linger_seconds, open_server
 from distrl.learner.state import Diverged, PendingUpdates, TrainState
-from distrl.ope.background import BackgroundOPE, require_judgeable
-from distrl.telemetry.catalog import Figures
+from distrl.ope.background import BackgroundOPE, check_ope_dataset
+from distrl.telemetry.catalog import MetricValues
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +86,7 @@ class Learner:
         ranks, rank_info = coordinator.ranks, coordinator.rank_info
         hardware = enter(using_hardware(config, self._local_actors, coordinator.must_stop, rank_info, ranks))
         state = enter(closing(TrainState(config, spaces, hardware, stored, self._stored_blocks)))
-        remember(config.plain())
+        save_consent(config.plain())
         progress = state.progress
         progress.starts += 1
         progress.code_digest = code_digest
@@ -98,7 +97,7 @@ class Learner:
             )
         writer = self._writer
         saver, episodes = (writer.saver, writer.episodes) if writer else (None, None)
-        ranks.poll()  # no rank gives seeds to its actors before this start is saved
+        ranks.gather_ints()  # no rank gives seeds to its actors before this start is saved
         self._announce(progress, hardware.device)
 
         actors = ActorServer(self._server, config, spaces, progress.starts, episodes, rank_info, self._code)
@@ -128,7 +127,7 @@ class Learner:
         steps_before, clock_zero = progress.env_steps, time.monotonic() - progress.run_seconds
         failure: RunError | None = None
         try:
-            with ranks.explaining():
+            with ranks.sharing_failures():
                 must_stop = functools.partial(self._must_stop, actors, receiver)
                 learn(config, state, pending, receiver, evaluator, reporter, saver, must_stop)
                 pending.read()
@@ -158,7 +157,9 @@ class Learner:
             port,
             host_actors=host_actors,
         )
-        self._launcher.start(self._local_actors, options, quiet=True, recipe=find_recipe(config.env))
+        self._launcher.start(
+            self._local_actors, options, quiet=True, pickled_env=find_pickled_env(config.env)
+        )
 
     def _stored_blocks(self, numbers: range, like: Arrays) -> Iterator[Arrays]:
         return broadcast_blocks(self._coordinator.ranks, self._directory.replay.read(numbers, like))
@@ -175,7 +176,7 @@ class Learner:
         who = f"Rank {rank_info.rank} is listening" if rank_info.size > 1 else "Listening"
         log.info("%s on %s%s", who, self._server.address or "a private local socket", metrics)
 
-    def _figures(self) -> Figures:
+    def _figures(self) -> MetricValues:
         return {
             "run_finished": int(self._is_finished),
             "actor_restarts": self._launcher.restarts,
@@ -218,13 +219,13 @@ class Learner:
         writer = self._writer
         actors.discard_queued()
         reporter.report(last=True)
-        heartbeat.rest()
+        heartbeat.pause()
         if status != "finished":  # actors started by hand wait for the learner to come back
             self._launcher.terminate()
         if writer:
             writer.save_last()
         if status != "failed":
-            self._coordinator.ranks.poll()  # a launcher may kill all ranks as soon as one has ended
+            self._coordinator.ranks.gather_ints()  # a launcher may kill all ranks as soon as one has ended
         if status == "finished":  # only now: had the save failed, the next learner would need the actors
             self._is_finished = True
             actors.send_finish()
@@ -250,7 +251,7 @@ class Learner:
         elif coordinator.signal:
             raise Interrupted(coordinator.signal, Run(directory.path, summary), directory.resuming_command)
         if writer and writer.episodes:
-            writer.episodes.require_whole()
+            writer.episodes.require_complete()
         return Run(directory.path, summary)
 
 
@@ -270,7 +271,7 @@ class RunWriter:
         self._directory, self._state, self._pending, self._data = directory, state, pending, data
         # The other ranks wait for rank 0 no longer than `stall_seconds`.
         self._waiter = SpaceWaiter(min(_FULL_DISK_SECONDS, config.stall_seconds / 2), is_signalled)
-        require_judgeable(state.policy_snapshot())
+        check_ope_dataset(state.policy_snapshot())
         directory.recover()
         enter = resources.enter_context
         self.episodes = (

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distrl.core.episode_stats import RecentEpisodes, RecentMeans
 from distrl.core.fragment import Fragment, merge
 from distrl.core.parameters import Parameters
-from distrl.core.returns import RecentEpisodes, RecentMeans
 from distrl.core.specs import Array
 from distrl.learner.server import ActorServer
 

@@ -18,7 +18,7 @@ from distrl.core.spaces import Spaces
 from distrl.envs.info import MAX_INFO_NAMES, MAX_NAME_LENGTH, InfoSums
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.outcome import ActorsLost
-from distrl.telemetry.catalog import ACTOR_PHASES, Figures, labelled
+from distrl.telemetry.catalog import ACTOR_PHASES, MetricValues, labelled
 from distrl.transport.messages import Delivery, EvalRequest, EvalResult, Hello, ModuleDigest, Welcome
 from distrl.transport.server import Server
 from distrl.transport.wire import encode
@@ -153,13 +153,13 @@ class IngestStats:
             self._shown_failures = [*self._shown_failures[-_REMEMBERED_FAILURES:], location]
             log.error("%s stopped. %s", actor, text)
 
-    def info_means(self) -> Figures:
+    def info_means(self) -> MetricValues:
         """Over the steps received since the last call."""
         with self._lock:
             sums = self._info.drain()
         return labelled("env_info", {name: total / count for name, (total, count) in sums.items()})
 
-    def figures(self) -> Figures:
+    def figures(self) -> MetricValues:
         with self._lock:
             return {
                 "received_steps": self._received_steps,

@@ -11,8 +11,8 @@ import numpy as np
 
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.live_directory import restore_deleted, writing_to
 from distrl.checkpoint.progress import Progress
-from distrl.checkpoint.upkeep import restore_deleted, writing_to
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
 from distrl.core.printing import ThrottledWarnings
@@ -20,13 +20,13 @@ from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.server import ActorServer
 from distrl.learner.state import PendingUpdates
 from distrl.ope.background import BackgroundOPE
-from distrl.telemetry.catalog import LEARNER_METRICS, Figures, declared, labelled
+from distrl.telemetry.catalog import LEARNER_METRICS, MetricValues, algorithm_metrics, labelled
 from distrl.telemetry.logs import ROW_FORMAT, JsonLines, RowLog, TensorBoard, sample_rows
 from distrl.telemetry.prometheus import Exporter
 
 log = logging.getLogger(__name__)
 
-Display = Callable[[Config, Figures], None]
+Display = Callable[[Config, MetricValues], None]
 
 # A row is due after this long, or after this share of the run, so that short runs get a curve too.
 _ROW_SECONDS = 1.0
@@ -35,14 +35,14 @@ _RESTORED_ROWS = 1000  # that TensorBoard gets again, if its files were deleted
 
 
 def open_exporter(config: Config, rank_info: RankInfo) -> Exporter:
-    catalog = LEARNER_METRICS | declared(ALGORITHMS[config.algorithm].metrics)
+    catalog = LEARNER_METRICS | algorithm_metrics(ALGORITHMS[config.algorithm].metrics)
     port = config.metrics_port and rank_info.port(config.metrics_port, "metrics_port")
     exporter = Exporter(catalog, config.metrics_host, port)
     exporter.figures = rank_figures(rank_info)
     return exporter
 
 
-def rank_figures(rank_info: RankInfo) -> Figures:
+def rank_figures(rank_info: RankInfo) -> MetricValues:
     return {"learner_rank": rank_info.rank, "learner_ranks": rank_info.size}
 
 
@@ -59,7 +59,7 @@ class Callback:
         self.returned_true = False
         self.error: BaseException | None = None
 
-    def write(self, row: Figures) -> None:
+    def write(self, row: MetricValues) -> None:
         if self.error is not None:
             return
         try:
@@ -88,14 +88,14 @@ class Reporter:
         callback: Callback | None,
         directory: RunDirectory | None,
         ope: BackgroundOPE | None,
-        more_figures: Callable[[], Figures],
+        more_figures: Callable[[], MetricValues],
     ) -> None:
         """Only rank 0 has a `directory` to write rows to, and estimates from logs (`ope`)."""
         self._config, self._progress, self._pending, self._actors = config, progress, pending, actors
         self._exporter, self._display, self._callback = exporter, display, callback
         self._directory, self._ope, self._more_figures = directory, ope, more_figures
         self._lost_rows = ThrottledWarnings(log)
-        self._latest: Figures = {}
+        self._latest: MetricValues = {}
         self.began_at: float | None = None  # when the work on this start's first batch began
         self._idle_at = time.monotonic()
         self._row_at: float | None = None
@@ -129,7 +129,7 @@ class Reporter:
                 **self._actors.stats.info_means(),
             }
             self._row_at, self._row_steps = now, self._progress.env_steps
-        estimates = self._ope.news() if self._ope else {}
+        estimates = self._ope.poll() if self._ope else {}
         self._latest |= estimates
         figures = self._exporter.figures = self._figures()
         if due or estimates:
@@ -159,7 +159,7 @@ class Reporter:
         for row_log in self._logs:
             row_log.close()
 
-    def _figures(self) -> Figures:
+    def _figures(self) -> MetricValues:
         names = ("env_steps", "updates", "episodes", "run_seconds", "mean_return", "mean_episode_length")
         return {
             **{name: getattr(self._progress, name) for name in names},
@@ -172,7 +172,7 @@ class Reporter:
             **labelled("phase_seconds", self._pending.stopwatch.seconds),
         }
 
-    def _write(self, row: Figures) -> None:
+    def _write(self, row: MetricValues) -> None:
         for row_log in self._logs:
             try:
                 row_log.write(row)

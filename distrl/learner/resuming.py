@@ -9,12 +9,12 @@ from distrl.agent.resolution import Request
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.directory import RunDirectory, checkpoint_at
 from distrl.checkpoint.file import Checkpoint
-from distrl.config.lineage import FIXED_KEYS, differences
+from distrl.config.comparison import FIXED_KEYS, differences
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
+from distrl.core.parameters import SEEN_REWARDS, ShapeMismatch
 from distrl.core.spaces import Spaces, action_leaves
-from distrl.core.warm_start import SEEN_REWARDS, ShapeMismatch
 from distrl.learner.hardware import load_torch
 from distrl.learner.state import TrainState
 
@@ -42,7 +42,7 @@ def resumed(request: Request, stored: Checkpoint) -> ResumePoint:
     return ResumePoint(config, stored.spaces, stored)
 
 
-def fresh(request: Request, has_local_actors: bool = False) -> ResumePoint:
+def new_start(request: Request, has_local_actors: bool = False) -> ResumePoint:
     """Starts a new run. With `init_from`, it starts from a checkpoint at step 0 with the old weights."""
     request.require_startable()
     if not (path := request.new_run.init_from):
@@ -55,7 +55,7 @@ def fresh(request: Request, has_local_actors: bool = False) -> ResumePoint:
                 f"algorithm={algorithm}."
             )
         spaces = _shared_spaces(old.spaces, request.spaces)
-        config = request.following(old.config)
+        config = request.started_from(old.config)
         if changes := differences(old.config, config, FIXED_KEYS):
             raise InputError(f"{'; '.join(changes)}. Leave that out, and the old run's value is used.")
         load_torch(config, has_local_actors)
@@ -64,10 +64,10 @@ def fresh(request: Request, has_local_actors: bool = False) -> ResumePoint:
         raise InputError(f"Cannot start from init_from={path}: {error}") from None
 
 
-def foreseen(request: Request, has_local_actors: bool = False) -> ResumePoint:
+def preview_start(request: Request, has_local_actors: bool = False) -> ResumePoint:
     """Where a learner would start. This neither claims the run's directory nor writes to it."""
     stored = RunDirectory(request.run_dir).resume_point()
-    return resumed(request, stored) if stored else fresh(request, has_local_actors)
+    return resumed(request, stored) if stored else new_start(request, has_local_actors)
 
 
 def _read(path: str) -> Checkpoint:

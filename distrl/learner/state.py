@@ -17,11 +17,10 @@ from distrl.connectors.inputs import InputBuilder
 from distrl.core.errors import RunError
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import UPDATES, Hardware
-from distrl.core.parameters import Parameters, Weights, prefixed, section
+from distrl.core.parameters import Parameters, Weights, prefixed, require_same_shapes, section
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays, signal_column
-from distrl.core.warm_start import require_same_shapes
-from distrl.telemetry.catalog import Figures
+from distrl.telemetry.catalog import MetricValues
 from distrl.telemetry.stopwatch import Stopwatch
 
 
@@ -86,7 +85,7 @@ class TrainState:
         )
         self.archive, self.prepare = self._learning.archive, self._learning.prepare
         if stored:
-            with stored.blamed():
+            with stored.blaming_file():
                 parts.connectors.load(section("connectors", stored.learning))
                 parts.load_statistics(stored.statistics)
                 self._learning.load(stored.learning)
@@ -100,7 +99,7 @@ class TrainState:
         require_same_shapes(old.policy, self.parameters.weights.named())
         shared = statistics.keys() & old.statistics.keys()  # a connector may have no state at first
         require_same_shapes(*({name: one[name] for name in shared} for one in (old.statistics, statistics)))
-        with old.blamed():
+        with old.blaming_file():
             parts.connectors.load(section("connectors", old.learning))
             parts.load_statistics(old.statistics)
             self._learning.inherit(old.learning)
@@ -130,7 +129,7 @@ class TrainState:
         if not lacks_statistics:
             self.parts.learn(batch)
         if self._ranks.size > 1:  # a connector may draw at random, or round differently on another host
-            state = self._ranks.from_first(connectors.state)
+            state = self._ranks.from_rank_zero(connectors.state)
             if self._ranks.rank:
                 connectors.load(state)
         self.progress.add(batch, self._config.steps, updates)
@@ -196,7 +195,7 @@ class PendingUpdates:
 
     def __init__(self, state: TrainState) -> None:
         self.stopwatch = Stopwatch("wait", "update", "publish", "report")
-        self.latest: Figures = {}  # the last value of each metric that has been read
+        self.latest: MetricValues = {}  # the last value of each metric that has been read
         self.on_checked: Callable[[Progress, Callable[[], Checkpoint] | None], None] = lambda *_: None
         self._state = state
         self._reached = state.progress.model_copy()

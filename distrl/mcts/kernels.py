@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrl.core.jit import kernel
-from distrl.core.search import NOWHERE
+from distrl.core.imports import kernel
+from distrl.core.search import NO_NODE
 from distrl.core.specs import Array
 from distrl.mcts.tree import BatchedTree, Leaves
 
@@ -45,7 +45,7 @@ def _back_up(tree: Record, nodes: Array, edges: Array, node_id: int, gamma: floa
     """Adds a leaf's value, discounted along the way, to every node and edge up to the root."""
     node = nodes[node_id]
     value = node.value
-    while node.parent != NOWHERE:
+    while node.parent != NO_NODE:
         node.visits += 1
         node.value_sum += value
         value = node.reward + gamma * value
@@ -67,7 +67,7 @@ def _add_edges(node: Record, edges: Array, node_id: int, logits: Array, legal: A
     for action in range(legal.shape[1]):
         if legal[row, action]:
             edge = edges[node_id, width]
-            edge.action, edge.child, edge.visits, edge.value_sum = action, NOWHERE, 0, 0.0
+            edge.action, edge.child, edge.visits, edge.value_sum = action, NO_NODE, 0, 0.0
             highest = max(highest, logits[row, action])
             width += 1
     for slot in range(width):
@@ -90,7 +90,7 @@ def _select_puct(
     best, highest = 0, -np.inf
     for slot in range(node.width):
         edge = edges[node_id, slot]
-        prior = root_edges[tree, slot].prior if node.parent == NOWHERE else edge.prior
+        prior = root_edges[tree, slot].prior if node.parent == NO_NODE else edge.prior
         # Q + U over a common denominator, written without branches because that is faster.
         tried, damping = max(edge.visits, 1), 1.0 + edge.visits
         gain = (edge.value_sum - mean * edge.visits) * scale
@@ -151,13 +151,13 @@ def _select_gumbel_root(node: Record, root_edges: Array, tree: int, visits: int,
 
 @kernel
 def _select_outcome(edge: Record, nodes: Array) -> int:
-    """Progressive widening: the least visited outcome, or `NOWHERE` if a new one should be sampled."""
+    """Progressive widening: the least visited outcome, or `NO_NODE` if a new one should be sampled."""
     least, count, node_id = edge.child, 0, edge.child
-    while node_id != NOWHERE:
+    while node_id != NO_NODE:
         if nodes[node_id].visits < nodes[least].visits:
             least = node_id
         count, node_id = count + 1, nodes[node_id].sibling
-    return least if count >= (edge.visits + 1) ** _WIDENING else NOWHERE
+    return least if count >= (edge.visits + 1) ** _WIDENING else NO_NODE
 
 
 @kernel
@@ -169,7 +169,7 @@ def init_roots(
     for index in range(len(roots.side)):
         tree, node_id = trees[index], node_ids[index, 0]
         root = nodes[node_id]
-        root.parent = NOWHERE
+        root.parent = NO_NODE
         if tree.used:
             tree.low = tree.high = root.value_sum / root.visits
         else:
@@ -222,9 +222,9 @@ def select(
             if not rule.is_gumbel:
                 slot = _select_puct(node, edges, node_id, root_edges, index, scale, rule.weight)
             else:
-                weight = rule.root_weight if node.parent == NOWHERE else rule.weight
+                weight = rule.root_weight if node.parent == NO_NODE else rule.weight
                 visits = _improve_policy(node, edges, node_id, scale * weight, work)
-                if node.parent != NOWHERE:
+                if node.parent != NO_NODE:
                     slot = _select_gumbel_interior(node, edges, node_id, visits, work)
                 else:
                     wanted_visits = halving[min(node.width, len(halving) - 1)]
@@ -232,7 +232,7 @@ def select(
                     root_edges[index, slot].visits += 1
             edge = edges[node_id, slot]
             child = _select_outcome(edge, nodes) if is_random else edge.child
-            if child == NOWHERE:
+            if child == NO_NODE:
                 child = node_ids[index, tree.used]
                 tree.used += 1
                 nodes[child].parent, nodes[child].slot, nodes[child].sibling = node_id, slot, edge.child
@@ -291,10 +291,10 @@ def summarize(batch: BatchedTree, rule: SelectionRule, policy: Array, best: Arra
 
 @kernel
 def find_children(batch: BatchedTree, actions: Array, children: Array) -> None:
-    """Fills `children` [tree] with the node that each root's action leads to, or `NOWHERE`."""
+    """Fills `children` [tree] with the node that each root's action leads to, or `NO_NODE`."""
     _, node_ids, _, nodes, edges = batch
     for index, action in enumerate(actions):
-        node_id, children[index] = node_ids[index, 0], NOWHERE
+        node_id, children[index] = node_ids[index, 0], NO_NODE
         for slot in range(nodes[node_id].width):
             if edges[node_id, slot].action == action:
                 children[index] = edges[node_id, slot].child
@@ -307,7 +307,7 @@ def reroot(batch: BatchedTree, roots: Array, max_nodes: int) -> None:
     capacity = node_ids.shape[1]
     for index, root in enumerate(roots):
         trees[index].used = 0
-        if root == NOWHERE or not nodes[root].side:
+        if root == NO_NODE or not nodes[root].side:
             continue
         is_kept, kept, done = np.zeros(capacity, np.bool_), 1, 0
         node_ids[index, 0] = root
@@ -317,8 +317,8 @@ def reroot(batch: BatchedTree, roots: Array, max_nodes: int) -> None:
             for slot in range(nodes[node_id].width):
                 edge = edges[node_id, slot]
                 if kept == max_nodes:
-                    edge.child = NOWHERE
-                elif edge.child != NOWHERE:
+                    edge.child = NO_NODE
+                elif edge.child != NO_NODE:
                     node_ids[index, kept] = edge.child
                     kept += 1
         trees[index].used = kept

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from distrl.core.search import NOWHERE
+from distrl.core.search import NO_NODE
 from distrl.core.specs import Array
 from distrl.mcts import kernels
 from distrl.mcts.kernels import SelectionRule
@@ -102,8 +102,8 @@ class Search:
         return output
 
     def children(self, actions: Array) -> Array:
-        """The nodes that `actions` [tree] lead to from the roots, or `NOWHERE` for an untried action."""
-        children = np.full(len(actions), NOWHERE)
+        """The nodes that `actions` [tree] lead to from the roots, or `NO_NODE` for an untried action."""
+        children = np.full(len(actions), NO_NODE)
         kernels.find_children(self._batch, actions, children)
         return children
 

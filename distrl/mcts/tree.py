@@ -31,11 +31,11 @@ ROOT_EDGE = np.dtype(
 )
 TREE = np.dtype([("low", "f8"), ("high", "f8"), ("used", "i8")])  # the root's value range; nodes in use
 
-MAX_FOREST_BYTES = 2 << 30
+MAX_TREE_BYTES = 2 << 30
 _INITIAL_WIDTH = 32
 
 
-def forest_bytes(trees: int, capacity: int, actions: int) -> int:
+def tree_bytes(trees: int, capacity: int, actions: int) -> int:
     """The initial size of a `BatchedTree`. It grows if a state has more legal actions than it has slots."""
     return trees * capacity * (NODE.itemsize + EDGE.itemsize * min(actions, _INITIAL_WIDTH))
 

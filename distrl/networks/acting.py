@@ -7,27 +7,26 @@ from collections.abc import Callable
 import numpy as np
 
 from distrl.core.interfaces import Task
-from distrl.core.parameters import shaped
+from distrl.core.parameters import with_shape
 from distrl.core.specs import Array, Arrays
 from distrl.core.views import Inputs
-from distrl.networks.forward import Forward, Result, SideBySide, TowerShape
+from distrl.networks.forward import ActingNetwork, Result, SideBySide, TowerShape
 from distrl.networks.settings import NORM_EPSILON, NetworkSettings
 from distrl.networks.shapes import LAST_ACTION, encoded_columns
 
 
 def acting_tower(
     task: Task, outputs: int, critic: TowerShape | None = None, layer_norm: bool = False
-) -> Forward:
+) -> ActingNetwork:
     """The policy's tower, and a `critic` beside it if the actors need one."""
     shapes, settings = [TowerShape(task.inputs, outputs), *([critic] if critic else [])], task.network
-    towers: list[Forward]
+    towers: list[ActingNetwork]
     if task.acting_device == "cpu" and settings.encoder == "none":
         towers = [NumpyTower(*shape, settings, layer_norm) for shape in shapes]
     else:
         import torch  # takes a second and much memory, which an actor in NumPy avoids
 
-        from distrl.networks.cpu_tower import CpuTower
-        from distrl.networks.device_towers import DeviceTowers
+        from distrl.networks.torch_acting import CpuTower, DeviceTowers
         from distrl.networks.tower import acting_dtype, frozen_tower
 
         device = torch.device(task.acting_device)
@@ -58,7 +57,7 @@ _ACTIVATIONS_IN_PLACE: dict[str, Callable[[Array], object]] = {
 }
 
 
-class NumpyTower(Forward):
+class NumpyTower(ActingNetwork):
     """On an actor's small batches NumPy takes a third of torch's time, and needs no import of torch."""
 
     def __init__(
@@ -81,7 +80,7 @@ class NumpyTower(Forward):
         (name,) = names
 
         def read(key: str, *shape: int) -> Array:
-            return shaped(weights, f"{name}.{key}", shape).T.astype(np.float32, order="C")
+            return with_shape(weights, f"{name}.{key}", shape).T.astype(np.float32, order="C")
 
         self._layers = [
             (read(f"layers.{index}.weight", after, before), read(f"layers.{index}.bias", after))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distrl.core.specs import Column
-from distrl.networks.mlp import ACTIVATIONS, HIDDEN_GAIN, initialized
+from distrl.networks.layers import ACTIVATIONS, HIDDEN_GAIN, initialized
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import REDUCTIONS, convolved_size, head_channels
 

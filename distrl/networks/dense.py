@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distrl.core.ranks import WHOLE, Shard
-from distrl.networks.mlp import ACTIVATIONS, initialized
+from distrl.networks.layers import ACTIVATIONS, initialized
 from distrl.networks.settings import NORM_EPSILON, NetworkSettings
 
 _MOMENTUM = 0.01
@@ -41,7 +41,7 @@ class BatchNorm(nn.Module):
             self._batch_moments = mean.detach(), variance.detach() * (rows / max(rows - 1, 1))
         return (x - mean) * (self.weight * (variance + NORM_EPSILON).rsqrt()) + self.bias
 
-    def remember(self) -> None:
+    def update_running_moments(self) -> None:
         """Move the running moments towards the last training batch's. Call it after the backward pass."""
         if self._batch_moments:
             for running, latest in zip((self.mean, self.variance), self._batch_moments, strict=True):
@@ -134,7 +134,7 @@ class Dense(nn.Module):
         return weight * (self.length * weight.square().sum(1).rsqrt())[:, None]
 
 
-def remember_moments(module: nn.Module) -> None:
+def update_running_moments(module: nn.Module) -> None:
     for part in module.modules():
         if isinstance(part, BatchNorm):
-            part.remember()
+            part.update_running_moments()

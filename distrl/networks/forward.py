@@ -17,7 +17,7 @@ class TowerShape(NamedTuple):
     outputs: int
 
 
-class Forward(ABC):
+class ActingNetwork(ABC):
     """One step of a `Tower`, or of a policy's and a critic's, whose outputs and states lie side by side."""
 
     is_asynchronous = False  # the host is free between `start` and its result
@@ -34,13 +34,13 @@ class Forward(ABC):
         result = self(inputs, state)
         return lambda: result
 
-    def without_critic(self) -> "Forward":
+    def without_critic(self) -> "ActingNetwork":
         """The first tower alone, on the same weights."""
         return self
 
 
-class SideBySide(Forward):
-    def __init__(self, *towers: Forward) -> None:
+class SideBySide(ActingNetwork):
+    def __init__(self, *towers: ActingNetwork) -> None:
         self._towers = towers
 
     def load(self, weights: Arrays, *names: str) -> None:
@@ -54,5 +54,5 @@ class SideBySide(Forward):
         outputs, states = zip(*(tower(inputs, own) for tower, own in pairs), strict=True)
         return np.concatenate(outputs, 1), np.concatenate(states, 1)
 
-    def without_critic(self) -> Forward:
+    def without_critic(self) -> ActingNetwork:
         return self._towers[0]

@@ -114,7 +114,7 @@ def require_images(encoder: str, columns: Columns) -> None:
             raise InputError(
                 f"'{name}' is {column}, but network.encoder={encoder} takes vectors (one axis) and images "
                 f"(three, or two of uint8). To use it as a vector, add {{flatten: {{keys: [{name}]}}}} to "
-                f"connectors.{to_an_image(column)}"
+                f"connectors.{image_advice(column)}"
             )
         if column.kind == "image" and min(column.shape[:2]) < side:
             raise InputError(
@@ -129,7 +129,7 @@ def require_images(encoder: str, columns: Columns) -> None:
         )
 
 
-def to_an_image(array: Column) -> str:
+def image_advice(array: Column) -> str:
     """A sentence on how to make an image of this array, or nothing."""
     return _IMAGE_ADVICE.get(len(array.shape), "")
 

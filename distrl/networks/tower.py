@@ -5,11 +5,11 @@ from torch import Tensor
 
 from distrl.compute.device import convolution_dtype
 from distrl.core.interfaces import Precision
-from distrl.core.parameters import shaped
+from distrl.core.parameters import with_shape
 from distrl.core.specs import Arrays
 from distrl.core.views import Inputs
 from distrl.networks.encoders import ConcatEncoder, Tensors, build_encoder
-from distrl.networks.mlp import LSTM, MLP
+from distrl.networks.layers import LSTM, MLP
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import CONTINUES, LAST_ACTION, encoded_columns
 
@@ -34,7 +34,9 @@ class Tower(MLP):
             LSTM(encoder.size + inputs.acting[LAST_ACTION].size, settings) if settings.memory else None
         )
 
-    def recall(self, features: Tensor, inputs: Tensors, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def add_memory(
+        self, features: Tensor, inputs: Tensors, state: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """Adds the memory's output to the encoder's features, which still reach the dense layers directly."""
         if self.memory is None:
             return features, None
@@ -45,7 +47,7 @@ class Tower(MLP):
 
     def step(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The outputs [env, output], and the memory's next state if there is one."""
-        features, state = self.recall(self.encoder(inputs), inputs, state)
+        features, state = self.add_memory(self.encoder(inputs), inputs, state)
         return self(features), state
 
 
@@ -80,7 +82,7 @@ def tower_tensors(tower: Tower, name: str, weights: Arrays) -> dict[str, Tensor]
         key: one for key, one in tower.named_parameters(name) if key in weights or one.isfinite().all()
     }
     for key, tensor in needed.items():
-        shaped(weights, key, tensor.shape)
+        with_shape(weights, key, tensor.shape)
     return {key: tensor.detach() for key, tensor in needed.items()}
 
 

@@ -17,9 +17,9 @@ from distrl.envs.spaces import describe_actions
 from distrl.ope.callables import callable_target
 from distrl.ope.estimation import OPEResult, estimate
 from distrl.ope.estimators import ESTIMATORS
-from distrl.ope.logged_policy import LoggedPolicyEvaluator
 from distrl.ope.models import find_model
 from distrl.ope.target import OnProgress, no_progress
+from distrl.ope.trained_policy import LoggedPolicyEvaluator
 from distrl.ope.validation import require_finite
 
 Stages = Callable[[str], OnProgress]  # starts a stage of the work, with that name

@@ -15,23 +15,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from distrl.checkpoint.file import Checkpoint
-from distrl.checkpoint.handle import DirectoryHandle
-from distrl.checkpoint.upkeep import Place, writing_to
+from distrl.checkpoint.live_directory import DirectoryHandle, RunPath, writing_to
 from distrl.core.errors import DistrlError
 from distrl.core.processes import Child, exit_with_parent
-from distrl.telemetry.catalog import Figures
+from distrl.telemetry.catalog import MetricValues
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 
 
-def require_judgeable(checkpoint: Checkpoint) -> None:
+def check_ope_dataset(checkpoint: Checkpoint) -> None:
     """Checks that the run's `ope_dataset`, if it has one, can be read and fits the policy."""
     if (config := checkpoint.config).ope_dataset:
         from distrl.ope.api import OPEOptions, load_episodes
-        from distrl.ope.logged_policy import LoggedPolicyEvaluator
         from distrl.ope.problem import require_folds
+        from distrl.ope.trained_policy import LoggedPolicyEvaluator
 
         episodes = load_episodes(str(config.ope_dataset), OPEOptions(columns=config.ope_columns))
         LoggedPolicyEvaluator(checkpoint, episodes, config.ope_greedy)
@@ -41,7 +40,7 @@ def require_judgeable(checkpoint: Checkpoint) -> None:
 class BackgroundOPE:
     """Works on one checkpoint at a time. Of those that are submitted meanwhile, only the newest is next."""
 
-    def __init__(self, workspace: Place) -> None:
+    def __init__(self, workspace: RunPath) -> None:
         self._workspace = workspace
         self._policy, self._result = workspace / "policy.safetensors", workspace / "result.json"
         self._cwd: DirectoryHandle | None = None  # for a relative dataset path, in case of a later chdir
@@ -49,8 +48,8 @@ class BackgroundOPE:
         self._child_workspace = ""  # the workspace's path when the child was started
         self._waiting: Checkpoint | None = None
         self._started: Checkpoint | None = None  # the last that was given to a child
-        self._latest: Figures = {}
-        self._unreported: Figures = {}
+        self._latest: MetricValues = {}
+        self._unreported: MetricValues = {}
         self._failure = ""
 
     def submit(self, checkpoint: Checkpoint) -> None:
@@ -60,14 +59,14 @@ class BackgroundOPE:
             self._cwd = self._cwd or DirectoryHandle(Path())
             self._waiting = replace(checkpoint, learning={})
 
-    def news(self) -> Figures:
+    def poll(self) -> MetricValues:
         """Returns the estimates that have arrived since the last call, if any."""
         self._advance()
         figures, self._unreported = self._unreported, {}
         return figures
 
     @property
-    def final(self) -> Figures:
+    def final(self) -> MetricValues:
         """The estimates, if they are the newest checkpoint's."""
         is_newest = not self._waiting and self._latest.get("ope_env_steps") == self._started_steps
         return self._latest if is_newest else {}
@@ -115,7 +114,7 @@ class BackgroundOPE:
                 path.parent.mkdir()
                 checkpoint.write(path)
             files = os.path.abspath(self._policy), os.path.abspath(self._result)
-            self._child = Child(__name__, [*files, str(self._cwd.anchor())])
+            self._child = Child(__name__, [*files, str(self._cwd.stable_path())])
         except OSError as error:
             self._warn(str(error))
 
@@ -141,13 +140,13 @@ class BackgroundOPE:
         self._failure = cause
 
 
-def _estimate_metrics(checkpoint: Checkpoint) -> Figures:
+def _estimate_metrics(checkpoint: Checkpoint) -> MetricValues:
     from distrl.ope.api import OPEOptions, estimate_policies
 
     config = checkpoint.config
     options = OPEOptions(greedy=config.ope_greedy, columns=config.ope_columns)
     summary = estimate_policies(str(config.ope_dataset), {config.run_dir: checkpoint}, options)[0].summary
-    figures: Figures = {
+    figures: MetricValues = {
         "ope_behavior_value": summary["dm"]["v_behavior"],
         "ope_effective_episodes": summary["diagnostics"]["effective_sample_size"],
         "ope_unsupported_share": summary["diagnostics"]["unsupported_share"],

@@ -12,8 +12,7 @@ from distrl.core.action_values import ActionValues
 from distrl.core.errors import InputError, blame
 from distrl.core.spaces import Actions, BoxActions, DiscreteActions, MultiDiscreteActions
 from distrl.core.specs import Array, Arrays, Column, Index
-from distrl.datasets.episodes import Episodes, Keys
-from distrl.datasets.precision import require_unrounded
+from distrl.datasets.episodes import Episodes, Keys, require_unrounded
 from distrl.ope.target import (
     DRAWS,
     GREEDY_ACTION,

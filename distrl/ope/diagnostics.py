@@ -84,7 +84,7 @@ def _significant_mean(values: Array) -> float:
 def _never_logged(target: Target) -> Array:
     """[step] the target's probability of discrete choices that it often makes and the logs never do."""
     often = min(_MIN_MISSED, target.episodes.steps / 4)
-    if (probs := target.shares) is not None:
+    if (probs := target.probs) is not None:
         is_absent = np.bincount(target.taken_index, minlength=probs.shape[1]) == 0
         return np.asarray(probs[:, is_absent & (probs.sum(0) >= often)].sum(1), float)
     assert target.draws is not None

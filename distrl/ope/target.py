@@ -33,7 +33,7 @@ class Target:
     action_values: ActionValues  # describes the last axis of an action
     state: Arrays  # [step, ...] all that the future depends on: the observation and the policy's memory
     state_columns: Columns
-    shares: Array | None  # [step, choice] the probability of each action
+    probs: Array | None  # [step, choice] the probability of each action
     draws: Array | None  # [step, draw, value] sampled actions, clipped to their bounds
     log_prob: Array | None  # [step] of the logged action
     why_no_log_prob: str

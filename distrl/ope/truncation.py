@@ -55,7 +55,7 @@ class Truncations:
         """
         episodes = self._episodes
         # A run's open episodes are its newest policy's, whose states differ without being why they were cut.
-        is_exempt = np.broadcast_to(episodes.is_open & episodes.is_stopped_blindly, episodes.count)
+        is_exempt = np.broadcast_to(episodes.is_open & episodes.is_stop_independent, episodes.count)
         is_tested = self.is_early & ~is_exempt[episodes.episode]
         if not is_tested.any() or not len((pairs := self._pairs(is_tested, rng))[0]):
             return False

@@ -15,7 +15,7 @@ _OTHER_ENVIRONMENT = "Use logs of the environment that the policy was trained on
 _ROUNDING = 1e-6
 
 
-def conformed(episodes: Episodes, spaces: Spaces) -> Episodes:
+def conform_to_spaces(episodes: Episodes, spaces: Spaces) -> Episodes:
     """Returns the episodes in the shapes of `spaces`. A mask in the observation becomes their mask."""
     parts = spaces.named_parts()
     episodes = _reordered(spaces, episodes)

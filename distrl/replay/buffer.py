@@ -1,4 +1,4 @@
-"""A ring buffer on a device, with one row for each observation and links that join rows into episodes."""
+"""A ring buffer with one row for each observation, linked into episodes, and checks that it fits."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from distrl.compute.transfer import Uploader
+from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
+from distrl.core.machine import usable_memory
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.specs import Array, Arrays, ArraySpec
 
 # A row's kind.
@@ -103,7 +106,7 @@ class ReplayBuffer:
 
     def prepare(self, fragment: Fragment) -> Fragment:
         """Begins the upload of what `add` will store. Any thread may call it."""
-        return self.upload.ahead(fragment, self._large_arrays(fragment))
+        return self.upload.prefetch(fragment, self._large_arrays(fragment))
 
     def add(self, fragment: Fragment) -> Array:
         """Returns the rows that changed. An actor's fragments must come in order, with none missing."""
@@ -171,4 +174,31 @@ class ReplayBuffer:
 
 
 def _step_column(fragment: Fragment, name: str) -> Array:
-    return fragment.as_acted(name.removeprefix("raw/")) if name.startswith("raw/") else fragment[name]
+    return fragment.raw_column(name.removeprefix("raw/")) if name.startswith("raw/") else fragment[name]
+
+
+_HOST_SHARE = 0.75  # of the machine's memory
+_DEVICE_SHARE = 0.5  # of what is free on a GPU
+HOST = torch.device("cpu")
+
+
+def stored_observations(builder: InputBuilderProtocol) -> dict[str, ArraySpec]:
+    return {name: column.spec for name, column in builder.stored.items()}
+
+
+def fits_device(size: int, builder: InputBuilderProtocol, device: torch.device) -> bool:
+    """Also False if a user's connector learns: it runs on the host, so every batch would be read back."""
+    if device.type in ("cpu", "mps") or builder.scalings() is None:  # mps lacks float64, and shares memory
+        return False
+    return device.type != "cuda" or size <= _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+
+
+def require_host_room(rows: int, key: str, bytes_each: int, copies: int) -> None:
+    """`key` is the config key that sets `rows`. The host holds `copies` buffers, one for each local rank."""
+    on_host, shared = bytes_each * copies, f" for {copies} ranks" if copies > 1 else ""
+    if (memory := usable_memory()) and rows * on_host > _HOST_SHARE * memory:
+        raise InputError(
+            f"A replay of {rows:,} observations takes {rows * on_host / 2**30:,.1f} GiB{shared}, and the "
+            f"learner has {memory / 2**30:,.1f} GiB of memory in all. Set {key} to "
+            f"{int(_HOST_SHARE * memory / on_host)} or less."
+        )

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from distrl.compute.transfer import Uploader
-from distrl.core.interfaces import InputBuilderProtocol
-from distrl.core.rewards import RewardScale, Signal
+from distrl.core.model_inputs import InputBuilderProtocol
+from distrl.core.rewards import RewardScale, RewardSignal
 from distrl.core.specs import Array, ArraySpec, signal_column
 from distrl.replay.buffer import STEP, TERMINATED, ReplayBuffer, lazy_zeros
 from distrl.replay.inputs import ReplayInputs, Tensors, on_device
@@ -53,7 +53,7 @@ class ReplaySampler:
         self,
         buffer: ReplayBuffer,
         builder: InputBuilderProtocol,
-        signals: Mapping[str, Signal],
+        signals: Mapping[str, RewardSignal],
         n_step: int,
         exponent: float,
         seed: int,

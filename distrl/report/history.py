@@ -8,7 +8,7 @@ import numpy as np
 
 from distrl.core.specs import Array
 from distrl.report.statistics import Curve
-from distrl.telemetry.catalog import Figures
+from distrl.telemetry.catalog import MetricValues
 
 XMetric = Literal["env_steps", "run_seconds"]
 
@@ -17,7 +17,7 @@ MAX_VALUE = 1e100  # a greater number counts as infinite, so that no square over
 
 
 class History:
-    def __init__(self, rows: Sequence[Figures]) -> None:
+    def __init__(self, rows: Sequence[MetricValues]) -> None:
         rows = _without_lost_work(rows)
         self.names = list(dict.fromkeys(itertools.chain(["env_steps"], *rows)))[:MAX_METRICS]
         table = np.array([list(map(row.get, self.names)) for row in rows], float)  # None becomes NaN
@@ -74,9 +74,9 @@ class History:
         return self._columns[name] if name in self._columns else np.full(len(self), np.nan)
 
 
-def _without_lost_work(rows: Sequence[Figures]) -> list[Figures]:
+def _without_lost_work(rows: Sequence[MetricValues]) -> list[MetricValues]:
     """Where the steps go back, the run resumed from a checkpoint. Drops the rows of the work it lost."""
-    kept: list[Figures] = []
+    kept: list[MetricValues] = []
     least = MAX_VALUE
     for row in reversed(rows):
         if (steps := row["env_steps"]) is not None and 0 <= steps <= least:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distrl.checkpoint.claim import LOCK_FILE, is_claimed
-from distrl.checkpoint.summary import CODE_FILE, SUMMARY_FILE, read_summary
+from distrl.checkpoint.layout import CODE_FILE, LOCK_FILE, SUMMARY_FILE, is_claimed, read_summary
 from distrl.config import yaml_text
 from distrl.config.schema import Config
 from distrl.config.sources import Tree, holds_checkpoints

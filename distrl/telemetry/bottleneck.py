@@ -13,27 +13,27 @@ NETWORK_FROM = 1 / 3  # of a fragment's time
 SURPLUS_BELOW = 2 / 3  # of the actors in use while the learner waits
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     name: str  # finished, stuck, no_actors, learner, network, batch or actors
     verdict: str
     evidence: str
     advice: str = ""
 
 
-FINISHED = Finding("finished", "The run is finished.", "The learner stays a little to tell late actors.")
-STUCK = Finding(
+FINISHED = Diagnosis("finished", "The run is finished.", "The learner stays a little to tell late actors.")
+STUCK = Diagnosis(
     "stuck",
     "The learner is stuck.",
     "Its /healthz fails: its loop has not turned for stall_seconds.",
     "Start it again; it resumes from the last checkpoint. If an update takes that long, raise stall_seconds.",
 )
-_NO_ACTORS = Finding(
+_NO_ACTORS = Diagnosis(
     "no_actors",
     "No actors are connected.",
     "The learner has nothing to train on.",
     "Start some with `distrl actor`. If they are running, their logs say why they cannot join.",
 )
-_NONE_HERE = Finding(
+_NONE_HERE = Diagnosis(
     "no_actors",
     "This rank has no actors.",
     "It trains on what the other ranks receive.",
@@ -47,14 +47,14 @@ def gain(before: Reading, after: Reading, metric: str) -> float:
     return sum(after[key] - before.get(key, 0.0) for key in keys)
 
 
-def find_bottleneck(before: Reading, after: Reading) -> Finding:
+def find_bottleneck(before: Reading, after: Reading) -> Diagnosis:
     """With an empty `before`, over the time since the learner started."""
     seconds, waited = (gain(before, after, name) for name in ("phase_seconds", "phase_seconds/wait"))
     connected, overdue = after.get("actors_connected", 0.0), after.get("actors_overdue", 0.0)
     if after.get("run_finished"):
         return FINISHED
     if seconds <= 0:
-        return Finding(
+        return Diagnosis(
             "stuck",
             "The learner is in one long update, or stuck.",
             "Its loop did not turn between the readings.",
@@ -68,7 +68,7 @@ def find_bottleneck(before: Reading, after: Reading) -> Finding:
     work = gain(before, after, "fleet_phase_seconds") - gain(before, after, "fleet_phase_seconds/wait")
     transit = gain(before, after, "transit_seconds")
     if work <= 0:
-        return Finding(
+        return Diagnosis(
             "actors",
             "The actors deliver nothing.",
             f"{connected:.0f} are connected, {overdue:.0f} of them overdue, and no fragment came.",
@@ -76,7 +76,7 @@ def find_bottleneck(before: Reading, after: Reading) -> Finding:
         )
     on_the_wire = f"{transit / (work + transit):.0%} of a fragment's time is on the wire"
     if transit >= NETWORK_FROM * (work + transit):
-        return Finding(
+        return Diagnosis(
             "network",
             "The network is the bottleneck.",
             f"{waits}, and {on_the_wire}.",
@@ -84,7 +84,7 @@ def find_bottleneck(before: Reading, after: Reading) -> Finding:
         )
     in_use, ready = (work + transit) / waited, min(connected, before.get("actors_connected") or connected)
     if "max_lag" in after and in_use < SURPLUS_BELOW * (ready - overdue):
-        return Finding(
+        return Diagnosis(
             "batch",
             "There are more actors than ppo.max_lag and the batch leave work for.",
             f"{waits}, and even then only {in_use:.1f} of {connected:.0f} actors are at work.",
@@ -92,7 +92,7 @@ def find_bottleneck(before: Reading, after: Reading) -> Finding:
             "finer; or run fewer actors. A new run can raise ppo.batch_size or ppo.max_lag.",
         )
     in_env = gain(before, after, "fleet_phase_seconds/env") / work
-    return Finding(
+    return Diagnosis(
         "actors",
         "The actors are the bottleneck.",
         f"{waits}, and only {on_the_wire}. The environment takes {in_env:.0%} of the actors' work.",
@@ -100,13 +100,13 @@ def find_bottleneck(before: Reading, after: Reading) -> Finding:
     )
 
 
-def _learner(waits: str, reporting: float, after: Reading) -> Finding:
+def _learner(waits: str, reporting: float, after: Reading) -> Diagnosis:
     advice = "Give it more cores or a GPU, or run several learners. More actors would not help."
     if reporting > 0.5:
         advice = f"Saving and logs take {reporting:.0%}: raise checkpoint_seconds, or use a faster disk."
     elif after.get("learner_ranks", 1) > 1:
         advice = "The slowest rank sets the pace. Give the ranks more cores or GPUs, or add ranks."
-    return Finding("learner", "The learner is the bottleneck.", f"{waits}.", advice)
+    return Diagnosis("learner", "The learner is the bottleneck.", f"{waits}.", advice)
 
 
 def _more_actors(after: Reading) -> str:

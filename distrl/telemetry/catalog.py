@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-Figures = dict[str, float | None]  # None: not known yet
+MetricValues = dict[str, float | None]  # None: not known yet
 
 
 class Metric(NamedTuple):
@@ -87,18 +87,18 @@ ACTOR_METRICS = {
 _UNLISTED = ("format", "resident_memory_bytes")  # a row's version, and the exporter's own gauge
 
 
-def declared(meanings: Mapping[str, str]) -> dict[str, Metric]:
-    """An algorithm's gauges. One that has a label is declared as `metric/label`."""
+def algorithm_metrics(meanings: Mapping[str, str]) -> dict[str, Metric]:
+    """An algorithm's gauges. One that has a label is algorithm_metrics as `metric/label`."""
     parts = {tuple(key.partition("/")[::2]): meaning for key, meaning in meanings.items()}
     return {name: Metric(meaning, label=label) for (name, label), meaning in parts.items()}
 
 
-def is_free(key: str) -> bool:
+def is_available_name(key: str) -> bool:
     """Whether an algorithm may declare it: Prometheus takes the name, and the runtime does not use it."""
     name = key.partition("/")[0]
     is_taken = name.removesuffix("_total") in (*LEARNER_METRICS, *ACTOR_METRICS, *_UNLISTED)
     return not is_taken and bool(re.fullmatch(r"[a-z][a-z0-9_]{0,63}(/[a-z][a-z0-9_]{0,63})?", key))
 
 
-def labelled(metric: str, values: dict[str, float]) -> Figures:
+def labelled(metric: str, values: dict[str, float]) -> MetricValues:
     return {f"{metric}/{label}": value for label, value in values.items()}

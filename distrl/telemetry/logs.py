@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
-from distrl.telemetry.catalog import Figures
+from distrl.telemetry.catalog import MetricValues
 
 ROW_FORMAT = 1
 MAX_ROW_BYTES = 1 << 16
@@ -22,7 +22,7 @@ _MOST_WAITING_ROWS = 10_000
 
 
 class RowLog(Protocol):
-    def write(self, row: Figures) -> None: ...
+    def write(self, row: MetricValues) -> None: ...
 
     def close(self) -> None: ...
 
@@ -45,7 +45,7 @@ class JsonLines:
                     kept = end
         self.file.truncate(kept)
 
-    def write(self, row: Figures) -> None:
+    def write(self, row: MetricValues) -> None:
         self._waiting.append(json.dumps({"format": ROW_FORMAT, **row}).encode() + b"\n")
         self.flush()
 
@@ -82,7 +82,7 @@ def _is_within(line: bytes, step: int) -> bool:
 
 
 class Sample(NamedTuple):
-    rows: list[Figures]
+    rows: list[MetricValues]
     unreadable: int  # lines that were skipped
 
 
@@ -110,7 +110,7 @@ def _spaced_lines(file: IO[bytes], count: int) -> Iterator[bytes]:
     yield from [line for line in file.read(2 * MAX_ROW_BYTES).splitlines(True) if line.endswith(b"\n")][-1:]
 
 
-def _read_row(line: bytes) -> Figures | None:
+def _read_row(line: bytes) -> MetricValues | None:
     try:
         row = json.loads(line, parse_int=float)
     except (ValueError, RecursionError):
@@ -126,7 +126,7 @@ class TensorBoard:
         self._writer: Any = self._open(resume_step + 1)
         self._failed_at = -math.inf
 
-    def write(self, row: Figures) -> None:
+    def write(self, row: MetricValues) -> None:
         """A writer that has met a full disk never recovers, so a later row opens another."""
         if self._opened_at != os.fspath(self._directory):
             self.close()
@@ -145,7 +145,7 @@ class TensorBoard:
     def is_gone(self) -> bool:
         return not os.path.isdir(self._directory)
 
-    def rewrite(self, rows: Iterable[Figures]) -> None:
+    def rewrite(self, rows: Iterable[MetricValues]) -> None:
         """Begins again, once its directory is gone."""
         self.close()
         self._writer = self._open(None)

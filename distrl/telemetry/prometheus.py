@@ -23,7 +23,7 @@ from prometheus_client.registry import Collector
 from distrl.core import heartbeat
 from distrl.core.errors import InputError
 from distrl.core.machine import resident_bytes
-from distrl.telemetry.catalog import Figures, Metric
+from distrl.telemetry.catalog import Metric, MetricValues
 
 MAX_CLIENTS = 128  # a newer one ends the oldest, so that silent ones cannot keep a probe out
 _MAX_REQUEST_BYTES = 16 << 10
@@ -94,7 +94,7 @@ class Exporter(Collector):
     """Serves `figures`. Assign a new dict to change them: a scrape reads from another thread."""
 
     def __init__(self, catalog: Mapping[str, Metric], host: str, port: int | None) -> None:
-        self.figures: Figures = {}
+        self.figures: MetricValues = {}
         self.is_ready, self.stall_seconds = False, math.inf
         self.url: str | None = None
         self._catalog = catalog

@@ -16,7 +16,7 @@ _SECONDS = 10.0  # for a whole answer
 _MOST_BYTES = 1 << 20
 
 
-class NobodyListens(RunError):
+class EndpointClosed(RunError):
     """The connection was refused."""
 
 
@@ -84,7 +84,7 @@ class Endpoint:
                     if is_late.is_set():
                         raise TimeoutError
         except ConnectionRefusedError:
-            raise NobodyListens(
+            raise EndpointClosed(
                 f"Nothing listens at {self.url}. The learner has ended, or its metrics_host is another."
             ) from None
         except TimeoutError:

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from distrl.core.errors import InputError
-from distrl.telemetry.bottleneck import STUCK, Finding, Reading, find_bottleneck, gain
+from distrl.telemetry.bottleneck import STUCK, Diagnosis, Reading, find_bottleneck, gain
 from distrl.telemetry.scrape import Endpoint
 
 Status = dict[str, Any]  # as `distrl status --json` prints it
@@ -18,7 +18,7 @@ _SHOWN = (
     *("received_steps", "refused_messages", "refused_connections"),
     *("checkpoint_age_seconds", "checkpoint_failures", "learner_rank", "learner_ranks"),
 )
-_STARTING = Finding("starting", "The learner is starting.", "It has no figures yet.")
+_STARTING = Diagnosis("starting", "The learner is starting.", "It has no figures yet.")
 
 
 def watch(endpoint: Endpoint, seconds: float) -> Status:
@@ -57,7 +57,7 @@ def _two_readings(endpoint: Endpoint, first: Reading, seconds: float) -> tuple[R
     return first, last
 
 
-def status_of(run: str, is_live: bool, figures: Reading, finding: Finding, seconds: float = 0.0) -> Status:
+def status_of(run: str, is_live: bool, figures: Reading, finding: Diagnosis, seconds: float = 0.0) -> Status:
     def plain(value: float | None) -> float | None:
         if value is None or not math.isfinite(value):
             return None

@@ -59,7 +59,7 @@ class HandshakeFailed(LearnerLost):
         self.is_denial = is_denial  # the learner has seen our key, and does not admit it
 
 
-class FalseLearner(LearnerLost):
+class NotALearner(LearnerLost):
     """What answers at the address cannot be our learner. The text says why."""
 
 
@@ -168,7 +168,7 @@ class Client:
                 if handle.getpeername() != self._address.host.replace("@", "\0").encode():
                     raise LearnerLost
                 if not peer_is_same_user(handle):
-                    raise FalseLearner("another user listens there")
+                    raise NotALearner("another user listens there")
         except OSError:
             raise LearnerLost from None
 
@@ -176,7 +176,7 @@ class Client:
         if self._descriptor is not None and not self._address.is_local:
             with contextlib.suppress(OSError), open_handle(self._descriptor) as handle:
                 if bytes_received(handle) > _MAX_BYTES_BEFORE_WELCOME:
-                    raise FalseLearner("what answers there sends more than a learner would")
+                    raise NotALearner("what answers there sends more than a learner would")
 
     def _handle(self, message: Message) -> None:
         match message.kind:

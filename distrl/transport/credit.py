@@ -28,7 +28,7 @@ _RETRY_SHARE = 0.1
 _REVIEW_SHARE, _REVIEW_SECONDS = 0.25, 0.25
 
 
-def most_credits(demand: Demand) -> int:
+def max_credits(demand: Demand) -> int:
     """How many credits one actor may hold at once."""
     return max(2, (demand.max_lag or 0) + 1)
 
@@ -52,7 +52,7 @@ class CreditScheduler:
         self.in_training = 0  # batches that were taken, and whose version is not published yet
         self._has_just_published = False
         self.best_pace = self.best_pace_anywhere = math.inf  # here, and among all learners
-        self._max_credits = most_credits(demand)  # the rest waits for an actor about to join
+        self._max_credits = max_credits(demand)  # the rest waits for an actor about to join
         self._actors: dict[int, _ActorState] = {}
         self._busy: OrderedDict[int, _ActorState] = (
             OrderedDict()

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from distrl.core import heartbeat
 from distrl.core.errors import InputError, RunError
 from distrl.transport.address import Address
-from distrl.transport.client import Client, FalseLearner, HandshakeFailed, LearnerLost
+from distrl.transport.client import Client, HandshakeFailed, LearnerLost, NotALearner
 from distrl.transport.keys import ACTOR_SECRET, ADMITTED, LEARNER_PUBLIC, ActorKeys, key_line, public_key
 from distrl.transport.messages import Welcome
 from distrl.transport.sockets import SILENCE_SECONDS
@@ -67,7 +67,7 @@ class Dialer:
                 if time.monotonic() - started < SILENCE_SECONDS and not is_private:
                     self._require_matching_keys(address, failure)
                 return None
-            except FalseLearner as reason:
+            except NotALearner as reason:
                 self._last_problem = str(reason)
                 return None
             except LearnerLost:

@@ -22,11 +22,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from distrl.core.episode_stats import MatchResult
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import Parameters, Weights, prefixed, section
 from distrl.core.printing import printable
-from distrl.core.returns import MatchResult
 from distrl.core.specs import Arrays
 from distrl.transport.wire import Message, is_shape
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 from commands import free_port, scrape, wait_until
 
-from distrl.actor.launcher import MOST_CRASHES
+from distrl.actor.launcher import MAX_CRASHES
 
 ENDLESS = ("steps=1e9", "run_dir=run", "compile=traced", "learner_threads=1")
 
@@ -55,8 +55,8 @@ def test_a_crash_loop_ends_the_run_with_its_cause(commands):
     small = ("envs_per_actor=1", "ppo.rollout_length=8")
     keys = ("env=toy_envs:Faulty", "env_args={fault: raise, at: 9}", "actors=1", *small, *ENDLESS)
     shown = commands.run("train", *keys, status=1).err
-    assert shown.count("Starting another") == MOST_CRASHES - 1
-    assert f"crashed {MOST_CRASHES} times in a row" in shown
+    assert shown.count("Starting another") == MAX_CRASHES - 1
+    assert f"crashed {MAX_CRASHES} times in a row" in shown
     assert shown.count("ZeroDivisionError: the gearbox jammed") == 1
 
 

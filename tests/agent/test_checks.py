@@ -3,13 +3,13 @@ import pytest
 from distrl.agent.resolution import Request
 from distrl.config.sources import from_command_line
 from distrl.core.errors import InputError
-from distrl.learner.resuming import foreseen
+from distrl.learner.resuming import preview_start
 
 EVENTS = "env=untidy_envs:Events"
 
 
 def started(*arguments):
-    return foreseen(Request(from_command_line(arguments))).config
+    return preview_start(Request(from_command_line(arguments))).config
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,13 @@ from distrl.agent.code_digest import module_digests
 from distrl.agent.data_digest import DataFiles, data_digest
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
-from distrl.cli.grid_directory import in_own_directory
+from distrl.cli.grid import choose_grid_directory
 from distrl.config.grid import plan
 from distrl.config.schema import Config
 from distrl.config.sources import from_command_line, gather
-from distrl.envs.recipe import using
+from distrl.envs.script_envs import using
 from distrl.learner.api import with_named_env
-from distrl.learner.resuming import foreseen, fresh
+from distrl.learner.resuming import new_start, preview_start
 from distrl.report.groups import group_seeds
 from distrl.report.runs import read_runs
 
@@ -76,8 +76,8 @@ def edit(path, old, new):
 
 
 def request(**keys):
-    given, recipe = with_named_env(gather(None, keys))
-    with using(recipe):
+    given, pickled_env = with_named_env(gather(None, keys))
+    with using(pickled_env):
         return Request(given)
 
 
@@ -101,9 +101,9 @@ def test_an_edited_reward_starts_a_new_run_and_with_a_run_dir_the_user_chooses(s
 
     grid = plan(["env=shop.till:Till", "seed=0,1"])
     shutil.copytree(second.dir, grid.directory / "seed=0")
-    assert in_own_directory(grid).cells[1].given.keys["run_dir"] == f"{grid.directory}-2/seed=1"
+    assert choose_grid_directory(grid).cells[1].given.keys["run_dir"] == f"{grid.directory}-2/seed=1"
     edit("shop/prices.py", "7.0", "5.0")
-    assert in_own_directory(grid) == grid
+    assert choose_grid_directory(grid) == grid
 
 
 @pytest.mark.parametrize("form", ["name", "id", "registered", "lambda", "lambda with an id"])
@@ -149,7 +149,7 @@ def test_the_digest_is_the_same_on_a_host_with_other_paths(shop, commands):
 
 
 def test_an_actor_that_starts_after_an_edit_is_refused_and_the_run_keeps_its_work(shop, monkeypatch):
-    monkeypatch.setattr("distrl.actor.launcher.MOST_CRASHES", 2)
+    monkeypatch.setattr("distrl.actor.launcher.MAX_CRASHES", 2)
 
     def edit_and_kill(row):
         if "3.0" in Path("shop/prices.py").read_text():
@@ -229,7 +229,7 @@ def test_a_changed_closure_is_refused_in_the_same_run_dir():
 def test_other_weights_under_the_same_init_from_make_another_run():
     shutil.copytree(FIXTURES / "run-format-4-masks", "old")
     keys = {"env": "Taxi-v4", "init_from": "old"}
-    first = fresh(request(**keys))
+    first = new_start(request(**keys))
     Path(run_dir := first.config.run_dir).mkdir(parents=True)
     RunDirectory(run_dir).save(first.stored)
     assert request(**keys).run_dir == run_dir
@@ -239,7 +239,7 @@ def test_other_weights_under_the_same_init_from_make_another_run():
     RunDirectory("old").save(other)
     assert request(**keys).run_dir == f"{run_dir}-2"
     with pytest.raises(distrl.InputError, match="init_from=old now holds other weights"):
-        foreseen(request(**keys, run_dir=run_dir))
+        preview_start(request(**keys, run_dir=run_dir))
 
     other.progress.env_steps += 1  # it has trained on, so a restart resumes until the new run has finished
     RunDirectory("old").save(other)
@@ -253,4 +253,6 @@ def test_a_projects_config_beside_its_own_checkpoints_folder_is_an_ordinary_conf
     Path("checkpoints").mkdir()
     Path("checkpoints/step-100.safetensors").touch()
     Path("config.yaml").write_text("env: CartPole-v1\n")
-    assert foreseen(Request(from_command_line(["config.yaml"]))).config.run_dir.startswith("runs/CartPole")
+    assert preview_start(Request(from_command_line(["config.yaml"]))).config.run_dir.startswith(
+        "runs/CartPole"
+    )

@@ -8,17 +8,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from builders import model_and_collector
-from logged import judged
+from logged import ope_summary
 from naive_reading import ENVS, lives_by_slot
 
 from distrl import InputError
 from distrl.agent import recorder
 from distrl.agent.policy import Policy
-from distrl.datasets.origin import Origin
+from distrl.datasets.chunks import Origin
 from distrl.datasets.recording import RecordingWriter, read_recording
 from distrl.evaluation.episodes import evaluate
 from distrl.ope.callables import callable_target
-from distrl.ope.logged_policy import LoggedPolicyEvaluator
+from distrl.ope.trained_policy import LoggedPolicyEvaluator
 
 REMEMBERING = (
     "connectors=[{resize: {size: 20}}, grayscale, preprocess, random_envs:RunningSum]",
@@ -51,7 +51,7 @@ def recorded(rollout, fragments, name="logs"):
     for _ in range(fragments):
         rollout.collect()
         for chunk in rollout.recorder.chunks():
-            assert sum(one.nbytes for one in chunk.values()) <= recorder.most_chunk_bytes(file.spec)
+            assert sum(one.nbytes for one in chunk.values()) <= recorder.max_chunk_bytes(file.spec)
             file.append(chunk)
     file.close()
     return read(name)
@@ -185,7 +185,7 @@ def test_a_search_is_recorded_and_its_networks_value_is_estimated():
     assert read("searched").log_prob.tolist() == [0] * 10
     target = retraced(checkpoint, read("drawn"))
     np.testing.assert_allclose(target.log_ratio, 0, atol=1e-5)
-    np.testing.assert_array_equal(target.shares > 0, target.episodes.mask)
+    np.testing.assert_array_equal(target.probs > 0, target.episodes.mask)
 
 
 def test_a_policy_that_was_trained_with_masks_is_not_estimated_from_logs_without_them():
@@ -222,7 +222,7 @@ def test_a_recording_that_stops_does_not_favour_the_episodes_that_end_first():
         f"env={__name__}:Race", "envs_per_actor=400", "ppo.rollout_length=30", "record=true"
     )
     early, late = (
-        judged(
+        ope_summary(
             replace(logs, obs={"obs": logs.obs["obs"][:, None] * 1.0}, spaces=None),
             np.full((2, 2), 0.5),
             ["dm", "wis"],

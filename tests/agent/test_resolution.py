@@ -4,7 +4,7 @@ import pytest
 from builders import resolve
 
 from distrl.agent.resolution import Request
-from distrl.config.lineage import _describe_change
+from distrl.config.comparison import _describe_change
 from distrl.config.sources import from_command_line
 from distrl.core.errors import InputError
 

@@ -19,7 +19,7 @@ from distrl.core.errors import InputError, RunError
 from distrl.core.interfaces import Hardware
 from distrl.export.writing import export
 from distrl.learner.state import TrainState
-from distrl.telemetry.catalog import ACTOR_PHASES, declared
+from distrl.telemetry.catalog import ACTOR_PHASES, algorithm_metrics
 from distrl.telemetry.prometheus import Exporter
 from distrl.telemetry.stopwatch import Stopwatch
 
@@ -83,7 +83,7 @@ def test_its_section_is_typed_and_checked_like_our_own(mine):
 
 def test_its_metrics_reach_prometheus(mine):
     *_, figures = trained(mine(), updates=1)
-    exporter = Exporter(declared(ALGORITHMS["mine:A2C"].metrics), "127.0.0.1", None)
+    exporter = Exporter(algorithm_metrics(ALGORITHMS["mine:A2C"].metrics), "127.0.0.1", None)
     exporter.figures = figures
     served = {family.name: family.samples[0].value for family in exporter.collect()}
     assert served["distrl_entropy"] == pytest.approx(np.log(2), abs=1e-3)

@@ -7,8 +7,8 @@ from PIL import Image
 
 from distrl import InputError
 from distrl.capacity import rate
+from distrl.capacity.config import channel_config
 from distrl.capacity.plot import require_plottable
-from distrl.capacity.request import channel_config
 from distrl.cli.main import app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "channels" / "erasure.yaml"

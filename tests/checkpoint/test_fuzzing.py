@@ -28,9 +28,8 @@ from mutations import (
 from distrl import InputError, load_policy
 from distrl.actor.rollout import Rollout
 from distrl.agent.resolution import Request
-from distrl.checkpoint.array_file import read_arrays, write_arrays
 from distrl.checkpoint.blocks import BlockFiles
-from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
+from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint, read_arrays, write_arrays
 from distrl.config.sources import gather
 from distrl.core.interfaces import Hardware
 from distrl.envs.source import EnvSource

@@ -9,9 +9,8 @@ from commands import rows, summary
 from storage import contents
 
 import distrl
-from distrl.checkpoint.array_file import read_arrays, write_arrays
 from distrl.checkpoint.directory import RunDirectory
-from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
+from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint, read_arrays, write_arrays
 from distrl.core.interfaces import Hardware
 from distrl.learner.state import TrainState
 

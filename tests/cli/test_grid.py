@@ -20,7 +20,7 @@ from distrl.learner.reporter import Reporter
 
 SMALL = ["actors=1", "envs_per_actor=1", "ppo.rollout_length=16", "steps=48", "compile=eager", "run_dir=g"]
 TWO_SEEDS = ["env=CartPole-v1", "vectorize=false", "deterministic=true", "seed=0,1"]
-OTHER_RUN = Path(__file__).parents[1] / "fixtures" / "run-format-3"
+OTHER_RUN = Path(__file__).parents[1] / "fixtures" / "run-format-4-sac"
 
 moves = pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let go of an open directory")
 

@@ -107,7 +107,7 @@ def test_mistakes_end_with_status_2_and_no_traceback(runs, commands):
         (("ope", "absent.csv", "--policy", good), "not a file"),
         (("ope", good, "--policy", good, "--estimator", "dmm"), "Did you mean 'dm'"),
         (("ope", good, "--policy", good, poor), "--policy before each"),
-        (("ope", good, "--policy", FIXTURES / "run-format-1"), "but the policy takes"),
+        (("ope", good, "--policy", FIXTURES / "run-format-4-ppo"), "but the policy takes"),
         (("eval", good, "--record", good / "config.yaml"), "not a recording"),
         (("eval", FIXTURES / "run-format-4", "--record", "games"), "depends on its opponent"),
     ):
@@ -184,7 +184,7 @@ def test_eval_fails_if_its_recording_is_cut_short_meanwhile(monkeypatch):
 
     monkeypatch.setattr(RecordingPolicy, "save", save_and_cut)
     with pytest.raises(distrl.RunError, match="cut episodes off played"):
-        evaluate(checkpoint_at(FIXTURES / "run-format-1"), 2, 0, True, 5, record=Path("played"))
+        evaluate(checkpoint_at(FIXTURES / "run-format-4-ppo"), 2, 0, True, 5, record=Path("played"))
 
 
 def test_steps_that_could_not_be_written_are_written_later(monkeypatch):
@@ -202,14 +202,14 @@ def test_steps_that_could_not_be_written_are_written_later(monkeypatch):
         with file_size_limit(Path("own").stat().st_size + 100):
             steps = add() + add()
         steps += add()
-        writer.require_whole()
+        writer.require_complete()
         assert open_dataset("own", {}, False, lambda share: None).steps == steps
         monkeypatch.setattr(episode_writer, "MAX_WAITING_BYTES", 0)
         with file_size_limit(Path("own").stat().st_size):
             lost = add()
         add()
         with pytest.raises(distrl.RunError, match=f"lacks {lost} steps"):
-            writer.require_whole()
+            writer.require_complete()
 
 
 def test_an_earlier_checkpoints_estimate_does_not_stand_for_the_last(runs, caplog):

@@ -79,7 +79,9 @@ def test_a_run_is_of_use_without_its_environment(commands):
 )
 def test_loading_a_policy_does_not_import_what_it_names(commands, forged, arguments):
     if "logs" in arguments:
-        commands.run("eval", FIXTURES / "run-format-1", "--episodes", 5, "--stochastic", "--record", "logs")
+        commands.run(
+            "eval", FIXTURES / "run-format-4-ppo", "--episodes", 5, "--stochastic", "--record", "logs"
+        )
     forged_run(**forged)
     assert_refused(commands.run(*arguments, status=2), "other:Net")
 

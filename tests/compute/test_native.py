@@ -183,7 +183,9 @@ def test_adam_goes_through_the_parameters_in_one_loop(kernels):
     module = nn.Linear(40, 50, bias=False)
     optimizer = FlatOptimizer(module, 0.5)
     program = native(
-        kernels, lambda x: optimizer.descend(lambda: (loss := module(x).sum(), loss[None])), torch.ones(2, 40)
+        kernels,
+        lambda x: optimizer.minimize(lambda: (loss := module(x).sum(), loss[None])),
+        torch.ones(2, 40),
     )
     moments = {
         optimizer._adam.mean.data_ptr(),

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from distrl.compute.adam import EPSILON, AdamState, fused_adam_step
+from distrl.compute.optimizer import EPSILON, AdamState, Trainer, fused_adam_step
 from distrl.compute.step import CompiledStep
-from distrl.compute.trainer import Trainer
 
 
 def regression(mode, device="cpu", width=12):

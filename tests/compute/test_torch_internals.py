@@ -18,8 +18,8 @@ from distrl.compute import step, torch_internals
 from distrl.compute.group import DistributedRanks
 from distrl.core.specs import Column
 from distrl.core.views import Inputs
-from distrl.networks.cpu_tower import CpuTower
 from distrl.networks.settings import NetworkSettings
+from distrl.networks.torch_acting import CpuTower
 from distrl.networks.tower import Tower, frozen_tower
 
 

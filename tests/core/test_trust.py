@@ -50,7 +50,7 @@ def encoder(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("os:makedirs", "posix:mkdir", "os.path:os.makedirs", "distrl.envs.recipe:pickle.sys.exit"),
+        *("os:makedirs", "posix:mkdir", "os.path:os.makedirs", "distrl.envs.script_envs:pickle.sys.exit"),
         *("own:makedirs", "own:os.makedirs", "own:partial", "own:make.__globals__.get", "own:Path"),
         *("own:gymnasium.envs.registration.load_env_creator", "gymnasium:register", "gymnasium:make_vec"),
         *("distrl:train", "distrl.core.processes:Child", "distrl.checkpoint.atomic:write_atomically"),
@@ -178,7 +178,7 @@ def test_a_run_with_the_name_of_a_package_does_not_stand_in_for_it(packages):
     Path("own.py").write_text("from other import make")
     for run in ("other", "download"):
         write_module(f"{run}/__init__.py")
-        trust.note_run(Path(run))
+        trust.mark_run_opened(Path(run))
     os.rename("download", "later")
     assert make("own:make").action_space.n == 2
     del sys.modules["other"], sys.path[-1]
@@ -204,7 +204,7 @@ def test_code_in_the_working_directory_needs_no_consent(path):
 )
 def test_code_that_came_with_a_run_needs_consent(monkeypatch, tmp_path, run, working_directory, path, name):
     write_module(path, MAKE)
-    trust.note_run(Path(run))
+    trust.mark_run_opened(Path(run))
     monkeypatch.chdir(working_directory)
     with pytest.raises(UntrustedCode, match="came with the run"):
         make(name)
@@ -216,7 +216,7 @@ def test_code_that_came_with_a_run_needs_consent(monkeypatch, tmp_path, run, wor
 def test_a_runs_files_do_not_stand_in_for_what_a_package_imports(packages, monkeypatch, tmp_path):
     (packages / "other.py").write_text(f"try:\n    import other_extra\nexcept ImportError:\n    pass\n{MAKE}")
     write_module("download/other_extra.py")
-    trust.note_run(Path("download"))
+    trust.mark_run_opened(Path("download"))
     monkeypatch.chdir("download")
     assert make("other:make").action_space.n == 2
     assert not (tmp_path / "ran").exists() and os.getcwd() not in sys.path
@@ -226,7 +226,7 @@ def test_a_name_that_was_trained_with_is_remembered_with_its_file(packages, monk
     write_module(packages / "other.py", HIDDEN_MAKE)
     consent.give_consent({"env": "other:make", "env_args": {"unused": "os:makedirs"}})
     make("other:make")
-    consent.remember({"env": "other:make", "env_args": {"unused": "os:makedirs"}})
+    consent.save_consent({"env": "other:make", "env_args": {"unused": "os:makedirs"}})
     consent._given.clear(), consent._used.clear(), sys.modules.pop("other")
     assert consent.has_consent("other:make") and not consent.has_consent("os:makedirs")
     write_module("download/other.py", HIDDEN_MAKE)
@@ -274,7 +274,7 @@ def test_a_module_is_not_imported_to_find_out_that_it_has_no_such_class(packages
 
 
 def test_a_child_starts_when_the_working_directory_has_been_deleted(monkeypatch):
-    os.mkdir("run"), trust.note_run(Path("run")), monkeypatch.chdir("run"), os.rmdir("../run")
+    os.mkdir("run"), trust.mark_run_opened(Path("run")), monkeypatch.chdir("run"), os.rmdir("../run")
     child = Child("this", [], subprocess.DEVNULL)
     child.wait(), child.stop()
     assert child.exit_status() == 0

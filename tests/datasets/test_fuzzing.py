@@ -32,12 +32,11 @@ from mutations import (
     with_odd_value,
 )
 
-from distrl.datasets.chunks import ChunkSpec, fingerprints
+from distrl.datasets.chunks import ChunkSpec, Origin, fingerprints
 from distrl.datasets.frames import MAGIC, find_frames, framed
 from distrl.datasets.opening import open_dataset
-from distrl.datasets.origin import Origin
 from distrl.datasets.recording import RecordingWriter
-from distrl.ope.validation import conformed, require_finite
+from distrl.ope.validation import conform_to_spaces, require_finite
 
 FIXTURES, PATH = Path(__file__).parents[1] / "fixtures", Path("logs")
 STEPS = [
@@ -69,7 +68,7 @@ def read(path):
     assert episodes.lengths.min() > 0 and episodes.lengths.sum() == episodes.steps
     assert episodes.action.ndim == 2 and episodes.reward.ndim == 1
     assert {len(one) for one in (episodes.action, *episodes.obs.values())} == {episodes.steps}
-    return conformed(episodes, episodes.spaces) if episodes.spaces else episodes
+    return conform_to_spaces(episodes, episodes.spaces) if episodes.spaces else episodes
 
 
 def read_a_damaged_recording(seed):

@@ -9,9 +9,8 @@ from toy_envs import TAXI
 
 from distrl import InputError
 from distrl.core.specs import ArraySpec
-from distrl.datasets.chunks import ChunkSpec
+from distrl.datasets.chunks import ChunkSpec, Origin
 from distrl.datasets.frames import MAGIC, find_frames, framed
-from distrl.datasets.origin import Origin
 from distrl.datasets.recording import RecordingWriter, read_recording
 from distrl.envs.spaces import describe_env
 

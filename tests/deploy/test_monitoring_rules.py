@@ -12,14 +12,14 @@ from programs import program
 from prometheus_client import CollectorRegistry, generate_latest
 
 from distrl.algorithms import ALGORITHMS
-from distrl.telemetry.catalog import ACTOR_METRICS, LEARNER_METRICS, declared
+from distrl.telemetry.catalog import ACTOR_METRICS, LEARNER_METRICS, algorithm_metrics
 from distrl.telemetry.prometheus import Exporter
 
 ROOT = Path(__file__).parents[2]
 MONITORING = ROOT / "deploy" / "monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"]
 ALERTS = [rule["alert"] for group in RULES for rule in group["rules"] if "alert" in rule]
-CATALOGS = {name: LEARNER_METRICS | declared(one.metrics) for name, one in ALGORITHMS.items()}
+CATALOGS = {name: LEARNER_METRICS | algorithm_metrics(one.metrics) for name, one in ALGORITHMS.items()}
 
 
 def promtool(*arguments, text=None):

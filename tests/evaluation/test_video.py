@@ -10,10 +10,10 @@ from PIL import Image, ImageSequence
 
 from distrl.agent.policy import load_checkpoint
 from distrl.core.errors import InputError, RunError
-from distrl.envs.recipe import PickledEnv, using
+from distrl.envs.script_envs import PickledEnv, using
 from distrl.evaluation.episodes import evaluate
 
-PENDULUM = load_checkpoint(Path(__file__).parents[1] / "fixtures/run-format-1", "latest")
+PENDULUM = load_checkpoint(Path(__file__).parents[1] / "fixtures/run-format-4-ppo", "latest")
 STEPS = 20
 
 

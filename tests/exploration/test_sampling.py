@@ -27,7 +27,7 @@ def test_noise_drawn_ahead_is_used_once_and_with_the_spread_of_the_moment():
         ours, plain = (np.random.default_rng(seed) for _ in range(2))
         for rows in sizes.integers(1, 900, 20):
             log_std, mean = sizes.normal(size=3), sizes.normal(size=(rows, 3))
-            sample.set_spread(log_std)
+            sample.set_log_std(log_std)
             action, log_prob = sample(mean, None, ours)
             np.testing.assert_allclose(
                 action, mean + np.exp(log_std) * plain.standard_normal((rows, 3), "f4")
@@ -38,7 +38,7 @@ def test_noise_drawn_ahead_is_used_once_and_with_the_spread_of_the_moment():
 
 def test_gaussian_draws_have_the_stated_mean_and_spread():
     mean, std, sample = np.float32([1, -2]), np.float32([0.5, 3]), ActionSampler(layout((), 2))
-    sample.set_spread(np.log(std))
+    sample.set_log_std(np.log(std))
     action, _ = sample(np.tile(mean, (40_000, 1)), None, np.random.default_rng(0))
     np.testing.assert_allclose([action.mean(0), action.std(0)], [mean, std], rtol=0.02)
 
@@ -49,7 +49,7 @@ def test_actor_and_learner_give_the_probabilities_of_torchs_distributions(branch
     output, mask = rng.normal(0, 3, (50, actions.size)).astype(np.float32), rng.random((50, choices)) < 0.4
     mask[:, np.cumsum(branches, dtype=int) - 1] = True
     sample, learner = ActionSampler(actions), ActionDistribution(actions, 0.7)
-    sample.set_spread(np.log(np.full(continuous, 0.7, np.float32)))
+    sample.set_log_std(np.log(np.full(continuous, 0.7, np.float32)))
     action, actors_log_prob = sample(output, mask, rng)
     given, flat = torch.tensor(output, requires_grad=True), torch.tensor(action).reshape(50, -1)
     logits = (

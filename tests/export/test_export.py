@@ -197,8 +197,8 @@ def test_a_games_network_takes_the_only_free_square():
     assert session.run(["action"], given)[0].tolist() == list(range(9))
 
 
-def test_a_run_of_the_first_format_is_exported():
-    shutil.copytree(ROOT / "tests/fixtures/run-format-1-images", "run")
+def test_a_stored_run_with_images_is_exported():
+    shutil.copytree(ROOT / "tests/fixtures/run-format-4-images", "run")
     export("run", Path("policy.onnx"))
     assert_acts_as_the_loaded_policy(Watched)
 

@@ -14,8 +14,8 @@ import distrl
 from distrl.agent.policy import load_checkpoint
 from distrl.checkpoint.directory import RunDirectory
 from distrl.config.sources import gather
-from distrl.envs import callables
-from distrl.envs.callables import name_callable
+from distrl.envs import script_envs
+from distrl.envs.script_envs import name_callable
 from distrl.evaluation.episodes import evaluate, evaluate_game, on_environment
 from distrl.learner.api import with_named_env
 
@@ -112,15 +112,18 @@ def test_an_opponent_from_the_same_script_plays_on_the_stand_in():
 
 def test_an_importable_callable_becomes_its_name_and_a_partials_keywords_become_env_args():
     make = functools.partial(toy_envs.Faulty, fault="raise", at=1)
-    given, recipe = with_named_env(gather({"env": make}, {"env_args.at": 2}))
-    assert (given.keys, recipe) == ({"env": "toy_envs:Faulty", "env_args": {"fault": "raise", "at": 2}}, None)
-    assert name_callable(functools.partial(toy_envs.Faulty, at=(1, 2))).recipe  # JSON would give a list
+    given, pickled_env = with_named_env(gather({"env": make}, {"env_args.at": 2}))
+    assert (given.keys, pickled_env) == (
+        {"env": "toy_envs:Faulty", "env_args": {"fault": "raise", "at": 2}},
+        None,
+    )
+    assert name_callable(functools.partial(toy_envs.Faulty, at=(1, 2))).pickled_env  # JSON would give a list
 
 
 def test_a_module_that_is_starting_the_run_is_not_imported_again(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     Path("unguarded.py").write_text(
-        "from distrl.envs.callables import name_callable\ndef make(): pass\nnamed = name_callable(make)\n"
+        "from distrl.envs.script_envs import name_callable\ndef make(): pass\nnamed = name_callable(make)\n"
     )
     import unguarded
 
@@ -134,14 +137,14 @@ def test_callables_of_one_name_are_told_apart_by_what_they_hold():
             size = value
 
         makers = Local, lambda: gym.make(value), functools.partial(gym.make, value)
-        return {name_callable(make).recipe.fingerprint for make in makers}
+        return {name_callable(make).pickled_env.fingerprint for make in makers}
 
     assert fingerprints("a") == fingerprints("a")
     assert len(fingerprints("a") | fingerprints("b")) == 6
 
 
 def test_mistakes_are_refused_before_anything_starts(monkeypatch):
-    monkeypatch.setattr(callables, "MAX_RECIPE_BYTES", 1 << 20)
+    monkeypatch.setattr(script_envs, "MAX_PICKLE_BYTES", 1 << 20)
     env, lock, data = gym.make("CartPole-v1"), threading.Lock(), bytes(2 << 20)
     for keys, message in (
         ({"env": env}, "instance of TimeLimit.*lambda"),

@@ -15,7 +15,7 @@ from ranks import start_ranks
 import distrl
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.progress import EvaluatedReturn
-from distrl.envs.recipe import PickledEnv, using
+from distrl.envs.script_envs import PickledEnv, using
 from distrl.evaluation.episodes import evaluate
 
 SMALL = {"network": {"hidden": [8]}, "compile": "eager", "learner_threads": 1, "actors": 1, "run_dir": "run"}

@@ -30,7 +30,7 @@ store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
 keys = [key for key in store.list_keys() if "distrl" in key]
 mode = RankNetwork(os.environ).store_file.parents[1].stat().st_mode & 0o777
 os.write(1, f"Sum {total:.0f}, listening on {listening}, keys {keys}, mode {mode:o}\\n".encode())
-group.poll(), group.close()
+group.gather_ints(), group.close()
 """
 
 

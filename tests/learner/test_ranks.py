@@ -23,12 +23,12 @@ from distrl.config.sources import UserConfig
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.core.ranks import Ranks
+from distrl.learner.api import run_learner
 from distrl.learner.distributed.batches import split_batch
 from distrl.learner.distributed.coordinator import require_same_experiment
 from distrl.learner.distributed.rank_info import RankInfo
-from distrl.learner.startup import run_learner
 from distrl.learner.state import TrainState
-from distrl.replay import room
+from distrl.replay import buffer
 from distrl.replay.buffer import STEP
 
 SMALL = ("network.hidden=[8]", "compile=traced", "learner_threads=1")
@@ -192,12 +192,15 @@ def test_ranks_with_different_experiments_are_refused_by_key():
 def test_what_needs_a_single_learner_is_refused_before_the_ranks_meet(key):
     with pytest.raises(InputError, match=f"{key} needs a single learner"):
         run_learner(
-            UserConfig({"env": "CartPole-v1", key: True}), local_actors=True, started=0, place=RankInfo(0, 2)
+            UserConfig({"env": "CartPole-v1", key: True}),
+            local_actors=True,
+            started=0,
+            rank_info=RankInfo(0, 2),
         )
 
 
 def test_the_ranks_of_a_host_must_have_memory_for_a_replay_each(monkeypatch):
-    monkeypatch.setattr(room, "usable_memory", lambda: 100 << 20)
+    monkeypatch.setattr(buffer, "usable_memory", lambda: 100 << 20)
     config, spaces = resolve("env=Pendulum-v1", "algorithm=ddpg", "ddpg.replay_size=1e6", *SMALL)
     TrainState(config, spaces, Hardware("cpu", "eager"), None)
     with pytest.raises(InputError, match=r"for 4 ranks.*Set ddpg\.replay_size"):

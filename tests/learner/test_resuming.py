@@ -14,8 +14,8 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.config.sources import from_command_line
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
-from distrl.learner.dry_run import dry_run
-from distrl.learner.resuming import fresh, resumed
+from distrl.learner.api import dry_run
+from distrl.learner.resuming import new_start, resumed
 from distrl.learner.state import TrainState
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
@@ -40,7 +40,7 @@ def test_the_first_policy_is_the_old_one_and_all_else_is_fresh(name):
     old = RunDirectory(FIXTURES / f"run-format-{name}").latest()
     keys = {"env": old.config.env, "env_args": old.config.env_args, "algorithm": old.config.algorithm}
     section = {key: value for key, value in old.config.plain().items() if key in ("ddpg", "rewards")}
-    origin = fresh(
+    origin = new_start(
         request(
             f"init_from={old.path}",
             "seed=5",
@@ -70,7 +70,7 @@ def test_another_tasks_rewards_do_not_freeze_a_policy_whose_rewards_are_now_cost
         model.update(rollout.collect())
     (old := model.snapshot()).write(Path("old"))
     if way == "init_from":
-        new_state = started(fresh(request(*keys, "env_args.flat=-1", "init_from=old", "seed=1")))
+        new_state = started(new_start(request(*keys, "env_args.flat=-1", "init_from=old", "seed=1")))
     else:
         old.progress.code_digest = "of the code before an edit"
         new_state = started(resumed(request(*keys, "env_args.flat=1", "resume_changed=true"), old))
@@ -86,7 +86,7 @@ def test_a_trained_policy_fills_the_replay_and_the_targets_come_along():
     for _ in range(3):
         model.update(rollout.collect())
     (old := model.snapshot()).write(Path("old"))
-    new_state = started(fresh(request(*TD3, "init_from=old", "actors=1", "seed=1")))
+    new_state = started(new_start(request(*TD3, "init_from=old", "actors=1", "seed=1")))
     assert not new_state.parameters.weights.named()["warming_up"]
     targets = [name for name in old.learning if name.startswith("policy/target/")]
     assert targets
@@ -95,11 +95,11 @@ def test_a_trained_policy_fills_the_replay_and_the_targets_come_along():
     new_state.update(rollout.collect())
     assert new_state.progress.updates == 0  # until the replay has its warm-up
     with pytest.raises(InputError, match="ended before its first batch"):
-        fresh(request(*TD3, "init_from=untrained"))
+        new_start(request(*TD3, "init_from=untrained"))
 
 
 def test_the_first_update_sees_what_the_first_actor_saw():
-    origin = fresh(
+    origin = new_start(
         request("env=Pendulum-v1", "env_args.g=3", PPO, "actors=1", "ppo={rollout_length: 8, epochs: 1}")
     )
     rollout = Rollout(origin.config, origin.spaces, 0, Stopwatch(*ACTOR_PHASES))
@@ -109,7 +109,7 @@ def test_the_first_update_sees_what_the_first_actor_saw():
 
 def test_resuming_needs_neither_the_old_run_nor_the_key():
     shutil.copytree(FIXTURES / "run-format-4-ppo", "old")
-    first = fresh(request("env=Pendulum-v1", "init_from=old"))
+    first = new_start(request("env=Pendulum-v1", "init_from=old"))
     assert first.config.run_dir != request("env=Pendulum-v1").run_dir
     shutil.rmtree("old")
     for keys in (["init_from=old"], []):

@@ -6,7 +6,7 @@ import torch
 from builders import resolve
 from dataless import Traffic
 
-from distrl.actor.device import acting_device
+from distrl.actor.rollout import acting_device
 from distrl.agent.spec import AgentSpec
 from distrl.compute.device import convolution_dtype
 from distrl.core.interfaces import Hardware, Task
@@ -14,10 +14,9 @@ from distrl.core.specs import Column
 from distrl.core.views import Inputs
 from distrl.learner.state import TrainState
 from distrl.networks.acting import NumpyTower, acting_tower
-from distrl.networks.cpu_tower import CpuTower
-from distrl.networks.device_towers import DeviceTowers, padded_rows
 from distrl.networks.forward import TowerShape
 from distrl.networks.settings import NetworkSettings
+from distrl.networks.torch_acting import CpuTower, DeviceTowers, padded_rows
 from distrl.networks.tower import Tower, frozen_tower
 
 COLUMNS = {

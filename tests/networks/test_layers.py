@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from distrl.networks.mlp import LSTM, TanhBySigmoid, initialized
+from distrl.networks.layers import LSTM, TanhBySigmoid, initialized
 from distrl.networks.settings import NetworkSettings
 
 

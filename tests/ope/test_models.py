@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from logged import Lake, cut_at_random, episodes_of, judged, write_table
+from logged import Lake, cut_at_random, episodes_of, ope_summary, write_table
 
 import distrl
 from distrl.core.specs import Column
@@ -13,7 +13,7 @@ from distrl.ope.problem import backward_scan
 
 def in_two_folds(logs, policy, gamma, model="fqe", estimators=("dm",)):
     torch.manual_seed(0)
-    return judged(logs, policy, estimators, gamma, 2, model)
+    return ope_summary(logs, policy, estimators, gamma, 2, model)
 
 
 def regulator_logs(count, length, has_probabilities):

@@ -7,7 +7,7 @@ from gymnasium import spaces
 import distrl
 from distrl.datasets.table import read_table
 from distrl.envs.spaces import describe
-from distrl.ope.validation import conformed
+from distrl.ope.validation import conform_to_spaces
 
 OBS = {"berry": [3, 4], "place": [1, 2], "bag": {"full": 1, "age": 5}}
 SPACE = spaces.Dict(
@@ -26,7 +26,7 @@ def table():
 
 
 def test_an_objects_values_go_by_their_keys_whatever_the_order_of_the_space(table):
-    found = conformed(table, describe(SPACE, ACTIONS))
+    found = conform_to_spaces(table, describe(SPACE, ACTIONS))
     assert {name: one[0].tolist() for name, one in found.obs.items()} == {
         "obs/place": [1, 2],
         "obs/berry": [3, 4],
@@ -38,7 +38,7 @@ def test_an_objects_values_go_by_their_keys_whatever_the_order_of_the_space(tabl
 
 def test_an_object_is_not_guessed_to_be_a_list_of_the_same_size(table):
     with pytest.raises(distrl.InputError, match=r"obs at row 1 has 6 values under the keys.*6 in a list"):
-        conformed(table, describe(spaces.Box(0, 9, (6,)), ACTIONS))
+        conform_to_spaces(table, describe(spaces.Box(0, 9, (6,)), ACTIONS))
 
 
 def test_a_callable_gets_an_object_as_a_dict_and_may_answer_with_one(table):

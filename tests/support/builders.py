@@ -10,9 +10,9 @@ from distrl.agent.resolution import Request
 from distrl.compute.device import computing_on
 from distrl.config.sources import from_command_line, gather
 from distrl.connectors import Pipeline
+from distrl.core.episode_stats import RecentEpisodes
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import Hardware
-from distrl.core.returns import RecentEpisodes
 from distrl.envs.observations import ObservationReader
 from distrl.envs.spaces import describe
 from distrl.evaluation.episodes import evaluate

@@ -22,7 +22,7 @@ def episodes_of(lengths, obs, action, reward, prob=None, is_cut=False, obs_type=
     )
 
 
-def judged(logs, policy, estimators=("dm", "dr"), gamma=GAMMA, folds=5, model="fqe"):
+def ope_summary(logs, policy, estimators=("dm", "dr"), gamma=GAMMA, folds=5, model="fqe"):
     """The summary of the estimates. `policy` takes a batch, or is a table [state, action]."""
     ask = policy if callable(policy) else policy.__getitem__
     return estimate(callable_target(ask, logs, batched=True), estimators, gamma, folds, model).summary

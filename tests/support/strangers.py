@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from distrl.checkpoint.array_file import read_arrays, write_arrays
+from distrl.checkpoint.file import read_arrays, write_arrays
 from distrl.config import yaml_text
 from distrl.config.sources import merged
 
@@ -25,7 +25,7 @@ def has_run():
 
 def forged_run(directory="download", **keys):
     """A Pendulum run whose config has these keys, with checksums that are right."""
-    shutil.copytree(FIXTURES / "run-format-1", directory)
+    shutil.copytree(FIXTURES / "run-format-4-ppo", directory)
     for path in Path(directory, "checkpoints").iterdir():
         arrays, text, version = read_arrays(path, "checkpoint", 99)
         run = json.loads(text)

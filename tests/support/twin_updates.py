@@ -96,7 +96,7 @@ if __name__ == "__main__":
     time.sleep(int(os.environ["RANK"]) / 2)
     group = DistributedRanks("cpu", 300)
     try:
-        with closing(group), group.explaining():
+        with closing(group), group.sharing_failures():
             for case in sys.argv[2:]:
                 train(case, sys.argv[1], group)
     except DistrlError as error:

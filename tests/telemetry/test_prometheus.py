@@ -38,7 +38,7 @@ def test_the_probes_follow_the_loop():
         assert (probe("/healthz"), probe("/readyz")) == (200, 503)
         exporter.is_ready, exporter.stall_seconds = True, 0.1
         wait_until(lambda: probe("/healthz") == 503)
-        heartbeat.rest()
+        heartbeat.pause()
         assert (probe("/healthz"), probe("/readyz")) == (200, 200)
 
 

@@ -10,7 +10,7 @@ from distrl.core.errors import InputError, RunError
 from distrl.telemetry import scrape
 from distrl.telemetry.catalog import LEARNER_METRICS
 from distrl.telemetry.prometheus import Exporter
-from distrl.telemetry.scrape import Endpoint, NobodyListens
+from distrl.telemetry.scrape import Endpoint, EndpointClosed
 
 OK = b"HTTP/1.0 200 OK\r\n\r\n"
 
@@ -103,6 +103,6 @@ def test_an_answer_that_never_ends_is_given_up(start, monkeypatch):
 
 
 def test_a_closed_port_is_told_from_other_failures():
-    with socket.socket() as deaf, pytest.raises(NobodyListens):
+    with socket.socket() as deaf, pytest.raises(EndpointClosed):
         deaf.bind(("127.0.0.1", 0))
         Endpoint.parse(f"127.0.0.1:{deaf.getsockname()[1]}").figures()

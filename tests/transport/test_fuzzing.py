@@ -27,9 +27,8 @@ from distrl.core.errors import RunError
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import Parameters, Weights
 from distrl.core.spaces import Spaces
-from distrl.learner.distributed.rank_info import ONLY
-from distrl.learner.listening import open_server
-from distrl.learner.server import ActorServer
+from distrl.learner.distributed.rank_info import SINGLE_RANK
+from distrl.learner.server import ActorServer, open_server
 from distrl.learner.state import TrainState
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
@@ -102,7 +101,7 @@ def feed_a_learners_socket(case):
     rng, is_local = np.random.default_rng(seed), way == "shared memory"
     config, spaces, parameters, fragment = prepared("none" if is_local else way)
     codec, spec, taken = find_codec(config.compression), AgentSpec(config, spaces).fragment_spec, 0
-    with closing(open_server(config, spaces, is_local, ONLY)) as server, zmq.Context() as context:
+    with closing(open_server(config, spaces, is_local, SINGLE_RANK)) as server, zmq.Context() as context:
         actors = ActorServer(server, config, spaces, 1)
         actors.publish(parameters)
 

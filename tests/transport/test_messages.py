@@ -1,7 +1,7 @@
 import pytest
 
+from distrl.core.episode_stats import MatchResult
 from distrl.core.errors import ProtocolError
-from distrl.core.returns import MatchResult
 from distrl.transport.messages import EvalResult, Failure, Hello, Refusal
 from distrl.transport.wire import decode, encode
 

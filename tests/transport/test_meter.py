@@ -20,11 +20,11 @@ from raw_peer import COMMAND, MORE, dial, flood, frame, frame_start, greeting, m
 
 from distrl.agent.spec import AgentSpec
 from distrl.core.parameters import Parameters, Weights
-from distrl.learner.listening import actor_limits
+from distrl.learner.server import actor_limits
 from distrl.transport import meter
 from distrl.transport.address import Address
 from distrl.transport.client import Client, LearnerLost
-from distrl.transport.credit import most_credits
+from distrl.transport.credit import max_credits
 from distrl.transport.keys import ActorKeys, LearnerKeys, generate
 from distrl.transport.listener import Limits
 from distrl.transport.messages import Credit, Delivery, Hello, episodes_message, parameters_message
@@ -177,7 +177,7 @@ def test_an_actor_that_spends_all_its_credits_at_once_is_within_the_limits(keys)
     keys = "env=CartPole-v1", "actors=1", "envs_per_actor=64", "ppo.rollout_length=256", *keys
     config, spaces = resolve(*keys)
     parts, rollout, sizes = AgentSpec(config, spaces), rollout_of(*keys), []
-    for credit in range(most_credits(parts.algorithm.demand())):
+    for credit in range(max_credits(parts.algorithm.demand())):
         sent = [Delivery(credit, rollout.collect(), {}, {}, False).to_message()]
         sent += map(episodes_message, rollout.recorder.chunks() if rollout.recorder else ())
         sizes += [sum(map(len, encode(one))) for one in sent]

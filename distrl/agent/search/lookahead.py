@@ -1,4 +1,4 @@
-"""Gives a search a simulator that applies the run's connectors, and checks that an environment suits it."""
+"""Gives a search its simulator, checks that the environment suits it, and runs an actor's searches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -9,9 +9,10 @@ import numpy as np
 
 from distrl.agent.spec import AgentSpec
 from distrl.core.errors import InputError
-from distrl.core.interfaces import ActingProtocol
+from distrl.core.interfaces import ActingProtocol, SearchingProtocol
 from distrl.core.search import JointActions, SimulatedStep, random_legal
 from distrl.core.specs import MASK, Array, Arrays
+from distrl.envs.batch import BatchStep
 from distrl.envs.games.game import Game, GameSimulator
 from distrl.envs.results import unbatched
 from distrl.mcts.restoring.copy_check import SpareEnv, explaining_failure, require_restorable
@@ -48,9 +49,9 @@ class Lookahead:
         obs, *rest = self._simulator.step(sources, self._agent.action_connectors.action(actions), targets)
         return SimulatedStep(self._agent.connectors.observation(obs), *rest)  # type: ignore[arg-type]
 
-    def foresaw(self, node_ids: Array, obs: Arrays, mask: Array | None) -> Array:
+    def predicted(self, node_ids: Array, obs: Arrays, mask: Array | None) -> Array:
         """`obs` have not been through the connectors."""
-        return self._simulator.foresaw(node_ids, obs, mask)
+        return self._simulator.predicted(node_ids, obs, mask)
 
     def observation(self, env: Any) -> Any:
         """The current raw observation of a real environment, or None if there is no way to get it."""
@@ -118,3 +119,32 @@ def _spare_copy(name: str, env: Any) -> Iterator[Any]:
         with explaining_failure(name, env):
             copied, _ = snapshots.copy_real(env)
         yield copied
+
+
+_SECOND_CHECK = 256  # steps until the environment is checked again; the interval then doubles
+
+
+class SelfPlay:
+    def __init__(self, acting: SearchingProtocol, lookahead: Lookahead, envs: Sequence[Any]) -> None:
+        self._planner, self._envs, self.close = acting.planner(lookahead, len(envs)), envs, lookahead.close
+        self._so_far = np.zeros((len(envs), 2))  # each episode's steps and return
+        self._acting, self._lookahead = acting, lookahead
+        self._steps = self._next_check = 0
+
+    def skip_first_check(self) -> None:
+        """For an untrained network, which reaches no states that the learner's own check did not."""
+        self._next_check = _SECOND_CHECK
+
+    def explore(self, inputs: Arrays) -> Arrays:
+        if self._steps == self._next_check:
+            self._lookahead.check(self._envs[0], self._acting)
+            self._next_check = max(2 * self._steps, _SECOND_CHECK)
+        self._steps += 1
+        return self._planner.plan(self._envs, inputs, self._so_far, explores=True).columns
+
+    def note(self, step: BatchStep) -> None:
+        ended = step.terminated | step.truncated
+        self._so_far[:, 0] += 1
+        self._so_far[:, 1] += step.reward
+        self._so_far[ended] = 0
+        self._planner.follow(step.obs, step.mask, ended)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from distrl.agent.loading import load_acting
 from distrl.agent.search.lookahead import Lookahead, require_bare_game
 from distrl.agent.search.policy import network_inputs
+from distrl.agent.spec import load_acting
 from distrl.checkpoint.directory import checkpoint_at
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError

@@ -12,7 +12,7 @@ from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
 from distrl.core.interfaces import SearchingProtocol
-from distrl.core.search import NOWHERE, Plan, Planner
+from distrl.core.search import NO_NODE, Plan, Planner
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.games.game import Game
 from distrl.envs.masks import find_mask, has_mask_method
@@ -57,7 +57,7 @@ class SearchPolicy:
         config = checkpoint.config
         reads_return = bool(config.algorithm_settings.ranked_rewards) or not config.network.shared
         # Where training saw rewards only at the ends of episodes, the return so far is zero.
-        self._needs_return = reads_return and not self._spaces.is_game and acting.has_seen_returns
+        self._needs_return = reads_return and not self._spaces.is_game and acting.has_intermediate_rewards
         self._env: Any = None
         self._checked: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._lookahead: Lookahead | None = None
@@ -68,7 +68,7 @@ class SearchPolicy:
         self._steps, self._return = -1, 0.0  # at the last call
         self._plan: Plan | None = None  # of that call
 
-    def advise(
+    def search(
         self, env: Any, observation: Any, info: Any, reward: Any, simulations: int | None, explores: bool
     ) -> Array:
         """Searches from the current state of `env`, and returns the `action` column [1, ...]."""
@@ -156,10 +156,10 @@ class SearchPolicy:
     def _predicted_reward(self, observation: Any, inputs: Arrays) -> float:
         """The reward that the last search expected. NaN if steps are random or another action was taken."""
         plan, lookahead = self._plan, self._lookahead
-        if not (self._needs_return and plan and lookahead) or lookahead.is_random or plan.place[0] == NOWHERE:
+        if not (self._needs_return and plan and lookahead) or lookahead.is_random or plan.node[0] == NO_NODE:
             return np.nan
         if observation is not None:
             obs = self._agent.reader.observations.listed([observation])
-            if not lookahead.foresaw(plan.place, obs, inputs.get(MASK))[0]:
+            if not lookahead.predicted(plan.node, obs, inputs.get(MASK))[0]:
                 return np.nan
         return float(plan.reward[0])

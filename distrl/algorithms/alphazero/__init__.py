@@ -10,12 +10,13 @@ from distrl.algorithms.alphazero.planner import search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.algorithms.base import BaseAlgorithm, first_changed
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Demand, Hardware, InputBuilderProtocol, LearningProtocol, Task
+from distrl.core.interfaces import Demand, Hardware, LearningProtocol, Task
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.search import JointActions
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Arrays, Columns
-from distrl.mcts.tree import MAX_FOREST_BYTES, forest_bytes
+from distrl.mcts.tree import MAX_TREE_BYTES, tree_bytes
 from distrl.networks.settings import NetworkSettings
 from distrl.replay.rate_limiter import require_replay_size
 
@@ -125,8 +126,8 @@ def _require_supported(settings: AlphaZeroSettings, task: Task) -> None:
             f"alphazero.search={other}."
         )
     require_replay_size("alphazero", settings.replay_size, settings.rollout_length, task.envs_per_actor)
-    if (size := forest_bytes(task.envs_per_actor, 2 * settings.simulations + 1, actions)) > MAX_FOREST_BYTES:
+    if (size := tree_bytes(task.envs_per_actor, 2 * settings.simulations + 1, actions)) > MAX_TREE_BYTES:
         raise InputError(
-            f"An actor's trees would take {size / 2**30:,.1f} GiB; the limit is {MAX_FOREST_BYTES >> 30} "
+            f"An actor's trees would take {size / 2**30:,.1f} GiB; the limit is {MAX_TREE_BYTES >> 30} "
             "GiB. Lower envs_per_actor or alphazero.simulations."
         )

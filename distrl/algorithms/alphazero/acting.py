@@ -36,13 +36,13 @@ class AlphaZeroActing:
         self.network = acting_tower(task, self._actions.count + task.network.shared, critic)
         self._names = ("policy", "critic") if critic else ("policy",)
         self._policy = self.network.without_critic()
-        self.is_asynchronous, self.has_seen_returns = self.network.is_asynchronous, False
+        self.is_asynchronous, self.has_intermediate_rewards = self.network.is_asynchronous, False
 
     def load(self, weights: Arrays) -> None:
         self.network.load(weights, *self._names)
         self._value_mean, self._value_std = weights["value_moments"].astype(float)
         self._so_far_mean, self._so_far_scale = weights["so_far_scaling"].astype(float)
-        self.has_seen_returns = bool(self._so_far_mean[1])
+        self.has_intermediate_rewards = bool(self._so_far_mean[1])
         self.temperature, self.threshold = float(weights["temperature"]), float(weights["ranked_threshold"])
         self.is_priming = bool(weights["priming"])
 

@@ -16,20 +16,20 @@ from distrl.algorithms.alphazero.replay import POLICY, SearchReplay
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.compute.device import convolution_dtype, seeded
 from distrl.compute.flat import DownloadedWeights
-from distrl.compute.trainer import Trainer
+from distrl.compute.optimizer import Trainer
 from distrl.compute.transfer import Uploader
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import UPDATES, Hardware, InputBuilderProtocol, Task
+from distrl.core.interfaces import UPDATES, Hardware, Task
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.moments import Moments
-from distrl.core.parameters import Weights, prefixed, section
+from distrl.core.parameters import ShapeMismatch, Weights, prefixed, section, with_networks_of
 from distrl.core.rewards import RewardScale, load_scales, scales_state
 from distrl.core.search import JointActions
 from distrl.core.specs import Array, Arrays
-from distrl.core.warm_start import ShapeMismatch, with_networks_of
+from distrl.replay.buffer import HOST
 from distrl.replay.inputs import ReplayInputs, on_device
 from distrl.replay.rate_limiter import RateLimiter
-from distrl.replay.room import HOST
 
 _MAX_FIRST_EPISODE = 4000  # steps, with ranked rewards
 _OUTLIER_FACTOR = 10.0  # a first reward that is this many times the later ones was an outlier

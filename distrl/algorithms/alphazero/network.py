@@ -8,8 +8,7 @@ from distrl.algorithms.alphazero.acting import critic_inputs
 from distrl.core.interfaces import Task
 from distrl.core.search import JointActions
 from distrl.core.specs import MASK, Arrays
-from distrl.networks.encoders import Tensors
-from distrl.networks.own_encoder import OwnEncoder
+from distrl.networks.encoders import OwnEncoder, Tensors
 from distrl.networks.tower import Tower, loaded_policy
 
 _OUTPUT_GAIN = 0.01  # the first searches then follow the rewards, and not the first weights

@@ -8,7 +8,7 @@ import numpy as np
 from distrl.algorithms.alphazero.ranking import expected_rank
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.core.interfaces import Task
-from distrl.core.search import NOWHERE, JointActions, Plan, Simulator, random_legal
+from distrl.core.search import NO_NODE, JointActions, Plan, Simulator, random_legal
 from distrl.core.specs import MASK, Array, Arrays, Column, Columns
 from distrl.exploration.sampling import sample_tempered
 from distrl.mcts.tree import Leaves, SearchOutput
@@ -68,7 +68,7 @@ class AlphaZeroPlanner:
         self._search = Search(settings, envs, self._actions.count, gamma, network.is_bounded, parts)
         simulator.reserve(self._search.node_count)
         self._so_far = np.zeros((self._search.node_count, 2))
-        self._children = np.full(envs, NOWHERE)  # the nodes that the last plan's actions lead to
+        self._children = np.full(envs, NO_NODE)  # the nodes that the last plan's actions lead to
 
     def plan(self, envs: Sequence[Any], inputs: Arrays, so_far: Array, explores: bool) -> Plan:
         count, rng = len(envs), self._rng
@@ -86,13 +86,13 @@ class AlphaZeroPlanner:
             action = np.where(is_random, random_legal(legal, rng), action)
         self._children = self._search.children(action)
         columns = {"policy": found.policy, "search_value": found.value, "side": side, "is_random": is_random}
-        reward = np.where(self._children == NOWHERE, 0, self._so_far[self._children, 1] - so_far[:, 1])
+        reward = np.where(self._children == NO_NODE, 0, self._so_far[self._children, 1] - so_far[:, 1])
         columns |= {"action": self._actions.split(action), SO_FAR: so_far.copy()}
         return Plan(columns, reward, self._children)
 
     def follow(self, obs: Arrays, mask: Array | None, ended: Array) -> None:
-        children = np.where(ended, NOWHERE, self._children)
-        self._search.reroot(np.where(self._simulator.foresaw(children, obs, mask), children, NOWHERE))
+        children = np.where(ended, NO_NODE, self._children)
+        self._search.reroot(np.where(self._simulator.predicted(children, obs, mask), children, NO_NODE))
 
     def _run_search(
         self, envs: Sequence[Any], inputs: Arrays, legal: Array, so_far: Array, explores: bool

@@ -8,11 +8,21 @@ import torch
 from distrl.algorithms.alphazero.planner import SO_FAR, search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import InputBuilderProtocol
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.specs import Array, Arrays, ArraySpec
 from distrl.replay.blocks import ReplayBlocks
-from distrl.replay.buffer import LINKS, LOST, STEP, TRUNCATED, ReplayBuffer, row_bytes
-from distrl.replay.room import HOST, fits_device, require_host_room, stored_observations
+from distrl.replay.buffer import (
+    HOST,
+    LINKS,
+    LOST,
+    STEP,
+    TRUNCATED,
+    ReplayBuffer,
+    fits_device,
+    require_host_room,
+    row_bytes,
+    stored_observations,
+)
 
 POLICY = "policy"
 _HORIZON = 1000  # steps; beyond it, the search's value replaces the rest of an episode's return

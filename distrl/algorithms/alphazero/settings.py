@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from distrl.core.schedule import Schedule
-from distrl.core.settings import Count, Fraction, Integer, NonNegative, Number, Positive, Settings
+from distrl.core.settings import Count, Fraction, Integer, NonNegative, Number, Positive, Schedule, Settings
 from distrl.mcts.settings import SearchSettings
 
 

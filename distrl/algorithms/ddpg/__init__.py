@@ -9,7 +9,8 @@ from distrl.algorithms.base import BaseAlgorithm, first_changed
 from distrl.algorithms.ddpg.acting import NOISE, DDPGActing
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.errors import InputError
-from distrl.core.interfaces import Demand, Hardware, InputBuilderProtocol, LearningProtocol, Task
+from distrl.core.interfaces import Demand, Hardware, LearningProtocol, Task
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.settings import Settings
 from distrl.core.spaces import LARGEST_REAL_BOUND, ActionLayout, Spaces
 from distrl.core.specs import Arrays, Column, Columns

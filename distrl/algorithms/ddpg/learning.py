@@ -17,18 +17,25 @@ from distrl.compute.step import CompiledStep
 from distrl.compute.transfer import Uploader, download
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import UPDATES, Hardware, InputBuilderProtocol, Task
+from distrl.core.interfaces import UPDATES, Hardware, Task
 from distrl.core.machine import usable_memory
-from distrl.core.parameters import Weights
+from distrl.core.model_inputs import InputBuilderProtocol
+from distrl.core.parameters import Weights, with_networks_of
 from distrl.core.rewards import load_scales, scales_state
 from distrl.core.specs import Array, Arrays, ArraySpec, signal_column
-from distrl.core.warm_start import with_networks_of
 from distrl.networks.shapes import dense_weights
 from distrl.replay.blocks import ReplayBlocks
-from distrl.replay.buffer import LINKS, ReplayBuffer, row_bytes
+from distrl.replay.buffer import (
+    HOST,
+    LINKS,
+    ReplayBuffer,
+    fits_device,
+    require_host_room,
+    row_bytes,
+    stored_observations,
+)
 from distrl.replay.inputs import on_device, viewed_steps
 from distrl.replay.rate_limiter import MAX_BATCHES, RateLimiter
-from distrl.replay.room import HOST, fits_device, require_host_room, stored_observations
 from distrl.replay.sampler import CounterRandom, ReplaySampler, Transitions
 
 # Sampling is a large part of a small update's cost, so more batches are sampled at once. That delays a stop.
@@ -307,7 +314,7 @@ def _allocate_replay(
     observations, device = stored_observations(builder), torch.device(hardware.device)
     rows, each = settings.replay_size, row_bytes(observations, steps, LINKS)
     each += _PRIORITY_BYTES * settings.prioritized
-    if not all(fits for (fits,) in hardware.ranks.poll(fits_device(rows * each, builder, device))):
+    if not all(fits for (fits,) in hardware.ranks.gather_ints(fits_device(rows * each, builder, device))):
         require_host_room(rows, "ddpg.replay_size", each, hardware.local_ranks)
         device = HOST
     return ReplayBuffer(rows, observations, steps, device)

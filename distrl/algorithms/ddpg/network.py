@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.errors import InputError, blame
-from distrl.core.imports import import_class, require_fitting_arguments
+from distrl.core.imports import import_class
 from distrl.core.interfaces import Task
+from distrl.core.signatures import require_matching_arguments
 from distrl.core.specs import Arrays
 from distrl.networks.dense import Dense, Layer, LayerOptions
 from distrl.networks.encoders import Tensors, build_encoder
@@ -106,7 +107,7 @@ class KnownModel:
 
     def __init__(self, name: str, task: Task, device: torch.device) -> None:
         kind = import_class(name, "model", nn.Module, "torch.nn.Module")
-        require_fitting_arguments(kind, task.env_args, f"env_args do not fit the model '{name}'")
+        require_matching_arguments(kind, task.env_args, f"env_args do not fit the model '{name}'")
         low, high = (torch.tensor(bound, device=device) for bound in (task.actions.low, task.actions.high))
         self._centre, self._radius = (high + low) / 2, (high - low) / 2
         self._gamma = task.signals["env"].gamma or 0.0

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from distrl.core.schedule import Schedule
-from distrl.core.settings import Count, Fraction, Integer, NonNegative, Number, Positive, Settings
+from distrl.core.settings import Count, Fraction, Integer, NonNegative, Number, Positive, Schedule, Settings
 from distrl.exploration.noise import NoiseSettings
 
 

@@ -17,9 +17,8 @@ from distrl.core.parameters import prefixed, section
 from distrl.core.ranks import WHOLE, Shard
 from distrl.core.rewards import RewardScale
 from distrl.core.specs import Arrays
-from distrl.networks.dense import LayerOptions, remember_moments
-from distrl.networks.encoders import Tensors
-from distrl.networks.own_encoder import OwnEncoder
+from distrl.networks.dense import LayerOptions, update_running_moments
+from distrl.networks.encoders import OwnEncoder, Tensors
 from distrl.replay.sampler import Transitions
 
 CRITIC_METRICS = ("critic_loss", "mean_q", "mean_target_q", "auxiliary_loss", "critic_gradient_norm")
@@ -85,7 +84,7 @@ class DDPGUpdate:
             metrics = self._optimize("policy", loss)
             self.policy_totals += metrics
             if self._is_stochastic:
-                self.optimizers["temperature"].descend(partial(self._temperature_loss, metrics[1]))
+                self.optimizers["temperature"].minimize(partial(self._temperature_loss, metrics[1]))
             for name, vector in self._targets.items():
                 vector.lerp_(self.optimizers[name].vector, self._settings.tau)
         return kept["error"]
@@ -114,7 +113,7 @@ class DDPGUpdate:
 
     def realign(self) -> None:
         """Makes the weights equal on all ranks. The targets follow them, so they need no such step."""
-        self._shard.ranks.align([optimizer.vector for optimizer in self.optimizers.values()])
+        self._shard.ranks.broadcast([optimizer.vector for optimizer in self.optimizers.values()])
 
     def state(self) -> Arrays:
         state: Arrays = {}
@@ -131,9 +130,9 @@ class DDPGUpdate:
 
     def _optimize(self, name: str, loss: partial[tuple[Tensor, Tensor]]) -> Tensor:
         optimizer, module = self.optimizers[name], getattr(self, name)
-        metrics = optimizer.descend(loss)
+        metrics = optimizer.minimize(loss)
         if self._settings.normalization == "batch":
-            optimizer.parameters.call(optimizer.vector, lambda: remember_moments(module))
+            optimizer.parameters.call(optimizer.vector, lambda: update_running_moments(module))
         return metrics
 
     def _with_target(self, name: str, compute: Callable[[], T]) -> T:

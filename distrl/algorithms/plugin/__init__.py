@@ -4,8 +4,7 @@ from distrl.algorithms.plugin.bases import Acting, Algorithm, Learning, Network
 from distrl.algorithms.ppo.advantages import advantages
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Demand, Retraced
-from distrl.core.schedule import Schedule
-from distrl.core.settings import Count, Fraction, NonNegative, Positive, Settings
+from distrl.core.settings import Count, Fraction, NonNegative, Positive, Schedule, Settings
 from distrl.core.specs import Column
 from distrl.exploration.distributions import Choices
 

@@ -12,13 +12,14 @@ from distrl.algorithms.plugin.state import Part, load_module, load_part, module_
 from distrl.compute.flat import DownloadedWeights
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import CompileMode, Demand, Hardware, InputBuilderProtocol, Retraced, Task
+from distrl.core.interfaces import CompileMode, Demand, Hardware, Retraced, Task
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Array, Arrays, Columns
-from distrl.networks.device_towers import DeviceTowers
 from distrl.networks.settings import NetworkSettings
+from distrl.networks.torch_acting import DeviceTowers
 from distrl.networks.tower import Tower
 
 _DEFAULT_ENVS = 16

@@ -18,7 +18,8 @@ from distrl.compute.device import seeded
 from distrl.core.errors import InputError, blame
 from distrl.core.fragment import Fragment
 from distrl.core.imports import import_class
-from distrl.core.interfaces import UPDATES, Demand, Exportable, Hardware, InputBuilderProtocol, Retraced, Task
+from distrl.core.interfaces import UPDATES, Demand, Exportable, Hardware, Retraced, Task
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.parameters import Weights
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces

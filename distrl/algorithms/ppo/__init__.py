@@ -9,7 +9,8 @@ import numpy as np
 from distrl.algorithms.base import BaseAlgorithm
 from distrl.algorithms.ppo.acting import PPOActing, recurrent_towers
 from distrl.algorithms.ppo.settings import PPOSettings
-from distrl.core.interfaces import Demand, Hardware, InputBuilderProtocol, LearningProtocol
+from distrl.core.interfaces import Demand, Hardware, LearningProtocol
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Arrays, Column, Columns

@@ -3,7 +3,7 @@
 import numpy as np
 
 from distrl.core.interfaces import Retraced, Task
-from distrl.core.parameters import shaped
+from distrl.core.parameters import with_shape
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.exploration.sampling import ActionSampler
 from distrl.networks.acting import acting_tower
@@ -29,7 +29,7 @@ class PPOActing:
     def load(self, weights: Arrays) -> None:
         self._network.load(weights, *self._names)
         if self._continuous:
-            self._sample.set_spread(shaped(weights, "distribution.log_std", [self._continuous]))
+            self._sample.set_log_std(with_shape(weights, "distribution.log_std", [self._continuous]))
 
     def explore(self, inputs: Arrays) -> Arrays:
         return self._choose(inputs, self._rng)

@@ -21,15 +21,15 @@ from distrl.algorithms.ppo.settings import PPOSettings
 from distrl.compute.device import convolution_dtype, seeded, shuffled
 from distrl.compute.inputs import DeviceInputs, Tensors
 from distrl.compute.moments import DeviceMoments, masked_moments
-from distrl.compute.trainer import Trainer
+from distrl.compute.optimizer import Trainer
 from distrl.compute.transfer import Uploader
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Hardware, InputBuilderProtocol, Task
+from distrl.core.interfaces import Hardware, Task
+from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.moments import VARIANCE_FLOOR
-from distrl.core.parameters import Weights, prefixed, section
+from distrl.core.parameters import SEEN_REWARDS, Weights, prefixed, section, with_networks_of
 from distrl.core.rewards import RewardScale, load_scales, scales_state
 from distrl.core.specs import Arrays, rows_of, signal_column
-from distrl.core.warm_start import SEEN_REWARDS, with_networks_of
 from distrl.networks.shapes import REDUCTIONS
 
 MAX_LAG_WEIGHT = 4.0  # bounds the variance that one unlikely sample can add
@@ -100,7 +100,7 @@ class PPOLearning:
             "following": following_rows(done),
             "sequences": self._first_rows[valid.reshape(-1, self._length, valid.shape[1]).any(1)],
         }
-        return self._upload.ahead(batch, arrays)
+        return self._upload.prefetch(batch, arrays)
 
     def update(self, batch: Fragment, progress: float) -> dict[str, SupportsFloat]:
         """Nothing here waits for the device, unless `target_kl` is set."""

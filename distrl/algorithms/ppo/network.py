@@ -9,9 +9,8 @@ from distrl.algorithms.ppo.acting import recurrent_towers
 from distrl.core.interfaces import Task
 from distrl.core.specs import MASK, Arrays
 from distrl.networks.distributions import ActionDistribution
-from distrl.networks.encoders import Tensors
-from distrl.networks.mlp import MLP
-from distrl.networks.own_encoder import OwnEncoder
+from distrl.networks.encoders import OwnEncoder, Tensors
+from distrl.networks.layers import MLP
 from distrl.networks.shapes import MEMORY
 from distrl.networks.tower import Tower, loaded_policy
 
@@ -71,7 +70,7 @@ class ActorCritic(nn.Module):
         if self._recurrent_towers:
             first_states = inputs[MEMORY][: len(features) // length]
             state = first_states.chunk(self._recurrent_towers, 1)[0 if tower is self.policy else 1]
-        return features, tower.recall(features, inputs, state)[0]
+        return features, tower.add_memory(features, inputs, state)[0]
 
 
 class ExportedPPO(nn.Module):

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from distrl.core.schedule import Schedule
-from distrl.core.settings import Count, Fraction, Integer, NonNegative, Positive, Settings
+from distrl.core.settings import Count, Fraction, Integer, NonNegative, Positive, Schedule, Settings
 
 _USUAL_SEQUENCE = 16
 

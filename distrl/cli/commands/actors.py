@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distrl.cli.threads import default_to_one_thread
+from distrl.cli.process import default_to_one_thread
 from distrl.core.errors import InputError
 
 
@@ -34,7 +34,7 @@ def actor(
     default_to_one_thread()
     from distrl.actor.launcher import ActorOptions, run_group
     from distrl.actor.loop import run_actor
-    from distrl.core.signals import Terminated, raise_on_sigterm
+    from distrl.core.interrupts import Terminated, raise_on_sigterm
     from distrl.transport.address import Address
     from distrl.transport.keys import ActorKeys
 

@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from distrl.cli.commands.training import run_with_display
-from distrl.cli.terminal import results_only_on_stdout
-from distrl.cli.threads import leave_cores_to_torch
+from distrl.cli.process import leave_cores_to_torch, results_only_on_stdout
 from distrl.core.printing import significant
 
 log = logging.getLogger(__name__)
@@ -30,9 +29,9 @@ def capacity(
     """Train on a channel with feedback, and print the rate that the policy achieves."""
     leave_cores_to_torch()
     from distrl.agent.policy import load_checkpoint
+    from distrl.capacity.config import channel_config
     from distrl.capacity.plot import plot_policy, require_plottable
     from distrl.capacity.rate import measure_rate
-    from distrl.capacity.request import channel_config
 
     given = channel_config(channel, overrides or [])
     if plot:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distrl.cli.terminal import results_only_on_stdout
+from distrl.cli.process import results_only_on_stdout
 from distrl.core.printing import printable
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def presets() -> None:
 def _checked_config(given: "UserConfig") -> str:
     """The resolved config as YAML, with comments that list its connectors."""
     from distrl.config import yaml_text
-    from distrl.learner.dry_run import dry_run
+    from distrl.learner.api import dry_run
 
     with results_only_on_stdout():
         config, parts = dry_run(given)

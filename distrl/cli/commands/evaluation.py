@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from distrl.cli.terminal import results_only_on_stdout
-from distrl.cli.threads import default_to_one_thread
+from distrl.cli.process import default_to_one_thread, results_only_on_stdout
 from distrl.core.errors import InputError
 from distrl.core.printing import significant
 

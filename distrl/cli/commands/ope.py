@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from distrl.cli.terminal import results_only_on_stdout
-from distrl.cli.threads import default_to_one_thread
+from distrl.cli.process import default_to_one_thread, results_only_on_stdout
 from distrl.core.errors import InputError
 
 
@@ -46,7 +45,7 @@ def ope(
     """Estimate a policy's value from logged episodes."""
     default_to_one_thread()
     from distrl.cli import ope_output
-    from distrl.cli.stages import shown_stages
+    from distrl.cli.progress import stage_progress
     from distrl.ope.api import OPEOptions, estimate_policies
 
     dataset, names = _dataset_and_estimators(words, estimator or ())
@@ -54,7 +53,7 @@ def ope(
     if per_episode:
         ope_output.require_new(per_episode)
     options = OPEOptions(names, gamma, folds, greedy, model, columns, skip_unfinished, seed)
-    with results_only_on_stdout(), shown_stages() as stages:
+    with results_only_on_stdout(), stage_progress() as stages:
         results = estimate_policies(dataset, {name: name for name in policy}, options, checkpoint, stages)
     summaries = [result.summary for result in results]
     if as_json:

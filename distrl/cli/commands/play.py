@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from distrl.cli.commands.evaluation import Env, Simulations
-from distrl.cli.threads import default_to_one_thread
+from distrl.cli.process import default_to_one_thread
 from distrl.core.errors import InputError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from distrl.cli.threads import default_to_one_thread
+from distrl.cli.process import default_to_one_thread
 from distrl.core.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -28,7 +28,7 @@ def status(
     """Show how a run is doing, and whether the actors, the learner or the network is the bottleneck."""
     if not 0 < seconds <= 3600:
         raise InputError(f"--seconds is {seconds:g}, but should be above 0 and at most 3600.")
-    from distrl.learner.status import live_runs, of_directory
+    from distrl.cli.status import live_runs, of_directory
     from distrl.telemetry.scrape import Endpoint
     from distrl.telemetry.status import watch
 

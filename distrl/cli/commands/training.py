@@ -8,7 +8,7 @@ import typer
 
 import distrl
 from distrl.cli.commands.configs import ConfigArguments
-from distrl.cli.threads import leave_cores_to_torch
+from distrl.cli.process import leave_cores_to_torch
 from distrl.core.errors import InputError
 from distrl.core.printing import significant
 
@@ -34,16 +34,16 @@ def learner(arguments: ConfigArguments = None) -> None:
 
 
 def run_with_display(given: "UserConfig", local_actors: bool, rank_info: "RankInfo | None" = None) -> "Run":
-    from distrl.cli.stages import training_progress
-    from distrl.learner.distributed.rank_info import ONLY
+    from distrl.cli.progress import training_progress
+    from distrl.learner.api import run_learner
+    from distrl.learner.distributed.rank_info import SINGLE_RANK
     from distrl.learner.outcome import Interrupted
-    from distrl.learner.startup import run_learner
 
-    rank_info, started = rank_info or ONLY, distrl._IMPORTED_AT
+    rank_info, started = rank_info or SINGLE_RANK, distrl._IMPORTED_AT
     try:
         with contextlib.nullcontext() if rank_info.rank else training_progress() as display:
             return run_learner(
-                given, local_actors=local_actors, started=started, display=display, place=rank_info
+                given, local_actors=local_actors, started=started, display=display, rank_info=rank_info
             )
     except Interrupted as stopped:
         if not rank_info.rank:
@@ -64,10 +64,9 @@ def _learn(arguments: list[str], local_actors: bool) -> None:
                 f"A list of values makes a grid of {len(planned.cells)} runs, which only `distrl train` with "
                 f"one learner can do. Give one value for each key, such as {planned.cells[0].label}."
             )
-        from distrl.cli.grid import train_grid
-        from distrl.cli.grid_directory import in_own_directory
+        from distrl.cli.grid import choose_grid_directory, train_grid
 
-        raise typer.Exit(train_grid(in_own_directory(planned)))
+        raise typer.Exit(train_grid(choose_grid_directory(planned)))
     run = run_with_display(planned, local_actors, rank_info)
     if not rank_info.rank:
         print(_describe(run))

@@ -14,9 +14,8 @@ import numpy as np
 
 from distrl.core.errors import InputError
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.datasets.episodes import Episodes, Keys, without_open_episodes
+from distrl.datasets.episodes import Episodes, Keys, narrowed, without_open_episodes
 from distrl.datasets.guards import require_within_limits
-from distrl.datasets.precision import narrowed
 from distrl.datasets.table.borders import group_rows, require_complete
 from distrl.datasets.table.columns import ENDS, OTHER, SAMPLED_ROWS, VECTORS, Cells, ColumnNames, TableBatch
 from distrl.datasets.table.csv import CsvReader

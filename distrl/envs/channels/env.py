@@ -9,8 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from distrl.core.specs import Array
-from distrl.envs.channels.beliefs import first_beliefs, use_channel
-from distrl.envs.channels.channel import Channel
+from distrl.envs.channels.channel import Channel, first_beliefs, use_channel
 from distrl.envs.channels.tables import read_channel
 
 LARGEST_LOGIT = 6.0  # one input can be made 160,000 times as likely as another

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distrl.core.arguments import loosened
+from distrl.core.arguments import as_plain_json
 from distrl.core.errors import InputError, suggest
 from distrl.core.specs import Array
 from distrl.envs.channels.channel import BUILT_IN, Channel
@@ -20,7 +20,7 @@ _AXES = ("state", "input", "output")
 
 def read_channel(channel: Any, alphabet: Any = None, origin: str = "env_args.channel") -> Channel:
     """`channel` is a built-in channel's name, or a mapping of tables. `origin` names it in errors."""
-    channel, alphabet = loosened(channel), loosened(alphabet)
+    channel, alphabet = as_plain_json(channel), as_plain_json(alphabet)
     if isinstance(channel, str):
         return _built_in(channel, 2 if alphabet is None else alphabet)
     if alphabet is not None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrl.core.jit import kernel
+from distrl.core.imports import kernel
 from distrl.core.specs import Array
 
 

@@ -41,7 +41,7 @@ class GameSimulator(ABC):
         self.put(games, slots)
         yield np.array([game.side for game in games], float)
 
-    def foresaw(self, slots: Array, obs: Arrays, mask: Array | None) -> Array:
+    def predicted(self, slots: Array, obs: Arrays, mask: Array | None) -> Array:
         return np.ones(len(slots), bool)
 
 

@@ -50,7 +50,8 @@ class RankReceiver(Receiver):
         with self._serving:
             is_ready, strength, pace = actors.has_batch(), scheduler.strength, scheduler.best_pace
         are_ready, strengths, best_rates = zip(
-            *self._ranks.poll(is_ready, round(_MILLIONTHS * strength), round(_MILLIONTHS / pace)), strict=True
+            *self._ranks.gather_ints(is_ready, round(_MILLIONTHS * strength), round(_MILLIONTHS / pace)),
+            strict=True,
         )
         contributors = self._contributors(are_ready)
         with self._serving:

@@ -16,9 +16,9 @@ from distrl.config.sources import UserConfig, flattened
 from distrl.config.validation import validate
 from distrl.core import heartbeat
 from distrl.core.errors import InputError
+from distrl.core.interrupts import StopRequest
 from distrl.core.parameters import prefixed, section
 from distrl.core.ranks import ALONE, Ranks
-from distrl.core.signals import StopRequest
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Array, Arrays
 from distrl.learner.distributed.rank_info import RankInfo
@@ -47,7 +47,7 @@ class RankCoordinator:
     def must_stop(self) -> bool:
         """Whether any rank has had a signal. All must ask together, and get the same answer."""
         heartbeat.beat()
-        self.signal = self.signal or max(self.ranks.poll(self._stop.signal or 0))[0] or None
+        self.signal = self.signal or max(self.ranks.gather_ints(self._stop.signal or 0))[0] or None
         return self.signal is not None
 
     def is_signalled(self) -> bool:
@@ -66,7 +66,7 @@ def connecting_ranks(rank_info: RankInfo, config: Config, has_local_actors: bool
         from distrl.compute.group import DistributedRanks
 
         group = DistributedRanks(device, config.stall_seconds, config.insecure)
-    with contextlib.closing(group), group.explaining():
+    with contextlib.closing(group), group.sharing_failures():
         yield group
 
 
@@ -120,7 +120,7 @@ def broadcast_start(ranks: Ranks, start: ResumePoint) -> ResumePoint:
             arrays |= prefixed(name, getattr(stored, name))
         return arrays
 
-    arrays = ranks.from_first(pack)
+    arrays = ranks.from_rank_zero(pack)
     if not ranks.rank:
         return start
     keys, described, progress = json.loads(arrays["json"].tobytes())
@@ -137,7 +137,7 @@ def broadcast_start(ranks: Ranks, start: ResumePoint) -> ResumePoint:
 def broadcast_blocks(ranks: Ranks, blocks: Iterable[Arrays]) -> Iterator[Arrays]:
     """Rank 0's blocks, one at a time. The other ranks' `blocks` are not read."""
     rest = iter(blocks)
-    while block := ranks.from_first(lambda: next(rest, {})):
+    while block := ranks.from_rank_zero(lambda: next(rest, {})):
         yield block
 
 

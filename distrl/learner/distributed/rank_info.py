@@ -32,7 +32,7 @@ class RankInfo:
             not variables.get("WORLD_SIZE")
             or (size := number("WORLD_SIZE", "", range(1, MAX_RANKS + 1))) == 1
         ):
-            return ONLY
+            return SINGLE_RANK
         rank, local_rank = number("RANK", "", range(size)), number("LOCAL_RANK", "0", range(size))
         local_size = number("LOCAL_WORLD_SIZE", str(local_rank + 1), range(local_rank + 1, size + 1))
         number("MASTER_PORT", "", range(1, 65536))
@@ -51,4 +51,4 @@ class RankInfo:
         return len(range(self.rank, actors, self.size))
 
 
-ONLY = RankInfo()
+SINGLE_RANK = RankInfo()

@@ -11,7 +11,7 @@ from distrl.core import heartbeat
 from distrl.core.errors import DistrlError, InputError
 from distrl.core.specs import Array, Arrays
 from distrl.envs.reader import StepReader
-from distrl.envs.results import checked_start, transposed_steps
+from distrl.envs.results import checked_reset, transposed_steps
 from distrl.mcts.restoring.generators import generators_in, global_generators, preserved, reseed, state_bytes
 from distrl.mcts.restoring.simulator import checksums
 from distrl.mcts.restoring.snapshots import (
@@ -188,7 +188,7 @@ class _CopyCheck:
     def _renew(self) -> tuple[Any, Any]:
         self._spare.renew()
         self._spare.seed(self._seed)
-        return checked_start(self._spare.env.reset(seed=self._seed))
+        return checked_reset(self._spare.env.reset(seed=self._seed))
 
     def _step(self, env: Any, at: int, action: Any) -> tuple[_PlayedStep, tuple[Any, Any]]:
         heartbeat.beat()

@@ -17,7 +17,7 @@ from distrl.core import heartbeat
 from distrl.core.errors import InputError
 from distrl.core.specs import Array, Arrays
 from distrl.envs.reader import StepReader
-from distrl.envs.results import checked_start, transposed_steps
+from distrl.envs.results import checked_reset, transposed_steps
 from distrl.mcts.restoring.copy_check import ChooseAction, SpareEnv
 from distrl.mcts.restoring.generators import INVERT_OUTPUT, WORDS, scripted, state_bytes
 
@@ -237,7 +237,7 @@ class _HiddenStateCheck:
             self._spare.renew(randomness.build)
         with self._using(randomness, used):
             start = self._spare.env.reset(seed=randomness.seed if randomness.words is None else None)
-        return self._observe(*checked_start(start), 0.0, False)
+        return self._observe(*checked_reset(start), 0.0, False)
 
     def _step(self, action: Any) -> _Observed:
         (observation,), (reward,), ended, cut, (info,) = transposed_steps([self._spare.env.step(action)])

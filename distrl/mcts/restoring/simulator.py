@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distrl.core.search import NOWHERE, SimulatedStep
+from distrl.core.search import NO_NODE, SimulatedStep
 from distrl.core.specs import Array, Arrays
 from distrl.envs.masks import find_mask
 from distrl.envs.reader import StepReader
@@ -57,8 +57,8 @@ class RestoringSimulator:
             self.is_random = not all(map(np.array_equal, first, second))
         return result
 
-    def foresaw(self, node_ids: Array, obs: Arrays, mask: Array | None) -> Array:
-        differs = (self._checksums[node_ids] != checksums(obs, mask)) & (node_ids != NOWHERE)
+    def predicted(self, node_ids: Array, obs: Arrays, mask: Array | None) -> Array:
+        differs = (self._checksums[node_ids] != checksums(obs, mask)) & (node_ids != NO_NODE)
         self.is_random |= bool(differs.any())
         return np.full(len(node_ids), not self.is_random)
 

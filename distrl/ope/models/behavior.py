@@ -66,8 +66,8 @@ class _BehaviorModel:
         outputs = self._network(np.concatenate(self._features(rows[None]), -1))[0].astype(float)
         *logits, mean, log_std = np.hsplit(outputs, np.cumsum([*branches, self._continuous]))
         behavior = [np.exp(branch - np.logaddexp.reduce(branch, axis=1, keepdims=True)) for branch in logits]
-        if target.shares is not None:
-            probs = target.shares[rows]
+        if target.probs is not None:
+            probs = target.probs[rows]
             return np.asarray((probs * (probs > max_ratio * behavior[0])).sum(1))
         assert target.draws is not None
         drawn, taken = self._encode(target.draws[rows]), self._encode(target.taken[rows])[:, None]

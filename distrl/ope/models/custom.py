@@ -33,7 +33,7 @@ def _steps(problem: Problem) -> Arrays:
     episodes, target = problem.episodes, problem.target
     steps = {
         **episodes.obs,
-        "action": target.taken if target.shares is None else target.taken[:, 0].astype(np.int64),
+        "action": target.taken if target.probs is None else target.taken[:, 0].astype(np.int64),
         "reward": episodes.reward,
         "episode": episodes.episode,
         "step": episodes.time,
@@ -41,7 +41,7 @@ def _steps(problem: Problem) -> Arrays:
         "is_cut_short": problem.truncations.is_early,
         "gamma": np.broadcast_to(problem.gamma, episodes.steps),
         MASK: episodes.mask,
-        "target_probs": target.shares,
+        "target_probs": target.probs,
         "target_actions": target.draws,
         "ratio": None if target.log_ratio is None else np.exp(target.log_ratio.clip(max=700)),
     }

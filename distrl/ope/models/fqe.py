@@ -115,8 +115,8 @@ class FittedQ:
         target, networks = self._problem.target, self.networks
         if target.log_ratio is not None:
             traces: Array = np.exp(np.minimum(target.log_ratio, 0))
-        elif target.shares is not None:
-            traces = target.shares[np.arange(len(target.taken_index)), target.taken_index]
+        elif target.probs is not None:
+            traces = target.probs[np.arange(len(target.taken_index)), target.taken_index]
         else:
             draws = networks.drawn_features.swapaxes(0, 1)
             distances = np.array([np.square(drawn - networks.taken_features).mean(1) for drawn in draws])

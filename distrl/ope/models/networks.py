@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.compute.adam import AdamState, fused_adam_step
 from distrl.compute.device import computing_on
 from distrl.compute.flat import FlatParameters
+from distrl.compute.optimizer import AdamState, fused_adam_step
 from distrl.compute.step import CompiledStep
 from distrl.core.specs import Array
 from distrl.ope.features import ActionFeatures, StateFeatures
@@ -110,13 +110,13 @@ class QNetworks:
             left = discount_sum(problem.gamma, limit - problem.episodes.time) / problem.horizon
             self._time_left = (2 * left - 1).astype(np.float32)[:, None]
         inputs, hidden = problem.features.size + bool(limit), hidden or hidden_sizes(problem.features)
-        if target.shares is None:
+        if target.probs is None:
             assert target.draws is not None
             encode = ActionFeatures(target.action_values, target.taken)
             self.taken_features, self.drawn_features = encode(target.taken), encode(target.draws)
             sizes = (inputs + encode.size, *hidden, 1)
         else:
-            sizes = (inputs, *hidden, 1 + target.shares.shape[1])
+            sizes = (inputs, *hidden, 1 + target.probs.shape[1])
         self._ensemble = Ensemble(problem.folds, sizes, _squared_error, problem.rng)
         self._max_rows = max(_MAX_ACTIVATIONS // max(sizes), 1)
         self._mean = float(problem.returns.mean())
@@ -127,7 +127,7 @@ class QNetworks:
     ) -> tuple[Array, Array]:
         """[fold, row] Q of the logged action, and V: the mean of Q over the target's actions."""
         target, state = self._problem.target, self._state(rows)
-        if target.shares is None:
+        if target.probs is None:
             actions = [self.taken_features[rows], *np.moveaxis(self.drawn_features[:, draws][rows], 2, 0)]
             q, *drawn = (self._ensemble(np.concatenate([*state, a], -1), folds)[..., 0] for a in actions)
             v = np.mean(drawn, 0)
@@ -135,14 +135,14 @@ class QNetworks:
             outputs = self._ensemble(np.concatenate(state, -1), folds)
             all_q = outputs[..., :1] + outputs[..., 1:]
             q = np.take_along_axis(all_q, target.taken_index[rows][..., None], -1)[..., 0]
-            v = np.einsum("frc,frc->fr", all_q, target.shares[rows])
+            v = np.einsum("frc,frc->fr", all_q, target.probs[rows])
         return q.astype(float) * self.scale + self._mean, v.astype(float) * self.scale + self._mean
 
     def train(self, rows: Array, labels: Array, batch_size: int, learning_rate: float) -> None:
         """One pass of least squares, which moves Q of the logged actions towards `labels` [fold, row]."""
         target, state = self._problem.target, self._state(rows)
         scaled = ((labels - self._mean) / self.scale).astype(np.float32)
-        if target.shares is None:
+        if target.probs is None:
             arrays = [np.concatenate([*state, self.taken_features[rows]], -1), scaled]
         else:
             arrays = [np.concatenate(state, -1), scaled, target.taken_index[rows] + 1]

@@ -22,7 +22,7 @@ _TOLERANCE = 1e-9  # relative
 
 def fit_table(problem: Problem) -> QValues | None:
     """Returns None unless a table suits the logs."""
-    if (probs := problem.target.shares) is None:
+    if (probs := problem.target.probs) is None:
         return None
     max_states, time = min(_MAX_CELLS // probs.shape[1], len(probs) // _MIN_VISITS), problem.episodes.time
     if (state := problem.features.state_numbers(max_states)) is None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 
-from distrl.envs.channels.beliefs import use_channel
+from distrl.envs.channels.channel import use_channel
 from distrl.envs.channels.model import ChannelModel
 from distrl.envs.channels.tables import read_channel
 

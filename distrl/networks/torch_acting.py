@@ -1,20 +1,65 @@
-"""Towers for acting on a GPU. Each call is one upload, one graph and one read-back."""
+"""Runs towers with torch for acting: those with an encoder on a CPU, and any on a GPU."""
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distrl.compute.step import CompiledStep
-from distrl.compute.transfer import ByteBlock, Uploader
+from distrl.compute.torch_internals import PackedWeight, can_use_internals
+from distrl.compute.transfer import ByteBlock, Uploader, as_tensor
 from distrl.core.interfaces import CompileMode
 from distrl.core.specs import Array, Arrays, ArraySpec
-from distrl.networks.forward import Forward, Result
+from distrl.networks.encoders import ConcatEncoder
+from distrl.networks.forward import ActingNetwork, Result
 from distrl.networks.shapes import MEMORY
-from distrl.networks.tower import Tower, tower_tensors
+from distrl.networks.tower import Tower, load_tower, tower_tensors
+
+_MIN_PACKED = 1 << 14  # weights; packing fewer saves no time
+# oneDNN generates and keeps code for each batch size. A search has hundreds, so later ones are rounded up.
+_EXACT_SIZES, _SIZE_STEP = 4, 8
 
 
-class DeviceTowers(Forward):
+class CpuTower(ActingNetwork):
+    def __init__(self, tower: Tower) -> None:
+        """`tower` is frozen."""
+        self._tower, self._packed = tower, []
+        self._sizes: set[int] = set()
+        for layer in tower.modules() if isinstance(tower.encoder, ConcatEncoder) else ():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and _is_worth_packing(layer.weight):
+                layer.weight = PackedWeight(layer.weight.data, requires_grad=False)
+                self._packed.append(layer.weight)
+
+    def load(self, weights: Arrays, *names: str) -> None:
+        load_tower(self._tower, weights, *names)
+        for weight in self._packed:
+            weight.packed = None
+
+    @torch.no_grad()
+    def __call__(self, inputs: Arrays, state: Array | None) -> Result:
+        rows = len(inputs[self._tower.input_names[0]])
+        if len(self._sizes) < _EXACT_SIZES:
+            self._sizes.add(rows)
+        padding = 0 if rows in self._sizes else -rows % _SIZE_STEP
+        tensors = {name: _padded(inputs[name], padding) for name in self._tower.input_names}
+        output, after = self._tower.step(tensors, None if state is None else _padded(state, padding))
+        return output.numpy()[:rows], None if after is None else after.numpy()[:rows]
+
+
+def _is_worth_packing(weight: Tensor) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    can_pack = can_use_internals() and is_x86 and torch.backends.mkldnn.is_available()
+    return can_pack and weight.numel() >= _MIN_PACKED
+
+
+def _padded(array: Array, padding: int) -> Tensor:
+    if padding:
+        array = np.concatenate([array, np.zeros((padding, *array.shape[1:]), array.dtype)])
+    return as_tensor(array)
+
+
+class DeviceTowers(ActingNetwork):
     is_asynchronous = True
 
     def __init__(self, towers: Sequence[Tower], device: torch.device, mode: CompileMode) -> None:
@@ -43,7 +88,7 @@ class DeviceTowers(Forward):
         wait, size = self._call.start(read | {MEMORY: state}), state.shape[1]
         return lambda: ((both := wait())[:, :-size], both[:, -size:])
 
-    def without_critic(self) -> Forward:
+    def without_critic(self) -> ActingNetwork:
         return self if len(self._towers) == 1 else DeviceTowers(self._towers[:1], self._device, self._mode)
 
     def _step(self, inputs: dict[str, Tensor]) -> Tensor:

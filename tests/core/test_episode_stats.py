@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from distrl.core.episode_stats import MatchResult, RecentEpisodes
 from distrl.core.fragment import Fragment, merge
-from distrl.core.returns import MatchResult, RecentEpisodes
 
 
 def fragments(rng, envs, draw, length=50):

@@ -10,7 +10,7 @@ from untidy_envs import Drawing
 
 import distrl
 from distrl.agent.policy import load_checkpoint
-from distrl.envs.draws import seeded
+from distrl.envs.seeding import seeded
 
 
 def first_observation(seed):
@@ -36,7 +36,7 @@ def test_the_callers_generators_are_as_before_afterwards():
 
 
 def test_torch_is_seeded_when_an_environment_is_the_first_to_import_it(commands):
-    code = "from distrl.envs.draws import seeded\nwith seeded(5): import torch; print(torch.initial_seed())"
+    code = "from distrl.envs.seeding import seeded\nwith seeded(5): import torch; print(torch.initial_seed())"
     assert commands.python("-c", code).ends_with(0).out == "5\n"
 
 

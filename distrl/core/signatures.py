@@ -1,4 +1,4 @@
-"""Reads arguments from YAML or the command line as the types that the user's function expects."""
+"""Checks arguments from a config against the user's function, and reads them as the types it expects."""
 
 import contextlib
 import inspect
@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from distrl.core.arguments import Typed
+from distrl.core.arguments import YamlScalar
+from distrl.core.errors import InputError
 
 _QUOTED = re.compile(r"""(?<=[\[ ])('[^']*'|"[^"]*")""")  # the choices of a Literal
 _IGNORED_NAMES = {"None", "NoneType", "Optional", "Union", "Literal", "Path", "PathLike"}
@@ -16,7 +17,7 @@ def match_types(arguments: Mapping[str, Any], function: Callable[..., Any]) -> d
     """Read `no` and `1.10` as text where `function` takes text, and `1e3` as a float where it takes one."""
     parameters, result = _parameters(function), dict(arguments)
     for name, given in arguments.items():
-        if isinstance(given, Typed) and name in parameters:
+        if isinstance(given, YamlScalar) and name in parameters:
             if _wants_text(parameters[name], given):
                 result[name] = given.text
             elif _wants_float(parameters[name], given):
@@ -37,7 +38,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return found
 
 
-def _wants_text(parameter: inspect.Parameter, given: Typed) -> bool:
+def _wants_text(parameter: inspect.Parameter, given: YamlScalar) -> bool:
     if types := _type_names(parameter):
         return types == {"str"}
     if not isinstance(parameter.default, str):
@@ -48,7 +49,7 @@ def _wants_text(parameter: inspect.Parameter, given: Typed) -> bool:
     return not any(map(str.isalpha, parameter.default))
 
 
-def _wants_float(parameter: inspect.Parameter, given: Typed) -> bool:
+def _wants_float(parameter: inspect.Parameter, given: YamlScalar) -> bool:
     """Only a number with an exponent becomes a float. `10` stays an integer, as in Python."""
     types = _type_names(parameter) or {type(parameter.default).__name__}
     return type(given.value) is int and "e" in given.text.lower() and "float" in types and "int" not in types
@@ -61,3 +62,27 @@ def _type_names(parameter: inspect.Parameter) -> set[str]:
         return set()
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     return set(re.findall(r"\w+\b(?!\.)", _QUOTED.sub("str", text))) - _IGNORED_NAMES
+
+
+def require_matching_arguments(
+    function: Callable[..., Any], arguments: Mapping[str, Any], problem: str, positional: int = 0
+) -> None:
+    """Refuse arguments that do not match the signature, so they are not reported as a bug in the function."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*[None] * positional, **arguments)
+    except TypeError as error:
+        known = ", ".join(list(signature.parameters)[positional:]) or "no arguments"
+        raise InputError(f"{problem}: {error}. It takes: {known}.") from None
+
+
+def unquoted_numbers(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, int | float]:
+    """Convert the `arguments` that are numbers in quotes, where `function` has a numeric default or type."""
+    numbers: dict[str, int | float] = {}
+    with contextlib.suppress(ValueError):  # a function in C may have no signature
+        for name, parameter in inspect.signature(function).parameters.items():
+            is_number = type(parameter.default) in (int, float) or parameter.annotation in (int, float)
+            if is_number and isinstance(text := arguments.get(name), str):
+                with contextlib.suppress(ValueError):
+                    numbers[name] = int(text) if text.lstrip("+-").isdigit() else float(text)
+    return numbers

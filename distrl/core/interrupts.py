@@ -59,7 +59,7 @@ def stop_signals() -> list[int]:
     return numbers
 
 
-class Freezes:
+class SuspendDetector:
     """Notices that the process was suspended and then continued, as by Ctrl-Z and `fg`."""
 
     def __init__(self) -> None:

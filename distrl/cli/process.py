@@ -1,4 +1,4 @@
-"""What goes to which stream: results to stdout, everything else to stderr."""
+"""Sets up a command's process: results on stdout, the log on stderr, and its thread counts."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,8 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+
+from distrl.core.processes import THREAD_VARIABLES
 
 _PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
 
@@ -43,3 +45,13 @@ def _flush_stdout() -> None:
     sys.stdout.flush()
     if sys.platform != "win32":
         ctypes.CDLL(None).fflush(None)
+
+
+def default_to_one_thread() -> None:
+    """More threads gain nothing on acting's small batches, and on a busy machine they wait for each other."""
+    for variable in THREAD_VARIABLES:  # read once, when numpy or torch is first imported
+        os.environ.setdefault(variable, "1")
+
+
+def leave_cores_to_torch() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool would only compete with torch's

@@ -1,4 +1,4 @@
-"""The status of the run in a directory: from its learner if that is running, or else from its files."""
+"""`distrl status`: how a run is doing and what holds it back, from its learner or else from its files."""
 
 import json
 import os
@@ -6,25 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from distrl.checkpoint.claim import LOCK_FILE, URL_FILE, is_claimed
-from distrl.checkpoint.layout import require_no_grid
-from distrl.checkpoint.summary import read_summary
+from distrl.checkpoint.layout import LOCK_FILE, URL_FILE, is_claimed, read_summary, require_no_grid
 from distrl.config.sources import holds_checkpoints
 from distrl.core.errors import DistrlError, InputError
-from distrl.telemetry.bottleneck import Finding
-from distrl.telemetry.scrape import Endpoint, NobodyListens
+from distrl.telemetry.bottleneck import Diagnosis
+from distrl.telemetry.scrape import Endpoint, EndpointClosed
 from distrl.telemetry.status import Status, status_of, watch
 
 _LONGEST_ROW = 1 << 16
 _RESUME = "The same command resumes it."
 _ENDINGS = (
-    Finding("finished", "The run is finished.", ""),
-    Finding("interrupted", "The run was interrupted.", "", _RESUME),
-    Finding("stopped", "The run's callback stopped it.", "", _RESUME),
-    Finding("failed", "The run failed.", "", _RESUME),
+    Diagnosis("finished", "The run is finished.", ""),
+    Diagnosis("interrupted", "The run was interrupted.", "", _RESUME),
+    Diagnosis("stopped", "The run's callback stopped it.", "", _RESUME),
+    Diagnosis("failed", "The run failed.", "", _RESUME),
 )
-_KILLED = Finding("killed", "The learner was killed.", "Steps after its last checkpoint are lost.", _RESUME)
-_UNREACHABLE = Finding(
+_KILLED = Diagnosis("killed", "The learner was killed.", "Steps after its last checkpoint are lost.", _RESUME)
+_UNREACHABLE = Diagnosis(
     "unreachable",
     "A learner holds this run, but its metrics do not answer here.",
     "It is starting or ending, runs on another host, or has metrics_port=null.",
@@ -56,7 +54,7 @@ def of_directory(directory: Path, seconds: float) -> Status:
             raise InputError(f"{directory / URL_FILE} holds no address. Give HOST:PORT instead.") from None
         try:
             return watch(endpoint, seconds) | {"run": str(directory)}
-        except NobodyListens:
+        except EndpointClosed:
             pass
         except DistrlError:
             if is_claimed(directory):  # else it ended while it was watched

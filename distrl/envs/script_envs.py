@@ -1,4 +1,9 @@
-"""Gives a callable or a Gymnasium id that is passed as `env` in Python a name that a config can hold."""
+"""Gives child processes an environment that a script or notebook passes to `distrl.train`.
+
+A callable that they can import becomes its `module:name`. A Gymnasium id that the script has registered
+travels with the config, as `env_args.__spec__`. Anything else is pickled, but only as the user's own code on
+its way down a pipe to their own child process. The pickle is never stored, and never crosses a socket.
+"""
 
 import contextlib
 import dataclasses
@@ -6,31 +11,126 @@ import functools
 import hashlib
 import io
 import json
+import pickle
+import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped]
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs import registration
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from distrl.core.arguments import Unsendable, encoded
+from distrl.core.arguments import UnsupportedValue, encoded
 from distrl.core.consent import give_consent
 from distrl.core.errors import InputError
 from distrl.core.modules import find_callable
-from distrl.envs.recipe import MAIN, PickledEnv
-from distrl.envs.registration import ENTRY_POINTS, SPEC, as_fields, find_spec, is_known_everywhere
 
-MAX_RECIPE_BYTES = 256 << 20
+MAX_PICKLE_BYTES = 256 << 20
 _ADDED_BY_PYTHON = ("__", "_abc_")  # prefixes of a class's attributes
+SPEC = "__spec__"
+ENTRY_POINTS = ("entry_point", "vector_entry_point")
+_FIELDS = ("id", *ENTRY_POINTS, "kwargs", "max_episode_steps", "order_enforce")
+SCRIPT_PREFIX = "__main__:"  # how the name of a pickled environment starts
+
+
+@dataclass(frozen=True)
+class PickledEnv:
+    """A callable or a registration that a child process cannot import by name."""
+
+    name: str  # the config's `env`
+    make: Callable[..., Any] | EnvSpec | None = None  # None in a child process, which has only `pickled`
+    pickled: bytes = b""  # `make`, and the `EnvSpec`s of the ids that it names
+    fingerprint: str = ""  # tells it from others of the same name
+
+    def content(self) -> Callable[..., Any] | EnvSpec:
+        """Unpickles it on first use, when an actor can report a failure to its learner."""
+        return self._unpickled if self.make is None else self.make
+
+    @functools.cached_property
+    def _unpickled(self) -> Callable[..., Any] | EnvSpec:
+        loaded: tuple[Callable[..., Any] | EnvSpec, list[EnvSpec]] = pickle.loads(self.pickled)
+        make, specs = loaded
+        gym.registry.update({spec.id: spec for spec in specs})
+        return make
+
+
+_in_use: ContextVar[PickledEnv | None] = ContextVar("pickled_env", default=None)
+
+
+@contextlib.contextmanager
+def using(pickled_env: PickledEnv | None) -> Iterator[None]:
+    """Within the block, its name resolves to it. Names such as `<lambda>` repeat, so none is kept."""
+    token = _in_use.set(pickled_env)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
+
+
+def find_pickled_env(name: str) -> PickledEnv | None:
+    """Returns the environment behind a name that starts with `__main__:`, and None for other names."""
+    if not name.startswith(SCRIPT_PREFIX):
+        return None
+    if (pickled_env := _in_use.get()) and pickled_env.name == name:
+        return pickled_env
+    own = name.removeprefix(SCRIPT_PREFIX)
+    moved = f"my_env:{own if '-v' in own else 'make'}"  # an id is registered there too
+    raise InputError(
+        f"env '{name}' is part of a script or notebook, and another process cannot import '__main__'. There, "
+        "pass it to distrl.train as before, which also resumes. For anything else, put it in a module that "
+        f"starts no run, such as my_env.py, and name it: --env {moved} for `distrl eval` and `distrl play`, "
+        f"env={moved} for `distrl train` and for a learner that `distrl actor` is to join."
+    )
+
+
+def find_spec(env_id: str) -> EnvSpec | None:
+    """Looks an id up. One without a version stands for the latest."""
+    versions = (spec for spec in gym.registry.values() if spec.id == f"{env_id}-v{spec.version}")
+    return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
+def is_known_everywhere(spec: EnvSpec) -> bool:
+    """Whether every process has this registration. A script may have changed a built-in one."""
+    return spec.namespace in ("distrl", "ALE") or spec == _default_registry().get(spec.id)
+
+
+def as_fields(spec: EnvSpec) -> dict[str, Any]:
+    wrappers = [dict(vars(one)) for one in spec.additional_wrappers]
+    return {name: getattr(spec, name) for name in _FIELDS} | {"additional_wrappers": wrappers}
+
+
+def from_fields(fields: Any) -> EnvSpec:
+    try:
+        spec = EnvSpec(**fields)
+        wrappers = tuple(WrapperSpec(**one) for one in fields.get("additional_wrappers", ()))
+        if not (isinstance(spec.entry_point, str) and isinstance(spec.kwargs, dict)):
+            raise TypeError("it needs an entry_point as module:name, and kwargs by name")
+    except (TypeError, gym.error.Error) as error:
+        raise InputError(f"env_args.{SPEC} is not a registration of Gymnasium: {error}. Remove it.") from None
+    return dataclasses.replace(spec, additional_wrappers=wrappers)
+
+
+@functools.cache
+def _default_registry() -> dict[str, EnvSpec]:
+    """Returns Gymnasium's own ids, by having it register them again in an empty registry."""
+    shared, registration.registry = registration.registry, {}
+    try:
+        runpy.run_path(gym.envs.__file__)
+        return registration.registry
+    finally:
+        registration.registry = shared
 
 
 class EnvName(NamedTuple):
     name: str
     arguments: dict[str, Any]  # a partial's keywords, or an id's registration
-    recipe: PickledEnv | None  # if the name cannot be imported
+    pickled_env: PickledEnv | None  # if the name cannot be imported
 
 
 def name_env(env: Any) -> EnvName | None:
@@ -48,9 +148,9 @@ def name_env(env: Any) -> EnvName | None:
 def _name_registration(name: str, spec: EnvSpec) -> EnvName:
     entries = {key: _entry_name(entry) for key in ENTRY_POINTS if (entry := getattr(spec, key))}
     if all([*entries.values(), *(_entry_name(one.entry_point) for one in spec.additional_wrappers)]):
-        with contextlib.suppress(Unsendable):
+        with contextlib.suppress(UnsupportedValue):
             return EnvName(name, {SPEC: encoded(as_fields(spec) | entries)}, None)
-    spec, name = _with_loaded_entries(spec), MAIN + name
+    spec, name = _with_loaded_entries(spec), SCRIPT_PREFIX + name
     return EnvName(name, {}, _pickle_env(name, spec, spec.entry_point))
 
 
@@ -70,7 +170,7 @@ def name_callable(make: Callable[..., Any]) -> EnvName:
     if name := _importable_name(make):
         return EnvName(name, arguments, None)
     inner = make.func if isinstance(make, functools.partial) else make
-    name = MAIN + getattr(inner, "__name__", type(inner).__name__)
+    name = SCRIPT_PREFIX + getattr(inner, "__name__", type(inner).__name__)
     return EnvName(name, arguments, _pickle_env(name, make, inner))
 
 
@@ -131,7 +231,7 @@ def _pickle_env(name: str, make: Callable[..., Any] | EnvSpec, creator: Any) -> 
     try:
         with _by_value(sys.modules.get(getattr(creator, "__module__", ""))):
             pickled = cloudpickle.dumps(make)
-            if len(pickled) <= MAX_RECIPE_BYTES:
+            if len(pickled) <= MAX_PICKLE_BYTES:
                 pickled = cloudpickle.dumps((make, list(_specs_named_in(pickled))))
                 _StablePickler(stable := io.BytesIO()).dump(make)
                 fingerprint = hashlib.sha256(stable.getvalue()).hexdigest()
@@ -140,10 +240,10 @@ def _pickle_env(name: str, make: Callable[..., Any] | EnvSpec, creator: Any) -> 
             f"env '{name}' cannot be handed to the actors: {error}. Create that object inside the callable "
             "and not outside it, or put the callable in a module."
         ) from None
-    if len(pickled) > MAX_RECIPE_BYTES:
+    if len(pickled) > MAX_PICKLE_BYTES:
         raise InputError(
             f"env '{name}' refers to {len(pickled) >> 20:,} MiB of data; the limit is "
-            f"{MAX_RECIPE_BYTES >> 20} MiB. Let it load the data from a file."
+            f"{MAX_PICKLE_BYTES >> 20} MiB. Let it load the data from a file."
         )
     return PickledEnv(name, make, pickled, fingerprint)
 

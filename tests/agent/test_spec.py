@@ -8,8 +8,8 @@ from builders import resolve
 
 import distrl
 from distrl.agent.resolution import Request
+from distrl.capacity.config import channel_config
 from distrl.capacity.rate import measure_rate
-from distrl.capacity.request import channel_config
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
 from distrl.checkpoint.progress import Progress
 from distrl.evaluation.episodes import evaluate, evaluate_game

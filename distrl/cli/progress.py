@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from distrl.config.schema import Config
     from distrl.learner.reporter import Display
     from distrl.ope.api import Stages
-    from distrl.telemetry.catalog import Figures
+    from distrl.telemetry.catalog import MetricValues
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class _TrainingLines:
         self._shown_at = time.monotonic()
         self._shown_steps: float | None = None
 
-    def __call__(self, config: "Config", figures: "Figures") -> None:
+    def __call__(self, config: "Config", figures: "MetricValues") -> None:
         if time.monotonic() - self._shown_at >= _LINE_SECONDS and figures["env_steps"] != self._shown_steps:
             self._shown_at, self._shown_steps = time.monotonic(), figures["env_steps"]
             log.info("%s", _describe(config, figures))
@@ -45,7 +45,7 @@ class _TrainingBar:
         self._task = self.progress.add_task("starting", total=None)
         self._shown_at = 0.0
 
-    def __call__(self, config: "Config", figures: "Figures") -> None:
+    def __call__(self, config: "Config", figures: "MetricValues") -> None:
         description = _describe(config, figures)
         self.progress.update(
             self._task, total=config.steps, completed=figures["env_steps"], description=description
@@ -71,7 +71,7 @@ def training_progress() -> Iterator["Display"]:
                 bar.progress.stop()
 
 
-def _describe(config: "Config", figures: "Figures") -> str:
+def _describe(config: "Config", figures: "MetricValues") -> str:
     result = "return -" if figures["mean_return"] is None else f"return {significant(figures['mean_return'])}"
     if figures.get("eval_score") is not None:
         result = f"score {figures['eval_score']:.2f}"
@@ -85,7 +85,7 @@ def _describe(config: "Config", figures: "Figures") -> str:
 
 
 @contextlib.contextmanager
-def shown_stages() -> Iterator["Stages"]:
+def stage_progress() -> Iterator["Stages"]:
     """For work in named stages, each of which reports the share that it has done."""
     if not sys.stderr.isatty():
         yield _stage_lines

@@ -16,8 +16,8 @@ from storage import DDPG, SMALL, contents, holds_its_whole_replay, next_save, ro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distrl
-from distrl.checkpoint.claim import is_claimed
 from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.layout import is_claimed
 from distrl.datasets.opening import open_dataset
 
 pytestmark = pytest.mark.skipif(
@@ -48,7 +48,7 @@ def delete(path):
     wait_until(lambda: shutil.rmtree(path, ignore_errors=True) or not os.path.exists(path))
 
 
-def require_whole(run, early_rows):
+def require_complete(run, early_rows):
     directory, written = RunDirectory(run.dir), rows(run.dir)
     steps = directory.latest().progress.env_steps
     assert steps == summary(run.dir)["env_steps"] == run.summary["env_steps"] == written[-1]["env_steps"]
@@ -89,7 +89,7 @@ def test_a_run_follows_its_directory_and_leaves_the_runs_that_take_its_path_alon
 
     run = train_through(story(), **EVERYTHING, run_dir="link/run")
     assert run.dir == tmp_path.resolve() / "c/renamed"
-    require_whole(run, early)
+    require_complete(run, early)
     assert rows(run.dir)[-1]["checkpoint_failures"] == 0
     for name, found in others.items():
         assert contents(tmp_path / name) == found
@@ -113,7 +113,7 @@ def test_a_run_whose_directory_is_deleted_is_saved_whole_beside_it(tmp_path, cap
     run = train_through(story(), **EVERYTHING | {"record": "runs/run/episodes.distrl"}, run_dir="runs/run")
     assert run.dir == tmp_path.resolve() / "runs/run-recovered-2"
     assert f"The run goes on in {run.dir}" in caplog.text
-    require_whole(run, early)
+    require_complete(run, early)
     assert contents("runs/run") == second
     assert not os.listdir("runs/run-recovered")
 
@@ -151,7 +151,7 @@ def test_a_live_run_writes_its_damaged_and_deleted_files_again():
 
     run = train_through(story(), **EVERYTHING, run_dir="run")
     assert run.dir == Path("run")
-    require_whole(run, early)
+    require_complete(run, early)
 
 
 def test_checkpoints_get_estimates_from_logs_after_a_move_and_a_change_of_directory(tmp_path):
@@ -185,7 +185,7 @@ def test_a_directory_whose_lock_file_is_deleted_gets_no_second_learner_before_th
 def test_a_run_goes_on_in_place_if_its_lock_file_is_deleted_and_its_parent_cannot_be_written():
     story = """if True:
         from pathlib import Path
-        from distrl.checkpoint.claim import is_claimed
+        from distrl.checkpoint.layout import is_claimed
         from distrl.checkpoint.directory import RunDirectory
 
         run = RunDirectory("top/volume")

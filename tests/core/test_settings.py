@@ -1,6 +1,6 @@
 import pytest
 
-from distrl.core.schedule import Schedule, advance
+from distrl.core.settings import Schedule, advance
 
 
 def test_a_schedule_is_a_line_that_stops_at_its_floor():

@@ -77,10 +77,10 @@ def test_a_fingerprint_is_the_same_in_a_new_process_with_no_source_file_and_foll
     commands, monkeypatch
 ):
     script = (
-        "import gymnasium\nfrom distrl.envs.callables import name_callable\n"
+        "import gymnasium\nfrom distrl.envs.script_envs import name_callable\n"
         "MOVES = {'up', 'down', 'left', 'right'}\n"
         "class Maze(gymnasium.Env):\n    def step(self, action): return len(MOVES) + 1\n"
-        "print(name_callable(Maze).recipe.fingerprint)"
+        "print(name_callable(Maze).pickled_env.fingerprint)"
     )
 
     def fingerprint(code, hash_seed):

@@ -22,7 +22,7 @@ def seeded(seed: int) -> Iterator[None]:
     So does each generator that is made without a seed: `default_rng()`, `random.Random()`, or that of a
     space. One that is made with a seed keeps it. All is restored afterwards.
     """
-    with draws_undone(), contextlib.ExitStack() as restore:
+    with generators_restored(), contextlib.ExitStack() as restore:
         _streams.append(stream := random.Random(f"generators {seed}"))
         restore.callback(_streams.pop)
         random.seed(seed)
@@ -39,7 +39,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def draws_undone(env: Any = None) -> Iterator[None]:
+def generators_restored(env: Any = None) -> Iterator[None]:
     """Restores the global generators, and the `np_random` of `env`, at the end of the block."""
     own = getattr(getattr(getattr(env, "unwrapped", None), "_np_random", None), "bit_generator", None)
     with contextlib.ExitStack() as restore:

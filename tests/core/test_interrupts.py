@@ -5,7 +5,7 @@ import pytest
 # The signal arrives in C, and no Python runs before pyzmq's destructor, which is thus what handles it.
 PROGRAM = """
 import ctypes, functools, operator, sys, time, zmq
-from distrl.core.signals import Terminated, raise_on_sigterm
+from distrl.core.interrupts import Terminated, raise_on_sigterm
 
 raise_on_sigterm()
 frames, send = [zmq.Frame(b"x")], functools.partial(getattr(ctypes.CDLL(None), "raise"), int(sys.argv[1]))

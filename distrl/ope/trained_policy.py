@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from distrl.agent.loading import load_acting
-from distrl.agent.recorder import flat_actions, own_action_connectors, require_one_sided
-from distrl.agent.spec import AgentSpec
+from distrl.agent.recorder import action_mapping, flat_actions, require_not_a_game
+from distrl.agent.spec import AgentSpec, load_acting
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.schema import Config
 from distrl.connectors.window import Window
@@ -29,7 +28,7 @@ from distrl.ope.target import (
     action_frequencies,
     deterministic_log_prob,
 )
-from distrl.ope.validation import conformed
+from distrl.ope.validation import conform_to_spaces
 
 _MAX_BATCH_VALUES = 1 << 23
 _MAX_SLOTS = 4096
@@ -42,19 +41,19 @@ class LoggedPolicyEvaluator:
 
     def __init__(self, checkpoint: Checkpoint, episodes: Episodes, greedy: bool) -> None:
         config, spaces = checkpoint.config, checkpoint.spaces
-        require_one_sided(config, spaces, "Its value cannot be estimated from logs")
+        require_not_a_game(config, spaces, "Its value cannot be estimated from logs")
         self._greedy, self._spaces = greedy, spaces
         slots = min(_batch_slots(checkpoint), episodes.steps)
         parts, self._acting = load_acting(checkpoint, slots, np.random.default_rng(0))
         self._parts = parts
         self._window = Window(parts.views, parts.connectors, parts.slots)
         # Probabilities can be compared only between policies that have the same action connectors.
-        self._has_same_connectors = list(episodes.action_connectors) == own_action_connectors(config)
+        self._has_same_connectors = list(episodes.action_connectors) == action_mapping(config)
         if self._has_same_connectors and episodes.choice is not None:  # the connectors count as environment
             episodes = replace(episodes, action=episodes.choice)
         self._applies_connectors = bool(config.action_connectors) and not self._has_same_connectors
         self._values = ActionValues(spaces.action, config.rescale_actions)
-        self._episodes = conformed(episodes, spaces)
+        self._episodes = conform_to_spaces(episodes, spaces)
         self._require_columns(config)
 
     def target(self, rng: np.random.Generator, progress: OnProgress) -> Target:
@@ -182,7 +181,7 @@ class LoggedPolicyEvaluator:
 
 def _batch_slots(checkpoint: Checkpoint) -> int:
     """How many steps to run at once. Only a built agent knows the size of a step's inputs."""
-    with checkpoint.blamed():
+    with checkpoint.blaming_file():
         inputs = AgentSpec(checkpoint.config, checkpoint.spaces, 1).views.inputs.acting
     values = sum(one.size for one in (inputs | checkpoint.spaces.columns()).values())
     return min(_MAX_BATCH_VALUES // values + 1, _MAX_SLOTS)
