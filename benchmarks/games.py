@@ -1,4 +1,4 @@
-"""`python -m benchmarks.games RUN_DIR`: a trained player against a judge from outside distrl.
+"""`python -m benchmarks.games RUN_DIR`: a trained player against an opponent from outside distrl.
 
 Tic-tac-toe meets every line of play. Connect Four meets OpenSpiel's rollout search.
 """
@@ -49,8 +49,8 @@ def connect_four(policy) -> bool:
         Counter(),
     )
     for seed in range(_GAMES):
-        judge = pyspiel.RandomRolloutEvaluator(1, seed)
-        opponent = pyspiel.MCTSBot(game, judge, 2.0, _THEIR_SIMULATIONS, 1000, True, seed, False)
+        evaluator = pyspiel.RandomRolloutEvaluator(1, seed)
+        opponent = pyspiel.MCTSBot(game, evaluator, 2.0, _THEIR_SIMULATIONS, 1000, True, seed, False)
         state, seat, _ = game.new_initial_state(), seed % 2, env.reset()
         while not state.is_terminal():
             is_ours = state.current_player() == seat
@@ -68,10 +68,10 @@ def described(outcomes: Counter) -> str:
 
 def main(run_dir: str) -> None:
     policy, env = distrl.load_policy(run_dir), yaml.safe_load(Path(run_dir, "config.yaml").read_text())["env"]
-    judges = {"distrl/TicTacToe-v0": tictactoe, "distrl/ConnectFour-v0": connect_four}
-    if env not in judges:
-        sys.exit(f"{run_dir} is a run of {env}; there are judges for {' and '.join(judges)}.")
-    if not judges[env](policy):
+    checks = {"distrl/TicTacToe-v0": tictactoe, "distrl/ConnectFour-v0": connect_four}
+    if env not in checks:
+        sys.exit(f"{run_dir} is a run of {env}; there are checks for {' and '.join(checks)}.")
+    if not checks[env](policy):
         sys.exit("The player misses its mark.")
 
 

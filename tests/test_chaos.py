@@ -191,14 +191,14 @@ def record():
 
 
 def verdicts(record):
-    return {verdict.name: verdict for verdict in checks.judge(record, 2, -100, is_full_form=True)}
+    return {verdict.name: verdict for verdict in checks.check_all(record, 2, -100, is_full_form=True)}
 
 
 def test_a_sound_record_passes_and_its_steps_add_up(record):
-    judged = verdicts(record)
-    assert not [verdict for verdict in judged.values() if verdict.problems]
+    results = verdicts(record)
+    assert not [verdict for verdict in results.values() if verdict.problems]
     expected = "11,900 kept + 200 rolled back + 20 queued at a stop + 90 stale + 20 run_ended"
-    assert judged["totals"].figures == f"12,230 received = {expected}"
+    assert results["totals"].figures == f"12,230 received = {expected}"
 
 
 def shift(record, start=1, scrape=50, **changes):
@@ -272,9 +272,11 @@ def test_every_check_has_a_flaw_that_fails_it(record):
     assert set(verdicts(record)) == {check for check, _ in FLAWS}
 
 
-def test_the_short_form_judges_nothing_by_the_clock(record):
+def test_the_short_form_checks_nothing_by_the_clock(record):
     stall(record)
-    assert not [verdict for verdict in checks.judge(record, 2, -100, is_full_form=False) if verdict.problems]
+    assert not [
+        verdict for verdict in checks.check_all(record, 2, -100, is_full_form=False) if verdict.problems
+    ]
 
 
 def test_a_pause_is_excused_while_the_learner_is_cut_off(record):

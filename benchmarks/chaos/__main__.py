@@ -103,7 +103,7 @@ def _passes(options: argparse.Namespace, directory: Path) -> bool:
     if played := subprocess.run([*evaluation, *work.evaluation.split()], stdout=subprocess.PIPE).stdout:
         record.score = json.loads(played)[work.figure]
     least_score = work.score if options.score is None else options.score
-    verdicts = checks.judge(record, len(faults), least_score, options.seconds >= FULL_FORM_SECONDS)
+    verdicts = checks.check_all(record, len(faults), least_score, options.seconds >= FULL_FORM_SECONDS)
     print(f"{options.algorithm}, seed {options.seed}, {time.monotonic() - began:.0f} s")
     for name, figures, problems in verdicts:
         print(f"{'FAILED' if problems else 'ok':8}{name:16}{figures}")

@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
     problems: list[str]
 
 
-def judge(record: Record, planned: int, least_score: float, is_full_form: bool) -> list[Verdict]:
+def check_all(record: Record, planned: int, least_score: float, is_full_form: bool) -> list[Verdict]:
     verdicts = [faults(record, planned), ending(record), score(record, least_score)]
     verdicts += [check(record) for check in (balance, totals, sent, resumes, kept, other_runs)]
     verdicts += [check(record) for check in (logs, files, secrecy)]

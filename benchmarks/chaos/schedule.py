@@ -15,7 +15,7 @@ LEARNER_FAULTS = ("fill", "partition", "damage", "rename", "delete", *RESTARTS)
 FEWEST_FAULTS = len(LEARNER_FAULTS) + len(ACTOR_FAULTS) + 1  # a kill comes in two forms
 
 SILENCE_SECONDS = 15  # distrl drops a link that is silent for so long
-FULL_FORM_SECONDS = 120  # a shorter run has no room to outlast that, and is not judged on time or memory
+FULL_FORM_SECONDS = 120  # a shorter run has no room to outlast that, and is not checked on time or memory
 _LONG_LIFE = 0.3, 0.75  # the part of a run in which the learner is not restarted
 _LEARNER_SHARE = 1 / 5
 

@@ -11,7 +11,7 @@ from benchmarks.search.method import WORK, layers, report, seed_and_hidden
 GAME = pgx.make("connect_four")
 
 
-def judge(weights, state):
+def predict(weights, state):
     x = state.observation.transpose(0, 3, 1, 2).reshape(WORK.games, -1).astype(jnp.float32)
     for weight, bias in weights[:-1]:
         x = jax.nn.relu(x @ weight + bias)
@@ -21,7 +21,7 @@ def judge(weights, state):
 
 def imagine(weights, key, action, state):
     after = jax.vmap(GAME.step)(state, action)
-    logits, value = judge(weights, after)
+    logits, value = predict(weights, after)
     goes_on = 1.0 - after.terminated
     reward = after.rewards[jnp.arange(WORK.games), state.current_player]
     return mctx.RecurrentFnOutput(
@@ -32,7 +32,7 @@ def imagine(weights, key, action, state):
 @jax.jit
 def move(weights, state, key):
     key, for_search, for_resets = jax.random.split(key, 3)
-    logits, value = judge(weights, state)
+    logits, value = predict(weights, state)
     root = mctx.RootFnOutput(prior_logits=logits, value=value, embedding=state)
     found = mctx.muzero_policy(
         weights, for_search, root, imagine, WORK.simulations, ~state.legal_action_mask, dirichlet_alpha=1.0

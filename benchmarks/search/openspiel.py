@@ -1,4 +1,4 @@
-"""OpenSpiel's Python search, which judges one leaf at a time. Its network runs in NumPy, the quickest way."""
+"""OpenSpiel's Python search, which evaluates one leaf at a time. Its network runs in NumPy, the quickest way."""
 
 import numpy as np
 import pyspiel
@@ -7,7 +7,7 @@ from open_spiel.python.algorithms import mcts
 from benchmarks.search.method import WORK, Timed, layers, report, seed_and_hidden
 
 
-class Judge(mcts.Evaluator):
+class NetworkEvaluator(mcts.Evaluator):
     """The search asks for a state's value at its first visit, and its prior at the second: one call does."""
 
     def __init__(self, seed: int, hidden: list[int]) -> None:
@@ -35,9 +35,13 @@ class Judge(mcts.Evaluator):
 
 
 def main(seed: int, hidden: list[int]) -> None:
-    game, judge, rng = pyspiel.load_game("connect_four"), Judge(seed, hidden), np.random.RandomState(seed)
+    game, evaluator, rng = (
+        pyspiel.load_game("connect_four"),
+        NetworkEvaluator(seed, hidden),
+        np.random.RandomState(seed),
+    )
     bot = mcts.MCTSBot(
-        *(game, 2.5, WORK.simulations, judge),  # its values span 2, so this is a weight of 1.25
+        *(game, 2.5, WORK.simulations, evaluator),  # its values span 2, so this is a weight of 1.25
         solve=False,
         random_state=rng,
         child_selection_fn=mcts.SearchNode.puct_value,
@@ -47,13 +51,13 @@ def main(seed: int, hidden: list[int]) -> None:
     def play() -> int:
         state = game.new_initial_state()
         while not state.is_terminal():
-            judge.known.clear()
+            evaluator.known.clear()
             children = bot.mcts_search(state).children
             visits = np.array([child.explore_count for child in children])
             state.apply_action(children[rng.choice(len(children), p=visits / visits.sum())].action)
         return state.move_number()
 
-    report(play, judge.network)
+    report(play, evaluator.network)
 
 
 if __name__ == "__main__":

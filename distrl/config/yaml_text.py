@@ -7,7 +7,6 @@ Configs and stored runs rely on three differences from YAML 1.2:
 - `None` and `(3, 3)` mean what they do in Python, except in a file that says `version: 1`.
 """
 
-import codecs
 import contextlib
 import io
 import itertools
@@ -116,6 +115,8 @@ def split_values(text: str) -> list[str]:
 
 
 def _read_text(path: Path, name: str) -> str:
+    import ftfy  # slow to import, and actors read no files
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -123,12 +124,10 @@ def _read_text(path: Path, name: str) -> str:
         raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a YAML file.")
-    # The config reference promises these three encodings.
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
-        with contextlib.suppress(UnicodeDecodeError):
-            return data.decode(encoding)
-    raise InputError(f"{name} is not text. Save it as UTF-8.")
+    try:
+        return ftfy.guess_bytes(data)[0].removeprefix("\ufeff")  # UTF-8, UTF-16 or Windows-1252
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not text. Save it as UTF-8.") from None
 
 
 def _tokens(text: str, start: int) -> Iterator[tuple[re.Match[str], int]]:

@@ -1,6 +1,7 @@
 """CURVE keys, and the directory of text files that holds them. No message here quotes a file's content."""
 
 import base64
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -175,4 +176,4 @@ def _text(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}. `distrl keygen` writes that file.") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a file of keys.")
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")

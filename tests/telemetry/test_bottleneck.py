@@ -47,7 +47,7 @@ CASES = {
 }
 
 
-def judge(counters, gauges):
+def diagnose(counters, gauges):
     """After a past that points to other verdicts, and must not count."""
     past = dict.fromkeys(counters, 5000.0) | {"phase_seconds/update": 90_000.0}
     return find_bottleneck(past | gauges, {name: past[name] + counters[name] for name in counters} | gauges)
@@ -56,7 +56,7 @@ def judge(counters, gauges):
 @pytest.mark.parametrize("case", CASES)
 def test_the_verdict_follows_from_what_happened_between_two_readings(case):
     expected, reading = CASES[case]
-    assert judge(*reading).name == expected
+    assert diagnose(*reading).name == expected
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_the_verdict_follows_from_what_happened_between_two_readings(case):
     ],
 )
 def test_a_verdict_gives_its_figures_and_advice_that_fits_them(reading, words):
-    text = " ".join(judge(*reading))
+    text = " ".join(diagnose(*reading))
     assert [word for word in words if word not in text] == [], text
 
 
