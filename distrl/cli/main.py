@@ -18,7 +18,7 @@ from distrl.cli.commands import (
     status,
     training,
 )
-from distrl.cli.process import log_to_stderr
+from distrl.cli.process import log_to_stderr, utf8_stdout
 from distrl.core.errors import DistrlError
 from distrl.core.processes import restart_with_fixed_hashes
 
@@ -52,7 +52,8 @@ def main() -> None:
         restart_with_fixed_hashes()
     log_to_stderr()
     try:
-        app(prog_name="distrl")
+        with utf8_stdout():
+            app(prog_name="distrl")
     except DistrlError as error:
         log.error("%s", error)
         sys.exit(error.exit_status)

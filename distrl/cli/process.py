@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import io
 import logging
 import os
 import sys
@@ -25,6 +26,22 @@ def log_to_stderr() -> None:
     logger.addHandler(_LogHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+@contextlib.contextmanager
+def utf8_stdout() -> Iterator[None]:
+    """Prints UTF-8 in any locale, and ends quietly if the reader has left, as `head` does."""
+    if not isinstance(stdout := sys.stdout, io.TextIOWrapper):  # the command was started without one
+        yield
+        return
+    stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a path keeps its own bytes
+    try:
+        yield
+    finally:
+        try:
+            stdout.flush()
+        except BrokenPipeError:  # Python flushes again at exit, and would print the error there
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
 import json
 import os
 import socket
+import subprocess
+import sys
 
 import pytest
 import yaml
-from commands import summary
+from commands import PATIENCE, summary
 
 
 def test_the_cartpole_preset_solves_it_and_eval_agrees(commands):
@@ -29,6 +31,31 @@ def test_check_prints_a_config_that_checks_the_same_and_writes_nothing(commands,
     (tmp_path / "printed.yaml").write_text(printed)
     assert commands.run("check", "printed.yaml").out == printed
     assert not os.path.exists("runs")
+
+
+def test_text_is_printed_as_utf8_in_an_ascii_locale(commands, tmp_path, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "config.yaml").write_text("env: CartPole-v1\nrun_dir: café\n", "utf-8")
+    assert yaml.safe_load(commands.run("check", "config.yaml").out)["run_dir"] == "café"
+    assert "The keys are in clés." in commands.run("keygen", "clés").out
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("arguments", [["check", "env=CartPole-v1"], ["presets"]])
+def test_a_command_ends_quietly_when_its_reader_has_left(arguments, unbuffered):
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    with open(write_end, "wb") as pipe:
+        ended = subprocess.run(
+            [sys.executable, "-m", "distrl", *arguments],
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+            timeout=PATIENCE,
+        )
+    assert ended.stderr == b""
+    assert ended.returncode == (1 if unbuffered else 0)  # 1 if the command was cut short
 
 
 def test_check_steps_the_environment(commands):

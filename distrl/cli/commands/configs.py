@@ -38,7 +38,7 @@ def presets() -> None:
     from distrl.config import sources
 
     for name, path in sources.presets().items():
-        print(f"{name:<24}{path.read_text().splitlines()[0].removeprefix('# ')}")
+        print(f"{name:<24}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
 
 
 def _checked_config(given: "UserConfig") -> str:
