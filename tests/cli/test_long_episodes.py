@@ -35,6 +35,13 @@ def checked(name):
     return logs
 
 
+def is_actor(process):
+    try:
+        return "distrl.actor.process" in process.cmdline()
+    except psutil.NoSuchProcess:  # also a zombie, which an earlier test may have left
+        return False
+
+
 def record_with_eval(path):
     return evaluate(load_checkpoint("run", "latest"), 1, 0, True, LENGTH, record=Path(path)).mean_length
 
@@ -59,8 +66,7 @@ def test_episodes_of_several_chunks_stay_apart_when_an_actor_is_killed_and_the_r
 
     def kill_one_of_two(row):
         if row["episodes"] >= 3 and not killed and row["actors_connected"] == 2:
-            children = psutil.Process().children()
-            killed.append(next(one for one in children if "distrl.actor.process" in str(one.cmdline())))
+            killed.append(next(filter(is_actor, psutil.Process().children())))
             killed[0].kill()
         return row["actors_lost"] > 0
 
