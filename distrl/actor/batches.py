@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import mmap
 import os
 import time
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from distrl.config.schema import Config
 from distrl.connectors.defaults import action_pipeline
 from distrl.core import heartbeat
 from distrl.core.errors import RunError
-from distrl.core.machine import cores_for_each_actor, usable_memory
+from distrl.core.machine import cores_for_each_actor, resident_bytes, usable_memory
 from distrl.core.spaces import Spaces
 from distrl.envs.agents import AgentBatch
 from distrl.envs.batch import EnvBatch, LoopBatch, SimulatorBatch, VectorBatch
@@ -155,11 +154,11 @@ def _worker_count(
     must_stay_local = config.deterministic or ALGORITHMS[config.algorithm].searches
     if must_stay_local or config.envs_per_actor == 1 or not HAS_WORKERS:
         return 0
-    resident = _resident_bytes()
+    resident = resident_bytes() or 0
     first, shared = local_envs.batch(1, reader), local_envs.shared_variables()
     with generators_restored():
         step = _timed_step(first, spaces, spaces.slots_per_env)
-    worker_bytes = _worker_bytes.setdefault(config.env, _resident_bytes() - resident)
+    worker_bytes = _worker_bytes.setdefault(config.env, (resident_bytes() or 0) - resident)
     if workers := default_workers(step, config.envs_per_actor, host, worker_bytes):
         local_envs.batch(2, reader)
         if local_envs.shared_variables() != shared:  # as a counter does that gives each copy a port
@@ -226,10 +225,6 @@ def _queued_seconds() -> float:
     with contextlib.suppress(OSError):
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     return 0.0
-
-
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def _require_same_spaces(config: Config, spaces: Spaces, found: Spaces) -> None:

@@ -64,7 +64,7 @@ def main(
             sys.exit(FAILED_AT_START)
         sys.exit(error.exit_status if is_reported or isinstance(error, InputError) else NO_LEARNER)
     finally:
-        gc.freeze()  # spares the interpreter a last walk over everything imported
+        gc.freeze()  # skips the slow garbage collection at exit
 
 
 if __name__ == "__main__":

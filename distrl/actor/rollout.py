@@ -92,9 +92,8 @@ class Rollout:
             self._resources.callback(self._self_play.close)
         self.recorder: EpisodeRecorder | None = None
         if config.record:
-            log_prob = (
-                math.nan if self._self_play else None
-            )  # a search that explores has no known probabilities
+            # A search that explores has no known probabilities.
+            log_prob = math.nan if self._self_play else None
             self.recorder = EpisodeRecorder(
                 config, spaces, agent, self._acting, log_prob, config.record_every, first_seed
             )

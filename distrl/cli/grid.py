@@ -90,7 +90,7 @@ class CellDirectory(RunDirectory):
     def __init__(self, grid: GridDirectory, name: str) -> None:
         super().__init__(grid.path / name)
         self._grid, self._name = grid, name
-        self.written_summary: dict[str, Any] = {}  # a summary on disk could be another run's
+        self.written_summary: Summary = {}  # a summary on disk could be another run's
 
     @property
     def resuming_command(self) -> str:
@@ -112,7 +112,7 @@ class CellDirectory(RunDirectory):
             is_in_grid = self._lock.directory.location().parent == path.parent.resolve()
             self._lock.recover(None if is_in_grid else path)
 
-    def end(self, summary: dict[str, Any]) -> None:
+    def end(self, summary: Summary) -> None:
         super().end(summary)
         self.written_summary = self.summary()
 
@@ -172,7 +172,7 @@ def _train(cell: Cell, grid: GridDirectory) -> Summary:
     try:
         with training_progress() as display:
             return run_learner(
-                in_directory(cell, str(grid.path)).given,
+                _in_directory(cell, str(grid.path)).given,
                 local_actors=True,
                 started=time.monotonic(),
                 display=display,
@@ -238,7 +238,7 @@ def choose_grid_directory(grid: Grid) -> Grid:
             return Request(grid.cells[number].given)
 
     def has_changed(directory: str) -> bool | None:
-        found = (stored_run(in_directory(cell, directory).given.keys["run_dir"]) for cell in grid.cells)
+        found = (stored_run(_in_directory(cell, directory).given.keys["run_dir"]) for cell in grid.cells)
         changes = [request(number).changes(stored) for number, stored in enumerate(found) if stored]
         return any(changes) if changes else None
 
@@ -247,10 +247,10 @@ def choose_grid_directory(grid: Grid) -> Grid:
     takes_newest = grid.cells[0].given.keys.get("resume_changed") is True
     directory = choose_directory(str(grid.directory), takes_newest, has_changed)
     return replace(
-        grid, directory=Path(directory), cells=[in_directory(cell, directory) for cell in grid.cells]
+        grid, directory=Path(directory), cells=[_in_directory(cell, directory) for cell in grid.cells]
     )
 
 
-def in_directory(cell: Cell, directory: str) -> Cell:
+def _in_directory(cell: Cell, directory: str) -> Cell:
     run_dir = str(Path(directory, Path(cell.given.keys["run_dir"]).name))
     return replace(cell, given=replace(cell.given, keys=cell.given.keys | {"run_dir": run_dir}))

@@ -32,43 +32,36 @@ class _TrainingLines:
             log.info("%s", _describe(config, figures))
 
 
-class _TrainingBar:
-    def __init__(self) -> None:
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-
-        columns = BarColumn(16), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
-        console = Console(stderr=True, soft_wrap=True)
-        self.progress = Progress(
-            *columns, console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty()
-        )
-        self._task = self.progress.add_task("starting", total=None)
-        self._shown_at = 0.0
-
-    def __call__(self, config: "Config", figures: "MetricValues") -> None:
-        description = _describe(config, figures)
-        self.progress.update(
-            self._task, total=config.steps, completed=figures["env_steps"], description=description
-        )
-        if time.monotonic() - self._shown_at >= _BAR_SECONDS:
-            self._shown_at = time.monotonic()
-            with contextlib.suppress(OSError):  # the terminal is gone, and the run is about to be saved
-                self.progress.start()
-                self.progress.refresh()
-
-
 @contextlib.contextmanager
 def training_progress() -> Iterator["Display"]:
     if not sys.stderr.isatty():
         yield _TrainingLines()
         return
-    bar = _TrainingBar()
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = BarColumn(16), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
+    console = Console(stderr=True, soft_wrap=True)
+    bar = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty())
+    task, shown_at = bar.add_task("starting", total=None), 0.0
+
+    def show(config: "Config", figures: "MetricValues") -> None:
+        nonlocal shown_at
+        bar.update(
+            task, total=config.steps, completed=figures["env_steps"], description=_describe(config, figures)
+        )
+        if time.monotonic() - shown_at >= _BAR_SECONDS:
+            shown_at = time.monotonic()
+            with contextlib.suppress(OSError):  # the terminal is gone, and the run is about to be saved
+                bar.start()
+                bar.refresh()
+
     try:
-        yield bar
+        yield show
     finally:
-        if bar.progress.live.is_started:
+        if bar.live.is_started:
             with contextlib.suppress(OSError):
-                bar.progress.stop()
+                bar.stop()
 
 
 def _describe(config: "Config", figures: "MetricValues") -> str:

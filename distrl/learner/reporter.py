@@ -21,7 +21,7 @@ from distrl.learner.server import ActorServer
 from distrl.learner.state import PendingUpdates
 from distrl.ope.background import BackgroundOPE
 from distrl.telemetry.catalog import LEARNER_METRICS, MetricValues, algorithm_metrics, labelled
-from distrl.telemetry.logs import ROW_FORMAT, JsonLines, RowLog, TensorBoard, sample_rows
+from distrl.telemetry.logs import ROW_FORMAT, JsonLines, TensorBoard, sample_rows
 from distrl.telemetry.prometheus import Exporter
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def rank_figures(rank_info: RankInfo) -> MetricValues:
 
 
 class Callback:
-    """The user's function, as a `RowLog`. An exception from it is kept in `error` until the run is saved."""
+    """The user's function, which gets each row. Its exception is kept in `error` until the run is saved."""
 
     def __init__(self, function: Callable[[dict[str, Any]], object]) -> None:
         if not _takes_a_row(function):
@@ -71,9 +71,6 @@ class Callback:
         if isinstance(answer, bool | np.bool_) and answer and not self.returned_true:
             log.info("The callback returned True, which stops the run.")
             self.returned_true = True
-
-    def close(self) -> None:
-        pass
 
 
 class Reporter:
@@ -101,12 +98,10 @@ class Reporter:
         self._row_at: float | None = None
         self._row_steps = progress.env_steps
         self._rows = JsonLines(directory.metrics, progress.env_steps) if directory else None
-        self._board = (
-            TensorBoard(directory.tensorboard, progress.env_steps)
-            if directory and config.tensorboard
-            else None
-        )
-        self._logs: list[RowLog] = [one for one in (self._rows, self._board, callback) if one]
+        self._board: TensorBoard | None = None
+        if directory and config.tensorboard:
+            self._board = TensorBoard(directory.tensorboard, progress.env_steps)
+        self._logs: list[JsonLines | TensorBoard] = [one for one in (self._rows, self._board) if one]
 
     @property
     def wants_stop(self) -> bool:
@@ -124,10 +119,8 @@ class Reporter:
         due = steps > 0 and (last or seconds >= _ROW_SECONDS or steps >= _ROW_SHARE * self._config.steps)
         if due:
             self._pending.read()
-            self._latest |= {
-                "steps_per_second": steps / max(seconds, 1e-9),
-                **self._actors.stats.info_means(),
-            }
+            self._latest |= self._actors.stats.info_means()
+            self._latest["steps_per_second"] = steps / max(seconds, 1e-9)
             self._row_at, self._row_steps = now, self._progress.env_steps
         estimates = self._ope.poll() if self._ope else {}
         self._latest |= estimates
@@ -178,6 +171,8 @@ class Reporter:
                 row_log.write(row)
             except OSError as error:
                 self._lost_rows.warn(f"Could not write metrics ({error.strerror}). The run goes on.")
+        if self._callback:
+            self._callback.write(row)
 
 
 def _takes_a_row(function: Any) -> bool:

@@ -3,8 +3,12 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
 
 from distrl.agent.recorder import chunk_spec, max_chunk_bytes
 from distrl.agent.spec import AgentSpec
@@ -13,11 +17,13 @@ from distrl.core import heartbeat
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment, FragmentSpec
 from distrl.core.parameters import Parameters
+from distrl.core.printing import printable
 from distrl.core.spaces import Spaces
 from distrl.datasets.chunks import PIECE_COLUMNS
 from distrl.learner.distributed.rank_info import SINGLE_RANK, RankInfo
 from distrl.learner.episode_writer import EpisodeWriter
-from distrl.learner.registry import ActorEntry, ActorRegistry, EvaluationQueue, IngestStats
+from distrl.learner.evaluation_queue import EvaluationQueue
+from distrl.learner.ingest_stats import IngestStats
 from distrl.telemetry.catalog import MetricValues
 from distrl.transport.address import Address
 from distrl.transport.compression import find_codec
@@ -35,6 +41,7 @@ from distrl.transport.messages import (
     Hello,
     ModuleDigest,
     Refusal,
+    Welcome,
     parameters_message,
 )
 from distrl.transport.server import Server
@@ -45,8 +52,22 @@ log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 0.5
 _DEFAULT_PORT = 5555
+_REMEMBERED_PEERS = 4096
+_SEED_RANGE = 2**31 - 2**17  # an actor's last seed still fits the 32-bit integer that some simulators take
 _LINGER_SECONDS = 5.0  # a waiting actor tries to join at least every 2 s
 _LINGER_TICK_SECONDS = 0.1
+
+
+@dataclass
+class ActorEntry:
+    peer: bytes
+    number: int
+    name: str
+    slot: int  # the lowest that was free when it joined, so a replacement takes over its predecessor's
+    version: int = -1  # of the parameters last sent to it
+
+    def __str__(self) -> str:
+        return f"Actor {self.number} ({self.name})"
 
 
 class ActorServer:
@@ -68,13 +89,17 @@ class ActorServer:
         self.first_credit_at: float | None = None
         self.prepared_fragments = 0  # taken, and still waiting for their update
         self._server, self._episode_writer = server, episode_writer
-        self._config, self._rank_info = config, rank_info
+        self._config, self._spaces, self._rank_info, self._code = config, spaces, rank_info, code
         parts = AgentSpec(config, spaces)
         self._spec, self.demand = parts.fragment_spec, parts.algorithm.demand()
         self._codec, self._max_bytes = find_codec(config.compression), actor_limits(config, parts).arrays
         lockstep, demand = config.deterministic, self.demand
         self.scheduler = LockstepScheduler(demand, config.actors) if lockstep else CreditScheduler(demand)
-        self._registry = ActorRegistry(server, config, spaces, starts, rank_info, self._on_leaving, code)
+        self._by_peer: dict[bytes, ActorEntry] = {}
+        self._by_number: dict[int, ActorEntry] = {}
+        self._departed: deque[bytes] = deque(maxlen=_REMEMBERED_PEERS)
+        self._joined = 0
+        self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
         self._served_at, self._listened_seconds = time.monotonic(), 0.0
         self._version = -1
         self._parameter_frames: list[object] = []
@@ -83,7 +108,7 @@ class ActorServer:
 
     @property
     def size(self) -> int:
-        return len(self._registry.by_peer)
+        return len(self._by_peer)
 
     def publish(self, parameters: Parameters) -> None:
         """Parameters travel with the next credit, so versions that an actor would skip are never sent."""
@@ -123,7 +148,7 @@ class ActorServer:
         self.scheduler.note_away(time.monotonic() - self._served_at - self._listened_seconds)
         self._listened_seconds = 0.0
         for peer, frames in self._server.receive():
-            actor = self._registry.by_peer.get(peer)
+            actor = self._by_peer.get(peer)
             try:
                 if actor:
                     self._handle(actor, self._server.decode(peer, frames, self._codec, self._max_bytes))
@@ -135,13 +160,15 @@ class ActorServer:
         self._served_at = now = time.monotonic()
         if now - self._heartbeat_at > _HEARTBEAT_SECONDS:
             self._heartbeat_at = now
-            self._registry.send_to_all(encode(HEARTBEAT))
+            frames = encode(HEARTBEAT)
+            for actor in list(self._by_peer.values()):
+                self._send(actor, frames)
         for number, credit in self.scheduler.grant(now):
             self._send_credit(number, credit)
             self.first_credit_at = self.first_credit_at or now
         for number, serial, request in self.evaluations.assign(self._ready, now):
-            if actor := self._registry.by_number.get(number):
-                self._registry.send(actor, encode(request.to_message(serial)))
+            if actor := self._by_number.get(number):
+                self._send(actor, encode(request.to_message(serial)))
             else:  # an earlier send in this round found it gone
                 self.evaluations.leave(number)
 
@@ -154,7 +181,7 @@ class ActorServer:
     def send_finish(self) -> None:
         """Tells every actor that the run is over, also those that have not joined yet."""
         finish = encode(FINISH)
-        for peer in {*self._registry.by_peer, *(peer for peer, _ in self._server.receive())}:
+        for peer in {*self._by_peer, *(peer for peer, _ in self._server.receive())}:
             self._server.send(peer, finish)
 
     def figures(self) -> MetricValues:
@@ -163,7 +190,7 @@ class ActorServer:
             "actors_connected": self.size,
             "actors_wanted": self._rank_info.share(self._config.actors),
             "actors_overdue": self.scheduler.overdue,
-            "actors_lost": self._registry.joined - self.size,
+            "actors_lost": self._joined - self.size,
             **({} if self.demand.max_lag is None else {"max_lag": self.demand.max_lag}),
             "refused_messages": self.stats.refusals.count + refused_frames,
             "refused_connections": refused_connections,
@@ -177,14 +204,36 @@ class ActorServer:
     def _is_required(self, number: int) -> bool:
         return self._config.deterministic and number < self._config.actors
 
-    def _on_leaving(self, number: int) -> None:
+    def _admit(self, peer: bytes, hello: Hello) -> None:
+        """Gives the actor a number, a slot and seeds that no actor of another rank has."""
+        config, rank_info = self._config, self._rank_info
+        slot = min(set(range(self.size + 1)) - {actor.slot for actor in self._by_peer.values()})
+        number, global_slot = (own * rank_info.size + rank_info.rank for own in (self._joined, slot))
+        actor = ActorEntry(peer, number, printable(hello.name[:100]), slot)
+        self._by_peer[peer] = self._by_number[number] = actor
+        self._joined += 1
+        log.info("%s joined.", actor)
+        seed = (self._first_seed + number * config.envs_per_actor) % _SEED_RANGE
+        welcome = Welcome(config.plain(), self._spaces.model_dump(), number, seed, global_slot, self._code)
+        self._send(actor, encode(welcome.to_message()))
+
+    def _send(self, actor: ActorEntry, frames: Sequence[object]) -> None:
+        if actor.peer in self._by_peer and not self._server.send(actor.peer, frames):
+            outlook = "" if self._config.deterministic else " The run goes on without it."
+            log.warning("%s is gone.%s", actor, outlook)
+            self._remove(actor)
+
+    def _remove(self, actor: ActorEntry) -> None:
         """In a deterministic run no other actor takes over, since those batches would not be repeatable."""
-        self._ready.discard(number)
-        self.evaluations.leave(number)
-        if self._is_required(number):
+        del self._by_peer[actor.peer], self._by_number[actor.number]
+        self._departed.append(actor.peer)
+        self._server.forget(actor.peer)
+        self._ready.discard(actor.number)
+        self.evaluations.leave(actor.number)
+        if self._is_required(actor.number):
             self.has_lost_required_actor = True
         else:
-            self.scheduler.leave(number)
+            self.scheduler.leave(actor.number)
 
     def _discard_stale(self) -> None:
         """Drops the fragments that would be more than `max_lag` versions old at the next update."""
@@ -212,7 +261,7 @@ class ActorServer:
             case "failure":
                 self.stats.note_failure(str(actor), text := Failure.from_message(message).text)
                 self.evaluations.leave(actor.number, text)
-                self._registry.remove(actor)
+                self._remove(actor)
             case _:
                 raise ProtocolError(f"{message.kind!r} is not a message that an actor sends")
 
@@ -230,8 +279,8 @@ class ActorServer:
     def _handle_hello(self, peer: bytes, message: Message) -> None:
         if message.kind != "hello":
             raise ProtocolError(f"it sent {message.kind!r} before a hello")
-        self._registry.admit(peer, Hello.from_message(message))
-        if peer in self._registry.by_peer:
+        self._admit(peer, Hello.from_message(message))
+        if peer in self._by_peer:
             padding = ALIGNMENT * len(self._spec.arrays(0))
             self._server.share_memory(peer, max_fragment_bytes(self._spec) + padding)
         self._warn_of_surplus()
@@ -249,21 +298,21 @@ class ActorServer:
             )
 
     def _refuse(self, peer: bytes, actor: ActorEntry | None, error: ProtocolError) -> None:
-        if not actor and peer in self._registry.departed:
+        if not actor and peer in self._departed:
             return  # its last messages may come after the news that it is gone
         self.stats.refusals.warn(f"{actor or 'A peer'} was refused: {error}.")
         if actor or isinstance(error, VersionError):
             self._server.send(peer, encode(Refusal(str(error)).to_message()))
         if actor:
-            self._registry.remove(actor)
+            self._remove(actor)
 
     def _send_credit(self, number: int, credit: int) -> None:
-        if (actor := self._registry.by_number.get(number)) is None:
+        if (actor := self._by_number.get(number)) is None:
             return  # an earlier send in this round found it gone
         if actor.version != self._version:
             actor.version = self._version
-            self._registry.send(actor, self._parameter_frames)
-        self._registry.send(actor, encode(Credit(credit).to_message()))
+            self._send(actor, self._parameter_frames)
+        self._send(actor, encode(Credit(credit).to_message()))
 
 
 def open_server(config: Config, spaces: Spaces, local_actors: bool, rank_info: RankInfo) -> Server:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -28,31 +28,22 @@ class Diverged(RunError):
     """An update gave NaN or infinity, so the state must not be saved."""
 
 
-class Metrics(Mapping[str, float]):
+class Metrics(UserDict[str, Any]):
     """An update's metrics, which stay on their device until one of them is read."""
 
     def __init__(self, values: Mapping[str, SupportsFloat]) -> None:
-        self._values: dict[str, Any] = dict(values)
+        self.data = dict(values)
         self._on_device = [name for name, value in values.items() if not getattr(value, "is_cpu", True)]
 
     def __getitem__(self, name: str) -> float:
         if name in self._on_device:
             read_together([self])
-        return float(self._values[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._values
+        return float(self.data[name])
 
 
 def read_together(updates: Sequence[Metrics]) -> None:
     """Reads the metrics of all these updates with one copy from the device."""
-    if not (unread := [(metrics._values, name) for metrics in updates for name in metrics._on_device]):
+    if not (unread := [(metrics.data, name) for metrics in updates for name in metrics._on_device]):
         return
     import torch  # a learner starts its actors before this slow import
 

@@ -1,1 +1,1 @@
-"""A run's figures, and the places they are published."""
+"""A run's metrics: their names, their files and endpoints, and the bottleneck that they show."""

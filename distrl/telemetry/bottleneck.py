@@ -20,11 +20,11 @@ class Diagnosis(NamedTuple):
     advice: str = ""
 
 
-FINISHED = Diagnosis("finished", "The run is finished.", "The learner stays a little to tell late actors.")
+_FINISHED = Diagnosis("finished", "The run is finished.", "The learner stays a little to tell late actors.")
 STUCK = Diagnosis(
     "stuck",
     "The learner is stuck.",
-    "Its /healthz fails: its loop has not turned for stall_seconds.",
+    "Its /healthz fails: its loop has made no progress for stall_seconds.",
     "Start it again; it resumes from the last checkpoint. If an update takes that long, raise stall_seconds.",
 )
 _NO_ACTORS = Diagnosis(
@@ -52,12 +52,12 @@ def find_bottleneck(before: Reading, after: Reading) -> Diagnosis:
     seconds, waited = (gain(before, after, name) for name in ("phase_seconds", "phase_seconds/wait"))
     connected, overdue = after.get("actors_connected", 0.0), after.get("actors_overdue", 0.0)
     if after.get("run_finished"):
-        return FINISHED
+        return _FINISHED
     if seconds <= 0:
         return Diagnosis(
             "stuck",
             "The learner is in one long update, or stuck.",
-            "Its loop did not turn between the readings.",
+            "Its loop made no progress between the readings.",
             "Look for longer, with --seconds. Its /healthz fails once this has lasted for stall_seconds.",
         )
     if not connected:

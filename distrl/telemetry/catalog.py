@@ -88,7 +88,7 @@ _UNLISTED = ("format", "resident_memory_bytes")  # a row's version, and the expo
 
 
 def algorithm_metrics(meanings: Mapping[str, str]) -> dict[str, Metric]:
-    """An algorithm's gauges. One that has a label is algorithm_metrics as `metric/label`."""
+    """An algorithm's gauges. One that has a label is declared as `metric/label`."""
     parts = {tuple(key.partition("/")[::2]): meaning for key, meaning in meanings.items()}
     return {name: Metric(meaning, label=label) for (name, label), meaning in parts.items()}
 

@@ -1,4 +1,4 @@
-"""Rows of figures, written to files and read back."""
+"""Rows of metrics, written to files and read back."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple
 
 from distrl.telemetry.catalog import MetricValues
 
@@ -19,12 +19,6 @@ ROW_FORMAT = 1
 MAX_ROW_BYTES = 1 << 16
 _REOPEN_SECONDS = 30.0
 _MOST_WAITING_ROWS = 10_000
-
-
-class RowLog(Protocol):
-    def write(self, row: MetricValues) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class JsonLines:
@@ -87,7 +81,7 @@ class Sample(NamedTuple):
 
 
 def sample_rows(path: Path, most: int) -> Sample:
-    """Every row, or `most` from evenly spaced places, the first and last among them.
+    """Every row, or `most` from evenly spaced offsets, the first and last among them.
 
     The time that this takes does not grow with the file. A line that is still being written is left out.
     """
@@ -102,9 +96,9 @@ def sample_rows(path: Path, most: int) -> Sample:
 
 def _spaced_lines(file: IO[bytes], count: int) -> Iterator[bytes]:
     size = file.seek(0, os.SEEK_END)
-    for place in range(1, count):
-        file.seek(size * place // count)
-        file.readline(MAX_ROW_BYTES)  # the rest of the line that the place falls in
+    for index in range(1, count):
+        file.seek(size * index // count)
+        file.readline(MAX_ROW_BYTES)  # the rest of the line that the offset falls in
         yield file.readline(MAX_ROW_BYTES)
     file.seek(max(size - 2 * MAX_ROW_BYTES, 0))
     yield from [line for line in file.read(2 * MAX_ROW_BYTES).splitlines(True) if line.endswith(b"\n")][-1:]

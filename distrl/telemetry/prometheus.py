@@ -27,6 +27,11 @@ from distrl.telemetry.catalog import Metric, MetricValues
 
 MAX_CLIENTS = 128  # a newer one ends the oldest, so that silent ones cannot keep a probe out
 _MAX_REQUEST_BYTES = 16 << 10
+_ESTABLISHED = "01"  # a socket that its process has closed is listed as root's
+_TABLES = {
+    socket.AF_INET: [("tcp", socket.AF_INET, ""), ("tcp6", socket.AF_INET6, "::ffff:")],
+    socket.AF_INET6: [("tcp6", socket.AF_INET6, "")],
+}
 
 
 class _RequestHandler(MetricsHandler):
@@ -49,7 +54,9 @@ class _RequestHandler(MetricsHandler):
             )
         elif path == "/healthz":
             silence = heartbeat.silent_seconds()
-            self._answer(silence < exporter.stall_seconds, f"The loop has not turned for {silence:.0f} s.")
+            self._answer(
+                silence < exporter.stall_seconds, f"The loop has made no progress for {silence:.0f} s."
+            )
         elif path == "/readyz":
             self._answer(exporter.is_ready, "Not ready.")
         else:
@@ -63,17 +70,25 @@ class _RequestHandler(MetricsHandler):
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    exporter: "Exporter"
-    is_private = False
     daemon_threads = True
     request_queue_size = MAX_CLIENTS
+
+    def __init__(self, exporter: "Exporter", host: str, port: int) -> None:
+        self.exporter = exporter
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._clients: deque[socket.socket] = deque()
+        registry = CollectorRegistry()
+        registry.register(exporter)
+        super().__init__((host, port), _RequestHandler.factory(registry))
+        # Nobody has asked for a free port on loopback to be shared. Only Linux says who connects.
+        is_loopback = ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
+        self.is_private = port == 0 and is_loopback and sys.platform == "linux"
 
     def server_bind(self) -> None:
         """On Windows, SO_REUSEADDR would let another process take the port while it is in use."""
         option = getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR)
         self.socket.setsockopt(socket.SOL_SOCKET, option, 1)
         super().server_bind()
-        self._clients: deque[socket.socket] = deque()
 
     def process_request(self, request: Any, client_address: Any) -> None:
         self._clients.append(request)
@@ -84,10 +99,6 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def handle_error(self, request: object, client_address: object) -> None:
         """A scraper that hangs up is not worth a traceback in the run's log."""
-
-
-class _Server6(_Server):
-    address_family = socket.AF_INET6
 
 
 class Exporter(Collector):
@@ -124,30 +135,17 @@ class Exporter(Collector):
             self._server.server_close()
 
     def _serve(self, host: str, port: int) -> None:
-        registry = CollectorRegistry()
-        registry.register(self)
-        server_type, url_host = (_Server6, f"[{host}]") if ":" in host else (_Server, host)
+        url_host = f"[{host}]" if ":" in host else host
         try:
-            self._server = server_type((host, port), _RequestHandler.factory(registry))
+            self._server = _Server(self, host, port)
         except (OSError, TypeError) as error:
             raise InputError(
                 f"Cannot serve metrics on {url_host}:{port}: {error}. Choose another metrics_port, or 0 for "
                 "any free one."
             ) from None
-        self._server.exporter = self
-        # Nobody has asked for a free port on loopback to be shared. Only Linux says who connects.
-        is_loopback = ipaddress.ip_address(self._server.socket.getsockname()[0]).is_loopback
-        self._server.is_private = port == 0 and is_loopback and sys.platform == "linux"
         self.url = f"http://{url_host}:{self._server.server_address[1]}/metrics"
         # The interval is how long `close` can take.
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
-
-
-_ESTABLISHED = "01"  # a socket that its process has closed is listed as root's
-_TABLES = {
-    socket.AF_INET: [("tcp", socket.AF_INET, ""), ("tcp6", socket.AF_INET6, "::ffff:")],
-    socket.AF_INET6: [("tcp6", socket.AF_INET6, "")],
-}
 
 
 def peer_user(connection: socket.socket) -> int | None:

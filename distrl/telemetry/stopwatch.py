@@ -1,4 +1,4 @@
-"""Where a loop's time goes."""
+"""Measures how much of a loop's time each phase takes."""
 
 import time
 
@@ -11,7 +11,7 @@ class Stopwatch:
         self._last = time.perf_counter()
 
     def lap(self, phase: str) -> None:
-        """Charge the time since the last lap to `phase`."""
+        """Adds the time since the last lap to `phase`."""
         now = heartbeat.beat()
         self.seconds[phase] += now - self._last
         self._last = now

@@ -98,7 +98,7 @@ class Client:
         """Waits briefly for the welcome. Until it is here, the other end may send little."""
         self._read_one(_METER_MS)
         if not self._welcome:
-            self._require_little_received()
+            self._limit_bytes_before_welcome()
         return self._welcome
 
     def next_task(self, newest: bool) -> Credit | tuple[int, EvalRequest]:
@@ -172,7 +172,7 @@ class Client:
         except OSError:
             raise LearnerLost from None
 
-    def _require_little_received(self) -> None:
+    def _limit_bytes_before_welcome(self) -> None:
         if self._descriptor is not None and not self._address.is_local:
             with contextlib.suppress(OSError), open_handle(self._descriptor) as handle:
                 if bytes_received(handle) > _MAX_BYTES_BEFORE_WELCOME:

@@ -47,16 +47,14 @@ class CreditScheduler:
     """Gives each credit to the actor that would deliver it first, and stops waiting for one that stalls."""
 
     def __init__(self, demand: Demand) -> None:
-        self._demand = demand
+        self._demand, self._keeps_order = demand, demand.max_lag is not None
         self.share = demand.fragments  # of a batch; less where other learners bring the rest
         self.in_training = 0  # batches that were taken, and whose version is not published yet
         self._has_just_published = False
         self.best_pace = self.best_pace_anywhere = math.inf  # here, and among all learners
         self._max_credits = max_credits(demand)  # the rest waits for an actor about to join
         self._actors: dict[int, _ActorState] = {}
-        self._busy: OrderedDict[int, _ActorState] = (
-            OrderedDict()
-        )  # not overdue; the one that has worked longest first
+        self._busy = OrderedDict[int, _ActorState]()  # not overdue; the longest at work comes first
         self._awaited: set[int] = set()  # their credits
         self._overdue: set[int] = set()
         self._offers: list[tuple[int, int, int]] = []  # a heap of `_offer`s, some of them outdated
@@ -172,7 +170,7 @@ class CreditScheduler:
         if len(self._arrived) < self.share:
             return False
         self._mark_overdue(now)
-        if not (self._keeps_order() and self._awaited and self.share):
+        if not (self._keeps_order and self._awaited and self.share):
             return True
         return min(self._awaited) > sorted(self._arrived)[self.share - 1]
 
@@ -189,9 +187,6 @@ class CreditScheduler:
 
     def _actor_count(self) -> int:
         return len(self._actors)
-
-    def _keeps_order(self) -> bool:
-        return self._demand.max_lag is not None
 
     def _restart_clock(self, actor: int, state: _ActorState, now: float) -> None:
         state.busy_since, state.away_before = now, self._away_seconds
@@ -210,7 +205,7 @@ class CreditScheduler:
             return  # nobody waits for it yet, and its credits could make a fragment too many
         self._has_just_published = False
         # Without a limit on lag no fragment is dropped, and none waits for another.
-        slowest = _TIMEOUT_IN_SLOWEST_STEPS * self._slowest_env_seconds * self._keeps_order()
+        slowest = _TIMEOUT_IN_SLOWEST_STEPS * self._slowest_env_seconds * self._keeps_order
         timeout = max(self._timeout, slowest)
         while self._busy:
             actor, state = next(iter(self._busy.items()))
@@ -274,13 +269,10 @@ class LockstepScheduler(CreditScheduler):
 
     def __init__(self, demand: Demand, actors: int) -> None:
         super().__init__(demand)
-        self._fixed_actors = actors
+        self._fixed_actors, self._keeps_order = actors, True
 
     def _actor_count(self) -> int:
         return self._fixed_actors
-
-    def _keeps_order(self) -> bool:
-        return True
 
     def _mark_overdue(self, now: float) -> None:
         """No actor is ever overdue."""

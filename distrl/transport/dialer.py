@@ -1,4 +1,4 @@
-"""Finds a learner, however often it moves or restarts, and says why when one will never let us in."""
+"""Finds a learner, however often it moves or restarts, and says why one refuses this actor for good."""
 
 import logging
 import random
@@ -116,7 +116,7 @@ def _mechanism_at(address: Address, ours: bytes) -> bytes | None:
             connection.sendall(_GREETING)
             with connection.makefile("rb") as stream:
                 greeting = stream.read(64)
-            # ZeroMQ may hang up on a mismatch before it has named ours, but the learner should hear of it.
+            # ZeroMQ may hang up on a mismatch before it has named ours, but the learner should log it.
             connection.sendall(b"\0" + ours.ljust(52, b"\0"))
     except OSError:
         return None

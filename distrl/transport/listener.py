@@ -1,7 +1,6 @@
 """One socket on which a learner listens, with the checks on who connects and on how much each sends."""
 
 import os
-import secrets
 import socket as os_socket
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -55,11 +54,6 @@ class Listener:
         # The meter bounds this queue. ZeroMQ aborts the process if a peer whose queue is full hangs up.
         self.socket.rcvhwm = 0
         self.address = self._bind_local(address) if address.is_local else self._bind_tcp(address, keys)
-
-    @staticmethod
-    def local(limits: Limits) -> "Listener":
-        """An abstract Unix socket has no path that could be too long, or be left behind by a kill."""
-        return Listener(Address(f"@distrl-{secrets.token_hex(8)}", 0), None, limits)
 
     def receive(self) -> Iterator[tuple[memoryview, list[memoryview]]]:
         """The sender and frames of each message that is there."""

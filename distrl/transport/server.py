@@ -1,6 +1,7 @@
 """The learner's end: a private socket for the actors that it starts, and a TCP socket for all others."""
 
 import contextlib
+import secrets
 import socket
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -40,7 +41,9 @@ class Server:
         if address:
             self.address = self._add(_PUBLIC, Listener(address, keys, limits))
         if has_private_socket and HAS_LOCAL_SOCKETS:
-            self.private_address = self._add(_PRIVATE, Listener.local(limits))
+            # An abstract Unix socket has no path that could be too long, or be left behind by a kill.
+            name = f"@distrl-{secrets.token_hex(8)}"
+            self.private_address = self._add(_PRIVATE, Listener(Address(name, 0), None, limits))
         elif has_private_socket:
             throwaway = ThrowawayKeys()
             self.private_address = self._add(_PRIVATE, Listener(Address("127.0.0.1", 0), throwaway, limits))

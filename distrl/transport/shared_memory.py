@@ -76,9 +76,8 @@ class ActorMemory(_Slots):
         """An array that the next message will carry without a copy, if there is room for it here."""
         if self._open is None:
             self._open, self._filled = self._claim(), 0
-        if self._open is None or (end := self._filled + math.prod(shape) * dtype.itemsize) > len(
-            self._open[1]
-        ):
+        end = self._filled + math.prod(shape) * dtype.itemsize
+        if self._open is None or end > len(self._open[1]):
             return np.empty(shape, dtype)
         array = np.ndarray(shape, dtype, self._open[1], self._filled)
         self._filled = end + -end % ALIGNMENT

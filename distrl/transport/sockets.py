@@ -17,6 +17,7 @@ HANDSHAKE_FAILURES = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+PIECE_BYTES = 1 << 20
 SILENCE_SECONDS = 15
 # ZeroMQ's own thread answers these, so a long update or a slow environment is never taken for a death.
 _HEARTBEAT_MS = 1000
@@ -24,6 +25,8 @@ _CURVE_OVERHEAD_BYTES = 64
 _ZERO_COPY_RECV = 10  # from ZeroMQ's headers; pyzmq has no name for it
 # pyzmq's multipart calls spend more on these enums than on moving a small frame.
 _EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
+_BYTES_RECEIVED = slice(128, 136)  # in Linux's `struct tcp_info`
+_CREDENTIALS = struct.Struct("iII")  # its `struct ucred`: process, user and group
 
 
 def open_context() -> "zmq.Context[Any]":
@@ -62,9 +65,6 @@ def send_frames(socket: Socket, frames: Sequence[Any]) -> None:
     socket.send(frames[-1], _NOBLOCK, len(frames[-1]) < zmq.COPY_THRESHOLD)
 
 
-PIECE_BYTES = 1 << 20
-
-
 def split_frames(frames: Sequence[Any]) -> list[Any]:
     """With keys, a large frame travels in pieces. A full piece is continued by the next, which may be empty.
 
@@ -86,10 +86,6 @@ def join_pieces(pieces: Sequence[memoryview]) -> list[memoryview]:
             # NumPy copies without the GIL.
             frames.append(parts[0] if len(parts) == 1 else np.concatenate(parts).data)
     return frames
-
-
-_BYTES_RECEIVED = slice(128, 136)  # in Linux's `struct tcp_info`
-_CREDENTIALS = struct.Struct("iII")  # its `struct ucred`: process, user and group
 
 
 def open_handle(descriptor: int) -> socket.socket:

@@ -28,7 +28,7 @@ def status(capsys):
 @pytest.fixture
 def patient(monkeypatch):
     """So that a slow machine gets to the end of a script too."""
-    monkeypatch.setattr("distrl.telemetry.status._PATIENCE", PATIENCE)
+    monkeypatch.setattr(command, "_PATIENCE", PATIENCE)
 
 
 class Scripted(Exporter):

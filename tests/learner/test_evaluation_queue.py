@@ -1,7 +1,7 @@
 import pytest
 
 from distrl.core.errors import ProtocolError
-from distrl.learner.registry import EvaluationQueue
+from distrl.learner.evaluation_queue import EvaluationQueue
 
 
 def test_an_awaited_evaluation_goes_to_another_actor_if_its_own_leaves_or_is_frozen():
