@@ -5,6 +5,8 @@ Configs and stored runs rely on three differences from YAML 1.2:
 - `yes`, `no`, `on` and `off` are booleans, as in YAML 1.1.
 - Numbers are decimal, and `1e6` is an integer. `0x10`, `1:30` and dates are text.
 - `None` and `(3, 3)` mean what they do in Python, except in a file that says `version: 1`.
+
+None of ruamel.yaml's own modes gives these, so `_Constructor` reads each value that has no quotes or tag.
 """
 
 import contextlib
@@ -17,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer, ComposerError
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
@@ -34,6 +36,7 @@ MAX_FILE_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # after aliases are expanded
 _MAX_DEPTH = 32
 _CORE = "tag:yaml.org,2002:"
+_PLAIN = "!plain"
 _NUMBER = r"[-+]?(([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))"
 _FLAG = "true|True|TRUE|false|False|FALSE|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF"
 # A quoted text where a value starts, a comment, a comma or a bracket.
@@ -51,14 +54,15 @@ def parse(text: str, origin: str, keeps_text: bool = False) -> Any:
     With `keeps_text`, a number or boolean may come back as a `YamlScalar`, which also has the text.
     """
     yaml = _reader()
-    if re.search(r"(?m)^version: 1\s*$", text):
-        yaml.Resolver, yaml.Scanner = _Version1Resolver, Scanner
-    elif keeps_text:
-        yaml.Constructor = _StoredConstructor if re.search(r"(?m)^version: ", text) else _TypedConstructor
+    if is_version_1 := bool(re.search(r"(?m)^version: 1\s*$", text)):
+        yaml.Scanner = Scanner
+    constructor = yaml.constructor
+    constructor.reads_none, constructor.keeps_text = not is_version_1, keeps_text and not is_version_1
+    constructor.is_stored = bool(re.search(r"(?m)^version: ", text))
     try:
         nodes = list(yaml.compose_all(text))
-        _require_bounded(nodes, origin)
-        documents = [one for one in map(yaml.constructor.construct_document, nodes) if one is not None]
+        _check_nodes(nodes, origin)
+        documents = [one for one in map(constructor.construct_document, nodes) if one is not None]
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
         fix = next((fix for sign, fix in _FIXES.items() if sign in str(error.problem)), "")
@@ -152,6 +156,14 @@ def _leading_tuple(text: str, start: int) -> str | None:
     return None
 
 
+def _number(text: str) -> int | float:
+    text = text.replace("_", "").lower()
+    if text.lstrip("-+").isdigit():
+        return int(text)
+    number = float(text.replace(".inf", "inf").replace(".nan", "nan"))
+    return int(number) if "e" in text and number.is_integer() and abs(number) <= 2**53 else number
+
+
 def _as_written(value: bool | int | float) -> str:
     """The text that `dump` writes for a value. YAML 1.1 needs the point in `1.0e-05`."""
     text = re.sub(r"^(-?\d+)e", r"\1.0e", repr(value).lower())
@@ -166,26 +178,25 @@ def _reader() -> YAML:
     return yaml
 
 
-def _require_bounded(level: list[Node], origin: str) -> None:
-    """With aliases, a few lines can stand for an enormous or endless value."""
-
-    def children(node: Node) -> Iterator[Node]:
-        if isinstance(node, SequenceNode):
-            yield from node.value
-        elif isinstance(node, MappingNode):
-            for key, value in node.value:
-                yield from (value,) if isinstance(key, ScalarNode) else (key, value)
-
-    values = 0
-    for _ in range(_MAX_DEPTH):
-        values += sum(len(node.value) for node in level if not isinstance(node, ScalarNode))
-        if values > _MAX_VALUES:
-            break
-        if not (level := [child for node in level for child in children(node)]):
-            return
-    raise InputError(
-        f"{origin} has more than {_MAX_VALUES:,} values or {_MAX_DEPTH} levels. Make it smaller."
-    )
+def _check_nodes(documents: list[Node], origin: str) -> None:
+    """Refuse repeated keys, and aliases that make a few lines stand for an enormous or endless value."""
+    nodes, values = [(node, 1) for node in documents], 0
+    for node, depth in nodes:  # the list grows during the loop
+        children = [] if isinstance(node, ScalarNode) else node.value
+        values += len(children)
+        if values > _MAX_VALUES or depth > _MAX_DEPTH:
+            raise InputError(
+                f"{origin} has more than {_MAX_VALUES:,} values or {_MAX_DEPTH} levels. Make it smaller."
+            )
+        if isinstance(node, MappingNode):
+            seen = set()  # ruamel.yaml's own check skips a mapping that has a merge key
+            for key in (key for key, _ in children if isinstance(key, ScalarNode)):
+                if key.value in seen:
+                    problem = f"the key '{key.value}' is given twice; keep one"
+                    raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+            children = itertools.chain.from_iterable(children)
+        nodes += ((child, depth + 1) for child in children)
 
 
 class _TupleScanner(Scanner):
@@ -200,25 +211,9 @@ class _TupleScanner(Scanner):
 
 
 class _Resolver(VersionedResolver):
-    """Chooses the type of each value that has no quotes and no tag."""
-
-    patterns = (
-        ("!number", _NUMBER),
-        ("!flag", _FLAG),
-        (f"{_CORE}merge", "<<"),
-        (f"{_CORE}null", "~|null|Null|NULL|"),
-        (f"{_CORE}null", "None"),
-    )
-
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is ScalarNode and implicit[0]:
-            tags = (tag for tag, pattern in self.patterns if re.fullmatch(pattern, value))
-            return Tag(suffix=next(tags, f"{_CORE}str"))
-        return super().resolve(kind, value, implicit)
-
-
-class _Version1Resolver(_Resolver):
-    patterns = _Resolver.patterns[:-1]  # type: ignore[assignment]
+        is_plain = kind is ScalarNode and implicit[0] and value != "<<"
+        return Tag(suffix=_PLAIN) if is_plain else super().resolve(kind, value, implicit)
 
 
 class _Composer(Composer):
@@ -229,55 +224,42 @@ class _Composer(Composer):
             node.tag = "!tuple"
         return node
 
-    def compose_mapping_node(self, anchor: Any) -> Any:
-        """ruamel.yaml's own check for repeated keys skips a mapping that has a merge key."""
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key in (key for key, _ in node.value if isinstance(key, ScalarNode)):
-            if key.value in seen:
-                problem = f"the key '{key.value}' is given twice; keep one"
-                raise ComposerError(problem=problem, problem_mark=key.start_mark)
-            seen.add(key.value)
-        return node
-
 
 class _Constructor(SafeConstructor):
-    def construct_number(self, node: ScalarNode) -> int | float:
-        text = self.construct_scalar(node).replace("_", "").lower()
-        if text.lstrip("-+").isdigit():
-            return int(text)
-        number = float(text.replace(".inf", "inf").replace(".nan", "nan"))
-        return int(number) if "e" in text and number.is_integer() and abs(number) <= 2**53 else number
+    reads_none: bool
+    keeps_text: bool  # of a number or boolean that is a key's value, or the whole document
+    is_stored: bool  # `dump` wrote the file, so only values that someone has edited since keep their text
+
+    def construct_plain(self, node: ScalarNode) -> Any:
+        text = self.construct_scalar(node)
+        if text in ("", "~", "null", "Null", "NULL") or (text == "None" and self.reads_none):
+            return None
+        if re.fullmatch(_FLAG, text):
+            return self.construct_yaml_bool(node)
+        return _number(text) if re.fullmatch(_NUMBER, text) else text
 
     def construct_tuple(self, node: SequenceNode) -> tuple[Any, ...]:
         return tuple(self.construct_sequence(node, deep=True))
-
-
-_Constructor.add_constructor("!number", _Constructor.construct_number)
-_Constructor.add_constructor("!flag", _Constructor.construct_yaml_bool)
-_Constructor.add_constructor("!tuple", _Constructor.construct_tuple)
-
-
-class _TypedConstructor(_Constructor):
-    """Keeps the text of a number or boolean that is a key's value, or the whole document."""
 
     def construct_document(self, node: Any) -> Any:
         return self._with_text(node, super().construct_document(node))
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)
-        nodes = {self.construct_object(key): value for key, value in node.value}
-        return {key: self._with_text(nodes[key], value) for key, value in mapping.items()}
+        return mapping | {
+            self.construct_object(key): self._with_text(value, self.construct_object(value))
+            for key, value in node.value
+            if isinstance(key, ScalarNode)
+        }
 
     def _with_text(self, node: Node, value: Any) -> Any:
-        return YamlScalar(value, node.value) if node.tag in ("!number", "!flag") else value
+        if not (self.keeps_text and node.tag == _PLAIN and isinstance(value, int | float)):
+            return value
+        return value if self.is_stored and _as_written(value) == node.value else YamlScalar(value, node.value)
 
 
-class _StoredConstructor(_TypedConstructor):
-    """For a file that `dump` wrote. It keeps the text only of values that someone has edited since."""
-
-    def _with_text(self, node: Node, value: Any) -> Any:
-        found = super()._with_text(node, value)
-        return value if isinstance(found, YamlScalar) and _as_written(value) == found.text else found
+_Constructor.add_constructor(_PLAIN, _Constructor.construct_plain)
+_Constructor.add_constructor("!tuple", _Constructor.construct_tuple)
 
 
 class _QuotingResolver(VersionedResolver):

@@ -54,6 +54,7 @@ def test_values_from_python_keep_their_types_on_the_wire_in_a_checkpoint_and_in_
         ("(3,)", (3,)),
         ("[(0, 1), (a, ('b)', None))]", [(0, 1), ("a", ("b)", None))]),
         ("{0: 1.0, (1, 2): x, size: (3, 4)}", {0: 1.0, (1, 2): "x", "size": (3, 4)}),
+        ("{[1, 2]: x}", {(1, 2): "x"}),
         ("(a) or (b, c)", "(a) or (b, c)"),
         ("'(3, 3)'", "(3, 3)"),
         (".inf", float("inf")),
