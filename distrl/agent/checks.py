@@ -149,7 +149,7 @@ def _keys(info: Any, prefix: str = "") -> Iterator[str]:
             yield from _keys(value, f"{prefix}{key}.")
 
 
-def check_search(config: Config, spaces: Spaces) -> None:
+def require_searchable_env(config: Config, spaces: Spaces) -> None:
     require_numba()
     source = EnvSource(config.env, config.env_args)
     with blame_environment(config.env):

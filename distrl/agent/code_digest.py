@@ -176,9 +176,8 @@ def _registration(spec: gym.envs.registration.EnvSpec) -> tuple[set[str], list[s
         entry = pickled_env.fingerprint if pickled_env else name
     if top_package(entry.partition(":")[0]) in _IGNORED_PACKAGES:
         return set(), []
-    rest = name_callable(
-        functools.partial(gym.make, entry, spec.max_episode_steps, **spec.kwargs)
-    ).pickled_env
+    make = functools.partial(gym.make, entry, spec.max_episode_steps, **spec.kwargs)
+    rest = name_callable(make).pickled_env
     return {entry}, [rest.fingerprint] if rest else []
 
 

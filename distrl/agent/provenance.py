@@ -26,19 +26,20 @@ def sources_digest(progress: Progress) -> str | None:
     """A single digest of the code and the data."""
     if not progress.data_digests:
         return progress.code_digest
-    return hashlib.sha256(
-        repr((progress.code_digest, sorted(progress.data_digests.items()))).encode()
-    ).hexdigest()
+    parts = progress.code_digest, sorted(progress.data_digests.items())
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def has_moved_to_a_module(stored: Config, asked: Config) -> bool:
+    """Whether an environment that was a script's callable is now named as `module:name`."""
+    return stored.env.startswith(SCRIPT_PREFIX) and not asked.env.startswith(SCRIPT_PREFIX)
 
 
 def changes(asked: Config, code_digest: str, stored: Checkpoint) -> list[str]:
     """Describe each change. Whatever an older checkpoint did not store counts as unchanged."""
-    has_moved_to_a_module = stored.config.env.startswith(SCRIPT_PREFIX) and not asked.env.startswith(
-        SCRIPT_PREFIX
-    )
-    has_other_code = stored.progress.code_digest not in (None, code_digest) and not has_moved_to_a_module
     found = []
-    if has_other_code:
+    has_other_code = stored.progress.code_digest not in (None, code_digest)
+    if has_other_code and not has_moved_to_a_module(stored.config, asked):
         found.append("the code of its environment, or other code that its config names, has changed")
     for path, digest in (stored.progress.data_digests or {}).items():
         # Before its first batch a run has used no data, and has not seen which files it writes.

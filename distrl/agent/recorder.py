@@ -175,7 +175,9 @@ class EpisodeRecorder:
                 self._unsent[slot].append({name: steps[name][rows] for name in self.spec.columns})
             self._lengths[slot] += end - start
             if ended[end - 1]:
-                self._close(slot)
+                self._cut_pieces(slot, self._finals[slot].popleft())
+                self._lengths[slot] = 0
+                self._numbers[slot] += 1
 
     def _with_actions(self, steps: Arrays) -> Arrays:
         drawn = steps[DRAW].reshape(len(steps[DRAW]), -1)
@@ -185,11 +187,6 @@ class EpisodeRecorder:
             found = self._values.log_prob(distribution, values)
         fixed = np.full(len(drawn), np.nan if self._log_prob is None else self._log_prob)
         return {"action": values, "choice": values, "log_prob": fixed if found is None else found} | steps
-
-    def _close(self, slot: int) -> None:
-        self._cut_pieces(slot, self._finals[slot].popleft())
-        self._lengths[slot] = 0
-        self._numbers[slot] += 1
 
     def _cut_pieces(self, slot: int, final: Arrays | None) -> None:
         """Without `final`, the episode is left open."""
@@ -215,9 +212,8 @@ class EpisodeRecorder:
 def flat_actions(actions: object) -> Array:
     """Flatten the output of the action connectors into rows [row, value], as `ActionValues` has them."""
     if isinstance(actions, dict | tuple):
-        return np.hstack(
-            [flat_actions(one) for one in (actions.values() if isinstance(actions, dict) else actions)]
-        )
+        parts = actions.values() if isinstance(actions, dict) else actions
+        return np.hstack([flat_actions(one) for one in parts])
     values = np.asarray(actions, float)
     return values.reshape(len(values), -1)
 

@@ -9,7 +9,6 @@ import re
 from dataclasses import replace
 
 from distrl.agent import checks, provenance
-from distrl.agent.checks import check_search
 from distrl.agent.code_digest import code_digest
 from distrl.agent.defaults import env_defaults
 from distrl.algorithms import ALGORITHMS
@@ -47,19 +46,24 @@ class Request:
         asked = validate(_with_search(given) if is_implied else given)
         checks.require_safe_listening(asked)
         with contextlib.chdir(os.getcwd()):  # an environment that changes directory must not move run_dir
-            self._as_read, given = asked, _with_matched_types(given, asked)
+            as_read, given = asked, _with_matched_types(given, asked)
             asked = validate(_with_search(given) if is_implied else given)
             source = EnvSource(asked.env, asked.env_args)
             self._probe = probe(source, asked.action_mask if MASK in given.keys else None)
         self.spaces = self._probe.spaces
-        if self.spaces.is_game and not ALGORITHMS[asked.algorithm].searches:
-            _require_no_other_algorithm(given, asked)
+        algorithm = ALGORITHMS[asked.algorithm]
+        is_chosen = "algorithm" in given.keys or algorithm.section in given.keys
+        if self.spaces.is_game and is_chosen and not algorithm.searches:
+            raise InputError(
+                f"env '{asked.env}' is a game of two players, which {asked.algorithm} cannot learn. Set "
+                f"algorithm={_SEARCH}."
+            )
         self._given = given = _with_search(given) if self.spaces.is_game else given
         self._asked = asked = validate(given)
         self.code_digest = code_digest(asked, source)
-        self.run_dir = os.path.expanduser(asked.run_dir) if "run_dir" in given.keys else self._find_run_dir()
+        is_named = "run_dir" in given.keys
+        self.run_dir = os.path.expanduser(asked.run_dir) if is_named else self._find_run_dir(as_read)
         self._algorithm = ALGORITHMS[asked.algorithm]
-        self._section = self._algorithm.section
         checks.require_usable_workers(asked, source)
         needs_single_envs = self._algorithm.searches or bool(asked.env_workers)
         self._vectorize = asked.vectorize and self._probe.has_vector_form and not needs_single_envs
@@ -69,7 +73,7 @@ class Request:
             raise InputError(f"env '{asked.env}' is not a game of two players. Remove eval_opponent.")
         if self._algorithm.searches:
             with contextlib.chdir(os.getcwd()):
-                check_search(self.new_run, self.spaces)
+                checks.require_searchable_env(self.new_run, self.spaces)
 
     def require_startable(self) -> None:
         """Run the checks that apply to a new run, but must not stop a stored run from resuming."""
@@ -82,9 +86,7 @@ class Request:
         if stored.algorithm == self._asked.algorithm:
             names = self._algorithm.derived(stored.algorithm_settings, 1)
             inherited = {name: getattr(stored.algorithm_settings, name) for name in names}
-        if stored.env.startswith(SCRIPT_PREFIX) and not self._asked.env.startswith(
-            SCRIPT_PREFIX
-        ):  # it has moved to a module
+        if provenance.has_moved_to_a_module(stored, self._asked):
             stored = stored.model_copy(update={"env": self._asked.env})
         if stored.version == 1:
             stored = _with_exact_arguments(stored, self._asked)
@@ -123,18 +125,13 @@ class Request:
         `inherited` has a resumed run's derived algorithm settings, and `stored` supplies its mask and
         encoder. `kept` keys count as the user's, unless the user sets them.
         """
-        sections = (self._section, "network")
-        asked = {
-            key: value for key, value in self._given.keys.items() if value is not None or key not in sections
-        }
-        asked = merged(kept, asked)
-        defaults, connectors = env_defaults(
-            self._validate(asked) if kept else self._asked, self._probe, stored
-        )
-        keys: Tree = merged(merged(defaults, {self._section: inherited}), asked) | {
-            "run_dir": self.run_dir,
-            "vectorize": self._vectorize,
-        }
+        given, section = self._given.keys, self._algorithm.section
+        empty_sections = {key for key in (section, "network") if given.get(key) is None}
+        asked = merged(kept, {key: value for key, value in given.items() if key not in empty_sections})
+        config = self._validate(asked) if kept else self._asked
+        defaults, connectors = env_defaults(config, self._probe, stored)
+        keys = merged(merged(defaults, {section: inherited}), asked)
+        keys |= {"run_dir": self.run_dir, "vectorize": self._vectorize}
         if "record" in keys:  # write it under run_dir, so that it is recognised from any working directory
             keys["record"] = relocated(keys["record"], self.run_dir, self.run_dir)
         if connectors:
@@ -151,22 +148,17 @@ class Request:
         if self._suits_acting_on_a_gpu(config, actors):
             keys = {"actor_device": "auto"} | keys
         derived = self._algorithm.derived(config.algorithm_settings, actors * envs * slots)
-        left_out = {name: value for name, value in derived.items() if keys[self._section].get(name) is None}
-        config = self._validate(
-            merged(keys, {"actors": actors, "envs_per_actor": envs, self._section: left_out})
-        )
+        left_out = {name: value for name, value in derived.items() if keys[section].get(name) is None}
+        config = self._validate(merged(keys, {"actors": actors, "envs_per_actor": envs, section: left_out}))
         checks.require_within_limits(config, self.spaces)
         return config
 
-    def _find_run_dir(self) -> str:
+    def _find_run_dir(self, as_read: Config) -> str:
         def has_changed(path: str) -> bool | None:
             return bool(self.changes(stored)) if (stored := provenance.stored_run(path)) else None
 
-        return provenance.choose_directory(
-            _default_run_dir(_with_numbers_of(self._as_read, self._asked)),
-            self._asked.resume_changed,
-            has_changed,
-        )
+        default = _default_run_dir(_with_numbers_of(as_read, self._asked))
+        return provenance.choose_directory(default, self._asked.resume_changed, has_changed)
 
     def _validate(self, keys: Tree) -> Config:
         return validate(replace(self._given, keys=keys))
@@ -236,14 +228,6 @@ def _with_exact_arguments(stored: Config, asked: Config) -> Config:
     encoder_args = exact(stored.network.encoder_args, asked.network.encoder_args)
     network = stored.network.model_copy(update={"encoder_args": encoder_args})
     return stored.model_copy(update={"env_args": exact(stored.env_args, asked.env_args), "network": network})
-
-
-def _require_no_other_algorithm(given: UserConfig, asked: Config) -> None:
-    if given.keys.keys() & {"algorithm", ALGORITHMS[asked.algorithm].section}:
-        raise InputError(
-            f"env '{asked.env}' is a game of two players, which {asked.algorithm} cannot learn. Set "
-            f"algorithm={_SEARCH}."
-        )
 
 
 def _default_run_dir(asked: Config) -> str:

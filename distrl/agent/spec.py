@@ -26,6 +26,7 @@ from distrl.envs.script_envs import SPEC
 from distrl.networks.shapes import require_fit
 
 _FLAG = Column((), "bool")
+_WRAPPER = "Do that in a Gymnasium wrapper, which is copied along with the environment."
 
 
 class AgentSpec:
@@ -38,7 +39,7 @@ class AgentSpec:
 
         Only an actor gives an `acting_device`. Any other policy acts on the CPU, in float32.
         """
-        self._config, self.spaces = config, spaces
+        self.spaces = spaces
         actor_slots = config.envs_per_actor * spaces.slots_per_env
         self.slots = slots or actor_slots
         self.connectors = build_connectors(config, spaces, self.slots, config.network.encoder != "none")
@@ -58,17 +59,13 @@ class AgentSpec:
             **dict.fromkeys(("terminated", "truncated", "valid"), _FLAG),
             **({MASK: Column((sum(layout.branches),), "bool")} if self.reader.masks else {}),
         }
-        self._wanted_views = {
-            **_encoders_views(config),
-            **config.views,
-            **kind.views(settings, config.network),
-        }
+        self._wanted_views = _encoders_views(config) | config.views | kind.views(settings, config.network)
         viewed = {view.column or name for name, view in self._wanted_views.items()}
         self._view_scales = {name: RewardScale() for name in ("reward", *self.signal_keys) if name in viewed}
         self.views = self.current_views()
         require_fit(config.network, self.views.inputs)
         if kind.searches:
-            require_searchable(config, spaces, self.views, (self.connectors, self.action_connectors))
+            _require_searchable(config, spaces, self.views, (self.connectors, self.action_connectors))
         names, is_edited = self.connectors.names, bool(config.views or config.action_connectors)
         is_plain = names == ["preprocess"] and not is_edited
         keeps_order = {*names} <= {"channel_order", "preprocess"} and not is_edited  # of a game's vector
@@ -102,9 +99,8 @@ class AgentSpec:
     @property
     def fragment_spec(self) -> FragmentSpec:
         stored = self.connectors.stored
-        observations, columns = (
-            {name: one.spec for name, one in side.items()} for side in (stored, self._step_columns)
-        )
+        observations = {name: one.spec for name, one in stored.items()}
+        columns = {name: one.spec for name, one in self._step_columns.items()}
         length = self.algorithm.demand().fragment_length
         return FragmentSpec(length, self.slots, observations, columns, *self.views.margins(stored))
 
@@ -153,20 +149,13 @@ def _signals(config: Config, connectors: Pipeline) -> tuple[dict[str, RewardSign
     signals, keys = {}, {}
     for name in ("env", *sorted({*made, *config.rewards} - {"env"})):
         given = config.rewards.get(name, RewardSignal())
+        defaults = {"weight": 1.0, "gamma": config.gamma, "episodic": True}
         try:
-            signals[name] = RewardSignal.model_validate(
-                {
-                    "weight": 1.0,
-                    "gamma": config.gamma,
-                    "episodic": True,
-                    **made.get(name, {}),
-                    **given.model_dump(exclude_none=True),
-                }
-            )
+            chosen = {**defaults, **made.get(name, {}), **given.model_dump(exclude_none=True)}
+            signals[name] = RewardSignal.model_validate(chosen)
         except (ValidationError, TypeError):
-            raise InputError(
-                f"A connector's `signals['{name}']` should hold keys of rewards.{name}."
-            ) from None
+            problem = f"A connector's `signals['{name}']` should hold keys of rewards.{name}."
+            raise InputError(problem) from None
         if name != "env" and name not in made:
             keys[signal_column(name)] = given.info or name
         elif given.info:
@@ -174,21 +163,20 @@ def _signals(config: Config, connectors: Pipeline) -> tuple[dict[str, RewardSign
     return signals, keys
 
 
-def _encoders_views(config: Config) -> Mapping[str, View]:
+def _encoders_views(config: Config) -> dict[str, View]:
     """A user's encoder may ask for views in its class attribute `views`."""
     if not config.network.has_own_encoder:
         return {}
     from distrl.networks.encoders import encoder_class  # imports torch, which is slow
 
+    views = getattr(encoder_class(config.network.encoder), "views", {})
     try:
-        return TypeAdapter(ViewSection).validate_python(
-            getattr(encoder_class(config.network.encoder), "views", {})
-        )
+        return TypeAdapter(ViewSection).validate_python(views)
     except ValidationError as error:
         problem = error.errors()[0]
-        place = ".".join(map(str, ("views", *problem["loc"])))
+        key = ".".join(map(str, ("views", *problem["loc"])))
         raise InputError(
-            f"The encoder '{config.network.encoder}': {place} {problem['msg'].removeprefix('Value error, ')}."
+            f"The encoder '{config.network.encoder}': {key} {problem['msg'].removeprefix('Value error, ')}."
         ) from None
 
 
@@ -205,10 +193,7 @@ def load_acting(
     return parts, acting
 
 
-_WRAPPER = "Do that in a Gymnasium wrapper, which is copied along with the environment."
-
-
-def require_searchable(config: Config, spaces: Spaces, views: Views, pipelines: Sequence[Pipeline]) -> None:
+def _require_searchable(config: Config, spaces: Spaces, views: Views, pipelines: Sequence[Pipeline]) -> None:
     name = config.algorithm
     if spaces.agents:
         raise InputError(f"{name} cannot search for agents that act at the same time. Use algorithm=ppo.")

@@ -1,7 +1,6 @@
 """Writes files atomically, so that each is either complete or absent."""
 
 import contextlib
-import errno
 import os
 import sys
 import tempfile
@@ -29,23 +28,20 @@ def remove_obsolete(path: Path) -> None:
 
 def require_writable(key: str, value: Path, file: Path | None = None) -> None:
     """Checks that `value`, or a `file` in it, could be created with its parents. It creates nothing."""
+    path = file or value
     try:
-        _try_writing(file or value)
+        if not os.path.exists(path):
+            nearest = next(one for one in path.absolute().parents if os.path.lexists(one))
+            tempfile.TemporaryFile(dir=nearest).close()
+        elif path.is_file() or path.is_dir():
+            path.open("ab").close()
+        else:  # opening a pipe would wait for ever
+            raise ValueError("Not a regular file")
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise InputError(
             f"{key} is {value}, which cannot be written: {reason}. Choose another path."
         ) from None
-
-
-def _try_writing(path: Path) -> None:
-    if os.path.exists(path):
-        if not (path.is_file() or path.is_dir()):  # opening a pipe would wait for ever
-            raise OSError(errno.EINVAL, "Not a regular file")
-        path.open("ab").close()
-    else:
-        nearest = next(one for one in path.absolute().parents if os.path.lexists(one))
-        tempfile.TemporaryFile(dir=nearest).close()
 
 
 def write_atomically(path: Path, data: bytes) -> None:

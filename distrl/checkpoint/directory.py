@@ -7,12 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from distrl.checkpoint.atomic import (
-    remove_obsolete,
-    remove_unfinished,
-    require_writable,
-    write_atomically,
-)
+from distrl.checkpoint.atomic import remove_obsolete, remove_unfinished, require_writable, write_atomically
 from distrl.checkpoint.blocks import BlockFiles
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint
 from distrl.checkpoint.layout import (
@@ -142,8 +137,9 @@ class RunDirectory:
     def resume_point(self) -> Checkpoint | None:
         """The checkpoint to resume from. None if there is no run here, or one that failed before a batch."""
         if self._numbered():
-            stored = self._newest_undamaged()
-            return None if stored.progress.version == 0 and self._failed_at_once() else stored
+            stored, summary = self._newest_undamaged(), self.summary()
+            failed_at_once = summary.get("status") == "failed" and summary.get("env_steps") == 0
+            return None if stored.progress.version == 0 and failed_at_once else stored
         if run := first_grid_run(self.path):  # a run here would hide them from the report, and block the grid
             raise InputError(
                 f"{self.path} holds a grid of runs, such as {run.name}. Choose another run_dir, or add to "
@@ -233,10 +229,6 @@ class RunDirectory:
             except DamagedCheckpoint as error:
                 log.warning("%s Using the one before it.", error)
         return Checkpoint.read(paths[0])
-
-    def _failed_at_once(self) -> bool:
-        summary = self.summary()
-        return (summary.get("status"), summary.get("env_steps")) == ("failed", 0)
 
     def _numbered(self) -> list[Path]:
         return _numbered(user_path(self._checkpoints))

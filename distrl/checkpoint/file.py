@@ -8,8 +8,6 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
@@ -33,7 +31,7 @@ FORMAT_VERSION, _OLDEST_FORMAT = 5, 4
 SECTIONS = ("policy", "statistics", "learning")
 
 _SLACK, _HARMLESS_WEIGHTS = 16, 1 << 22  # `dense_weights` is an estimate; loading checks each shape
-_MAX_OWED_UPDATES = 1e9
+_MAX_PENDING_UPDATES = 1e9
 _LOADING_ERRORS = (InputError, LookupError, AttributeError, ArithmeticError, MemoryError, RuntimeError)
 
 _FORMAT_4_VARIANCES = re.compile(
@@ -85,7 +83,7 @@ class Checkpoint:
             progress = dict(run["progress"])
             if version == 4:
                 arrays = _arrays_from_format_4(arrays, config, spaces)
-                progress = _means_from_format_4(progress) | progress
+                progress = Format4Episodes.model_validate(progress).means() | progress
             sections = {name: section(name, arrays) for name in SECTIONS}
             checkpoint = Checkpoint(config, spaces, Progress.model_validate(progress), **sections, path=path)
             checkpoint._check()
@@ -122,8 +120,8 @@ class Checkpoint:
         is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
         self.require_weights(columns if is_plain else {})
         if ":" not in config.algorithm and "counts" in self.learning:  # a built-in algorithm with a replay
-            counts, owed_updates = self.learning["counts"], self.learning["shares"].ravel()[:1]
-            if counts.dtype.kind != "i" or (counts < 0).any() or (owed_updates > _MAX_OWED_UPDATES).any():
+            counts, pending = self.learning["counts"], self.learning["shares"].ravel()[:1]
+            if counts.dtype.kind != "i" or (counts < 0).any() or (pending > _MAX_PENDING_UPDATES).any():
                 raise ValueError("its replay's counts are not those of any run")
 
 
@@ -138,17 +136,6 @@ def _arrays_from_format_4(arrays: Arrays, config: Config, spaces: Spaces) -> Arr
         elif predicts_mask and name.rpartition("/")[2].startswith(last_layer) and array.ndim:
             converted[name] = array[: spaces.layout.size]
     return converted
-
-
-def _means_from_format_4(progress: dict[str, Any]) -> dict[str, Any]:
-    """Format 4 listed the last episodes, where `Progress` has their means."""
-    listed = Format4Episodes.model_validate(progress)
-    means: dict[str, Any] = {}
-    if returns := listed.recent_returns:
-        means |= {"mean_return": fmean(returns), "recent_episodes": len(returns)}
-    if lengths := listed.recent_lengths:
-        means["mean_episode_length"] = fmean(lengths)
-    return means
 
 
 def _damaged(path: Path, error: Exception) -> DamagedCheckpoint:
@@ -170,11 +157,8 @@ def write_arrays(path: Path, version: int, arrays: Arrays, run: str = "") -> Non
     ordered, end = sorted(arrays.items(), key=lambda one: -one[1].itemsize), 0  # so that each is aligned
     for name, array in ordered:
         dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
-        header[name] = {
-            "dtype": dtype,
-            "shape": array.shape,
-            "data_offsets": (end, end := end + array.nbytes),
-        }
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with writing_atomically(path) as file:

@@ -1,6 +1,7 @@
 """A run's counters, mean return and last evaluation, as a checkpoint stores them."""
 
 import math
+from statistics import fmean
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -54,6 +55,15 @@ class Format4Episodes(BaseModel):
 
     recent_returns: tuple[_Return, ...] = ()
     recent_lengths: tuple[_Count, ...] = ()
+
+    def means(self) -> dict[str, float | None]:
+        """The fields of `Progress` that have replaced these lists."""
+        returns, lengths = self.recent_returns, self.recent_lengths
+        return {
+            "mean_return": fmean(returns) if returns else None,
+            "mean_episode_length": fmean(lengths) if lengths else None,
+            "recent_episodes": len(returns),
+        }
 
 
 class Progress(BaseModel):

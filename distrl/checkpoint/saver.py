@@ -39,14 +39,14 @@ class Saver:
         directory: RunDirectory,
         interval: float,
         snapshot: Callable[[], Checkpoint],
-        archive: ReplayStore | None,
+        replay: ReplayStore | None,
         on_saved: Callable[[Checkpoint], None] = lambda checkpoint: None,
         is_evaluated: bool = False,
     ) -> None:
         """The stored best policy's evaluation counts only if `is_evaluated`, or nothing could beat it."""
         self.restorers: list[Callable[[], None]] = [directory.restore_texts]  # called after each checkpoint
         self._directory, self._interval = directory, interval
-        self._snapshot, self._archive, self._on_saved = snapshot, archive, on_saved
+        self._snapshot, self._replay, self._on_saved = snapshot, replay, on_saved
         self._saved_at = self._checked_at = time.monotonic()
         self._changed_at: float | None = None  # of the oldest update that is not saved
         self._changed_since_copy_at: float | None = None
@@ -157,19 +157,17 @@ class Saver:
         self._directory.recover()
         checkpoint = self._snapshot()
         best, self._changed_since_copy_at = self._best_to_write(), None
-        archive, replay, submit = self._archive, self._directory.replay, self._writer.submit
-        if archive:
-            archive.unsaved.update(replay.altered())
-        kept, waiting = (archive.numbers(), deque(sorted(archive.unsaved))) if archive else (None, deque())
-        if kept and kept.start in waiting and replay.has(kept.start):
+        replay, files, submit = self._replay, self._directory.replay, self._writer.submit
+        if replay:
+            replay.unsaved.update(files.altered())
+        kept, waiting = (replay.numbers(), deque(sorted(replay.unsaved))) if replay else (None, deque())
+        if kept and kept.start in waiting and files.has(kept.start):
             waiting.remove(kept.start)
             waiting.append(kept.start)  # its file loses the oldest rows, so their successors go first
         blocks, copying = {}, None
-        while archive and waiting:
-            blocks = _copy_blocks(archive, waiting)
-            copying = submit(
-                replay.write, blocks, _RESERVED_CHECKPOINTS * _size(checkpoint) + _RESERVED_BYTES
-            )
+        while replay and waiting:
+            blocks = _copy_blocks(replay, waiting)
+            copying = submit(files.write, blocks, _RESERVED_CHECKPOINTS * _size(checkpoint) + _RESERVED_BYTES)
             if waiting:  # the last blocks are followed by the checkpoint without a pause
                 yield copying
                 if copying.exception():
@@ -177,8 +175,8 @@ class Saver:
         write = submit(self._write_checkpoint, checkpoint, kept, copying)
         best_write = submit(self._directory.save_best, best) if best else write
         yield best_write
-        if archive and copying:
-            archive.unsaved.update(blocks)  # those that were not written
+        if replay and copying:
+            replay.unsaved.update(blocks)  # those that were not written
             self._attempt(copying.result)
         write.result()
         self._on_saved(checkpoint)
@@ -205,9 +203,8 @@ class Saver:
         """A block is deleted only once a checkpoint that has no use for it is on the disk."""
         self._directory.save(checkpoint)
         if kept_blocks is not None:
-            self._directory.replay.keep(
-                kept_blocks, is_complete=not (last_blocks and last_blocks.exception())
-            )
+            is_complete = not (last_blocks and last_blocks.exception())
+            self._directory.replay.keep(kept_blocks, is_complete)
 
 
 class SpaceWaiter:
@@ -249,13 +246,13 @@ def _size(checkpoint: Checkpoint) -> int:
     return sum(array.nbytes for name in SECTIONS for array in getattr(checkpoint, name).values())
 
 
-def _copy_blocks(archive: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]:
+def _copy_blocks(replay: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]:
     """Copies the first few of the `waiting` blocks, which then count as saved."""
     blocks, size = {}, 0
     while waiting and size < _COPIED_BYTES:
-        archive.unsaved.discard(number := waiting.popleft())
-        if number in archive.numbers():
-            blocks[number] = archive.block(number)
+        replay.unsaved.discard(number := waiting.popleft())
+        if number in replay.numbers():
+            blocks[number] = replay.block(number)
             size += sum(array.nbytes for array in blocks[number].values())
     return blocks
 
@@ -276,9 +273,5 @@ def _rank(progress: Progress) -> tuple[int, float, int]:
     A mean over a few early episodes may be luck, so one over more episodes outranks it. Of equal means the
     later wins, since the noise-free policy may lag behind when exploration first reaches the top.
     """
-    mean = progress.mean_return
-    return (
-        min(progress.recent_episodes, ENOUGH_EPISODES),
-        -math.inf if mean is None else mean,
-        progress.episodes,
-    )
+    mean = -math.inf if progress.mean_return is None else progress.mean_return
+    return min(progress.recent_episodes, ENOUGH_EPISODES), mean, progress.episodes

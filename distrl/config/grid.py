@@ -1,7 +1,6 @@
 """Expands lists on the command line, such as `seed=0,1,2`, into a grid with a run for each combination."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
@@ -25,6 +24,7 @@ from distrl.config.sources import (
     gather_each,
     holds_checkpoints,
     merged,
+    nested,
     read_value,
     split_arguments,
 )
@@ -126,14 +126,12 @@ def _refuse_lists_for_single_values(given: UserConfig, axes: Sequence[str]) -> N
             value = yaml_text.split_values(value)
         if not (isinstance(value, list) and value) or key in axes:
             continue
-        first = functools.reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value[0])
-        if _is_refused(key, given) and not _is_refused(key, UserConfig(merged(given.keys, first))):
+        if _is_refused(key, given.keys) and not _is_refused(key, merged(given.keys, nested({key: value[0]}))):
             texts = (one if isinstance(one, str) else json.dumps(one, default=str) for one in value[:10])
             argument = f"{key}={','.join(texts)}"
-            origin = f"{given.origin}: " if given.origin and key not in given.overridden else ""
             raise InputError(
-                f"{origin}{key} has a list, but takes one value. For a grid of runs, put the values on the "
-                f"command line of `distrl train`, without brackets: {shlex.quote(argument)}"
+                f"{given.origin_of(key)}{key} has a list, but takes one value. For a grid of runs, put the "
+                f"values on the command line of `distrl train`, without brackets: {shlex.quote(argument)}"
             )
 
 
@@ -143,9 +141,9 @@ def _looks_like_a_list(key: str, text: str) -> bool:
     return "," in text and not is_number and not _matches(key, _FREE_TEXT_KEYS)
 
 
-def _is_refused(key: str, given: UserConfig) -> bool:
+def _is_refused(key: str, keys: Tree) -> bool:
     try:
-        validate(replace(given, origin=""))
+        validate(UserConfig(keys))
     except InputError as error:
         return any(line.startswith((f"{key} is ", f"{key}.")) for line in str(error).splitlines())
     return False

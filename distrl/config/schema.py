@@ -28,6 +28,8 @@ from distrl.networks.shapes import STATE
 from distrl.transport.address import Address
 from distrl.transport.compression import Compression
 
+MAX_ENV_WORKERS = 512
+
 
 def _read_entries(value: Any) -> Any:
     """Accept a single connector in place of a list."""
@@ -50,8 +52,7 @@ def _check_view_name(name: str) -> str:
     return name
 
 
-MAX_ENV_WORKERS = 512
-
+Text = Annotated[str, Field(min_length=1)]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
 Entries = Annotated[
     list[Annotated[Any, AfterValidator(_check_entry)]],
@@ -79,8 +80,8 @@ MOVABLE_KEYS = frozenset(
 )
 
 
-def experiment_keys(flattened: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flattened.items() if not MOVABLE_KEYS & {key, key.partition(".")[0]}}
+def experiment_keys(flat: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flat.items() if not MOVABLE_KEYS & {key, key.partition(".")[0]}}
 
 
 def naming_keys(flat: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +99,7 @@ class Config(Settings):
 
     version: Literal[1, 2] = 2
     """The version of the config format."""
-    env: Annotated[str, Field(min_length=1)]
+    env: Text
     """The environment to train on: a Gymnasium id, `module:Id-v0`, `module:callable`, a simulator's task or a
     game. From Python, it can also be a callable that returns an environment. See
     [Environments](environments.md).
@@ -195,13 +196,13 @@ class Config(Settings):
     precision: Precision = "float32"
     """The floating-point precision of [image encoders](networks.md#images)."""
 
-    run_dir: Annotated[str, Field(min_length=1)] = "runs"
+    run_dir: Text = "runs"
     """The directory that holds the [run](runs.md). In the default name, HASH depends on the experiment's keys
     as you gave them, and `-2`, `-3` and so on are added after [code or data has
     changed](runs.md#changed-code).
     Default: `runs/ENV-ALGORITHM-HASH`.
     """
-    init_from: Annotated[str, Field(min_length=1)] | None = None
+    init_from: Text | None = None
     """A run directory or checkpoint file. A new run starts from its weights and normaliser. See
     [Runs](runs.md).
     """
@@ -214,7 +215,7 @@ class Config(Settings):
     beyond loopback needs `keys` or `insecure`.
     Default: `tcp://127.0.0.1:5555` for `learner`; none for `train`, whose own actors use a private socket.
     """
-    keys: Annotated[str, Field(min_length=1)] | None = None
+    keys: Text | None = None
     """A directory of keys from [`distrl keygen`](security.md). They encrypt the connections, and admit only
     listed actors.
     """
@@ -232,7 +233,7 @@ class Config(Settings):
     """How long the learner keeps listening after the run ends, to tell actors that connect late.
     Default: 5 for `learner`; 0 for `train`.
     """
-    metrics_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    metrics_host: Text = "127.0.0.1"
     """The address on which `/metrics` and the health probes are served."""
     metrics_port: Port | None = 0
     """The port of the learner's `/metrics` and health probes. 0 picks a free port and prints it, and null
@@ -252,20 +253,18 @@ class Config(Settings):
     this many, and at least 20.
     Default varies: 20 for a game.
     """
-    eval_opponent: Annotated[str, Field(min_length=1)] | None = None
+    eval_opponent: Text | None = None
     """The [opponent](games.md#matches) in a game's evaluations. If it is a path, the actors' machines must be
     able to read it.
     Default varies: `random` for a game.
     """
-    record: Annotated[
-        bool | Annotated[str, Field(min_length=1)] | None, Field(union_mode="left_to_right")
-    ] = None
+    record: Annotated[bool | Text | None, Field(union_mode="left_to_right")] = None
     """A file to which the learner [records](datasets.md#recordings) the actors' episodes. With `true`, the
     file is in `run_dir`.
     """
     record_every: Count = 1
     """Records only one episode in this many."""
-    ope_dataset: Annotated[str, Field(min_length=1)] | None = None
+    ope_dataset: Text | None = None
     """A dataset of logged episodes, from which [each checkpoint's value is estimated](ope.md#during-a-run).
     """
     ope_columns: dict[str, str] = Field(default_factory=dict)

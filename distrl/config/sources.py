@@ -33,6 +33,11 @@ class UserConfig:
     origin: str = ""  # the file or preset, if there is one
     overridden: frozenset[str] = frozenset()  # the dotted keys that came from overrides
 
+    def origin_of(self, key: str) -> str:
+        """The file's name as a prefix for a message about `key`, unless that came from an override."""
+        related = (f"{one}.".startswith(f"{key}.") or key.startswith(f"{one}.") for one in self.overridden)
+        return f"{self.origin}: " if self.origin and not any(related) else ""
+
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"), key=lambda path: path.stem)}
@@ -44,14 +49,14 @@ def gather(config: Source, overrides: Mapping[str, Any]) -> UserConfig:
 
 def gather_each(config: Source, alternatives: Iterable[Mapping[str, Any]]) -> list[UserConfig]:
     """Apply each set of overrides to the config. The file is read only once, since it may be a pipe."""
-    nested = list(map(_nest, alternatives))
-    give_consent(nested)
+    trees = list(map(nested, alternatives))
+    give_consent(trees)
     if config is None or isinstance(config, Mapping):
-        give_consent(keys := _nest(config or {}))
-        return [UserConfig(merged(keys, overrides)) for overrides in nested]
+        give_consent(keys := nested(config or {}))
+        return [UserConfig(merged(keys, overrides)) for overrides in trees]
     name = os.fspath(config)
     keys = _read(name)
-    return [_apply_overrides(keys, name, overrides) for overrides in nested]
+    return [_apply_overrides(keys, name, overrides) for overrides in trees]
 
 
 def from_command_line(arguments: Iterable[str]) -> UserConfig:
@@ -135,7 +140,7 @@ def _apply_overrides(keys: Tree, name: str, overrides: Tree) -> UserConfig:
     return UserConfig(merged(keys, overrides), name, frozenset(flattened(overrides)))
 
 
-def _nest(keys: Mapping[Any, Any]) -> Tree:
+def nested(keys: Mapping[Any, Any]) -> Tree:
     """Turn `a.b: 1` into `a: {b: 1}`."""
     tree: Tree = {}
     for dotted, value in keys.items():
@@ -179,4 +184,4 @@ def _read(name: str) -> Tree:
     counts = Counter(dotted for key, value in (keys or {}).items() for dotted in flattened({key: value}))
     if repeated := [dotted for dotted, count in counts.items() if count > 1]:
         raise InputError(f"{name}: the key '{repeated[0]}' is given twice; keep one.")
-    return _nest(keys or {})
+    return nested(keys or {})

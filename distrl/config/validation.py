@@ -39,10 +39,10 @@ def validate(given: UserConfig) -> Config:
         try:
             _require_free_names(algorithm)
         except InputError as error:
-            raise type(error)(f"{_origin('algorithm', given)}{error}") from None
+            raise type(error)(f"{given.origin_of('algorithm')}{error}") from None
     elif not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise InputError(
-            f"{_origin('algorithm', given)}algorithm is {reprlib.repr(algorithm)}, but should be one of: "
+            f"{given.origin_of('algorithm')}algorithm is {reprlib.repr(algorithm)}, but should be one of: "
             f"{', '.join(ALGORITHMS)}, or your own as module:Class."
             f"{suggest(str(algorithm).lower(), ALGORITHMS)}"
         )
@@ -81,7 +81,7 @@ def _explain(problem: Mapping[str, Any], model: type[Config], given: UserConfig)
     depth = next((len(head) + 1 for head in _FREE_FORM if problem["loc"][: len(head)] == head), None)
     location = [part for part in problem["loc"][:depth] if part != "[key]"]
     key, value = ".".join(map(str, location)), problem["input"]
-    origin = _origin(key, given)
+    origin = given.origin_of(key)
     if problem["type"] == "missing":
         example = ", such as env=CartPole-v1" if key == "env" else ""
         return f"{origin}{key} is missing. Set it{example}."
@@ -100,12 +100,6 @@ def _explain(problem: Mapping[str, Any], model: type[Config], given: UserConfig)
     expected = expected.removeprefix("Input ")
     found = "empty" if value is None else reprlib.repr(value)
     return f"{origin}{key} is {found}, but {expected[0].lower()}{expected[1:]}."
-
-
-def _origin(key: str, given: UserConfig) -> str:
-    """The file's name as a prefix for a message, unless the key came from an override."""
-    overridden = any(f"{one}.".startswith(f"{key}.") or key.startswith(f"{one}.") for one in given.overridden)
-    return f"{given.origin}: " if given.origin and not overridden else ""
 
 
 def _nearest_key(key: str, model: type[Config]) -> str:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from distrl.core.interfaces import Distribution
-from distrl.core.spaces import LARGEST_REAL_BOUND, Actions, BoxActions, DiscreteActions, action_leaves
+from distrl.core.spaces import LARGEST_REAL_BOUND, Actions, BoxActions, action_leaves
 from distrl.core.specs import Array
 
 _AT_BOUND = 1e-6  # relative; about what float32 and a table's digits keep
@@ -34,8 +34,7 @@ class ActionValues:
                     for low, high in zip(leaf.low, leaf.high, strict=True)
                 ]
             else:
-                starts = (leaf.start,) if isinstance(leaf, DiscreteActions) else leaf.starts
-                ranges += [(at, at + n - 1, True) for at, n in zip(starts, leaf.choices, strict=True)]
+                ranges += [(at, at + n - 1, True) for at, n in zip(leaf.starts, leaf.choices, strict=True)]
         self.low, self.high, self.is_choice = (np.array(one) for one in zip(*ranges, strict=True))
         self._order = np.argsort(~self.is_choice, kind="stable")
         centre, self._radius = centre_and_radius(self.low, self.high, rescales & ~self.is_choice)

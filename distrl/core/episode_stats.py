@@ -11,6 +11,7 @@ from distrl.core.specs import Array
 
 RECENT_EPISODES = 100
 _IDLE_ROUNDS = 8  # an actor is dropped after this many fragments per actor have come without one from it
+_Z_95 = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 
 class RecentMeans(NamedTuple):
@@ -102,9 +103,6 @@ def _actor_dtype(slots: int) -> np.dtype[np.void]:
         ],
         align=True,
     )
-
-
-_Z_95 = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 
 class MatchResult(NamedTuple):

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+_PACKAGE = Path(__file__).parents[1]
+
 
 class DistrlError(Exception):
     """The base class of the errors that distrl raises on purpose.
@@ -47,10 +49,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
-_PACKAGE = Path(__file__).parents[1]
-
-
-def users_traceback(error: BaseException) -> str:
+def _users_traceback(error: BaseException) -> str:
     """Format an exception with only the frames outside distrl."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [
@@ -73,7 +72,7 @@ def blame(kind: str, name: str) -> Iterator[None]:
     except DistrlError:
         raise
     except (Exception, SystemExit) as error:
-        raise RunError(f"The {kind} '{name}' failed: {users_traceback(error)}") from error
+        raise RunError(f"The {kind} '{name}' failed: {_users_traceback(error)}") from error
 
 
 def blame_environment(name: str) -> AbstractContextManager[None]:

@@ -22,6 +22,8 @@ from distrl.core.trust import (
     refusal,
 )
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 # What to `pip install` for each optional module.
 _EXTRAS = {
     "ale_py": "ale-py",
@@ -121,9 +123,6 @@ def import_class(name: str, kind: str, base: type, base_name: str) -> Any:
         raise InputError(f"{kind} '{name}' should be a subclass of {base_name}.")
     mark_used(name)
     return found
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def require_numba() -> None:

@@ -16,6 +16,8 @@ from pathlib import Path
 
 _LEARNERS_CORES = 2
 _OWN_PROCESS = Path("/proc/self")
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2  # from Linux's headers
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's
 
 
 def usable_cores() -> int:
@@ -30,9 +32,6 @@ def cores_for_each_actor(actors: int, beside_learner: bool) -> int:
     return max((usable_cores() - _LEARNERS_CORES * beside_learner) // actors, 1)
 
 
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2  # from Linux's headers
-
-
 def usable_memory() -> int | None:
     """In bytes; None where the system does not say."""
     limit = memory_limit()
@@ -43,9 +42,8 @@ def usable_memory() -> int | None:
 
 def memory_file() -> int:
     """On Linux, open an anonymous file in memory. Some builds of Python lack `os.memfd_create`."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(
-        b"distrl", _MFD_CLOEXEC | _MFD_ALLOW_SEALING
-    )
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"distrl", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), f"no shared memory: {os.strerror(ctypes.get_errno())}")
     return descriptor
@@ -74,9 +72,6 @@ def is_amd() -> bool:
 def has_nvidia_card() -> bool:
     """Whether a GPU is present and not hidden. Torch may still be unable to use it."""
     return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and bool(glob.glob("/dev/nvidia[0-9]*"))
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def keep_freed_memory() -> None:

@@ -1,10 +1,7 @@
 """The interface that turns a fragment into the networks' inputs. `connectors` implements it."""
 
 from collections.abc import Mapping, Sequence
-from typing import (
-    NamedTuple,
-    Protocol,
-)
+from typing import NamedTuple, Protocol
 
 from distrl.core.fragment import Fragment
 from distrl.core.specs import Array, Arrays, Columns

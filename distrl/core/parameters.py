@@ -12,6 +12,9 @@ from distrl.core.specs import Array, Arrays
 
 Value = TypeVar("Value")  # an array or a tensor
 
+SEEN_REWARDS = "paid"  # the prefix of saved state that is only valid while the rewards stay the same
+_NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `FlatOptimizer` and its target store them
+
 
 class Weights:
     """One flat buffer, with the names and shapes of the tensors in it, in order."""
@@ -62,10 +65,6 @@ def section(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
     """The inverse of `prefixed`."""
     head = f"{prefix}/"
     return {name.removeprefix(head): array for name, array in arrays.items() if name.startswith(head)}
-
-
-SEEN_REWARDS = "paid"  # the prefix of saved state that is only valid while the rewards stay the same
-_NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `FlatOptimizer` and its target store them
 
 
 class ShapeMismatch(Exception):

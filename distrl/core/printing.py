@@ -5,6 +5,7 @@ import math
 import time
 
 _PLAIN_EXPONENTS = range(-3, 9)  # beyond these, a figure is shorter with a power of ten
+_QUIET_SECONDS = 10.0
 
 
 def significant(value: float, digits: int = 4, like: float | None = None) -> str:
@@ -32,9 +33,6 @@ def _exponent(value: float, digits: int) -> int:
 def printable(text: str) -> str:
     """Remove control characters, so that text from a peer or a file cannot control the terminal."""
     return "".join(filter(str.isprintable, text))
-
-
-_QUIET_SECONDS = 10.0
 
 
 class ThrottledWarnings:

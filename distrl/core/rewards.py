@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_SIGNALS = 16
+_DRIFT = 2.0  # the unit is updated once the size has changed by this factor
+_LIMIT_IN_SIZES = 3.0
+_NO_LIMIT = float(np.finfo(np.float32).max)
+_WINDOW_STEPS = 256
+_FEW_REWARDS = 4  # this many of the first batch's largest rewards may be outliers
+_ENOUGH_REWARDS = 20  # a first batch with this many nonzero rewards confirms their size
+_STORED = ("unit", "limit", "_confirmed", "_first", "_open", "_previous", "_earlier", "_open_steps")
 
 Values = TypeVar("Values", Array, "Tensor")
 SignalName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$")]
@@ -44,15 +51,6 @@ class RewardSignal(Settings):
     @classmethod
     def _read_weight_alone(cls, value: Any) -> Any:
         return value if isinstance(value, dict | RewardSignal) else {} if value is None else {"weight": value}
-
-
-_DRIFT = 2.0  # the unit is updated once the size has changed by this factor
-_LIMIT_IN_SIZES = 3.0
-_NO_LIMIT = float(np.finfo(np.float32).max)
-_WINDOW_STEPS = 256
-_FEW_REWARDS = 4  # this many of the first batch's largest rewards may be outliers
-_ENOUGH_REWARDS = 20  # a first batch with this many nonzero rewards confirms their size
-_STORED = ("unit", "limit", "_confirmed", "_first", "_open", "_previous", "_earlier", "_open_steps")
 
 
 class RewardScale:

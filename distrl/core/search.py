@@ -14,7 +14,7 @@ import numpy as np
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array, Arrays
 
-NO_NODE = -1  # no node
+NO_NODE = -1
 
 
 class SimulatedStep(NamedTuple):

@@ -39,7 +39,7 @@ class Settings(BaseModel):
     )
 
 
-def read_number(value: Any) -> Any:
+def _read_number(value: Any) -> Any:
     """Accept a number in quotes, as templates write them, and refuse true and false."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
@@ -49,8 +49,8 @@ def read_number(value: Any) -> Any:
     return value
 
 
-Integer = Annotated[int, BeforeValidator(read_number)]
-Number = Annotated[float, BeforeValidator(read_number)]
+Integer = Annotated[int, BeforeValidator(_read_number)]
+Number = Annotated[float, BeforeValidator(_read_number)]
 Count = Annotated[Integer, Field(ge=1, le=10**15)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
@@ -89,7 +89,7 @@ class Schedule(Settings):
     def _read_constant(cls, value: Any) -> Any:
         if isinstance(value, Mapping | Schedule):
             return value
-        value = read_number(value)
+        value = _read_number(value)
         if not isinstance(value, int | float) or not 0 <= value < float("inf"):
             raise ValueError("should be a number of 0 or more, or a schedule such as {start: 3e-4, end: 0}")
         return {"start": value, "end": value}

@@ -21,8 +21,7 @@ def match_types(arguments: Mapping[str, Any], function: Callable[..., Any]) -> d
             if _wants_text(parameters[name], given):
                 result[name] = given.text
             elif _wants_float(parameters[name], given):
-                with contextlib.suppress(OverflowError):
-                    result[name] = float(given.value)
+                result[name] = float(given.value)
     return result
 
 

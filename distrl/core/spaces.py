@@ -12,6 +12,9 @@ from distrl.core.specs import MASK, Column, Columns
 
 # Spaces often write "no bound" as the largest float, so a bound beyond this counts as none.
 LARGEST_REAL_BOUND = 1e30
+MAX_SPACE_VALUES = 1 << 26  # of an observation or an action, with discrete values one-hot
+_FLOATS = {np.dtype(code).name for code in np.typecodes["Float"]}
+_INTEGERS = {np.dtype(code).name for code in np.typecodes["AllInteger"] + "?"}
 
 
 class _Description(BaseModel):
@@ -46,6 +49,10 @@ class DiscreteActions(_Description):
     @property
     def choices(self) -> tuple[int, ...]:
         return (self.size,)
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        return (self.start,)
 
 
 class MultiDiscreteActions(_Description):
@@ -185,40 +192,24 @@ class Spaces(_Description):
         return f"{observed} observed values and {self.layout.size} {self.action.kind} actions{agents}"
 
 
-MAX_SPACE_VALUES = 1 << 26  # of an observation or an action, with discrete values one-hot
-_FLOATS, _INTEGERS = (
-    {np.dtype(code).name for code in codes}
-    for codes in (np.typecodes["Float"], np.typecodes["AllInteger"] + "?")
-)
-
-
 def require_coherent(spaces: Spaces) -> None:
     """Raise ValueError if spaces from a file are inconsistent or too large."""
-    if not _are_coherent(spaces):
+    parts = (*spaces.observation, *action_leaves(spaces.action))
+    if not (spaces.observation and all(map(_is_coherent, parts)) and spaces.layout.size):
         raise ValueError("its spaces are not those of any environment")
     if max(sum(part.column.size for part in spaces.observation), spaces.layout.size) > MAX_SPACE_VALUES:
         raise ValueError(f"its spaces have over {MAX_SPACE_VALUES:,} values")
 
 
-def _are_coherent(spaces: Spaces) -> bool:
+def _is_coherent(part: ObservationPart | DiscreteActions | MultiDiscreteActions | BoxActions) -> bool:
     def fits(shape: tuple[int, ...], *flat: tuple[object, ...]) -> bool:
         return min(shape, default=0) >= 0 and all(len(one) == math.prod(shape) for one in flat)
 
-    for part in spaces.observation:
-        described = (part.choices, part.starts) if part.choices else ()
-        if not fits(part.shape, *described) or min(part.choices, default=1) < 1:
-            return False
-        if not all(-(2**63) <= start < 2**63 for start in part.starts):
-            return False
-    for leaf in action_leaves(spaces.action):
-        if isinstance(leaf, BoxActions):
-            is_valid = fits(leaf.shape, leaf.low, leaf.high) and leaf.dtype in _FLOATS
-        elif isinstance(leaf, DiscreteActions):
-            is_valid = -(2**63) <= leaf.start < 2**63
-        else:
-            is_valid = fits(leaf.shape, leaf.choices, leaf.starts) and leaf.dtype in _INTEGERS
-            is_valid &= all(-(2**63) <= start < 2**63 for start in leaf.starts)
-        if not is_valid:
-            return False
-    layout = spaces.layout
-    return bool(spaces.observation) and layout.size > 0 and min(layout.branches, default=1) > 0
+    if isinstance(part, BoxActions):
+        return fits(part.shape, part.low, part.high) and part.dtype in _FLOATS
+    if min(part.choices, default=1) < 1 or not all(-(2**63) <= start < 2**63 for start in part.starts):
+        return False
+    if isinstance(part, MultiDiscreteActions):
+        return fits(part.shape, part.choices, part.starts) and part.dtype in _INTEGERS
+    described = (part.choices, part.starts) if part.choices else ()
+    return isinstance(part, DiscreteActions) or fits(part.shape, *described)

@@ -31,18 +31,24 @@ class ArraySpec(NamedTuple):
 class Column:
     """Describes a named array by what it holds for one environment at one step.
 
-    For example, `Column(())` is one float32, and `Column((84, 84, 4), "uint8", kind="image")` is a stack of
-    frames. The arrays themselves have further leading axes, such as `[env]` or `[time, env]`.
+    The arrays themselves have further leading axes, such as `[env]` or `[time, env]`. A connector's `setup`
+    gets and returns a dict of these. A new column of three axes that it returns is taken for an image.
 
     Attributes:
         shape: The shape, without the time and environment axes.
-        dtype: The name of the NumPy dtype.
+        dtype: The name of the NumPy dtype. A connector may give float32, uint8, int64 or bool.
         choices: For discrete values, the number of choices of each element. Otherwise empty.
         starts: For discrete values, the lowest value of each element.
         peak: For a Box with two or more axes, the value that stands for full brightness, or 0 if it is
-            unknown. Otherwise `None`.
+            unknown. Otherwise `None`. The network divides an image by it.
         kind: How the column reaches the network. The `preprocess` connector joins all `"vector"` columns into
             one. An `"image"` `[height, width, channel]` and an `"array"` of any shape stay as they are.
+
+    Example:
+        ```python
+        Column((3,))  # three floats
+        Column((84, 84, 1), "uint8")  # a grey image
+        ```
     """
 
     shape: tuple[int, ...]

@@ -135,8 +135,8 @@ def test_a_policy_that_sees_its_last_log_prob_is_retraced_with_it(env):
         "algorithm=sac ddpg.warmup_steps=1000",
     ],
 )
-def test_off_policy_noise_is_recorded_with_its_true_odds_and_retraced(keys):
-    """For any other distribution of the same actions, the ratios to the true odds have a mean of 1."""
+def test_off_policy_noise_is_recorded_with_its_true_probabilities_and_retraced(keys):
+    """Any other distribution of the same actions has a mean importance ratio of 1."""
     common = "env=Pendulum-v1", "env_args.max_episode_steps=20", "network.hidden=[8]"
     checkpoint, rollout = trained(*common, "ddpg.warmup_steps=16", "ddpg.batch_size=8", *keys.split())
     logs = recorded(rollout, 200)

@@ -37,7 +37,7 @@ ALPHAZERO["alphazero"] = {"simulations": 2, "warmup_steps": 200, "batch_size": 8
 
 
 @pytest.fixture
-def ballast(tmp_path, monkeypatch):
+def filler(tmp_path, monkeypatch):
     """A file on the small disk at `disk`. Runs have many small blocks of replay, and many rows of metrics."""
     if sys.platform != "linux" or os.geteuid():
         pytest.skip("mounting a small disk needs root on Linux")
@@ -46,7 +46,7 @@ def ballast(tmp_path, monkeypatch):
         pytest.skip("cannot mount a tmpfs")
     monkeypatch.setattr("distrl.replay.blocks.BLOCK_BYTES", 8000)
     monkeypatch.setattr("distrl.learner.reporter._ROW_SECONDS", 0.02)
-    yield disk / "ballast"
+    yield disk / "filler"
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
@@ -68,7 +68,7 @@ def names():
 
 
 @pytest.mark.parametrize("keys", [DDPG | {"record": True}, ALPHAZERO], ids=["ddpg", "alphazero"])
-def test_a_full_disk_costs_no_file_and_all_is_written_once_there_is_room(ballast, keys):
+def test_a_full_disk_costs_no_file_and_all_is_written_once_there_is_room(filler, keys):
     seen = []
 
     def story():
@@ -76,11 +76,11 @@ def test_a_full_disk_costs_no_file_and_all_is_written_once_there_is_room(ballast
         yield from next_save("disk/run")
         before, held = {name for name in names() if "step" not in name}, len(stored_rows("disk/run"))
         while len(seen) < 10 or seen[-1]["checkpoint_failures"] < 3:
-            fill(ballast)
+            fill(filler)
             seen.append((yield))
             assert before <= names() and len(stored_rows("disk/run")) >= held > 1000
             assert len(list(Path("disk/run/checkpoints").glob("step-*"))) >= 2
-        ballast.unlink()
+        filler.unlink()
         yield from next_save("disk/run")
 
     run = train_through(story(), **keys, run_dir="disk/run")
@@ -91,9 +91,9 @@ def test_a_full_disk_costs_no_file_and_all_is_written_once_there_is_room(ballast
         assert open_dataset("disk/run", {}, False, lambda share: None).steps >= run.summary["env_steps"]
 
 
-def test_a_replay_that_outgrows_the_disk_is_counted_and_leaves_room_for_checkpoints(ballast, caplog):
-    fill(ballast)
-    os.truncate(ballast, ballast.stat().st_size - 1_300_000)
+def test_a_replay_that_outgrows_the_disk_is_counted_and_leaves_room_for_checkpoints(filler, caplog):
+    fill(filler)
+    os.truncate(filler, filler.stat().st_size - 1_300_000)
 
     def story():
         yield from rows_until(lambda row: row["checkpoint_failures"])
@@ -101,39 +101,39 @@ def test_a_replay_that_outgrows_the_disk_is_counted_and_leaves_room_for_checkpoi
         for _ in range(3):
             row = yield from next_save("disk/run")
         assert row["replay_size"] > len(stored_rows("disk/run")) >= held > 0
-        ballast.unlink()
+        filler.unlink()
 
     run = train_through(story(), **DDPG, run_dir="disk/run")
     assert "Could not write disk/run/replay/block-" in caplog.text
     assert holds_its_whole_replay(run.dir, rows(run.dir)[-1])
 
 
-def until_the_disk_is_full(ballast, stored):
+def until_the_disk_is_full(filler, stored):
     yield from rows_until(lambda row: row["mean_return"] and row["updates"])
     yield from next_save("disk/run")
     step = failures = since = -1
     while failures < since + 2:  # a checkpoint that was under way frees the room of an older one
-        fill(ballast)
+        fill(filler)
         failures = (yield)["checkpoint_failures"]
         if step != (step := saved_step("disk/run")):
             since = failures
     stored.extend([saved_step("disk/run"), len(stored_rows("disk/run"))])
 
 
-def test_the_last_save_waits_for_room(ballast, when_waiting):
-    when_waiting(ballast.unlink)
-    run = train_through(until_the_disk_is_full(ballast, []), **DDPG, run_dir="disk/run")
-    assert not ballast.exists()
+def test_the_last_save_waits_for_room(filler, when_waiting):
+    when_waiting(filler.unlink)
+    run = train_through(until_the_disk_is_full(filler, []), **DDPG, run_dir="disk/run")
+    assert not filler.exists()
     assert saved_step(run.dir) == summary(run.dir)["env_steps"] == rows(run.dir)[-1]["env_steps"]
     assert holds_its_whole_replay(run.dir, rows(run.dir)[-1])
 
 
-def test_a_run_that_ends_or_starts_on_a_disk_that_stays_full_fails_and_keeps_what_it_had(ballast):
+def test_a_run_that_ends_or_starts_on_a_disk_that_stays_full_fails_and_keeps_what_it_had(filler):
     stored, keys = [], DDPG | {"run_dir": "disk/run", "stall_seconds": 4}
     message = "cannot go on: .*No space left on device: 'disk/run/checkpoints/step-"
     with pytest.raises(distrl.RunError, match=message):
-        train_through(until_the_disk_is_full(ballast, stored), **keys)
-    fill(ballast)
+        train_through(until_the_disk_is_full(filler, stored), **keys)
+    fill(filler)
     with pytest.raises(distrl.RunError, match=message):
         distrl.train(**keys, steps=10**6)
     directory = RunDirectory("disk/run")
@@ -141,7 +141,7 @@ def test_a_run_that_ends_or_starts_on_a_disk_that_stays_full_fails_and_keeps_wha
     assert stored[1] > 200 and directory.best() and "config.yaml" in names()
 
 
-def test_several_learners_keep_their_replay_on_a_full_disk_and_follow_their_directory(ballast, commands):
+def test_several_learners_keep_their_replay_on_a_full_disk_and_follow_their_directory(filler, commands):
     port = free_port()
     keys = ("-m", "distrl", "train", "env=Pendulum-v1", "algorithm=ddpg", "network.hidden=[8]", "actors=2")
     keys += ("compile=traced", "learner_threads=1", "eval_every=null", "checkpoint_seconds=0.1", "steps=1e9")
@@ -149,9 +149,9 @@ def test_several_learners_keep_their_replay_on_a_full_disk_and_follow_their_dire
     ranks = start_ranks(commands, keys, keys)
     wait_until(lambda: saved_step("disk/run") > 1000)
     held = len(stored_rows("disk/run"))
-    wait_until(lambda: fill(ballast) or scrape(port)["distrl_checkpoint_failures_total"] > 2)
+    wait_until(lambda: fill(filler) or scrape(port)["distrl_checkpoint_failures_total"] > 2)
     assert len(stored_rows("disk/run")) >= held > 1000
-    ballast.unlink()
+    filler.unlink()
     moved = Path("disk/run").rename("disk/moved").resolve()
     ranks[1].terminate()
     first, _ = (rank.ends_with(143) for rank in ranks)
@@ -206,10 +206,10 @@ class Ring:
 
 
 @pytest.mark.parametrize("size", [1000, 150], ids=["many-blocks", "less-than-a-block"])
-def test_the_replay_that_a_resumed_run_has_does_not_shrink_for_lack_of_room(ballast, size):
+def test_the_replay_that_a_resumed_run_has_does_not_shrink_for_lack_of_room(filler, size):
     def leave_room(size):
-        fill(ballast)
-        os.truncate(ballast, ballast.stat().st_size - size)
+        fill(filler)
+        os.truncate(filler, filler.stat().st_size - size)
 
     with closing(Ring(size)) as ring:
         ring.turn(1.5)
@@ -219,7 +219,7 @@ def test_the_replay_that_a_resumed_run_has_does_not_shrink_for_lack_of_room(ball
             leave_room(room)
             ring.turn(0.4)
             assert ring.save() > least
-        ballast.unlink()
+        filler.unlink()
         ring.save()
         buffer = ring.model._learning._buffer
         assert stored_rows("disk")[-size:].tolist() == list(range(buffer.tail, buffer.head))

@@ -92,7 +92,7 @@ def use(run, path):
     return bool(policy), bool(outcome(resume, path))
 
 
-def use_a_spoilt_run(seed):
+def use_a_corrupt_run(seed):
     rng, run, directory = random.Random(seed), RUNS[seed % len(RUNS)], Path("run")
     shutil.rmtree(directory, ignore_errors=True)
     shutil.copytree(FIXTURES / run, directory, ignore=shutil.ignore_patterns("*512*", "best*"))
@@ -116,7 +116,7 @@ def no_syncing(monkeypatch):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_a_mangled_checkpoint_is_refused_by_name_or_read_right(run, tmp_path):
+def test_a_corrupt_checkpoint_is_refused_by_name_or_read_right(run, tmp_path):
     rng, path, truth = random.Random(run), tmp_path / "file", Checkpoint.read(stored(run))
     for _ in range(ROUNDS):
         path.write_bytes(mangled_safetensors(rng, stored(run).read_bytes()))
@@ -124,9 +124,9 @@ def test_a_mangled_checkpoint_is_refused_by_name_or_read_right(run, tmp_path):
             np.testing.assert_equal(vars(read) | {"path": None}, vars(truth) | {"path": None})
 
 
-def test_a_spoilt_run_is_refused_by_name_or_acts_and_resumes_in_bounded_memory_and_time():
+def test_a_corrupt_run_is_refused_by_name_or_acts_and_resumes_in_bounded_memory_and_time():
     once_broke = [31, 118, 181, 225, 735, 1195, 1546, 2028, 2286, 2390, 4707, 5498]
-    outcomes = run_capped(use_a_spoilt_run, [*once_broke, *range(2 * ROUNDS)], cpu_seconds=60)
+    outcomes = run_capped(use_a_corrupt_run, [*once_broke, *range(2 * ROUNDS)], cpu_seconds=60)
     assert {(True, True), (True, False), (False, False)} <= set(map(tuple, outcomes))
 
 

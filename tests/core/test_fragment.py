@@ -23,7 +23,7 @@ def test_merging_keeps_each_last_observation_with_its_episode(seed):
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil"),
+    ("name", "corrupt"),
     [
         ("obs", lambda array: array[1:]),
         ("obs", lambda array: array * np.nan),
@@ -32,12 +32,12 @@ def test_merging_keeps_each_last_observation_with_its_episode(seed):
         ("final_obs", lambda array: array[1:]),
     ],
 )
-def test_a_spoiled_array_is_refused_by_name(name, spoil):
+def test_a_corrupt_array_is_refused_by_name(name, corrupt):
     config, spaces = resolve("env=CartPole-v1", "envs_per_actor=3", "ppo.rollout_length=9")
     spec, fragment = AgentSpec(config, spaces).fragment_spec, random_fragment(np.random.default_rng(0), 9, 3)
     spec.check(fragment)
     with pytest.raises(ProtocolError, match=f"'{name}'"):
-        spec.check(Fragment(0, fragment.arrays | {name: spoil(fragment[name])}))
+        spec.check(Fragment(0, fragment.arrays | {name: corrupt(fragment[name])}))
 
 
 @pytest.mark.parametrize("seed", range(5))

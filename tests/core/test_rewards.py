@@ -32,7 +32,7 @@ def test_one_outlier_is_limited_and_does_not_set_the_unit(batch, step, nonzero_s
 
 
 @pytest.mark.parametrize("batch", [32, 2048])
-def test_a_rare_prize_counts_in_full_once_it_has_come_again(batch):
+def test_a_rare_large_reward_counts_in_full_once_it_has_come_again(batch):
     rewards = np.full(20_000, -0.01, np.float32)
     rewards[[3000, 15_000]] = 100
     prize, cost = after(rewards, batch).scaled(np.float32([100, -0.01]))

@@ -22,6 +22,7 @@ from distrl.mcts.restoring.simulator import RestoringSimulator
 from distrl.mcts.restoring.snapshots import PASSIVE_WRAPPERS, Snapshots, layers, own_generators
 
 _RANDOM_SHARE = 0.02  # of the actions in a check, so that a network does not get stuck in one state
+_SECOND_CHECK = 256  # steps until the environment is checked again; the interval then doubles
 
 
 class Lookahead:
@@ -121,10 +122,9 @@ def _spare_copy(name: str, env: Any) -> Iterator[Any]:
         yield copied
 
 
-_SECOND_CHECK = 256  # steps until the environment is checked again; the interval then doubles
-
-
 class SelfPlay:
+    """Chooses an actor's actions by search."""
+
     def __init__(self, acting: SearchingProtocol, lookahead: Lookahead, envs: Sequence[Any]) -> None:
         self._planner, self._envs, self.close = acting.planner(lookahead, len(envs)), envs, lookahead.close
         self._so_far = np.zeros((len(envs), 2))  # each episode's steps and return

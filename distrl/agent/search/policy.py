@@ -52,9 +52,9 @@ class SearchPolicy:
         rng: np.random.Generator,
         may_differ: bool,
     ) -> None:
-        self._config, self._spaces, self._may_differ = checkpoint.config, checkpoint.spaces, may_differ
+        config, self._spaces = checkpoint.config, checkpoint.spaces
+        self._config, self._may_differ = config, may_differ
         self._agent, self._acting, self._rng = agent, acting, rng
-        config = checkpoint.config
         reads_return = bool(config.algorithm_settings.ranked_rewards) or not config.network.shared
         # Where training saw rewards only at the ends of episodes, the return so far is zero.
         self._needs_return = reads_return and not self._spaces.is_game and acting.has_intermediate_rewards
