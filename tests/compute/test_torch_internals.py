@@ -3,6 +3,8 @@
 import os
 import re
 import socket
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -43,6 +45,19 @@ def test_no_other_module_uses_a_private_interface():
     private = re.compile(r"\btorch(\.\w+)*\.(_[A-Za-z]|jit\b)|\._schema\b")
     sources = Path(distrl.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if private.search(path.read_text())] == ["torch_internals.py"]
+
+
+def test_training_and_the_fused_adam_step_do_not_import_dynamo(tmp_path):
+    """That import takes longer than a short run, and many of torch's public functions start it."""
+    program = """
+import sys, torch, distrl
+from distrl.compute.optimizer import AdamState, fused_adam_step
+keys = {"steps": 64, "actors": 1, "envs_per_actor": 2, "ppo": {"rollout_length": 16}}
+distrl.train(env="CartPole-v1", compile="traced", deterministic=True, **keys)
+fused_adam_step(weights := torch.ones(3), torch.ones(3), AdamState.zeros_like(weights), 0.1)
+assert "distrl.compute.cpu.step" in sys.modules and "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("case", ["ppo", "sac"])
