@@ -87,12 +87,6 @@ class FlatParameters:
     def tensors(self) -> dict[str, Tensor]:
         return self._views(self.vector) | self.constants
 
-    def weights(self, prefixes: tuple[str, ...]) -> Weights:
-        """A copy on the host of the parameters whose names start with one of `prefixes`."""
-        return DownloadedWeights(
-            {name: tensor for name, tensor in self.tensors().items() if name.startswith(prefixes)}
-        )
-
     def export(self, vector: Tensor) -> Arrays:
         """Any vector of this layout by parameter name, so that stored state does not depend on the order."""
         return {name: view.cpu().numpy().copy() for name, view in self._views(vector).items()}

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from distrl.core.fragment import Fragment
+from distrl.core.interfaces import Tensors
 from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.parameters import prefixed, section
 from distrl.core.specs import MASK, Arrays, rows_of
 from distrl.core.views import BoundView
-
-Tensors = dict[str, Tensor]
 
 
 class DeviceInputs:

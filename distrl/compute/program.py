@@ -15,10 +15,12 @@ from distrl.compute.torch_internals import intercepting, is_symbolic_zero, schem
 
 Item = TypeVar("Item")
 
-_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+_CONSTANT = int | float | str | torch.dtype | torch.layout | torch.memory_format | torch.device | None
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.lift_fresh.default)
 
 Operation = tuple[str, list[Any], dict[str, Any], list[int | None]]  # name, args, kwargs, results
+
+_active_recorder: ContextVar["OpRecorder | None"] = ContextVar("active_recorder", default=None)
 
 
 class Unrecordable(Exception):
@@ -156,16 +158,9 @@ class OpRecorder:
             return {"slot": self._slots[value]}
         if isinstance(value, list | tuple):
             return [self._encode(item) for item in value]
-        if isinstance(value, _TORCH_CONSTANTS):
-            return {"constant": str(value).removeprefix("torch.")}
-        if isinstance(value, torch.device):
-            return {"device": str(value)}
-        if not isinstance(value, bool | int | float | str | None):
+        if not isinstance(value, _CONSTANT):
             self._problem = f"an operation takes a {type(value).__name__}"
         return value
-
-
-_active_recorder: ContextVar[OpRecorder | None] = ContextVar("active_recorder", default=None)
 
 
 def fusable(name: str, plain: Callable[[], list[Tensor]], *arguments: Any) -> list[Tensor]:
@@ -193,16 +188,9 @@ def in_schema_order(operation: Any, args: list[Any], kwargs: dict[str, Any]) -> 
 
 def decode(value: Any, slots: Mapping[Any, Any]) -> Any:
     """An argument of a recorded operation, with each tensor replaced by what `slots` has for it."""
-    match value:
-        case {"slot": slot}:
-            return slots[slot]
-        case {"constant": name}:
-            return getattr(torch, name)
-        case {"device": name}:
-            return torch.device(name)
-        case list():
-            return [decode(item, slots) for item in value]
-    return value
+    if isinstance(value, list):
+        return [decode(item, slots) for item in value]
+    return slots[value["slot"]] if isinstance(value, dict) else value
 
 
 def as_list(result: Any) -> list[Any]:
@@ -210,7 +198,9 @@ def as_list(result: Any) -> list[Any]:
 
 
 def instances_in(value: Any, kind: type[Item]) -> list[Item]:
-    """In nested lists and tuples."""
+    """In nested lists, tuples and dicts."""
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, list | tuple):
         return [one for item in value for one in instances_in(item, kind)]
     return [value] if isinstance(value, kind) else []

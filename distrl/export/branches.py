@@ -6,7 +6,7 @@ refused. A read of weights, buffers or constants is answered with the value from
 
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from distrl.compute.program import instances_in
 from distrl.core.errors import InputError
 
 _TORCH = Path(torch.__file__).parent
@@ -47,11 +48,10 @@ class ValueReads(TorchFunctionMode):
                 raise branch_refusal(stack)
             return values.popleft()
         result = func(*args, **kwargs)
-        used = list(_tensors((args, kwargs)))[name in _USES_ONLY_THE_SHAPE :]
+        used = instances_in((args, kwargs), Tensor)[name in _USES_ONLY_THE_SHAPE :]
         if varies := any(_memory(one) in self._varying for one in used):
-            self._varying |= {
-                _memory(one): one for one in _tensors(args[0] if name == "__setitem__" else result)
-            }
+            written = args[0] if name == "__setitem__" else result
+            self._varying |= {_memory(one): one for one in instances_in(written, Tensor)}
         if stack:
             # torch.distributions reads its arguments only to raise an error.
             only_checks = any(Path(one.filename).is_relative_to(_TORCH / "distributions") for one in stack)
@@ -77,11 +77,3 @@ def _users_line(stack: traceback.StackSummary) -> str:
 def _memory(tensor: Tensor) -> int:
     """Its address, or for an empty or sparse tensor its id."""
     return (tensor.layout == torch.strided and tensor.untyped_storage().data_ptr()) or id(tensor)
-
-
-def _tensors(nested: Any) -> Iterator[Tensor]:
-    if isinstance(nested, Tensor):
-        yield nested
-    elif isinstance(nested, list | tuple | dict):
-        for one in nested.values() if isinstance(nested, dict) else nested:
-            yield from _tensors(one)

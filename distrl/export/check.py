@@ -57,9 +57,8 @@ class ActionCheck:
         rng = np.random.default_rng(0)
         others = [self._play_perturbed(episodes, rng) for _ in range(_PERTURBED_POLICIES)]
         for name, one in expected.items():
-            variation = np.nan_to_num(
-                np.fmax.reduce([np.abs(other[name] - one.astype(float)) for other in others])
-            )
+            differences = [np.abs(other[name] - one.astype(float)) for other in others]
+            variation = np.nan_to_num(np.fmax.reduce(differences))
             allowed = 4 * variation if one.dtype.kind == "f" else np.where(variation, np.inf, 0)
             if (_excess(found[name], one) > allowed).any():
                 return name

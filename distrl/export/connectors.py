@@ -1,6 +1,7 @@
 """Runs the connectors' exported forms, and checks those of the user against their NumPy forms."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -42,7 +43,7 @@ class ExportedConnectors:
                 name: state.previous(f"{prefix}/{name}", _as_row(first))
                 for name, first in stage.connector.initial_carry().items()
             }
-            carry = _copies(previous)
+            carry = _mapped(torch.clone, previous)
             with blame("connector", stage.name):
                 batch = self._through(stage, batch, carry)
                 for name, old in previous.items():
@@ -53,21 +54,21 @@ class ExportedConnectors:
         method = getattr(stage.connector, f"export_{self._method}")
         if not isinstance(stage, UserStage):
             return method(batch, carry)
-        before = _copies(carry)
+        before, result = _mapped(torch.clone, carry), method(_mapped(torch.clone, batch), carry)
         if self._method == "observation":
-            result: Any = _conformed(method(_copies(batch), carry), stage.columns)
+            result = _conformed(result, stage.columns)
         else:
-            result = _conformed_actions(method(batch.clone(), carry), batch)
+            result = _conformed_actions(result, batch)
         if not torch.compiler.is_exporting():
             self._require_same(stage, _by_name(_arrays(result)), batch, before)
         return result
 
     def _require_same(self, stage: Stage, exported: Arrays, batch: Any, carry: Tensors) -> None:
         """Compares the two forms directly: a later clip, or the choice of action, could hide a difference."""
-        method, rng = self._method, np.random.default_rng(0)
+        method, perturb = self._method, partial(perturbed, rng=np.random.default_rng(0))
         compute = getattr(stage.connector, method)
         plain = _by_name(compute(_arrays(batch), _arrays(carry)))
-        noisy = _by_name(compute(*(_perturbed_batch(_arrays(one), rng) for one in (batch, carry))))
+        noisy = _by_name(compute(*(_mapped(perturb, _arrays(one)) for one in (batch, carry))))
         for name, found in exported.items():
             expected = np.asarray(plain[name], float)
             is_number = np.abs(expected) < np.finfo(np.float32).max
@@ -90,10 +91,15 @@ def _by_name(batch: Any) -> Arrays:
     return dict(batch) if isinstance(batch, Mapping) else {"action": batch}
 
 
-def _perturbed_batch(batch: Any, rng: np.random.Generator) -> Any:
+def _mapped(function: Callable[[Any], Any], batch: Any) -> Any:
+    """A batch of observations is a dict of arrays or tensors, and a batch of actions is a single one."""
     if isinstance(batch, Mapping):
-        return {name: perturbed(one, rng) for name, one in batch.items()}
-    return perturbed(batch, rng)
+        return {name: function(one) for name, one in batch.items()}
+    return function(batch)
+
+
+def _arrays(batch: Any) -> Any:
+    return _mapped(lambda tensor: tensor.numpy().copy(), batch)
 
 
 def _is_exportable(stage: Stage, method: Method) -> bool:
@@ -108,17 +114,6 @@ def _as_row(value: Any) -> Tensor:
     if array.dtype.name not in ("bool", "uint8"):
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
     return torch.tensor(array)
-
-
-def _copies(tensors: Tensors) -> Tensors:
-    return {name: tensor.clone() for name, tensor in tensors.items()}
-
-
-def _arrays(tensors: Any) -> Any:
-    """A copy of a tensor, or of a dict of them."""
-    if isinstance(tensors, Tensor):
-        return tensors.numpy().copy()
-    return {name: _arrays(tensor) for name, tensor in tensors.items()}
 
 
 def _conformed_actions(result: Any, given: Tensor) -> Tensor:

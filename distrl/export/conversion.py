@@ -67,7 +67,7 @@ class _Watched(nn.Module):
 
 
 def _converted(step: ExportedStep, rows: int) -> onnx.ModelProto:
-    inputs = list(step.example(rows).values())
+    inputs = step.example(rows)
     module = _Watched(step, ValueReads(inputs))
     shapes = [{0: torch.export.Dim.DYNAMIC if rows > 1 else None} for _ in inputs]
     with _silenced(), torch.no_grad():

@@ -51,9 +51,13 @@ class ExportedStep(nn.Module):
         self.network = parts.algorithm.exported(checkpoint.policy).eval().requires_grad_(False)
         self.users_connectors = self._connectors.users + self._action_connectors.users
         self.interface = Interface(observed_ports(parts), action_ports(checkpoint.spaces.action))
-        self.interface = replace(self.interface, state=self._find_state())
-        if self.users_connectors:
-            self._try_other_scales()
+        stored = self._run_trial(1.0, signed=False).stored.items()
+        state = (Port("state", (name,), tuple(one.shape[1:]), one.numpy().dtype.name) for name, one in stored)
+        self.interface = replace(self.interface, state=tuple(state))
+        if self.users_connectors:  # a connector's two forms may differ only for values of some size or sign
+            for scale, signed in itertools.product(_SCALES, (False, True)):
+                with contextlib.suppress(RunError):  # it may refuse values that its environment never gives
+                    self._run_trial(scale, signed)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         interface = self.interface
@@ -62,15 +66,11 @@ class ExportedStep(nn.Module):
         actions = self._act(dict(zip(interface.observed, tensors[:count], strict=True)), state)
         return *actions, *(state.stored[name] for name in names)
 
-    def example(self, rows: int) -> Tensors:
+    def example(self, rows: int) -> list[Tensor]:
         """Inputs for the first step of some episodes."""
         drawn = sample_inputs(self.interface.observed, self._spaces, rows)
-        return {
-            name: torch.from_numpy(
-                drawn[name] if name in drawn else np.zeros((rows, *port.shape), port.dtype)
-            )
-            for name, port in self.interface.inputs.items()
-        }
+        state = [np.zeros((rows, *port.shape), port.dtype) for port in self.interface.state]
+        return [torch.from_numpy(one) for one in (*drawn.values(), *state)]
 
     def _act(self, observed: Tensors, state: EpisodeState) -> list[Tensor]:
         obs = {name: one for name, one in observed.items() if is_observation(name)}
@@ -87,18 +87,6 @@ class ExportedStep(nn.Module):
             action = action.double()
         sent = self._action_connectors(action, state)
         return [leaf_at(sent, port.path).to(getattr(torch, port.dtype)) for port in ports]
-
-    def _find_state(self) -> tuple[Port, ...]:
-        return tuple(
-            Port("state", (name,), tuple(stored.shape[1:]), stored.numpy().dtype.name)
-            for name, stored in self._run_trial(1.0, signed=False).stored.items()
-        )
-
-    def _try_other_scales(self) -> None:
-        """A connector's two forms may differ only for values of some size or sign."""
-        for scale, signed in itertools.product(_SCALES, (False, True)):
-            with contextlib.suppress(RunError):  # it may refuse values that its environment never gives
-                self._run_trial(scale, signed)
 
     @torch.no_grad()
     def _run_trial(self, scale: float, signed: bool) -> EpisodeState:

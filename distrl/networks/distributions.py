@@ -51,11 +51,9 @@ class ActionDistribution(nn.Module):
         logits = self._logits(output, mask).t().contiguous()
         if self._layout.is_one_choice:
             return categorical(logits, action)
-        parts = (
-            [gaussian(output[:, choices:], self.log_std, action[:, branches:])]
-            if self._layout.continuous
-            else []
-        )
+        parts = []
+        if self._layout.continuous:
+            parts.append(gaussian(output[:, choices:], self.log_std, action[:, branches:]))
         run_logits = logits.split([count * size for count, size in self._runs])
         run_actions = action[:, :branches].t().split([count for count, _ in self._runs])
         for (count, size), one, chosen in zip(self._runs, run_logits, run_actions, strict=True):

@@ -71,11 +71,8 @@ def convolved_size(encoder: str, shape: tuple[int, ...]) -> int:
 
 def require_fit(settings: NetworkSettings, inputs: Inputs) -> None:
     """Refuse inputs that a built-in encoder cannot take."""
-    for key in _BOARD_KEYS:
-        if (
-            settings.encoder != "board"
-            and getattr(settings, key) != NetworkSettings.model_fields[key].default
-        ):
+    for key in _BOARD_KEYS if settings.encoder != "board" else ():
+        if getattr(settings, key) != NetworkSettings.model_fields[key].default:
             raise InputError(f"network.{key} is for network.encoder=board. Set that, or remove the key.")
     if settings.has_own_encoder:
         return
@@ -93,7 +90,7 @@ def require_fit(settings: NetworkSettings, inputs: Inputs) -> None:
         )
     if settings.convolves:
         _require_board(settings, columns := encoded_columns(inputs.acting))
-        require_images(settings.encoder, with_board(columns, settings))
+        _require_images(settings.encoder, with_board(columns, settings))
 
 
 def _require_board(settings: NetworkSettings, columns: Columns) -> None:
@@ -107,7 +104,7 @@ def _require_board(settings: NetworkSettings, columns: Columns) -> None:
         )
 
 
-def require_images(encoder: str, columns: Columns) -> None:
+def _require_images(encoder: str, columns: Columns) -> None:
     side = smallest_side(encoder)
     for name, column in columns.items():
         if column.kind == "array":
@@ -148,9 +145,8 @@ def dense_weights(settings: NetworkSettings, inputs: Columns, outputs: int) -> i
     if settings.encoder == "board":
         weights += 2 * settings.blocks * 9 * settings.channels**2
     weights += 4 * settings.memory * (size + outputs + settings.memory)
-    return weights + sum(
-        a * b for a, b in itertools.pairwise((size + settings.memory, *settings.hidden, outputs))
-    )
+    layers = itertools.pairwise((size + settings.memory, *settings.hidden, outputs))
+    return weights + sum(a * b for a, b in layers)
 
 
 def _encoded_size(settings: NetworkSettings, column: Column) -> int:

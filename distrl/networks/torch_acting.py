@@ -19,6 +19,9 @@ from distrl.networks.tower import Tower, load_tower, tower_tensors
 _MIN_PACKED = 1 << 14  # weights; packing fewer saves no time
 # oneDNN generates and keeps code for each batch size. A search has hundreds, so later ones are rounded up.
 _EXACT_SIZES, _SIZE_STEP = 4, 8
+_MIN_PADDING_STEP = 8  # in rows, on a device
+
+Function = Callable[[dict[str, Tensor]], Tensor]
 
 
 class CpuTower(ActingNetwork):
@@ -98,11 +101,6 @@ class DeviceTowers(ActingNetwork):
         steps = [tower.step(inputs, state) for tower, state in zip(self._towers, before, strict=True)]
         pieces = [output for output, _ in steps] + [state for _, state in steps if state is not None]
         return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
-
-
-_MIN_PADDING_STEP = 8  # in rows
-
-Function = Callable[[dict[str, Tensor]], Tensor]
 
 
 def padded_rows(rows: int) -> int:

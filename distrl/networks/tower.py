@@ -25,9 +25,8 @@ class Tower(MLP):
         layer_norm: bool = False,
     ) -> None:
         encoder = build_encoder(inputs, settings, dtype)
-        super().__init__(
-            (encoder.size + settings.memory, *settings.hidden, outputs), settings, output_gain, layer_norm
-        )
+        sizes = encoder.size + settings.memory, *settings.hidden, outputs
+        super().__init__(sizes, settings, output_gain, layer_norm)
         self.encoder = encoder
         self.input_names = [*encoded_columns(inputs.acting), *([LAST_ACTION] if settings.memory else [])]
         self.memory = (
@@ -40,10 +39,9 @@ class Tower(MLP):
         """Adds the memory's output to the encoder's features, which still reach the dense layers directly."""
         if self.memory is None:
             return features, None
-        recalled, state = self.memory(
-            torch.cat([features, inputs[LAST_ACTION]], 1), state, inputs.get(CONTINUES)
-        )
-        return torch.cat([features, recalled], 1), state
+        lstm_input = torch.cat([features, inputs[LAST_ACTION]], 1)
+        output, state = self.memory(lstm_input, state, inputs.get(CONTINUES))
+        return torch.cat([features, output], 1), state
 
     def step(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The outputs [env, output], and the memory's next state if there is one."""

@@ -24,6 +24,10 @@ FIRST, UNKNOWN = -1, -2
 
 LINKS = {"kind": ArraySpec((), "uint8"), "previous": ArraySpec((), "int64"), "next": ArraySpec((), "int64")}
 
+HOST = torch.device("cpu")
+_HOST_SHARE = 0.75  # of the machine's memory
+_DEVICE_SHARE = 0.5  # of what is free on a GPU
+
 
 def row_bytes(*groups: Mapping[str, ArraySpec]) -> int:
     return sum(spec.nbytes for group in groups for spec in group.values())
@@ -58,7 +62,7 @@ class ReplayBuffer:
         self.steps = 0  # added so far
         self.row_bytes = row_bytes(observations, steps, LINKS)
         self.tensors = {
-            name: lazy_zeros(capacity, spec, torch.device("cpu") if name in on_host else device)
+            name: lazy_zeros(capacity, spec, HOST if name in on_host else device)
             for name, spec in {**observations, **steps, **LINKS}.items()
         }
         self.observations = {name: self.tensors[name] for name in observations}
@@ -146,18 +150,16 @@ class ReplayBuffer:
 
         kinds = np.full(len(added), OPEN, np.uint8)
         kinds[len(frames) :] = np.where(fragment["terminated"][done], TERMINATED, TRUNCATED)
-        return (
-            np.concatenate([left_open[survives], added]),
-            {
-                "frames": frames,  # indices into [(time + 1) * env]; final observations take the next slots
-                "slots": added % self.capacity,
-                "kind": kinds,
-                "previous": np.concatenate([before[is_new], rows[:-1][done]]),
-                "step_slots": rows[:-1][valid] % self.capacity,
-                "step/kind": np.full(fragment.steps, STEP, np.uint8),
-                "step/next": after[valid],
-            },
-        )
+        links = {
+            "frames": frames,  # indices into [(time + 1) * env]; final observations take the next slots
+            "slots": added % self.capacity,
+            "kind": kinds,
+            "previous": np.concatenate([before[is_new], rows[:-1][done]]),
+            "step_slots": rows[:-1][valid] % self.capacity,
+            "step/kind": np.full(fragment.steps, STEP, np.uint8),
+            "step/next": after[valid],
+        }
+        return np.concatenate([left_open[survives], added]), links
 
     def _large_arrays(self, fragment: Fragment) -> Arrays:
         return {key: fragment[key] for name in self.observations for key in (name, f"final_{name}")}
@@ -175,11 +177,6 @@ class ReplayBuffer:
 
 def _step_column(fragment: Fragment, name: str) -> Array:
     return fragment.raw_column(name.removeprefix("raw/")) if name.startswith("raw/") else fragment[name]
-
-
-_HOST_SHARE = 0.75  # of the machine's memory
-_DEVICE_SHARE = 0.5  # of what is free on a GPU
-HOST = torch.device("cpu")
 
 
 def stored_observations(builder: InputBuilderProtocol) -> dict[str, ArraySpec]:

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from distrl.compute.inputs import present
 from distrl.compute.transfer import Uploader
+from distrl.core.interfaces import Tensors
 from distrl.core.model_inputs import InputBuilderProtocol, Scaling
 from distrl.core.specs import ArraySpec
 from distrl.core.views import BoundView
 from distrl.replay.buffer import FIRST, LOST, OPEN, STEP, ReplayBuffer
-
-Tensors = dict[str, Tensor]
 
 
 def viewed_steps(builder: InputBuilderProtocol) -> dict[str, ArraySpec]:
@@ -96,8 +95,8 @@ class ReplayInputs:
         buffer, scalings = self._buffer, self._builder.scalings()
         if scalings is None and names:  # a user's connector computes on the host, where the replay then is
             stored = buffer.read_all(buffer.observations, rows)
-            shown = self._builder.transform({name: one.numpy() for name, one in stored.items()})
-            return self._upload.arrays({name: shown[name] for name in names})
+            transformed = self._builder.transform({name: one.numpy() for name, one in stored.items()})
+            return self._upload.arrays({name: transformed[name] for name in names})
         obs = on_device(buffer.read_all(names, rows), self._upload)
         for number, scaling in enumerate(scalings or ()):
             if scaling.column in obs:

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from distrl.compute.transfer import Uploader
+from distrl.core.interfaces import Tensors
 from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.rewards import RewardScale, RewardSignal
 from distrl.core.specs import Array, ArraySpec, signal_column
 from distrl.replay.buffer import STEP, TERMINATED, ReplayBuffer, lazy_zeros
-from distrl.replay.inputs import ReplayInputs, Tensors, on_device
+from distrl.replay.inputs import ReplayInputs, on_device
 
 _MIN_ERROR = 1e-6  # so that every step can be drawn again
 _EXTRA_CANDIDATES = 96  # beyond the batch size; if a quarter are usable, one batch in 10^12 finds none
@@ -98,8 +99,8 @@ class ReplaySampler:
 
     def set_priorities(self, rows: Tensor, priorities: Tensor) -> None:
         if self._tree:
-            is_drawn = (self._buffer.read_kinds(rows) == STEP) & (rows >= self._oldest)
-            self._tree.set(rows % self._buffer.capacity, priorities * is_drawn)
+            can_be_drawn = (self._buffer.read_kinds(rows) == STEP) & (rows >= self._oldest)
+            self._tree.set(rows % self._buffer.capacity, priorities * can_be_drawn)
 
     def importance(self, rows: Tensor, exponent: float) -> Tensor:
         """For rows [batch, row], weights that undo their priorities' bias. Each batch's largest is 1."""

@@ -14,9 +14,9 @@ HUGE, TINY = 2.0**30, 2.0**-30  # about 1e9 and 1e-9, and exact in floating poin
 def trained(steps, *keys):
     model, rollout = model_and_collector("env=docking:Docking", "env_workers=0", f"steps={steps}", *keys)
     while model.progress.env_steps < steps:
-        figures = model.update(rollout.collect())
+        metrics = model.update(rollout.collect())
         rollout.load(model.parameters)
-    return model, figures
+    return model, metrics
 
 
 def score(model):
@@ -24,21 +24,21 @@ def score(model):
 
 
 @pytest.mark.parametrize(
-    ("keys", "steps", "figure"),
+    ("keys", "steps", "metric"),
     [
         (("algorithm=td3", *REPLAY, "ddpg.prioritized=true"), 1000, "mean_q"),
         (("algorithm=sac", *REPLAY, "views.reward=-1"), 1000, "temperature"),
     ],
 )
-def test_rewards_and_observations_in_other_units_give_the_same_policy(keys, steps, figure):
-    plain, figures = trained(steps, *keys)
+def test_rewards_and_observations_in_other_units_give_the_same_policy(keys, steps, metric):
+    plain, metrics = trained(steps, *keys)
     for rewards, observations in ((TINY, HUGE), (HUGE, TINY)):
         other, others = trained(
             steps, *keys, f"env_args={{rewards: {rewards}, observations: {observations}}}"
         )
         for name, value in plain.parameters.weights.named().items():
             np.testing.assert_allclose(other.parameters.weights.named()[name], value, atol=1e-4, err_msg=name)
-        assert others[figure] / rewards == pytest.approx(figures[figure], rel=1e-3)
+        assert others[metric] / rewards == pytest.approx(metrics[metric], rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -58,23 +58,23 @@ def test_ppo_learns_in_any_units_and_despite_one_outlier(arguments):
 
 
 def test_a_replay_limits_one_outlier_reward():
-    model, figures = trained(1500, "algorithm=ddpg", *REPLAY, "env_args={wild: reward, wild_at: 50}")
+    model, metrics = trained(1500, "algorithm=ddpg", *REPLAY, "env_args={wild: reward, wild_at: 50}")
     sampler = model._learning._sampler
     rewards = sampler.transitions(sampler.draw(range(100), 256).flatten()).reward
     assert 0 < rewards.max() <= 3 * 3 * 2
-    assert figures["critic_loss"] < 100
+    assert metrics["critic_loss"] < 100
 
 
 @pytest.mark.parametrize("options", ["ddpg.critics=2", "ddpg.critic_weight_norm=true"])
 def test_critics_keep_their_values_when_far_larger_rewards_appear(options):
     keys = ("algorithm=sac", *REPLAY, options, "ddpg.learning_rate=0", "normalize_observations=false")
     model, rollout = model_and_collector("env=docking:Docking", "env_args.flat=1", "envs_per_actor=32", *keys)
-    batch, figures = rollout.collect(), []
+    batch, metrics = rollout.collect(), []
     for factor in (1, 1, 1, 1000, 1000, 1000):
-        figures.append(model.update(batch.with_rewards({"reward": batch["reward"] * factor})))
+        metrics.append(model.update(batch.with_rewards({"reward": batch["reward"] * factor})))
     assert model._learning._sampler.scales["reward"].unit == pytest.approx(1000 / 3)
-    assert figures[-1]["temperature"] == pytest.approx(figures[2]["temperature"], rel=1e-4)
-    assert figures[-1]["mean_q"] == pytest.approx(figures[2]["mean_q"], rel=0.2)
+    assert metrics[-1]["temperature"] == pytest.approx(metrics[2]["temperature"], rel=1e-4)
+    assert metrics[-1]["mean_q"] == pytest.approx(metrics[2]["mean_q"], rel=0.2)
 
 
 @pytest.mark.parametrize("keys", [("env_args.flat=1",), ("env_args.flat=0", "network.shared=true")])

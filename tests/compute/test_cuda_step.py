@@ -47,9 +47,9 @@ def test_the_recorded_module_trains_exactly_as_eager_torch(case, launches):
 def test_a_graph_can_hold_the_step_of_every_algorithm(case, launches, caplog):
     state, rollout = model_and_collector(*CASES[case], mode="eager")
     batches = [rollout.collect() for _ in range(2)]
-    sight = InputBuilder(state.parts.views, state.parts.connectors)
+    builder = InputBuilder(state.parts.views, state.parts.connectors)
     with Traffic():
-        learning = state.parts.algorithm.learning(0, sight, Hardware("meta", "traced"))
+        learning = state.parts.algorithm.learning(0, builder, Hardware("meta", "traced"))
         for batch in batches:
             learning.update(batch, 0.0)
     assert "eagerly" not in caplog.text

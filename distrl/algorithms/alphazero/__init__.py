@@ -64,12 +64,8 @@ class AlphaZero(BaseAlgorithm):
         replay_size = max(min(_REPLAY_BYTES // row_bytes // 1000 * 1000, 100_000), 5000)
         if not spaces.is_game:
             network = {"shared": False} if has_images else {"hidden": [128, 128], "activation": "relu"}
-            return {
-                "gamma": 1.0,
-                "steps": 200_000,
-                "network": network,
-                "alphazero": {"replay_size": replay_size},
-            }
+            own = {"replay_size": replay_size}
+            return {"gamma": 1.0, "steps": 200_000, "network": network, "alphazero": own}
         return {
             "gamma": 1.0,
             "normalize_observations": not (spaces.symmetries or has_images),

@@ -94,7 +94,7 @@ class AlphaZeroLearning:
                     "env_args.max_episode_steps, or turn them off."
                 )
         if batch[POLICY].any():  # priming episodes have no policy to train on
-            self._buffer.add(batch)
+            buffer.add(batch)
             self._rate_limiter.add_steps(batch.steps, buffer.steps)
         self._trainer.learning_rate.fill_(settings.learning_rate.at(progress))
         totals, updates = torch.zeros(len(_METRICS), device=self._device), 0
@@ -203,14 +203,14 @@ class AlphaZeroLearning:
     def _sample_rows(self, rng: np.random.Generator, batches: int) -> Arrays:
         """The host's part of `_draw`, which is the same on all ranks: rows, with their targets."""
         buffer, rows = self._buffer, self._buffer.draw(rng, batches * self._settings.batch_size)
-        for_the_mover = buffer.get("target", rows) * buffer.get("side", rows)
-        numbers = np.column_stack([for_the_mover, buffer.get(SO_FAR, rows)])
+        outcome = buffer.get("target", rows) * buffer.get("side", rows)  # for the player to move
+        numbers = np.column_stack([outcome, buffer.get(SO_FAR, rows)])
         self._moments.add(numbers)
         mean, _, scale = self._scaling()
         scaled = ((numbers - mean) * scale).astype(np.float32)
         drawn = {
             "rows": rows,
-            "outcome": for_the_mover if self._is_bounded else scaled[:, 0],
+            "outcome": outcome if self._is_bounded else scaled[:, 0],
             SO_FAR: scaled[:, 1:].clip(-SO_FAR_CLIP, SO_FAR_CLIP),
         }
         if self._symmetries:

@@ -8,7 +8,7 @@ from distrl.algorithms.alphazero.acting import critic_inputs
 from distrl.core.interfaces import Task
 from distrl.core.search import JointActions
 from distrl.core.specs import MASK, Arrays
-from distrl.networks.encoders import OwnEncoder, Tensors
+from distrl.networks.encoders import Tensors, auxiliary_loss
 from distrl.networks.tower import Tower, loaded_policy
 
 _OUTPUT_GAIN = 0.01  # the first searches then follow the rewards, and not the first weights
@@ -27,13 +27,10 @@ class PolicyValue(nn.Module):
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, Tensor, Tensor | None]:
         """Logits [row, action], values [row], and the loss [row] that the user's encoder adds."""
-        encoder = self.policy.encoder
-        features = encoder(inputs)
+        features = self.policy.encoder(inputs)
         output = self.policy(features)
         value = (self.critic(self.critic.encoder(inputs)) if self.critic else output)[:, -1]
-        auxiliary = None
-        if isinstance(encoder, OwnEncoder) and encoder.has_auxiliary_loss:
-            auxiliary = encoder.auxiliary_loss(features, inputs)
+        auxiliary = auxiliary_loss(self.policy.encoder, features, inputs)
         return output[:, : self._actions], value.tanh() if self._is_bounded else value, auxiliary
 
 

@@ -116,9 +116,8 @@ class AlphaZeroPlanner:
         if not self._is_game:
             so_far = self._so_far[targets] = self._so_far[sources] + np.stack([np.ones(len(side)), reward], 1)
             if ranked := self._settings.ranked_rewards:
-                reward = expected_rank(so_far[:, 1], self._network.threshold, ranked.best_return) * (
-                    side == 0
-                )
+                ranks = expected_rank(so_far[:, 1], self._network.threshold, ranked.best_return)
+                reward = ranks * (side == 0)
         wait = self._network.predict(obs if mask is None else obs | {MASK: mask}, so_far)
 
         def leaves() -> Leaves:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distrl.algorithms.ddpg import loss as losses
 from distrl.algorithms.ddpg.network import Critics, KnownModel, PolicyNetwork, Temperature
@@ -18,7 +18,7 @@ from distrl.core.ranks import WHOLE, Shard
 from distrl.core.rewards import RewardScale
 from distrl.core.specs import Arrays
 from distrl.networks.dense import LayerOptions, update_running_moments
-from distrl.networks.encoders import OwnEncoder, Tensors
+from distrl.networks.encoders import Tensors, auxiliary_loss
 from distrl.replay.sampler import Transitions
 
 CRITIC_METRICS = ("critic_loss", "mean_q", "mean_target_q", "auxiliary_loss", "critic_gradient_norm")
@@ -42,6 +42,7 @@ class DDPGUpdate:
     ) -> None:
         self._settings, self._is_stochastic, self._actions = settings, is_stochastic, task.actions.size
         self._shard = shard
+        self._target_entropy = -self._actions if settings.target_entropy is None else settings.target_entropy
         self.noises = 2 if is_stochastic else int(bool(settings.target_noise))  # draws per action value
         options = LayerOptions(settings.normalization, settings.dropout, settings.relu_bias, shard)
         self.critics = Critics(settings, task, options, dtype).to(device)
@@ -162,7 +163,7 @@ class DDPGUpdate:
         values = torch.stack(self.critics([features] if self._model else [features, batch.action], True))
         errors = values - target  # [critic, batch, signal]
         loss = losses.critic_loss(errors, importance)
-        auxiliary = _auxiliary_loss(self.critics.encoder, features, batch.inputs)
+        auxiliary = _mean_auxiliary_loss(self.critics.encoder, features, batch.inputs)
         kept |= {"features": features.detach(), "error": errors.detach().abs().sum(2).mean(0)}
         means = [(one * self._weights).sum(-1).mean() for one in (values, target)]
         return loss + auxiliary, torch.stack([loss, *means, auxiliary])
@@ -180,17 +181,14 @@ class DDPGUpdate:
             loss, entropy = losses.policy_loss(values, self._weights), output.new_zeros(())
         else:
             loss, entropy = losses.soft_policy_loss(values, self._weights, log_prob, self.temperature[0])
-        total = loss + _auxiliary_loss(self.policy.encoder, features, inputs)
+        total = loss + _mean_auxiliary_loss(self.policy.encoder, features, inputs)
         if self._settings.saturation_weight:
             penalty = losses.saturation_penalty(output[:, : self._actions])
             total = total + self._settings.saturation_weight * penalty
         return total, torch.stack([loss, entropy])
 
     def _temperature_loss(self, entropy: Tensor) -> tuple[Tensor, Tensor]:
-        wanted = self._settings.target_entropy
-        loss = losses.temperature_loss(
-            self._temperature.log, entropy, -self._actions if wanted is None else wanted
-        )
+        loss = losses.temperature_loss(self._temperature.log, entropy, self._target_entropy)
         return loss[0], loss
 
     def _policy_features(self, inputs: Tensors, critics_features: Tensor) -> Tensor:
@@ -214,7 +212,6 @@ class DDPGUpdate:
         return values
 
 
-def _auxiliary_loss(encoder: object, features: Tensor, inputs: Tensors) -> Tensor:
-    if isinstance(encoder, OwnEncoder) and encoder.has_auxiliary_loss:
-        return encoder.auxiliary_loss(features, inputs).mean()
-    return features.new_zeros(())
+def _mean_auxiliary_loss(encoder: nn.Module | None, features: Tensor, inputs: Tensors) -> Tensor:
+    loss = auxiliary_loss(encoder, features, inputs)
+    return features.new_zeros(()) if loss is None else loss.mean()

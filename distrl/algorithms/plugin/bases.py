@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from distrl.algorithms.plugin.state import Part, load_module, load_part, module_tensors, part_state, parts_in
 from distrl.compute.flat import DownloadedWeights
+from distrl.compute.transfer import as_tensor
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import CompileMode, Demand, Hardware, Retraced, Task
@@ -238,12 +239,9 @@ class Network(nn.Module):
             }
             return torch.from_numpy(self._on_device(arrays, None)[0])
         device = next(self.parameters()).device
-        tensors = {name: _tensor(one).to(device) for name, one in inputs.items()}
+        tensors = {
+            name: (one if isinstance(one, Tensor) else as_tensor(one)).to(device)
+            for name, one in inputs.items()
+        }
         output: Tensor = self.stream(self.stream.encoder(tensors))
         return output
-
-
-def _tensor(values: Array | Tensor) -> Tensor:
-    if isinstance(values, Tensor):
-        return values
-    return torch.from_numpy(np.require(values, requirements=["C", "A", "W"]))

@@ -38,9 +38,8 @@ def _call(name: str, expected: type[T], method: Callable[..., object], *argument
     with blame("algorithm", name):
         result = method(*arguments)
     if not isinstance(result, expected):
-        raise _interface_error(
-            name, method, f"returned {reprlib.repr(result)}, but should return {expected.__name__}"
-        )
+        problem = f"returned {reprlib.repr(result)}, but should return {expected.__name__}"
+        raise _interface_error(name, method, problem)
     return result
 
 
@@ -71,13 +70,11 @@ class GuardedAlgorithm(BaseAlgorithm):
             raise _interface_error(cls.name, method, 'should include {"action": actions.column}')
         for key, column in columns.items():
             if not (isinstance(column, Column) and column.dtype in _NUMBER_TYPES):
-                raise _interface_error(
-                    cls.name, method, f"should give {key!r} a Column of {', '.join(_NUMBER_TYPES)}"
-                )
+                problem = f"should give {key!r} a Column of {', '.join(_NUMBER_TYPES)}"
+                raise _interface_error(cls.name, method, problem)
             if not str(key).isidentifier() or key in _RESERVED or key.startswith(("final_", "episode_")):
-                raise _interface_error(
-                    cls.name, method, f"has {key!r}, which is taken or not a plain name. Rename it"
-                )
+                problem = f"has {key!r}, which is taken or not a plain name. Rename it"
+                raise _interface_error(cls.name, method, problem)
         return columns
 
     @classmethod
@@ -89,9 +86,8 @@ class GuardedAlgorithm(BaseAlgorithm):
         minimums = (demand.fragment_length, 1), (demand.fragments, 1), (demand.max_lag or 0, 0)
         if not all(isinstance(number, int) and number >= bound for number, bound in minimums):
             needed = "whole numbers: a length and a count from 1, and a lag from 0 or None"
-            raise _interface_error(
-                self.name, self._own.demand, f"returned {demand}, but should have {needed}"
-            )
+            problem = f"returned {demand}, but should have {needed}"
+            raise _interface_error(self.name, self._own.demand, problem)
         return demand
 
     def acting(self, rng: np.random.Generator, place: float = 0.0) -> "GuardedActing":
@@ -156,9 +152,8 @@ class GuardedActing:
             chosen = {key: np.asarray(given[key], one.dtype) for key, one in self._columns.items()}
         for key, column in self._columns.items():
             if (shape := list(chosen[key].shape)) != (needed := [envs, *column.shape]):
-                raise _interface_error(
-                    self._name, method, f"returned '{key}' of the shape {shape}, not {needed}"
-                )
+                problem = f"returned '{key}' of the shape {shape}, not {needed}"
+                raise _interface_error(self._name, method, problem)
         return chosen
 
 
@@ -179,9 +174,8 @@ class GuardedLearning:
         method, metrics = self._own.update, {}
         for key, value in _call(self._name, dict, method, batch, progress).items():
             if _metric_pattern(str(key)) not in self._declared:
-                raise _interface_error(
-                    self._name, method, f"returned {key!r}. Add that to the algorithm's `metrics`"
-                )
+                problem = f"returned {key!r}. Add that to the algorithm's `metrics`"
+                raise _interface_error(self._name, method, problem)
             try:
                 metrics[key] = float(value.detach() if isinstance(value, torch.Tensor) else value)
             except (TypeError, ValueError, RuntimeError):

@@ -48,7 +48,4 @@ class PPOActing:
 
     def _forward(self, inputs: Arrays) -> tuple[Array, Arrays]:
         output, state = self._network(inputs, inputs.get(MEMORY))
-        chosen = {}
-        if state is not None:
-            output, chosen["memory"] = output[:, : self._outputs], state
-        return output, chosen
+        return (output, {}) if state is None else (output[:, : self._outputs], {"memory": state})

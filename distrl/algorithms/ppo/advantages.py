@@ -10,9 +10,7 @@ from torch import Tensor
 from distrl.core.fragment import Fragment
 from distrl.core.specs import Array, Arrays
 
-_EQUAL_BATCHES = (
-    3  # of equal rewards before a freeze, since the critic is still useful just after a rare reward
-)
+_EQUAL_BATCHES = 3  # of equal rewards before a freeze; the critic is still useful just after a rare reward
 _STEADY_BATCHES = 8  # a policy that gets a reward in this many batches in a row has learned to earn it
 
 

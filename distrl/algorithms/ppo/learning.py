@@ -19,17 +19,19 @@ from distrl.algorithms.ppo.loss import kl_estimate, policy_loss, total_loss, val
 from distrl.algorithms.ppo.network import ActorCritic
 from distrl.algorithms.ppo.settings import PPOSettings
 from distrl.compute.device import convolution_dtype, seeded, shuffled
-from distrl.compute.inputs import DeviceInputs, Tensors
+from distrl.compute.flat import DownloadedWeights
+from distrl.compute.inputs import DeviceInputs
 from distrl.compute.moments import DeviceMoments, masked_moments
 from distrl.compute.optimizer import Trainer
 from distrl.compute.transfer import Uploader
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import Hardware, Task
+from distrl.core.interfaces import Hardware, Task, Tensors
 from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.moments import VARIANCE_FLOOR
 from distrl.core.parameters import SEEN_REWARDS, Weights, prefixed, section, with_networks_of
 from distrl.core.rewards import RewardScale, load_scales, scales_state
 from distrl.core.specs import Arrays, rows_of, signal_column
+from distrl.networks.encoders import auxiliary_loss
 from distrl.networks.shapes import REDUCTIONS
 
 MAX_LAG_WEIGHT = 4.0  # bounds the variance that one unlikely sample can add
@@ -37,6 +39,7 @@ _MAX_LOG_RATIO = 20.0  # far outside any clip range; an overflow in exp would tu
 _CHUNK_ROWS = 2048  # of a dense network that is evaluated at once; they fit a CPU's cache
 _CHUNK_IMAGES = 64  # the same for images on a CPU
 _BOOTSTRAP_MULTIPLE = 32  # bootstraps are padded to a multiple, since libraries tune a kernel for each shape
+_SCHEDULES = ("learning_rate", "clip_range", "entropy_weight")
 _STEP_METRICS = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "auxiliary_loss")
 
 
@@ -106,8 +109,7 @@ class PPOLearning:
         """Nothing here waits for the device, unless `target_kl` is set."""
         if not batch.steps:
             return {}
-        names = "learning_rate", "clip_range", "entropy_weight"
-        schedules = {name: getattr(self._settings, name).at(progress) for name in names}
+        schedules = {name: getattr(self._settings, name).at(progress) for name in _SCHEDULES}
         rate, clip_range, entropy_weight = schedules.values()
         has_outlier, freezes_policy = self._scale_rewards(batch), self._equal_rewards.add(batch)
         if freezes_policy:  # the critic goes on learning, unless that would move the policy's layers
@@ -128,7 +130,8 @@ class PPOLearning:
         }
 
     def weights(self) -> Weights:
-        return self._trainer.parameters.weights(self._network.acting_parts)
+        tensors, parts = self._trainer.parameters.tensors(), self._network.acting_parts
+        return DownloadedWeights({name: one for name, one in tensors.items() if name.startswith(parts)})
 
     def state(self) -> Arrays:
         rng = np.frombuffer(json.dumps(self._rng.bit_generator.state).encode(), np.uint8)
@@ -185,7 +188,7 @@ class PPOLearning:
         loss = total_loss(policy, critic, entropy, self._settings.value_weight, entropy_weight)
         clipped = ((ratio - 1).abs() > clip_range).float()
         metrics = [policy, critic, entropy, mean(kl_estimate(ratio, log_ratio)), mean(clipped)]
-        if (auxiliary := self._network.auxiliary_loss(outputs.features, inputs)) is not None:
+        if (auxiliary := auxiliary_loss(self._network.policy.encoder, outputs.features, inputs)) is not None:
             metrics.append(mean(auxiliary))
             loss = loss + metrics[-1]
         return loss, torch.stack(metrics)

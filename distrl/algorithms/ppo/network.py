@@ -9,7 +9,7 @@ from distrl.algorithms.ppo.acting import recurrent_towers
 from distrl.core.interfaces import Task
 from distrl.core.specs import MASK, Arrays
 from distrl.networks.distributions import ActionDistribution
-from distrl.networks.encoders import OwnEncoder, Tensors
+from distrl.networks.encoders import Tensors
 from distrl.networks.layers import MLP
 from distrl.networks.shapes import MEMORY
 from distrl.networks.tower import Tower, loaded_policy
@@ -37,11 +37,7 @@ class ActorCritic(nn.Module):
             else Tower(task.inputs, heads, settings, 1.0, dtype)
         )
         self._recurrent_towers = recurrent_towers(settings)
-        self.acting_parts = (
-            "policy.",
-            "distribution.",
-            *(["critic."] if self._recurrent_towers == 2 else []),
-        )
+        self.acting_parts = "policy.", "distribution.", *(["critic."] if self._recurrent_towers == 2 else [])
 
     def forward(self, inputs: Tensors, action: Tensor, length: int) -> ActorCriticOutput:
         features, encoded = self._encode(self.policy, inputs, length)
@@ -57,12 +53,6 @@ class ActorCritic(nn.Module):
         """[row, signal], for rows that each stand alone."""
         tower = self.critic if isinstance(self.critic, Tower) else self.policy
         return self.critic.output(tower.hidden(self._encode(tower, inputs, 1)[1]))
-
-    def auxiliary_loss(self, features: Tensor, inputs: Tensors) -> Tensor | None:
-        encoder = self.policy.encoder
-        if isinstance(encoder, OwnEncoder) and encoder.has_auxiliary_loss:
-            return encoder.auxiliary_loss(features, inputs)
-        return None
 
     def _encode(self, tower: Tower, inputs: Tensors, length: int) -> tuple[Tensor, Tensor]:
         """The encoder's features, and the input of the dense layers, which includes the memory's output."""

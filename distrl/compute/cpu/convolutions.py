@@ -9,7 +9,7 @@ from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.products import has_wide_vectors
 from distrl.compute.cpu.reductions import RULES as REDUCTIONS
 from distrl.compute.cpu.schedule import LoopFusion
-from distrl.compute.cpu.views import FLOAT, TensorView, Unsupported
+from distrl.compute.cpu.views import FLOAT, TensorView, Unsupported, ViewList
 
 _CHANNELS_LAST = 0, 2, 3, 1
 # The fewest columns and terms of a product that skips zeros. See sparse.hpp.
@@ -39,9 +39,7 @@ def _stored(schedule: LoopFusion, view: TensorView, axes: Sequence[int] = _CHANN
     return schedule.stored(view.along(axes), view.along(axes).shape)
 
 
-def _write(
-    schedule: LoopFusion, kernel: str, sizes: list[Word], operands: list[TensorView], written: int
-) -> None:
+def _write(schedule: LoopFusion, kernel: str, sizes: list[Word], operands: ViewList, written: int) -> None:
     """`operands` are the input, the weights and the output. The kernel computes `operands[written]`."""
     out = operands[written].along(_CHANNELS_LAST)
     operands[written] = target = out if out.is_contiguous else TensorView.new(out.shape)
@@ -51,7 +49,7 @@ def _write(
 
 def _forward(
     schedule: LoopFusion,
-    outs: list[TensorView],
+    outs: ViewList,
     x: TensorView,
     weight: TensorView,
     bias: TensorView | None,

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.schedule import LoopFusion
-from distrl.compute.cpu.views import INT64, TensorView, Unsupported, coalesced
+from distrl.compute.cpu.views import INT64, TensorView, Unsupported, ViewList, coalesced
 from distrl.compute.program import Program, decode
 
 
-def _cat(schedule: LoopFusion, outs: list[TensorView], pieces: list[TensorView], axis: int) -> None:
+def _cat(schedule: LoopFusion, outs: ViewList, pieces: ViewList, axis: int) -> None:
     (out,), start = outs, 0
     axis %= len(out.shape)
     for piece in pieces:
@@ -38,13 +38,13 @@ def joined_in_place(program: Program) -> dict[int, tuple[int, int]]:
     return locations
 
 
-def _stack(schedule: LoopFusion, outs: list[TensorView], pieces: list[TensorView], axis: int) -> None:
+def _stack(schedule: LoopFusion, outs: ViewList, pieces: ViewList, axis: int) -> None:
     for index, piece in enumerate(pieces):
         schedule.assign(outs[0].selected(axis % len(outs[0].shape), index), piece)
 
 
 def _select_backward(
-    schedule: LoopFusion, outs: list[TensorView], g: TensorView, shape: list[int], axis: int, index: int
+    schedule: LoopFusion, outs: ViewList, g: TensorView, shape: list[int], axis: int, index: int
 ) -> None:
     schedule.assign(outs[0], 0)
     schedule.assign(outs[0].selected(axis % len(shape), index % shape[axis]), g)
@@ -52,7 +52,7 @@ def _select_backward(
 
 def _slice_backward(
     schedule: LoopFusion,
-    outs: list[TensorView],
+    outs: ViewList,
     g: TensorView,
     shape: list[int],
     axis: int,
@@ -94,15 +94,11 @@ def _take(
     _gather(schedule, out, x, axis, spread, span, wraps)
 
 
-def _index_select(
-    schedule: LoopFusion, outs: list[TensorView], x: TensorView, axis: int, index: TensorView
-) -> None:
+def _index_select(schedule: LoopFusion, outs: ViewList, x: TensorView, axis: int, index: TensorView) -> None:
     _take(schedule, outs[0], x, axis % max(len(x.shape), 1), index.expanded([index.size]), False)
 
 
-def _index(
-    schedule: LoopFusion, outs: list[TensorView], x: TensorView, indices: list[TensorView | None]
-) -> None:
+def _index(schedule: LoopFusion, outs: ViewList, x: TensorView, indices: list[TensorView | None]) -> None:
     given = [(axis, index) for axis, index in enumerate(indices) if index]
     if len(given) > 1:
         raise Unsupported
@@ -110,7 +106,7 @@ def _index(
 
 
 def _gather_along(
-    schedule: LoopFusion, outs: list[TensorView], x: TensorView, axis: int, index: TensorView, _: bool
+    schedule: LoopFusion, outs: ViewList, x: TensorView, axis: int, index: TensorView, _: bool
 ) -> None:
     if len(x.shape) != len(index.shape):
         raise Unsupported

@@ -46,19 +46,14 @@ class Loop:
                 uses[view.buffer].append((index, view))
         uniform = {buffer: own for buffer, own in uses.items() if len({view for _, view in own}) == 1}
         written = {out.buffer for _, out, _ in self.steps}
-        candidates = [
-            own[-1] for buffer, own in uniform.items() if buffer in ending and buffer not in written
-        ]
+        spare = [own[-1] for buffer, own in uniform.items() if buffer in ending and buffer not in written]
         reused = {}
         for start, view in (own[0] for buffer, own in uniform.items() if buffer in starting):
-            for end, candidate in candidates:
-                is_alike = (
-                    candidate.buffer.size == view.buffer.size
-                    and replace(candidate, buffer=view.buffer) == view
-                )
+            for end, old in spare:
+                is_alike = old.buffer.size == view.buffer.size and replace(old, buffer=view.buffer) == view
                 if is_alike and end <= start:
-                    reused[view.buffer] = candidate.buffer
-                    candidates.remove((end, candidate))
+                    reused[view.buffer] = old.buffer
+                    spare.remove((end, old))
                     break
         return reused
 
@@ -95,7 +90,7 @@ class TorchCall:
     results: Sequence[TensorView | None]  # None for one that needs no copy
 
     def views(self) -> list[TensorView]:
-        return instances_in([self.args, *self.kwargs.values(), self.results], TensorView)
+        return instances_in([self.args, self.kwargs, self.results], TensorView)
 
     def bound(self) -> Callable[[], None]:
         """A function that makes the call. The buffers must have their memory by now."""

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,10 +51,8 @@ class NativeProgram:
         self._result = result.tensor()
         self._parts: list[Callable[[], None]] = []  # neighbouring kernel calls are one part
         for is_native, group in itertools.groupby(self.instructions, lambda one: isinstance(one, Call)):
-            calls = list(group)
-            self._parts += [one.bound() for one in calls if isinstance(one, TorchCall)]
-            if is_native:
-                self._parts.append(_bound((one for one in calls if isinstance(one, Call)), kernels))
+            calls: list[Any] = list(group)
+            self._parts += [_bound(calls, kernels)] if is_native else [one.bound() for one in calls]
 
     def __call__(self) -> Tensor:
         for part in self._parts:

@@ -13,7 +13,7 @@ import torch
 
 from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.schedule import LoopFusion
-from distrl.compute.cpu.views import FLOAT, TensorView, Term, Unsupported
+from distrl.compute.cpu.views import FLOAT, TensorView, Term, Unsupported, ViewList
 from distrl.compute.fusions import BACKWARD, FORWARD
 from distrl.compute.program import Operation, Program, decode, instances_in, operation_named
 from distrl.compute.torch_internals import schema_of
@@ -46,7 +46,7 @@ def _fits_kernel(out: TensorView, a: TensorView) -> bool:
 
 def _mm(
     schedule: LoopFusion,
-    outs: list[TensorView],
+    outs: ViewList,
     a: TensorView,
     b: TensorView,
     bias: TensorView | None = None,
@@ -96,13 +96,7 @@ def _can_fuse_relu(
 
 
 def _addmm(
-    schedule: LoopFusion,
-    outs: list[TensorView],
-    bias: Term,
-    a: TensorView,
-    b: TensorView,
-    beta: Any,
-    alpha: Any,
+    schedule: LoopFusion, outs: ViewList, bias: Term, a: TensorView, b: TensorView, beta: Any, alpha: Any
 ) -> None:
     if beta != 1 or alpha != 1:
         raise Unsupported
@@ -110,7 +104,7 @@ def _addmm(
     schedule.assign(outs[0], product + bias)
 
 
-def _bmm(schedule: LoopFusion, outs: list[TensorView], a: TensorView, b: TensorView) -> None:
+def _bmm(schedule: LoopFusion, outs: ViewList, a: TensorView, b: TensorView) -> None:
     if a.shape[0] > _MAX_BATCH:
         raise Unsupported
     for index in range(a.shape[0]):
@@ -121,8 +115,8 @@ def _add_pass(
     schedule: LoopFusion,
     kernel: str,
     activation: str,
-    parameters: list[TensorView],
-    inputs: list[TensorView],
+    parameters: ViewList,
+    inputs: ViewList,
     outs: Sequence[Sequence[TensorView]],
     gradient: TensorView | None,
 ) -> None:
@@ -137,17 +131,17 @@ def _add_pass(
 
 
 def _forward(
-    schedule: LoopFusion, outs: list[TensorView], x: TensorView, parameters: list[TensorView], activation: str
+    schedule: LoopFusion, outs: ViewList, x: TensorView, parameters: ViewList, activation: str
 ) -> None:
     _add_pass(schedule, "perceptron", activation, parameters, [x, *outs[:-1]], [[out] for out in outs], None)
 
 
 def _backward(
     schedule: LoopFusion,
-    outs: list[TensorView],
+    outs: ViewList,
     g: TensorView,
-    inputs: list[TensorView],
-    parameters: list[TensorView],
+    inputs: ViewList,
+    parameters: ViewList,
     activation: str,
 ) -> None:
     pairs = list(zip(outs[::2], outs[1::2], strict=True))

@@ -9,7 +9,7 @@ from typing import Any
 from distrl.compute.cpu.formulas import exp, log, sqrt
 from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.schedule import LoopFusion
-from distrl.compute.cpu.views import FLOAT, TensorView, Term, Unsupported
+from distrl.compute.cpu.views import FLOAT, TensorView, Term, Unsupported, ViewList
 
 
 def _reduced(
@@ -50,9 +50,7 @@ def _shaped_like(out: TensorView, reduced: TensorView) -> TensorView:
     return replace(reduced, shape=out.shape, strides=tuple(0 if n == 1 else next(strides) for n in out.shape))
 
 
-def _total(
-    kind: str, is_mean: bool, schedule: LoopFusion, outs: list[TensorView], x: TensorView, *rest: Any
-) -> None:
+def _total(kind: str, is_mean: bool, schedule: LoopFusion, outs: ViewList, x: TensorView, *rest: Any) -> None:
     (out,), axes = outs, rest[0] if len(rest) > 1 else None
     if out.dtype != FLOAT:
         raise Unsupported
@@ -61,16 +59,14 @@ def _total(
 
 
 def _norm(
-    schedule: LoopFusion, outs: list[TensorView], x: TensorView, order: float, axes: list[int] | None, *_: Any
+    schedule: LoopFusion, outs: ViewList, x: TensorView, order: float, axes: list[int] | None, *_: Any
 ) -> None:
     if order != 2:
         raise Unsupported
     schedule.assign(outs[0], sqrt(_shaped_like(outs[0], _reduced(schedule, "squares", x, x, axes))))
 
 
-def _softmax(
-    is_log: bool, schedule: LoopFusion, outs: list[TensorView], x: TensorView, axis: int, _: bool
-) -> None:
+def _softmax(is_log: bool, schedule: LoopFusion, outs: ViewList, x: TensorView, axis: int, _: bool) -> None:
     shifted = x - _reduced(schedule, "maximum", x, x, [axis])
     powers = schedule.stored(exp(shifted), x.shape)
     total = _reduced(schedule, "sum", powers, powers, [axis])
@@ -78,13 +74,13 @@ def _softmax(
 
 
 def _softmax_backward(
-    schedule: LoopFusion, outs: list[TensorView], g: TensorView, y: TensorView, axis: int, _: Any
+    schedule: LoopFusion, outs: ViewList, g: TensorView, y: TensorView, axis: int, _: Any
 ) -> None:
     schedule.assign(outs[0], y * (g - _reduced(schedule, "sum", g * y, y, [axis])))
 
 
 def _log_softmax_backward(
-    schedule: LoopFusion, outs: list[TensorView], g: TensorView, y: TensorView, axis: int, _: Any
+    schedule: LoopFusion, outs: ViewList, g: TensorView, y: TensorView, axis: int, _: Any
 ) -> None:
     schedule.assign(outs[0], g - exp(y) * _reduced(schedule, "sum", g, g, [axis]))
 
@@ -101,7 +97,7 @@ def _rows(
 
 def _layer_norm(
     schedule: LoopFusion,
-    outs: list[TensorView],
+    outs: ViewList,
     x: TensorView,
     shape: list[int],
     weight: Any,

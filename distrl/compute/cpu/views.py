@@ -147,6 +147,9 @@ class TensorView(Term):
         return self.offset * self.dtype.itemsize, (self.offset + span + 1) * self.dtype.itemsize
 
 
+ViewList = list[TensorView]
+
+
 def coalesced(views: Sequence[TensorView], axes: int) -> tuple[list[int], list[list[int]]]:
     """The views' common shape and the strides of each, with axes joined where they can be, and padded."""
     shape: list[int] = []

@@ -81,13 +81,13 @@ def test_values_of_any_scale_are_learned(scale):
         "alphazero.learning_rate=0.01",
     )
     model, _, history = trained(*keys, "alphazero.simulations=16", "alphazero.replay_size=400", fragments=16)
-    last, figures = history[-1]
+    last, metrics = history[-1]
     assert np.median(last["search_value"][last["so_far"][..., 0] == 0]) / scale == pytest.approx(
         3 * 0.9, rel=0.15
     )
     assert Policy(model.policy_snapshot(), False, 0).act(np.zeros(1)) == 6
-    assert float(figures["total_loss"]) == pytest.approx(
-        float(figures["policy_loss"] + figures["value_loss"]), rel=1e-4
+    assert float(metrics["total_loss"]) == pytest.approx(
+        float(metrics["policy_loss"] + metrics["value_loss"]), rel=1e-4
     )
 
 
@@ -111,8 +111,8 @@ def test_one_outlier_reward_does_no_lasting_harm(column, at):
 def test_rewards_of_another_scale_give_the_same_run():
     def run(scale):
         keys = "env=searched_envs:Corridor", f"env_args.scale={scale}"
-        *_, (last, figures) = trained(*keys, fragments=4, mode="eager")[2]
-        return [*last["policy"].ravel(), *last["search_value"].ravel() / scale, float(figures["value_loss"])]
+        *_, (last, metrics) = trained(*keys, fragments=4, mode="eager")[2]
+        return [*last["policy"].ravel(), *last["search_value"].ravel() / scale, float(metrics["value_loss"])]
 
     np.testing.assert_allclose(run(2.0**-30), run(2.0**30), rtol=1e-5)
 
@@ -121,7 +121,7 @@ def test_random_play_primes_the_ranks_and_the_threshold_reaches_actors_and_check
     keys = *PACKING, "alphazero.ranked_rewards={priming_episodes: 30, episodes: 40, best_return: 1}"
     model, _, history = trained(*keys, fragments=3, mode="eager")
     assert [fragment["is_random"].all() for fragment, _ in history] == [True, True, False]
-    assert [figures["replay_size"] > 0 for _, figures in history] == [False, False, True]
+    assert [metrics["replay_size"] > 0 for _, metrics in history] == [False, False, True]
     returns = np.concatenate([fragment["episode_return"] for fragment, _ in history])
     threshold = np.sort(returns[-40:])[29]
     assert model.parameters.weights.named()["ranked_threshold"] == np.float32(threshold)

@@ -10,9 +10,9 @@ SMALL = ("network.hidden=[32, 32]", "ddpg={batch_size: 64, warmup_steps: 200, ta
 def learn(*keys, steps):
     model, rollout = model_and_collector(*SMALL, f"steps={steps}", *keys)
     while model.progress.env_steps < steps:
-        figures = model.update(rollout.collect())
+        metrics = model.update(rollout.collect())
         rollout.load(model.parameters)
-    return model, figures
+    return model, metrics
 
 
 def score(*keys, steps):
@@ -23,9 +23,9 @@ def score(*keys, steps):
 @pytest.mark.parametrize(("terminates", "value"), [(False, 2), (True, (1.75 + 1.5 + 1) / 3)])
 def test_values_look_past_a_time_limit_but_not_past_an_end(keys, terminates, value):
     task = ("env=lessons:Steady", f"env_args.terminates={terminates}", "gamma=0.5")
-    _, figures = learn("algorithm=ddpg", *task, *keys, steps=800)
-    assert figures["mean_q"] == pytest.approx(value, abs=0.1 if terminates else 0.02)
-    assert figures["mean_target_q"] == pytest.approx(figures["mean_q"], abs=0.02)
+    _, metrics = learn("algorithm=ddpg", *task, *keys, steps=800)
+    assert metrics["mean_q"] == pytest.approx(value, abs=0.1 if terminates else 0.02)
+    assert metrics["mean_target_q"] == pytest.approx(metrics["mean_q"], abs=0.02)
 
 
 @pytest.mark.parametrize("algorithm", ["ddpg", "td3", "sac"])

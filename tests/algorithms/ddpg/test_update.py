@@ -135,8 +135,8 @@ def trained(*keys, fragments=3, **hardware):
     """Every model gets the same fragments, from the first policy."""
     keys = (*SMALL, "envs_per_actor=2", "ddpg.warmup_steps=20", "ddpg.updates_per_step=0.25", *keys)
     model, rollout = model_and_collector(*keys, **hardware)
-    figures = [model.update(rollout.collect()) for _ in range(fragments)]
-    return model, figures[-1]
+    metrics = [model.update(rollout.collect()) for _ in range(fragments)]
+    return model, metrics[-1]
 
 
 @pytest.mark.parametrize(
@@ -160,8 +160,8 @@ def test_the_whole_update_is_one_graph_that_equals_eager_torch(keys, mode, devic
 def test_the_native_update_equals_eager_torch(needs_compiler):
     keys = "algorithm=ddpg", "ddpg.normalization=layer", "network.hidden=[128, 128]"  # zeros are skipped
     with computing_on("cpu", 2):  # PPO's test builds for one thread
-        (eager, _), (native, figures) = (trained(*keys, mode=one) for one in ("eager", "native"))
-    assert figures["native_step"] == 1
+        (eager, _), (native, metrics) = (trained(*keys, mode=one) for one in ("eager", "native"))
+    assert metrics["native_step"] == 1
     for name, value in eager.snapshot().learning.items():
         np.testing.assert_allclose(
             native.snapshot().learning[name], value, atol=1e-4, rtol=1e-3, err_msg=name
@@ -207,6 +207,6 @@ def test_learning_rates_follow_their_schedules():
         "ddpg.learning_rate={start: 0.01, end: 0}",
         "ddpg.critic_learning_rate=0",
     )
-    (start, _), (model, figures) = trained(*keys, fragments=1), trained(*keys)
-    assert figures["learning_rate"] == pytest.approx(0.005)
+    (start, _), (model, metrics) = trained(*keys, fragments=1), trained(*keys)
+    assert metrics["learning_rate"] == pytest.approx(0.005)
     np.testing.assert_equal(*(section("critics/weights", one.snapshot().learning) for one in (start, model)))

@@ -89,9 +89,9 @@ def assert_updates_as_plain_ppo(env, mode, is_native, device="cpu"):
     batch["reward"][:] = np.random.default_rng(1).normal(0, 1, (16, 4)).clip(-1, 1)  # so their unit is 1
     learning = learning_for(*keys, mode=mode, device=device)
     expected = plain_ppo(weights_of(learning), batch, device)
-    figures = learning.update(batch, 0.0)
-    assert figures["native_step"] == is_native
-    assert 0.05 < figures["clip_fraction"] < 0.95
+    metrics = learning.update(batch, 0.0)
+    assert metrics["native_step"] == is_native
+    assert 0.05 < metrics["clip_fraction"] < 0.95
     for name, value in weights_of(learning).items():
         np.testing.assert_allclose(value, expected[name], atol=3e-5, err_msg=name)
     return learning, batch
