@@ -34,17 +34,16 @@ class Clip(Connector):
     def setup(self, columns: Columns) -> Columns:
         if self.actions is not None:
             layout = ActionLayout.of(self.actions)
-            free = np.full(len(layout.branches), np.inf)
-            self._low, self._high = np.append(-free, layout.low), np.append(free, layout.high)
-            bounds = np.stack([self._low, self._high])
-            with np.errstate(over="ignore"):  # actions are float32, and clip faster to such bounds
-                self._bounds = tuple(
-                    short if ((short := bounds.astype(np.float32)) == bounds).all() else bounds
-                )
             if not layout.continuous:
                 raise InputError(
                     "The actions are all discrete. Remove clip and unsquash from the connectors."
                 )
+            free = np.full(len(layout.branches), np.inf)
+            self._low, self._high = np.append(-free, layout.low), np.append(free, layout.high)
+            bounds = np.stack([self._low, self._high])
+            with np.errstate(over="ignore"):  # actions are float32, and clip faster to such bounds
+                short = bounds.astype(np.float32)
+            self._bounds = tuple(short if (short == bounds).all() else bounds)
         return columns
 
     def action(self, actions: Array, carry: Arrays) -> Any:

@@ -40,11 +40,11 @@ class Connector:
     actions: Actions | None
 
     _reward_reads_observations: ClassVar[bool] = True  # if not, a fragment need not store its output
-    _given: tuple[tuple[Any, ...], dict[str, Any]]
+    _constructor_arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         connector = super().__new__(cls)
-        connector._given = copy.deepcopy((args, kwargs))  # for `Pipeline.to_config`
+        connector._constructor_arguments = copy.deepcopy((args, kwargs))  # for `Pipeline.to_config`
         return connector
 
     def setup(self, columns: Columns) -> Columns:

@@ -31,7 +31,7 @@ class ChannelOrder(Connector):
     """
 
     def __init__(self, given: Literal["auto", "first", "last"] = "auto") -> None:
-        self._given_order = given
+        self._given = given
 
     def setup(self, columns: Columns) -> Columns:
         self._grey, self._channels_first = [], []
@@ -57,15 +57,15 @@ class ChannelOrder(Connector):
         return obs | moved | {name: obs[name][..., None] for name in self._grey}
 
     def _are_channels_first(self, shape: tuple[int, ...]) -> bool:
-        if self._given_order == "auto":
+        if self._given == "auto":
             return shape[0] < shape[2] and shape[0] <= shape[1]
-        return self._given_order == "first"
+        return self._given == "first"
 
 
 class _ImageConnector(Connector):
     """Changes the images that `keys` name, or else all of them."""
 
-    _name: str
+    _name: str  # in a config
 
     def __init__(self, keys: list[str] | None = None) -> None:
         self._keys = keys
@@ -143,22 +143,22 @@ class Resize(_ImageConnector):
         return (*self._size, shape[2])
 
     def _change(self, name: str, pixels: Array) -> Array:
-        down, across = map(_area_shares, self._sides[name], self._size)
+        down, across = map(_area_weights, self._sides[name], self._size)
         count, height, width, channels = pixels.shape
         shorter = (down @ pixels.reshape(count, height, -1)).reshape(-1, width, channels)
         narrower: Array = shorter.transpose(0, 2, 1).reshape(-1, width) @ across.T
         return narrower.reshape(count, len(down), channels, len(across)).transpose(0, 1, 3, 2)
 
     def _export_change(self, name: str, pixels: "Tensor") -> "Tensor":
-        down, across = map(_area_shares, self._sides[name], self._size)
+        down, across = map(_area_weights, self._sides[name], self._size)
         resized = pixels.new_tensor(down) @ pixels.permute(0, 3, 1, 2) @ pixels.new_tensor(across.T)
         return resized.permute(0, 2, 3, 1)
 
 
 @functools.cache
-def _area_shares(old: int, new: int) -> Array:
+def _area_weights(old: int, new: int) -> Array:
     """[new, old]: the share of each new pixel's extent that each old pixel covers."""
     new_edges, old_edges = np.arange(new + 1)[:, None] * old, np.arange(old + 1) * new
     overlap = np.minimum(new_edges[1:], old_edges[1:]) - np.maximum(new_edges[:-1], old_edges[:-1])
-    shares: Array = (overlap.clip(0) / old).astype(np.float32)
-    return shares
+    weights: Array = (overlap.clip(0) / old).astype(np.float32)
+    return weights

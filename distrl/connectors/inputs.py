@@ -14,7 +14,7 @@ from distrl.core.views import BoundView
 
 
 class InputBuilder:
-    """Implements the `sight` that an algorithm gets."""
+    """Implements `InputBuilderProtocol` for the algorithms."""
 
     def __init__(self, views: Views, pipeline: Pipeline) -> None:
         self.stored = pipeline.stored
@@ -25,13 +25,15 @@ class InputBuilder:
     def __call__(self, fragment: Fragment) -> ModelInputs:
         """Views that are not for acting are left out of the bootstraps, where the future is unknown."""
         found, steps = self.locate(fragment), fragment["valid"].size
-        shown = self.transform({name: np.concatenate(pieces) for name, pieces in found.observations.items()})
-        inputs = {name: shown[name][found.points] for name in self.plain}
+        transformed = self.transform(
+            {name: np.concatenate(pieces) for name, pieces in found.observations.items()}
+        )
+        inputs = {name: transformed[name][found.points] for name in self.plain}
         if MASK in fragment.arrays:
             inputs[MASK] = rows_of(fragment[MASK])
         for name, rows in found.rows.items():
             view = self.views[name]
-            table = (shown if view.of_observation else found.steps)[view.column]
+            table = (transformed if view.of_observation else found.steps)[view.column]
             inputs[name] = view.present(table[rows], found.in_episode.get(name))
         return ModelInputs(
             {name: values[:steps] for name, values in inputs.items()},
@@ -40,7 +42,7 @@ class InputBuilder:
 
     def locate(self, fragment: Fragment) -> InputIndex:
         sample, (length, envs) = next(iter(self.stored)), fragment["valid"].shape
-        first = sum(len(rows_of(one)) for one in _margin(fragment, f"past/{sample}"))
+        first = sum(len(rows_of(one)) for one in _margins(fragment, sample)[0])
         every_point = (length + 1) * envs + len(fragment[f"final_{sample}"])
         observations = {name: _observation_pieces(fragment, name) for name in self.stored}
         found = InputIndex(observations, {}, slice(first, first + every_point), {}, {})
@@ -51,7 +53,9 @@ class InputBuilder:
                 if view.of_observation:
                     found.rows[name] = points.observation_rows(view.shifts, count)
                 else:
-                    found.steps[view.column] = _step_table(fragment, view.column)
+                    past, ahead = _margins(fragment, view.column)
+                    table = np.concatenate([*past, fragment.raw_column(view.column), *ahead])
+                    found.steps[view.column] = rows_of(table)
                     found.rows[name], found.in_episode[name] = points.step_rows(view, count)
         return found
 
@@ -66,17 +70,13 @@ class InputBuilder:
 
 def _observation_pieces(fragment: Fragment, name: str) -> list[Array]:
     """Returns the past rows, the fragment's own, each episode's last, and the rows ahead."""
-    past, ahead = (map(rows_of, _margin(fragment, f"{side}/{name}")) for side in ("past", "ahead"))
-    return [*past, rows_of(fragment[name]), fragment[f"final_{name}"], *ahead]
+    past, ahead = _margins(fragment, name)
+    return [*map(rows_of, past), rows_of(fragment[name]), fragment[f"final_{name}"], *map(rows_of, ahead)]
 
 
-def _step_table(fragment: Fragment, name: str) -> Array:
-    past, ahead = (_margin(fragment, f"{side}/{name}") for side in ("past", "ahead"))
-    return rows_of(np.concatenate([*past, fragment.raw_column(name), *ahead]))
-
-
-def _margin(fragment: Fragment, name: str) -> list[Array]:
-    return [fragment[name]] if name in fragment.arrays else []
+def _margins(fragment: Fragment, name: str) -> list[list[Array]]:
+    """Returns a column's steps from before the fragment, and from after it. Each is one array or none."""
+    return [[fragment[key]] if key in fragment.arrays else [] for key in (f"past/{name}", f"ahead/{name}")]
 
 
 class _ViewPoints:
@@ -86,7 +86,7 @@ class _ViewPoints:
         self._fragment = fragment
         self._first_row = first_row
         (length, self._envs), done = fragment["valid"].shape, fragment.done
-        past, ahead = _margin(fragment, "past/continues"), _margin(fragment, "ahead/continues")
+        past, ahead = _margins(fragment, "continues")
         continues = np.concatenate([*past, fragment["valid"] & ~done, *ahead])
         before = sum(map(len, past))
         times = np.arange(len(continues))[:, None] - before
@@ -116,9 +116,7 @@ class _ViewPoints:
 
     def step_rows(self, view: BoundView, count: int) -> tuple[Array, Array]:
         """[point, shift], and whether each lies within the point's episode."""
-        before, after = (
-            sum(map(len, _margin(self._fragment, f"{side}/{view.column}"))) for side in ("past", "ahead")
-        )
+        before, after = (sum(map(len, side)) for side in _margins(self._fragment, view.column))
         wanted = self.time[:count, None] + view.shifts
         in_episode = (wanted >= self._start[:count, None]) & (wanted <= self._end[:count, None])
         times = (wanted + before).clip(0, before + len(self._fragment["valid"]) + after - 1)

@@ -8,12 +8,12 @@ import numpy as np
 from distrl.connectors import registry
 from distrl.connectors.connector import Connector
 from distrl.connectors.registry import Entry
-from distrl.connectors.stage import Stage, stage_for
+from distrl.connectors.stage import Stage, UserStage
 from distrl.core.errors import InputError, suggest
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import prefixed, section
 from distrl.core.spaces import Actions
-from distrl.core.specs import ALL, Array, Arrays, Columns, Index, is_observation, rows_of
+from distrl.core.specs import ALL, Array, Arrays, Columns, Index, is_observation
 
 
 class Pipeline:
@@ -57,7 +57,6 @@ class Pipeline:
         actions: Actions | None = None,
     ) -> None:
         self._input, self._slots, self._seed, self._actions = columns, slots, seed, actions
-        self.stages: list[Stage] = []
         self._build([_connector(one) for one in connectors])
 
     @property
@@ -204,12 +203,11 @@ class Pipeline:
             if read and stage in self._replaying:
                 obs, following = stage.observation(obs, ALL), stage.observation(following, ALL)
             if stage in rewarding:
-                changed |= stage.reward(
-                    steps | obs | {f"next_{n}": one for n, one in following.items()} | changed
-                )
+                next_obs = {f"next_{name}": one for name, one in following.items()}
+                changed |= stage.reward(steps | obs | next_obs | changed)
         columns = {name: np.zeros(valid.shape, np.float32) for name in changed}
         for name, values in changed.items():
-            rows_of(columns[name])[valid.ravel()] = values
+            columns[name][valid] = values
         return columns
 
     def _build(self, connectors: list[Connector]) -> None:
@@ -217,15 +215,14 @@ class Pipeline:
         columns = self._input
         for connector in connectors:
             connector.seed, connector.actions = self._seed, self._actions
-            stages.append(stage_for(connector, columns, self._slots))
+            kind = Stage if registry.name_of(connector) in registry.BUILT_IN else UserStage
+            stages.append(kind(connector, columns, self._slots))
             self._require_right_list(stages[-1])
             columns = stages[-1].columns
         cut = _count_recording(stages)
-        self.stages = stages
+        self.stages: list[Stage] = stages
         self._recording = [stage for stage in stages[:cut] if stage.does("observation")]
-        self._replaying = [
-            stage for stage in stages[cut:] if stage.does("observation") or stage.does("learn")
-        ]
+        self._replaying = [one for one in stages[cut:] if one.does("observation") or one.does("learn")]
         self.stored: Columns = stages[cut - 1].columns if cut else dict(self._input)
         self.columns: Columns = columns
         self.carries = any(stage.carries for stage in stages)
@@ -234,7 +231,8 @@ class Pipeline:
         is_for_observations = any(map(is_observation, self._input))
         wrong = ("action",) if is_for_observations else ("observation", "reward", "learn")
         if any(map(stage.does, wrong)):
-            here, there = ("connectors", "action_connectors")[:: 1 if is_for_observations else -1]
+            lists = "connectors", "action_connectors"
+            here, there = lists if is_for_observations else reversed(lists)
             raise InputError(f"The connector '{stage.name}' is listed in {here}, but belongs in {there}.")
 
     def _edit(self, connectors: list[Connector]) -> None:

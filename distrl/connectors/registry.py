@@ -83,7 +83,7 @@ def name_of(connector: Connector) -> str:
 
 
 def entry_of(connector: Connector) -> Entry:
-    args, kwargs = copy.deepcopy(connector._given)
+    args, kwargs = copy.deepcopy(connector._constructor_arguments)
     names = list(inspect.signature(type(connector).__init__).parameters)[1:]
     arguments = dict(zip(names, args, strict=False)) | kwargs
     return {name_of(connector): arguments} if arguments else name_of(connector)

@@ -43,9 +43,8 @@ class RNDNetworks:
         return {name: np.array(tensor.numpy()) for name, tensor in tensors.items()}
 
     def load(self, state: Arrays) -> None:
-        self._networks.load_state_dict(
-            {name: torch.tensor(state[name]) for name in self._networks.state_dict()}
-        )
+        weights = {name: torch.tensor(state[name]) for name in self._networks.state_dict()}
+        self._networks.load_state_dict(weights)
         moments: dict[int, dict[str, torch.Tensor]] = {}
         if any(key.startswith("adam.") for key in state):
             # The fused step does not check sizes, and would write beyond a moment that is too small.

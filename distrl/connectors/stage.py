@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from distrl.connectors.connector import Connector, overrides
-from distrl.connectors.registry import BUILT_IN, name_of
+from distrl.connectors.registry import name_of
 from distrl.core.errors import InputError, blame
 from distrl.core.specs import Array, Arrays, Column, Columns, Index, is_observation, signal_column, take
 
@@ -150,10 +150,6 @@ class UserStage(Stage):
                 kind = given[name].kind if name in given else "vector"
                 checked[name] = replace(column, kind=kind, peak=1.0 if dtype == "bool" else 0.0)
         return checked
-
-
-def stage_for(connector: Connector, columns: Columns, slots: int) -> Stage:
-    return (Stage if name_of(connector) in BUILT_IN else UserStage)(connector, columns, slots)
 
 
 def _copies(arrays: Arrays) -> Arrays:

@@ -8,7 +8,7 @@ import numpy as np
 from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
-from distrl.core.specs import ALL, Array, Arrays, Index, rows_of, take
+from distrl.core.specs import ALL, Array, Arrays, Index, rows_of
 from distrl.core.views import BoundView
 
 _NEVER = -2  # a step number that no step follows
@@ -40,7 +40,7 @@ class Window:
         self._stacks = {
             name: np.zeros((slots, *view.output.shape), view.output.dtype)
             for name, view in self._views.items()
-            if _is_image_stack(view) and _is_shown_as_stored(view.column, pipeline)
+            if _is_image_stack(view) and _is_used_as_stored(view.column, pipeline)
         }
         self._stacked_at = np.full(slots, _NEVER)
         self.has_past = bool(self._views)
@@ -48,15 +48,15 @@ class Window:
 
     def inputs(self, stored: Arrays, slots: Index = ALL) -> Arrays:
         """Returns the model's inputs [slot, ...] for the slots' stored observations [slot, ...]."""
-        shown = self._pipeline.replay(stored)
-        inputs = {name: shown[name] for name in self._plain}
+        transformed = self._pipeline.replay(stored)
+        inputs = {name: transformed[name] for name in self._plain}
         if not self._views:
             return inputs
         rows, age = self._slots[slots], self._age[slots]
-        frames = self._shown_frames(stored, slots) if self._frame_count else {}
+        frames = self._transformed_frames(stored, slots) if self._frame_count else {}
         for name, view in self._views.items():
             if name in self._stacks:
-                inputs[name] = stack = _shifted(self._stacks[name][slots], shown[view.column])
+                inputs[name] = stack = _shifted(self._stacks[name][slots], transformed[view.column])
                 (stale,) = (self._stacked_at[slots] + 1 != age).nonzero()
                 if len(stale):
                     stack[stale] = self._gathered(view, frames, stale, age[stale])
@@ -87,17 +87,13 @@ class Window:
         indices = np.maximum(age[:, None] + view.shifts, 0) % self._frame_count
         return view.present(frames[view.column][rows[:, None] * self._frame_count + indices])
 
-    def _shown_frames(self, stored: Arrays, slots: Index) -> Arrays:
+    def _transformed_frames(self, stored: Arrays, slots: Index) -> Arrays:
         for name, values in stored.items():
             if name not in self._frames:  # filled with a real observation, which every connector can take
-                self._frames[name] = np.empty(
-                    (len(self._slots), self._frame_count, *values.shape[1:]), values.dtype
-                )
-                self._frames[name][:] = values[0]
+                shape = len(self._slots), self._frame_count, *values.shape[1:]
+                self._frames[name] = np.full(shape, values[0], values.dtype)
             self._write(self._frames[name], slots, values)
-        return self._pipeline.replay(
-            {name: rows_of(ring) for name, ring in take(self._frames, slots).items()}
-        )
+        return self._pipeline.replay({name: rows_of(ring[slots]) for name, ring in self._frames.items()})
 
 
 def _is_image_stack(view: BoundView) -> bool:
@@ -106,7 +102,7 @@ def _is_image_stack(view: BoundView) -> bool:
     return view.of_observation and view.source.kind == "image" and is_run
 
 
-def _is_shown_as_stored(column: str, pipeline: Pipeline) -> bool:
+def _is_used_as_stored(column: str, pipeline: Pipeline) -> bool:
     return all(type(one) is Normalize and one.column != column for one in pipeline.replayed)
 
 

@@ -96,20 +96,20 @@ def test_a_connector_whose_learning_would_be_lost_is_refused():
         Pipeline([Forgetful()], CARTPOLE)
 
 
-class PayFirstValue(Connector):
+class RewardFirstValue(Connector):
     def reward(self, steps):
         return {"reward": steps["obs"][:, 0] + steps["next_obs"][:, 0]}
 
 
-@pytest.mark.parametrize("place", range(3))
-def test_a_connector_that_makes_rewards_sees_the_observation_as_it_is_at_its_place(place):
+@pytest.mark.parametrize("position", range(3))
+def test_a_connector_that_makes_rewards_sees_the_observation_as_it_is_at_its_position(position):
     batch, pipeline = (
         random_fragment(np.random.default_rng(0), 5, 3),
         Pipeline([Negate(), Negate()], CARTPOLE),
     )
-    expected = (-1) ** place * (batch["obs"][:-1] + batch.following("obs"))[..., 0]
-    pipeline.insert(0, PayFirstValue())
-    pipeline.insert(place + 1, PayFirstValue())
+    expected = (-1) ** position * (batch["obs"][:-1] + batch.following("obs"))[..., 0]
+    pipeline.insert(0, RewardFirstValue())
+    pipeline.insert(position + 1, RewardFirstValue())
     np.testing.assert_allclose(pipeline.rewards(batch)["reward"], expected)
 
 

@@ -33,6 +33,6 @@ def test_distillation_pays_more_for_an_observation_that_it_has_not_met():
         pipeline.rewards(batch)
     time, env = np.argwhere(~batch.done)[5]
     batch["obs"][time + 1, env] = 0, 0, 0, 1
-    paid = np.sort((rewards := pipeline.rewards(batch)["reward/rnd"]).ravel())
-    assert rewards[time, env] == paid[-1] > 100 * paid[-2]
+    ranked = np.sort((rewards := pipeline.rewards(batch)["reward/rnd"]).ravel())
+    assert rewards[time, env] == ranked[-1] > 100 * ranked[-2]
     assert pipeline.acting_state() == {}

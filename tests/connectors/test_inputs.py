@@ -18,8 +18,8 @@ from distrl.connectors.inputs import InputBuilder
 from distrl.core.fragment import merge
 
 
-def assert_a_device_builds_the_same(sight, fragment):
-    seen, inputs = sight(fragment), DeviceInputs(sight)
+def assert_a_device_builds_the_same(builder, fragment):
+    seen, inputs = builder(fragment), DeviceInputs(builder)
     uploaded = Uploader(torch.device("cpu")).arrays(inputs.stored(fragment) | inputs.current(fragment))
     steps = {name: torch.zeros_like(torch.tensor(values)) for name, values in seen.steps.items()}
     bootstraps = inputs(uploaded, steps)
