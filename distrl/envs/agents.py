@@ -25,9 +25,7 @@ class AgentGroup:
         self.env = env
         self.observations: dict[Any, Any] = {}
         self.infos: dict[Any, Any] = {}
-        self._finished: dict[
-            Any, Any
-        ] = {}  # agents that have ended but are still listed, and their last actions
+        self._finished: dict[Any, Any] = {}  # the last action of each agent that has ended, but is listed
 
     def reset(self, seed: int | None = None) -> None:
         self._finished = {}
@@ -64,10 +62,9 @@ class AgentGroup:
 
     def _observe(self, observations: Any, infos: Mapping[Any, Any]) -> None:
         living = [agent for agent in self.env.agents if agent not in self._finished]
-        if missing := [
-            agent for agent in living if not isinstance(observations, Mapping) or agent not in observations
-        ]:
-            raise StepError(f"{missing[0]!r} is in `agents`, but has no observation")
+        for agent in living:
+            if not isinstance(observations, Mapping) or agent not in observations:
+                raise StepError(f"{agent!r} is in `agents`, but has no observation")
         self.observations = {agent: observations[agent] for agent in living}
         self.infos = {agent: infos.get(agent, {}) for agent in living}
 
@@ -93,9 +90,8 @@ class AgentBatch(EnvBatch):
         chosen, acted = list(unbatched(self._actions)), self._living
         results: list[tuple[Any, ...]] = []
         for index, group in enumerate(self._groups):
-            results += group.step(
-                {agent: chosen[self._slot(index, agent)] for agent in group.observations}
-            ).values()
+            actions = {agent: chosen[self._slot(index, agent)] for agent in group.observations}
+            results += group.step(actions).values()
         observations, reward, terminated, truncated, infos = transposed_steps(results)
         self.info.add_each(infos)
         if self._reader.refuses_late_mask:
@@ -115,9 +111,8 @@ class AgentBatch(EnvBatch):
         for group in self._groups:
             if not group.observations:
                 group.reset()
-        reward, terminated, truncated, valid = map(
-            spread, (reward, terminated, truncated, np.ones(len(acted), bool))
-        )
+        reward, terminated, truncated = spread(reward), spread(terminated), spread(truncated)
+        valid = spread(np.ones(len(acted), bool))
         signals = {name: spread(values) for name, values in signals.items()}
         return BatchStep(*self._observe(len(ended)), reward, terminated, truncated, valid, final_obs, signals)
 

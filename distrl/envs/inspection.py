@@ -41,11 +41,11 @@ def require_no_normalizer(name: str, env: Any) -> None:
     One whose statistics are frozen is a fixed function, and may stay.
     """
     for layer in _nested_envs(env):
-        kinds = {kind: None for key, kind in _STATISTICS.items() if key in vars(layer)}
+        kinds = [*dict.fromkeys(kind for key, kind in _STATISTICS.items() if key in vars(layer))]
         if kinds and all(getattr(layer, key) for key in _SWITCHES if _has_own(layer, key)):
             raise InputError(
                 f"env '{name}' has the wrapper {type(layer).__name__}, which scales {' and '.join(kinds)} by "
-                f"running statistics. Each copy would have its own, and {_HARMS[next(iter(kinds))]}. Remove "
+                f"running statistics. Each copy would have its own, and {_HARMS[kinds[0]]}. Remove "
                 "it, and any wrapper that clips its output: distrl normalises both observations and rewards."
             )
 
@@ -79,22 +79,19 @@ def shared_variables(env: Any, make: Callable[..., Any] | None) -> list[tuple[st
 
     Copies in one process share these variables, and copies in workers would not.
     """
+    kind: type = type(getattr(env, "unwrapped", env))
+    scopes: list[Mapping[str, Any]] = []
+    for base in kind.__mro__:
+        scopes += vars(base), getattr(sys.modules.get(base.__module__), "__dict__", {})
+    # Code from a notebook belongs to no module here.
+    for function in filter(inspect.isfunction, (make, getattr(kind, "__init__", None))):
+        scopes += function.__globals__, inspect.getclosurevars(function).nonlocals
     return [
         (name, reprlib.repr(value), operator.length_hint(value))
-        for scope in _variable_scopes(type(getattr(env, "unwrapped", env)), make)
+        for scope in scopes
         for name, value in scope.items()
         if not name.startswith("__") and type(value).__module__ in _PLAIN_TYPES_FROM
     ]
-
-
-def _variable_scopes(kind: type, make: Callable[..., Any] | None) -> Iterator[Mapping[str, Any]]:
-    for base in kind.__mro__:
-        yield vars(base)
-        yield getattr(sys.modules.get(base.__module__), "__dict__", {})
-    # Code from a notebook belongs to no module here.
-    for function in filter(inspect.isfunction, (make, getattr(kind, "__init__", None))):
-        yield function.__globals__
-        yield inspect.getclosurevars(function).nonlocals
 
 
 def can_build_key(key: str, strings: Collection[str]) -> bool:

@@ -83,9 +83,7 @@ class MaskReader:
     def _flat(self, mask: Any) -> Array:
         try:
             is_plain = isinstance(mask, np.ndarray) and mask.dtype != object
-            flat: Array = (
-                mask.ravel() if is_plain else np.concatenate(list(_flat_pieces(mask, self._actions)))
-            )
+            flat: Array = mask.ravel() if is_plain else np.concatenate([*_flat_pieces(mask, self._actions)])
         except (KeyError, TypeError, ValueError):
             flat = np.array([None])
         if flat.dtype.kind not in "biuf" or len(flat) != self.size:

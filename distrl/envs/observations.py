@@ -16,7 +16,6 @@ from distrl.envs.results import StepError
 if TYPE_CHECKING:  # workers do without pydantic
     from distrl.core.spaces import ObservationPart
 
-
 _MIN_SIZE = 1000.0  # below it, what float32 drops cannot be told from the jitter of a body at rest
 _NOISE, _RELATIVE_NOISE = 1e-5, 1e-13  # standard deviations that a constant may have from its arithmetic
 _MIN_ROWS, _MIN_EPISODES = 1024, 4  # before the first check; episodes are counted per environment
@@ -221,7 +220,6 @@ class _LeafVariance:
                 "Subtract the offset in the environment or a wrapper, or if the variation means nothing, "
                 "return the value as float32."
             )
-        self.indices, self._first, self._noise = (
-            one[is_lost] for one in (self.indices, self._first, self._noise)
-        )
-        self._sums, self._variance = self._sums[:, is_lost], variance[is_lost]
+        self.indices, self._first = self.indices[is_lost], self._first[is_lost]
+        self._noise, self._variance = self._noise[is_lost], variance[is_lost]
+        self._sums = self._sums[:, is_lost]

@@ -32,11 +32,11 @@ from distrl.core.errors import InputError
 from distrl.core.modules import find_callable
 
 MAX_PICKLE_BYTES = 256 << 20
-_ADDED_BY_PYTHON = ("__", "_abc_")  # prefixes of a class's attributes
-SPEC = "__spec__"
-ENTRY_POINTS = ("entry_point", "vector_entry_point")
-_FIELDS = ("id", *ENTRY_POINTS, "kwargs", "max_episode_steps", "order_enforce")
 SCRIPT_PREFIX = "__main__:"  # how the name of a pickled environment starts
+SPEC = "__spec__"
+_ENTRY_POINTS = ("entry_point", "vector_entry_point")
+_FIELDS = ("id", *_ENTRY_POINTS, "kwargs", "max_episode_steps", "order_enforce")
+_ADDED_BY_PYTHON = ("__", "_abc_")  # prefixes of a class's attributes
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,11 @@ class PickledEnv:
     pickled: bytes = b""  # `make`, and the `EnvSpec`s of the ids that it names
     fingerprint: str = ""  # tells it from others of the same name
 
+    @functools.cached_property
     def content(self) -> Callable[..., Any] | EnvSpec:
         """Unpickles it on first use, when an actor can report a failure to its learner."""
-        return self._unpickled if self.make is None else self.make
-
-    @functools.cached_property
-    def _unpickled(self) -> Callable[..., Any] | EnvSpec:
+        if self.make is not None:
+            return self.make
         loaded: tuple[Callable[..., Any] | EnvSpec, list[EnvSpec]] = pickle.loads(self.pickled)
         make, specs = loaded
         gym.registry.update({spec.id: spec for spec in specs})
@@ -95,17 +94,7 @@ def find_spec(env_id: str) -> EnvSpec | None:
     return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
-def is_known_everywhere(spec: EnvSpec) -> bool:
-    """Whether every process has this registration. A script may have changed a built-in one."""
-    return spec.namespace in ("distrl", "ALE") or spec == _default_registry().get(spec.id)
-
-
-def as_fields(spec: EnvSpec) -> dict[str, Any]:
-    wrappers = [dict(vars(one)) for one in spec.additional_wrappers]
-    return {name: getattr(spec, name) for name in _FIELDS} | {"additional_wrappers": wrappers}
-
-
-def from_fields(fields: Any) -> EnvSpec:
+def spec_from_fields(fields: Any) -> EnvSpec:
     try:
         spec = EnvSpec(**fields)
         wrappers = tuple(WrapperSpec(**one) for one in fields.get("additional_wrappers", ()))
@@ -114,6 +103,11 @@ def from_fields(fields: Any) -> EnvSpec:
     except (TypeError, gym.error.Error) as error:
         raise InputError(f"env_args.{SPEC} is not a registration of Gymnasium: {error}. Remove it.") from None
     return dataclasses.replace(spec, additional_wrappers=wrappers)
+
+
+def _is_known_everywhere(spec: EnvSpec) -> bool:
+    """Whether every process has this registration. A script may have changed a built-in one."""
+    return spec.namespace in ("distrl", "ALE") or spec == _default_registry().get(spec.id)
 
 
 @functools.cache
@@ -137,7 +131,7 @@ def name_env(env: Any) -> EnvName | None:
     """Returns None for a name that other processes can already resolve."""
     if callable(env):
         named = name_callable(env)
-    elif isinstance(env, str) and (spec := find_spec(env)) and not is_known_everywhere(spec):
+    elif isinstance(env, str) and (spec := find_spec(env)) and not _is_known_everywhere(spec):
         named = _name_registration(env, spec)
     else:
         return None
@@ -146,10 +140,12 @@ def name_env(env: Any) -> EnvName | None:
 
 
 def _name_registration(name: str, spec: EnvSpec) -> EnvName:
-    entries = {key: _entry_name(entry) for key in ENTRY_POINTS if (entry := getattr(spec, key))}
+    entries = {key: _entry_name(entry) for key in _ENTRY_POINTS if (entry := getattr(spec, key))}
     if all([*entries.values(), *(_entry_name(one.entry_point) for one in spec.additional_wrappers)]):
+        wrappers = [dict(vars(one)) for one in spec.additional_wrappers]
+        fields = {key: getattr(spec, key) for key in _FIELDS} | {"additional_wrappers": wrappers} | entries
         with contextlib.suppress(UnsupportedValue):
-            return EnvName(name, {SPEC: encoded(as_fields(spec) | entries)}, None)
+            return EnvName(name, {SPEC: encoded(fields)}, None)
     spec, name = _with_loaded_entries(spec), SCRIPT_PREFIX + name
     return EnvName(name, {}, _pickle_env(name, spec, spec.entry_point))
 
@@ -232,7 +228,9 @@ def _pickle_env(name: str, make: Callable[..., Any] | EnvSpec, creator: Any) -> 
         with _by_value(sys.modules.get(getattr(creator, "__module__", ""))):
             pickled = cloudpickle.dumps(make)
             if len(pickled) <= MAX_PICKLE_BYTES:
-                pickled = cloudpickle.dumps((make, list(_specs_named_in(pickled))))
+                # The script may have registered the ids that the pickle mentions; an actor has not.
+                specs = [spec for spec in gym.registry.values() if spec.id.encode() in pickled]
+                pickled = cloudpickle.dumps((make, list(map(_with_loaded_entries, specs))))
                 _StablePickler(stable := io.BytesIO()).dump(make)
                 fingerprint = hashlib.sha256(stable.getvalue()).hexdigest()
     except Exception as error:
@@ -248,15 +246,10 @@ def _pickle_env(name: str, make: Callable[..., Any] | EnvSpec, creator: Any) -> 
     return PickledEnv(name, make, pickled, fingerprint)
 
 
-def _specs_named_in(pickled: bytes) -> Iterator[EnvSpec]:
-    """Finds the ids that a pickle mentions. The script may have registered them; an actor has not."""
-    return (_with_loaded_entries(spec) for spec in list(gym.registry.values()) if spec.id.encode() in pickled)
-
-
 def _with_loaded_entries(spec: EnvSpec) -> EnvSpec:
     """Replaces entry points by their objects, since their module may be `__main__`."""
     loaded: dict[str, Any] = {}
-    for key in ENTRY_POINTS:
+    for key in _ENTRY_POINTS:
         if isinstance(entry := getattr(spec, key), str):
             module_name, _, name = entry.partition(":")
             loaded[key] = find_callable(sys.modules.get(module_name), name) or entry

@@ -5,9 +5,8 @@ To add one, wrap it in a `NativeSimulator` and give it a prefix in `SIMULATORS`.
 
 import re
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -23,27 +22,30 @@ _OUR_ARGUMENTS = ("num_envs", "batch_size", "seed", "game", "autoreset_mode", "e
 _STICKINESS = {"": 0.0, "v0": 0.25, "v4": 0.0, "v5": 0.25}  # as ale_py registers each version
 
 
-class NativeSimulator(VectorEnv, ABC):
-    """A vector environment whose own threads step it between `send` and `recv`."""
+class NativeSimulator(VectorEnv):
+    """Wraps a simulator's vector environment, whose own threads step it between `send` and `recv`."""
 
-    @abstractmethod
-    def send(self, actions: Any) -> None: ...
+    _envs: Any
 
-    @abstractmethod
-    def recv(self) -> tuple[Any, Any, Any, Any, Any]: ...
+    def send(self, actions: Any) -> None:
+        self._envs.send(actions)
+
+    def recv(self) -> tuple[Any, Any, Any, Any, Any]:
+        observations, reward, terminated, truncated, info = self._envs.recv()
+        return observations, reward, terminated, truncated, _without_ids(info)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
         self.send(actions)
         return self.recv()
 
-
-class SimulatorTask(NamedTuple):
-    """One of a simulator's tasks, such as an Atari game."""
-
-    make: Callable[[int, Mapping[str, Any]], NativeSimulator]  # from a number of environments and `env_args`
+    def close_extras(self, **kwargs: Any) -> None:
+        self._envs = None
 
 
-def find_simulator(name: str, arguments: Mapping[str, Any]) -> SimulatorTask | None:
+MakeSimulator = Callable[[int, Mapping[str, Any]], NativeSimulator]  # from a number of copies and `env_args`
+
+
+def find_simulator(name: str, arguments: Mapping[str, Any]) -> MakeSimulator | None:
     """Returns None if the name has no simulator's prefix."""
     prefix, _, task = name.partition(":")
     # EnvPool's prefix is the name of its package, but `atari` may be a module of the user's.
@@ -55,7 +57,7 @@ def find_simulator(name: str, arguments: Mapping[str, Any]) -> SimulatorTask | N
     return found
 
 
-def _atari(name: str, game: str) -> SimulatorTask:
+def _atari(name: str, game: str) -> MakeSimulator:
     """The Arcade Learning Environment preprocesses frames. Views stack them, and connectors clip rewards."""
     ale = import_module("ale_py", "env", name)
     roms = {rom.replace("_", ""): rom for rom in ale.roms.get_all_rom_ids()}
@@ -75,7 +77,7 @@ def _atari(name: str, game: str) -> SimulatorTask:
         require_matching_arguments(ale.AtariVectorEnv, complete, f"env_args do not fit '{name}'")
         return _Atari(ale.AtariVectorEnv(**complete))
 
-    return SimulatorTask(make)
+    return make
 
 
 class _Atari(NativeSimulator):
@@ -92,9 +94,6 @@ class _Atari(NativeSimulator):
         frames, info = self._envs.reset(seed=seed)
         return frames[self._frames], _without_ids(info)
 
-    def send(self, actions: Any) -> None:
-        self._envs.send(actions)
-
     def recv(self) -> tuple[Any, Any, Any, Any, Any]:
         frames, reward, terminated, truncated, info = self._envs.recv()
         return frames[self._frames], reward, terminated, truncated, _without_ids(info)
@@ -109,7 +108,7 @@ def _without_ids(info: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in info.items() if key not in ("env_id", "players")}
 
 
-def _envpool(name: str, task: str) -> SimulatorTask:
+def _envpool(name: str, task: str) -> MakeSimulator:
     envpool = import_module("envpool", "env", name)
     if task not in (known := envpool.list_all_envs()):
         raise InputError(f"env '{name}': EnvPool has no such task.{suggest(task, known)}")
@@ -125,7 +124,7 @@ def _envpool(name: str, task: str) -> SimulatorTask:
             options["max_episode_steps"] = 2**31 - 1
         return _EnvPool(lambda seed: envpool.make(task, "gymnasium", seed=seed, **options))
 
-    return SimulatorTask(make)
+    return make
 
 
 class _EnvPool(NativeSimulator):
@@ -133,33 +132,23 @@ class _EnvPool(NativeSimulator):
 
     def __init__(self, make: Callable[[int], Any]) -> None:
         self._make = make
-        self._pool = make(0)
-        if self._pool.config["max_num_players"] > 1:
+        self._envs = make(0)
+        if self._envs.config["max_num_players"] > 1:
             raise InputError("EnvPool's tasks with several players are not supported. Use PettingZoo's.")
         with warnings.catch_warnings(action="ignore"):  # its bounds are float64 in float32 spaces
-            self.single_observation_space = self._pool.observation_space
-            self.single_action_space = self._pool.action_space
+            self.single_observation_space = self._envs.observation_space
+            self.single_action_space = self._envs.action_space
         self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         if seed is not None:
-            self._pool = self._make(seed % 2**31)
-        observations, info = self._pool.reset()
+            self._envs = self._make(seed % 2**31)
+        observations, info = self._envs.reset()
         return observations, info
-
-    def send(self, actions: Any) -> None:
-        self._pool.send(actions)
-
-    def recv(self) -> tuple[Any, Any, Any, Any, Any]:
-        observations, reward, terminated, truncated, info = self._pool.recv()
-        return observations, reward, terminated, truncated, _without_ids(info)
-
-    def close_extras(self, **kwargs: Any) -> None:
-        self._pool = None
 
 
 # For each prefix of `env`, the function that looks a task up, given the whole name and the rest of it.
-SIMULATORS: dict[str, Callable[[str, str], SimulatorTask]] = {"atari": _atari, "envpool": _envpool}
+SIMULATORS: dict[str, Callable[[str, str], MakeSimulator]] = {"atari": _atari, "envpool": _envpool}
 
 
 class SingleFromVector(gym.Env[Any, Any]):
@@ -175,10 +164,8 @@ class SingleFromVector(gym.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         batch: Any = gym.vector.utils.create_empty_array(self.action_space, 1)
-        result: Any = _first(
-            self._envs.step(gym.vector.utils.concatenate(self.action_space, [action], batch))
-        )
-        return result  # type: ignore[no-any-return]
+        actions = gym.vector.utils.concatenate(self.action_space, [action], batch)
+        return tuple(map(_first, self._envs.step(actions)))
 
     def close(self) -> None:
         self._envs.close()

@@ -19,8 +19,8 @@ from distrl.core.imports import import_module
 from distrl.core.modules import find_callable
 from distrl.core.signatures import require_matching_arguments, unquoted_numbers
 from distrl.envs.inspection import require_no_normalizer
-from distrl.envs.script_envs import SPEC, find_pickled_env, find_spec, from_fields
-from distrl.envs.simulators import SimulatorTask, SingleFromVector, VectorEnv, find_simulator
+from distrl.envs.script_envs import SPEC, find_pickled_env, find_spec, spec_from_fields
+from distrl.envs.simulators import SingleFromVector, VectorEnv, find_simulator
 from distrl.envs.trust import import_env
 
 _OPENSPIEL = "openspiel:"
@@ -50,21 +50,19 @@ class EnvSource:
         self._arguments = {key: value for key, value in arguments.items() if key != SPEC}
         self._latest: Any = None
         with blame_environment(name):
-            found = self._find()
-        # Exactly one of these three is set.
-        self._simulator = found if isinstance(found, SimulatorTask) else None
-        self._spec = found if isinstance(found, EnvSpec) else None
+            # Exactly one of `_simulator`, `_spec` and `_callable` is set.
+            self._simulator = find_simulator(name, arguments)  # atari:Game, envpool:Id
+            found = None if self._simulator else self._find()
+        self._spec: Any = found if isinstance(found, EnvSpec) else None
         self._callable = found if callable(found) else None
         self.is_simulator = self._simulator is not None
         self._convert_arguments()
 
-    def _find(self) -> SimulatorTask | EnvSpec | Callable[..., Any]:
-        """Looks the name up. Every form that `env` can take is listed here."""
+    def _find(self) -> EnvSpec | Callable[..., Any]:
+        """Looks up every other form that `env` can take."""
         name = self.name
         if self.pickled_env:  # from a script or notebook
-            return self.pickled_env.content()
-        if task := find_simulator(name, self._env_args):  # atari:Game, envpool:Id
-            return task
+            return self.pickled_env.content
         if name.startswith(_OPENSPIEL):
             self._arguments["game"] = name.removeprefix(_OPENSPIEL)
             return gym.spec("distrl/OpenSpiel-v0")
@@ -94,7 +92,7 @@ class EnvSource:
         """Makes a `gymnasium.Env` or a `pettingzoo.ParallelEnv`. Copies for training have an `index`."""
         if self._simulator:
             return SingleFromVector(self.vector(1))
-        make = self._callable or functools.partial(gym.make, self._required_spec(), disable_env_checker=True)
+        make = self._callable or functools.partial(gym.make, self._spec, disable_env_checker=True)
         with blame_environment(self.name):
             try:
                 # A constructor may change what it is given.
@@ -102,7 +100,10 @@ class EnvSource:
             except gym.error.DependencyNotInstalled as error:
                 raise InputError(f"env '{self.name}' needs a package that is missing: {error}") from None
             except TypeError:
-                self._require_fitting_arguments()
+                creator, arguments = self.creator()
+                if creator is not None:
+                    arguments |= self._index_argument(index)
+                    require_matching_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
                 raise
         self._require_usable(env)
         self._require_new(env)
@@ -114,15 +115,14 @@ class EnvSource:
         """Makes the vector form. A simulator gets `threads` threads, unless `env_args` sets their number."""
         with blame_environment(self.name):
             if self._simulator:
-                return self._simulator.make(count, {"num_threads": threads, **self._arguments})
+                return self._simulator(count, {"num_threads": threads, **self._arguments})
             arguments = copy.deepcopy(self._arguments)
-            return gym.make_vec(self._required_spec(), count, "vector_entry_point", **arguments)
+            return gym.make_vec(self._spec, count, "vector_entry_point", **arguments)
 
     @property
     def has_vector_form(self) -> bool:
-        if self._arguments.get(_TIME_LIMIT) == _NO_LIMIT:  # only `gymnasium.make` knows what that means
-            return self.is_simulator
-        return self.is_simulator or bool(self._spec and self._spec.vector_entry_point)
+        is_unlimited = self._arguments.get(_TIME_LIMIT) == _NO_LIMIT  # only `gymnasium.make` understands that
+        return self.is_simulator or bool(self._spec and self._spec.vector_entry_point and not is_unlimited)
 
     def takes(self, argument: str) -> bool:
         creator, _ = self.creator()
@@ -134,13 +134,11 @@ class EnvSource:
 
     def creator(self) -> tuple[Any, dict[str, Any]]:
         """Returns the class or function that makes an environment, and the arguments that it gets."""
-        creator: Any = self._callable
-        arguments = dict(self._arguments)
-        if creator is None and (spec := self._spec):
-            creator = _load_entry_point(spec.entry_point)
-            arguments = {**spec.kwargs, **arguments}
-            arguments.pop(_TIME_LIMIT, None)
-        return creator, arguments
+        if not self._spec:
+            return self._callable, dict(self._arguments)
+        arguments = {**self._spec.kwargs, **self._arguments}
+        arguments.pop(_TIME_LIMIT, None)
+        return _load_entry_point(self._spec.entry_point), arguments
 
     def receiver(self) -> Any:
         """Returns the class or function that gets `env_args`, or None if it cannot be loaded."""
@@ -159,10 +157,6 @@ class EnvSource:
             if creator and _INDEX not in given and _INDEX in inspect.signature(creator).parameters:
                 return {_INDEX: _evaluation_index.get() if index is None else index}
         return {}
-
-    def _required_spec(self) -> EnvSpec:
-        assert self._spec, "a callable or a simulator has none"
-        return self._spec
 
     def _require_usable(self, env: Any) -> None:
         pettingzoo = sys.modules.get("pettingzoo")  # whoever made such an environment has imported it
@@ -191,12 +185,6 @@ class EnvSource:
             )
         self._latest = inner
 
-    def _require_fitting_arguments(self) -> None:
-        creator, arguments = self.creator()
-        if creator is not None:
-            arguments |= self._index_argument(None)
-            require_matching_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
-
 
 def _load_entry_point(entry: Any) -> Any:
     return load_env_creator(entry) if isinstance(entry, str) else entry
@@ -204,7 +192,7 @@ def _load_entry_point(entry: Any) -> Any:
 
 def _stored_spec(name: str, arguments: Mapping[str, Any]) -> EnvSpec | None:
     """Returns the registration in `env_args`, unless it is another environment's (`eval --env`)."""
-    spec = None if arguments.get(SPEC) is None else from_fields(arguments[SPEC])
+    spec = None if arguments.get(SPEC) is None else spec_from_fields(arguments[SPEC])
     if spec is None or name not in (spec.id, spec.id.removesuffix(f"-v{spec.version}")):
         return None
     given = spec.kwargs | {key: value for key, value in arguments.items() if key != SPEC}

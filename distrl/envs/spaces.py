@@ -104,9 +104,7 @@ def describe_actions(space: gym.Space[Any], name: str = "action") -> Actions:
                 f"The space of the {name} is {space}. Each whole number in it is a choice of its own, and a "
                 f"value may have {_MAX_CHOICES:,}. Narrow its bounds, or take floats and round them."
             )
-        return MultiDiscreteActions(
-            shape=space.shape, dtype=str(space.dtype), choices=tuple(choices), starts=tuple(starts)
-        )
+        return MultiDiscreteActions(shape=space.shape, dtype=str(space.dtype), choices=choices, starts=starts)
     raise InputError(
         f"The space of the {name} is {space}. Use Discrete, MultiDiscrete, MultiBinary or Box, "
         "alone or nested in Dict and Tuple; a gymnasium.ActionWrapper can translate from those."

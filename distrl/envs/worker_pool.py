@@ -78,13 +78,9 @@ class WorkerPool:
             self._shared = job.map_arrays()
             pickle.dump(job, job_file)
             job_file.seek(0)
-            descriptors = [
-                job_file.fileno(),
-                *(handed_over.enter_context(end).fileno() for end in their_ends),
-            ]
-            self._child = Child(
-                "distrl.envs.worker_process", list(map(str, descriptors)), pipes=[job.memory, *descriptors]
-            )
+            sockets = [handed_over.enter_context(end).fileno() for end in their_ends]
+            files = [job_file.fileno(), *sockets]
+            self._child = Child("distrl.envs.worker_process", [*map(str, files)], pipes=[job.memory, *files])
         self._workers = [
             _Worker(end, share, indices, stall_seconds)
             for end, share in zip(own_ends, job.shares, strict=True)
@@ -155,10 +151,9 @@ class WorkerBatch(EnvBatch):
         """`WorkerPool.close` ends the workers of all batches."""
 
     def _observe(self) -> BatchReset:
-        obs = self._reader.observations.checked(
-            {name: self._shared[name].copy() for name in self._reader.columns}
-        )
-        return BatchReset(obs, self._shared[MASK].copy() if self._reader.masks else None)
+        shared, reader = self._shared, self._reader
+        obs = reader.observations.checked({name: shared[name].copy() for name in reader.columns})
+        return BatchReset(obs, shared[MASK].copy() if reader.masks else None)
 
 
 class _Worker:
@@ -222,8 +217,9 @@ class _Worker:
             raise (InputError if report["is_input"] else RunError)(report["error"])
         if (status := report.get("status")) is None:
             return report
-        how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else ""
-        raise StepError(f"{self._name} {how or f'ended with status {status}'}")
+        if status < 0:
+            raise StepError(f"{self._name} was killed by signal {-status} ({signal.strsignal(-status)})")
+        raise StepError(f"{self._name} ended with status {status}")
 
 
 def _wait_for(workers: Iterable[_Worker]) -> list[dict[str, Any]]:

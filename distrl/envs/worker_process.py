@@ -93,8 +93,7 @@ class _SharedLoopBatch:
 
     def reset(self, first_seed: int) -> None:
         for row, env in enumerate(self._singles):
-            observation, info = checked_reset(env.reset(seed=first_seed + row))
-            self._write_observation(row, observation, info)
+            self._write_observation(row, *checked_reset(env.reset(seed=first_seed + row)))
 
     def step(self) -> None:
         reader, (rewards, terminations, truncations) = self._reader, self._outcomes
@@ -182,21 +181,17 @@ def _step_envs(job: WorkerJob, share: range, shared: Arrays, actor: socket.socke
     with contextlib.closing(kind(singles, job.reader, shared, job.actions)) as envs:
         try:
             raise_on_sigterm()  # ends a step that the actor will not wait for
-            _serve_commands(envs, actor)
+            while command := actor.recv(1):
+                if command == STEP:
+                    envs.step()
+                    actor.send(DONE)
+                elif command == RESET:
+                    envs.reset(int.from_bytes(actor.recv(8, socket.MSG_WAITALL)))
+                    actor.send(DONE)
+                else:
+                    _report(actor, info=envs.info.drain(), overflowed=envs.info.overflowed)
         finally:
-            signal.signal(signal.SIGTERM, lambda *_: None)  # but does not interrupt the closing
-
-
-def _serve_commands(envs: _SharedLoopBatch | _SharedAgentBatch, actor: socket.socket) -> None:
-    while command := actor.recv(1):
-        if command == STEP:
-            envs.step()
-            actor.send(DONE)
-        elif command == RESET:
-            envs.reset(int.from_bytes(actor.recv(8, socket.MSG_WAITALL)))
-            actor.send(DONE)
-        else:
-            _report(actor, info=envs.info.drain(), overflowed=envs.info.overflowed)
+            signal.signal(signal.SIGTERM, lambda *_: None)  # so that it does not interrupt the closing
 
 
 def _report(actor: socket.socket, **fields: Any) -> None:

@@ -1,4 +1,4 @@
-"""The action distributions of the acting halves, in NumPy. Each implements `Distribution`."""
+"""The action distributions of acting policies, in NumPy. Each implements `Distribution`."""
 
 import math
 from collections.abc import Sequence

@@ -41,9 +41,9 @@ class NoiseSettings(Settings):
     def initial_value(self) -> float:
         return self.mean if self.start is None else self.start
 
-    def ladder_factor(self, place: float) -> float:
-        """The factor on sigma for the actor at `place`, from 0 for the first to 1 for the last."""
-        return math.pow(self.ladder, place)
+    def ladder_factor(self, position: float) -> float:
+        """The factor on sigma for the actor at `position`, from 0 for the first to 1 for the last."""
+        return math.pow(self.ladder, position)
 
 
 def ornstein_uhlenbeck(

@@ -25,6 +25,7 @@ class ActionSampler:
         self._noise, self._used = np.zeros((0, layout.continuous), np.float32), 0
         self._noise_rng: np.random.Generator | None = None
         self._choices = sum(layout.branches)
+        # Neighbouring branches of one size are sampled together: their number, and that size.
         self._runs = [(len(list(run)), size) for size, run in itertools.groupby(layout.branches)]
 
     def set_log_std(self, log_std: Array) -> None:

@@ -18,7 +18,7 @@ def observations():
 
 
 def rewards_within_a_clip():
-    return wrappers.TransformReward(wrappers.NormalizeReward(pendulum()), lambda paid: np.clip(paid, -10, 10))
+    return wrappers.TransformReward(wrappers.NormalizeReward(pendulum()), lambda one: np.clip(one, -10, 10))
 
 
 def frozen():

@@ -81,4 +81,4 @@ def test_a_wrong_game_or_option_is_refused(arguments, message):
 def test_each_half_of_a_busy_simulator_gets_the_cores_that_the_policy_leaves(keys, threads):
     sizes = ("actors=1", "envs_per_actor=8192", "ppo.rollout_length=1")
     with closing(rollout_of("env=envpool:Pendulum-v1", *sizes, *keys, cores=4)) as rollout:
-        assert [part.envs._envs._pool.config["num_threads"] for part in rollout._groups] == [threads] * 2
+        assert [part.envs._envs._envs.config["num_threads"] for part in rollout._groups] == [threads] * 2

@@ -70,9 +70,8 @@ BUILT_IN: dict[str, Callable[[int], Channel]] = {"trapdoor": trapdoor, "ising": 
 
 def input_probabilities(channel: Channel, logits: Array) -> Array:
     """u(x|s) as [chain, state, input], for logits [chain, state * input]."""
-    logits = np.where(
-        channel.allowed, np.reshape(logits, (-1, *channel.allowed.shape)).astype(float), -np.inf
-    )
+    logits = np.reshape(logits, (-1, *channel.allowed.shape)).astype(float)
+    logits = np.where(channel.allowed, logits, -np.inf)
     weights = np.exp(logits - logits.max(2, keepdims=True))
     probabilities: Array = weights / weights.sum(2, keepdims=True)
     return probabilities

@@ -55,10 +55,8 @@ class ChannelVectorEnv(VectorEnv[Array, Array, Array]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
-        self._belief = first_beliefs(
-            self.channel, self.num_envs, self.np_random if self._random_start else None
-        )
-        self._steps = 0
+        rng = self.np_random if self._random_start else None
+        self._belief, self._steps = first_beliefs(self.channel, self.num_envs, rng), 0
         return self._belief.astype(np.float32), {}
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, dict[str, Any]]:

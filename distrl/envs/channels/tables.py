@@ -59,9 +59,7 @@ def _from_tables(tables: Any) -> Channel:
                 f"the table `{key}` is missing. Give it as lists indexed [state][input][output]."
             )
     shape = _shape(tables["law"])
-    allowed = (
-        np.ones(shape[:2], bool) if tables.get("allowed") is None else _allowed(tables["allowed"], shape)
-    )
+    allowed = _allowed(tables.get("allowed"), shape)
     law = _law(tables["law"], shape, allowed)
     return Channel(law, _next_state(tables["next_state"], law, allowed), allowed)
 
@@ -80,7 +78,9 @@ def _shape(law: Any) -> tuple[int, ...]:
 
 
 def _allowed(table: Any, shape: tuple[int, ...]) -> Array:
-    allowed = np.zeros(shape[:2], bool)
+    allowed = np.ones(shape[:2], bool)
+    if table is None:
+        return allowed
     for index, entry in _entries("allowed", table, shape[:2]):
         if (number := _number(entry, flags=True)) not in (0, 1):
             raise InputError(f"{_cell('allowed', index)} is {entry!r}, but should be true or false.")

@@ -17,32 +17,32 @@ BOARD_COLUMN = f"obs/{BOARD}"
 
 
 class GameSimulator(ABC):
-    """A `Simulator` for tree search, which holds one position of a game for each slot."""
+    """A `Simulator` for tree search, which holds one position of a game for each node."""
 
     is_random = False
 
     @abstractmethod
-    def reserve(self, slots: int) -> None: ...
+    def reserve(self, nodes: int) -> None: ...
 
     @abstractmethod
-    def put(self, games: Sequence[Any], slots: Array) -> None:
-        """Copies the current position of each game to its slot."""
+    def put(self, games: Sequence[Any], nodes: Array) -> None:
+        """Copies the current position of each game to its node."""
 
     @abstractmethod
     def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep: ...
 
     @abstractmethod
-    def play_out(self, slots: Array, rng: np.random.Generator) -> Array:
-        """Plays one random game from each slot, and returns the first player's outcomes [row]."""
+    def play_out(self, nodes: Array, rng: np.random.Generator) -> Array:
+        """Plays one random game from each node, and returns the first player's outcomes [row]."""
 
     @contextlib.contextmanager
-    def begin(self, envs: Sequence[Any], slots: Array) -> Iterator[Array]:
+    def begin(self, envs: Sequence[Any], nodes: Array) -> Iterator[Array]:
         games = [env.unwrapped for env in envs]
-        self.put(games, slots)
+        self.put(games, nodes)
         yield np.array([game.side for game in games], float)
 
-    def predicted(self, slots: Array, obs: Arrays, mask: Array | None) -> Array:
-        return np.ones(len(slots), bool)
+    def predicted(self, nodes: Array, obs: Arrays, mask: Array | None) -> Array:
+        return np.ones(len(nodes), bool)
 
 
 class Game(gym.Env[Any, Any], ABC):

@@ -57,12 +57,12 @@ class OpenSpielSimulator(GameSimulator):
     def __init__(self, rules: OpenSpielRules) -> None:
         self._rules = rules
 
-    def reserve(self, slots: int) -> None:
-        self._states: list[Any] = [None] * slots
+    def reserve(self, nodes: int) -> None:
+        self._states: list[Any] = [None] * nodes
 
-    def put(self, games: Sequence[Any], slots: Array) -> None:
-        for game, slot in zip(games, slots.tolist(), strict=True):
-            self._states[slot] = game.state.clone()
+    def put(self, games: Sequence[Any], nodes: Array) -> None:
+        for game, node in zip(games, nodes.tolist(), strict=True):
+            self._states[node] = game.state.clone()
 
     def step(self, sources: Array, actions: Array, targets: Array) -> SimulatedStep:
         rules, rows = self._rules, len(sources)
@@ -77,11 +77,11 @@ class OpenSpielSimulator(GameSimulator):
                 reward[row] = rules.outcome(state)
         return SimulatedStep({BOARD_COLUMN: obs}, mask, reward, sides)
 
-    def play_out(self, slots: Array, rng: np.random.Generator) -> Array:
-        outcomes = np.zeros(len(slots))
-        for row, slot in enumerate(slots.tolist()):
-            if self._rules.side(self._states[slot]):
-                state = self._states[slot].clone()
+    def play_out(self, nodes: Array, rng: np.random.Generator) -> Array:
+        outcomes = np.zeros(len(nodes))
+        for row, node in enumerate(nodes.tolist()):
+            if self._rules.side(self._states[node]):
+                state = self._states[node].clone()
                 while self._rules.side(state):
                     legal = state.legal_actions()
                     state.apply_action(legal[int(rng.random() * len(legal))])
@@ -159,9 +159,7 @@ def _load(text: str, parameters: dict[str, Any]) -> Any:
     if unknown := [key for key in parameters if key not in defaults]:
         keys = [*defaults, "max_moves"]
         raise InputError(f"env_args.{unknown[0]} is not a parameter of '{env}'. It takes: {', '.join(keys)}.")
-    plain = json.dumps(
-        parameters, default=lambda one: one.item() if isinstance(one, np.generic) else str(one)
-    )
+    plain = json.dumps(parameters, default=lambda it: it.item() if isinstance(it, np.generic) else str(it))
     if not (problem := _try_in_subprocess(name, text, plain)):
         try:
             return load_game(pyspiel, known[name], text, json.loads(plain))

@@ -127,9 +127,8 @@ def explaining_failure(name: str, env: Any) -> Iterator[None]:
     except DistrlError:
         raise
     except Exception as error:
-        reason = (
-            error if isinstance(error, _Unrestorable) else f"that raised {type(error).__name__} ({error})"
-        )
+        raised = f"that raised {type(error).__name__} ({error})"
+        reason = error if isinstance(error, _Unrestorable) else raised
         raise InputError(f"env '{name}' cannot be restored {how}: {reason}. {fix}.") from None
 
 

@@ -52,10 +52,10 @@ def test_the_environment_and_its_model_follow_the_definition(seed):
     for found, expected in zip(modelled, (bits, chances, following), strict=True):
         np.testing.assert_allclose(found[0], expected, atol=1e-5)
 
-    paid, reached = use_channel(
+    rewards, reached = use_channel(
         read_channel(tables), np.tile(belief, (20_000, 1)), np.tile(logits, (20_000, 1)), rng
     )
-    np.testing.assert_allclose(paid, bits, atol=1e-12)
+    np.testing.assert_allclose(rewards, bits, atol=1e-12)
     nearest = abs(reached[:, None] - following).sum(2)
     assert nearest.min(1).max() < 1e-9
     for output, count in Counter(nearest.round(9).argmin(1).tolist()).items():
