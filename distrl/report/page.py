@@ -12,7 +12,7 @@ from distrl.core.printing import significant
 from distrl.report.charts import MAX_CHARTS, MAX_GROUPS, EnvironmentCharts
 from distrl.report.groups import differing_keys, group_seeds
 from distrl.report.runs import MAX_ROWS, StoredRun
-from distrl.report.svg import display_text
+from distrl.report.svg import chart_style, display_text
 
 MAX_KEYS = 100
 _OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="distrl">'
@@ -21,7 +21,9 @@ _RESULTS = {"mean_return": "Training return", "eval_return": "Evaluation return"
 
 def render(runs: Sequence[StoredRun]) -> str:
     groups = group_seeds(runs)
-    by_env = [list(alike) for _, alike in itertools.groupby(groups, key=lambda group: group.env)]
+    with chart_style():
+        by_env = itertools.groupby(groups, key=lambda group: group.env)
+        environments = [EnvironmentCharts(list(alike)) for _, alike in by_env]
     differing = differing_keys(groups)
     shared = {key: value for group in groups for key, value in group.keys.items() if key not in differing}
     templates = jinja2.Environment(
@@ -44,7 +46,7 @@ def render(runs: Sequence[StoredRun]) -> str:
             for metric, heading in _RESULTS.items()
             if any(run.final(metric) is not None for run in runs)
         },
-        environments=[EnvironmentCharts(alike) for alike in by_env],
+        environments=environments,
         differing_keys=differing[:MAX_KEYS],
         shared_keys=list(shared.items())[: 10 * MAX_KEYS],
     )

@@ -7,6 +7,7 @@ import functools
 import io
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -27,8 +28,8 @@ _TIME_UNITS = ((86400.0, "days"), (3600.0, "hours"), (60.0, "minutes"), (1.0, "s
 _STYLE = {
     "svg.fonttype": "none",
     "font.size": 12,
-    "axes.labelpad": 7,
-    "axes.grid": True,
+    "axes.titley": 1,  # or the axes are measured to find room for a title
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top")},
     "axes.axisbelow": True,
     "axes.formatter.limits": (-9, 9),
     "axes.formatter.useoffset": False,
@@ -50,36 +51,37 @@ class Series(NamedTuple):
         return [*self.averaged.values(), *self.others.values()]
 
 
+def chart_style() -> AbstractContextManager[None]:
+    """Draw charts within this. It starts from the default style, which keeps the user's matplotlibrc out."""
+    return matplotlib.style.context(["default", _STYLE])
+
+
 def line_chart(title: str, series: Sequence[Series], x_metric: XMetric, is_large: bool) -> Markup:
     """A large chart shows every run, and a small one only those that its means do not cover."""
-    width, height, points = (540, 300, 250) if is_large else (290, 185, 80)
+    size, points = ((540, 300), 250) if is_large else ((290, 185), 80)
     series = [_downsampled(one, points) for one in series]
     end = max(one.end for one in series)
     unit, x_label = _x_unit(x_metric, end)
+    x_limits = 0, max(end / unit, 1e-3)
     tooltips: dict[str, str] = {}  # by the gid of a line
 
-    # The default style keeps the user's matplotlibrc out.
-    with matplotlib.style.context(["default", _STYLE]):
-        figure, axes = _figure(width, height)
-        for artist in [*axes.lines, *axes.patches, *axes.collections]:  # the previous chart's
-            artist.remove()
-        axes.set(xlabel=x_label, xlim=(0, max(end / unit, 1e-3)), ylim=_y_limits(series))
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(_tick_format(axis))
-        for one in series:
-            band = mean_band(list(one.averaged.values()), points)
-            if band:
-                x, y = band.outline()
-                axes.fill(x / unit, y, gid=f"series band {one.css}")
-            for kind, name, (x, y) in _lines(one, band, is_large):
-                gid = f"series {kind} {one.css} n{len(tooltips)}"
-                tooltips[gid] = name
-                axes.plot(x / unit, y, gid=gid, clip_on=False)
-                if len(x) <= (_MAX_DOTS if kind == "mean" else 1):  # a round line of no length is a dot
-                    axes.vlines(x / unit, y, y, gid=f"series dots {one.css}", clip_on=False, zorder=3)
-        svg = io.StringIO()
-        figure.savefig(svg, format="svg")
-    return _for_the_page(svg.getvalue(), f"{title} by {x_label}", tooltips)
+    axes = _empty_axes(*size)
+    axes.set(xlim=x_limits, ylim=_y_limits(series))
+    for one in series:
+        band = mean_band(list(one.averaged.values()), points)
+        if band:
+            x, y = band.outline()
+            axes.fill(x / unit, y, gid=f"series band {one.css}")
+        for kind, name, (x, y) in _lines(one, band, is_large):
+            gid = f"series {kind} {one.css} n{len(tooltips)}"
+            tooltips[gid] = name
+            axes.plot(x / unit, y, gid=gid, clip_on=False)
+            if len(x) <= (_MAX_DOTS if kind == "mean" else 1):  # a round line of no length is a dot
+                axes.vlines(x / unit, y, y, gid=f"series dots {one.css}", clip_on=False, zorder=3)
+    root = _draw(axes, axes.yaxis, tooltips)
+    root[:0] = _x_axis(size, x_label, x_limits)
+    root.attrib |= {"role": "img", "aria-label": display_text(f"{title} by {x_label}")}
+    return Markup(ElementTree.tostring(root, encoding="unicode"))
 
 
 def display_text(text: str) -> str:
@@ -105,15 +107,32 @@ def _x_unit(x_metric: XMetric, end: float) -> tuple[float, str]:
     return seconds, f"wall time, {name}"
 
 
+@functools.lru_cache
+def _x_axis(size: tuple[int, int], label: str, limits: tuple[float, float]) -> list[ElementTree.Element]:
+    """Many charts share it, and laying out its labels takes longer than drawing their lines."""
+    axes = _empty_axes(*size)
+    axes.set(xlabel=label, xlim=limits)
+    return _draw(axes, axes.xaxis, {}).findall(".//g[@class='x']")
+
+
+def _empty_axes(width: int, height: int) -> Axes:
+    axes = _shared_axes(width, height)
+    for artist in [*axes.lines, *axes.patches, *axes.collections]:  # the previous chart's
+        artist.remove()
+    return axes
+
+
 @functools.cache
-def _figure(width: int, height: int) -> tuple[Figure, Axes]:
-    """Charts of one size share a figure, because making its axes and ticks takes a third of the time."""
+def _shared_axes(width: int, height: int) -> Axes:
+    """Charts of one size share their axes, because making them and their ticks is slow."""
     figure = Figure((width / 72, height / 72), frameon=False)
     axes = figure.add_axes((64 / width, 42 / height, 1 - 80 / width, 1 - 52 / height))  # room for the labels
     axes.spines["bottom"].set_gid("base")
+    axes.grid(clip_on=False)
     for axis, name, intervals in ((axes.xaxis, "x", 6), (axes.yaxis, "y", 7)):
         axis.set(gid=name, major_locator=ticker.MaxNLocator(intervals, steps=[1, 2, 5, 10]))
-    return figure, axes
+        axis.set_label_coords(0.5, -26 / (height - 52))  # or the ticks are measured again to place it
+    return axes
 
 
 def _y_limits(series: Sequence[Series]) -> tuple[float, float]:
@@ -147,11 +166,15 @@ def _lines(series: Series, band: Band | None, shows_all_runs: bool) -> Iterator[
     yield "mean", series.name, Curve(band.x, band.mean)
 
 
-def _for_the_page(svg: str, label: str, tooltips: dict[str, str]) -> Markup:
-    """Replaces matplotlib's styles with CSS classes, so that dark mode and the legend's boxes work."""
-    svg = re.sub(r"<(metadata|style).*?</\1>| (xmlns|style)=\"[^\"]*\"", "", svg, flags=re.DOTALL)
+def _draw(axes: Axes, shown: Axis, tooltips: dict[str, str]) -> ElementTree.Element:
+    """SVG with one axis. CSS classes replace the styles, so that dark mode and the legend's boxes work."""
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_visible(axis is shown)
+    shown.set_major_formatter(_tick_format(shown))
+    axes.figure.canvas.print_figure(file := io.StringIO(), format="svg")
+    svg = re.sub(r"<(metadata|style).*?</\1>| (xmlns|style)=\"[^\"]*\"", "", file.getvalue(), flags=re.DOTALL)
     root = ElementTree.fromstring(svg)
-    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": display_text(label)}
+    root.attrib = {"viewBox": root.attrib["viewBox"]}
     for group in root.findall(".//g[@id]"):
         gid = group.attrib.pop("id")
         group.set("class", gid)
@@ -159,4 +182,4 @@ def _for_the_page(svg: str, label: str, tooltips: dict[str, str]) -> Markup:
             ElementTree.SubElement(group, "title").text = display_text(tooltips[gid])
     for path in root.findall(".//path[@d]"):  # one decimal in place of six halves the page's size
         path.set("d", re.sub(r"(?<=\.\d)\d+|\s+(?=L)|(?<=L) ", "", path.attrib["d"]))
-    return Markup(ElementTree.tostring(root, encoding="unicode"))
+    return root

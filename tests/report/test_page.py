@@ -13,7 +13,7 @@ from written_runs import write_run
 
 from distrl.cli.commands.report import report
 from distrl.core.errors import InputError
-from distrl.report.svg import _figure
+from distrl.report.svg import _shared_axes, _x_axis
 
 pytestmark = pytest.mark.filterwarnings("error")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -154,7 +154,8 @@ def test_a_chart_holds_nothing_of_the_one_before():
 def test_the_users_matplotlib_settings_change_nothing():
     write_run("run")
     plain = ticks(Page("run").charts()[0], "y")
-    _figure.cache_clear()
+    _shared_axes.cache_clear()
+    _x_axis.cache_clear()
     with matplotlib.rc_context({"text.usetex": True, "savefig.bbox": "tight", "ytick.labelleft": False}):
         np.testing.assert_array_equal(ticks(Page("run").charts()[0], "y"), plain)
 
