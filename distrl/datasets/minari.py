@@ -5,9 +5,9 @@ import json
 import logging
 import math
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ _DAMAGE = (
 )
 
 LeafPath = tuple[str | int, ...]  # such as ("observations", "position", 0)
-StoredEpisode = dict[str, Any]  # nested dicts and tuples of arrays, as Minari's iterator gives them
+StoredEpisode = Callable[[LeafPath], Array | None]  # reads one array [row, ...], if the episode has it
 
 
 def is_minari(name: str) -> bool:
@@ -120,12 +120,11 @@ def _read(
             f"its {_METADATA} does not give both spaces, and distrl does not run the environment that a "
             "dataset names. Save the dataset again with Minari 0.5 or later."
         )
-    gym_spaces = [_space(json.loads(metadata[key])) for key in ("observation_space", "action_space")]
-    spaces, count = describe(*gym_spaces), int(metadata["total_episodes"])
-    converter = EpisodeConverter(spaces, columns)
+    spaces = describe(*(_space(json.loads(metadata[key])) for key in ("observation_space", "action_space")))
+    converter, count = EpisodeConverter(spaces, columns), int(metadata["total_episodes"])
     require_within_limits(int(metadata["total_steps"]), int(metadata["total_steps"]) * converter.step_bytes)
     if metadata["data_format"] == "hdf5":
-        stored = _hdf5_episodes(directory, count, gym_spaces)
+        stored = _hdf5_episodes(directory / _HDF5_FILE, count)
     elif metadata["data_format"] in ("arrow", "parquet"):
         stored = _arrow_episodes(directory, count, metadata["data_format"])
     else:
@@ -161,28 +160,34 @@ def _space(description: dict[str, Any]) -> gym.Space[Any]:
     return space
 
 
-def _hdf5_episodes(directory: Path, count: int, spaces: list[gym.Space[Any]]) -> Iterator[StoredEpisode]:
-    """From Minari's iterator, which follows every link and allocates whatever size an array claims."""
+def _hdf5_episodes(path: Path, count: int) -> Iterator[StoredEpisode]:
+    """Minari's iterator is several times slower, follows links, and allocates whatever an array claims."""
     import h5py
-    from minari.dataset._storages.hdf5_storage import HDF5Storage
 
-    with h5py.File(directory / _HDF5_FILE, "r") as file:
-        links: list[tuple[bytes, int, int]] = []
-        file.id.links.visit(lambda name, link: links.append((name, link.type, link.u)), info=True)
-        addresses = {address for _, kind, address in links if kind == h5py.h5l.TYPE_HARD}
-        if len(addresses) < len(links):
+    file_bytes, expanded = path.stat().st_size, 0
+
+    def read(episode: Any, leaf: LeafPath) -> Array | None:
+        nonlocal expanded
+        name = "/".join(key if isinstance(key, str) else f"_index_{key}" for key in leaf)
+        try:
+            stored = h5py.h5d.open(episode, name.encode())
+        except KeyError:
+            return None
+        layout, shape, dtype = stored.get_create_plist(), stored.shape, stored.dtype
+        if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
+            raise InputError("it takes arrays from other files. Save the dataset with Minari.")
+        require_within_limits(0, size := math.prod(shape) * dtype.itemsize)
+        require_plausible(expanded := expanded + size, file_bytes)
+        stored.read(h5py.h5s.ALL, h5py.h5s.ALL, array := np.empty(shape, dtype))
+        return array
+
+    with h5py.File(path, "r") as file:
+        links: list[tuple[int, int]] = []
+        file.id.links.visit(lambda name, link: links.append((link.type, link.u)), info=True)
+        if len({address for kind, address in links if kind == h5py.h5l.TYPE_HARD}) < len(links):
             raise InputError("it has HDF5 links, which are not followed. Save the dataset with Minari.")
-        sizes: Counter[bytes] = Counter()  # by episode
-        for name, _, _ in links:
-            if isinstance(array := h5py.h5o.open(file.id, name), h5py.h5d.DatasetID):
-                layout = array.get_create_plist()
-                if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
-                    raise InputError("it takes arrays from other files. Save the dataset with Minari.")
-                sizes[name.partition(b"/")[0]] += math.prod(array.shape or ()) * array.dtype.itemsize
-    require_within_limits(0, max(sizes.values(), default=0))
-    require_plausible(sizes.total(), (directory / _HDF5_FILE).stat().st_size)
-    # Minari would let Pillow open an image of any format and size, so the JPEG files are decoded here.
-    yield from HDF5Storage(directory, *spaces, jpeg_encoding=False).get_episodes(range(count))
+        for index in range(count):
+            yield partial(read, h5py.h5g.open(file.id, b"episode_%d" % index))
 
 
 def _arrow_episodes(directory: Path, count: int, data_format: str) -> Iterator[StoredEpisode]:
@@ -201,24 +206,26 @@ def _arrow_episodes(directory: Path, count: int, data_format: str) -> Iterator[S
                 require_plausible(stored_values(stored), os.fstat(file.fileno()).st_size)
                 table = stored.read(use_threads=False)
         table.validate(full=True)  # Arrow follows wrong offsets out of its buffers
-        # All columns are padded to the length of the observations.
-        yield {
-            name: _from_arrow(column.combine_chunks()[: None if name in ("observations", "infos") else -1])
-            for name, column in zip(table.column_names, table.columns, strict=True)
-        }
+        yield partial(_arrow_array, table.to_struct_array().combine_chunks())
 
 
-def _from_arrow(values: Any) -> Any:
-    """Nested dicts of arrays [row, ...]."""
+def _arrow_array(values: Any, leaf: LeafPath) -> Array | None:
     import pyarrow as pa
 
-    if isinstance(values, pa.StructArray):
-        return {field.name: _from_arrow(values.field(i)) for i, field in enumerate(values.type)}
-    if isinstance(values, pa.ListArray | pa.FixedSizeListArray) and len(values.value_lengths().unique()) == 1:
-        items = _from_arrow(values.flatten())
-        if isinstance(items, np.ndarray):
-            return items.reshape(len(values), -1)
-    return values.to_numpy(zero_copy_only=False)
+    for key in map(str, leaf):
+        if not isinstance(values, pa.StructArray) or values.type.get_field_index(key) < 0:
+            return None
+        values = values.field(key)
+    if leaf[0] not in ("observations", "infos"):  # all columns are padded to the length of these
+        values = values[:-1]
+    shape = [len(values)]
+    while (
+        isinstance(values, pa.ListArray | pa.FixedSizeListArray) and len(values.value_lengths().unique()) == 1
+    ):
+        values, shape = values.flatten(), [shape[0], -1]
+    return (
+        None if isinstance(values, pa.StructArray) else values.to_numpy(zero_copy_only=False).reshape(shape)
+    )
 
 
 class EpisodeConverter:
@@ -237,10 +244,10 @@ class EpisodeConverter:
         self.has_jpeg = False
 
     def convert(self, episode: StoredEpisode) -> Arrays:
-        steps = len(episode["rewards"])
-        if not steps:
-            raise InputError("it has no steps. Remove it.")
-        arrays = {"reward": self._leaf(episode, ("rewards",), steps, ()).astype(np.float64)}
+        rewards = episode(("rewards",))
+        if rewards is None or not (steps := len(rewards)):
+            raise InputError("it has no steps, or no rewards. Remove it.")
+        arrays = {"reward": self._shaped(rewards, ("rewards",), steps, ()).astype(np.float64)}
         for field, key in (("terminated", "terminations"), ("truncated", "truncations")):
             arrays[field] = self._leaf(episode, (key,), steps, ()).astype(bool)
         for name, part in self._parts.items():
@@ -259,7 +266,7 @@ class EpisodeConverter:
     def _info(self, episode: StoredEpisode, field: str, key: str, steps: int) -> Array | None:
         """In `key`, a slash leads into a nested dict."""
         path = ("infos", *key.split("/"))
-        info = _find(episode, path)
+        info = episode(path)
         if info is None and field in self._columns:
             raise InputError(f"its infos have no {key!r}. Name another key with --column {field}=KEY.")
         shape = None if info is None else (math.prod(info.shape[1:]),) if field == MASK else ()
@@ -271,14 +278,17 @@ class EpisodeConverter:
         if info is None or shape is None:
             return None
         if info.shape[:1] != (steps + 1,):
-            return self._leaf(episode, path, steps, shape).copy()
+            return self._shaped(info, path, steps, shape).copy()
         # The first row is from reset. A step returns its own probability, and the next step's mask.
-        info = self._leaf(episode, path, steps + 1, shape)
+        info = self._shaped(info, path, steps + 1, shape)
         return (info[:-1] if field == MASK else info[1:]).copy()
 
     def _leaf(self, episode: StoredEpisode, path: LeafPath, rows: int, shape: tuple[int, ...]) -> Array:
+        return self._shaped(episode(path), path, rows, shape)
+
+    def _shaped(self, array: Array | None, path: LeafPath, rows: int, shape: tuple[int, ...]) -> Array:
         """[row, *shape]"""
-        array, name = _find(episode, path), "/".join(map(str, path))
+        name = "/".join(map(str, path))
         if array is None:
             raise InputError(f"it has no {name}. Save the dataset again.")
         is_bytes = array.dtype == object or (array.dtype == np.uint8 and array.ndim == 2)
@@ -295,14 +305,6 @@ class EpisodeConverter:
                 "Correct it, or remove the episode."
             )
         return array.reshape(rows, *shape)
-
-
-def _find(tree: Any, path: LeafPath) -> Array | None:
-    for key in path:
-        if isinstance(tree, tuple):
-            tree = {str(index): item for index, item in enumerate(tree)}
-        tree = tree.get(str(key)) if isinstance(tree, dict) else None
-    return None if tree is None or isinstance(tree, dict) else np.asarray(tree)
 
 
 def _action_leaves(actions: Actions, path: LeafPath) -> Iterator[tuple[LeafPath, tuple[int, ...]]]:

@@ -254,3 +254,15 @@ def test_a_missing_extra_names_its_install_command(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=r"pip install 'minari\[hdf5,arrow\]'"):
         read()
+
+
+def test_a_huge_hdf5_array_is_refused_only_if_it_is_used():
+    save([episode(2, infos={"action_prob": np.ones(3)})])
+    with h5py.File(DATA / "main_data.hdf5", "r+") as file:
+        file.create_dataset("episode_0/infos/huge", (1 << 30,), "u1", chunks=True)  # no chunk is written
+        file.create_group("episode_0/infos/nested")
+    assert read().steps == 2
+    with pytest.raises(InputError, match="would expand to"):
+        read(action_prob="huge")
+    with pytest.raises(InputError, match="its infos have no 'nested'"):
+        read(action_prob="nested")
