@@ -19,7 +19,6 @@ seed                    [piece]         of its episode's reset, or `NO_SEED`
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, JsonValue
@@ -53,10 +52,8 @@ class ChunkSpec(BaseModel):
         """Raises ValueError unless the columns are those of the spaces."""
         require_coherent(self.spaces)
         columns, parts = self.columns, self.spaces.named_parts()
-        number, action = (
-            ArraySpec((), "float64"),
-            ArraySpec((len(ActionValues(self.spaces.action)),), "float64"),
-        )
+        number = ArraySpec((), "float64")
+        action = ArraySpec((len(ActionValues(self.spaces.action)),), "float64")
         needed = {"action": action, "log_prob": number, "reward": number}
         possible = {"choice": action, MASK: ArraySpec((sum(self.spaces.layout.branches),), "bool")}
         possible |= {name: number for name in columns if name.startswith("reward/")}
@@ -81,21 +78,18 @@ class ChunkSpec(BaseModel):
         if (chunk["start"] < 0).any():
             raise ValueError("a piece of recorded episodes starts before its episode")
 
-    def only(self, chunk: Arrays, kept: Array) -> Arrays:
+    def select(self, chunk: Arrays, kept: Array) -> Arrays:
         """The pieces where `kept` [piece] is true."""
         rows = dict.fromkeys(self.columns, kept.repeat(chunk["length"]))
         rows |= dict.fromkeys(self.final_columns, kept[~chunk["is_open"]])
         return {name: array[rows.get(name, kept)] for name, array in chunk.items()}
 
 
-class JoinedPieces(NamedTuple):
-    steps: Array  # [step] where each lies among those of the pieces
-    lengths: Array  # [episode]
-    last: Array  # [episode] its last piece
+def join_pieces(ids: Array, starts: Array, lengths: Array, is_open: Array) -> tuple[Array, Array, Array]:
+    """Episodes in the order in which they began. One that has lost a piece is kept as far as that.
 
-
-def join_pieces(ids: Array, starts: Array, lengths: Array, is_open: Array) -> JoinedPieces:
-    """Episodes in the order in which they began. One that has lost a piece is kept as far as that."""
+    Returns the order of the pieces' steps [step], the lengths [episode], and the last pieces [episode].
+    """
     order = ids.argsort(kind="stable")
     is_first = (starts[order] == 0) | (np.diff(ids[order], prepend=-1) != 0)
     first = np.maximum.accumulate(np.arange(len(order)) * is_first)
@@ -107,7 +101,7 @@ def join_pieces(ids: Array, starts: Array, lengths: Array, is_open: Array) -> Jo
     sizes, offsets = lengths[order], (lengths.cumsum() - lengths)[order]
     steps = np.arange(sizes.sum()) + (offsets - (sizes.cumsum() - sizes)).repeat(sizes)
     last = order[np.roll(starts[order] == 0, -1)]
-    return JoinedPieces(steps, starts[last] + lengths[last], last)
+    return steps, starts[last] + lengths[last], last
 
 
 def fingerprints(chunks: Iterable[Arrays]) -> Iterator[tuple[int, tuple[int, int]]]:

@@ -19,6 +19,9 @@ MAX_STEPS = 50_000_000
 MAX_BYTES = 16 << 30  # of a dataset's arrays
 _MAX_LISTED_STEPS = 5  # in one message
 _MAX_LISTED_EPISODES = 10
+_FLOAT32_EXACT = 2.0**24  # float32 holds every whole number up to here
+_HARMLESS_ROUNDING = 1e-5  # as a share of a column's range
+_HARMFUL_ROUNDING = 1e-3
 
 Keys = tuple[str, ...]  # the path to one value in a table's cell that holds an object
 
@@ -52,20 +55,15 @@ class Episodes:
 
     @classmethod
     def from_steps(
-        cls, source: str, ids: Sequence[Any], lengths: Array, steps: Arrays, **fields: Any
+        cls, source: str, ids: Sequence[Any], lengths: Array, steps: Arrays, obs: Arrays, **fields: Any
     ) -> Self:
         """`steps` has arrays [step, ...] in the episodes' order, named as the columns of a table."""
         last = np.cumsum(lengths) - 1
         is_cut = ~steps["terminated"][last]
         with np.errstate(divide="ignore", invalid="ignore"):  # the readers refuse such probabilities
             log_prob = np.log(steps["action_prob"], dtype=np.float64) if "action_prob" in steps else None
-        fields |= {
-            "action": steps["action"],
-            "reward": steps["reward"],
-            "log_prob": log_prob,
-            "mask": steps.get(MASK),
-        }
-        return cls(source, ids, lengths, is_cut, is_open=is_cut & ~steps["truncated"][last], **fields)
+        fields |= {"mask": steps.get(MASK), "is_open": is_cut & ~steps["truncated"][last]}
+        return cls(source, ids, lengths, is_cut, obs, steps["action"], steps["reward"], log_prob, **fields)
 
     @property
     def count(self) -> int:
@@ -98,7 +96,7 @@ class Episodes:
         last: Array = self.time == self.lengths[self.episode] - 1
         return last
 
-    def place(self, step: int) -> str:
+    def location(self, step: int) -> str:
         """Where a user finds this step: its row, or its episode and time."""
         episode = f"episode {str(self.ids[self.episode[step]])[:60]!r}"
         return f"{episode}, step {self.time[step]}" if self.rows is None else f"row {self.rows[step]}"
@@ -107,7 +105,7 @@ class Episodes:
         """Raises an InputError that names the first steps where `is_wrong` [step, ...] is true, if any."""
         wrong = np.flatnonzero(is_wrong.reshape(self.steps, -1).any(1)).tolist()
         if wrong:
-            locations = "; ".join(map(self.place, wrong[:_MAX_LISTED_STEPS]))
+            locations = "; ".join(map(self.location, wrong[:_MAX_LISTED_STEPS]))
             raise InputError(
                 f"{self.source}: {problem} at {locations}{and_more(wrong, _MAX_LISTED_STEPS)}. {fix}"
             )
@@ -143,6 +141,18 @@ def without_open_episodes(episodes: Episodes) -> Episodes:
     )
 
 
+def require_finite(episodes: Episodes) -> None:
+    numbers = episodes.obs | {"action": episodes.action, "reward": episodes.reward}
+    numbers |= {f"the reward {key!r:.60}": values for key, values in episodes.signals.items()}
+    fix = "Correct the dataset, or remove the episode."
+    for name, values in numbers.items():
+        if values.dtype.kind == "f":
+            episodes.refuse(~np.isfinite(values), f"{name} is NaN or infinite", fix)
+    if episodes.log_prob is not None:
+        fix = "Give the action's probability, not its logarithm."
+        episodes.refuse(~np.isfinite(episodes.log_prob), "action_prob is not a finite number above 0", fix)
+
+
 def key_names(keys: Sequence[Keys]) -> list[str]:
     return [".".join(one) for one in dict.fromkeys(keys) if one]
 
@@ -150,11 +160,6 @@ def key_names(keys: Sequence[Keys]) -> list[str]:
 def and_more(items: Sequence[Any], listed: int) -> str:
     """The end of a message's list that shows only the first `listed` items."""
     return f" and {len(items) - listed:,} more" if len(items) > listed else ""
-
-
-_FLOAT32_EXACT = 2.0**24  # float32 holds every whole number up to here
-_HARMLESS_ROUNDING = 1e-5  # as a share of a column's range
-_HARMFUL_ROUNDING = 1e-3
 
 
 def narrowed(values: Array) -> Array:
@@ -175,9 +180,8 @@ def require_unrounded(episodes: Episodes) -> None:
     for name, values in episodes.obs.items():
         if episodes.is_rounded and values.dtype == np.float32:
             size, spread = _size_and_range(values)
-            if (
-                is_lost := (size > _FLOAT32_EXACT) & (size / _FLOAT32_EXACT > _HARMFUL_ROUNDING * spread)
-            ).any():
+            is_lost = (size > _FLOAT32_EXACT) & (size / _FLOAT32_EXACT > _HARMFUL_ROUNDING * spread)
+            if is_lost.any():
                 raise InputError(
                     f"{episodes.source} holds {name} as float32, which has lost the last digits of values "
                     f"near {size[is_lost].max():,.0f}. Subtract an offset in the environment, or log a table."

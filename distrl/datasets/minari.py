@@ -17,7 +17,7 @@ import numpy as np
 from distrl.core.errors import InputError
 from distrl.core.spaces import Actions, DiscreteActions, NestedActions, Spaces
 from distrl.core.specs import MASK, Array, Arrays
-from distrl.datasets.episodes import Episodes, narrowed, without_open_episodes
+from distrl.datasets.episodes import Episodes, narrowed, require_finite, without_open_episodes
 from distrl.datasets.guards import first_line, require_plausible, require_within_limits
 from distrl.envs.spaces import describe
 
@@ -66,23 +66,14 @@ def read_minari(
         part: narrowed(table.pop(part)) if column.dtype == "float32" else table.pop(part)
         for part, column in spaces.columns().items()
     }
-    episodes = Episodes.from_steps(name, list(range(len(lengths))), lengths, table, obs=obs, spaces=spaces)
+    episodes = Episodes.from_steps(name, list(range(len(lengths))), lengths, table, obs, spaces=spaces)
     is_end = table["terminated"] | table["truncated"]
     episodes.refuse(is_end & ~episodes.is_last, "an episode goes on after its end", "Split it there.")
-    return _checked(without_open_episodes(episodes) if skip_unfinished else episodes)
-
-
-def _checked(episodes: Episodes) -> Episodes:
-    fix = "Correct the dataset, or remove the episode."
-    for field, values in (episodes.obs | {"action": episodes.action, "reward": episodes.reward}).items():
-        if values.dtype.kind == "f":
-            episodes.refuse(~np.isfinite(values), f"{field} is NaN or infinite", fix)
-    if episodes.log_prob is not None:
-        advice = "Give the action's probability, not its logarithm, in the info that its step returns."
-        episodes.refuse(~np.isfinite(episodes.log_prob), "action_prob is not a finite number above 0", advice)
+    episodes = without_open_episodes(episodes) if skip_unfinished else episodes
+    require_finite(episodes)
     if (mask := episodes.mask) is None:
         return episodes
-    episodes.refuse((mask != 0) & (mask != 1), f"{MASK} holds other values than 0 and 1", fix)
+    episodes.refuse((mask != 0) & (mask != 1), f"{MASK} holds other values than 0 and 1", "Correct it.")
     return replace(episodes, mask=mask.astype(bool))
 
 

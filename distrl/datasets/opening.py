@@ -21,17 +21,14 @@ def open_dataset(
         if path.name != RUN_RECORDING and is_minari(name):
             return read_minari(name, columns, skip_unfinished, advance)
         if not os.path.isfile(path):
-            found = (
-                "a directory that holds no dataset"
-                if os.path.isdir(path)
-                else "not a file or a local dataset"
-            )
+            is_dir = os.path.isdir(path)
+            found = "a directory that holds no dataset" if is_dir else "not a file or a local dataset"
             raise InputError(
                 f"'{name}' is {found}. Name a recording, a run with record=true, a table (CSV, Parquet, JSON "
                 "lines) or a Minari dataset that has been downloaded."
             )
         if not is_recording(path):
-            from distrl.datasets.table import read_table
+            from distrl.datasets.table.reader import read_table
 
             return read_table(path, columns, skip_unfinished, advance)
         if columns:

@@ -22,7 +22,7 @@ from distrl.core.errors import InputError
 from distrl.core.parameters import section
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.datasets.chunks import PIECE_COLUMNS, ChunkSpec, Origin, join_pieces
-from distrl.datasets.episodes import Episodes
+from distrl.datasets.episodes import Episodes, require_finite
 from distrl.datasets.frames import MAGIC, Frame, find_frames, framed
 from distrl.datasets.guards import first_line, require_within_limits
 
@@ -35,7 +35,7 @@ RUN_RECORDING = "episodes.distrl"  # its name in a run's directory
 
 def is_recording(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
+        return _has_magic(file)
 
 
 class RecordingWriter:
@@ -51,17 +51,14 @@ class RecordingWriter:
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot record to {path}: {error}. Name a file that can be written.") from None
         try:
-            _lock(self._file)
-            self._resume()
+            with contextlib.ExitStack() as undo:
+                _lock(undo.enter_context(self._file))
+                self._resume()
+                undo.pop_all()
         except BlockingIOError:
-            self._file.close()
             raise InputError(f"Another process is recording to {path}. Choose another path.") from None
         except OSError as error:
-            self._file.close()
             raise InputError(f"Cannot record to {path}: {error.strerror}. Choose another path.") from None
-        except InputError:
-            self._file.close()
-            raise
 
     def chunks(self) -> Iterator[Arrays]:
         """The chunks that the file held when it was opened."""
@@ -74,7 +71,8 @@ class RecordingWriter:
     def resume_if_cut(self) -> None:
         """If something else has made the file shorter, goes on from its last whole frame."""
         if self._file.seek(0, os.SEEK_END) < self._size:
-            lost = self._size - (end := _end_of_whole_frames(self._file))
+            frames = _whole_frames(self._file)[0] if _has_magic(self._file) else []
+            lost = self._size - (end := frames[-1].end if frames else 0)
             self._size, self._is_cut = end, True
             self.lost_bytes += lost
             log.warning("Something else has cut %s bytes off %s. Recording goes on.", f"{lost:,}", self.path)
@@ -113,10 +111,9 @@ class RecordingWriter:
             raise InputError(
                 f"{self.path} is not a recording, and would be overwritten. Choose another path."
             )
-        try:
-            frames = list(find_frames(self._file))
-        except ValueError as error:
-            raise InputError(f"Cannot add to {self.path}: {error}. Record to another path.") from None
+        frames, damage = _whole_frames(self._file)
+        if damage:
+            raise InputError(f"Cannot add to {self.path}: {damage}. Record to another path.")
         spec, origin, self._frames = _contents(self._file, frames, self.path) if frames else (None, None, [])
         if origin and (difference := origin.difference(self._origin)):
             raise InputError(
@@ -167,20 +164,30 @@ def _open_new(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_EXCL, 0o666)
 
 
-def _end_of_whole_frames(file: BinaryIO) -> int:
-    end = file.seek(0)
-    if file.read(len(MAGIC)) == MAGIC:
-        with contextlib.suppress(ValueError):
-            for frame in find_frames(file):
-                end = frame.end
-    return end
+def _has_magic(file: BinaryIO) -> bool:
+    file.seek(0)
+    return file.read(len(MAGIC)) == MAGIC
+
+
+def _whole_frames(file: BinaryIO) -> tuple[list[Frame], str]:
+    """The frames before any damage, and what that damage is."""
+    frames = []
+    try:
+        for frame in find_frames(file):
+            frames.append(frame)
+    except ValueError as error:
+        return frames, str(error)
+    return frames, ""
 
 
 def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
     with path.open("rb") as file:
-        frames = _readable_frames(file, path)
+        frames, damage = _whole_frames(file)
         if not frames:
             raise InputError(f"{path} holds no whole episode. Record some.")
+        if rest := file.seek(0, os.SEEK_END) - frames[-1].end:
+            cause = damage or "its writer was stopped in the middle of them, or is still at work"
+            log.warning("%s: its last %s bytes are left out, because %s.", path, f"{rest:,}", cause)
         (spec, _, bodies), steps = _contents(file, frames, path), 0
         pieces: dict[str, list[Array]] = {name: [] for name in (*spec.columns, *PIECE_COLUMNS)}
         for chunk in _chunks(file, bodies, spec, path):
@@ -199,7 +206,7 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
     unknown = np.isnan(arrays["log_prob"])
     if unknown.any() and not unknown.all():
         log.warning("%s: %s steps have no probability, so none is used.", path, f"{unknown.sum():,}")
-    return Episodes(
+    episodes = Episodes(
         source=str(path),
         ids=range(len(lengths)),
         lengths=lengths,
@@ -217,18 +224,8 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
         is_open=each["is_open"][last],
         is_stop_independent=True,
     )
-
-
-def _readable_frames(file: BinaryIO, path: Path) -> list[Frame]:
-    frames, cause = [], "its writer was stopped in the middle of them, or is still at work"
-    try:
-        for frame in find_frames(file):
-            frames.append(frame)
-    except ValueError as error:
-        cause = str(error)
-    if frames and (rest := file.seek(0, os.SEEK_END) - frames[-1].end):
-        log.warning("%s: its last %s bytes are left out, because %s.", path, f"{rest:,}", cause)
-    return frames
+    require_finite(episodes)
+    return episodes
 
 
 def _contents(
@@ -237,16 +234,12 @@ def _contents(
     """What the headers say, and the frames that hold chunks."""
     (spec, origin), bodies = _read_header(file, frames[0], path), []
     for frame in frames[1:]:
-        if origin is None and _is_header(file, frame):
+        file.seek(frame.start)
+        if origin is None and file.read(len(_HEADER_START)) == _HEADER_START:
             _, origin = _read_header(file, frame, path)
         else:
             bodies.append(frame)
     return spec, origin, bodies
-
-
-def _is_header(file: BinaryIO, frame: Frame) -> bool:
-    file.seek(frame.start)
-    return file.read(len(_HEADER_START)) == _HEADER_START
 
 
 def _read_header(file: BinaryIO, frame: Frame, path: Path) -> tuple[ChunkSpec, Origin | None]:

@@ -66,7 +66,7 @@ class RecordingPolicy(Policy):
             repeated = [number for number, one in ended.items() if one in self._known]
             for chunk in self._waiting_chunks(seed):
                 if (is_new := ~np.isin(chunk["id"], repeated)).any():
-                    self._file.append(self._recorder.spec.only(chunk, is_new))
+                    self._file.append(self._recorder.spec.select(chunk, is_new))
             self._waiting.seek(0)
         self._waiting_sizes.clear()
         self._written += len(ended) - len(repeated)

@@ -57,9 +57,7 @@ class Camera:
     def capture(self) -> None:
         """Call it after each reset and each step."""
         if self._video.is_due():
-            with generators_restored(
-                self._env
-            ):  # or a render() that draws random numbers would change the episode
+            with generators_restored(self._env):  # in case render() draws random numbers
                 self._video.add(self._checked(self._render()))
 
     def _render(self) -> Any:

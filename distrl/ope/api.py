@@ -20,7 +20,6 @@ from distrl.ope.estimators import ESTIMATORS
 from distrl.ope.models import find_model
 from distrl.ope.target import OnProgress, no_progress
 from distrl.ope.trained_policy import LoggedPolicyEvaluator
-from distrl.ope.validation import require_finite
 
 Stages = Callable[[str], OnProgress]  # starts a stage of the work, with that name
 
@@ -91,9 +90,7 @@ def load_episodes(dataset: str, options: OPEOptions, progress: OnProgress = no_p
         str(ours): ",".join(map(str, theirs)) if isinstance(theirs, list | tuple) else str(theirs)
         for ours, theirs in options.columns.items()
     }
-    episodes = open_dataset(dataset, columns, options.skip_unfinished, progress)
-    require_finite(episodes)
-    return episodes
+    return open_dataset(dataset, columns, options.skip_unfinished, progress)
 
 
 def _load_policy(policy: Any, checkpoint: str) -> Any:

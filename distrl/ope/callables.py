@@ -84,7 +84,7 @@ def _action_values(episodes: Episodes, draws: Array, actions: Actions | None) ->
     """The action space, checked against the logs and the policy's `draws` [step, draw, value]."""
     if draws.shape[2] != episodes.action.shape[1]:
         raise InputError(
-            f"The policy returns {draws.shape[2]} values, but the action at {episodes.place(0)} of "
+            f"The policy returns {draws.shape[2]} values, but the action at {episodes.location(0)} of "
             f"{episodes.source} has {episodes.action.shape[1]}. {_HINT}"
         )
     actions = actions or _infer_actions(episodes, draws)
@@ -181,7 +181,7 @@ def _seeded_torch() -> contextlib.AbstractContextManager[None]:
 def _require_same_form(outputs: Arrays, first: Arrays, episodes: Episodes, step: int) -> None:
     forms = [{name: array.shape[1:] for name, array in arrays.items()} for arrays in (outputs, first)]
     if forms[0] != forms[1]:
-        raise InputError(f"The policy's answer for {episodes.place(step)} differs in form from its first.")
+        raise InputError(f"The policy's answer for {episodes.location(step)} differs in form from its first.")
 
 
 def _observations(episodes: Episodes) -> Arrays:

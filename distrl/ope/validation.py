@@ -32,22 +32,11 @@ def conform_to_spaces(episodes: Episodes, spaces: Spaces) -> Episodes:
     return episodes
 
 
-def require_finite(episodes: Episodes) -> None:
-    numbers = {"an observation": episodes.obs.values(), "an action": [episodes.action]}
-    numbers["a reward"] = [episodes.reward, *episodes.signals.values()]
-    for what, arrays in numbers.items():
-        for values in arrays:
-            if values.dtype.kind == "f":
-                episodes.refuse(~np.isfinite(values), f"{what} is NaN or infinite", "Correct it.")
-    if episodes.log_prob is not None:
-        episodes.refuse(~np.isfinite(episodes.log_prob), "action_prob is not above 0", "Correct it.")
-
-
 def require_actions(episodes: Episodes, actions: Actions) -> None:
     values, action, branches = ActionValues(actions), episodes.action, ActionLayout.of(actions).branches
     if action.shape[1] != len(values):
         raise InputError(
-            f"{episodes.source}: the action at {episodes.place(0)} has {action.shape[1]} values, but the "
+            f"{episodes.source}: the action at {episodes.location(0)} has {action.shape[1]} values, but the "
             f"policy's has {len(values)}. {_OTHER_ENVIRONMENT}"
         )
     chosen, low, high = (one[..., values.is_choice] for one in (action, values.low, values.high))
@@ -60,8 +49,8 @@ def require_actions(episodes: Episodes, actions: Actions) -> None:
         return
     if episodes.mask.shape[1] != sum(branches):
         raise InputError(
-            f"{episodes.source}: the {MASK} at {episodes.place(0)} has {episodes.mask.shape[1]} values, but "
-            f"the policy has {sum(branches)} discrete actions. {_OTHER_ENVIRONMENT}"
+            f"{episodes.source}: the {MASK} at {episodes.location(0)} has {episodes.mask.shape[1]} values, "
+            f"but the policy has {sum(branches)} discrete actions. {_OTHER_ENVIRONMENT}"
         )
     has_choice = np.logical_or.reduceat(episodes.mask, np.cumsum(branches) - branches, axis=1)
     episodes.refuse(~has_choice, f"the {MASK} forbids every action", "Leave one legal.")
@@ -90,7 +79,7 @@ def _reordered(spaces: Spaces, episodes: Episodes) -> Episodes:
         if sorted(found) != sorted(wanted):
             takes = f"the keys {key_names(wanted)}" if any(wanted) else "a list"
             raise InputError(
-                f"{episodes.source}: the {name} at {episodes.place(0)} has {len(found)} values under the "
+                f"{episodes.source}: the {name} at {episodes.location(0)} has {len(found)} values under the "
                 f"keys {key_names(found)}, but the policy's has {len(wanted)} in {takes}. Write it as that."
             )
         ours, theirs = (sorted(range(len(keys)), key=keys.__getitem__) for keys in (wanted, found))
@@ -107,15 +96,16 @@ def _split_observations(episodes: Episodes, spaces: Spaces) -> Arrays:
         )
         if found != wanted:
             raise InputError(
-                f"{episodes.source}: the shapes at {episodes.place(0)} are {found}, but the policy takes "
+                f"{episodes.source}: the shapes at {episodes.location(0)} are {found}, but the policy takes "
                 f"{wanted}. {_OTHER_ENVIRONMENT}"
             )
         return episodes.obs
     flat, sizes = episodes.obs["obs"], [math.prod(part.shape) for part in parts.values()]
     if flat.shape[1] != sum(sizes):
         raise InputError(
-            f"{episodes.source}: the observation at {episodes.place(0)} has {flat.shape[1]} values, but the "
-            f"policy takes {sum(sizes)}. {_OTHER_ENVIRONMENT} A discrete value is one number, not one-hot."
+            f"{episodes.source}: the observation at {episodes.location(0)} has {flat.shape[1]} values, but "
+            f"the policy takes {sum(sizes)}. {_OTHER_ENVIRONMENT} A discrete value is one number, not "
+            "one-hot."
         )
     pieces = zip(parts.items(), np.hsplit(flat, np.cumsum(sizes)[:-1]), strict=True)
     return {name: piece.reshape(len(flat), *part.shape) for (name, part), piece in pieces}

@@ -59,9 +59,8 @@ def read_runs(directories: Iterable[str | os.PathLike[str]]) -> list[StoredRun]:
         if not found:
             raise InputError(f"{directory} {problem}. {_ADVICE}")
         log.warning("%s %s, and is left out.", directory, problem)  # a shell pattern matched it
-    root = (
-        os.path.commonpath([path.parent for path in found]) if len({one.drive for one in found}) == 1 else ""
-    )
+    is_one_drive = len({path.drive for path in found}) == 1
+    root = os.path.commonpath([path.parent for path in found]) if is_one_drive else ""
     return [_read(path, str(path.relative_to(root) if root else path)) for path in found]
 
 
@@ -105,14 +104,12 @@ def _read(path: Path, name: str) -> StoredRun:
     if (summary := read_summary(path, float)) is None:
         notes.append(f"{SUMMARY_FILE} cannot be read.")
         summary = {}
-    status = (
-        "running" if is_live else summary["status"] if summary.get("status") in _FINAL_STATUSES else "killed"
-    )
+    status = summary["status"] if summary.get("status") in _FINAL_STATUSES else "killed"
     config, history = _config(path / "config.yaml", notes), _history(path / "metrics.jsonl", notes)
     if config and os.path.isfile(path / CODE_FILE):
         with contextlib.suppress(OSError), (path / CODE_FILE).open("rb") as file:
             config["code"] = f"sha_{file.read(6).decode(errors='replace')}"
-    return StoredRun(path, name, status, config, summary, history, notes)
+    return StoredRun(path, name, "running" if is_live else status, config, summary, history, notes)
 
 
 def _config(path: Path, notes: list[str]) -> Tree:

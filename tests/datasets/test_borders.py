@@ -12,7 +12,7 @@ import pytest
 from logged import episodes_of
 
 import distrl
-from distrl.datasets.table import read_table
+from distrl.datasets.table.reader import read_table
 from distrl.ope.callables import callable_target
 
 # Episodes of 2, 3 and 1 steps. The second is truncated.

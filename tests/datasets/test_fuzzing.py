@@ -36,7 +36,7 @@ from distrl.datasets.chunks import ChunkSpec, Origin, fingerprints
 from distrl.datasets.frames import MAGIC, find_frames, framed
 from distrl.datasets.opening import open_dataset
 from distrl.datasets.recording import RecordingWriter
-from distrl.ope.validation import conform_to_spaces, require_finite
+from distrl.ope.validation import conform_to_spaces
 
 FIXTURES, PATH = Path(__file__).parents[1] / "fixtures", Path("logs")
 STEPS = [
@@ -64,7 +64,6 @@ ODD_CELLS = [
 def read(path):
     """As far as `ope` goes before it needs a policy."""
     episodes = open_dataset(str(path), {}, False, lambda share: None)
-    require_finite(episodes)
     assert episodes.lengths.min() > 0 and episodes.lengths.sum() == episodes.steps
     assert episodes.action.ndim == 2 and episodes.reward.ndim == 1
     assert {len(one) for one in (episodes.action, *episodes.obs.values())} == {episodes.steps}

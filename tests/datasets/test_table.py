@@ -14,7 +14,8 @@ import pytest
 
 from distrl.core.errors import InputError
 from distrl.datasets import guards
-from distrl.datasets.table import parquet, read_table
+from distrl.datasets.table import parquet
+from distrl.datasets.table.reader import read_table
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "logs"
 HEADER = "episode_id,step,obs,action,reward,terminated,truncated,action_prob\n"

@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import distrl
-from distrl.datasets.table import read_table
+from distrl.datasets.table.reader import read_table
 from distrl.envs.spaces import describe
 from distrl.ope.validation import conform_to_spaces
 

@@ -8,7 +8,7 @@ def groups():
     return group_seeds(read_runs(["."]))
 
 
-def test_runs_that_differ_only_in_seed_and_place_are_one_group():
+def test_runs_that_differ_only_in_seed_and_directory_are_one_group():
     write_run("a", seed=10, metrics_port=9000), write_run("b", seed=2, metrics_port=0)
     write_run("c", env="B-v1")
     assert [(one.env, [run.name for run in one.runs]) for one in groups()] == [

@@ -20,9 +20,9 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 class Page(HTMLParser):
-    def __init__(self, *places):
+    def __init__(self, *directories):
         super().__init__()
-        report(list(places), None)
+        report(list(directories), None)
         self.elements, self.text = [], ""
         self.source = Path("report.html").read_text(encoding="utf-8")
         self.feed(self.source)

@@ -32,7 +32,7 @@ def test_runs_are_found_below_a_directory_and_each_is_read_once():
     assert [run.name for run in read_runs(["all", "all/a/seed-0/"])] == ["a/seed-0", "b/seed-0"]
 
 
-def test_a_place_with_no_runs_or_too_many_is_refused(monkeypatch):
+def test_a_directory_with_no_runs_or_too_many_is_refused(monkeypatch):
     write_run("all/a"), write_run("all/b"), os.mkdir("empty")
     monkeypatch.setattr(runs, "MAX_RUNS", 1)
     problems = {

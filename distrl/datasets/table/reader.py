@@ -58,9 +58,7 @@ def read_table(
         ) from None
     advance(1.0)
     obs, lengths = {"obs": narrowed(table.pop("obs"))}, np.bincount(table["episode"])
-    episodes = Episodes.from_steps(
-        str(path), ids, lengths, table, obs=obs, rows=table["rows"], keys=steps.keys()
-    )
+    episodes = Episodes.from_steps(str(path), ids, lengths, table, obs, rows=table["rows"], keys=steps.keys())
     require_complete(episodes, table)
     return without_open_episodes(episodes) if skip_unfinished else episodes
 

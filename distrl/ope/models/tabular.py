@@ -82,10 +82,8 @@ class _Table:
                 is_final = has_settled or sweep == (limit or _MAX_SWEEPS)
                 end = len(rows) if is_final else int(steps_left.searchsorted(sweep, "right"))
                 due, start = rows[start:end], end
-                q[due], v[due] = (
-                    table.ravel()[self.cell[due]],
-                    (table[self.state[due]] * self.probs[due]).sum(1),
-                )
+                q[due] = table.ravel()[self.cell[due]]
+                v[due] = (table[self.state[due]] * self.probs[due]).sum(1)
                 if is_final:
                     break
             has_converged &= has_settled or bool(limit)
