@@ -173,6 +173,9 @@ def _hdf5_episodes(path: Path, count: int) -> Iterator[StoredEpisode]:
         return array
 
     with h5py.File(path, "r") as file:
+        cache = file.id.get_mdc_config()
+        cache.max_size = cache.initial_size  # each array is read once, so a growing cache only takes memory
+        file.id.set_mdc_config(cache)
         links: list[tuple[int, int]] = []
         file.id.links.visit(lambda name, link: links.append((link.type, link.u)), info=True)
         if len({address for kind, address in links if kind == h5py.h5l.TYPE_HARD}) < len(links):
