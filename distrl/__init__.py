@@ -28,14 +28,22 @@ def train(
     callback: Callable[[dict[str, Any]], object] | None = None,
     **keys: Any,
 ) -> "Run":
-    """Train on this machine, or resume if `run_dir` holds this run.
+    """Train on this machine, or resume if `run_dir` already has this run.
 
-    `config` is a YAML file, a preset's name or a mapping, and `keys` override it: `ppo={"epochs": 4}`.
-    `env` may also be a function or class that makes an environment, even one from a script or a notebook.
-    `callback` gets each row of metrics.jsonl, and stops the run by returning True.
+    Ctrl-C, SIGTERM and an exception in the callback save the run, and then take their usual course.
 
-    The result has `dir` and `summary`. Ctrl-C, SIGTERM and an exception in the callback save the run, and
-    then take their usual course.
+    Args:
+        config: A YAML file, a preset's name or a mapping.
+        callback: Gets each row of metrics.jsonl as a dict, and stops the run by returning True.
+        **keys: Config keys that override `config`, such as `ppo={"epochs": 4}`. `env` may also be a function
+            or class that makes an environment, even one from a script or a notebook.
+
+    Returns:
+        The run, with its `dir` and `summary`.
+
+    Raises:
+        InputError: The config cannot be used.
+        RunError: The run started and could not go on.
     """
     started = time.monotonic()
     from distrl.config.sources import gather
@@ -51,9 +59,16 @@ def load_policy(
     stochastic: bool = False,
     seed: int | None = None,
 ) -> "Policy":
-    """A run's policy with its connectors, on the CPU. It does not need the environment.
+    """Load a run's policy with its connectors, on the CPU. It does not need the environment.
 
-    The policy is noise-free unless `stochastic` is set; `seed` then fixes its draws.
+    Args:
+        run_dir: The run's directory.
+        checkpoint: Which of the run's checkpoints to load.
+        stochastic: Sample actions as in training. By default the policy takes its best action.
+        seed: Fixes the draws of a stochastic policy.
+
+    Raises:
+        InputError: The directory has no checkpoint that can be read.
     """
     from distrl.agent.policy import Policy, load_checkpoint
 

@@ -24,7 +24,7 @@ from distrl.transport import keys, messages, wire
 from docs import generate_config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @functools.cache
@@ -57,6 +57,12 @@ def broken_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_relative_link_and_anchor_leads_somewhere(page):
     assert list(broken_links(page)) == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_source_file_that_a_page_names_exists(page):
+    names = re.findall(r"`([a-z]+/[\w/]+\.py)`", page.read_text("utf-8"))
+    assert [name for name in names if not ((ROOT / name).exists() or (ROOT / "distrl" / name).exists())] == []
 
 
 def test_a_broken_link_is_found(tmp_path):

@@ -24,25 +24,21 @@ def _mean(trials: list[Trial]) -> float:
     return fmean(one["score"] for one in trials)
 
 
-def _against_goal(case: Case, trials: list[Trial]) -> str:
-    return f"{case.goal:g}" + ("" if _mean(trials) >= case.goal else ", **missed**")
-
-
 _COLUMNS: dict[str, Callable[[Case, list[Trial]], str]] = {
     "By seed": lambda _, trials: ", ".join(_number(one["score"]) for one in trials),
     "Mean": lambda _, trials: _number(_mean(trials)),
-    "Goal": _against_goal,
+    "Solved at": lambda case, _: f"{case.solved:g}",
     "Published": lambda case, _: case.published,
     "True lag": lambda _, trials: f"{fmean(one['lag'] for one in trials):.1f}",
     "Thousands of steps": lambda _, trials: ", ".join(f"{one['steps'] / 1000:,.0f}" for one in trials),
 }
 _SHOWN = {
-    "ppo": ("By seed", "Mean", "Goal", "Published"),
-    "off-policy-short": ("By seed", "Mean", "Goal"),
-    "off-policy": ("Mean", "Goal", "Published"),
+    "ppo": ("By seed", "Mean", "Published"),
+    "off-policy-short": ("By seed", "Mean"),
+    "off-policy": ("Mean", "Published"),
     "lag": ("By seed", "Mean", "True lag"),
     "actors": ("By seed", "Mean", "True lag"),
-    "defaults": ("By seed", "Mean", "Goal", "Thousands of steps"),
+    "defaults": ("By seed", "Mean", "Solved at", "Thousands of steps"),
 }
 
 

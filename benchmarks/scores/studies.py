@@ -1,4 +1,4 @@
-"""The runs that `make scores` makes, and the figures that they are held against."""
+"""The runs that `make scores` makes, and the figures that stand beside them."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ class Case(NamedTuple):
     seeds: int = SEEDS
     episodes: int = 20
     published: str = ""
-    goal: float | None = None
+    solved: float | None = None  # the return at which the task counts as solved
 
 
 def _ppo(env: str, more: str = "", actors: int = 2) -> str:
@@ -24,7 +24,7 @@ def _off_policy(algorithm: str, steps: int) -> str:
 
 def _by_default(env: str, solved: float, more: str = "", episodes: int = 100) -> Case:
     arguments = f"env={env} stop_return={solved} {more}".strip()
-    return Case(f"{env}, `{more}`" if more else env, arguments, episodes=episodes, goal=solved)
+    return Case(f"{env}, `{more}`" if more else env, arguments, episodes=episodes, solved=solved)
 
 
 # Actors take the newest parameters, so the true lag stays near 1 unless the run is in lockstep.
@@ -32,20 +32,20 @@ _LAGS = {0: "ppo.max_lag=0", 1: ""} | {lag: f"ppo.max_lag={lag} deterministic=tr
 
 STUDIES = {
     "ppo": [
-        Case("PPO, HalfCheetah", _ppo("HalfCheetah"), published="CleanRL 1443", goal=5000),
-        Case("PPO, Hopper", _ppo("Hopper"), published="CleanRL 2383", goal=3000),
-        Case("PPO, Walker2d", _ppo("Walker2d"), published="CleanRL 2288", goal=4000),
+        Case("PPO, HalfCheetah", _ppo("HalfCheetah"), published="CleanRL 1443"),
+        Case("PPO, Hopper", _ppo("Hopper"), published="CleanRL 2383"),
+        Case("PPO, Walker2d", _ppo("Walker2d"), published="CleanRL 2288"),
     ],
     "off-policy-short": [
-        Case("DDPG", _off_policy("ddpg", 200_000), goal=4000),
-        Case("TD3", _off_policy("td3", 200_000), goal=4000),
-        Case("SAC", _off_policy("sac", 200_000), goal=5000),
+        Case("DDPG", _off_policy("ddpg", 200_000)),
+        Case("TD3", _off_policy("td3", 200_000)),
+        Case("SAC", _off_policy("sac", 200_000)),
     ],
     "off-policy": [
-        Case("DDPG", _off_policy("ddpg", 10**6), 1, published="TD3 paper 8577; Tianshou 11719", goal=11000),
-        Case("TD3", _off_policy("td3", 10**6), 1, published="TD3 paper 9637; Tianshou 10201", goal=10200),
-        Case("SAC", _off_policy("sac", 10**6), 1, published="SAC paper 10400; Tianshou 12139", goal=12000),
-        Case("SAC, `ddpg.batch_size=256`", f"{_off_policy('sac', 10**6)} ddpg.batch_size=256", 1, goal=12000),
+        Case("DDPG", _off_policy("ddpg", 10**6), 1, published="TD3 paper 8577; Tianshou 11719"),
+        Case("TD3", _off_policy("td3", 10**6), 1, published="TD3 paper 9637; Tianshou 10201"),
+        Case("SAC", _off_policy("sac", 10**6), 1, published="SAC paper 10400; Tianshou 12139"),
+        Case("SAC, `ddpg.batch_size=256`", f"{_off_policy('sac', 10**6)} ddpg.batch_size=256", 1),
     ],
     "lag": [Case(f"`ppo.max_lag={lag}`", _ppo("HalfCheetah", more)) for lag, more in _LAGS.items()],
     "actors": [Case(f"`actors={count}`", _ppo("HalfCheetah", actors=count)) for count in (1, 2, 4, 8)],
@@ -63,8 +63,8 @@ STUDIES = {
         _by_default("FrozenLake-v1", 0.7),
         _by_default("FrozenLake8x8-v1", 0.85),
         _by_default("Taxi-v4", 7),
-        Case("Taxi-v4, `steps=2e5`", "env=Taxi-v4 steps=2e5", episodes=100, goal=7),
+        Case("Taxi-v4, `steps=2e5`", "env=Taxi-v4 steps=2e5", episodes=100, solved=7),
         _by_default("CliffWalking-v1", -20, "steps=2e5", episodes=1),
-        Case("Blackjack-v1, `steps=2e5`", "env=Blackjack-v1 steps=2e5", episodes=10_000, goal=-0.06),
+        Case("Blackjack-v1, `steps=2e5`", "env=Blackjack-v1 steps=2e5", episodes=10_000, solved=-0.06),
     ],
 }

@@ -1,4 +1,4 @@
-"""OpenSpiel's Python search, which evaluates one leaf at a time. Its network runs in NumPy, the quickest way."""
+"""OpenSpiel's Python search, one leaf at a time. Its network runs in NumPy, the quickest way."""
 
 import numpy as np
 import pyspiel
