@@ -18,6 +18,7 @@ BIN := $(VENV)/bin
 BUILT := $(IMAGE)$(if $(filter cuda,$(DEVICE)),-cuda)
 GPU_PYTHON := $(if $(INSTALLED),$(PYTHON),$(BIN)/python)
 CLUSTER := PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python deploy/cluster.py --namespace "$(NAMESPACE)"
+PYTEST := $(BIN)/pytest -q -rfEs --numprocesses=auto --maxprocesses=8 --dist=worksteal
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
 # On Linux the default torch wheel brings gigabytes of CUDA libraries. With no GPU, take the CPU wheel:
@@ -34,7 +35,8 @@ define new_environment
 endef
 
 .PHONY: help install train learner actors image deploy undeploy monitor manifests docs
-.PHONY: tools test test-gpu test-image test-oldest lint chaos scores bench bench-gpu bench-scaling bench-ope bench-fleet
+.PHONY: tools test test-slow test-gpu test-image test-oldest lint chaos scores
+.PHONY: bench bench-gpu bench-scaling bench-ope bench-fleet
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s%s\n", $$1, $$2}' Makefile
@@ -75,8 +77,11 @@ manifests: $(VENV)/.base ## Write deploy/monitoring's alerts and dashboard as Ku
 tools: ## Fetch Prometheus, kube-apiserver and the other programs that some tests need into .tools
 	.ci/tools
 
-test: $(VENV)/.dev ## Run the tests, and list the skipped ones with their reasons
-	$(BIN)/pytest -q -rfEs --numprocesses=auto --maxprocesses=8 --dist=worksteal
+test: $(VENV)/.dev ## Run the quick tests, and list the skipped ones with their reasons
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.dev ## Run the other tests: whole runs, faults, and the manual's code blocks
+	$(PYTEST) -m slow
 
 test-gpu: $(if $(INSTALLED),,$(VENV)/.dev) ## Run the tests that need a GPU; INSTALLED=1 uses PYTHON as it is
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device here.")'

@@ -19,6 +19,7 @@ def behave(case):
     return len(case)
 
 
+@pytest.mark.slow
 def test_results_come_back_in_order():
     assert run_capped(behave, ["a", "allocates"]) == [1, 200 << 20]
 

@@ -51,6 +51,7 @@ def chaos(needs_namespaces, commands, tmp_path, monkeypatch):
     return lambda *arguments: commands.python("-m", "benchmarks.chaos", *arguments)
 
 
+@pytest.mark.slow
 def test_a_run_with_every_kind_of_fault_passes_every_check(chaos):
     run = chaos(*SHORT_FORM)
     assert run.wait(600) == 0, run.out + run.err
@@ -61,6 +62,7 @@ def test_a_run_with_every_kind_of_fault_passes_every_check(chaos):
     )
 
 
+@pytest.mark.slow
 def test_a_stored_replay_outlasts_every_fault_on_a_live_runs_files(chaos):
     only = (f"--only={kind}" for kind in ("fill", "damage", "rename", "delete"))
     keys = ("ddpg.updates_per_step=0.01", "eval_every=null", "checkpoint_seconds=0.2")
@@ -69,6 +71,7 @@ def test_a_stored_replay_outlasts_every_fault_on_a_live_runs_files(chaos):
     assert re.search(r" [1-9][\d,]* rows of replay", run.out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupted_harness_leaves_no_process_to_hold_a_namespace(chaos, tmp_path, number, status):
     hosts = Path("/etc/hosts").read_text()

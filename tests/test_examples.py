@@ -11,6 +11,7 @@ LEAST_RETURN = {"forage.yaml": 3, "sensors.yaml": 300, "attention.yaml": 300, "a
 EPISODES = {"forage.yaml": 20}  # its episodes are short, and differ more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.yaml")))
 def test_an_example_learns_with_the_command_on_its_first_line(name, commands):
     shutil.copytree(EXAMPLES, "examples")

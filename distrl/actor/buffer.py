@@ -83,7 +83,7 @@ class RolloutBuffer:
                         led_to[row - end, done[row]] = last[name]
         _require_finite_rewards(arrays)
         rewards, valid, ends = self.arrays["reward"][first:end], arrays["valid"], done[first:end]
-        episodes = _Episodes(ends)
+        episodes = _EndedEpisodes(ends)
         arrays["episode_return"] = episodes.sums(rewards * valid, self._returns)
         arrays["episode_length"] = episodes.sums(valid, self._lengths)
         self._kept = {name: array[spec.length : self._rows].copy() for name, array in self.arrays.items()}
@@ -107,7 +107,7 @@ def _require_finite_rewards(arrays: Arrays) -> None:
             )
 
 
-class _Episodes:
+class _EndedEpisodes:
     """Splits each environment's steps into the episodes that end in the fragment, and one still open."""
 
     def __init__(self, done: Array) -> None:

@@ -95,7 +95,7 @@ class LearningProtocol(Protocol):
         """For `init_from`: load only the networks, and their output scales, from another run's state."""
 
     @property
-    def archive(self) -> ReplayStore | None:
+    def replay_store(self) -> ReplayStore | None:
         """The replay buffer to save with each checkpoint, if there is one."""
 
     def close(self) -> None:

@@ -279,7 +279,9 @@ class RunWriter:
         )
         self.ope = enter(closing(BackgroundOPE(directory.ope_input)))
         interval, evaluates = config.checkpoint_seconds, is_evaluated(config, state.progress)
-        self.saver = Saver(directory, interval, self._snapshot, state.archive, self.ope.submit, evaluates)
+        self.saver = Saver(
+            directory, interval, self._snapshot, state.replay_store, self.ope.submit, evaluates
+        )
         enter(closing(self.saver))
         pending.on_checked = self.saver.note_update
         self.saver.save()  # before any actor has its seeds, so that no later start uses the same ones

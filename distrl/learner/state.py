@@ -74,14 +74,14 @@ class TrainState:
         self._learning = parts.algorithm.learning(
             config.seed, InputBuilder(parts.views, parts.connectors), hardware
         )
-        self.archive, self.prepare = self._learning.archive, self._learning.prepare
+        self.replay_store, self.prepare = self._learning.replay_store, self._learning.prepare
         if stored:
             with stored.blaming_file():
                 parts.connectors.load(section("connectors", stored.learning))
                 parts.load_statistics(stored.statistics)
                 self._learning.load(stored.learning)
-            if self.archive:
-                self.archive.restore(blocks(self.archive.numbers(), self.archive.block(-1)))
+            if self.replay_store:
+                self.replay_store.restore(blocks(self.replay_store.numbers(), self.replay_store.block(-1)))
         self._set_parameters(self._learning.weights())
 
     def inherit(self, old: Checkpoint) -> None:

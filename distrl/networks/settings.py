@@ -16,35 +16,35 @@ NORM_EPSILON = 1e-5
 
 class NetworkSettings(Settings):
     hidden: Annotated[tuple[Width, ...], Field(max_length=32)] = (64, 64)
-    """Sizes of the dense layers.
-    Default varies: with an encoder and images `[256]`.
+    """The widths of the dense layers.
+    Default varies: `[256]` for images with an encoder.
     """
     activation: Activation = "tanh"
-    """After each dense layer but the last.
-    Default varies: with an encoder and images `relu`.
+    """The activation after each dense layer but the last.
+    Default varies: `relu` for images with an encoder.
     """
     initializer: Initializer = "orthogonal"
     """How the first weights are drawn."""
     shared: bool = False
-    """One stream for the policy and the critic.
-    Default varies: with an encoder and images true.
+    """Whether the policy and the critic share their layers.
+    Default varies: true for images with an encoder.
     """
     memory: Annotated[Integer, Field(ge=0, le=4096)] = 0
-    """Size of the [LSTM](networks.md#memory); 0 for none."""
+    """The size of the [LSTM](networks.md#memory), or 0 for none."""
     encoder: str = "none"
     """`simple`, `nature_cnn`, `resnet`, [`board`](networks.md#boards-and-small-grids), `none`, or
     [your own](networks.md#your-own-encoder) as `module:Class`.
     Default: to [suit the images](networks.md#images).
     """
     encoder_width: Width = 256
-    """Features that an image encoder gives for each image, and for the vector."""
+    """The number of features that an image encoder gives for each image, and for the vector."""
     blocks: Annotated[Count, Field(le=64)] = 4
-    """Residual blocks of the encoder `board`."""
+    """The number of residual blocks in the encoder `board`."""
     channels: Annotated[Count, Field(le=1024)] = 64
-    """Of each of its convolutions."""
+    """The number of channels in each convolution of the encoder `board`."""
     board_shape: tuple[Width, Width, Width] | None = None
-    """Planes, rows and columns of a board that the observation's vector starts with, for that encoder.
-    Default: a game's own.
+    """The planes, rows and columns of the board at the start of the observation, for the encoder `board`.
+    Default: the game's board.
     """
     encoder_args: Arguments = Field(default_factory=dict)
     """Keyword arguments for your own encoder."""

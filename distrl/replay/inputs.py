@@ -26,7 +26,7 @@ def on_device(tensors: Tensors, upload: Uploader) -> Tensors:
     return tensors | upload.arrays({name: one.numpy() for name, one in tensors.items() if one.is_cpu})
 
 
-class _Window(NamedTuple):
+class _PastRows(NamedTuple):
     rows: list[Tensor]  # by shift, [point], clamped to the episode's first and last row
     has_step: list[Tensor]  # by shift, [point]
     is_complete: Tensor  # [point] whether the buffer has every row of the window
@@ -57,7 +57,7 @@ class ReplayInputs:
         inputs = self._observations(rows, list(self._builder.plain))
         return inputs | self._view_inputs(self._window(rows)) if self._views else inputs
 
-    def _view_inputs(self, window: _Window) -> Tensors:
+    def _view_inputs(self, window: _PastRows) -> Tensors:
         inputs = {}
         for name, view in self._views.items():
             shifts = (self.behind + view.shifts).tolist()
@@ -73,7 +73,7 @@ class ReplayInputs:
                 inputs |= on_device({name: values}, self._upload)
         return inputs
 
-    def _window(self, rows: Tensor) -> _Window:
+    def _window(self, rows: Tensor) -> _PastRows:
         buffer, kinds = self._buffer, self._buffer.read_kinds(rows)
         window, has_step, is_complete = [rows], [kinds == STEP], kinds != LOST
         for _ in range(self.ahead):
@@ -88,7 +88,7 @@ class ReplayInputs:
             is_complete &= is_stored | (previous == FIRST)
             window.insert(0, torch.where(is_stored, previous, window[0]))
             has_step.insert(0, is_stored)
-        return _Window(window, has_step, is_complete)
+        return _PastRows(window, has_step, is_complete)
 
     def _observations(self, rows: Tensor, names: list[str]) -> Tensors:
         """Reads these columns and applies the connectors that learn, with their current statistics."""

@@ -35,7 +35,7 @@ _TABLES = {
 
 
 class _RequestHandler(MetricsHandler):
-    server: "_Server"
+    server: "_HttpServer"
     timeout = 10  # a client that says nothing must not keep a thread
 
     def handle(self) -> None:
@@ -69,7 +69,7 @@ class _RequestHandler(MetricsHandler):
         self.wfile.write(f"{'ok' if is_ok else problem}\n".encode())
 
 
-class _Server(socketserver.ThreadingTCPServer):
+class _HttpServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = MAX_CLIENTS
 
@@ -109,7 +109,7 @@ class Exporter(Collector):
         self.is_ready, self.stall_seconds = False, math.inf
         self.url: str | None = None
         self._catalog = catalog
-        self._server: _Server | None = None
+        self._server: _HttpServer | None = None
         if port is not None:
             self._serve(host, port)
 
@@ -137,7 +137,7 @@ class Exporter(Collector):
     def _serve(self, host: str, port: int) -> None:
         url_host = f"[{host}]" if ":" in host else host
         try:
-            self._server = _Server(self, host, port)
+            self._server = _HttpServer(self, host, port)
         except (OSError, TypeError) as error:
             raise InputError(
                 f"Cannot serve metrics on {url_host}:{port}: {error}. Choose another metrics_port, or 0 for "

@@ -52,7 +52,7 @@ class Message:
         return value
 
 
-class _Layout(NamedTuple):
+class _FrameLayout(NamedTuple):
     # Name, type, shape, size in bytes, and the start in the joint frame; None for an array with its own.
     arrays: list[tuple[str, np.dtype[Any], tuple[int, ...], int, int | None]]
     frames: int
@@ -124,7 +124,7 @@ def _code(dtype: np.dtype[Any]) -> str:
     return dtype.str  # which NumPy formats anew each time
 
 
-def _read_slot(layout: _Layout, block: Array, starts: Any) -> Arrays:
+def _read_slot(layout: _FrameLayout, block: Array, starts: Any) -> Arrays:
     if type(starts) is not list or len(starts) != len(layout.arrays):
         raise ProtocolError("a message's arrays lie outside its shared memory")
     arrays, end = {}, len(block)
@@ -135,7 +135,7 @@ def _read_slot(layout: _Layout, block: Array, starts: Any) -> Arrays:
     return arrays
 
 
-def _read_frames(layout: _Layout, frames: Sequence[Any], codec: Codec | None) -> Arrays:
+def _read_frames(layout: _FrameLayout, frames: Sequence[Any], codec: Codec | None) -> Arrays:
     if len(frames) != layout.frames:
         raise ProtocolError(f"a message declares {layout.frames} frames and has {len(frames)}")
     joint = None
@@ -160,7 +160,7 @@ def _read_frames(layout: _Layout, frames: Sequence[Any], codec: Codec | None) ->
     return arrays
 
 
-def _read_layout(declared: bytes) -> _Layout:
+def _read_layout(declared: bytes) -> _FrameLayout:
     declarations = _unpack(declared) if declared else []
     if type(declarations) is not list or len(declarations) > MAX_ARRAYS:
         raise ProtocolError(f"a message's arrays are not a list of up to {MAX_ARRAYS:,}")
@@ -173,13 +173,13 @@ def _read_layout(declared: bytes) -> _Layout:
         else:
             start, frames = None, frames + 1
         arrays.append((name, dtype, shape, size, start))
-    return _Layout(arrays, frames + (joint_bytes is not None), joint_bytes, total_bytes)
+    return _FrameLayout(arrays, frames + (joint_bytes is not None), joint_bytes, total_bytes)
 
 
 _known_layout = functools.lru_cache(_REMEMBERED_LAYOUTS)(_read_layout)
 
 
-def _layout(declared: bytes) -> _Layout:
+def _layout(declared: bytes) -> _FrameLayout:
     return _known_layout(declared) if len(declared) <= _REMEMBERED_LAYOUT_BYTES else _read_layout(declared)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import psutil
+import pytest
 from commands import free_port, scrape, wait_until
 
 from distrl.actor.launcher import MAX_CRASHES
@@ -10,6 +11,7 @@ from distrl.actor.launcher import MAX_CRASHES
 ENDLESS = ("steps=1e9", "run_dir=run", "compile=traced", "learner_threads=1")
 
 
+@pytest.mark.slow
 def test_an_actor_that_crashes_or_hangs_is_replaced_and_the_run_goes_on(commands):
     port = free_port()
     keys = ("env=fickle_envs:Fickle", "actors=1", "ppo.max_lag=0", "stall_seconds=4", f"metrics_port={port}")
@@ -30,6 +32,7 @@ def test_an_actor_that_crashes_or_hangs_is_replaced_and_the_run_goes_on(commands
     assert len(psutil.Process(train.pid).children()) == 1
 
 
+@pytest.mark.slow
 def test_a_wrong_key_ends_actors_at_once_and_the_right_one_trains_in_secret(commands):
     count, address = 2, f"tcp://127.0.0.1:{free_port()}"
     commands.run("keygen", "ours")
@@ -51,6 +54,7 @@ def test_a_wrong_key_ends_actors_at_once_and_the_right_one_trains_in_secret(comm
     assert not any(secret in path.read_bytes() for secret in secrets for path in files)
 
 
+@pytest.mark.slow
 def test_a_crash_loop_ends_the_run_with_its_cause(commands):
     small = ("envs_per_actor=1", "ppo.rollout_length=8")
     keys = ("env=toy_envs:Faulty", "env_args={fault: raise, at: 9}", "actors=1", *small, *ENDLESS)
@@ -60,6 +64,7 @@ def test_a_crash_loop_ends_the_run_with_its_cause(commands):
     assert shown.count("ZeroDivisionError: the gearbox jammed") == 1
 
 
+@pytest.mark.slow
 def test_an_error_that_every_actor_meets_at_its_start_is_shown_once_and_none_is_replaced(commands):
     keys = ("env=toy_envs:Faulty", "env_args={fault: raise, at: 1}", "actors=2", *ENDLESS)
     shown = commands.run("train", *keys, status=1).err
@@ -68,6 +73,7 @@ def test_an_error_that_every_actor_meets_at_its_start_is_shown_once_and_none_is_
     assert "failed before its first fragment" in shown
 
 
+@pytest.mark.slow
 def test_an_actor_that_alone_fails_at_its_start_is_replaced_once_another_has_delivered(commands):
     train = commands.start("train", "env=toy_envs:one_fails", "actors=2", *ENDLESS)
     wait_until(lambda: "Actor 2" in train.err or train.poll() is not None)
@@ -79,6 +85,7 @@ def test_a_group_with_no_learner_gives_up_after_its_patience(commands):
     assert commands.run("actor", *options, status=1).err.count("error: No learner at") == 2
 
 
+@pytest.mark.slow
 def test_listening_beyond_loopback_needs_keys_or_consent(commands):
     keys = ("env=CartPole-v1", "listen=tcp://0.0.0.0:0", "run_dir=run")
     assert "distrl keygen" in commands.run("learner", *keys, status=2).err

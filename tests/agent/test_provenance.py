@@ -148,6 +148,7 @@ def test_the_digest_is_the_same_on_a_host_with_other_paths(shop, commands):
     assert there == request(env="shop.till:Till").code_digest
 
 
+@pytest.mark.slow
 def test_an_actor_that_starts_after_an_edit_is_refused_and_the_run_keeps_its_work(shop, monkeypatch):
     monkeypatch.setattr("distrl.actor.launcher.MAX_CRASHES", 2)
 

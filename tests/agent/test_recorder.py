@@ -153,6 +153,7 @@ def test_greedy_retracing_takes_the_actions_of_the_loaded_policy():
     assert target.log_ratio is None
 
 
+@pytest.mark.slow
 def test_a_callable_gets_nested_observations_as_the_environment_gave_them():
     checkpoint, _ = trained(
         "env=random_envs:Wanderer", "env_args={continuous: true, layout: 2, camera: [2, 2, 1]}"
@@ -176,6 +177,7 @@ def test_own_action_connectors_are_recorded_and_weigh_only_a_policy_with_the_sam
         retraced(checkpoint, recorded(rollout, 1, "plain"))
 
 
+@pytest.mark.slow
 def test_a_search_is_recorded_and_its_networks_value_is_estimated():
     checkpoint, _ = trained(
         "env=toy_envs:Strict", "algorithm=alphazero", "alphazero.simulations=4", updates=0

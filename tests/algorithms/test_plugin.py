@@ -229,6 +229,7 @@ def test_without_retrace_recording_says_what_to_add(mine):
         rollout.recorder.chunks()
 
 
+@pytest.mark.slow
 def test_the_manuals_class_can_be_exported_and_the_plain_example_says_what_to_add(mine):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/new-algorithm.md").read_text(), re.S)
     mine(added=code.replace("from examples.a2c import A2C, A2CActing", ""))

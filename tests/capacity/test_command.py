@@ -18,6 +18,7 @@ def entropy(p):
     return -p * math.log2(p) - (1 - p) * math.log2(1 - p)
 
 
+@pytest.mark.slow
 def test_the_example_file_reaches_its_closed_form_and_is_plotted(commands):
     """Sabag, Permuter and Kashyap (2016): max over p up to 1/2 of H(p) / (p + 1 / (1 - erasure))."""
     capacity = max(entropy(p / 10_000) / (p / 10_000 + 2) for p in range(1, 5001))
@@ -29,6 +30,7 @@ def test_the_example_file_reaches_its_closed_form_and_is_plotted(commands):
     assert len(Image.open("policy.png").getcolors(100_000)) > 20
 
 
+@pytest.mark.slow
 def test_a_built_in_channel_takes_an_alphabet_and_prints_its_rate(monkeypatch, capfd):
     """Two letters could carry at most 0.576 bits."""
     monkeypatch.setattr(rate, "_MAX_CHAINS", 256)  # two digits are enough here

@@ -67,6 +67,7 @@ def names():
     return {path.name for path in Path("disk/run").rglob("[!.]*")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [DDPG | {"record": True}, ALPHAZERO], ids=["ddpg", "alphazero"])
 def test_a_full_disk_costs_no_file_and_all_is_written_once_there_is_room(filler, keys):
     seen = []
@@ -128,6 +129,7 @@ def test_the_last_save_waits_for_room(filler, when_waiting):
     assert holds_its_whole_replay(run.dir, rows(run.dir)[-1])
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_or_starts_on_a_disk_that_stays_full_fails_and_keeps_what_it_had(filler):
     stored, keys = [], DDPG | {"run_dir": "disk/run", "stall_seconds": 4}
     message = "cannot go on: .*No space left on device: 'disk/run/checkpoints/step-"
@@ -141,6 +143,7 @@ def test_a_run_that_ends_or_starts_on_a_disk_that_stays_full_fails_and_keeps_wha
     assert stored[1] > 200 and directory.best() and "config.yaml" in names()
 
 
+@pytest.mark.slow
 def test_several_learners_keep_their_replay_on_a_full_disk_and_follow_their_directory(filler, commands):
     port = free_port()
     keys = ("-m", "distrl", "train", "env=Pendulum-v1", "algorithm=ddpg", "network.hidden=[8]", "actors=2")
@@ -170,7 +173,7 @@ class Ring:
         keys += ("env=Pendulum-v1", "algorithm=ddpg", "network.hidden=[2]", "envs_per_actor=2")
         self.model, self._rollout = model_and_collector(*keys, "env_args.max_episode_steps=7")
         self._directory, self._steps = RunDirectory("disk"), set()
-        self._saver = Saver(self._directory, 0.0, self.model.snapshot, self.model.archive)
+        self._saver = Saver(self._directory, 0.0, self.model.snapshot, self.model.replay_store)
 
     def turn(self, share):
         buffer = self.model._learning._buffer
@@ -223,4 +226,4 @@ def test_the_replay_that_a_resumed_run_has_does_not_shrink_for_lack_of_room(fill
         ring.save()
         buffer = ring.model._learning._buffer
         assert stored_rows("disk")[-size:].tolist() == list(range(buffer.tail, buffer.head))
-        assert len(list(Path("disk/replay").iterdir())) == len(ring.model.archive.numbers())
+        assert len(list(Path("disk/replay").iterdir())) == len(ring.model.replay_store.numbers())

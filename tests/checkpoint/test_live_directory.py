@@ -118,6 +118,7 @@ def test_a_run_whose_directory_is_deleted_is_saved_whole_beside_it(tmp_path, cap
     assert not os.listdir("runs/run-recovered")
 
 
+@pytest.mark.slow
 def test_a_second_learner_at_a_deleted_path_keeps_its_files_and_the_first_says_where_it_is(
     commands, tmp_path
 ):

@@ -69,6 +69,7 @@ def another_grid_at(path):
     return contents(path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_grid_and_the_same_command_does_what_is_left(monkeypatch, capsys):
     handler = signal.getsignal(signal.SIGINT)
 
@@ -98,6 +99,7 @@ def test_a_failed_cell_does_not_keep_the_next_from_running(capsys, caplog):
     assert f"metrics_port={port} failed" in caplog.text
 
 
+@pytest.mark.slow
 @moves
 def test_a_grid_follows_its_directory_and_leaves_the_grid_at_its_old_path_alone(
     monkeypatch, capsys, caplog, tmp_path
@@ -119,6 +121,7 @@ def test_a_grid_follows_its_directory_and_leaves_the_grid_at_its_old_path_alone(
     assert contents("g") == other and not os.path.exists("first")
 
 
+@pytest.mark.slow
 @moves
 def test_a_grid_whose_directory_is_deleted_goes_on_beside_it(monkeypatch, capsys, tmp_path):
     other, recovered = {}, tmp_path.resolve() / "g-recovered-2"
@@ -135,6 +138,7 @@ def test_a_grid_whose_directory_is_deleted_goes_on_beside_it(monkeypatch, capsys
     assert contents("g") == other and not os.listdir("g-recovered")
 
 
+@pytest.mark.slow
 @moves
 @pytest.mark.parametrize(
     ("deleted", "taken", "first"), [("g", "g", "g-recovered/seed=0"), ("g/seed=0", "h", "g/seed=0-recovered")]

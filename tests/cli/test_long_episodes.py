@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from capped import run_capped
 
 import distrl
@@ -46,6 +47,7 @@ def record_with_eval(path):
     return evaluate(load_checkpoint("run", "latest"), 1, 0, True, LENGTH, record=Path(path)).mean_length
 
 
+@pytest.mark.slow
 def test_an_episode_of_over_256_mib_is_recorded_whole_in_training_and_by_eval_in_less_memory():
     distrl.train(KEYS, env_args={"side": 1024, "length": LENGTH}, actors=1, steps=LENGTH + 2)
     logs = checked("run")
@@ -59,6 +61,7 @@ def test_an_episode_of_over_256_mib_is_recorded_whole_in_training_and_by_eval_in
     Path("played").unlink()
 
 
+@pytest.mark.slow
 def test_episodes_of_several_chunks_stay_apart_when_an_actor_is_killed_and_the_run_resumes():
     """Each fragment takes two chunks, and no fragment ends where an episode does."""
     keys = KEYS | {"env_args": {"side": 256, "length": 101}, "ppo": {"rollout_length": 70, "epochs": 1}}

@@ -9,6 +9,7 @@ import yaml
 from commands import PATIENCE, summary
 
 
+@pytest.mark.slow
 def test_the_cartpole_preset_solves_it_and_eval_agrees(commands):
     commands.run("train", "ppo-cartpole", "run_dir=run", "deterministic=true")
     assert summary("run")["mean_return"] >= 475
@@ -17,6 +18,7 @@ def test_the_cartpole_preset_solves_it_and_eval_agrees(commands):
     assert (result["episodes"], result["capped_episodes"]) == (5, 0)
 
 
+@pytest.mark.slow
 def test_eval_gives_an_endless_episode_no_whole_return_and_keeps_stdout_for_the_json(commands):
     commands.run("train", "env=toy_envs:Faulty", "env_args.chatty=true", "steps=1", "actors=1", "run_dir=run")
     assert summary("run")["mean_return"] is None
@@ -25,6 +27,7 @@ def test_eval_gives_an_endless_episode_no_whole_return_and_keeps_stdout_for_the_
     assert (result["mean_return"], result["mean_capped_return"]) == (None, 10_000)
 
 
+@pytest.mark.slow
 def test_check_prints_a_config_that_checks_the_same_and_writes_nothing(commands, tmp_path):
     printed = commands.run("check", "env=toy_envs:Faulty", "env_args.chatty=true", "ppo.clip_range=1e-5").out
     assert yaml.safe_load(printed)["ppo"]["clip_range"] == 1e-5

@@ -53,6 +53,7 @@ def true_value(run):
     return LAKE.value(np.eye(4)[[distrl.load_policy(run).act(state) for state in range(16)]])
 
 
+@pytest.mark.slow
 def test_policies_are_ranked_from_what_training_recorded_and_match_dynamic_programming(runs, commands):
     poor, good = runs
     arguments = "--policy", poor, "--policy", good, "--greedy", "--estimator", "dm", "wis"
@@ -101,6 +102,7 @@ def test_logs_that_do_not_fit_the_policy_are_reported_by_row(runs, change, messa
         distrl.ope(write_table("logs.csv", episodes_of([3], **columns)), runs[0])
 
 
+@pytest.mark.slow
 def test_mistakes_end_with_status_2_and_no_traceback(runs, commands):
     poor, good = runs
     for arguments, message in (
@@ -126,6 +128,7 @@ def test_a_run_does_not_record_over_its_own_files():
         distrl.train(TRAIN, run_dir="run", record="run/metrics.jsonl")
 
 
+@pytest.mark.slow
 def test_a_run_exports_estimates_and_its_recording_survives_a_kill(commands):
     logs, port = (
         write_table("lake.csv", LAKE.log(LAKE.soft_best(0.5), 1000, np.random.default_rng(0))),
@@ -227,6 +230,7 @@ def test_an_earlier_checkpoints_estimate_does_not_stand_for_the_last(runs, caplo
         assert final(runs[1]) == {} and "The last checkpoint's value could not be estimated" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_exports_no_estimate_that_the_logs_cannot_support():
     logs = write_table("left.csv", LAKE.log(np.tile([1.0, 0, 0, 0], (16, 1)), 100, np.random.default_rng(0)))
     distrl.train(TRAIN, steps=1, run_dir="run", ope_dataset=logs)

@@ -49,6 +49,7 @@ def reading(steps, wait, update):
     return {"env_steps": steps, "actors_connected": 1, **phases}
 
 
+@pytest.mark.slow
 def test_status_follows_a_run_that_starts_trains_is_killed_and_finishes(commands, status):
     port, listen = free_port(), f"tcp://127.0.0.1:{free_port()}"
     run = "learner", *SLEEPY_RUN, "run_dir=runs/a", f"listen={listen}", f"metrics_port={port}"

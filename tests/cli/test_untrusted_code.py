@@ -105,6 +105,7 @@ def test_a_list_in_a_file_is_no_consent(commands):
     assert not has_run()
 
 
+@pytest.mark.slow
 def test_a_runs_files_do_not_stand_in_for_packages_in_its_actors(commands, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONSAFEPATH", "1")  # or `python -m` itself would look in the working directory
     (library := tmp_path / "library").mkdir()
@@ -124,6 +125,7 @@ def test_consent_opens_another_users_run(commands, monkeypatch):
     commands.run("eval", "download", "--episodes", 1)
 
 
+@pytest.mark.slow
 def test_users_own_runs_open_wherever_their_code_is(commands, monkeypatch, tmp_path_factory):
     """Its environment, its workers and its encoder all need consent, and one module lies in the run."""
     monkeypatch.setenv("DISTRL_CACHE", str(tmp_path_factory.mktemp("cache")))

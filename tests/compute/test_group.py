@@ -29,6 +29,7 @@ def require_same_update(case, size=2):
     return first, *others
 
 
+@pytest.mark.slow
 def test_two_ranks_make_the_same_updates_as_one_and_learn_why_the_other_fails(commands):
     """One rank's step is traced and the other's eager."""
     ranks = start_ranks(commands, *(("-m", "twin_updates", mode, *CASES) for mode in ("traced", "eager")))

@@ -133,6 +133,7 @@ def random_program(seed):
     return program
 
 
+@pytest.mark.slow
 @each_build
 def test_random_programs_equal_eager_torch(kernels):
     """Their views overlap, they write in place, and some of their operations are left to torch."""

@@ -91,6 +91,7 @@ def test_every_preset_is_valid(name):
     assert validate(from_command_line([name])).env
 
 
+@pytest.mark.slow
 def test_a_moved_run_resumes_its_own_recording_and_not_the_one_at_its_old_path():
     keys = TINY | {"record": "./runs/a/episodes.distrl"}
     distrl.train(**keys, run_dir="runs/a", steps=64)

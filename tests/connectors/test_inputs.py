@@ -27,6 +27,7 @@ def assert_a_device_builds_the_same(builder, fragment):
         np.testing.assert_equal({name: tensor.numpy() for name, tensor in built.items()}, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("env", ENVS)
 def test_acting_and_training_see_what_a_naive_reading_of_each_episode_gives(env, seed):

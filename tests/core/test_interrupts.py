@@ -17,6 +17,7 @@ except (Terminated, KeyboardInterrupt) as stop:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "raised"), [(signal.SIGTERM, "Terminated"), (signal.SIGINT, "KeyboardInterrupt")]
 )

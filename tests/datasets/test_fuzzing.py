@@ -250,6 +250,7 @@ def is_refused(bomb):
     return outcome(read, PATH) is None
 
 
+@pytest.mark.slow
 def test_a_small_table_that_would_take_much_memory_or_time_is_refused_in_little():
     assert run_capped(is_refused, BOMBS) == [True] * len(BOMBS)
 
@@ -259,6 +260,7 @@ def read_a_damaged(case):
     return globals()[f"read_a_damaged_{kind}"](seed)
 
 
+@pytest.mark.slow
 def test_a_damaged_dataset_is_read_or_refused_by_name_in_bounded_memory_and_time():
     cases = [(kind, seed) for kind in ("recording", "table", "minari_dataset") for seed in range(5 * ROUNDS)]
     cases += [

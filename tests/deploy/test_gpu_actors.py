@@ -10,6 +10,7 @@ from programs import ROOT
 KUBERNETES = ROOT / "deploy/kubernetes"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("components", "learners", "actors"),
     [(["several-learners", "gpu", "gpu-actors"], 2, 4), (["autoscaled", "gpu-actors", "gpu"], 1, 1)],
@@ -32,6 +33,7 @@ def test_gpu_actors_combine_with_gpu_learners_and_the_other_components(
         assert {"device=cuda", "actor_device=cuda"} <= set(pod["spec"]["containers"][0]["args"])
 
 
+@pytest.mark.slow
 def test_a_gpu_actor_that_finds_no_gpu_says_so_and_does_not_act_on_the_cpu(cluster, node, short_run):
     cluster.make("deploy", "NAMESPACE=no-gpu", "OVERLAY=gpu-actors", f"CONFIG={short_run} actors=1")
     kubelet = Kubelet(cluster, "no-gpu", node)

@@ -12,6 +12,7 @@ from image import copy_context
 from programs import ROOT, make, program
 
 
+@pytest.mark.slow
 def test_the_image_holds_the_whole_package_and_runs_it_without_root(image, node):
     def files(package):
         found = (path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
@@ -66,6 +67,7 @@ def test_compose_gives_each_lasting_service_time_to_stop(services):
     assert [name for name, service in services.items() if "stop_grace_period" not in service] == ["keygen"]
 
 
+@pytest.mark.slow
 def test_the_compose_services_make_keys_and_train_to_the_end(services, image, node, tmp_path):
     def start(name):
         scratch = tmp_path / f"tmp-{len(node.containers)}"

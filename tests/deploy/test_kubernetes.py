@@ -47,6 +47,7 @@ def uids(cluster, namespace, kind):
     return {one["metadata"]["uid"] for one in cluster.list(namespace, kind).values()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_each_overlay_is_accepted_and_its_pods_are_admitted_as_restricted(cluster, deployed, overlay):
     assert not re.search("Warning|deleted", deployed(overlay))
@@ -70,6 +71,7 @@ def test_each_overlay_is_accepted_and_its_pods_are_admitted_as_restricted(cluste
     assert 'violates PodSecurity "restricted' in json.load(refusal.value)["message"]
 
 
+@pytest.mark.slow
 def test_the_manuals_own_overlay_and_the_reader_are_admitted(cluster, tmp_path):
     manual = (ROOT / "docs/how-to/kubernetes.md").read_text()
     (tmp_path / "deploy").symlink_to(ROOT / "deploy")
@@ -111,6 +113,7 @@ def test_bad_input_is_refused_before_the_cluster_changes(cluster, argument, mess
     }
 
 
+@pytest.mark.slow
 def test_another_deploy_replaces_the_run_and_undeploy_leaves_only_its_volume_and_others_things(cluster):
     cluster.make("deploy", "NAMESPACE=again", "OVERLAY=autoscaled")
     volume = uids(cluster, "again", "persistentvolumeclaims")
@@ -130,6 +133,7 @@ def test_another_deploy_replaces_the_run_and_undeploy_leaves_only_its_volume_and
     assert uids(cluster, "again", "persistentvolumeclaims") == volume
 
 
+@pytest.mark.slow
 def test_only_crashes_use_up_retries_and_bad_input_ends_the_job(cluster):
     cluster.make("deploy", "NAMESPACE=retries", "CONFIG=ppo-cartpole actors=1")
 
@@ -148,6 +152,7 @@ def test_only_crashes_use_up_retries_and_bad_input_ends_the_job(cluster):
         assert wait_until(lambda job=job: cluster.outcome("retries", job)) == "Failed"
 
 
+@pytest.mark.slow
 def test_one_actor_that_hears_the_end_releases_those_that_never_started(cluster):
     cluster.make("deploy", "NAMESPACE=end")
     cluster.report_exit(cluster.waiting_pods("end", 4, "actor")[0], 0)
@@ -200,6 +205,7 @@ def test_the_operator_gets_the_present_alerts_and_dashboard():
     assert json.loads(dashboard["data"]["distrl.json"]) == panels, fix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("overlay", "ranks"), [("base", 1), ("several-learners", 2)])
 def test_the_pods_train_to_the_end_through_a_preemption(cluster, node, short_run, overlay, ranks):
     namespace = f"{overlay}-run"

@@ -124,6 +124,7 @@ def empty_panels(prometheus):
     ]
 
 
+@pytest.mark.slow
 def test_prometheus_follows_a_run_from_its_start_through_lost_actors_to_its_end(prometheus, commands):
     (metrics_port, actor_port), listen = prometheus.ports.values(), f"tcp://127.0.0.1:{free_port()}"
     run = "learner", *SLEEPY_RUN, "run_dir=run", f"listen={listen}", f"metrics_port={metrics_port}"

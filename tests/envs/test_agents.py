@@ -8,6 +8,7 @@ import distrl
 from distrl.agent.policy import Policy
 
 
+@pytest.mark.slow
 def test_a_loaded_policy_plays_by_dicts_or_by_agent_as_eval_does(commands):
     distrl.train(env="lessons:Shifts", steps=3000, network={"memory": 8}, run_dir="run", actors=2)
     together, apart, env, total = distrl.load_policy("run"), distrl.load_policy("run"), Shifts(), 0

@@ -73,6 +73,7 @@ def test_noise_and_values_that_come_to_vary_widely_are_trained_on(arguments):
     collect(CLOCK, f"env_args={arguments}", steps=528)
 
 
+@pytest.mark.slow
 def test_no_actor_is_started_in_place_of_one_that_found_digits_lost(commands):
     keys = ("actors=1", "envs_per_actor=8", "ppo.rollout_length=64", "ppo.epochs=1", "compile=eager")
     run = commands.start("train", CLOCK, *keys, "steps=5000")

@@ -36,6 +36,7 @@ def own_registry():
     gym.registry.update(before)
 
 
+@pytest.mark.slow
 def test_an_id_that_an_import_registers_reaches_workers_and_eval_with_exact_arguments(
     commands, own_registry, monkeypatch, tmp_path
 ):
@@ -53,6 +54,7 @@ def test_an_id_that_an_import_registers_reaches_workers_and_eval_with_exact_argu
     assert len(told) >= 5 and set(told) == {repr({"lanes": (2, 3), **given})}
 
 
+@pytest.mark.slow
 def test_an_id_whose_class_is_in_the_script_trains_and_says_how_to_evaluate_it(commands):
     Path("script.py").write_text(SCRIPT)
     assert commands.python("script.py").ends_with(0).out == "4.0\n"

@@ -35,11 +35,13 @@ def test_the_callers_generators_are_as_before_afterwards():
     assert (random.seed, random.Random.seed, np.random.bit_generator.randbits) == functions
 
 
+@pytest.mark.slow
 def test_torch_is_seeded_when_an_environment_is_the_first_to_import_it(commands):
     code = "from distrl.envs.seeding import seeded\nwith seeded(5): import torch; print(torch.initial_seed())"
     assert commands.python("-c", code).ends_with(0).out == "5\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 def test_a_run_and_its_evaluation_repeat_whatever_the_environment_draws_from(commands, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)

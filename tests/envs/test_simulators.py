@@ -12,6 +12,7 @@ from distrl.connectors.inputs import InputBuilder
 from distrl.envs.source import EnvSource
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "keys"), [("ppo-atari", {}), ("ppo-atari-envpool", {}), ("ppo-atari", {"env": "ALE/Pong-v5"})]
 )
@@ -24,6 +25,7 @@ def test_an_atari_preset_trains_and_evaluates_and_sends_each_frame_once(preset, 
     assert mean_return("run", 1, max_steps=200) < 0  # the opponent has scored by then
 
 
+@pytest.mark.slow
 def test_the_stacked_frames_are_those_of_the_simulators_own_stack():
     model, rollout = model_and_collector("ppo-atari", "envs_per_actor=2", "ppo.rollout_length=10")
     peer = ale_py.AtariVectorEnv("pong", 2, stack_num=4, num_threads=1)
@@ -56,6 +58,7 @@ def test_actions_are_as_sticky_as_the_games_id_is_registered(game):
     assert alike == [gymnasium.spec(game).kwargs["repeat_action_probability"]]
 
 
+@pytest.mark.slow
 def test_envpool_learns_cartpole():
     run = distrl.train("ppo-cartpole", env="envpool:CartPole-v1", deterministic=True)
     assert run.summary["env_steps"] < 300_000

@@ -9,6 +9,7 @@ from distrl.envs.spaces import describe_actions
 from distrl.export.writing import export
 
 
+@pytest.mark.slow
 def test_a_box_of_whole_numbers_is_trained_on_recorded_and_exported(tmp_path):
     model, rollout = model_and_collector("env=untidy_envs:Dials", "record=true", "ppo.epochs=1", mode="eager")
     model.update(rollout.collect())

@@ -125,6 +125,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_a_class_from_a_notebook_trains_in_workers_and_no_two_open_copies_share_an_index():
     class Exclusive(gym.Wrapper):
         def __init__(self, env_index):

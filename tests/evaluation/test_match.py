@@ -24,6 +24,7 @@ def worst_outcome(board, path, is_ours, choose):
     return min(worst_outcome(tictactoe.after(board, one), (*path, one), not is_ours, choose) for one in moves)
 
 
+@pytest.mark.slow
 def test_the_tictactoe_preset_learns_never_to_lose_and_can_be_evaluated_and_played(commands):
     """A fifth of its steps, made up for by a longer search. `benchmarks.games` evaluates a whole run."""
     distrl.train("alphazero-tictactoe", steps=40_000, eval_every=30_000, deterministic=True, run_dir="run")

@@ -157,6 +157,7 @@ def operators():
     return {node.op_type for node in onnx.load("policy.onnx").graph.node}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("case", CASES)
 def test_the_file_acts_as_the_loaded_policy_over_whole_episodes(case, caplog, capfd):
@@ -182,6 +183,7 @@ def test_a_mask_in_the_observation_is_the_masks_input(keys, make_env):
     assert "action_mask" in [port["name"] for port in assert_acts_as_the_loaded_policy(make_env)["inputs"]]
 
 
+@pytest.mark.slow
 def test_agents_that_share_a_memory_network_are_rows():
     stored_run("env=random_envs:Crowd network.memory=4 env_args.continuous=true")
     export("run", Path("policy.onnx"))
@@ -197,6 +199,7 @@ def test_a_games_network_takes_the_only_free_square():
     assert session.run(["action"], given)[0].tolist() == list(range(9))
 
 
+@pytest.mark.slow
 def test_a_stored_run_with_images_is_exported():
     shutil.copytree(ROOT / "tests/fixtures/run-format-4-images", "run")
     export("run", Path("policy.onnx"))
@@ -218,6 +221,7 @@ def test_a_branch_on_the_input_is_refused_by_its_line_though_no_sample_takes_it(
     assert not Path("policy.onnx").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sees", ["tiny", "huge"])
 def test_a_right_file_is_written_at_any_scale_of_observations_and_actions(sees):
     make_env = stored_case(f"{sees} uneven connectors=[exportables:Sum]")
@@ -240,6 +244,7 @@ def test_a_choice_that_rounding_decides_is_no_difference():
     assert Path("policy.onnx").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
@@ -296,6 +301,7 @@ def test_the_missing_extra_is_named(monkeypatch):
         export("run", Path("policy.onnx"))
 
 
+@pytest.mark.slow
 def test_the_command_and_the_loop_in_the_docs_play_the_best_checkpoints_episode(capsys):
     stored_run("env=CartPole-v1 network.memory=8")
     (latest,) = Path("run/checkpoints").iterdir()

@@ -76,10 +76,10 @@ def test_a_checkpoint_moves_between_devices_unchanged(case, gpu):
     state, _, _ = trained(CASES[case], "traced", gpu)
     config, spaces = resolve("actors=1", *CASES[case])
     for device in ("cpu", gpu):
-        stored, replay = state.snapshot(), state.archive
+        stored, replay = state.snapshot(), state.replay_store
         blocks = [replay.block(number) for number in replay.numbers()] if replay else []
         state = TrainState(config, spaces, Hardware(device, "traced"), stored, lambda *_, b=blocks: b)
         np.testing.assert_equal(state.snapshot().learning, stored.learning)
         np.testing.assert_equal(
-            [state.archive.block(n) for n in state.archive.numbers()] if replay else [], blocks
+            [state.replay_store.block(n) for n in state.replay_store.numbers()] if replay else [], blocks
         )

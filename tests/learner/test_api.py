@@ -71,6 +71,7 @@ def test_a_callback_sees_the_rows_and_a_stop_or_an_error_leaves_a_run_that_resum
     assert distrl.train("run/config.yaml", env="CartPole-v1").summary["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_guardless_scripts_own_environment_reaches_every_actor_and_no_file(commands):
     Path("script.py").write_text(SCRIPT)
     first = commands.python("script.py").ends_with(0)

@@ -22,6 +22,7 @@ def test_a_cost_for_every_step_leads_to_the_end():
     assert score("MountainCar-v0", 6e4, episodes=20) > -190
 
 
+@pytest.mark.slow
 def test_masks_learn_taxi():
     """`benchmarks.learning taxi` shows that these steps are too few without them."""
     masked = trained_here(env=TAXI, steps=8e4, ppo=BRISK | {"minibatch_size": 512})
@@ -35,6 +36,7 @@ def test_an_image_whose_space_does_not_tell_its_scale_is_learned(pixels):
     assert score("toy_envs:Depth", 1500, env_args=pixels, **SHORT) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoder", ["simple", "nature_cnn", "resnet"])
 def test_each_encoder_tells_which_way_stripes_run(encoder):
     keys = {"stop_return": 0.9, "network": {"encoder": encoder}, **SHORT}
@@ -45,6 +47,7 @@ def test_a_network_without_convolutions_does_not():
     assert score("lessons:Stripes", 4000, network={"encoder": "none"}, **SHORT) < 0.7
 
 
+@pytest.mark.slow
 def test_an_image_and_a_vector_are_joined():
     assert score("lessons:Mirror", 4000, **SHORT) > 0.95
     for key in ("camera", "mirrored"):
@@ -65,12 +68,14 @@ def test_a_second_signal_counts_with_its_own_weight_and_discount(harvest, sows):
     assert score("lessons:Patience", 5000, 1, rewards=rewards, **SHORT) == (0 if sows else 1)
 
 
+@pytest.mark.slow
 def test_novelty_opens_a_lock_that_chance_does_not():
     keys = {"ppo": {"batch_size": 512, "rollout_length": 32, "minibatch_size": 256}}
     assert score("lessons:Lock", 6e4, 1, connectors=["rnd"], **keys) == 1
     assert score("lessons:Lock", 6e4, 1, **keys) == 0
 
 
+@pytest.mark.slow
 def test_masks_memory_and_images_combine_in_a_real_actor():
     network = {"encoder_width": 32, "hidden": [32], "memory": 16}
     ppo = SHORT["ppo"] | BRISK | {"minibatch_size": 128}
@@ -79,6 +84,7 @@ def test_masks_memory_and_images_combine_in_a_real_actor():
     assert mean_return(distrl.train(env="lessons:Recall", steps=24_000, **keys).dir, 200) > 0.9
 
 
+@pytest.mark.slow
 def test_agents_who_come_and_go_each_have_a_memory_of_their_own():
     assert score("lessons:Shifts", 5000, network={"memory": 16, "shared": True}, **SHORT) > 0.95
     assert score("lessons:Shifts", 5000, **SHORT) < 0.45

@@ -38,6 +38,7 @@ def test_a_goal_that_only_the_noise_reaches_does_not_stop_the_run(caplog):
     assert "scores 0 (standard error 0) over 5 episodes, which does not confirm" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_stop_is_confirmed_by_the_remote_actors_of_any_rank_and_stays_finished(commands):
     port = free_port()
     keys = ("learner", "env=uneven_envs:Restless", "env_args.pay=1e-7", "stop_return=1e-7", *KEYS)
@@ -108,6 +109,7 @@ def test_actors_that_cannot_evaluate_end_the_run_with_their_error():
         distrl.train(PPO, env="uneven_envs:Aim", env_args={"has_spare": False}, stop_return=-1)
 
 
+@pytest.mark.slow
 def test_a_deterministic_run_stops_when_a_remote_actor_leaves(commands):
     address = f"tcp://127.0.0.1:{free_port()}"
     keys = ("env=CartPole-v1", "deterministic=true", "actors=2", "steps=1e9", "run_dir=run", *KEYS)

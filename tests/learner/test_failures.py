@@ -23,6 +23,7 @@ def wait_for_more_steps(port, more=2000):
     wait_until(lambda: scrape(port).get(STEPS, 0) > target)
 
 
+@pytest.mark.slow
 def test_processes_started_by_hand_in_any_order_survive_kill_9(commands):
     address, port, actor_ports = (
         f"tcp://127.0.0.1:{free_port()}",
@@ -81,6 +82,7 @@ def test_processes_started_by_hand_in_any_order_survive_kill_9(commands):
     late.ends_with(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_lag", [0, 1])
 def test_a_frozen_actor_does_not_stall_the_run_and_is_used_again(commands, max_lag):
     port, actor_port = free_port(), free_port()
@@ -113,6 +115,7 @@ class Freezing(CartPoleEnv):
 """
 
 
+@pytest.mark.slow
 def test_a_freeze_within_a_step_is_not_taken_for_a_slow_environment(commands):
     Path("freezing.py").write_text(FREEZING)
     port, address = free_port(), f"tcp://127.0.0.1:{free_port()}"
@@ -130,6 +133,7 @@ def test_a_freeze_within_a_step_is_not_taken_for_a_slow_environment(commands):
     wait_until(lambda: scrape(port)[stale] > before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_no_process_outlives_the_launcher_and_a_stop_saves(commands, number):
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup
@@ -149,6 +153,7 @@ def test_no_process_outlives_the_launcher_and_a_stop_saves(commands, number):
         assert "Traceback" not in launcher.err
 
 
+@pytest.mark.slow
 def test_every_environment_has_its_own_seed_across_actors_and_restarts(commands):
     keys = ("train", "env=toy_envs:SeedLog", "actors=2", "envs_per_actor=3", "action_mask=none", *ENDLESS)
     log = Path("seeds.txt")
@@ -165,6 +170,7 @@ def test_every_environment_has_its_own_seed_across_actors_and_restarts(commands)
     assert len(set(seeds())) == 18
 
 
+@pytest.mark.slow
 def test_an_exception_in_the_environment_is_shown_once_with_its_actor(commands):
     keys = ("env=toy_envs:Faulty", "env_args.fault=raise", "actors=3", *ENDLESS)
     shown = commands.run("train", *keys, status=1).err
@@ -175,6 +181,7 @@ def test_an_exception_in_the_environment_is_shown_once_with_its_actor(commands):
     assert saved_progress().env_steps == summary("run")["env_steps"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "message"),
     [
@@ -194,6 +201,7 @@ def test_a_nan_is_named_and_never_saved(commands, key, message):
     assert all(np.isfinite(array).all() for array in (stored.learning | stored.statistics).values())
 
 
+@pytest.mark.slow
 def test_a_second_learner_on_a_directory_is_refused(commands):
     port = free_port()
     keys = ("train", "env=CartPole-v1", f"metrics_port={port}", *ENDLESS)
@@ -210,12 +218,14 @@ def test_a_deterministic_run_that_loses_an_actor_at_the_start_fails_instead_of_w
     assert "needs all its actors" in shown
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_at_once_says_why_and_may_be_corrected(commands):
     keys = ("train", "env=toy_envs:Faulty", "run_dir=run", "steps=1")
     assert "sys.exit(0)" in commands.run(*keys, "env_args={fault: exit, at: 1}", status=1).err
     commands.run(*keys)
 
 
+@pytest.mark.slow
 def test_a_group_of_actors_outlasts_an_interrupted_train_but_not_its_own_launcher(commands):
     address, port = f"tcp://127.0.0.1:{free_port()}", free_port()
     group = commands.start("actor", "--learner", address, "--count", 2)

@@ -60,6 +60,7 @@ def test_ddpg_learns_and_evaluates_itself_on_an_actor():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("actors", "ratio"), [(1, 0.25), (4, 0.25)])
 def test_updates_per_step_hold_whatever_the_number_of_actors(actors, ratio):
     ddpg = {"updates_per_step": ratio, "warmup_steps": 500, "batch_size": 8}
@@ -68,6 +69,7 @@ def test_updates_per_step_hold_whatever_the_number_of_actors(actors, ratio):
     assert last["updates"] / (last["received_steps"] - 500) == pytest.approx(ratio, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_deterministic_run_repeats_bit_for_bit():
     keys = {
         "env": "Pendulum-v1",
@@ -81,6 +83,7 @@ def test_a_deterministic_run_repeats_bit_for_bit():
     np.testing.assert_equal(first.learning, second.learning)
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_learner_resumes_with_its_replay(commands, caplog):
     port = free_port()
     keys = ("train", *KEYS, "run_dir=run", "ddpg={prioritized: true, batch_size: 8}", f"metrics_port={port}")
@@ -103,6 +106,7 @@ def test_after_kill_9_the_learner_resumes_with_its_replay(commands, caplog):
     assert summary("run")["updates"] == before["updates"]  # it warms up again
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_wait_for_a_fragments_updates(commands):
     """They would take hours. Those that are owed go into the checkpoint."""
     keys = ("actors=1", "envs_per_actor=1000", "ddpg={updates_per_step: 1000, warmup_steps: 16000}")
@@ -116,6 +120,7 @@ def test_a_stop_does_not_wait_for_a_fragments_updates(commands):
     assert made + owed == 1000 * (saved.progress.env_steps - 16_000)
 
 
+@pytest.mark.slow
 def test_a_replay_that_cannot_be_written_costs_no_checkpoint_and_an_endless_episode_is_cut(caplog):
     Path("run").mkdir()
     Path("run/replay").touch()

@@ -104,6 +104,7 @@ def meetings(hosts, places, cases):
     return list(zip(*(findings(ended(rank, 0)) for rank in ranks), strict=True))
 
 
+@pytest.mark.slow
 def test_ranks_of_one_host_listen_only_on_loopback_wherever_its_name_leads(hosts):
     cases = [
         ({"MASTER_ADDR": "127.0.0.1"}, "127.0.0.1"),
@@ -118,6 +119,7 @@ def test_ranks_of_one_host_listen_only_on_loopback_wherever_its_name_leads(hosts
         assert second == first | {"store": []}
 
 
+@pytest.mark.slow
 def test_ranks_of_two_hosts_listen_only_on_the_way_to_rank_0_or_where_they_are_told(hosts):
     hosts.publish("10.1.0.1 first.test")
     chosen = {"GLOO_SOCKET_IFNAME": "two", "NCCL_SOCKET_IFNAME": "two"}
@@ -141,6 +143,7 @@ def test_ranks_of_two_hosts_listen_only_on_the_way_to_rank_0_or_where_they_are_t
         assert "where no other host finds rank 0" in message
 
 
+@pytest.mark.slow
 def test_each_rank_needs_its_own_consent_and_the_actors_still_need_their_keys(hosts):
     keys.generate("keys")
     learner = ("-m", "distrl", "learner", "env=CartPole-v1", "steps=1", "run_dir=run", "compile=eager")
@@ -168,6 +171,7 @@ def test_each_rank_needs_its_own_consent_and_the_actors_still_need_their_keys(ho
     assert summary("run")["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--master-addr=127.0.0.1", "--master-port=29500"]])
 def test_the_ranks_of_one_torchrun_keep_away_from_its_open_store(hosts, flags):
     Path("rank.py").write_text(UNDER_TORCHRUN)
@@ -206,6 +210,7 @@ def test_a_port_that_is_taken_is_refused_at_once():
         RankNetwork(VARIABLES | {"MASTER_PORT": str(taken.getsockname()[1])}).listen(deadline=0)
 
 
+@pytest.mark.slow
 def test_a_rank_refuses_sizes_and_bytes_that_no_rank_sends(commands):
     pickled = "cos\nmkdir\n(Vunpickled\ntR."
     faults = [1 << 50, -1, {"text": pickled, "status": 0}, {"text": "\x1b[2J" + "x" * 10**4, "status": 256}]

@@ -71,6 +71,7 @@ def stored_steps(run_dir):
     return block["obs"][block["kind"] == STEP]
 
 
+@pytest.mark.slow
 def test_ranks_wait_for_actors_train_with_those_that_work_and_all_stop_on_one_sigterm(commands):
     listen, port, stall = free_port(), free_port(), 10
     keys = ("-m", "watched_rank", "learner", *PPO, "ppo.max_lag=0", "steps=1e9", f"stall_seconds={stall}")
@@ -110,6 +111,7 @@ def test_ranks_wait_for_actors_train_with_those_that_work_and_all_stop_on_one_si
     assert not Path("unused").exists()
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_one_rank_to_two_under_torchrun_and_back_with_its_replay(commands, monkeypatch):
     """By the manual's command, with which torchrun listens nowhere and the ranks only on loopback."""
     ddpg = {"warmup_steps": 200, "updates_per_step": 0.25, "batch_size": 8, "prioritized": True}
@@ -139,6 +141,7 @@ def test_a_run_goes_from_one_rank_to_two_under_torchrun_and_back_with_its_replay
     assert np.all(np.diff([row["env_steps"] for row in rows("run")]) > 0)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_other_with_a_message(commands):
     port = free_port()
     keys = ("-m", "watched_rank", "train", *PPO, "actors=1", "steps=1e9", "run_dir=run")
@@ -152,6 +155,7 @@ def test_a_killed_rank_ends_the_other_with_a_message(commands):
     assert summary("run")["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_rank_0_cannot_choose_another_ranks_environment_or_port(commands):
     keys = ("train", *PPO, "steps=200", "run_dir=run")
     first, second = start_ranks(commands, ("-c", MISLEADING_RANK, *keys), ("-m", "distrl", *keys))

@@ -48,7 +48,7 @@ class LateWeights(Weights):
 
 
 class LateLearning:
-    archive = None
+    replay_store = None
 
     def __init__(self):
         self.versions, self.losses = [LateWeights(0)], {}
@@ -198,7 +198,7 @@ def test_an_error_while_a_batch_is_prepared_is_raised_by_the_loop(run):
 def test_updates_read_nothing_back_and_a_report_reads_all_their_metrics_at_once(monkeypatch):
     weight = torch.zeros(3, device="meta")
     learning = SimpleNamespace(
-        archive=None,
+        replay_store=None,
         prepare=None,
         update=lambda batch, progress: {"kl": weight.sum(), "epochs": weight.argmax(), "learning_rate": 0.5},
         weights=lambda: DownloadedWeights({"w": weight}),

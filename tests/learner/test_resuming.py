@@ -62,6 +62,7 @@ def test_the_first_policy_is_the_old_one_and_all_else_is_fresh(name):
     assert new.progress.env_steps == new.progress.updates == 0 < old.progress.updates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["init_from", "resume_changed"])
 def test_another_tasks_rewards_do_not_freeze_a_policy_whose_rewards_are_now_costs(way):
     keys = ("env=docking:Docking", "actors=1", "envs_per_actor=4", "ppo.batch_size=256")

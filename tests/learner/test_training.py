@@ -21,6 +21,7 @@ def files(directory):
     }
 
 
+@pytest.mark.slow
 def test_defaults_learn_cartpole_and_the_policy_plays_it():
     run = distrl.train(env="CartPole-v1", steps=100_000, deterministic=True)
     policy, env, length, done = distrl.load_policy(run.dir), gym.make("CartPole-v1"), 0, False
@@ -33,6 +34,7 @@ def test_defaults_learn_cartpole_and_the_policy_plays_it():
     assert run.summary["env_steps"] >= 100_000
 
 
+@pytest.mark.slow
 def test_a_loaded_policy_carries_its_normaliser_and_action_bounds():
     run = distrl.train(
         env="toy_envs:Target", steps=20_000, actors=2, deterministic=True, ppo={"rollout_length": 64}
@@ -46,6 +48,7 @@ def test_a_loaded_policy_carries_its_normaliser_and_action_bounds():
         policy.act({"noise": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_lag", [0, 2])
 def test_deterministic_runs_give_the_same_bits_whatever_the_timing(max_lag):
     ppo = {"max_lag": max_lag, "rollout_length": 32, "epochs": 2}
@@ -60,6 +63,7 @@ def test_deterministic_runs_give_the_same_bits_whatever_the_timing(max_lag):
     assert max(row["policy_lag"] for row in rows("a")) == max_lag
 
 
+@pytest.mark.slow
 def test_the_same_call_resumes_and_another_experiment_changes_nothing():
     keys = {"env": "Pendulum-v1", "run_dir": "run", "ppo": {"learning_rate": {"start": 1e-3, "end": 1e-4}}}
     first = distrl.train(steps=6000, actors=1, **keys)
@@ -98,6 +102,7 @@ def test_an_environments_traceback_reaches_the_caller():
         distrl.train(env="toy_envs:Faulty", env_args={"fault": "raise", "at": 1}, actors=1)
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_trains_and_ctrl_c_saves_before_it_raises(commands, tmp_path):
     (tmp_path / "beside.py").write_text("from toy_envs import Counter as make\n")
     (tmp_path / "script.py").write_text(
@@ -111,6 +116,7 @@ def test_a_script_without_a_main_guard_trains_and_ctrl_c_saves_before_it_raises(
     assert summary("run")["status"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_prometheus_the_log_and_tensorboard_hold_the_same_figures(commands):
     port, actor_port = free_port(), free_port()
     keys = ("actors=1", "tensorboard=true", f"metrics_port={port}", f"actor_metrics_port={actor_port}")
@@ -133,6 +139,7 @@ def test_prometheus_the_log_and_tensorboard_hold_the_same_figures(commands):
     assert [event.value for event in events] == pytest.approx([row["mean_return"] for row in rows("run")])
 
 
+@pytest.mark.slow
 def test_a_slow_reset_loses_no_episode():
     ppo = {"rollout_length": 10, "batch_size": 20, "epochs": 1}
     keys = {"actors": 2, "envs_per_actor": 1, "env_workers": 0, "compile": "eager", "ppo": ppo}
@@ -141,6 +148,7 @@ def test_a_slow_reset_loses_no_episode():
     assert last["episodes"] >= last["env_steps"] // 40 - 1
 
 
+@pytest.mark.slow
 def test_a_copied_run_resumes_from_its_own_config_and_uses_added_actors():
     distrl.train(env="CartPole-v1", steps=1, run_dir="original")
     before = files("original")

@@ -103,6 +103,7 @@ def test_halving_shares_out_200_simulations_as_in_the_gumbel_paper():
     assert rounds.tolist() == [16] * 3 + [8] * 6 + [4] * 12 + [2] * 28
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", ["puct", "gumbel"])
 def test_with_exact_leaf_values_it_finds_a_minimax_move_in_every_tictactoe_position(search):
     """A mean also counts the bad moves that were tried, so 100 simulations are too few for some positions."""

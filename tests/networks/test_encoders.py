@@ -12,6 +12,7 @@ from distrl.learner.state import TrainState
 UNTIDY = {"env": "CartPole-v1", "network": {"encoder": "toy_networks:Untidy"}, "run_dir": "run"}
 
 
+@pytest.mark.slow
 def test_actors_compute_what_the_learner_does_also_after_a_resume():
     """Dropout, or a random buffer that is drawn anew in another process, would show as a divergence."""
     keys = UNTIDY | {"ppo": {"max_lag": 0, "epochs": 2, "rollout_length": 64}}

@@ -27,6 +27,7 @@ def test_two_thousand_episodes_give_the_value_within_five_percent():
     assert LAKE.value(TARGET) > 1.2 * summary["dm"]["v_behavior"]
 
 
+@pytest.mark.slow
 def test_over_a_hundred_datasets_the_intervals_cover_the_truth_and_there_is_no_bias(hundred):
     truth = LAKE.value(TARGET)
     for name in ("dm", "dr"):

@@ -33,6 +33,7 @@ def regulator_value(gain, noise, gamma, length):
     return value
 
 
+@pytest.mark.slow
 def test_continuous_actions_converge_at_a_discount_of_099_with_the_defaults():
     logs = regulator_logs(300, 200, has_probabilities=False)
     summary = in_two_folds(logs, lambda x: torch.distributions.Normal(torch.tensor(-0.2 * x), 0.5), 0.99)
@@ -92,6 +93,7 @@ def test_networks_look_beyond_an_early_truncation(model):
     assert summary["dm"]["v_target"] == pytest.approx((1 - 0.8**6) / 0.2, rel=0.06)
 
 
+@pytest.mark.slow
 def test_continuous_actions_far_from_the_logged_ones_have_no_estimate():
     logs = regulator_logs(2000, 1, has_probabilities=False)
     near, far = (in_two_folds(logs, lambda x, at=at: np.full_like(x, at), 0.9) for at in (0.5, 2.5))

@@ -23,6 +23,7 @@ NEVER_LEARNS = ("algorithm=ddpg", "ddpg.warmup_steps=1e9", "network.hidden=[4]")
 CPU = torch.device("cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("env", ENVS)
 def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overwriting(env, seed):
@@ -151,8 +152,8 @@ def test_a_restored_replay_gives_the_same_steps_even_if_its_blocks_are_newer(lat
     def advance(fragments):
         for _ in range(fragments):
             model.update(rollout.collect())
-            blocks.update({number: model.archive.block(number) for number in model.archive.unsaved})
-            model.archive.unsaved.clear()
+            blocks.update({number: model.replay_store.block(number) for number in model.replay_store.unsaved})
+            model.replay_store.unsaved.clear()
 
     def draw(learning):
         learning._restore_priorities()
@@ -192,7 +193,7 @@ def test_a_replay_comes_back_at_another_size_or_with_blocks_missing(size, lost, 
     restored = TrainState(
         filled("ddpg.prioritized=true", f"ddpg.replay_size={size}", fragments=0)._config,
         *(model._spaces, Hardware("cpu", "eager"), model.snapshot()),
-        lambda numbers, _: [model.archive.block(number) for number in numbers if number not in lost],
+        lambda numbers, _: [model.replay_store.block(number) for number in numbers if number not in lost],
     )._learning
     restored._restore_priorities()
     drawn = restored._sampler.draw(range(1), 20_000).unique()

@@ -90,6 +90,7 @@ def test_hostile_text_stays_text():
     assert not os.path.exists("imported")
 
 
+@pytest.mark.slow
 def test_runs_in_any_state_share_a_page():
     write_run("all/empty", [], "failed")
     write_run("all/no-episode", [None], seed=1)

@@ -46,6 +46,7 @@ def test_a_row_that_does_not_fit_is_written_whole_once_there_is_room(commands):
     assert (early, last) == (list(range(33)), -1)
 
 
+@pytest.mark.slow
 def test_tensorboard_recovers_from_a_failed_write_without_a_traceback(commands):
     assert commands.python("-c", FILLING, "TensorBoard", "board").ends_with(0).err == ""
     assert EventAccumulator("board").Reload().Scalars("env_steps")[-1].value == -1

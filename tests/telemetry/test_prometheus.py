@@ -42,6 +42,7 @@ def test_the_probes_follow_the_loop():
         assert (probe("/healthz"), probe("/readyz")) == (200, 200)
 
 
+@pytest.mark.slow
 @needs_root
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
 def test_other_users_read_the_metrics_only_on_a_port_that_was_chosen(commands, host):

@@ -6,6 +6,7 @@ import threading
 from contextlib import closing
 
 import numpy as np
+import pytest
 from builders import resolve
 from capped import run_capped
 from wire_mutations import mutated_frames
@@ -60,6 +61,7 @@ def work_for_a_false_learner(seed):
     return None
 
 
+@pytest.mark.slow
 def test_an_actor_ends_with_a_plain_error_or_works_on():
     errors = run_capped(work_for_a_false_learner, range(60 * int(os.environ.get("FUZZ_FACTOR", 1))))
     assert None in errors and any(errors)

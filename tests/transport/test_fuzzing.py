@@ -152,6 +152,7 @@ def shared_or_not(memory, message, codec):
     return shared[0] if shared else encode(message)
 
 
+@pytest.mark.slow
 def test_a_learners_socket_refuses_a_damaged_message_or_takes_one_that_is_fit_to_train_on():
     cases = itertools.product(["none", "lz4", "zstd", "shared memory"], range(2 * FACTOR))
     for refused, taken in run_capped(feed_a_learners_socket, cases):
@@ -193,6 +194,7 @@ def feed_an_actors_socket(seed):
     return refused
 
 
+@pytest.mark.slow
 def test_an_actors_socket_refuses_a_damaged_message_in_a_plain_sentence_or_takes_it():
     assert all(0 < refused < 500 for refused in run_capped(feed_an_actors_socket, range(2 * FACTOR)))
 
@@ -254,6 +256,7 @@ def pester_a_training_run(case):
     return rows[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS if FACTOR > 1 else ["ppo"])
 def test_a_learner_goes_on_training_while_peers_send_it_damaged_messages(name):
     (row,) = run_capped(pester_a_training_run, [(name, 0, 40 * FACTOR)], 1024, 30 * FACTOR)

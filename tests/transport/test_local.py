@@ -139,6 +139,7 @@ def test_the_local_socket_admits_only_its_own_user(monkeypatch):
         assert not list(server.receive())
 
 
+@pytest.mark.slow
 def test_train_opens_no_port_and_its_actor_shares_memory(commands):
     train = commands.start(
         "train", "env=CartPole-v1", "run_dir=run", "metrics_port=null", "compile=traced", "steps=1e9"

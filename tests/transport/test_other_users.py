@@ -43,6 +43,7 @@ def training_actor(train):
     return actor, json.loads(actor.cmdline()[-1])[0][0]
 
 
+@pytest.mark.slow
 @needs_root
 def test_another_user_gets_no_welcome_no_shared_memory_and_no_metrics(commands):
     train = commands.start(*RUN)
@@ -81,6 +82,7 @@ def test_an_actor_does_not_work_for_another_user_who_took_its_sockets_name(comma
     wait_until(lambda: "another user listens there" in obstacle())
 
 
+@pytest.mark.slow
 def test_without_local_sockets_only_its_own_actors_join_and_no_key_is_on_show(commands, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")  # or the command would start itself anew
     train = commands.python("-c", WITHOUT_LOCAL_SOCKETS, *RUN)

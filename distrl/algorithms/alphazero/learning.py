@@ -52,7 +52,7 @@ class AlphaZeroLearning:
         actions, gamma = JointActions(task.actions).count, task.signals["env"].gamma
         assert gamma is not None
         self._buffer = SearchReplay(settings, actions, gamma, builder, device, hardware.local_ranks)
-        self.archive = self._buffer.archive
+        self.replay_store = self._buffer.replay_store
         self._build_inputs = ReplayInputs(self._buffer, builder, self._upload, acting_only=False)
         self._names = (*builder.plain, SO_FAR)
         self._ranking = Ranking(settings.ranked_rewards) if settings.ranked_rewards else None

@@ -59,7 +59,7 @@ class SearchReplay(ReplayBuffer):
         on_host = [*self._small_steps, *LINKS]
         super().__init__(rows, observations, steps, device if fits else HOST, on_host)
         self.columns = {name: self.tensors[name].numpy() for name in on_host}
-        self.archive = ReplayBlocks(self)
+        self.replay_store = ReplayBlocks(self)
 
     def get(self, name: str, rows: Array) -> Array:
         if name not in self.columns:
@@ -90,7 +90,7 @@ class SearchReplay(ReplayBuffer):
         self._put_observations(sent)
         self._put(POLICY, sent["step_slots"], sent[POLICY].flatten(0, 1).index_select(0, sent["steps"]))
 
-        self.archive.mark_changed(changed)
+        self.replay_store.mark_changed(changed)
         kinds = self._kinds(changed)
         self._update_targets(changed[kinds != STEP], kinds[kinds != STEP] >= TRUNCATED)
         return changed
@@ -100,7 +100,7 @@ class SearchReplay(ReplayBuffer):
         names = ("reward", "target", "search_value") if values else ()
         for column in (self.columns[SO_FAR][:, 1], *(self.columns[name] for name in names)):
             column.clip(-limit, limit, out=column)
-        self.archive.mark_changed(np.arange(self.tail, self.head))
+        self.replay_store.mark_changed(np.arange(self.tail, self.head))
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
         """Rows [count], uniformly among the steps. There must be at least one."""
@@ -127,7 +127,7 @@ class SearchReplay(ReplayBuffer):
             self.columns["target"][self._slots(rows)] = target
             rest, is_known = searched + self._lambda * (target - searched), np.ones(len(rows), bool)
             updated.append(rows)
-        self.archive.mark_changed(np.concatenate([rows[:0], *updated]))
+        self.replay_store.mark_changed(np.concatenate([rows[:0], *updated]))
 
     def _kinds(self, rows: Array) -> Array:
         return np.where(rows >= self.tail, self.get("kind", rows), LOST)

@@ -71,7 +71,7 @@ class DDPGLearning:
         self._sampler = ReplaySampler(
             buffer, builder, task.signals, settings.n_step, exponent, seed, self._upload
         )
-        self.archive = ReplayBlocks(buffer)
+        self.replay_store = ReplayBlocks(buffer)
         self._shard = hardware.ranks.shard(settings.batch_size, "ddpg.batch_size")
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
@@ -104,7 +104,7 @@ class DDPGLearning:
         self._scale_rewards(batch)
         changed = buffer.add(batch)
         self._sampler.add_rows(changed)
-        self.archive.mark_changed(changed)
+        self.replay_store.mark_changed(changed)
         self._rate_limiter.add_steps(batch.steps, buffer.steps)
         metrics, first = self._set_schedules(progress), self._updates
         # For dropout and a user's encoder. The seed follows the buffer, so a checkpoint needs no generator.

@@ -158,7 +158,7 @@ class GuardedActing:
 
 
 class GuardedLearning:
-    archive = None
+    replay_store = None
 
     def __init__(self, name: str, own: Learning, metrics: Mapping[str, str]) -> None:
         self._name, self._own = name, own

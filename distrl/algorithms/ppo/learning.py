@@ -44,7 +44,7 @@ _STEP_METRICS = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", 
 
 
 class PPOLearning:
-    archive = None
+    replay_store = None
 
     def __init__(
         self,

@@ -61,7 +61,7 @@ class _Observed(NamedTuple):
         return bool(self.numbers[-1])
 
 
-class _PlayedEpisode(NamedTuple):
+class _SampledEpisode(NamedTuple):
     seed: int
     actions: list[Any]
     checksums: list[int]  # of each observation
@@ -104,7 +104,7 @@ class _HiddenStateCheck:
                     return evidence
         return None
 
-    def _vary_seed(self, episode: _PlayedEpisode, t: int, count: int) -> str | None:
+    def _vary_seed(self, episode: _SampledEpisode, t: int, count: int) -> str | None:
         """Tries `count` seeds at time `t`. This finds a pair only where observations repeat exactly."""
         by_observation: dict[bytes, _Randomness] = {}
         for randomness in (_Randomness(self._new_seed()) for _ in range(count)):
@@ -116,12 +116,12 @@ class _HiddenStateCheck:
                     return self._divergence(episode, t, other, randomness, _EQUAL)
         return None
 
-    def _vary_construction(self, episode: _PlayedEpisode) -> str | None:
+    def _vary_construction(self, episode: _SampledEpisode) -> str | None:
         """Constructs the environment with two seeds, in case its constructor draws the hidden state."""
         first, second = (_Randomness(episode.seed, build=self._new_seed()) for _ in range(2))
         return self._divergence(episode, 0, first, second, _EQUAL)
 
-    def _vary_draws(self, episode: _PlayedEpisode, t: int, inverts: bool) -> str | None:
+    def _vary_draws(self, episode: _SampledEpisode, t: int, inverts: bool) -> str | None:
         """Changes one draw at a time to find those that the observation ignores, then changes them all."""
         seed, indices = self._new_seed(), range(len(self._spare.generators()))
         words = {index: self._new_words() for index in indices}
@@ -158,7 +158,7 @@ class _HiddenStateCheck:
         return self._vary_noise(episode, first, word_ids + unobserved, number)
 
     def _vary_noise(
-        self, episode: _PlayedEpisode, first: _Randomness, word_ids: list[WordId], number: int
+        self, episode: _SampledEpisode, first: _Randomness, word_ids: list[WordId], number: int
     ) -> str | None:
         """Several draws affect one number, so noise may hide state. Compares the starts that lie closest."""
         starts, values = list[_Randomness](), []
@@ -176,7 +176,7 @@ class _HiddenStateCheck:
         return findings[0] if len(findings) >= _NOISY_FINDINGS else None
 
     def _divergence(
-        self, episode: _PlayedEpisode, t: int, first: _Randomness, second: _Randomness, tolerance: _Tolerance
+        self, episode: _SampledEpisode, t: int, first: _Randomness, second: _Randomness, tolerance: _Tolerance
     ) -> str | None:
         """Gives time `t` the `first` and then the `second` randomness, and compares what follows."""
         seed, actions = self._new_seed(), list[Any]()
@@ -203,9 +203,9 @@ class _HiddenStateCheck:
                 break
         return None
 
-    def _play(self) -> _PlayedEpisode:
+    def _play(self) -> _SampledEpisode:
         """Plays an episode, and notes which of its steps draw random numbers."""
-        episode = _PlayedEpisode(self._new_seed(), [], [], [])
+        episode = _SampledEpisode(self._new_seed(), [], [], [])
         seen = self._start(_Randomness(episode.seed))
         before = state_bytes(generators := self._spare.seed(episode.seed + 1))
         while not seen.is_end and len(episode.actions) < _EQUAL.steps and not self._is_over_budget():
@@ -218,7 +218,7 @@ class _HiddenStateCheck:
         return episode
 
     def _replay_until(
-        self, episode: _PlayedEpisode, t: int, randomness: _Randomness, used: dict[int, int] | None = None
+        self, episode: _SampledEpisode, t: int, randomness: _Randomness, used: dict[int, int] | None = None
     ) -> _Observed | None:
         """Replays `episode` up to time `t`, which gets `randomness`. None if the episode does not repeat."""
         if not t:

@@ -63,7 +63,7 @@ def test_on_a_device_a_search_evaluates_each_half_of_its_leaves_in_one_trip(monk
 def test_what_was_saved_stays_as_it_was():
     state, rollout = model_and_collector(*SMALL, *RANKED, mode="eager")
     state.update(rollout.collect())
-    saved = state._learning.state(), state._learning.archive.block(0)
+    saved = state._learning.state(), state._learning.replay_store.block(0)
     copies = [{name: array.copy() for name, array in one.items()} for one in saved]
     state.update(rollout.collect())
     np.testing.assert_equal(list(saved), copies)

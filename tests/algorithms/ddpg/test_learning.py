@@ -33,6 +33,7 @@ def test_a_view_of_the_past_solves_what_cannot_be_solved_without(algorithm):
     assert score("env=lessons:Echo", f"algorithm={algorithm}", "views.obs=-1:0", steps=1500) > -0.15
 
 
+@pytest.mark.slow
 def test_n_step_returns_do_not_hold_a_policy_to_the_value_of_its_first_steps():
     """The best return is about -2. Drawn from the whole run, returns of 8 steps stay below -7."""
     keys = ("network.hidden=[64, 64]", "ddpg={n_step: 8, batch_size: 128, warmup_steps: 1000, tau: 0.005}")

@@ -11,6 +11,7 @@ def stones(state, rows):
     return np.array([cells == "x", cells == "o"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "rows"), [(TicTacToe, "tic_tac_toe", 3), (ConnectFour, "connect_four", 6)]
 )

@@ -71,6 +71,7 @@ def test_a_board_with_more_columns_than_letters_can_be_shown():
     assert len({game.move_name(action) for action in range(40)}) == 40
 
 
+@pytest.mark.slow
 def test_chess960_draws_its_first_position_by_the_seed_and_can_be_trained_and_matched():
     name = "chess(chess960=true)"
     game = opened(name, max_moves=1)
