@@ -76,7 +76,8 @@ class FlatParameters:
         with torch.enable_grad():
             value, metrics = torch.func.functional_call(self._caller, leaves, (loss,))
             gradients = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
-        return torch.cat([gradient.reshape(-1) for gradient in gradients]), metrics.detach()
+        # In some versions of torch, the zeros for an unused parameter require a gradient themselves.
+        return torch.cat([gradient.reshape(-1) for gradient in gradients]).detach(), metrics.detach()
 
     def call(self, vector: Tensor, function: Callable[[], Result]) -> Result:
         """`function()`, while the module has the parameters `vector`, which get no gradient."""

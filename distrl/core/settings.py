@@ -59,7 +59,7 @@ Fraction = Annotated[Number, Field(ge=0, le=1)]
 Arguments = Annotated[
     dict[str, Annotated[Any, BeforeValidator(exact_copy)]],
     AfterValidator(within_limit),
-    PlainSerializer(encoded),
+    PlainSerializer(lambda value: encoded(value)),  # pydantic 2.7 would fill the second parameter
 ]
 
 
