@@ -13,6 +13,7 @@ from markdown_it import MarkdownIt
 from benchmarks.scores import page as scores_page
 from benchmarks.scores import results
 from benchmarks.scores.studies import STUDIES
+from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint import blocks, layout
 from distrl.checkpoint import file as checkpoint
 from distrl.config.schema import Config
@@ -20,6 +21,7 @@ from distrl.core.settings import Settings
 from distrl.datasets import frames, recording
 from distrl.export import interface
 from distrl.telemetry import logs
+from distrl.telemetry.catalog import ACTOR_METRICS, LEARNER_METRICS, algorithm_metrics
 from distrl.transport import keys, messages, wire
 from docs import generate_config
 
@@ -99,6 +101,15 @@ def test_every_key_in_the_tables_for_newcomers_exists():
     named = {key for cell in first_cells for key in re.findall(r"`([\w.]+)", cell)}
     named |= set(re.findall(r"`((?:ppo|ddpg|network)\.[\w.]+)", page))
     assert len(named) > 50 and named - known == {"views.obs"}  # a view's name is the user's
+
+
+def test_the_page_of_metrics_lists_every_metric():
+    built_in = [algorithm_metrics(algorithm.metrics) for algorithm in ALGORITHMS.values()]
+    names = {name for metrics in (LEARNER_METRICS, ACTOR_METRICS, *built_in) for name in metrics}
+    listed = re.findall(
+        r"`(?:distrl_)?(\w+?)(?:_total)?\b", (ROOT / "docs/reference/metrics.md").read_text("utf-8")
+    )
+    assert names - set(listed) == set()
 
 
 def test_the_page_of_formats_has_the_versions_and_messages_of_the_code():

@@ -95,24 +95,24 @@ class Actor:
                 self._stats.end_wait()
                 if isinstance(task, Credit):  # the learner has room for one more fragment
                     assert client.parameters, "the learner sends parameters before the first credit"
-                    with self._blaming_learner(_WRONG_POLICY):
+                    with self._as_learner_error(_WRONG_POLICY):
                         rollout.load(client.parameters)
                     self._send_fragment(client, task, rollout.collect(client.empty), rollout)
                     self._stopwatch.lap("send")
                 else:  # it asks for an evaluation
                     number, request = task
-                    with self._blaming_learner(_WRONG_POLICY):
+                    with self._as_learner_error(_WRONG_POLICY):
                         client.send(evaluate_in_training(config, spaces, request).to_message(number))
                     self._stopwatch.lap("evaluate")
 
     def _read_welcome(self, client: Client, welcome: Welcome) -> tuple[Config, Spaces]:
-        """Checks what the learner has sent, and applies its settings to the connection and the probes."""
+        """Checks what the learner sent, and applies its settings to the connection and health check."""
         require_same_code(welcome.code)
         if self._keys or self._address.is_local:  # so it is the user's own learner
             give_consent(welcome.config)
         config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
         client.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds
-        with self._blaming_learner("spaces are malformed"):
+        with self._as_learner_error("spaces are malformed"):
             return config, Spaces.model_validate(welcome.spaces)
 
     @contextmanager
@@ -121,7 +121,9 @@ class Actor:
         position = index % config.actors / max(config.actors - 1, 1)
         with (
             closing(Watchdog(config.stall_seconds)),
-            evaluation_index(-2 - index),
+            evaluation_index(
+                -2 - index
+            ),  # an `env_index` for this actor's evaluations; -1 is `distrl eval`'s
             seeded(seed),
             closing(Rollout(config, spaces, seed, self._stopwatch, position, index, self._host)) as rollout,
         ):
@@ -152,7 +154,7 @@ class Actor:
             raise failure from None
 
     @contextmanager
-    def _blaming_learner(self, fault: str) -> Iterator[None]:
+    def _as_learner_error(self, fault: str) -> Iterator[None]:
         try:
             yield
         except (KeyError, TypeError, ValueError) as error:
@@ -166,7 +168,7 @@ class _ActorStats:
     """Counts the actor's work, for its own `/metrics` and for the timings that go with each fragment."""
 
     def __init__(self, exporter: Exporter, stopwatch: Stopwatch) -> None:
-        self._exporter, self._stopwatch, self._freezes = exporter, stopwatch, SuspendDetector()
+        self._exporter, self._stopwatch, self._suspends = exporter, stopwatch, SuspendDetector()
         self._reported_seconds = dict(stopwatch.seconds)
         self._steps = self._episodes = self._bytes_sent = self._bytes_received = 0
         self.recent = RecentEpisodes()
@@ -175,13 +177,13 @@ class _ActorStats:
 
     def end_wait(self) -> None:
         self._stopwatch.lap("wait")
-        self._freezes.take()  # a suspension (Ctrl-Z) during the wait has delayed no step
+        self._suspends.take()  # a suspension (Ctrl-Z) during the wait has delayed no step
 
     def take_phase_seconds(self) -> dict[str, float]:
         """Returns the time spent in each phase since the last call."""
         before, self._reported_seconds = self._reported_seconds, dict(self._stopwatch.seconds)
         seconds = {phase: total - before[phase] for phase, total in self._reported_seconds.items()}
-        if self._freezes.take():  # the learner would take a suspension for a slow step, and waive `max_lag`
+        if self._suspends.take():  # the learner would take a suspension for a slow step and waive `max_lag`
             seconds |= {"env": 0.0, "policy": seconds["policy"] + seconds["env"]}
         return seconds
 
@@ -198,7 +200,7 @@ class _ActorStats:
 
     def export(self, client: Client | None) -> None:
         self._exporter.is_ready = client is not None
-        self._exporter.figures = {
+        self._exporter.metric_values = {
             "actor_env_steps": self._steps,
             "actor_episodes": self._episodes,
             "actor_mean_return": self._mean_return,

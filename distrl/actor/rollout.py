@@ -16,7 +16,7 @@ from distrl.config.schema import Config
 from distrl.connectors.window import Window
 from distrl.core.errors import blame_environment
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import DRAW, SearchingProtocol
+from distrl.core.interfaces import UNCLIPPED_ACTION, SearchingProtocol
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Array, Arrays
@@ -27,7 +27,7 @@ from distrl.mcts.restoring.snapshots import Snapshots
 from distrl.networks.shapes import dense_weights
 from distrl.telemetry.stopwatch import Stopwatch
 
-# Weights times rows. One core takes about half a millisecond for so many, which is several trips to a GPU.
+# Above this many multiplications a step (weights times rows), a GPU is faster. A core needs 0.5 ms for them.
 _MIN_GPU_PRODUCTS = 1 << 24
 
 
@@ -141,7 +141,7 @@ class Rollout:
         actions = self._agent.action_connectors.action(chosen["action"], slots)
         if self.recorder:
             self.recorder.note_choice(self._slots[slots], group.raw_obs, inputs, chosen, actions)
-        chosen.pop(DRAW, None)
+        chosen.pop(UNCLIPPED_ACTION, None)
         self._buffer.write(row, slots, group.obs | mask | chosen)
         self._stopwatch.lap("policy")
         group.envs.send(actions)

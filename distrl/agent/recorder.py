@@ -12,7 +12,7 @@ from distrl.agent.spec import AgentSpec
 from distrl.config.schema import Config
 from distrl.core.action_values import ActionValues
 from distrl.core.errors import InputError
-from distrl.core.interfaces import DRAW, ActingProtocol
+from distrl.core.interfaces import UNCLIPPED_ACTION, ActingProtocol
 from distrl.core.parameters import prefixed, section
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Array, Arrays, ArraySpec, take
@@ -117,7 +117,7 @@ class EpisodeRecorder:
 
     def note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: object) -> None:
         """`obs` is raw, and `sent` is what the environment gets."""
-        step = obs | {"slot": slots, DRAW: chosen.get(DRAW, chosen["action"])}
+        step = obs | {"slot": slots, UNCLIPPED_ACTION: chosen.get(UNCLIPPED_ACTION, chosen["action"])}
         if self._log_prob is None:
             step |= prefixed("input", inputs)
         if MASK in inputs:
@@ -180,7 +180,7 @@ class EpisodeRecorder:
                 self._numbers[slot] += 1
 
     def _with_actions(self, steps: Arrays) -> Arrays:
-        drawn = steps[DRAW].reshape(len(steps[DRAW]), -1)
+        drawn = steps[UNCLIPPED_ACTION].reshape(len(steps[UNCLIPPED_ACTION]), -1)
         values, found = self._values.from_policy(drawn), None
         if self._log_prob is None:
             distribution, _ = self._acting.retrace(section("input", steps), drawn)

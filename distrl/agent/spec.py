@@ -67,7 +67,7 @@ class AgentSpec:
         if kind.searches:
             _require_searchable(config, spaces, self.views, (self.connectors, self.action_connectors))
         names, is_edited = self.connectors.names, bool(config.views or config.action_connectors)
-        is_plain = names == ["preprocess"] and not is_edited
+        has_raw_vector_input = names == ["preprocess"] and not is_edited
         keeps_order = {*names} <= {"channel_order", "preprocess"} and not is_edited  # of a game's vector
         task = Task(
             self.views.inputs,
@@ -76,7 +76,7 @@ class AgentSpec:
             self.signals,
             actor_slots,
             rescales_actions=config.rescale_actions,
-            is_plain=is_plain,
+            has_raw_vector_input=has_raw_vector_input,
             env_args={key: one for key, one in config.env_args.items() if key != SPEC},
             is_game=spaces.is_game,
             symmetries=spaces.symmetries if keeps_order else (),
@@ -184,7 +184,7 @@ def load_acting(
     checkpoint: Checkpoint, slots: int, rng: np.random.Generator
 ) -> tuple[AgentSpec, ActingProtocol]:
     """Load a policy for `slots` environments or agents. If an array does not fit, name the file."""
-    with checkpoint.blaming_file():
+    with checkpoint.as_file_error():
         parts = AgentSpec(checkpoint.config, checkpoint.spaces, slots)
         checkpoint.require_weights(parts.views.inputs.acting)
         parts.load_statistics(checkpoint.statistics)

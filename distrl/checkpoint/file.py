@@ -94,7 +94,7 @@ class Checkpoint:
             raise _damaged(path, error) from None
 
     @contextlib.contextmanager
-    def blaming_file(self) -> Iterator[None]:
+    def as_file_error(self) -> Iterator[None]:
         """Names this file in any error from loading its arrays into the networks and connectors."""
         try:
             yield

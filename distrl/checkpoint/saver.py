@@ -116,7 +116,7 @@ class Saver:
     def close(self) -> None:
         self._writer.shutdown(cancel_futures=True)
 
-    def figures(self) -> MetricValues:
+    def metric_values(self) -> MetricValues:
         return {
             "checkpoint_age_seconds": time.monotonic() - self._changed_at if self._changed_at else 0.0,
             "checkpoint_interval_seconds": self._interval,

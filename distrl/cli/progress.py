@@ -26,10 +26,10 @@ class _TrainingLines:
         self._shown_at = time.monotonic()
         self._shown_steps: float | None = None
 
-    def __call__(self, config: "Config", figures: "MetricValues") -> None:
-        if time.monotonic() - self._shown_at >= _LINE_SECONDS and figures["env_steps"] != self._shown_steps:
-            self._shown_at, self._shown_steps = time.monotonic(), figures["env_steps"]
-            log.info("%s", _describe(config, figures))
+    def __call__(self, config: "Config", values: "MetricValues") -> None:
+        if time.monotonic() - self._shown_at >= _LINE_SECONDS and values["env_steps"] != self._shown_steps:
+            self._shown_at, self._shown_steps = time.monotonic(), values["env_steps"]
+            log.info("%s", _describe(config, values))
 
 
 @contextlib.contextmanager
@@ -45,10 +45,10 @@ def training_progress() -> Iterator["Display"]:
     bar = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty())
     task, shown_at = bar.add_task("starting", total=None), 0.0
 
-    def show(config: "Config", figures: "MetricValues") -> None:
+    def show(config: "Config", values: "MetricValues") -> None:
         nonlocal shown_at
         bar.update(
-            task, total=config.steps, completed=figures["env_steps"], description=_describe(config, figures)
+            task, total=config.steps, completed=values["env_steps"], description=_describe(config, values)
         )
         if time.monotonic() - shown_at >= _BAR_SECONDS:
             shown_at = time.monotonic()
@@ -64,16 +64,16 @@ def training_progress() -> Iterator["Display"]:
                 bar.stop()
 
 
-def _describe(config: "Config", figures: "MetricValues") -> str:
-    result = "return -" if figures["mean_return"] is None else f"return {significant(figures['mean_return'])}"
-    if figures.get("eval_score") is not None:
-        result = f"score {figures['eval_score']:.2f}"
-    actors = f"actors {figures['actors_connected']}"
-    if (figures.get("learner_ranks") or 1) > 1:  # a rank knows only its own
-        actors += f" on this rank of {figures['learner_ranks']}"
+def _describe(config: "Config", values: "MetricValues") -> str:
+    result = "return -" if values["mean_return"] is None else f"return {significant(values['mean_return'])}"
+    if values.get("eval_score") is not None:
+        result = f"score {values['eval_score']:.2f}"
+    actors = f"actors {values['actors_connected']}"
+    if (values.get("learner_ranks") or 1) > 1:  # a rank knows only its own
+        actors += f" on this rank of {values['learner_ranks']}"
     return (
-        f"{figures['env_steps']:,}/{config.steps:,}  {result}  "
-        f"{significant(figures.get('steps_per_second') or 0, 2)}/s  {actors}"
+        f"{values['env_steps']:,}/{config.steps:,}  {result}  "
+        f"{significant(values.get('steps_per_second') or 0, 2)}/s  {actors}"
     )
 
 

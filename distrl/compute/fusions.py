@@ -1,7 +1,7 @@
 """Operations that the native form replaces with one kernel each. The other forms run plain torch for them.
 
 The main one is a narrow perceptron's forward and backward pass. Layer by layer, every activation would make
-several trips through the outer caches.
+several passes through the outer caches.
 """
 
 from collections.abc import Callable, Sequence

@@ -6,7 +6,7 @@ Call the rest of this module only if `can_use_internals()`. Otherwise take the p
     PackedWeight                                the layers keep their ordinary weights
     gloo_on_address                             gloo listens on the address's network interface
 
-To accept a newer torch, raise `NEWEST_TORCH` and run tests/compute, tests/networks and tests/gpu on it.
+CONTRIBUTING.md says how to accept a newer torch.
 """
 
 from collections.abc import Callable, Sequence

@@ -51,7 +51,7 @@ CompileMode = Literal["auto", "native", "traced", "eager"]
 Precision = Literal["float32", "bfloat16", "auto"]
 
 UPDATES = "updates"  # an optional metric of `update`: how many updates the batch counts as, if not one
-DRAW = "draw"  # an optional column of `explore`: the action before clipping, if later steps depend on it
+UNCLIPPED_ACTION = "draw"  # an optional column of `explore`, for when later steps depend on it
 
 
 class ActingProtocol(Protocol):
@@ -67,7 +67,10 @@ class ActingProtocol(Protocol):
         """Like `explore`, but without noise. Evaluation uses this."""
 
     def retrace(self, inputs: Arrays, action: Array) -> Retraced:
-        """Replay a logged `action` [env, value]. Recording and off-policy evaluation use this."""
+        """Return the policy's distribution at a logged step with this `action` [env, value].
+
+        Recording and off-policy evaluation use this. It has nothing to do with Retrace(lambda).
+        """
 
 
 class LearningProtocol(Protocol):
@@ -156,7 +159,7 @@ class Task:
     signals: Mapping[str, RewardSignal]  # the reward signals, `env` first, with every field set
     envs_per_actor: int  # each agent of a multi-agent environment counts as one
     rescales_actions: bool = True  # [-1, 1] spans the bounds of continuous actions
-    is_plain: bool = False  # the only input is the environment's own observation, as a vector
+    has_raw_vector_input: bool = False  # the only input is the environment's own observation, as a vector
     env_args: Mapping[str, Any] = field(default_factory=dict)
     is_game: bool = False  # two players take turns
     symmetries: Sequence[Symmetry] = ()  # of a game's board

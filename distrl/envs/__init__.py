@@ -3,7 +3,8 @@
 `source` turns a config's `env` into environments, and `batch` steps many as one. To add
 
 - an environment that ships with distrl, write it as `packing` does and register it below;
-- a library of simulators with its own prefix, like `envpool:`, add it to `SIMULATORS` in `simulators`;
+- a library of simulators with its own prefix, like `envpool:`, add it to `SIMULATORS` in `simulators`, and
+  its package to the extras in pyproject.toml and `distrl.core.imports`;
 - a two-player game, subclass `Game` in `games` and register it below;
 - another stepping interface, as `agents` does for PettingZoo, accept it in `EnvSource.single` and
   `spaces.describe_env`, subclass `batch.EnvBatch`, and choose that class in

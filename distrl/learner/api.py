@@ -150,10 +150,10 @@ def _already_finished(
             closing(open_server(config, stored.spaces, local_actors, coordinator.rank_info)) as server,
             closing(open_exporter(config, coordinator.rank_info)) as exporter,
         ):
-            exporter.figures |= {
+            exporter.metric_values |= {
                 name: getattr(progress, name) for name in ("env_steps", "updates", "episodes")
             }
-            exporter.figures |= {"target_steps": config.steps, "run_finished": 1}
+            exporter.metric_values |= {"target_steps": config.steps, "run_finished": 1}
             exporter.is_ready = True
             answer_late_actors(server, seconds, coordinator.is_signalled)
     return Run(directory.path, summary)

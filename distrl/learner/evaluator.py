@@ -51,7 +51,7 @@ class Evaluator:
         ranks: Ranks,
         saver: Saver | None,
     ) -> None:
-        self.figures: MetricValues = {}
+        self.metric_values: MetricValues = {}
         self._config, self._state, self._progress, self._pending = config, state, state.progress, pending
         self._actors, self._ranks, self._saver = actors, ranks, saver
         self._running: dict[Future[EvalResult], Checkpoint] = {}
@@ -196,13 +196,13 @@ class Evaluator:
                 "steps, so it has no eval_return. To set their length, wrap it in Gymnasium's TimeLimit.",
                 result.cut_at,
             )
-        if found.version >= (self.figures.get("eval_version") or 0):
+        if found.version >= (self.metric_values.get("eval_version") or 0):
             name = f"eval_capped_return/{found.max_steps}" if found.is_cut else "eval_return"
-            figures: MetricValues = {name: found.mean, "eval_version": found.version}
+            values: MetricValues = {name: found.mean, "eval_version": found.version}
             if tally := result.tally:
-                figures |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
-                figures["eval_score_low"], figures["eval_score_high"] = tally.interval
-            self.figures = figures
+                values |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
+                values["eval_score_low"], values["eval_score_high"] = tally.interval
+            self.metric_values = values
         if self._saver and self._state.is_ranked_by_return:
             policy = replace(policy, progress=policy.progress.model_copy(update={"evaluation": found}))
             self._saver.note_evaluated(policy)

@@ -77,7 +77,7 @@ class IngestStats:
             sums = self._info.drain()
         return labelled("env_info", {name: total / count for name, (total, count) in sums.items()})
 
-    def figures(self) -> MetricValues:
+    def metric_values(self) -> MetricValues:
         with self._lock:
             return {
                 "received_steps": self._received_steps,

@@ -33,7 +33,7 @@ from distrl.learner.hardware import using_hardware
 from distrl.learner.loop import learn
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, is_over, summarize
 from distrl.learner.receiver import Receiver
-from distrl.learner.reporter import Callback, Display, Reporter, open_exporter, rank_figures
+from distrl.learner.reporter import Callback, Display, Reporter, open_exporter, rank_metric_values
 from distrl.learner.resuming import ResumePoint
 from distrl.learner.server import ActorServer, answer_late_actors, linger_seconds, open_server
 from distrl.learner.state import Diverged, PendingUpdates, TrainState
@@ -116,7 +116,7 @@ class Learner:
             self._callback,
             directory=self._directory if writer else None,
             ope=writer.ope if writer else None,
-            more_figures=lambda: self._figures() | evaluator.figures,
+            more_metric_values=lambda: self._metric_values() | evaluator.metric_values,
         )
         enter(closing(reporter))
         if saver:
@@ -176,12 +176,12 @@ class Learner:
         who = f"Rank {rank_info.rank} is listening" if rank_info.size > 1 else "Listening"
         log.info("%s on %s%s", who, self._server.address or "a private local socket", metrics)
 
-    def _figures(self) -> MetricValues:
+    def _metric_values(self) -> MetricValues:
         return {
             "run_finished": int(self._is_finished),
             "actor_restarts": self._launcher.restarts,
-            **rank_figures(self._coordinator.rank_info),
-            **(self._writer.saver.figures() if self._writer else {}),
+            **rank_metric_values(self._coordinator.rank_info),
+            **(self._writer.saver.metric_values() if self._writer else {}),
         }
 
     def _must_stop(self, actors: ActorServer, receiver: Receiver) -> bool:

@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     fragment: Fragment  # the actors' fragments side by side, `[time, env, ...]`
     mean_version: float
     own_steps: int  # that this learner rank received
-    recent: RecentMeans | None  # the episodes up to its end
+    recent: RecentMeans | None  # the mean return and length of recent episodes, this batch included
 
 
 class _Publication(NamedTuple):
@@ -50,7 +50,7 @@ class Receiver:
         self._serving = threading.Lock()  # held by whoever uses `actors`
         self._changed = threading.Condition(threading.Lock())  # signals a batch, a download or an error
         self._batch: Batch | None = None
-        self._is_slot_taken = False  # by a batch that is ready, or being prepared
+        self._has_next_batch = False  # ready, or being prepared
         self._has_more = False  # a further batch has arrived
         self._buffers, self._episodes = BufferPool(), RecentEpisodes()
         self._publications: deque[_Publication] = deque()
@@ -79,12 +79,12 @@ class Receiver:
 
     def next_batch(self, timeout: float) -> Batch | None:
         self._wait(self._has_batch, timeout)
-        self._wait(lambda: not self._is_preparing(), None)  # a hung upload is a stall
+        self._wait(lambda: not self._is_preparing(), None)  # the health check notices a hung upload
         if (batch := self._batch) is None:
             self._log_if_slow("fragments")
             return None
         with self._changed:
-            self._batch, self._is_slot_taken, self._actors.prepared_fragments = None, False, 0
+            self._batch, self._has_next_batch, self._actors.prepared_fragments = None, False, 0
             if self._has_more:
                 self._actors.wake()
         return batch
@@ -142,7 +142,7 @@ class Receiver:
         actors = self._actors
         while actors.has_batch():
             with self._changed:
-                self._has_more, self._is_slot_taken = self._is_slot_taken, True
+                self._has_more, self._has_next_batch = self._has_next_batch, True
                 if self._has_more:
                     return
             fragments = actors.take()
@@ -174,7 +174,7 @@ class Receiver:
         return self._batch is not None
 
     def _is_preparing(self) -> bool:
-        return self._is_slot_taken and self._batch is None
+        return self._has_next_batch and self._batch is None
 
     def _wait(self, is_met: Callable[[], bool], timeout: float | None) -> None:
         with self._changed:

@@ -38,11 +38,11 @@ def open_exporter(config: Config, rank_info: RankInfo) -> Exporter:
     catalog = LEARNER_METRICS | algorithm_metrics(ALGORITHMS[config.algorithm].metrics)
     port = config.metrics_port and rank_info.port(config.metrics_port, "metrics_port")
     exporter = Exporter(catalog, config.metrics_host, port)
-    exporter.figures = rank_figures(rank_info)
+    exporter.metric_values = rank_metric_values(rank_info)
     return exporter
 
 
-def rank_figures(rank_info: RankInfo) -> MetricValues:
+def rank_metric_values(rank_info: RankInfo) -> MetricValues:
     return {"learner_rank": rank_info.rank, "learner_ranks": rank_info.size}
 
 
@@ -85,12 +85,12 @@ class Reporter:
         callback: Callback | None,
         directory: RunDirectory | None,
         ope: BackgroundOPE | None,
-        more_figures: Callable[[], MetricValues],
+        more_metric_values: Callable[[], MetricValues],
     ) -> None:
         """Only rank 0 has a `directory` to write rows to, and estimates from logs (`ope`)."""
         self._config, self._progress, self._pending, self._actors = config, progress, pending, actors
         self._exporter, self._display, self._callback = exporter, display, callback
-        self._directory, self._ope, self._more_figures = directory, ope, more_figures
+        self._directory, self._ope, self._more_metric_values = directory, ope, more_metric_values
         self._lost_rows = ThrottledWarnings(log)
         self._latest: MetricValues = {}
         self.began_at: float | None = None  # when the work on this start's first batch began
@@ -124,17 +124,17 @@ class Reporter:
             self._row_at, self._row_steps = now, self._progress.env_steps
         estimates = self._ope.poll() if self._ope else {}
         self._latest |= estimates
-        figures = self._exporter.figures = self._figures()
+        values = self._exporter.metric_values = self._metric_values()
         if due or estimates:
-            self._write(figures)
+            self._write(values)
         if self._display:
-            self._display(self._config, figures)
+            self._display(self._config, values)
 
     def show(self) -> None:
         """Updates only the live metrics, so that the next row has the evaluation that the run waits for."""
-        figures = self._exporter.figures = self._figures()
+        values = self._exporter.metric_values = self._metric_values()
         if self._display:
-            self._display(self._config, figures)
+            self._display(self._config, values)
 
     def restore(self) -> None:
         """Writes the rows that wait for disk space, and all of them if their file has been deleted."""
@@ -152,16 +152,16 @@ class Reporter:
         for row_log in self._logs:
             row_log.close()
 
-    def _figures(self) -> MetricValues:
+    def _metric_values(self) -> MetricValues:
         names = ("env_steps", "updates", "episodes", "run_seconds", "mean_return", "mean_episode_length")
         return {
             **{name: getattr(self._progress, name) for name in names},
             "policy_version": self._progress.version,
             "target_steps": self._config.steps,
-            **self._more_figures(),
+            **self._more_metric_values(),
             **self._pending.latest,
             **self._latest,
-            **self._actors.figures(),
+            **self._actors.metric_values(),
             **labelled("phase_seconds", self._pending.stopwatch.seconds),
         }
 

@@ -100,7 +100,7 @@ class ActorServer:
         self._departed: deque[bytes] = deque(maxlen=_REMEMBERED_PEERS)
         self._joined = 0
         self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
-        self._served_at, self._listened_seconds = time.monotonic(), 0.0
+        self._served_at, self._idle_seconds = time.monotonic(), 0.0
         self._version = -1
         self._parameter_frames: list[object] = []
         self._heartbeat_at = 0.0
@@ -138,15 +138,15 @@ class ActorServer:
         started, is_idle = time.monotonic(), not self.scheduler.in_training
         self._server.wait(timeout)
         if is_idle:  # an update competes for the cores and the GIL, and that delay is not the network's
-            self._listened_seconds += time.monotonic() - started
+            self._idle_seconds += time.monotonic() - started
 
     def wake(self) -> None:
         self._server.wake()
 
     def serve(self) -> None:
         """Handles the messages that have arrived, and sends heartbeats, credits and evaluation requests."""
-        self.scheduler.note_away(time.monotonic() - self._served_at - self._listened_seconds)
-        self._listened_seconds = 0.0
+        self.scheduler.note_learner_busy(time.monotonic() - self._served_at - self._idle_seconds)
+        self._idle_seconds = 0.0
         for peer, frames in self._server.receive():
             actor = self._by_peer.get(peer)
             try:
@@ -184,7 +184,7 @@ class ActorServer:
         for peer in {*self._by_peer, *(peer for peer, _ in self._server.receive())}:
             self._server.send(peer, finish)
 
-    def figures(self) -> MetricValues:
+    def metric_values(self) -> MetricValues:
         refused_connections, refused_frames = self._server.refusals
         return {
             "actors_connected": self.size,
@@ -197,7 +197,7 @@ class ActorServer:
             "queue_depth": self.scheduler.queue_depth + self.prepared_fragments,
             "received_bytes": self._server.bytes_received,
             "sent_bytes": self._server.bytes_sent,
-            **self.stats.figures(),
+            **self.stats.metric_values(),
             **({"recorded_episodes": self._episode_writer.episodes} if self._episode_writer else {}),
         }
 

@@ -76,7 +76,7 @@ class TrainState:
         )
         self.replay_store, self.prepare = self._learning.replay_store, self._learning.prepare
         if stored:
-            with stored.blaming_file():
+            with stored.as_file_error():
                 parts.connectors.load(section("connectors", stored.learning))
                 parts.load_statistics(stored.statistics)
                 self._learning.load(stored.learning)
@@ -90,7 +90,7 @@ class TrainState:
         require_same_shapes(old.policy, self.parameters.weights.named())
         shared = statistics.keys() & old.statistics.keys()  # a connector may have no state at first
         require_same_shapes(*({name: one[name] for name in shared} for one in (old.statistics, statistics)))
-        with old.blaming_file():
+        with old.as_file_error():
             parts.connectors.load(section("connectors", old.learning))
             parts.load_statistics(old.statistics)
             self._learning.inherit(old.learning)
@@ -111,9 +111,9 @@ class TrainState:
             self.parts.learn(batch)
         batch = batch.with_rewards(connectors.rewards(batch))
         with np.errstate(all="ignore"):  # `require_finite` gives a clearer message
-            figures = dict(self._learning.update(batch, self.progress.schedule_progress))
-            updates = int(float(figures.pop(UPDATES, 1)))
-            metrics = Metrics({**figures, **self._signal_means(batch)})
+            values = dict(self._learning.update(batch, self.progress.schedule_progress))
+            updates = int(float(values.pop(UPDATES, 1)))
+            metrics = Metrics({**values, **self._signal_means(batch)})
         weights = self._learning.weights()
         if weights.is_ready:
             require_finite(self.progress, metrics, weights.is_finite)

@@ -62,8 +62,8 @@ class BackgroundOPE:
     def poll(self) -> MetricValues:
         """Returns the estimates that have arrived since the last call, if any."""
         self._advance()
-        figures, self._unreported = self._unreported, {}
-        return figures
+        values, self._unreported = self._unreported, {}
+        return values
 
     @property
     def final(self) -> MetricValues:
@@ -120,13 +120,13 @@ class BackgroundOPE:
 
     def _collect(self, status: int) -> None:
         try:
-            figures = json.loads(Path(self._result).read_text())
+            values = json.loads(Path(self._result).read_text())
         except (OSError, ValueError):
-            figures = {"error": f"its process ended with status {status}"}
-        if "error" in figures:
-            self._warn(figures["error"])
+            values = {"error": f"its process ended with status {status}"}
+        if "error" in values:
+            self._warn(values["error"])
         else:
-            self._latest = self._unreported = {"ope_env_steps": self._started_steps, **figures}
+            self._latest = self._unreported = {"ope_env_steps": self._started_steps, **values}
 
     def _stop(self) -> None:
         if self._child:
@@ -146,7 +146,7 @@ def _estimate_metrics(checkpoint: Checkpoint) -> MetricValues:
     config = checkpoint.config
     options = OPEOptions(greedy=config.ope_greedy, columns=config.ope_columns)
     summary = estimate_policies(str(config.ope_dataset), {config.run_dir: checkpoint}, options)[0].summary
-    figures: MetricValues = {
+    values: MetricValues = {
         "ope_behavior_value": summary["dm"]["v_behavior"],
         "ope_effective_episodes": summary["diagnostics"]["effective_sample_size"],
         "ope_unsupported_share": summary["diagnostics"]["unsupported_share"],
@@ -154,10 +154,10 @@ def _estimate_metrics(checkpoint: Checkpoint) -> MetricValues:
     }
     for name in options.estimators:
         # A withheld figure is None, and not absent, so that it replaces an earlier checkpoint's.
-        figures[f"ope_value/{name}"] = summary[name]["v_target"]
+        values[f"ope_value/{name}"] = summary[name]["v_target"]
         low, high = summary[name]["interval"] or (None, None)
-        figures |= {f"ope_value_low/{name}": low, f"ope_value_high/{name}": high}
-    return figures
+        values |= {f"ope_value_low/{name}": low, f"ope_value_high/{name}": high}
+    return values
 
 
 def _main(policy: str, result: str, cwd: str) -> None:

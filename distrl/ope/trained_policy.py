@@ -181,7 +181,7 @@ class LoggedPolicyEvaluator:
 
 def _batch_slots(checkpoint: Checkpoint) -> int:
     """How many steps to run at once. Only a built agent knows the size of a step's inputs."""
-    with checkpoint.blaming_file():
+    with checkpoint.as_file_error():
         inputs = AgentSpec(checkpoint.config, checkpoint.spaces, 1).views.inputs.acting
     values = sum(one.size for one in (inputs | checkpoint.spaces.columns()).values())
     return min(_MAX_BATCH_VALUES // values + 1, _MAX_SLOTS)

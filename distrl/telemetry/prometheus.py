@@ -102,10 +102,10 @@ class _HttpServer(socketserver.ThreadingTCPServer):
 
 
 class Exporter(Collector):
-    """Serves `figures`. Assign a new dict to change them: a scrape reads from another thread."""
+    """Serves `metric_values`. Assign a new dict to change them: another thread reads them."""
 
     def __init__(self, catalog: Mapping[str, Metric], host: str, port: int | None) -> None:
-        self.figures: MetricValues = {}
+        self.metric_values: MetricValues = {}
         self.is_ready, self.stall_seconds = False, math.inf
         self.url: str | None = None
         self._catalog = catalog
@@ -115,7 +115,7 @@ class Exporter(Collector):
 
     def collect(self) -> Iterator[Family]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
-        for key, value in self.figures.items():
+        for key, value in self.metric_values.items():
             if value is None:
                 continue
             name, _, label = key.partition("/")

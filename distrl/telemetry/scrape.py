@@ -1,4 +1,4 @@
-"""Reads a process's `/metrics` back into figures."""
+"""Reads a process's `/metrics` back into values."""
 
 import contextlib
 import http.client
@@ -40,7 +40,7 @@ class Endpoint:
             "or http://HOST:PORT/metrics."
         )
 
-    def figures(self) -> dict[str, float]:
+    def metric_values(self) -> dict[str, float]:
         """By the names in metrics.jsonl."""
         status, body = self._get("metrics")
         if status == 403:

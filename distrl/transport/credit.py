@@ -97,7 +97,7 @@ class CreditScheduler:
             self._overdue.discard(actor)
             self._stop_waiting(actor, state)
 
-    def note_away(self, seconds: float) -> None:
+    def note_learner_busy(self, seconds: float) -> None:
         """The learner was not listening, so a fragment may have waited here for that long."""
         self._away_seconds += seconds
 

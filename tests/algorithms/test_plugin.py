@@ -84,7 +84,7 @@ def test_its_section_is_typed_and_checked_like_our_own(mine):
 def test_its_metrics_reach_prometheus(mine):
     *_, figures = trained(mine(), updates=1)
     exporter = Exporter(algorithm_metrics(ALGORITHMS["mine:A2C"].metrics), "127.0.0.1", None)
-    exporter.figures = figures
+    exporter.metric_values = figures
     served = {family.name: family.samples[0].value for family in exporter.collect()}
     assert served["distrl_entropy"] == pytest.approx(np.log(2), abs=1e-3)
 

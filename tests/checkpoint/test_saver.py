@@ -41,7 +41,7 @@ def parts(monkeypatch):
 
 def is_saved(own):
     own.save_if_due()
-    return own.figures()["checkpoint_age_seconds"] == 0
+    return own.metric_values()["checkpoint_age_seconds"] == 0
 
 
 def test_a_slow_disk_holds_up_neither_training_nor_more_than_one_copy(parts, monkeypatch):
@@ -67,8 +67,8 @@ def test_a_failed_write_is_counted_and_the_last_save_makes_up_for_it(parts, monk
     with monkeypatch.context() as broken:
         broken.setattr(blocks, "write_arrays", fail)
         broken.setattr(Checkpoint, "write", fail)
-        wait_until(lambda: is_saved(own) or own.figures()["checkpoint_failures"])
-        assert own.figures()["checkpoint_age_seconds"] > 0
+        wait_until(lambda: is_saved(own) or own.metric_values()["checkpoint_failures"])
+        assert own.metric_values()["checkpoint_age_seconds"] > 0
         with pytest.raises(OSError, match="Input/output"):
             own.save()
     assert replay.unsaved == {0, 1, 2}

@@ -40,7 +40,7 @@ class Scripted(Exporter):
 
     def collect(self):
         if self._readings:
-            self.figures = self._readings.pop(0)
+            self.metric_values = self._readings.pop(0)
         return super().collect()
 
 
@@ -70,7 +70,7 @@ def test_status_follows_a_run_that_starts_trains_is_killed_and_finishes(commands
     learner.kill()
     learner.wait()
     with closing(Exporter(LEARNER_METRICS, "127.0.0.1", port)) as another_run:
-        another_run.figures = reading(10**9, 1, 1)
+        another_run.metric_values = reading(10**9, 1, 1)
         killed = status("runs/a")
         with pytest.raises(InputError, match="No run is live"):
             status(None)
@@ -110,7 +110,7 @@ def test_a_restart_between_readings_is_not_taken_for_negative_time(status):
 def test_a_learner_is_starting_or_in_a_long_update_or_stuck(status):
     with closing(Scripted()) as learner:
         assert status(learner.url)["state"] == "starting"
-        learner.figures = reading(10, 1, 1)
+        learner.metric_values = reading(10, 1, 1)
         assert status(learner.url, 0.01)["verdict"] == "The learner is in one long update, or stuck."
         learner.stall_seconds = -1
         assert status(learner.url)["verdict"] == "The learner is stuck."
@@ -180,7 +180,7 @@ def test_a_bad_target_says_what_to_give_instead(status):
         closing(Exporter(ACTOR_METRICS, "127.0.0.1", 0)) as actor,
         pytest.raises(InputError, match="actor's"),
     ):
-        actor.figures = {"actor_connected": 1}
+        actor.metric_values = {"actor_connected": 1}
         status(actor.url)
 
 

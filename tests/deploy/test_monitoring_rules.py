@@ -31,7 +31,9 @@ def promtool(*arguments, text=None):
 def everything_in(catalog):
     """As served, with the metrics that only some runs have."""
     with closing(Exporter(catalog, "127.0.0.1", None)) as exporter:
-        exporter.figures = {f"{name}/x" if metric.label else name: 1 for name, metric in catalog.items()}
+        exporter.metric_values = {
+            f"{name}/x" if metric.label else name: 1 for name, metric in catalog.items()
+        }
         registry = CollectorRegistry()
         registry.register(exporter)
         return generate_latest(registry).decode()

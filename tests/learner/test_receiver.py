@@ -136,7 +136,7 @@ def test_the_host_runs_one_batch_ahead_and_credits_wait_for_the_weights(run):
     assert received(run.peer, 2) == [("parameters", 1), ("credit", None)]
     wait_until(lambda: run.state.progress.version == 3)
     assert run.pending.stopwatch.seconds["update"] > 0.3
-    assert run.actors.figures()["discarded_steps/stale"] == 0
+    assert run.actors.metric_values()["discarded_steps/stale"] == 0
 
 
 def test_weights_that_prove_not_finite_reach_no_actor_and_no_file(run):

@@ -67,7 +67,10 @@ def test_a_stale_fragment_is_counted_and_not_trained_on(sides):
     deliver(peer, 1, version=4)
     wait_until(lambda: actors.serve() or actors.has_batch())
     assert [fragment.version for fragment in actors.take()] == [4]
-    assert (actors.figures()["received_steps"], actors.figures()["discarded_steps/stale"]) == (32, 16)
+    assert (actors.metric_values()["received_steps"], actors.metric_values()["discarded_steps/stale"]) == (
+        32,
+        16,
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,7 @@ def test_a_wrong_fragment_gets_its_actor_refused(sides, credit, version, length,
     join(actors, peer)
     deliver(peer, credit, version, length)
     assert reason in receive(actors, peer).fields["reason"]
-    assert (actors.size, actors.figures()["received_steps"]) == (0, 0)
+    assert (actors.size, actors.metric_values()["received_steps"]) == (0, 0)
 
 
 def test_observations_from_a_socket_are_scanned_for_nan(sides):
@@ -97,7 +100,7 @@ def test_garbage_is_counted_and_logged_once_and_another_protocol_is_told_so(side
         peer.send(b"garbage")
     peer.send(msgpack.packb({"protocol": 99}))
     assert "protocol 99" in receive(actors, peer).fields["reason"]
-    assert (actors.figures()["refused_messages"], caplog.text.count("was refused")) == (21, 1)
+    assert (actors.metric_values()["refused_messages"], caplog.text.count("was refused")) == (21, 1)
     assert join(actors, peer)[0].kind == "parameters"
 
 
@@ -106,11 +109,11 @@ def test_every_step_received_is_queued_trained_on_or_discarded(sides):
     join(actors, peer)
     deliver(peer, 0, version=5)
     deliver(peer, 1, version=5)
-    wait_until(lambda: actors.serve() or actors.figures()["queue_depth"] == 2)
+    wait_until(lambda: actors.serve() or actors.metric_values()["queue_depth"] == 2)
 
     def counts():
         names = "received_steps", "queued_steps", "trained_steps", "discarded_steps/run_ended"
-        return [actors.figures()[name] for name in names]
+        return [actors.metric_values()[name] for name in names]
 
     assert actors.take() and counts() == [32, 32, 0, 0]
     actors.stats.note_trained(16)
@@ -122,8 +125,8 @@ def test_every_step_received_is_queued_trained_on_or_discarded(sides):
 def test_a_fragment_from_a_peer_that_has_not_joined_is_counted(sides):
     actors, peer = sides
     deliver(peer, 0, version=5)
-    wait_until(lambda: actors.serve() or actors.figures()["refused_messages"])
-    assert actors.figures()["received_steps"] == 0
+    wait_until(lambda: actors.serve() or actors.metric_values()["refused_messages"])
+    assert actors.metric_values()["received_steps"] == 0
 
 
 @pytest.mark.parametrize(
@@ -142,8 +145,8 @@ def test_figures_that_no_mean_can_be_taken_of_get_their_actor_refused(sides, inf
     for name, value in arrays.items():
         fragment[name][0] = value
     peer.send_multipart(encode(Delivery(0, fragment, {}, info, False).to_message()))
-    wait_until(lambda: actors.serve() or not actors.size or actors.figures()["received_steps"])
-    assert actors.figures()["received_steps"] == 0
+    wait_until(lambda: actors.serve() or not actors.size or actors.metric_values()["received_steps"])
+    assert actors.metric_values()["received_steps"] == 0
     assert reason in receive(actors, peer).fields["reason"]
 
 
@@ -151,7 +154,7 @@ def test_a_header_that_would_unpack_to_much_more_is_refused(sides, caplog):
     actors, peer = sides
     join(actors, peer)
     peer.send(msgpack.packb([{}] * (1 << 20)))
-    wait_until(lambda: actors.serve() or actors.figures()["refused_messages"])
+    wait_until(lambda: actors.serve() or actors.metric_values()["refused_messages"])
     assert "larger than 262,144 bytes" in caplog.text or "more than 262,144 bytes" in caplog.text
 
 

@@ -17,7 +17,7 @@ from distrl.telemetry.prometheus import MAX_CLIENTS, Exporter
 def test_a_users_text_stays_a_label_value():
     port, name = free_port(), 'a/b"} 1\nfake 2'
     with closing(Exporter(LEARNER_METRICS, "127.0.0.1", port)) as exporter:
-        exporter.figures = {"env_steps": 7, "mean_return": None, f"env_info/{name}": 0.5}
+        exporter.metric_values = {"env_steps": 7, "mean_return": None, f"env_info/{name}": 0.5}
         samples = scrape(port)
         samples.pop("distrl_resident_memory_bytes", None)
         assert samples == {"distrl_env_steps_total": 7, f"distrl_env_info/{name}": 0.5}

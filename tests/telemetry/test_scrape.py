@@ -44,8 +44,8 @@ def test_figures_come_back_under_their_own_names_and_past_any_proxy(monkeypatch)
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
-        exporter.figures = figures | {"mean_return": float("nan"), "policy_lag": None}
-        read = Endpoint.parse(exporter.url).figures()
+        exporter.metric_values = figures | {"mean_return": float("nan"), "policy_lag": None}
+        read = Endpoint.parse(exporter.url).metric_values()
     read.pop("resident_memory_bytes", None)
     assert read == figures
 
@@ -92,17 +92,17 @@ def test_a_password_in_an_address_is_refused_and_not_repeated():
 )
 def test_another_server_is_named_for_what_it_gives(answer, found):
     with answering(answer) as endpoint, pytest.raises(InputError, match=f"{endpoint.url} gives {found}"):
-        endpoint.figures()
+        endpoint.metric_values()
 
 
 @pytest.mark.parametrize("start", [b"", OK])
 def test_an_answer_that_never_ends_is_given_up(start, monkeypatch):
     monkeypatch.setattr(scrape, "_SECONDS", 0.1)
     with answering(start, then_drips=True) as endpoint, pytest.raises(RunError, match="did not answer"):
-        endpoint.figures()
+        endpoint.metric_values()
 
 
 def test_a_closed_port_is_told_from_other_failures():
     with socket.socket() as deaf, pytest.raises(EndpointClosed):
         deaf.bind(("127.0.0.1", 0))
-        Endpoint.parse(f"127.0.0.1:{deaf.getsockname()[1]}").figures()
+        Endpoint.parse(f"127.0.0.1:{deaf.getsockname()[1]}").metric_values()

@@ -121,7 +121,7 @@ def test_time_on_the_way_counts_against_an_actor_but_the_learners_absence_does_n
     scheduler.join(0)
     scheduler.join(1)
     scheduler.grant(0.0)
-    scheduler.note_away(0.25)
+    scheduler.note_learner_busy(0.25)
     assert scheduler.redeem(0, 0, Fragment(0, {}), 0.05, 0.3) == pytest.approx(0)
     assert scheduler.redeem(1, 1, Fragment(0, {}), 0.05, 0.9, other_work=0.1) == pytest.approx(0.5)
     assert len(take_batch(scheduler, 0.9)) == 2

@@ -141,7 +141,7 @@ def feed_a_learners_socket(case):
                         assert all(0 <= length < 2**50 for length in one["episode_length"])
                         taken += 1
                     actors.publish(parameters)
-                json.dumps(actors.figures() | actors.stats.info_means(), allow_nan=False)
+                json.dumps(actors.metric_values() | actors.stats.info_means(), allow_nan=False)
                 if actors.size:
                     exchange(peer, encode(Failure("it leaves").to_message()))
         return actors.stats.refusals.count, taken

@@ -162,7 +162,7 @@ def _refuse_unused_keys(name: str, settings: DDPGSettings, is_stochastic: bool) 
 
 def _require_model_support(settings: DDPGSettings, task: Task, is_stochastic: bool) -> None:
     obstacles = {
-        "connectors, views or normalize_observations=true": not task.is_plain,
+        "connectors, views or normalize_observations=true": not task.has_raw_vector_input,
         "further reward signals": len(task.signals) > 1,
         "a network.encoder": task.network.encoder != "none",
         "ddpg.n_step above 1": settings.n_step > 1,

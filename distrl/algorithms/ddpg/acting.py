@@ -3,7 +3,7 @@
 import numpy as np
 
 from distrl.algorithms.ddpg.settings import DDPGSettings
-from distrl.core.interfaces import DRAW, Retraced, Task
+from distrl.core.interfaces import UNCLIPPED_ACTION, Retraced, Task
 from distrl.core.specs import Array, Arrays
 from distrl.exploration.distributions import Continuous
 from distrl.exploration.noise import ornstein_uhlenbeck, ornstein_uhlenbeck_moments
@@ -46,7 +46,11 @@ class DDPGActing:
             action = np.tanh(mean) + settings.mean + self._sigma * self._normal(mean)
         if self._is_warming_up:
             action = 2 * self._rng.random(mean.shape, np.float32) - 1
-        return chosen | {"action": action.clip(-1, 1)} | ({DRAW: action} if "noise" in chosen else {})
+        return (
+            chosen
+            | {"action": action.clip(-1, 1)}
+            | ({UNCLIPPED_ACTION: action} if "noise" in chosen else {})
+        )
 
     def retrace(self, inputs: Arrays, action: Array) -> Retraced:
         mean, log_std = np.hsplit(self._tower(inputs, None)[0], [self._size])

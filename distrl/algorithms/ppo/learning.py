@@ -40,6 +40,7 @@ _CHUNK_ROWS = 2048  # of a dense network that is evaluated at once; they fit a C
 _CHUNK_IMAGES = 64  # the same for images on a CPU
 _BOOTSTRAP_MULTIPLE = 32  # bootstraps are padded to a multiple, since libraries tune a kernel for each shape
 _SCHEDULES = ("learning_rate", "clip_range", "entropy_weight")
+# In the order in which `_loss` returns them. Only some encoders have the last, so add new ones before it.
 _STEP_METRICS = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "auxiliary_loss")
 
 
@@ -112,6 +113,7 @@ class PPOLearning:
         schedules = {name: getattr(self._settings, name).at(progress) for name in _SCHEDULES}
         rate, clip_range, entropy_weight = schedules.values()
         has_outlier, freezes_policy = self._scale_rewards(batch), self._equal_rewards.add(batch)
+        # If the rewards favour no action, standardised advantages are only noise, so the policy is frozen.
         if freezes_policy:  # the critic goes on learning, unless that would move the policy's layers
             rate, entropy_weight = 0.0 if self._is_shared else rate, 0.0
         current = {
@@ -140,13 +142,13 @@ class PPOLearning:
 
     def load(self, state: Arrays) -> None:
         self._trainer.load(state)
-        self._load_units(state)
+        self._load_scales(state)
         self._equal_rewards.load(section(SEEN_REWARDS, state))
         self._rng.bit_generator.state = json.loads(state["rng"].tobytes())
 
     def inherit(self, state: Arrays) -> None:
         self._trainer.load(with_networks_of(state, self._trainer.state()))
-        self._load_units(state)
+        self._load_scales(state)
 
     def close(self) -> None:
         self._trainer.step.close()
@@ -193,7 +195,7 @@ class PPOLearning:
             loss = loss + metrics[-1]
         return loss, torch.stack(metrics)
 
-    def _load_units(self, state: Arrays) -> None:
+    def _load_scales(self, state: Arrays) -> None:
         """Loads the statistics that give the critic's outputs their scale."""
         self._returns.load(section("returns", state))
         load_scales(self._scales, state)
@@ -221,7 +223,7 @@ class PPOLearning:
         """
         valid, moments = data["valid"], self._returns
         log_prob, outputs = self._evaluate(data)
-        values = outputs.t() * moments.std + moments.mean  # [signal, row + env + episode]
+        values = outputs.t() * moments.std + moments.mean  # [signal, point]
         errors = by_signal = self._advantages(data, values)
         if has_outlier:
             limited = {name: data[name].clamp(-one.limit, one.limit) for name, one in self._scales.items()}
@@ -231,7 +233,7 @@ class PPOLearning:
         if self._settings.normalize_returns:
             moments.add(returns_mean, returns_variance, steps)
         standardized = (returns - moments.mean) / moments.std
-        # Until a signal's first reward, its advantages are the noise of a critic that has no unit yet.
+        # Until a signal's first reward, its advantages are the noise of a critic with no scale yet.
         weights = (
             0.0 if freezes_policy or not scale.size else signal.weight
             for signal, scale in zip(self._signals.values(), self._scales.values(), strict=True)
@@ -259,7 +261,7 @@ class PPOLearning:
         }
 
     def _advantages(self, data: Tensors, values: Tensor) -> Tensor:
-        """values [signal, row + env + episode] -> [signal, row]"""
+        """values [signal, point] -> [signal, row]"""
         done, gae_lambda, by_signal = data["done"], self._settings.gae_lambda, []
         for (name, signal), own in zip(self._signals.items(), values, strict=True):
             assert signal.gamma is not None
@@ -272,7 +274,10 @@ class PPOLearning:
         return torch.stack(by_signal)
 
     def _evaluate(self, data: Tensors) -> tuple[Tensor, Tensor]:
-        """Returns log_prob [row], and the critic's outputs [row + env + episode, signal]."""
+        """Returns log_prob [row], and the critic's outputs [point, signal].
+
+        The points are the rows, then each environment's next observation, then each ended episode's last.
+        """
         bootstraps = self._build_inputs(section("inputs", data), self._inputs)
         self._action.copy_(data["action"])
         log_probs, values = [], []

@@ -29,7 +29,7 @@ _SHOWN = (
     *("checkpoint_age_seconds", "checkpoint_failures", "learner_rank", "learner_ranks"),
 )
 _DIGITS = {"mean_return": 4, "steps_per_second": 2}
-_STARTING = Diagnosis("starting", "The learner is starting.", "It has no figures yet.")
+_STARTING = Diagnosis("starting", "The learner is starting.", "It has no metrics yet.")
 _LONGEST_ROW = 1 << 16
 _RESUME = "The same command resumes it."
 _ENDINGS = (
@@ -123,8 +123,8 @@ def _from_files(directory: Path) -> Status:
         raise InputError(f"{directory} holds no run. Give the run_dir that `distrl train` printed.")
     ending = next((one for one in _ENDINGS if one.name == summary.get("status")), _KILLED)
     latest = row | summary
-    figures = {name: latest[name] for name in _PROGRESS if isinstance(latest.get(name), int | float)}
-    return _status_of(str(directory), is_live, figures, _UNREACHABLE if is_live else ending)
+    values = {name: latest[name] for name in _PROGRESS if isinstance(latest.get(name), int | float)}
+    return _status_of(str(directory), is_live, values, _UNREACHABLE if is_live else ending)
 
 
 def _tail(path: Path) -> str:
@@ -146,7 +146,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def _watch(endpoint: "Endpoint", seconds: float) -> Status:
-    first = endpoint.figures()
+    first = endpoint.metric_values()
     if "actor_connected" in first:
         raise InputError(f"{endpoint.url} is an actor's. Give the learner's metrics address.")
     if endpoint.is_stuck():
@@ -168,7 +168,7 @@ def _two_readings(endpoint: "Endpoint", first: Reading, seconds: float) -> tuple
     last = first
     while not last.get("run_finished") and time.monotonic() - started < _PATIENCE * seconds:
         time.sleep(min(_POLL_SECONDS, seconds))
-        previous, last, now = last, endpoint.figures(), time.monotonic()
+        previous, last, now = last, endpoint.metric_values(), time.monotonic()
         if gain(previous, last, "phase_seconds") < 0 or "env_steps" not in last:
             first, before = last, None  # another learner has taken the address
         elif last["env_steps"] == previous.get("env_steps"):
@@ -182,21 +182,21 @@ def _two_readings(endpoint: "Endpoint", first: Reading, seconds: float) -> tuple
 
 
 def _status_of(
-    run: str, is_live: bool, figures: Reading, diagnosis: Diagnosis, seconds: float = 0.0
+    run: str, is_live: bool, values: Reading, diagnosis: Diagnosis, seconds: float = 0.0
 ) -> Status:
     def plain(value: float | None) -> float | None:
         if value is None or not math.isfinite(value):
             return None
         return int(value) if value == int(value) else value
 
-    discarded = {key.partition("/")[2]: one for key, one in figures.items() if "discarded_steps/" in key}
+    discarded = {key.partition("/")[2]: one for key, one in values.items() if "discarded_steps/" in key}
     return {
         "run": run,
         "live": is_live,
         "state": diagnosis.name,
         **{name: getattr(diagnosis, name) for name in ("verdict", "evidence", "advice")},
         "watched_seconds": seconds,
-        **{name: plain(figures.get(name)) for name in _SHOWN},
+        **{name: plain(values.get(name)) for name in _SHOWN},
         "discarded_steps": {reason: plain(steps) for reason, steps in discarded.items()},
     }
 

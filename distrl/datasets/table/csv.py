@@ -80,7 +80,7 @@ class CsvReader:
         return is_comment or line.strip(_AROUND_HEADER) == self._header_line
 
     def _whole_row(self, number: int, first: str) -> str:
-        """Follows unusual quotes, strictly: pyarrow would let a stray one swallow the rows after it."""
+        """Follows unusual quotes, strictly: pyarrow would read all after a stray one as one cell."""
         row = io.StringIO()
 
         def lines() -> Iterator[str]:

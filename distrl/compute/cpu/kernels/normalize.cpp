@@ -1,4 +1,4 @@
-// The two passes of layer normalisation. A row stays in the L1 cache for all trips through it.
+// Forward and backward of layer normalisation. A row stays in the L1 cache for all passes through it.
 #include "kernel.hpp"
 
 namespace distrl {
