@@ -4,7 +4,7 @@ site_description: Actor-learner reinforcement learning, from a laptop to a clust
 theme:
   name: material
   font: false  # the site loads nothing from other hosts
-  features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.tabs, search.highlight]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -35,6 +35,7 @@ plugins:
         python:
           options:
             heading_level: 3
+            line_length: 88
             members_order: source
             separate_signature: true
             show_bases: false
