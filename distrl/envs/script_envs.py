@@ -231,8 +231,7 @@ def _pickle_env(name: str, make: Callable[..., Any] | EnvSpec, creator: Any) -> 
                 # The script may have registered the ids that the pickle mentions; an actor has not.
                 specs = [spec for spec in gym.registry.values() if spec.id.encode() in pickled]
                 pickled = cloudpickle.dumps((make, list(map(_with_loaded_entries, specs))))
-                _StablePickler(stable := io.BytesIO()).dump(make)
-                fingerprint = hashlib.sha256(stable.getvalue()).hexdigest()
+                fingerprint = _fingerprint(make, pickled)
     except Exception as error:
         raise InputError(
             f"env '{name}' cannot be handed to the actors: {error}. Create that object inside the callable "
@@ -254,6 +253,14 @@ def _with_loaded_entries(spec: EnvSpec) -> EnvSpec:
             module_name, _, name = entry.partition(":")
             loaded[key] = find_callable(sys.modules.get(module_name), name) or entry
     return dataclasses.replace(spec, **loaded)
+
+
+def _fingerprint(make: Callable[..., Any] | EnvSpec, pickled: bytes) -> str:
+    try:
+        _StablePickler(stable := io.BytesIO()).dump(make)
+    except Exception:  # it calls the user's `__repr__` on the members of sets
+        return hashlib.sha256(pickled).hexdigest()
+    return hashlib.sha256(stable.getvalue()).hexdigest()
 
 
 class _StablePickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -10,6 +10,7 @@ import pytest
 import distrl
 from distrl.config.sources import gather
 from distrl.core.errors import InputError
+from distrl.envs.script_envs import name_callable
 from distrl.envs.source import EnvSource
 from distrl.learner.api import with_named_env
 
@@ -92,3 +93,13 @@ def test_a_fingerprint_is_the_same_in_a_new_process_with_no_source_file_and_foll
     first = fingerprint(script, 1)
     assert fingerprint(f"\n\n{script}", 2) == first
     assert first not in {fingerprint(script.replace(*edit), 1) for edit in [("+ 1", "- 1"), ("up", "on")]}
+
+
+def test_a_callable_that_pickles_is_accepted_even_if_its_data_cannot_be_printed():
+    class Cell:
+        def __repr__(self):
+            raise AttributeError
+
+    cells = {Cell()}
+    first, second = name_callable(lambda: cells), name_callable(lambda: len(cells))
+    assert first.pickled_env.fingerprint != second.pickled_env.fingerprint
