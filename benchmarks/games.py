@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gymnasium
 import pyspiel
-import yaml
+from ruamel.yaml import YAML
 
 import distrl
 
@@ -67,7 +67,7 @@ def described(outcomes: Counter) -> str:
 
 
 def main(run_dir: str) -> None:
-    policy, env = distrl.load_policy(run_dir), yaml.safe_load(Path(run_dir, "config.yaml").read_text())["env"]
+    policy, env = distrl.load_policy(run_dir), YAML(typ="safe").load(Path(run_dir, "config.yaml"))["env"]
     checks = {"distrl/TicTacToe-v0": tictactoe, "distrl/ConnectFour-v0": connect_four}
     if env not in checks:
         sys.exit(f"{run_dir} is a run of {env}; there are checks for {' and '.join(checks)}.")

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
 
 from distrl.config import yaml_text
 from distrl.config.sources import from_command_line, gather
@@ -74,7 +74,7 @@ def render(asked: argparse.Namespace) -> list[Object]:
         layer["secretGenerator"] = [{"name": name, "files": files} for name, files in SECRETS.items()]
         Path(scratch, "kustomization.yaml").write_text(json.dumps(layer))
         copy_keys(asked.keys, Path(scratch))
-        objects = list(yaml.safe_load_all(kubectl("kustomize", scratch)))
+        objects = list(YAML(typ="safe").load_all(kubectl("kustomize", scratch)))
     fit(objects, asked)
     return objects
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-import yaml
+from ruamel.yaml import YAML
 
 MONITORING = Path(__file__).with_name("monitoring")
 GENERATED = Path(__file__).parent / "kubernetes/components/prometheus-operator/generated.yaml"
@@ -14,7 +14,7 @@ def main() -> None:
         "apiVersion": "monitoring.coreos.com/v1",
         "kind": "PrometheusRule",
         "metadata": {"name": "distrl"},
-        "spec": yaml.safe_load((MONITORING / "alerts.yml").read_bytes()),
+        "spec": YAML(typ="safe").load(MONITORING / "alerts.yml"),
     }
     panels = json.loads((MONITORING / "grafana/dashboards/distrl.json").read_bytes())
     dashboard = {
