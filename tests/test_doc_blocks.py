@@ -9,28 +9,24 @@ from pathlib import Path
 
 import doc_blocks
 import pytest
-from commands import Process
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 RUNNABLE = [page for page in PAGES if not all(block.is_skipped for block in doc_blocks.blocks(page))]
 
 
-def run_page(page, directory, monkeypatch):
+def run_page(page, commands, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.delenv("PYTHONPATH")  # a reader has none of the tests' environments
-    return Process([doc_blocks.__file__, page], directory, "page")
+    return commands.python(doc_blocks.__file__, page)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
-def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+def test_a_page_runs_from_top_to_bottom(page, commands, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")
-    process = run_page(page, tmp_path, monkeypatch)
-    try:
-        assert process.wait(600) == 0, process.out + process.err
-    finally:
-        process.kill()
+    process = run_page(page, commands, monkeypatch)
+    assert process.wait(600) == 0, process.out + process.err
     print(process.out, process.err)
 
 
@@ -54,8 +50,8 @@ def test_blocks_that_cannot_run_here_have_sound_syntax(page):
         ("<!-- test: skip -->\n```sh\ntrue\n```", 1),
     ],
 )
-def test_a_page_fails_with_any_block_that_fails(last_block, status, tmp_path, monkeypatch):
+def test_a_page_fails_with_any_block_that_fails(last_block, status, tmp_path, commands, monkeypatch):
     page = tmp_path / "page.md"
     start = '```python title="seven.py"\nnumber = 7\n```\n```python\nfrom seven import number\n```\n'
     page.write_text(start + last_block)
-    run_page(page, tmp_path, monkeypatch).ends_with(status)
+    run_page(page, commands, monkeypatch).ends_with(status)

@@ -121,9 +121,8 @@ class Actor:
         position = index % config.actors / max(config.actors - 1, 1)
         with (
             closing(Watchdog(config.stall_seconds)),
-            evaluation_index(
-                -2 - index
-            ),  # an `env_index` for this actor's evaluations; -1 is `distrl eval`'s
+            # An `env_index` for this actor's evaluations; -1 is `distrl eval`'s.
+            evaluation_index(-2 - index),
             seeded(seed),
             closing(Rollout(config, spaces, seed, self._stopwatch, position, index, self._host)) as rollout,
         ):

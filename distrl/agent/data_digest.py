@@ -69,7 +69,8 @@ def data_digest(path: str) -> str | None:
 
 def _named_paths(config: Config) -> list[str]:
     texts = dict.fromkeys(_texts_in(as_plain_json([config.env_args, config.network.encoder_args])))
-    return [one for one in texts if os.path.exists(os.path.expanduser(one))][:_MAX_PATHS]
+    existing = (one for one in texts if os.path.exists(os.path.expanduser(one)))
+    return list(itertools.islice(existing, _MAX_PATHS))
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -1,6 +1,6 @@
-"""What the algorithms have in common: the defaults of `AlgorithmProtocol`, and a check of their settings."""
+"""What the algorithms have in common: the defaults of `AlgorithmProtocol`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from distrl.core.interfaces import Task
@@ -28,9 +28,3 @@ class BaseAlgorithm:
     @staticmethod
     def derived(settings: Any, total_envs: int) -> dict[str, Any]:
         return {}
-
-
-def first_changed(settings: Settings, keys: Iterable[str]) -> str | None:
-    """The first of `keys` that differs from its default, for refusing a key that would have no effect."""
-    fields = type(settings).model_fields
-    return next((key for key in keys if getattr(settings, key) != fields[key].default), None)

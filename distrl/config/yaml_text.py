@@ -31,6 +31,7 @@ from ruamel.yaml.tokens import ScalarToken
 
 from distrl.core.arguments import YamlScalar
 from distrl.core.errors import InputError
+from distrl.core.files import read_limited
 
 MAX_FILE_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # after aliases are expanded
@@ -121,13 +122,7 @@ def split_values(text: str) -> list[str]:
 def _read_text(path: Path, name: str) -> str:
     import ftfy  # slow to import, and actors read no files
 
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a YAML file.")
+    data = read_limited(path, MAX_FILE_BYTES, name=name, kind="a YAML file")
     try:
         return ftfy.guess_bytes(data)[0].removeprefix("\ufeff")  # UTF-8, UTF-16 or Windows-1252
     except UnicodeDecodeError:

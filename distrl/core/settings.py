@@ -1,7 +1,7 @@
 """The base class of every config section, and the types of value that sections share."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import (
@@ -106,3 +106,9 @@ def advance(progress: float, steps_taken: int, steps_left: int) -> float:
     with another length.
     """
     return progress + (1.0 - progress) * min(steps_taken / steps_left, 1.0)
+
+
+def first_changed(settings: Settings, keys: Iterable[str]) -> str | None:
+    """The first of `keys` that differs from its default, for refusing a key that would have no effect."""
+    fields = type(settings).model_fields
+    return next((key for key in keys if getattr(settings, key) != fields[key].default), None)

@@ -89,7 +89,20 @@ Actions = Annotated[
 ]
 
 
-def action_leaves(actions: Actions) -> Iterator[DiscreteActions | MultiDiscreteActions | BoxActions]:
+LeafActions = DiscreteActions | MultiDiscreteActions | BoxActions
+
+
+def action_leaves_with_paths(
+    actions: Actions, path: tuple[str | int, ...] = ()
+) -> Iterator[tuple[tuple[str | int, ...], LeafActions]]:
+    if isinstance(actions, NestedActions):
+        for key, part in zip(actions.keys or range(len(actions.parts)), actions.parts, strict=True):
+            yield from action_leaves_with_paths(part, (*path, key))
+    else:
+        yield path, actions
+
+
+def action_leaves(actions: Actions) -> Iterator[LeafActions]:
     if isinstance(actions, NestedActions):
         for part in actions.parts:
             yield from action_leaves(part)

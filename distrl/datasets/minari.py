@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 
 from distrl.core.errors import InputError
-from distrl.core.spaces import Actions, DiscreteActions, NestedActions, Spaces
+from distrl.core.spaces import DiscreteActions, Spaces, action_leaves_with_paths
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.datasets.episodes import Episodes, narrowed, require_finite, without_open_episodes
 from distrl.datasets.guards import first_line, require_plausible, require_within_limits
@@ -231,7 +231,10 @@ class EpisodeConverter:
                 f"--column {field} is for tables. In a Minari dataset, map {' or '.join(_INFOS)}."
             )
         self._parts, self._columns = spaces.named_parts(), columns
-        self._actions = list(_action_leaves(spaces.action, ("actions",)))
+        self._actions = [
+            (path, () if isinstance(leaf, DiscreteActions) else leaf.shape)
+            for path, leaf in action_leaves_with_paths(spaces.action, ("actions",))
+        ]
         self._info_shapes: dict[str, tuple[int, ...] | None] = {}  # in the first episode
         obs_bytes = sum(part.column.spec.nbytes for part in self._parts.values())
         self.step_bytes = obs_bytes + 8 * (2 + sum(math.prod(shape) for _, shape in self._actions))
@@ -299,14 +302,6 @@ class EpisodeConverter:
                 "Correct it, or remove the episode."
             )
         return array.reshape(rows, *shape)
-
-
-def _action_leaves(actions: Actions, path: LeafPath) -> Iterator[tuple[LeafPath, tuple[int, ...]]]:
-    if isinstance(actions, NestedActions):
-        for key, part in zip(actions.keys or range(len(actions.parts)), actions.parts, strict=True):
-            yield from _action_leaves(part, (*path, key))
-    else:
-        yield path, () if isinstance(actions, DiscreteActions) else actions.shape
 
 
 def _decode_images(frames: Array, shape: tuple[int, ...]) -> Array:

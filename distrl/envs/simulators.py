@@ -95,8 +95,8 @@ class _Atari(NativeSimulator):
         return frames[self._frames], _without_ids(info)
 
     def recv(self) -> tuple[Any, Any, Any, Any, Any]:
-        frames, reward, terminated, truncated, info = self._envs.recv()
-        return frames[self._frames], reward, terminated, truncated, _without_ids(info)
+        frames, reward, terminated, truncated, info = super().recv()
+        return frames[self._frames], reward, terminated, truncated, info
 
     def close_extras(self, **kwargs: Any) -> None:
         self._envs.close()

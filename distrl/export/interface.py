@@ -1,14 +1,20 @@
 """An exported file's inputs and outputs, and random samples of the inputs."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from distrl.agent.spec import AgentSpec
-from distrl.core.spaces import Actions, BoxActions, DiscreteActions, NestedActions, Spaces
+from distrl.core.spaces import (
+    Actions,
+    BoxActions,
+    DiscreteActions,
+    LeafActions,
+    Spaces,
+    action_leaves_with_paths,
+)
 from distrl.core.specs import MASK, Array, Arrays
 
 FORMAT_VERSION = 1
@@ -71,8 +77,9 @@ def observed_ports(parts: AgentSpec) -> Ports:
 def action_ports(actions: Actions) -> Ports:
     """Named as an observation's columns are: `action`, or for a nested space `action/key/0` and the like."""
     ports: Ports = {}
-    for port in _leaves(actions, ()):
-        name = "/".join(map(str, ("action", *port.path)))
+    for path, leaf in action_leaves_with_paths(actions):
+        port = _action_port(path, leaf)
+        name = "/".join(map(str, ("action", *path)))
         while name in ports:  # a key may itself hold a slash
             name += "'"
         ports[name] = port
@@ -85,16 +92,12 @@ def leaf_at(nested: Any, path: Path) -> Any:
     return nested
 
 
-def _leaves(space: Actions, path: Path) -> Iterator[Port]:
-    if isinstance(space, NestedActions):
-        for key, part in zip(space.keys or range(len(space.parts)), space.parts, strict=True):
-            yield from _leaves(part, (*path, key))
-    elif isinstance(space, DiscreteActions):
-        yield Port("action", path, (), "int64")
-    elif isinstance(space, BoxActions):
-        yield Port("action", path, space.shape, space.dtype if space.dtype in _FLOATS else "float64")
-    else:
-        yield Port("action", path, space.shape, space.dtype if space.dtype in _INTEGERS else "int64")
+def _action_port(path: Path, space: LeafActions) -> Port:
+    if isinstance(space, DiscreteActions):
+        return Port("action", path, (), "int64")
+    if isinstance(space, BoxActions):
+        return Port("action", path, space.shape, space.dtype if space.dtype in _FLOATS else "float64")
+    return Port("action", path, space.shape, space.dtype if space.dtype in _INTEGERS else "int64")
 
 
 def sample_inputs(observed: Ports, spaces: Spaces, rows: int, seed: int = 0, signed: bool = False) -> Arrays:

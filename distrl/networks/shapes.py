@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from distrl.core.errors import InputError
+from distrl.core.settings import first_changed
 from distrl.core.specs import MASK, Column, Columns
 from distrl.core.views import Inputs
 from distrl.networks.settings import NetworkSettings
@@ -71,9 +72,8 @@ def convolved_size(encoder: str, shape: tuple[int, ...]) -> int:
 
 def require_fit(settings: NetworkSettings, inputs: Inputs) -> None:
     """Refuse inputs that a built-in encoder cannot take."""
-    for key in _BOARD_KEYS if settings.encoder != "board" else ():
-        if getattr(settings, key) != NetworkSettings.model_fields[key].default:
-            raise InputError(f"network.{key} is for network.encoder=board. Set that, or remove the key.")
+    if settings.encoder != "board" and (key := first_changed(settings, _BOARD_KEYS)):
+        raise InputError(f"network.{key} is for network.encoder=board. Set that, or remove the key.")
     if settings.has_own_encoder:
         return
     if settings.encoder_args:

@@ -56,8 +56,9 @@ def measure_support(problem: Problem, table: TableSupport | None) -> Support:
     # Over logged steps, the mean of the ratios up to a bound is the target's probability of such actions.
     gaps = 1 - np.exp(np.where(target.log_ratio <= np.log(max_ratio), target.log_ratio, -np.inf))
     episode_gap = float(np.add.reduceat(problem.discounts * gaps, episodes.starts).mean())
+    significant_gap = _significant_mean(gaps)
     # A continuous action that the logs lack does not lose the episode, since nearby ones are logged.
-    if _significant_mean(gaps) and target.action_values.is_choice.all():
+    if significant_gap and target.action_values.is_choice.all():
         unsupported_episodes = max(unsupported_episodes, min(episode_gap, 1.0))
     log_weights = _episode_log_weights(problem)
     weights, effective, max_weight_share = np.exp(np.minimum(log_weights, MAX_LOG_WEIGHT)), 0.0, 1.0
@@ -67,7 +68,7 @@ def measure_support(problem: Problem, table: TableSupport | None) -> Support:
     share, error = max(gaps.mean(), never_logged.mean()), gaps.std() / np.sqrt(len(gaps))
     return Support(
         Diagnostics(*map(float, (share, error, effective, weights.max(), weights.mean()))),
-        unsupported_actions=max(_significant_mean(gaps), _significant_mean(gaps[episodes.starts])),
+        unsupported_actions=max(significant_gap, _significant_mean(gaps[episodes.starts])),
         unsupported_episodes=unsupported_episodes,
         missing_weight=_significant_mean(1 - weights),
         excess_ratio=max(-episode_gap, 0.0) if _significant_mean(-gaps) else 0.0,

@@ -11,6 +11,7 @@ import zmq
 from zmq.utils import z85
 
 from distrl.core.errors import InputError
+from distrl.core.files import read_limited
 from distrl.core.printing import printable
 from distrl.core.processes import inherited
 
@@ -169,11 +170,6 @@ def _read(path: Path, kind: str) -> list[bytes]:
 
 
 def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. `distrl keygen` writes that file.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a file of keys.")
+    hint = "`distrl keygen` writes that file."
+    data = read_limited(path, MAX_FILE_BYTES, name=str(path), kind="a file of keys", if_unreadable=hint)
     return data.decode(json.detect_encoding(data), errors="replace")

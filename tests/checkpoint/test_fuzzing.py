@@ -125,7 +125,6 @@ def test_a_corrupt_checkpoint_is_refused_by_name_or_read_right(run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_corrupt_run_is_refused_by_name_or_acts_and_resumes_in_bounded_memory_and_time():
     once_broke = [31, 118, 181, 225, 735, 1195, 1546, 2028, 2286, 2390, 4707, 5498]
     outcomes = run_capped(use_a_corrupt_run, [*once_broke, *range(2 * ROUNDS)], cpu_seconds=60)

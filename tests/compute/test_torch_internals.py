@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 from contextlib import closing
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from builders import model_and_collector
+from commands import free_port
 from every_algorithm import CASES
 from ranks import listeners
 
@@ -92,8 +92,7 @@ def test_a_tower_acts_alike_without_packed_weights(upgrade_torch):
 
 @pytest.mark.parametrize("is_newer", [False, True])
 def test_ranks_listen_on_loopback_alone(is_newer, upgrade_torch, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}.items():
         monkeypatch.setenv(name, str(value))
     if is_newer:

@@ -8,12 +8,12 @@ import numpy as np
 from distrl.algorithms.alphazero.acting import AlphaZeroActing
 from distrl.algorithms.alphazero.planner import search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
-from distrl.algorithms.base import BaseAlgorithm, first_changed
+from distrl.algorithms.base import BaseAlgorithm
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Demand, Hardware, LearningProtocol, Task
 from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.search import JointActions
-from distrl.core.settings import Settings
+from distrl.core.settings import Settings, first_changed
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Arrays, Columns
 from distrl.mcts.tree import MAX_TREE_BYTES, tree_bytes

@@ -67,8 +67,9 @@ class SearchReplay(ReplayBuffer):
         return self.columns[name].take(self._slots(rows), 0)
 
     def write(self, rows: Array, arrays: Arrays) -> None:
+        slots = self._slots(rows)
         for name in arrays.keys() & self.columns.keys():
-            self.columns[name][self._slots(rows)] = arrays[name]
+            self.columns[name][slots] = arrays[name]
         if large := {name: values for name, values in arrays.items() if name not in self.columns}:
             super().write(rows, large)
 

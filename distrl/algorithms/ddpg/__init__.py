@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from distrl.algorithms.base import BaseAlgorithm, first_changed
+from distrl.algorithms.base import BaseAlgorithm
 from distrl.algorithms.ddpg.acting import NOISE, DDPGActing
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Demand, Hardware, LearningProtocol, Task
 from distrl.core.model_inputs import InputBuilderProtocol
-from distrl.core.settings import Settings
+from distrl.core.settings import Settings, first_changed
 from distrl.core.spaces import LARGEST_REAL_BOUND, ActionLayout, Spaces
 from distrl.core.specs import Arrays, Column, Columns
 from distrl.core.views import View

@@ -18,7 +18,7 @@ from distrl.compute.device import seeded
 from distrl.core.errors import InputError, blame
 from distrl.core.fragment import Fragment
 from distrl.core.imports import import_class
-from distrl.core.interfaces import UPDATES, Demand, Exportable, Hardware, Retraced, Task
+from distrl.core.interfaces import UNCLIPPED_ACTION, UPDATES, Demand, Exportable, Hardware, Retraced, Task
 from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.parameters import Weights
 from distrl.core.settings import Settings
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RESERVED = {"obs", "reward", "terminated", "truncated", "valid", "continues", "draw", MASK}
+_RESERVED = {"obs", "reward", "terminated", "truncated", "valid", "continues", UNCLIPPED_ACTION, MASK}
 _NUMBER_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _PUBLIC = "distrl.algorithms.plugin"
 
