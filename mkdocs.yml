@@ -55,6 +55,7 @@ nav:
           - how-to/it-is-slow.md
       - Environments:
           - how-to/environments.md
+          - how-to/simulators.md
           - how-to/rewards.md
           - how-to/agents.md
           - how-to/games.md

@@ -10,12 +10,14 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.config.schema import Config, ViewSection
 from distrl.connectors.connector import overrides
 from distrl.connectors.defaults import action_pipeline, observation_pipeline
+from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
 from distrl.connectors.window import Window
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment, FragmentSpec
 from distrl.core.interfaces import ActingProtocol, Task
+from distrl.core.moments import Moments
 from distrl.core.parameters import prefixed, section
 from distrl.core.rewards import RewardScale, RewardSignal, load_scales, scales_state
 from distrl.core.spaces import Spaces
@@ -103,6 +105,11 @@ class AgentSpec:
         columns = {name: one.spec for name, one in self._step_columns.items()}
         length = self.algorithm.demand().fragment_length
         return FragmentSpec(length, self.slots, observations, columns, *self.views.margins(stored))
+
+    @property
+    def running_moments(self) -> list[Moments]:
+        """Those of the built-in normalisers. After changing them, load the connectors' state again."""
+        return [one.moments for one in self.connectors if type(one) is Normalize]
 
     def remembers(self, window: Window) -> bool:
         """Whether acting keeps anything from one step of an episode to the next."""

@@ -8,6 +8,8 @@ from distrl.core.settings import Settings
 from distrl.core.views import View
 from distrl.networks.settings import NetworkSettings
 
+MANY_ENVS = 64  # a batched simulator with at least so many gets `batched_defaults`
+
 
 class BaseAlgorithm:
     """`core/interfaces.py` says what each member means. A user's algorithm subclasses `plugin.Algorithm`."""
@@ -23,6 +25,10 @@ class BaseAlgorithm:
 
     @staticmethod
     def views(settings: Any, network: NetworkSettings) -> dict[str, View]:
+        return {}
+
+    @staticmethod
+    def batched_defaults(total_envs: int) -> dict[str, Any]:
         return {}
 
     @staticmethod

@@ -1,11 +1,12 @@
-"""A running mean and variance on a device."""
+"""Means and variances on a device."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distrl.core.arrays import take_rows
 from distrl.core.moments import VARIANCE_FLOOR
-from distrl.core.specs import Arrays
+from distrl.core.specs import Array, Arrays
 
 _RESOLUTION = 1e-6  # of float32 rewards: a smaller spread around a mean is rounding
 
@@ -50,3 +51,45 @@ class DeviceMoments:
         self._count = int(state["count"])
         for tensor, name in ((self.mean, "mean"), (self._variance, "variance")):
             tensor.copy_(torch.tensor(state[name], dtype=tensor.dtype).view(tensor.shape))
+
+
+class DeviceSamples:
+    """`Samples` that stay on their device. Each method reads back at most two numbers for each feature."""
+
+    def __init__(self, samples: Tensor) -> None:
+        """samples: [sample, ...]"""
+        dtype = torch.float32 if samples.device.type == "mps" else torch.float64
+        rows = samples.reshape(len(samples), -1).t()
+        self._rows = rows.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def __len__(self) -> int:
+        return self._rows.shape[1]
+
+    def moments(self) -> Array:
+        mean = self._rows.mean(1)
+        return _read(mean, (self._rows - mean[:, None]).square_().mean(1))
+
+    def extremes(self) -> Array:
+        return _read(self._rows.amin(1), self._rows.amax(1))
+
+    def median(self) -> Array:
+        middle = (self._rows.kthvalue(k + 1, 1).values for k in ((len(self) - 1) // 2, len(self) // 2))
+        return np.asarray(_read(*middle).mean(0))
+
+    def distances(self, features: Array, centre: Array, limit: Array, quantile: float) -> Array:
+        centres, limits = self._columns(centre, limit)
+        distance = (take_rows(self._rows, features) - centres).abs_()
+        usual = distance.kthvalue(int(quantile * (len(self) - 1)) + 1, 1).values
+        return _read((distance > limits).to(distance.dtype).mean(1), usual)
+
+    def clip(self, features: Array, low: Array, high: Array) -> None:
+        bounds = np.full((2, len(self._rows)), [[-np.inf], [np.inf]])
+        bounds[:, features] = low, high
+        self._rows.clamp_(*self._columns(*bounds))
+
+    def _columns(self, *arrays: Array) -> Tensor:
+        return torch.from_numpy(np.array(arrays)[..., None]).to(self._rows)
+
+
+def _read(*rows: Tensor) -> Array:
+    return torch.stack(rows).cpu().double().numpy()

@@ -90,6 +90,8 @@ class FlatOptimizer:
         # A user's module may ignore the seed.
         shard.ranks.broadcast([vector, *self.parameters.constants.values()])
         self.learning_rate = vector.new_zeros(())
+        # Gets a step's metrics before the weights move, and may change `learning_rate` in place.
+        self.before_step: Callable[[Tensor], None] = lambda metrics: None
         self._adam = AdamState.zeros_like(vector)
         self._vectors = {"weights": vector, "adam_mean": self._adam.mean, "adam_square": self._adam.square}
         self._max_grad_norm, self._optimizer, self._epsilon = max_grad_norm, optimizer, epsilon
@@ -103,6 +105,7 @@ class FlatOptimizer:
         if not self._shard.is_whole:
             both = self._shard.mean(torch.cat([gradient, metrics]))
             gradient, metrics = both[: len(gradient)], both[len(gradient) :]
+        self.before_step(metrics)
         gradient, norm = clip_norm(gradient, self._max_grad_norm)
         if self._optimizer == "sgd":
             self.vector.sub_(gradient * self.learning_rate)

@@ -1,7 +1,7 @@
 """Asynchronous copies between the host and a device."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -41,6 +41,13 @@ class Uploader:
         return tensors | self.arrays({name: one for name, one in arrays.items() if sent.get(name) is not one})
 
     def start(self, arrays: Mapping[str, Array]) -> Upload:
+        """Those that are tensors already, from an actor in this process, are used as they are."""
+        given: Mapping[str, Array | Tensor] = arrays
+        resident = {name: one.to(self._device) for name, one in given.items() if isinstance(one, Tensor)}
+        sent = self._send({name: one for name, one in arrays.items() if name not in resident})
+        return Upload(arrays, lambda: _in_order(sent.tensors() | resident, arrays)) if resident else sent
+
+    def _send(self, arrays: Mapping[str, Array]) -> Upload:
         if self._device.type == "cpu" or not arrays:
             shared = {name: as_tensor(array) for name, array in arrays.items()}
             return Upload(arrays, lambda: shared)
@@ -61,6 +68,18 @@ class Uploader:
             return layout.tensors(block)
 
         return Upload(arrays, tensors)
+
+
+def _in_order(tensors: dict[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
+    return {name: tensors[name] for name in names}
+
+
+def read_back(tensors: Mapping[str, Tensor]) -> Arrays:
+    """Copies of tensors on one device, which cross to the host together. It waits for the device."""
+    by_size = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # so that each is aligned
+    block = torch.cat([tensors[name].reshape(-1).view(torch.uint8) for name in by_size]).cpu()
+    pieces = dict(zip(by_size, block.split([tensors[name].nbytes for name in by_size]), strict=True))
+    return {name: pieces[name].view(one.dtype).view(one.shape).numpy() for name, one in tensors.items()}
 
 
 def download(tensor: Tensor) -> Callable[[], Array]:

@@ -32,7 +32,7 @@ MAX_ENV_WORKERS = 512
 
 
 def _read_entries(value: Any) -> Any:
-    """Accept a single connector in place of a list."""
+    """Accept a single entry in place of a list."""
     return [] if value is None else [value] if isinstance(value, str | dict) else value
 
 
@@ -69,7 +69,15 @@ ViewSection = Annotated[
 MOVABLE_KEYS = frozenset(
     {
         *("version", "steps", "stop_return", "actors", "envs_per_actor", "vectorize", "deterministic"),
-        *("env_workers", "device", "actor_device", "learner_threads", "compile", "precision"),
+        *(
+            "env_workers",
+            "spread_episodes",
+            "device",
+            "actor_device",
+            "learner_threads",
+            "compile",
+            "precision",
+        ),
         *("run_dir", "checkpoint_seconds", "listen"),
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
         *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
@@ -132,6 +140,11 @@ class Config(Settings):
     """
     observation_clip: Positive = 5.0
     """Normalised observations are clipped to plus and minus this value."""
+    critic_keys: Annotated[list[Text], Field(max_length=64), BeforeValidator(_read_entries)] = []  # noqa: RUF012
+    """The keys of a Dict observation that [only critics see](networks.md#what-only-the-critic-sees). A loaded
+    or exported policy does without them.
+    Default: the key `critic` and those that start with `privileged`, if there are others.
+    """
     rescale_actions: bool = True
     """Maps the policy's range [-1, 1] onto the bounds of a Box. Actions are clipped to the bounds either way.
     """
@@ -174,6 +187,10 @@ class Config(Settings):
     vectorize: bool = True
     """Uses the environment's own vector implementation if it has one. Tree search and `env_workers` never use
     it.
+    """
+    spread_episodes: bool = True
+    """Starts each environment of a [batched simulator](simulators.md#episodes) at a random step of its time
+    limit, so that their episodes do not all end at once.
     """
     deterministic: bool = False
     """Makes the run [repeatable](runs.md#repeatable-runs)."""

@@ -1,14 +1,20 @@
 """The connector that scales observations to zero mean and unit variance."""
 
+from typing import TYPE_CHECKING, cast
+
 import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.connectors.vectors import chosen_columns
+from distrl.core.arrays import is_tensor
 from distrl.core.interfaces import Tensors
 from distrl.core.model_inputs import Scaling
 from distrl.core.moments import RobustMoments
 from distrl.core.settings import Positive
 from distrl.core.specs import Array, Arrays, Columns
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Normalize(Connector):
@@ -21,7 +27,7 @@ class Normalize(Connector):
     def setup(self, columns: Columns) -> Columns:
         numbers = {name: one for name, one in columns.items() if one.can_be_normalized}
         (self.column,) = chosen_columns("normalize", [self._key], numbers)
-        self._moments = RobustMoments(shape := columns[self.column].shape)
+        self.moments = RobustMoments(shape := columns[self.column].shape)
         self._mean, self._scale = (np.broadcast_to(np.float32(one), shape) for one in (0, 1))
         return columns
 
@@ -43,16 +49,21 @@ class Normalize(Connector):
         return Scaling(self.column, self._mean, self._scale, self._clip)
 
     def learn(self, obs: Arrays) -> None:
-        self._moments.add(obs[self.column])
+        if is_tensor(samples := obs[self.column]):
+            from distrl.compute.moments import DeviceSamples  # actors do without torch
+
+            self.moments.add(DeviceSamples(cast("Tensor", samples)))
+        else:
+            self.moments.add(samples)
         self._cache_float32()
 
     def state(self) -> Arrays:
-        return self._moments.state()
+        return self.moments.state()
 
     def load(self, state: Arrays) -> None:
-        self._moments.load(state)
+        self.moments.load(state)
         self._cache_float32()
 
     def _cache_float32(self) -> None:
-        self._mean = self._moments.mean.astype(np.float32)
-        self._scale = (1.0 / self._moments.std).astype(np.float32)
+        self._mean = self.moments.mean.astype(np.float32)
+        self._scale = (1.0 / self.moments.std).astype(np.float32)

@@ -145,6 +145,10 @@ class AlgorithmProtocol(Protocol):
         """Say how many environments to spread over the actors when `envs_per_actor` is left out."""
 
     @staticmethod
+    def batched_defaults(total_envs: int) -> dict[str, Any]:
+        """Return the settings that suit a batched simulator of so many environments, always the same keys."""
+
+    @staticmethod
     def derived(settings: Any, total_envs: int) -> dict[str, Any]:
         """Return the settings that follow from the number of environments. A resumed run keeps them."""
 

@@ -1,5 +1,7 @@
 """A running mean and variance."""
 
+from typing import Protocol
+
 import numpy as np
 
 from distrl.core.parameters import with_shape
@@ -10,6 +12,52 @@ VARIANCE_FLOOR = 1e-26  # far below values of the size 1e-9, and above the round
 _MAX_DEVIATIONS = 10.0  # standard deviations
 _COMMON_SHARE = 0.04  # a value that is rarer lies 5 deviations out even in the exact moments
 _RECENT_SAMPLES = 2048
+
+
+class Samples(Protocol):
+    """A copy of samples [feature, sample], on the host or on a device. Results are float64 on the host."""
+
+    def __len__(self) -> int:
+        """The number of samples."""
+
+    def moments(self) -> Array:
+        """[2, feature] the mean and the variance."""
+
+    def extremes(self) -> Array:
+        """[2, feature] the lowest and the highest value."""
+
+    def median(self) -> Array: ...
+
+    def distances(self, features: Array, centre: Array, limit: Array, quantile: float) -> Array:
+        """[2, chosen feature] the share that is beyond `limit` from `centre`, and the distances' quantile."""
+
+    def clip(self, features: Array, low: Array, high: Array) -> None: ...
+
+
+class HostSamples:
+    def __init__(self, samples: Array) -> None:
+        # With samples along the last axis numpy sums whole rows, several times faster for narrow data.
+        self._rows = np.array(samples.reshape(len(samples), -1).T, np.float64, order="C")
+
+    def __len__(self) -> int:
+        return int(self._rows.shape[1])
+
+    def moments(self) -> Array:
+        return np.array([self._rows.mean(1), self._rows.var(1)])
+
+    def extremes(self) -> Array:
+        return np.array([self._rows.min(1), self._rows.max(1)])
+
+    def median(self) -> Array:
+        return np.asarray(np.median(self._rows, axis=1))
+
+    def distances(self, features: Array, centre: Array, limit: Array, quantile: float) -> Array:
+        distance = np.abs(self._rows[features] - centre[:, None])
+        share = (distance > limit[:, None]).mean(1)
+        return np.array([share, np.quantile(distance, quantile, axis=1, method="lower")])
+
+    def clip(self, features: Array, low: Array, high: Array) -> None:
+        self._rows[features] = self._rows[features].clip(low[:, None], high[:, None])
 
 
 class Moments:
@@ -25,18 +73,19 @@ class Moments:
     def std(self) -> Array:
         return np.asarray(np.sqrt(self.variance + VARIANCE_FLOOR))
 
-    def add(self, samples: Array) -> None:
-        """samples: [sample, *shape]"""
+    def add(self, samples: Array | Samples) -> None:
+        """An array is [sample, *shape]."""
         if not len(samples):
             return
-        # With samples along the last axis numpy sums whole rows, several times faster for narrow data.
-        columns = np.array(np.moveaxis(samples, 0, -1), np.float64, order="C")
-        self._clip_outliers(columns)
+        if isinstance(samples, np.ndarray):
+            self.mean = np.broadcast_to(self.mean, samples.shape[1:])
+            samples = HostSamples(samples)
+        self._clip_outliers(samples)
+        mean, variance = samples.moments().reshape(2, *self.mean.shape)
         self.count += len(samples)
-        share = len(samples) / self.count
-        shift = columns.mean(-1) - self.mean
+        share, shift = len(samples) / self.count, mean - self.mean
         self.mean = self.mean + share * shift
-        self.variance = (1 - share) * (self.variance + share * shift**2) + share * columns.var(-1)
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * variance
 
     def state(self) -> Arrays:
         return {
@@ -53,8 +102,8 @@ class Moments:
         if self.count < 0 or (self.variance < 0).any():
             raise ValueError("a count or a variance is negative")
 
-    def _clip_outliers(self, columns: Array) -> None:
-        """A subclass may change `columns` [*shape, sample] in place before they are counted."""
+    def _clip_outliers(self, samples: Samples) -> None:
+        """A subclass may change the samples before they are counted."""
 
 
 class RobustMoments(Moments):
@@ -69,22 +118,19 @@ class RobustMoments(Moments):
         self._far_share: Array = np.zeros(())  # by feature, of the recent samples
         self._farthest: Array = np.zeros(())
 
-    def _clip_outliers(self, columns: Array) -> None:
-        samples = columns.shape[-1]
-        rows = columns.reshape(-1, samples)
-        centre = self.mean.ravel() if self.count else np.median(rows, axis=1)
-        limit = _MAX_DEVIATIONS * self.std.ravel() if self.count else np.zeros(len(rows))
-        farthest = np.maximum(rows.max(1) - centre, centre - rows.min(1))
-        weight = min(1.0, samples / min(self.count + samples, _RECENT_SAMPLES))
-        self._far_share = self._far_share * np.full(len(rows), 1 - weight)
+    def _clip_outliers(self, samples: Samples) -> None:
+        centre = self.mean.ravel() if self.count else samples.median()
+        limit = _MAX_DEVIATIONS * self.std.ravel() if self.count else np.zeros(len(centre))
+        farthest = np.abs(samples.extremes() - centre).max(0)
+        weight = min(1.0, len(samples) / min(self.count + len(samples), _RECENT_SAMPLES))
+        self._far_share = self._far_share * np.full(len(centre), 1 - weight)
         is_constant = self.variance.ravel() < _MAX_DEVIATIONS**2 * VARIANCE_FLOOR
         limit = np.maximum(limit, _MAX_DEVIATIONS * np.minimum(farthest, self._farthest) * is_constant)
         self._farthest = np.maximum(farthest, self._farthest)
-        if not (far := farthest > limit).any():
+        if not len(far := np.flatnonzero(farthest > limit)):
             return
-        centre, limit = centre[far, None], limit[far, None]
-        distance = np.abs(rows[far] - centre)
-        self._far_share[far] += weight * (distance > limit).mean(1)
-        usual = np.quantile(distance, 1 - _COMMON_SHARE, axis=1, method="lower", keepdims=True)
-        limit = np.maximum(limit, _MAX_DEVIATIONS * usual * (self._far_share[far, None] > _COMMON_SHARE))
-        rows[far] = rows[far].clip(centre - limit, centre + limit)
+        centre, limit = centre[far], limit[far]
+        share, usual = samples.distances(far, centre, limit, 1 - _COMMON_SHARE)
+        self._far_share[far] += weight * share
+        limit = np.maximum(limit, _MAX_DEVIATIONS * usual * (self._far_share[far] > _COMMON_SHARE))
+        samples.clip(far, centre - limit, centre + limit)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distrl.compute.transfer import Uploader
+from distrl.core.arrays import select
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
 from distrl.core.machine import usable_memory
@@ -117,7 +118,8 @@ class ReplayBuffer:
         changed, links = self._link(fragment)
         sent = self.upload.finish(fragment, self._large_arrays(fragment))
         # Steps are small, and their rewards may have changed since `prepare`, so they travel with the links.
-        steps = {f"step/{name}": _step_column(fragment, name)[fragment["valid"]] for name in self._step_names}
+        valid = fragment["valid"]
+        steps = {f"step/{name}": select(_step_column(fragment, name), valid) for name in self._step_names}
         sent |= self.upload.arrays(links | steps)
         self._put_observations(sent)
         for name in ("kind", "previous"):

@@ -75,6 +75,16 @@ class DDPG(BaseAlgorithm):
     def total_envs(settings: DDPGSettings) -> int:
         return _DEFAULT_ENVS
 
+    @staticmethod
+    def batched_defaults(total_envs: int) -> dict[str, Any]:
+        return {
+            "rollout_length": 4,
+            "batch_size": min(max(2 * total_envs, 256), 4096),
+            "updates_per_step": 4 / total_envs,
+            "warmup_steps": 16 * total_envs,
+            "replay_size": max(1_000_000, 1000 * total_envs),
+        }
+
     def demand(self) -> Demand:
         return Demand(self._settings.rollout_length, fragments=1, max_lag=None)
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULT_ENVS = 16
+_BATCHED_LENGTH, _BATCHED_MINIBATCHES = 24, 4
 _IMAGE_DEFAULTS = {"epochs": 4, "learning_rate": {"start": 5e-4, "end": 5e-5}, "value_weight": 0.5}
 
 
@@ -75,6 +76,16 @@ class PPO(BaseAlgorithm):
         if not settings.batch_size:
             return _DEFAULT_ENVS
         return max(1, settings.batch_size // settings.rollout_length)
+
+    @staticmethod
+    def batched_defaults(total_envs: int) -> dict[str, Any]:
+        minibatch = total_envs * _BATCHED_LENGTH // _BATCHED_MINIBATCHES
+        return {
+            "rollout_length": _BATCHED_LENGTH,
+            "minibatch_size": minibatch,
+            "epochs": 5,
+            "desired_kl": 0.01,
+        }
 
     @staticmethod
     def derived(settings: PPOSettings, total_envs: int) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from distrl.algorithms.ppo.advantages import EqualRewards, following_rows, gener
 from distrl.algorithms.ppo.loss import kl_estimate, policy_loss, total_loss, value_loss
 from distrl.algorithms.ppo.network import ActorCritic
 from distrl.algorithms.ppo.settings import PPOSettings
+from distrl.algorithms.ppo.steering import SteeredRate
 from distrl.compute.device import convolution_dtype, seeded, shuffled
 from distrl.compute.flat import DownloadedWeights
 from distrl.compute.inputs import DeviceInputs
@@ -92,6 +93,11 @@ class PPOLearning:
         self._trainer = Trainer(
             self._network, self._loss, data, settings.max_grad_norm, hardware.compile, self._shard
         )
+        self._steering: SteeredRate | None = None
+        if settings.desired_kl:
+            rate, kl = self._trainer.learning_rate, _STEP_METRICS.index("kl")
+            self._steering = steering = SteeredRate(rate, settings.learning_rate.start, settings.desired_kl)
+            self._trainer.before_step = lambda metrics: steering.adjust(metrics[kl])
 
     def prepare(self, batch: Fragment) -> Fragment:
         valid, done = batch["valid"], batch.done
@@ -124,10 +130,13 @@ class PPOLearning:
         data = self._upload.finish(batch if batch.upload else self.prepare(batch), current)
         self._trainer.learning_rate.copy_(data["schedules"][0])
         self._schedules.copy_(data["schedules"][1:])
+        if self._steering:
+            self._steering.begin_update(is_steered=not freezes_policy, is_zero=not rate)
         return {
             **schedules,
             **self._set_targets(data, batch.steps, has_outlier, freezes_policy),
             **self._run_epochs(data["sequences"]),
+            **({"learning_rate": self._steering.value.clone()} if self._steering else {}),
             "native_step": float(self._trainer.step.is_native),
         }
 
@@ -138,12 +147,15 @@ class PPOLearning:
     def state(self) -> Arrays:
         rng = np.frombuffer(json.dumps(self._rng.bit_generator.state).encode(), np.uint8)
         state = {**self._trainer.state(), **prefixed("returns", self._returns.state()), "rng": rng}
+        state |= self._steering.state() if self._steering else {}
         return state | scales_state(self._scales) | prefixed(SEEN_REWARDS, self._equal_rewards.state())
 
     def load(self, state: Arrays) -> None:
         self._trainer.load(state)
         self._load_scales(state)
         self._equal_rewards.load(section(SEEN_REWARDS, state))
+        if self._steering:
+            self._steering.load(state)
         self._rng.bit_generator.state = json.loads(state["rng"].tobytes())
 
     def inherit(self, state: Arrays) -> None:

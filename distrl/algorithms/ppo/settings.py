@@ -37,6 +37,11 @@ class PPOSettings(Settings):
     """The learning rate of Adam.
     Default varies: with images half that.
     """
+    desired_kl: Positive | None = None
+    """[Steers the learning rate](ppo.md#a-learning-rate-that-follows-the-kl) so that an update moves the
+    policy by about this KL divergence. `learning_rate` then gives only the first value.
+    Default varies: 0.01 for a batched simulator of 64 environments or more.
+    """
     clip_range: Schedule = Schedule(start=0.2, end=0.2)
     """How far the probability ratio may move from 1 before it is clipped."""
     entropy_weight: Schedule = Schedule(start=0.0, end=0.0)
