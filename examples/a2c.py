@@ -40,7 +40,7 @@ class A2CLearning(plugin.Learning):
         self.gamma = task.signals["env"].gamma
         # With small last layers, the first policy is uniform and the first values are zero.
         self.policy = plugin.Network(task, task.actions.size, output_gain=0.01).to(device)
-        self.critic = plugin.Network(task, 1, output_gain=0.01).to(device)
+        self.critic = plugin.Network(task, 1, output_gain=0.01, is_critic=True).to(device)
         parameters = [*self.policy.parameters(), *self.critic.parameters()]
         self.optimizer = torch.optim.Adam(parameters, betas=(0.0, 0.99))  # like RMSProp: no momentum
 

@@ -2,13 +2,14 @@
 
 import logging
 
-from distrl.agent.spec import build_connectors
+from distrl.agent.spec import build_connectors, critic_columns
 from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config
 from distrl.config.sources import Tree, merged
 from distrl.connectors.defaults import with_flattened
 from distrl.connectors.registry import Entry
 from distrl.core.errors import InputError
+from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Columns
 from distrl.envs.probe import Probe
 from distrl.networks.shapes import image_advice, smallest_side
@@ -27,7 +28,7 @@ _MISSING_MASK = {
 def env_defaults(asked: Config, probe: Probe, stored: Config | None) -> tuple[Tree, list[Entry]]:
     """Return the defaults, and a replacement for `connectors` if the default encoder needs one more.
 
-    A resumed run keeps the mask and the encoder that it has `stored`.
+    A resumed run keeps the mask, the critic's keys and the encoder that it has `stored`.
     """
     spaces = probe.spaces
     if is_mask_chosen := MASK in asked.model_fields_set:
@@ -37,7 +38,9 @@ def env_defaults(asked: Config, probe: Probe, stored: Config | None) -> tuple[Tr
     if mask != "none" and mask not in probe.mask_sources:
         reason = _MISSING_MASK[mask] if spaces.layout.branches else "the actions are not discrete"
         raise InputError(f"{MASK} is {mask}, but {reason}. Leave the key out, and a mask is looked for.")
-    plain = asked.model_copy(update={MASK: mask, "normalize_observations": False})
+    critic_keys = _critic_keys(asked, spaces, stored)
+    plain = asked.model_copy(update={MASK: mask, "normalize_observations": False, "critic_keys": critic_keys})
+    critic_columns(plain, spaces)  # refuses wrong keys
     is_chosen = "encoder" in asked.network.model_fields_set
     encoder = asked.network.encoder if is_chosen else stored.network.encoder if stored else None
     columns = {} if encoder == "none" else build_connectors(plain, spaces, 1, keep_images=True).columns
@@ -49,11 +52,24 @@ def env_defaults(asked: Config, probe: Probe, stored: Config | None) -> tuple[Tr
     parts = spaces.named_parts(without_mask=mask == "observation").values()
     defaults = {
         MASK: mask,
+        "critic_keys": critic_keys,
         "refuse_late_mask": bool(spaces.layout.branches) and not (is_mask_chosen or probe.mask_sources),
         "normalize_observations": not all(part.choices for part in parts),
         "network": {"encoder": encoder, **board, **(_IMAGE_NETWORK if has_images else {})},
     }
     return merged(defaults, ALGORITHMS[asked.algorithm].defaults(spaces, has_images)), connectors
+
+
+def _critic_keys(asked: Config, spaces: Spaces, stored: Config | None) -> list[str]:
+    """By default, those that simulators use for what a real robot cannot measure."""
+    if "critic_keys" in asked.model_fields_set:
+        return asked.critic_keys
+    if stored:
+        return stored.critic_keys
+    keys = dict.fromkeys(part.keys[0] for part in spaces.observation if part.path and part.path[0] != MASK)
+    found = [key for key in keys if key == "critic" or key.startswith("privileged")]
+    is_built_in = ":" not in asked.algorithm  # a user's own would not know to give them to its critic
+    return found if is_built_in and len(found) < len(keys) else []
 
 
 def _default_encoder(columns: Columns) -> str:

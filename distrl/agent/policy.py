@@ -17,6 +17,7 @@ from distrl.core.imports import require_numba
 from distrl.core.interfaces import SearchingProtocol
 from distrl.core.specs import ALL, MASK, Array, Arrays, Index
 from distrl.envs.masks import find_mask
+from distrl.envs.observations import ObservationReader
 from distrl.envs.results import StepError, scalars, unbatched
 
 
@@ -39,13 +40,17 @@ class Policy:
         ```
     """
 
+    _reads_critic_keys = False  # a subclass that records needs the whole observation
+
     def __init__(
         self, checkpoint: Checkpoint, stochastic: bool, seed: int | None, env_may_differ: bool = True
     ) -> None:
         spaces = checkpoint.spaces
         rng = np.random.default_rng(seed)
-        parts, acting = load_acting(checkpoint, spaces.slots_per_env, rng)
+        parts, acting = load_acting(checkpoint, spaces.slots_per_env, rng, self._reads_critic_keys)
         self._parts, self._acting = parts, acting
+        read = spaces if self._reads_critic_keys else spaces.without(checkpoint.config.critic_keys)
+        self._observations = ObservationReader(read.named_parts(parts.reader.mask_source == "observation"))
         self.connectors, self.action_connectors = parts.connectors, parts.action_connectors
         self._config, self._is_stochastic = checkpoint.config, stochastic
         self._checkpoint = replace(checkpoint, learning={})
@@ -133,7 +138,7 @@ class Policy:
         An agent that is missing from such a dict counts as having ended its episode.
 
         Args:
-            observation: The observation, as the environment returned it.
+            observation: The observation, as the environment returned it. It need not have the `critic_keys`.
             info: The info that came with it. This is needed if the policy takes its action mask from the
                 info, or has a view of a reward signal in it.
             reward: The reward that came with it. This is needed if the policy has a view of rewards.
@@ -182,7 +187,7 @@ class Policy:
     def _act(self, slots: Array, *given: Sequence[Any]) -> list[Any]:
         observations, infos, rewards, masks = given
         try:
-            obs = self._parts.reader.observations.listed(observations)
+            obs = self._observations.listed(observations)
             mask = self._mask(observations, infos, masks)
             self._note_outcomes(slots, infos, rewards)
         except StepError as error:

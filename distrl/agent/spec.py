@@ -14,15 +14,15 @@ from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
 from distrl.connectors.window import Window
-from distrl.core.errors import InputError
+from distrl.core.errors import InputError, suggest
 from distrl.core.fragment import Fragment, FragmentSpec
 from distrl.core.interfaces import ActingProtocol, Task
 from distrl.core.moments import Moments
 from distrl.core.parameters import prefixed, section
 from distrl.core.rewards import RewardScale, RewardSignal, load_scales, scales_state
 from distrl.core.spaces import Spaces
-from distrl.core.specs import MASK, Arrays, Column, Columns, signal_column
-from distrl.core.views import View
+from distrl.core.specs import CRITIC, MASK, Arrays, Column, Columns, signal_column
+from distrl.core.views import Inputs, View
 from distrl.envs.reader import StepReader
 from distrl.envs.script_envs import SPEC
 from distrl.networks.shapes import require_fit
@@ -35,16 +35,26 @@ class AgentSpec:
     """The parts of an agent, built to fit each other. It holds no network weights."""
 
     def __init__(
-        self, config: Config, spaces: Spaces, slots: int | None = None, acting_device: str | None = None
+        self,
+        config: Config,
+        spaces: Spaces,
+        slots: int | None = None,
+        acting_device: str | None = None,
+        with_critic: bool = True,
     ) -> None:
         """`slots` is the number of environments or agents that act at once. It defaults to an actor's.
 
-        Only an actor gives an `acting_device`. Any other policy acts on the CPU, in float32.
+        Only an actor gives an `acting_device`. Any other policy acts on the CPU, in float32. Without
+        `with_critic`, the spaces, the reader and the connectors know nothing of `critic_keys`.
         """
-        self.spaces = spaces
+        critic = critic_columns(config, spaces)
+        self.spaces = spaces = spaces if with_critic else spaces.without(config.critic_keys)
         actor_slots = config.envs_per_actor * spaces.slots_per_env
         self.slots = slots or actor_slots
-        self.connectors = build_connectors(config, spaces, self.slots, config.network.encoder != "none")
+        keep_images = config.network.encoder != "none"
+        self.connectors = build_connectors(
+            config, spaces, self.slots, keep_images, critic if with_critic else {}
+        )
         self.action_connectors = action_pipeline(
             config.action_connectors,
             spaces.action,
@@ -68,11 +78,13 @@ class AgentSpec:
         require_fit(config.network, self.views.inputs)
         if kind.searches:
             _require_searchable(config, spaces, self.views, (self.connectors, self.action_connectors))
-        names, is_edited = self.connectors.names, bool(config.views or config.action_connectors)
+        names, is_edited = self.connectors.names, bool(config.views or config.action_connectors or critic)
+        # The networks have the same shapes, whether or not the critic will be given its input.
+        extra = {CRITIC: Column((sum(one.size for one in critic.values()),))} if critic else {}
         has_raw_vector_input = names == ["preprocess"] and not is_edited
         keeps_order = {*names} <= {"channel_order", "preprocess"} and not is_edited  # of a game's vector
         task = Task(
-            self.views.inputs,
+            Inputs(self.views.inputs.acting | extra, self.views.inputs.training | extra),
             layout,
             config.network,
             self.signals,
@@ -109,7 +121,7 @@ class AgentSpec:
     @property
     def running_moments(self) -> list[Moments]:
         """Those of the built-in normalisers. After changing them, load the connectors' state again."""
-        return [one.moments for one in self.connectors if type(one) is Normalize]
+        return [one.moments for one in self.connectors.replayed if type(one) is Normalize]
 
     def remembers(self, window: Window) -> bool:
         """Whether acting keeps anything from one step of an episode to the next."""
@@ -132,15 +144,38 @@ class AgentSpec:
         self.action_connectors.load(section("actions", statistics))
 
 
-def build_connectors(config: Config, spaces: Spaces, slots: int, keep_images: bool) -> Pipeline:
+def critic_columns(config: Config, spaces: Spaces) -> Columns:
+    """Return the raw columns that `critic_keys` names."""
+    if not (keys := config.critic_keys):
+        return {}
+    parts = spaces.named_parts(without_mask=config.action_mask == "observation")
+    known = list(dict.fromkeys(key for part in parts.values() for key in part.keys))
+    if unknown := [key for key in keys if key not in known]:
+        found = f"Its keys are: {', '.join(known)}." if known else "Make it a Dict, or remove critic_keys."
+        raise InputError(
+            f"critic_keys names '{unknown[0]}', which the observation does not have."
+            f"{suggest(unknown[0], known)} {found}"
+        )
+    chosen = {name: part.column for name, part in parts.items() if {*keys} & {*part.keys}}
+    if not any(part.column.size for name, part in parts.items() if name not in chosen):
+        raise InputError(
+            "critic_keys leaves the policy no observation. Remove a key that the policy can see."
+        )
+    return chosen if any(column.size for column in chosen.values()) else {}
+
+
+def build_connectors(
+    config: Config, spaces: Spaces, slots: int, keep_images: bool, critic: Columns | None = None
+) -> Pipeline:
     return observation_pipeline(
         config.connectors,
-        spaces.columns(without_mask=config.action_mask == "observation"),
+        spaces.without(config.critic_keys).columns(without_mask=config.action_mask == "observation"),
         slots,
         seed=config.seed,
         keep_images=keep_images,
         normalize=config.normalize_observations,
         clip=config.observation_clip,
+        critic=critic,
     )
 
 
@@ -188,11 +223,12 @@ def _encoders_views(config: Config) -> dict[str, View]:
 
 
 def load_acting(
-    checkpoint: Checkpoint, slots: int, rng: np.random.Generator
+    checkpoint: Checkpoint, slots: int, rng: np.random.Generator, with_critic: bool = False
 ) -> tuple[AgentSpec, ActingProtocol]:
     """Load a policy for `slots` environments or agents. If an array does not fit, name the file."""
     with checkpoint.as_file_error():
-        parts = AgentSpec(checkpoint.config, checkpoint.spaces, slots)
+        with_critic |= ALGORITHMS[checkpoint.config.algorithm].searches  # a search asks the critic
+        parts = AgentSpec(checkpoint.config, checkpoint.spaces, slots, with_critic=with_critic)
         checkpoint.require_weights(parts.views.inputs.acting)
         parts.load_statistics(checkpoint.statistics)
         acting = parts.algorithm.acting(rng)

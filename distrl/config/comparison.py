@@ -8,7 +8,7 @@ from distrl.config.sources import Tree, flattened
 from distrl.core.printing import printable
 
 # A run with `init_from` cannot change these, since the same weights would then act differently.
-FIXED_KEYS = ("network", "normalize_observations", "rescale_actions", "views")
+FIXED_KEYS = ("network", "normalize_observations", "rescale_actions", "views", "critic_keys")
 _KEPT_KEYS = (*FIXED_KEYS, "observation_clip", "connectors", "action_connectors")
 _HARMLESS = ("network.initializer",)
 _MAX_LETTERS = 80  # of one key or value in a message

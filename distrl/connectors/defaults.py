@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from distrl.connectors.critic import PipelineWithCritic
 from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.registry import Entry, split
@@ -20,13 +21,22 @@ def observation_pipeline(
     keep_images: bool,
     normalize: bool,
     clip: float,
+    critic: Columns | None = None,
 ) -> Pipeline:
-    """The order is channel_order, `listed`, preprocess, normalize, unless `listed` names one of these."""
+    """The order is channel_order, `listed`, preprocess, normalize, unless `listed` names one of these.
+
+    The columns `critic` go past all of them.
+    """
     entries = [{"normalize": {"clip": clip}} if split(one) == ("normalize", {}) else one for one in listed]
     _add(entries, "preprocess", before=("normalize", "rnd"))
     if keep_images or any(split(entry)[0] in _NEED_IMAGES for entry in entries):
         _add(entries, "channel_order", before=(*_NEED_IMAGES, "preprocess"))
-    pipeline = Pipeline(entries, columns, slots, seed=seed)
+    if critic:
+        pipeline: Pipeline = PipelineWithCritic(
+            entries, columns, slots, seed, critic, clip if normalize else None
+        )
+    else:
+        pipeline = Pipeline(entries, columns, slots, seed=seed)
     covered = {one.column for one in pipeline if isinstance(one, Normalize)}
     for name, column in pipeline.columns.items():
         is_usual = column.kind == "image" or (name == "obs" and column.kind == "vector")

@@ -9,6 +9,7 @@ from distrl.connectors import registry
 from distrl.connectors.connector import Connector
 from distrl.connectors.registry import Entry
 from distrl.connectors.stage import Stage, UserStage
+from distrl.core.arrays import select
 from distrl.core.errors import InputError, suggest
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import prefixed, section
@@ -182,7 +183,7 @@ class Pipeline:
         """Calls each connector's `learn` with the valid observations of a batch."""
         if not any(stage.does("learn") for stage in self._replaying) or not batch.steps:
             return
-        obs = {name: batch[name][:-1][batch["valid"]] for name in self.stored}
+        obs = {name: select(batch[name][:-1], batch["valid"]) for name in self._own_stored}
         for stage in self._replaying:
             stage.learn(obs)
             if stage is not self._replaying[-1]:
@@ -194,8 +195,9 @@ class Pipeline:
         if not rewarding or not batch.steps:
             return {}
         names = [name for name in batch.arrays if name.startswith("reward")]
-        steps = {name: batch[name][valid] for name in (*names, "action", "terminated", "truncated")}
-        read = self.stored if any(stage.rewards_observations for stage in rewarding) else {}
+        read = self._own_stored if any(stage.rewards_observations for stage in rewarding) else {}
+        names += ["action", "terminated", "truncated"] if read else []
+        steps = {name: batch[name][valid] for name in names}
         obs = {name: batch[name][:-1][valid] for name in read}
         following = {name: batch.following(name)[valid] for name in read}
         changed: Arrays = {}
@@ -225,6 +227,7 @@ class Pipeline:
         self._replaying = [one for one in stages[cut:] if one.does("observation") or one.does("learn")]
         self.stored: Columns = stages[cut - 1].columns if cut else dict(self._input)
         self.columns: Columns = columns
+        self._own_stored = self.stored  # a subclass may store more than the connectors see
         self.carries = any(stage.carries for stage in stages)
 
     def _require_right_list(self, stage: Stage) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from distrl.core.errors import InputError, suggest
 from distrl.core.rewards import RewardScale
 from distrl.core.spaces import ActionLayout
-from distrl.core.specs import MASK, Columns, is_observation
+from distrl.core.specs import CRITIC, MASK, Columns, is_observation
 from distrl.core.views import BoundView, Inputs, View
 
 
@@ -23,7 +23,7 @@ class Views:
         scales: Mapping[str, RewardScale],
     ) -> None:
         """`scales` are those of the reward columns that are viewed."""
-        columns = observations | steps
+        columns = {name: one for name, one in observations.items() if name != CRITIC} | steps
         self.bound = {name: _bind(name, view, columns, actions, scales) for name, view in views.items()}
         self.plain = [name for name in observations if name not in views]
         # Sorted, so that a network does not depend on the order in which a config lists its views.

@@ -49,7 +49,7 @@ class Window:
     def inputs(self, stored: Arrays, slots: Index = ALL) -> Arrays:
         """Returns the model's inputs [slot, ...] for the slots' stored observations [slot, ...]."""
         transformed = self._pipeline.replay(stored)
-        inputs = {name: transformed[name] for name in self._plain}
+        inputs = {name: transformed[name] for name in self._plain if name in transformed}
         if not self._views:
             return inputs
         rows, age = self._slots[slots], self._age[slots]

@@ -1,7 +1,7 @@
 """An environment's spaces in a plain form, which can be compared, sent and stored."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal, Union
 
@@ -35,6 +35,11 @@ class ObservationPart(_Description):
     def column(self) -> Column:
         dtype = "int64" if self.choices else "uint8" if self.is_bytes else "float32"
         return Column(self.shape, dtype, self.choices, self.starts, self.peak)
+
+    @property
+    def keys(self) -> list[str]:
+        """The names by which a config can choose it: `a`, `a/b` and so on down its path."""
+        return ["/".join(map(str, self.path[: depth + 1])) for depth in range(len(self.path))]
 
     @property
     def name(self) -> str:
@@ -194,6 +199,10 @@ class Spaces(_Description):
         A policy that takes pixels as plain numbers, as after a wrapper has scaled them, accepts any pixels.
         """
         return self in (found, found.without_pixels())
+
+    def without(self, keys: Collection[str]) -> "Spaces":
+        kept = [part for part in self.observation if not any(key in keys for key in part.keys)]
+        return self.model_copy(update={"observation": tuple(kept)}) if keys else self
 
     def without_pixels(self) -> "Spaces":
         plain = [part.model_copy(update={"peak": None, "is_bytes": False}) for part in self.observation]

@@ -13,6 +13,7 @@ Index = Array | slice  # picks rows
 
 ALL = slice(None)
 MASK = "action_mask"  # [env, action] bool: the legal choices of each discrete branch, side by side
+CRITIC = "state/critic"  # [env, value]: the observations that `critic_keys` names, as one vector
 
 
 class ArraySpec(NamedTuple):

@@ -36,7 +36,7 @@ class ExportedStep(nn.Module):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
         config = checkpoint.config
-        parts = AgentSpec(config, checkpoint.spaces, 1)
+        parts = AgentSpec(config, checkpoint.spaces, 1, with_critic=False)
         parts.load_statistics(checkpoint.statistics)
         if not isinstance(parts.algorithm, Exportable):
             raise InputError(

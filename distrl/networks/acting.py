@@ -8,7 +8,7 @@ import numpy as np
 
 from distrl.core.interfaces import Task
 from distrl.core.parameters import with_shape
-from distrl.core.specs import Array, Arrays
+from distrl.core.specs import CRITIC, Array, Arrays
 from distrl.core.views import Inputs
 from distrl.networks.forward import ActingNetwork, Result, SideBySide, TowerShape
 from distrl.networks.settings import NORM_EPSILON, NetworkSettings
@@ -22,7 +22,7 @@ def acting_tower(
     shapes, settings = [TowerShape(task.inputs, outputs), *([critic] if critic else [])], task.network
     towers: list[ActingNetwork]
     if task.acting_device == "cpu" and settings.encoder == "none":
-        towers = [NumpyTower(*shape, settings, layer_norm) for shape in shapes]
+        towers = [NumpyTower(one.inputs, one.outputs, settings, layer_norm, one.is_critic) for one in shapes]
     else:
         import torch  # takes a second and much memory, which an actor in NumPy avoids
 
@@ -31,7 +31,10 @@ def acting_tower(
 
         device = torch.device(task.acting_device)
         dtype = acting_dtype(task.acting_precision, device)
-        modules = [frozen_tower(*shape, settings, layer_norm, dtype) for shape in shapes]
+        modules = [
+            frozen_tower(one.inputs, one.outputs, settings, layer_norm, dtype, one.is_critic)
+            for one in shapes
+        ]
         if device.type != "cpu":
             return DeviceTowers(modules, device, task.acting_mode)
         towers = [CpuTower(module) for module in modules]
@@ -61,18 +64,24 @@ class NumpyTower(ActingNetwork):
     """On an actor's small batches NumPy takes a third of torch's time, and needs no import of torch."""
 
     def __init__(
-        self, inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
+        self,
+        inputs: Inputs,
+        outputs: int,
+        settings: NetworkSettings,
+        layer_norm: bool = False,
+        is_critic: bool = False,
     ) -> None:
-        columns = encoded_columns(inputs.acting)
+        columns, hidden = encoded_columns(inputs.acting), settings.widths(is_critic)
+        columns |= {CRITIC: inputs.acting[CRITIC]} if is_critic and CRITIC in inputs.acting else {}
         self._scales = {name: np.float32(column.scale) for name, column in columns.items()}
         (self._first, first), *others = columns.items()
         self._is_one_vector = not others and len(first.shape) == 1 and first.dtype == "float32"
         features, memory = sum(math.prod(one.shape) for one in columns.values()), settings.memory
-        self._sizes = features + memory, *settings.hidden, outputs
+        self._sizes = features + memory, *hidden, outputs
         self._gate_inputs = (
             {"input": features + inputs.acting[LAST_ACTION].size, "recurrent": memory} if memory else {}
         )
-        self._norm_count = len(settings.hidden) * layer_norm
+        self._norm_count = len(hidden) * layer_norm
         self._activate = _ACTIVATIONS_IN_PLACE[settings.activation]
         self._layers: list[tuple[Array, Array]] = []
 

@@ -15,6 +15,7 @@ Result = tuple[Array, Array | None]  # the outputs [row, output], and the memory
 class TowerShape(NamedTuple):
     inputs: Inputs
     outputs: int
+    is_critic: bool = False
 
 
 class ActingNetwork(ABC):

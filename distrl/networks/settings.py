@@ -19,6 +19,10 @@ class NetworkSettings(Settings):
     """The widths of the dense layers.
     Default varies: `[256]` for images with an encoder.
     """
+    critic_hidden: Annotated[tuple[Width, ...], Field(max_length=32)] | None = None
+    """The widths of the critic's own dense layers. With `shared`, PPO puts them after the shared layers.
+    Default: `hidden`; after shared layers none, or one if there are `critic_keys`.
+    """
     activation: Activation = "tanh"
     """The activation after each dense layer but the last.
     Default varies: `relu` for images with an encoder.
@@ -52,6 +56,9 @@ class NetworkSettings(Settings):
     @property
     def convolves(self) -> bool:
         return self.encoder in IMAGE_ENCODERS
+
+    def widths(self, is_critic: bool) -> tuple[int, ...]:
+        return self.critic_hidden if is_critic and self.critic_hidden is not None else self.hidden
 
     @property
     def has_own_encoder(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from distrl.core.errors import InputError
 from distrl.core.settings import first_changed
-from distrl.core.specs import MASK, Column, Columns
+from distrl.core.specs import CRITIC, MASK, Column, Columns
 from distrl.core.views import Inputs
 from distrl.networks.settings import NetworkSettings
 
@@ -39,6 +39,11 @@ REDUCTIONS = {
 
 def encoded_columns(columns: Columns) -> Columns:
     return {name: column for name, column in columns.items() if name != MASK and not name.startswith(STATE)}
+
+
+def critic_size(inputs: Inputs) -> int:
+    """The number of values that only critics are given."""
+    return inputs.acting[CRITIC].size if CRITIC in inputs.acting else 0
 
 
 def with_board(columns: Columns, settings: NetworkSettings) -> Columns:

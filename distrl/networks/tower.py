@@ -6,12 +6,12 @@ from torch import Tensor
 from distrl.compute.device import convolution_dtype
 from distrl.core.interfaces import Precision
 from distrl.core.parameters import with_shape
-from distrl.core.specs import Arrays
+from distrl.core.specs import CRITIC, Arrays
 from distrl.core.views import Inputs
 from distrl.networks.encoders import ConcatEncoder, Tensors, build_encoder
 from distrl.networks.layers import LSTM, MLP
 from distrl.networks.settings import NetworkSettings
-from distrl.networks.shapes import CONTINUES, LAST_ACTION, encoded_columns
+from distrl.networks.shapes import CONTINUES, LAST_ACTION, critic_size, encoded_columns
 
 
 class Tower(MLP):
@@ -23,15 +23,21 @@ class Tower(MLP):
         output_gain: float,
         dtype: torch.dtype = torch.float32,
         layer_norm: bool = False,
+        is_critic: bool = False,
     ) -> None:
+        """A critic has widths of its own, and the input `CRITIC` joins its encoder's features."""
         encoder = build_encoder(inputs, settings, dtype)
-        sizes = encoder.size + settings.memory, *settings.hidden, outputs
+        features = encoder.size + critic_size(inputs) * is_critic
+        sizes = features + settings.memory, *settings.widths(is_critic), outputs
         super().__init__(sizes, settings, output_gain, layer_norm)
         self.encoder = encoder
         self.input_names = [*encoded_columns(inputs.acting), *([LAST_ACTION] if settings.memory else [])]
-        self.memory = (
-            LSTM(encoder.size + inputs.acting[LAST_ACTION].size, settings) if settings.memory else None
-        )
+        self.input_names += [CRITIC] if features > encoder.size else []
+        self.memory = LSTM(features + inputs.acting[LAST_ACTION].size, settings) if settings.memory else None
+
+    def features(self, inputs: Tensors) -> Tensor:
+        encoded: Tensor = self.encoder(inputs)
+        return with_critic_input(encoded, inputs) if CRITIC in self.input_names else encoded
 
     def add_memory(
         self, features: Tensor, inputs: Tensors, state: Tensor | None
@@ -45,8 +51,12 @@ class Tower(MLP):
 
     def step(self, inputs: Tensors, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The outputs [env, output], and the memory's next state if there is one."""
-        features, state = self.add_memory(self.encoder(inputs), inputs, state)
+        features, state = self.add_memory(self.features(inputs), inputs, state)
         return self(features), state
+
+
+def with_critic_input(features: Tensor, inputs: Tensors) -> Tensor:
+    return torch.cat([features, inputs[CRITIC]], 1) if CRITIC in inputs else features
 
 
 def acting_dtype(precision: Precision, device: torch.device) -> torch.dtype:
@@ -60,11 +70,12 @@ def frozen_tower(
     settings: NetworkSettings,
     layer_norm: bool = False,
     dtype: torch.dtype = torch.float32,
+    is_critic: bool = False,
 ) -> Tower:
     """For `load_tower` to fill. Its image encoders keep their weights in the form that they compute with."""
     with torch.random.fork_rng(devices=[]):  # an orthogonal start takes long, and loading replaces it
         quick = settings.model_copy(update={"initializer": "variance_scaling"})
-        tower = Tower(inputs, outputs, quick, 1.0, dtype, layer_norm).requires_grad_(False)
+        tower = Tower(inputs, outputs, quick, 1.0, dtype, layer_norm, is_critic).requires_grad_(False)
     for encoder in tower.encoder.images if isinstance(tower.encoder, ConcatEncoder) else ():
         _, *others = encoder.parameters()  # the first is scaled before it is rounded
         for tensor in others:

@@ -18,6 +18,7 @@ from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Arrays, Columns
 from distrl.mcts.tree import MAX_TREE_BYTES, tree_bytes
 from distrl.networks.settings import NetworkSettings
+from distrl.networks.shapes import critic_size
 from distrl.replay.rate_limiter import require_replay_size
 
 if TYPE_CHECKING:
@@ -115,6 +116,11 @@ def _require_supported(settings: AlphaZeroSettings, task: Task) -> None:
         )
     if task.is_game and settings.ranked_rewards:
         raise InputError("Ranked rewards are for one player. Remove alphazero.ranked_rewards.")
+    if task.network.shared and (critic_size(task.inputs) or task.network.critic_hidden is not None):
+        raise InputError(
+            "With network.shared, AlphaZero has no critic of its own for critic_keys or "
+            "network.critic_hidden. Set network.shared=false."
+        )
     other = "puct" if settings.search == "gumbel" else "gumbel"
     if key := first_changed(settings, _KEYS_BY_SEARCH[other]):
         raise InputError(

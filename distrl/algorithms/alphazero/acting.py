@@ -32,7 +32,7 @@ class AlphaZeroActing:
     def __init__(self, settings: AlphaZeroSettings, task: Task, rng: np.random.Generator) -> None:
         self._settings, self._task, self._rng = settings, task, rng
         self._actions, self.is_bounded = JointActions(task.actions), is_bounded(settings, task)
-        critic = None if task.network.shared else TowerShape(critic_inputs(task), 1)
+        critic = None if task.network.shared else TowerShape(critic_inputs(task), 1, is_critic=True)
         self.network = acting_tower(task, self._actions.count + task.network.shared, critic)
         self._names = ("policy", "critic") if critic else ("policy",)
         self._policy = self.network.without_critic()

@@ -22,14 +22,16 @@ class PolicyValue(nn.Module):
         settings, self._actions, self._is_bounded = task.network, actions, is_bounded
         self.policy = Tower(task.inputs, actions + settings.shared, settings, _OUTPUT_GAIN, dtype)
         self.critic = (
-            None if settings.shared else Tower(critic_inputs(task), 1, settings, _OUTPUT_GAIN, dtype)
+            None
+            if settings.shared
+            else Tower(critic_inputs(task), 1, settings, _OUTPUT_GAIN, dtype, is_critic=True)
         )
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, Tensor, Tensor | None]:
         """Logits [row, action], values [row], and the loss [row] that the user's encoder adds."""
         features = self.policy.encoder(inputs)
         output = self.policy(features)
-        value = (self.critic(self.critic.encoder(inputs)) if self.critic else output)[:, -1]
+        value = (self.critic(self.critic.features(inputs)) if self.critic else output)[:, -1]
         auxiliary = auxiliary_loss(self.policy.encoder, features, inputs)
         return output[:, : self._actions], value.tanh() if self._is_bounded else value, auxiliary
 

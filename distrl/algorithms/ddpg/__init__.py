@@ -17,6 +17,7 @@ from distrl.core.specs import Arrays, Column, Columns
 from distrl.core.views import View
 from distrl.exploration.noise import NoiseSettings
 from distrl.networks.settings import NetworkSettings
+from distrl.networks.shapes import critic_size
 from distrl.replay.rate_limiter import require_replay_size
 
 if TYPE_CHECKING:
@@ -143,9 +144,10 @@ def _require_supported(name: str, settings: DDPGSettings, task: Task, is_stochas
         )
     if settings.relu_bias and network.activation != "relu":
         raise InputError(f"ddpg.relu_bias needs network.activation=relu, not {network.activation}.")
-    if settings.critic_towers and len(network.hidden) < 2:
+    if settings.critic_towers and len(network.widths(is_critic=True)) < 2:
+        key = "hidden" if network.critic_hidden is None else "critic_hidden"
         raise InputError(
-            "ddpg.critic_towers needs two or more sizes in network.hidden: the towers, then their join."
+            f"ddpg.critic_towers needs two or more sizes in network.{key}: the towers, then their join."
         )
     if settings.normalization == "batch" and settings.batch_size < 2:
         raise InputError(
@@ -172,6 +174,7 @@ def _refuse_unused_keys(name: str, settings: DDPGSettings, is_stochastic: bool) 
 
 def _require_model_support(settings: DDPGSettings, task: Task, is_stochastic: bool) -> None:
     obstacles = {
+        "critic_keys": critic_size(task.inputs),
         "connectors, views or normalize_observations=true": not task.has_raw_vector_input,
         "further reward signals": len(task.signals) > 1,
         "a network.encoder": task.network.encoder != "none",

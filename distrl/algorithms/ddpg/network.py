@@ -14,6 +14,7 @@ from distrl.core.signatures import require_matching_arguments
 from distrl.core.specs import Arrays
 from distrl.networks.dense import Dense, Layer, LayerOptions
 from distrl.networks.encoders import Tensors, build_encoder
+from distrl.networks.shapes import critic_size
 from distrl.networks.tower import loaded_policy
 
 # Initial weights are smaller than PPO's: values are not normalised, and start near zero.
@@ -26,7 +27,7 @@ class Critic(nn.Module):
 
     def __init__(self, features: int, settings: DDPGSettings, task: Task, options: LayerOptions) -> None:
         super().__init__()
-        actions, hidden = 0 if settings.model else task.actions.size, task.network.hidden
+        actions, hidden = 0 if settings.model else task.actions.size, task.network.widths(is_critic=True)
         self.towers = nn.ModuleList()
         sizes = (features + actions, *hidden)
         if settings.critic_towers:
@@ -52,9 +53,8 @@ class Critics(nn.Module):
     def __init__(self, settings: DDPGSettings, task: Task, options: LayerOptions, dtype: torch.dtype) -> None:
         super().__init__()
         self.encoder = build_encoder(task.inputs, task.network, dtype)
-        self.each = nn.ModuleList(
-            Critic(self.encoder.size, settings, task, options) for _ in range(settings.critics)
-        )
+        features = self.encoder.size + critic_size(task.inputs)
+        self.each = nn.ModuleList(Critic(features, settings, task, options) for _ in range(settings.critics))
 
     def forward(self, parts: list[Tensor], is_training: bool, count: int | None = None) -> list[Tensor]:
         """The values [batch, signal] from each of the first `count` critics."""

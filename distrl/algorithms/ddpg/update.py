@@ -19,6 +19,7 @@ from distrl.core.rewards import RewardScale
 from distrl.core.specs import Arrays
 from distrl.networks.dense import LayerOptions, update_running_moments
 from distrl.networks.encoders import Tensors, auxiliary_loss
+from distrl.networks.tower import with_critic_input
 from distrl.replay.sampler import Transitions
 
 CRITIC_METRICS = ("critic_loss", "mean_q", "mean_target_q", "auxiliary_loss", "critic_gradient_norm")
@@ -149,7 +150,9 @@ class DDPGUpdate:
         action, log_prob, _ = policy(lambda: self._act(self._policy_features(inputs, features), noise, False))
         if settings.target_noise and noise is not None:
             action = losses.smoothed_action(action, noise, settings.target_noise, settings.target_noise_clip)
-        value = losses.min_q(critics(lambda: self._values(features, action)), self._weights)
+        value = losses.min_q(
+            critics(lambda: self._values(with_critic_input(features, inputs), action)), self._weights
+        )
         if log_prob is not None:
             value = losses.soft_value(value, log_prob, self.temperature, self._weights)
         target = value if self._model else losses.td_target(batch.reward, batch.discount, value)
@@ -160,7 +163,8 @@ class DDPGUpdate:
         self, batch: Transitions, target: Tensor, importance: Tensor | None, kept: dict[str, Tensor]
     ) -> tuple[Tensor, Tensor]:
         features = self.critics.encoder(batch.inputs)
-        values = torch.stack(self.critics([features] if self._model else [features, batch.action], True))
+        state = with_critic_input(features, batch.inputs)
+        values = torch.stack(self.critics([state] if self._model else [state, batch.action], True))
         errors = values - target  # [critic, batch, signal]
         loss = losses.critic_loss(errors, importance)
         auxiliary = _mean_auxiliary_loss(self.critics.encoder, features, batch.inputs)
@@ -175,7 +179,7 @@ class DDPGUpdate:
         action, log_prob, output = self._act(features, noise, True)
         count = None if self._is_stochastic else 1  # TD3's policy follows its first critic alone
         values = critics.parameters.call(
-            critics.vector, lambda: self._values(critics_features, action, count)
+            critics.vector, lambda: self._values(with_critic_input(critics_features, inputs), action, count)
         )
         if log_prob is None:
             loss, entropy = losses.policy_loss(values, self._weights), output.new_zeros(())

@@ -213,17 +213,18 @@ class Network(nn.Module):
         task: The task that the algorithm was built with.
         outputs: The number of outputs for each row.
         output_gain: Scales the initial weights of the last layer.
+        is_critic: If true, it has the widths `network.critic_hidden`, and also sees the `critic_keys`.
 
     Raises:
         InputError: If the config sets `network.memory`.
     """
 
-    def __init__(self, task: Task, outputs: int, output_gain: float = 1.0) -> None:
+    def __init__(self, task: Task, outputs: int, output_gain: float = 1.0, is_critic: bool = False) -> None:
         super().__init__()
         if task.network.memory:
             raise InputError("This algorithm's network has no memory. Remove network.memory, and use views.")
         # This attribute's name is part of every checkpoint key.
-        self.stream = Tower(task.inputs, outputs, task.network, output_gain)
+        self.stream = Tower(task.inputs, outputs, task.network, output_gain, is_critic=is_critic)
         self._on_device: DeviceTowers | None = None
 
     def act_on(self, device: torch.device, mode: CompileMode) -> None:
@@ -243,5 +244,5 @@ class Network(nn.Module):
             name: (one if isinstance(one, Tensor) else as_tensor(one)).to(device)
             for name, one in inputs.items()
         }
-        output: Tensor = self.stream(self.stream.encoder(tensors))
+        output: Tensor = self.stream(self.stream.features(tensors))
         return output

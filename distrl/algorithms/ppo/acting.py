@@ -4,12 +4,12 @@ import numpy as np
 
 from distrl.core.interfaces import Retraced, Task
 from distrl.core.parameters import with_shape
-from distrl.core.specs import MASK, Array, Arrays
+from distrl.core.specs import CRITIC, MASK, Array, Arrays
 from distrl.exploration.sampling import ActionSampler
 from distrl.networks.acting import acting_tower
 from distrl.networks.forward import TowerShape
 from distrl.networks.settings import NetworkSettings
-from distrl.networks.shapes import MEMORY
+from distrl.networks.shapes import MEMORY, critic_size
 
 
 def recurrent_towers(network: NetworkSettings) -> int:
@@ -20,7 +20,9 @@ def recurrent_towers(network: NetworkSettings) -> int:
 class PPOActing:
     def __init__(self, task: Task, rng: np.random.Generator) -> None:
         self._outputs, self._continuous = task.actions.size, task.actions.continuous
-        critic = TowerShape(task.inputs, len(task.signals)) if recurrent_towers(task.network) == 2 else None
+        runs_critic = recurrent_towers(task.network) == 2
+        critic = TowerShape(task.inputs, len(task.signals), is_critic=True) if runs_critic else None
+        self._critic_size = critic_size(task.inputs) * runs_critic
         self._network = acting_tower(task, self._outputs, critic)
         self._names = ("policy", "critic") if critic else ("policy",)
         self._sample = ActionSampler(task.actions)
@@ -47,5 +49,7 @@ class PPOActing:
         return chosen
 
     def _forward(self, inputs: Arrays) -> tuple[Array, Arrays]:
+        if self._critic_size and CRITIC not in inputs:  # outside training, where no one reads its state
+            inputs = inputs | {CRITIC: np.zeros((len(inputs[MEMORY]), self._critic_size), np.float32)}
         output, state = self._network(inputs, inputs.get(MEMORY))
         return (output, {}) if state is None else (output[:, : self._outputs], {"memory": state})

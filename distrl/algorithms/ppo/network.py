@@ -11,8 +11,8 @@ from distrl.core.specs import MASK, Arrays
 from distrl.networks.distributions import ActionDistribution
 from distrl.networks.encoders import Tensors
 from distrl.networks.layers import MLP
-from distrl.networks.shapes import MEMORY
-from distrl.networks.tower import Tower, loaded_policy
+from distrl.networks.shapes import MEMORY, critic_size
+from distrl.networks.tower import Tower, loaded_policy, with_critic_input
 
 
 class ActorCriticOutput(NamedTuple):
@@ -31,11 +31,12 @@ class ActorCritic(nn.Module):
         # A small last layer makes the first policy the same everywhere, whatever the observation's scale.
         self.policy = Tower(task.inputs, task.actions.size, settings, 0.01, dtype)
         self.distribution = ActionDistribution(task.actions, initial_std)
-        self.critic = (
-            MLP((self.policy.hidden_size, heads), settings, 1.0)
-            if settings.shared
-            else Tower(task.inputs, heads, settings, 1.0, dtype)
-        )
+        if settings.shared:  # what only the critic sees needs a layer that combines it with the rest
+            extra, own = critic_size(task.inputs), settings.critic_hidden
+            own = (self.policy.hidden_size,) * bool(extra) if own is None else own
+            self.critic = MLP((self.policy.hidden_size + extra, *own, heads), settings, 1.0)
+        else:
+            self.critic = Tower(task.inputs, heads, settings, 1.0, dtype, is_critic=True)
         self._recurrent_towers = recurrent_towers(settings)
         self.acting_parts = "policy.", "distribution.", *(["critic."] if self._recurrent_towers == 2 else [])
 
@@ -45,18 +46,21 @@ class ActorCritic(nn.Module):
             output, values = self.policy(encoded), self.critic(self._encode(self.critic, inputs, length)[1])
         else:
             hidden = self.policy.hidden(encoded)
-            output, values = self.policy.output(hidden), self.critic(hidden)
+            output, values = self.policy.output(hidden), self.critic(with_critic_input(hidden, inputs))
         log_prob, entropy = self.distribution(output, action, inputs.get(MASK))
         return ActorCriticOutput(log_prob, entropy, values, features)
 
     def values(self, inputs: Tensors) -> Tensor:
         """[row, signal], for rows that each stand alone."""
-        tower = self.critic if isinstance(self.critic, Tower) else self.policy
-        return self.critic.output(tower.hidden(self._encode(tower, inputs, 1)[1]))
+        if isinstance(self.critic, Tower):
+            features = self._encode(self.critic, inputs, 1)[1]
+        else:
+            features = with_critic_input(self.policy.hidden(self._encode(self.policy, inputs, 1)[1]), inputs)
+        return self.critic.output(self.critic.hidden(features))
 
     def _encode(self, tower: Tower, inputs: Tensors, length: int) -> tuple[Tensor, Tensor]:
         """The encoder's features, and the input of the dense layers, which includes the memory's output."""
-        features, state = tower.encoder(inputs), None
+        features, state = tower.features(inputs), None
         if self._recurrent_towers:
             first_states = inputs[MEMORY][: len(features) // length]
             state = first_states.chunk(self._recurrent_towers, 1)[0 if tower is self.policy else 1]
