@@ -1,5 +1,6 @@
 """A module's parameters as one vector."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -25,7 +26,15 @@ class DownloadedWeights(Weights):
         buffer = torch.cat([*pieces, pieces[0].new_zeros(1)])
         buffer[-1] = buffer.mul(0).sum()  # NaN unless all are finite
         self.is_ready = buffer.is_cpu
-        self._wait = download(buffer)
+        self._buffer, self._wait = buffer, download(buffer)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The same weights, still on their device."""
+        pieces = self._buffer[:-1].split([math.prod(shape) for shape in self.layout.values()])
+        return {
+            name: one.view(tuple(shape))
+            for (name, shape), one in zip(self.layout.items(), pieces, strict=True)
+        }
 
     @property
     def flat(self) -> Array:

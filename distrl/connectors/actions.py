@@ -9,6 +9,7 @@ import numpy as np
 
 from distrl.connectors.connector import Connector
 from distrl.core.action_values import centre_and_radius
+from distrl.core.arrays import constant
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Tensors
 from distrl.core.spaces import (
@@ -51,7 +52,7 @@ class Clip(Connector):
         return np.minimum(np.maximum(actions, low), high)
 
     def export_action(self, actions: "Tensor", carry: Tensors) -> Any:
-        return actions.maximum(actions.new_tensor(self._low)).minimum(actions.new_tensor(self._high))
+        return actions.maximum(constant(self._low, actions)).minimum(constant(self._high, actions))
 
 
 class Unsquash(Clip):
@@ -68,7 +69,7 @@ class Unsquash(Clip):
         return super().action(actions if self._only_clips else actions * self._radius + self._centre, carry)
 
     def export_action(self, actions: "Tensor", carry: Tensors) -> Any:
-        stretched = actions * actions.new_tensor(self._radius) + actions.new_tensor(self._centre)
+        stretched = actions * constant(self._radius, actions) + constant(self._centre, actions)
         return super().export_action(stretched, carry)
 
 
@@ -125,7 +126,7 @@ def _tensor_leaf(space: _Leaf, columns: slice) -> _Build:
         values = flat[:, columns]
         if not isinstance(space, BoxActions):
             values = values.long()
-            values = values + values.new_tensor(space.starts)
+            values = values + constant(space.starts, values)
         return values.reshape(flat.shape[0], *space.shape)
 
     return build

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from distrl.connectors.connector import Connector
 from distrl.connectors.vectors import chosen_columns
+from distrl.core.arrays import constant
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Tensors
 from distrl.core.settings import Count
@@ -125,7 +126,7 @@ class Grayscale(_ImageConnector):
         return grey.reshape(*pixels.shape[:3], 1)
 
     def _export_change(self, name: str, pixels: "Tensor") -> "Tensor":
-        return pixels @ pixels.new_tensor(_LUMA[:, None])
+        return pixels @ constant(_LUMA[:, None], pixels)
 
 
 class Resize(_ImageConnector):
@@ -151,7 +152,7 @@ class Resize(_ImageConnector):
 
     def _export_change(self, name: str, pixels: "Tensor") -> "Tensor":
         down, across = map(_area_weights, self._sides[name], self._size)
-        resized = pixels.new_tensor(down) @ pixels.permute(0, 3, 1, 2) @ pixels.new_tensor(across.T)
+        resized = constant(down, pixels) @ pixels.permute(0, 3, 1, 2) @ constant(across.T, pixels)
         return resized.permute(0, 2, 3, 1)
 
 

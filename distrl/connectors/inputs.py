@@ -7,6 +7,7 @@ import numpy as np
 from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
+from distrl.core.arrays import concatenate
 from distrl.core.fragment import Fragment
 from distrl.core.model_inputs import InputIndex, ModelInputs, Scaling
 from distrl.core.specs import MASK, Array, Arrays, rows_of
@@ -54,7 +55,7 @@ class InputBuilder:
                     found.rows[name] = points.observation_rows(view.shifts, count)
                 else:
                     past, ahead = _margins(fragment, view.column)
-                    table = np.concatenate([*past, fragment.raw_column(view.column), *ahead])
+                    table = concatenate([*past, fragment.raw_column(view.column), *ahead])
                     found.steps[view.column] = rows_of(table)
                     found.rows[name], found.in_episode[name] = points.step_rows(view, count)
         return found

@@ -223,6 +223,7 @@ class Pipeline:
             columns = stages[-1].columns
         cut = _count_recording(stages)
         self.stages: list[Stage] = stages
+        self.recording_stages = stages[:cut]
         self._recording = [stage for stage in stages[:cut] if stage.does("observation")]
         self._replaying = [one for one in stages[cut:] if one.does("observation") or one.does("learn")]
         self.stored: Columns = stages[cut - 1].columns if cut else dict(self._input)

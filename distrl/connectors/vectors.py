@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from distrl.connectors.connector import Connector
+from distrl.core.arrays import constant
 from distrl.core.errors import InputError, suggest
 from distrl.core.interfaces import Tensors
 from distrl.core.specs import Array, Arrays, Column, Columns, one_hot
@@ -94,14 +95,14 @@ def join_tensors(pieces: Sequence["Tensor"]) -> "Tensor":
     """Each [row, ...] -> float32 [row, value]"""
     import torch  # actors do without it
 
-    return torch.cat([piece.reshape(piece.shape[0], -1).float() for piece in pieces], 1)
+    flat = [piece.reshape(piece.shape[0], -1).float() for piece in pieces]
+    return torch.cat(flat, 1) if len(flat) > 1 else flat[0]
 
 
 def one_hot_tensor(values: "Tensor", choices: Sequence[int], starts: Sequence[int] = ()) -> "Tensor":
     """values [row, ...] with an element for each of `choices` -> float32 [row, sum of choices]"""
-    import torch
-
-    element = torch.tensor(np.repeat(np.arange(len(choices)), choices))
+    whole = values.reshape(-1, len(choices)).long()
+    element = constant(np.repeat(np.arange(len(choices)), choices), whole)
     ranges = zip(starts or [0] * len(choices), choices, strict=True)
-    meant = torch.tensor(np.concatenate([start + np.arange(size) for start, size in ranges]))
-    return (values.reshape(-1, len(choices)).long().index_select(1, element) == meant).float()
+    meant = constant(np.concatenate([start + np.arange(size) for start, size in ranges]), whole)
+    return (whole.index_select(1, element) == meant).float()

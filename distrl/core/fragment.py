@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from distrl.core.arrays import concatenate, is_tensor, take_rows
 from distrl.core.errors import ProtocolError
 from distrl.core.specs import Array, Arrays, ArraySpec
 
@@ -40,13 +41,15 @@ class Fragment:
     valid       [time, env]           false where a call was spent on a reset, or an agent was absent
     final_obs, final_obs/*  [episode, ...]  the true last observation of each episode that ends here, in
                                       the order of `np.nonzero(done)`
-    episode_return, episode_length    [episode], in the same order
+    episode_return, episode_length    [episode], in the same order; the length is 0 for a partial episode
 
     An algorithm adds its own [time, env, ...] columns. Views that reach outside the fragment also need:
 
     past/COLUMN   [rows, env, ...]    the steps just before it
     ahead/COLUMN  [rows, env, ...]    the steps just after it; of an observation, what each of them led to
     past/continues, ahead/continues   whether the episode went on after each of those steps
+
+    From an actor in the learner's process, all but the rewards, flags and episode sums are tensors.
     """
 
     version: int
@@ -164,7 +167,9 @@ def merge(fragments: Sequence[Fragment], empty: Callable[..., Array] = np.empty)
     for name, first in fragments[0].arrays.items():
         parts = [fragment.arrays[name] for fragment in fragments]
         if name.startswith(("final_", "episode_")):
-            arrays[name] = np.concatenate(parts)[episode_order]
+            arrays[name] = take_rows(concatenate(parts), episode_order)
+        elif is_tensor(first):
+            arrays[name] = concatenate(parts, 1)
         else:
             arrays[name] = np.concatenate(parts, 1, empty((len(first), envs, *first.shape[2:]), first.dtype))
     return Fragment(min(fragment.version for fragment in fragments), arrays)

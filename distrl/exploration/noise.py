@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from distrl.core.rewards import Values
 from distrl.core.settings import NonNegative, Number, Positive, Schedule, Settings
 from distrl.core.specs import Array
 
@@ -54,7 +55,7 @@ def ornstein_uhlenbeck(
     return later
 
 
-def ornstein_uhlenbeck_moments(value: Array, settings: NoiseSettings, sigma: float) -> tuple[Array, float]:
+def ornstein_uhlenbeck_moments(value: Values, settings: NoiseSettings, sigma: float) -> tuple[Values, float]:
     """The mean and deviation of the value `dt` later, of dx = theta (mean - x) dt + sigma dW.
 
     The step is exact, so at any dt the variance settles at sigma^2 / (2 theta), and the correlation over

@@ -10,9 +10,10 @@ import onnxruntime  # type: ignore[import-untyped]
 from distrl.agent.policy import Policy
 from distrl.checkpoint.file import Checkpoint
 from distrl.connectors.normalize import Normalize
+from distrl.core.arrays import perturbed
 from distrl.core.errors import RunError
 from distrl.core.specs import Array, Arrays
-from distrl.export.interface import Interface, leaf_at, perturbed, rescaled, sample_inputs
+from distrl.export.interface import Interface, leaf_at, rescaled, sample_inputs
 
 _EPISODES, _STEPS = 16, 5
 _TOLERANCE = 2e-3  # of how much each number of an action varies

@@ -113,13 +113,6 @@ def rescaled(drawn: Arrays, observed: Ports, scale: Any, centre: Any = 0.0) -> A
     return drawn | {name: (centre + scale * drawn[name]).astype(np.float32) for name in floats}
 
 
-def perturbed(values: Array, rng: np.random.Generator, share: float = 3e-7) -> Array:
-    """Adds a relative error of up to `share` to floats. The default changes only their last bits."""
-    if values.dtype.kind != "f":
-        return values
-    return np.asarray(values * (1 + rng.uniform(-share, share, values.shape)), values.dtype)
-
-
 def _draw(port: Port, spaces: Spaces, rows: int, signed: bool, rng: np.random.Generator) -> Array:
     shape, peak = (rows, *port.shape), 1.0
     if port.role == "action_mask":

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
+from distrl.connectors.tensor_stages import TensorStages
+from distrl.connectors.tensor_state import EpisodeState, ViewHistory, reward_scales
 from distrl.core.errors import InputError, RunError, blame
 from distrl.core.interfaces import Exportable, Tensors
 from distrl.core.specs import MASK, Column, is_observation
-from distrl.export.connectors import ExportedConnectors
 from distrl.export.interface import (
     Interface,
     Port,
@@ -24,7 +25,6 @@ from distrl.export.interface import (
     rescaled,
     sample_inputs,
 )
-from distrl.export.state import EpisodeState, ViewHistory
 
 _TRIAL_ROWS, _TRIAL_STEPS = 16, 3
 _SCALES = (0.0, 1e-9, 1e-6, 1e-3, 1.0, 10.0, 1e3, 1e6, 1e9)
@@ -44,9 +44,10 @@ class ExportedStep(nn.Module):
                 "exported(weights), which returns a torch module that does what its acting half's exploit "
                 "does; or act with distrl.load_policy."
             )
-        self._connectors = ExportedConnectors(parts.connectors, "observation")
-        self._action_connectors = ExportedConnectors(parts.action_connectors, "action")
+        self._connectors = TensorStages(parts.connectors.stages, "observation")
+        self._action_connectors = TensorStages(parts.action_connectors.stages, "action")
         self._views, self._spaces = parts.views, parts.spaces
+        self._reward_scales = reward_scales(parts.views)
         self._algorithm_name = config.algorithm
         self.network = parts.algorithm.exported(checkpoint.policy).eval().requires_grad_(False)
         self.users_connectors = self._connectors.users + self._action_connectors.users
@@ -76,7 +77,7 @@ class ExportedStep(nn.Module):
         obs = {name: one for name, one in observed.items() if is_observation(name)}
         mask = {MASK: observed[MASK]} if MASK in observed else {}
         rewards = {name: one for name, one in observed.items() if name not in obs | mask}
-        history = ViewHistory(self._views, state)
+        history = ViewHistory(self._views, state, self._reward_scales)
         inputs = history.inputs(self._connectors(obs, state), rewards) | mask
         with blame("algorithm", self._algorithm_name):
             chosen = self.network(inputs)

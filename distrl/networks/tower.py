@@ -100,6 +100,13 @@ def load_tower(tower: Tower, weights: Arrays, name: str) -> None:
         tensor.copy_(torch.tensor(weights[key]))
 
 
+def copy_weights(module: torch.nn.Module, name: str, weights: Tensors) -> None:
+    """In place, since graphs hold the addresses. A mask with an infinity is not among the weights."""
+    for key, tensor in (*module.named_parameters(name), *module.named_buffers(name)):
+        if key in weights:
+            tensor.detach().copy_(weights[key])
+
+
 def loaded_policy(
     weights: Arrays, inputs: Inputs, outputs: int, settings: NetworkSettings, layer_norm: bool = False
 ) -> Tower:

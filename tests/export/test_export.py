@@ -73,7 +73,7 @@ def stored_run(keys):
     if "alphazero" in keys:  # its collector would first compile the search
         connectors["normalize"].learn({"obs": rng.normal(0.3, 0.5, (9, *connectors.columns["obs"].shape))})
     else:
-        connectors.learn(rollout.collect())
+        model.parts.learn(rollout.collect())
     snapshot = model.policy_snapshot()
     weights = {
         name: one + rng.normal(0, one[0].size ** -0.5 if one.ndim > 1 else 0.1, one.shape).astype(one.dtype)

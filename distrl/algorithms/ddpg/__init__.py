@@ -21,7 +21,10 @@ from distrl.networks.shapes import critic_size
 from distrl.replay.rate_limiter import require_replay_size
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
+
+    from distrl.algorithms.ddpg.network import DDPGTensorActing
 
 _DEFAULT_ENVS = 4
 _IMAGE_DEFAULTS = {"replay_size": 100_000, "batch_size": 64, "learning_rate": {"start": 3e-4, "end": 1e-4}}
@@ -91,6 +94,11 @@ class DDPG(BaseAlgorithm):
 
     def acting(self, rng: np.random.Generator, place: float = 0.0) -> DDPGActing:
         return DDPGActing(self._settings, self._task, self._is_stochastic, rng, place)
+
+    def tensor_acting(self, device: "torch.device", place: float) -> "DDPGTensorActing":
+        from distrl.algorithms.ddpg.network import DDPGTensorActing
+
+        return DDPGTensorActing(self._settings, self._task, self._is_stochastic, device, place)
 
     def exported(self, weights: Arrays) -> "nn.Module":
         from distrl.algorithms.ddpg.network import ExportedDDPG

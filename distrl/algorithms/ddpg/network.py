@@ -6,16 +6,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from distrl.algorithms.ddpg.acting import NOISE
+from distrl.algorithms.ddpg.loss import squashed_sample
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.errors import InputError, blame
 from distrl.core.imports import import_class
 from distrl.core.interfaces import Task
 from distrl.core.signatures import require_matching_arguments
 from distrl.core.specs import Arrays
+from distrl.exploration.noise import ornstein_uhlenbeck_moments
 from distrl.networks.dense import Dense, Layer, LayerOptions
 from distrl.networks.encoders import Tensors, build_encoder
 from distrl.networks.shapes import critic_size
-from distrl.networks.tower import loaded_policy
+from distrl.networks.tower import acting_dtype, copy_weights, frozen_tower, loaded_policy
 
 # Initial weights are smaller than PPO's: values are not normalised, and start near zero.
 _HIDDEN_GAIN, _POLICY_GAIN, _CRITIC_GAIN = 1.0, 0.01, 0.1
@@ -77,6 +80,39 @@ class PolicyNetwork(nn.Module):
         self.encoder = None if is_shared else build_encoder(task.inputs, task.network, dtype)
         sizes = (features, *task.network.hidden, outputs)
         self.dense = Dense(sizes, task.network, options, (_HIDDEN_GAIN, _POLICY_GAIN))
+
+
+class DDPGTensorActing:
+    """`DDPGActing.explore` on the learner's device, where the noise's scale and the warm-up are tensors."""
+
+    def __init__(
+        self, settings: DDPGSettings, task: Task, is_stochastic: bool, device: torch.device, place: float
+    ) -> None:
+        self._noise, self._is_stochastic = settings.noise, is_stochastic
+        self._sigma_factor = settings.noise.ladder_factor(place)
+        outputs, layer_norm = task.actions.size * (1 + is_stochastic), settings.normalization == "layer"
+        dtype = acting_dtype(task.acting_precision, device)
+        self._tower = frozen_tower(task.inputs, outputs, task.network, layer_norm, dtype).to(device)
+        self._sigma, self._warming_up = torch.zeros((), device=device), torch.zeros((), device=device)
+
+    def load(self, weights: Tensors) -> None:
+        copy_weights(self._tower, "policy", weights)
+        self._sigma.copy_(weights["noise_scale"] * self._sigma_factor)
+        self._warming_up.copy_(weights["warming_up"])
+
+    def explore(self, inputs: Tensors) -> dict[str, Tensor]:
+        output, settings, chosen = self._tower.step(inputs)[0], self._noise, {}
+        normal = torch.randn_like(output.chunk(1 + self._is_stochastic, 1)[0])
+        if self._is_stochastic:
+            action = squashed_sample(output, normal)[0]
+        elif settings.kind == "ou":
+            expected, std = ornstein_uhlenbeck_moments(inputs[NOISE] + settings.initial_value, settings, 1.0)
+            noise = expected + self._sigma * std * normal
+            action, chosen["noise"] = output.tanh() + noise, noise - settings.initial_value
+        else:
+            action = output.tanh() + settings.mean + self._sigma * normal
+        action = torch.where(self._warming_up > 0, 2 * torch.rand_like(action) - 1, action)
+        return chosen | {"action": action.clamp(-1, 1)}
 
 
 class ExportedDDPG(nn.Module):

@@ -19,7 +19,10 @@ from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import CONTINUES, LAST_ACTION, MEMORY
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
+
+    from distrl.algorithms.ppo.network import PPOTensorActing
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +101,11 @@ class PPO(BaseAlgorithm):
 
     def acting(self, rng: np.random.Generator, place: float = 0.0) -> PPOActing:
         return PPOActing(self._task, rng)
+
+    def tensor_acting(self, device: "torch.device", place: float) -> "PPOTensorActing":
+        from distrl.algorithms.ppo.network import PPOTensorActing
+
+        return PPOTensorActing(self._task, device)
 
     def exported(self, weights: Arrays) -> "nn.Module":
         from distrl.algorithms.ppo.network import ExportedPPO

@@ -1,4 +1,4 @@
-"""PPO's policy and critic, for training and for export."""
+"""PPO's policy and critic, for training, for acting on the learner's device, and for export."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,14 @@ from distrl.networks.distributions import ActionDistribution
 from distrl.networks.encoders import Tensors
 from distrl.networks.layers import MLP
 from distrl.networks.shapes import MEMORY, critic_size
-from distrl.networks.tower import Tower, loaded_policy, with_critic_input
+from distrl.networks.tower import (
+    Tower,
+    acting_dtype,
+    copy_weights,
+    frozen_tower,
+    loaded_policy,
+    with_critic_input,
+)
 
 
 class ActorCriticOutput(NamedTuple):
@@ -65,6 +72,33 @@ class ActorCritic(nn.Module):
             first_states = inputs[MEMORY][: len(features) // length]
             state = first_states.chunk(self._recurrent_towers, 1)[0 if tower is self.policy else 1]
         return features, tower.add_memory(features, inputs, state)[0]
+
+
+class PPOTensorActing:
+    def __init__(self, task: Task, device: torch.device) -> None:
+        settings, dtype = task.network, acting_dtype(task.acting_precision, device)
+        self._towers = {
+            "policy": frozen_tower(task.inputs, task.actions.size, settings, dtype=dtype).to(device)
+        }
+        if recurrent_towers(settings) == 2:
+            critic = frozen_tower(task.inputs, len(task.signals), settings, dtype=dtype, is_critic=True)
+            self._towers["critic"] = critic.to(device)
+        self._distribution = ActionDistribution(task.actions, 1.0).requires_grad_(False).to(device)
+
+    def load(self, weights: Tensors) -> None:
+        for name, module in (*self._towers.items(), ("distribution", self._distribution)):
+            copy_weights(module, name, weights)
+
+    def explore(self, inputs: Tensors) -> dict[str, Tensor]:
+        count, mask = len(self._towers), inputs.get(MASK)
+        before = inputs[MEMORY].chunk(count, 1) if MEMORY in inputs else [None]
+        steps = [
+            tower.step(inputs, state) for tower, state in zip(self._towers.values(), before, strict=True)
+        ]
+        output, states = steps[0][0], [state for _, state in steps if state is not None]
+        action = self._distribution.sample(output, mask)
+        chosen = {"action": action, "log_prob": self._distribution(output, action, mask)[0]}
+        return chosen | ({"memory": torch.cat(states, 1)} if states else {})
 
 
 class ExportedPPO(nn.Module):

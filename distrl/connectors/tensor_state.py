@@ -1,4 +1,7 @@
-"""What an exported policy carries from one step to the next, as tensors that go in and come out."""
+"""What a policy carries from one step to the next, as tensors of fixed shapes that go in and come out.
+
+An exported file works this way, and so does an actor that stays on the learner's device.
+"""
 
 from collections.abc import Mapping
 
@@ -7,6 +10,7 @@ from torch import Tensor
 
 from distrl.connectors.vectors import join_tensors, one_hot_tensor
 from distrl.connectors.views import Views
+from distrl.core.arrays import constant
 from distrl.core.interfaces import Tensors
 from distrl.core.views import BoundView
 
@@ -19,10 +23,11 @@ class EpisodeState:
     With nothing `given`, every row is at its start, and `stored` then shows which tensors there are.
     """
 
-    def __init__(self, given: Mapping[str, Tensor], rows: int) -> None:
+    def __init__(self, given: Mapping[str, Tensor], rows: int, device: torch.device | None = None) -> None:
         self._given, self.rows = given, rows
         self.stored: Tensors = {}
-        self._has_started = given.get(STARTED, torch.zeros(rows)) != 0  # [row]
+        self._started = given[STARTED] if STARTED in given else torch.zeros(rows, device=device)  # [row]
+        self.device = self._started.device
 
     def previous(self, name: str, first: Tensor) -> Tensor:
         """What the last step stored, or at an episode's start `first`, which is [row or 1, ...]."""
@@ -32,7 +37,7 @@ class EpisodeState:
 
     def unless_starting(self, values: Tensor, first: Tensor) -> Tensor:
         self._mark_started()
-        return torch.where(self._has_started.reshape(-1, *[1] * (values.dim() - 1)), values, first)
+        return torch.where(self._started.reshape(-1, *[1] * (values.dim() - 1)) != 0, values, first)
 
     def store(self, name: str, values: Tensor) -> None:
         self._mark_started()
@@ -40,7 +45,7 @@ class EpisodeState:
 
     def _mark_started(self) -> None:
         if STARTED not in self.stored:
-            self.stored[STARTED] = torch.ones(self.rows)
+            self.stored[STARTED] = torch.ones(self.rows, device=self.device)
 
 
 def _storable(values: Tensor) -> Tensor:
@@ -49,13 +54,14 @@ def _storable(values: Tensor) -> Tensor:
 
 
 class ViewHistory:
-    """The views of an exported policy. Each viewed column's last steps are state, oldest first.
+    """Serves views as `Window` does. Each viewed column's last steps are state, oldest first.
 
     In each step, call `inputs` before the network and `record` after it.
     """
 
-    def __init__(self, views: Views, state: EpisodeState) -> None:
-        self._plain, self._state = views.plain, state
+    def __init__(self, views: Views, state: EpisodeState, reward_scales: Mapping[str, Tensor]) -> None:
+        """`reward_scales` are as `reward_scales` gives them."""
+        self._plain, self._state, self._reward_scales = views.plain, state, reward_scales
         self._views = {name: view for name, view in views.bound.items() if view.acting}
         by_depth = sorted(self._views.values(), key=_depth)
         self._deepest = {view.column: view for view in by_depth}
@@ -67,12 +73,15 @@ class ViewHistory:
             if view.of_observation:
                 self._steps[column] = self._extended(column, obs[column], obs[column], _depth(view))
             elif column in rewards:
-                nothing = torch.zeros(1)
+                nothing = torch.zeros(1, device=self._state.device)
                 reward = self._state.unless_starting(rewards[column], nothing)
-                self._steps[column] = self._extended(column, reward, nothing, _depth(view) - 1)
+                steps = self._extended(column, reward, nothing, _depth(view) - 1)
+                limit, unit = self._reward_scales[column]
+                self._steps[column] = steps.maximum(-limit).minimum(limit) / unit
             else:
                 shape = (view.actions.size,) if column == "action" else view.source.shape
-                self._steps[column] = self._state.previous(column, torch.zeros(1, _depth(view), *shape))
+                nothing = torch.zeros(1, _depth(view), *shape, device=self._state.device)
+                self._steps[column] = self._state.previous(column, nothing)
         viewed = {name: _presented(view, self._steps[view.column]) for name, view in self._views.items()}
         return {name: obs[name] for name in self._plain} | viewed
 
@@ -94,6 +103,12 @@ class ViewHistory:
         return steps
 
 
+def reward_scales(views: Views) -> Tensors:
+    """The current limit and unit of each reward column that is viewed."""
+    scales = {view.column: view.scale for view in views.bound.values() if view.scale}
+    return {name: torch.tensor([one.limit, one.unit], dtype=torch.float32) for name, one in scales.items()}
+
+
 def _depth(view: BoundView) -> int:
     return -int(view.shifts.min())
 
@@ -110,7 +125,8 @@ def _encoded(view: BoundView, values: Tensor) -> Tensor:
 
 def _presented(view: BoundView, steps: Tensor) -> Tensor:
     """The last of `steps` is at the shift 0 for an observation, and at -1 for other columns."""
-    chosen = steps.index_select(1, torch.tensor(view.shifts + int(steps.shape[1]) - view.of_observation))
+    indices = view.shifts + int(steps.shape[1]) - view.of_observation
+    chosen = steps.index_select(1, constant(indices, steps.new_empty(0, dtype=torch.int64)))
     if not view.is_stack:
         return chosen[:, 0]
     if view.source.kind == "image":

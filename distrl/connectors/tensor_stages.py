@@ -1,6 +1,7 @@
-"""Runs the connectors' exported forms, and checks those of the user against their NumPy forms."""
+"""Runs the connectors' forms for tensors, and checks those of the user against their NumPy forms."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -8,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.stage import Stage, UserStage
+from distrl.connectors.tensor_state import EpisodeState
+from distrl.core.arrays import constant, perturbed
 from distrl.core.errors import InputError, blame
 from distrl.core.interfaces import Tensors
 from distrl.core.specs import Array, Arrays, Columns
-from distrl.export.interface import perturbed
-from distrl.export.state import EpisodeState
 
 Method = Literal["observation", "action"]
 
@@ -23,13 +23,18 @@ _ROUNDING = 1e-6  # of its size
 _CARRIES = {"observation": "connectors", "action": "action_connectors"}
 
 
-class ExportedConnectors:
-    def __init__(self, pipeline: Pipeline, method: Method) -> None:
-        self._method = method
-        self._stages = {index: stage for index, stage in enumerate(pipeline.stages) if stage.does(method)}
+def lacking_tensor_form(stages: Sequence[Stage], method: Method) -> list[str]:
+    return [stage.name for stage in stages if stage.does(method) and not _is_exportable(stage, method)]
+
+
+class TensorStages:
+    def __init__(self, stages: Sequence[Stage], method: Method) -> None:
+        """`stages` are a pipeline's, from its first on."""
+        self._method, self.is_checking = method, True
+        self._stages = {index: stage for index, stage in enumerate(stages) if stage.does(method)}
         self._floors: dict[tuple[Stage, str], Array] = {}
         self.users = [stage.name for stage in self._stages.values() if isinstance(stage, UserStage)]
-        if lacking := [stage.name for stage in self._stages.values() if not _is_exportable(stage, method)]:
+        if lacking := lacking_tensor_form(stages, method):
             raise InputError(
                 f"The connector {' and '.join(map(repr, lacking))} cannot be exported. Add the method "
                 f"export_{method}, which does on torch tensors what {method} does on arrays; if that works "
@@ -40,11 +45,15 @@ class ExportedConnectors:
         for index, stage in self._stages.items():
             prefix = f"{_CARRIES[self._method]}/{index}"
             previous = {
-                name: state.previous(f"{prefix}/{name}", _as_row(first))
+                name: state.previous(f"{prefix}/{name}", _as_row(first, state.device))
                 for name, first in stage.connector.initial_carry().items()
             }
             carry = _mapped(torch.clone, previous)
-            with blame("connector", stage.name):
+            # A user's connector may make tensors without naming a device.
+            with (
+                blame("connector", stage.name),
+                nullcontext() if state.device.type == "cpu" else state.device,
+            ):
                 batch = self._through(stage, batch, carry)
                 for name, old in previous.items():
                     state.store(f"{prefix}/{name}", torch.as_tensor(carry[name]).to(old.dtype).expand_as(old))
@@ -59,7 +68,7 @@ class ExportedConnectors:
             result = _conformed(result, stage.columns)
         else:
             result = _conformed_actions(result, batch)
-        if not torch.compiler.is_exporting():
+        if self.is_checking and not torch.compiler.is_exporting():
             self._require_same(stage, _by_name(_arrays(result)), batch, before)
         return result
 
@@ -99,7 +108,7 @@ def _mapped(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def _arrays(batch: Any) -> Any:
-    return _mapped(lambda tensor: tensor.numpy().copy(), batch)
+    return _mapped(lambda tensor: tensor.cpu().numpy().copy(), batch)
 
 
 def _is_exportable(stage: Stage, method: Method) -> bool:
@@ -108,12 +117,12 @@ def _is_exportable(stage: Stage, method: Method) -> bool:
     return f"export_{method}" in next(own for own in kinds if method in own or f"export_{method}" in own)
 
 
-def _as_row(value: Any) -> Tensor:
+def _as_row(value: Any, device: torch.device) -> Tensor:
     """In a type that every runtime knows."""
     array = np.array(value)[None]
     if array.dtype.name not in ("bool", "uint8"):
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
-    return torch.tensor(array)
+    return constant(array, torch.empty(0, dtype=getattr(torch, array.dtype.name), device=device))
 
 
 def _conformed_actions(result: Any, given: Tensor) -> Tensor:
