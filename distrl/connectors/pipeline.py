@@ -14,7 +14,7 @@ from distrl.core.errors import InputError, suggest
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import prefixed, section
 from distrl.core.spaces import Actions
-from distrl.core.specs import ALL, Array, Arrays, Columns, Index, is_observation
+from distrl.core.specs import ALL, CRITIC, Array, Arrays, Columns, Index, is_observation
 
 
 class Pipeline:
@@ -232,7 +232,7 @@ class Pipeline:
         self.carries = any(stage.carries for stage in stages)
 
     def _require_right_list(self, stage: Stage) -> None:
-        is_for_observations = any(map(is_observation, self._input))
+        is_for_observations = CRITIC in self._input or any(map(is_observation, self._input))
         wrong = ("action",) if is_for_observations else ("observation", "reward", "learn")
         if any(map(stage.does, wrong)):
             lists = "connectors", "action_connectors"
