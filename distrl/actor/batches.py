@@ -22,8 +22,10 @@ from distrl.core.errors import RunError
 from distrl.core.machine import cores_for_each_actor, resident_bytes, usable_memory
 from distrl.core.spaces import Spaces
 from distrl.envs.agents import AgentBatch
-from distrl.envs.batch import EnvBatch, LoopBatch, SimulatorBatch, VectorBatch
+from distrl.envs.batch import EnvBatch, LoopBatch, SharedBatch, SimulatorBatch, VectorBatch
+from distrl.envs.batched import BatchedSimulator
 from distrl.envs.inspection import shared_variables
+from distrl.envs.opening import open_simulator
 from distrl.envs.reader import StepReader
 from distrl.envs.seeding import generators_restored
 from distrl.envs.source import EnvSource
@@ -101,6 +103,9 @@ def open_batches(
     reader, count = AgentSpec(config, spaces, 1).reader, config.envs_per_actor
     reader.refuses_late_mask = config.refuse_late_mask
     reader.precision.is_on = True  # only in training: a loaded policy takes observations as they are
+    if simulator := open_run_simulator(config, spaces, resources):
+        # A recording would take the shortened episodes for whole ones.
+        return [(SharedBatch(simulator, reader, config.spread_episodes and not config.record), range(count))]
     if config.vectorize and not spaces.agents:
         return list(_vector_batches(config, spaces, reader, host, resources))
     indices = range(actor_index * count, (actor_index + 1) * count)
@@ -122,6 +127,22 @@ def open_batches(
     )
     resources.callback(pool.close)
     return pool.batches(min(_max_groups(config), workers))
+
+
+def open_run_simulator(config: Config, spaces: Spaces, resources: ExitStack) -> BatchedSimulator | None:
+    """Opens the batched simulator of a complete config, if it has one, for as long as `resources`."""
+    if not config.vectorize or spaces.agents:
+        return None
+    source, count = EnvSource(config.env, config.env_args), config.envs_per_actor
+    if simulator := resources.enter_context(open_simulator(source, count, config.device)):
+        found = describe(simulator.single_observation_space, simulator.single_action_space)
+        _require_same_spaces(config, spaces, found)
+        if simulator.num_envs != count:
+            raise RunError(
+                f"The simulator '{config.env}' has {simulator.num_envs} environments here, and {count} at "
+                "the learner. Let it take their number as the argument num_envs."
+            )
+    return simulator
 
 
 def default_workers(step: StepTime, envs: int, host: Host, worker_bytes: int) -> int:

@@ -1,5 +1,6 @@
 """The arrays that an actor writes steps into, and cuts fragments from."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ from distrl.core.fragment import FragmentSpec
 from distrl.core.specs import Array, Arrays
 from distrl.envs.results import StepError
 
+_PARTIAL = -(2**62)  # the length that a shortened episode starts from, so that it stays below zero
+
 
 class RolloutBuffer:
     """Arrays [row, slot, ...] for one fragment, and for the steps around it that views need.
@@ -15,14 +18,17 @@ class RolloutBuffer:
     Rewards are float64 here, so that returns are summed in full precision.
     """
 
-    def __init__(self, spec: FragmentSpec) -> None:
+    def __init__(self, spec: FragmentSpec, is_spread: bool = False) -> None:
+        """With `is_spread`, the first episodes are shortened, and get an `episode_length` of 0."""
         self._spec = spec
         self._before, after = max(spec.past.values(), default=0), max(spec.ahead.values(), default=0)
         self._rows = self._before + spec.length + after
         self.arrays: Arrays = {}
         self._kept: Arrays = {}  # the rows that the next fragment starts with
         self._finals: list[tuple[int, Arrays]] = []  # by row, the last observations of the episodes it ends
-        self._returns, self._lengths = np.zeros(spec.envs), np.zeros(spec.envs, np.int64)  # of open episodes
+        self._restarts: list[int] = []  # the rows in which all episodes were abandoned
+        self._first_length = _PARTIAL if is_spread else 0
+        self._start_episodes()
 
     def begin(self, groups: Sequence[Arrays], empty: Callable[..., Array]) -> range:
         """Starts a fragment from the current observations of each group, and returns the rows to fill.
@@ -47,6 +53,7 @@ class RolloutBuffer:
         self._finals = [
             (row - spec.length, last) for row, last in self._finals if row >= self._before + spec.length
         ]
+        self._restarts = [row - spec.length for row in self._restarts if row >= self._before + spec.length]
         return range(kept if old else self._before, self._rows)
 
     def write(self, row: int, slots: slice, columns: Arrays) -> None:
@@ -60,6 +67,10 @@ class RolloutBuffer:
             _, earlier = self._finals.pop()
             final_obs = {name: np.concatenate([earlier[name], last]) for name, last in final_obs.items()}
         self._finals.append((row, final_obs))
+
+    def note_restart(self, row: int) -> None:
+        """Notes that a row, which is invalid, has reset every environment."""
+        self._restarts.append(row)
 
     def cut(self) -> Arrays:
         """Returns the fragment's arrays. Call it once for each `begin`, as it adds to the episodes' sums."""
@@ -82,13 +93,27 @@ class RolloutBuffer:
                     if end <= row < end + rows:
                         led_to[row - end, done[row]] = last[name]
         _require_finite_rewards(arrays)
-        rewards, valid, ends = self.arrays["reward"][first:end], arrays["valid"], done[first:end]
-        episodes = _EndedEpisodes(ends)
-        arrays["episode_return"] = episodes.sums(rewards * valid, self._returns)
-        arrays["episode_length"] = episodes.sums(valid, self._lengths)
+        arrays |= self._episode_sums(first, end, done)
         self._kept = {name: array[spec.length : self._rows].copy() for name, array in self.arrays.items()}
         self.arrays = {}
         return arrays
+
+    def _start_episodes(self) -> None:
+        """Starts the sums of the open episodes."""
+        self._returns = np.zeros(self._spec.envs)
+        self._lengths = np.full(self._spec.envs, self._first_length, np.int64)
+
+    def _episode_sums(self, first: int, end: int, done: Array) -> Arrays:
+        returns, lengths = [], []
+        for start, stop in itertools.pairwise(
+            [first, *(row for row in self._restarts if first < row < end), end]
+        ):
+            if start in self._restarts:
+                self._start_episodes()
+            episodes, valid = _EndedEpisodes(done[start:stop]), self.arrays["valid"][start:stop]
+            returns.append(episodes.sums(self.arrays["reward"][start:stop] * valid, self._returns))
+            lengths.append(episodes.sums(valid, self._lengths))
+        return {"episode_return": np.concatenate(returns), "episode_length": np.concatenate(lengths).clip(0)}
 
 
 def _is_reward(name: str) -> bool:

@@ -5,9 +5,9 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
-from distrl.actor.batches import Host
+from distrl.actor.batches import Host, open_run_simulator
 from distrl.actor.launcher import ActorOptions, Watchdog
 from distrl.actor.rollout import Rollout
 from distrl.agent.code_digest import require_same_code
@@ -67,6 +67,7 @@ class Actor:
         self._exporter, self._on_delivery = exporter, on_delivery
         self._stopwatch = Stopwatch(*ACTOR_PHASES)
         self._stats = _ActorStats(exporter, self._stopwatch)
+        self._simulator, self._simulator_keys = ExitStack(), dict[str, object]()
 
     def run(self) -> None:
         """Returns when the run is over. If the learner is lost, the actor waits for the next one."""
@@ -82,6 +83,8 @@ class Actor:
                 time.sleep(_REJOIN_SECONDS)
         except RunOver:
             log.info("The run is over.")
+        finally:
+            self._simulator.close()
 
     def _act_for(self, client: Client, welcome: Welcome) -> None:
         """The main loop. The environments, parameters and credits last as long as the connection."""
@@ -124,11 +127,21 @@ class Actor:
             # An `env_index` for this actor's evaluations; -1 is `distrl eval`'s.
             evaluation_index(-2 - index),
             seeded(seed),
-            closing(Rollout(config, spaces, seed, self._stopwatch, position, index, self._host)) as rollout,
         ):
-            self._stopwatch.lap("wait")  # so that the setup does not count as time spent stepping
-            self._stats.recent = RecentEpisodes()
-            yield rollout
+            self._keep_simulator(config, spaces)
+            rollout = Rollout(config, spaces, seed, self._stopwatch, position, index, self._host)
+            with closing(rollout):
+                self._stopwatch.lap("wait")  # so that the setup does not count as time spent stepping
+                self._stats.recent = RecentEpisodes()
+                yield rollout
+
+    def _keep_simulator(self, config: Config, spaces: Spaces) -> None:
+        """A batched simulator outlasts the connection, since some cannot be built twice in one process."""
+        keys = config.model_dump(mode="json", include={"env", "env_args", "envs_per_actor", "device"})
+        if keys != self._simulator_keys:
+            self._simulator.close()
+            open_run_simulator(config, spaces, self._simulator)
+            self._simulator_keys = keys
 
     def _send_fragment(self, client: Client, credit: Credit, fragment: Fragment, rollout: Rollout) -> None:
         seconds, info = self._stats.take_phase_seconds(), rollout.info

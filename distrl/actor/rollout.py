@@ -77,7 +77,7 @@ class Rollout:
 
     def _build_agent(self, config: Config, spaces: Spaces, first_seed: int, position: float) -> None:
         self._agent = agent = AgentSpec(config, spaces, acting_device=acting_device(config, spaces))
-        self._buffer = RolloutBuffer(agent.fragment_spec)
+        self._buffer = RolloutBuffer(agent.fragment_spec, self._groups[0].envs.is_spread)
         self._window = Window(agent.views, agent.connectors, agent.slots)
         self._has_memory, self._slots = agent.remembers(self._window), np.arange(agent.slots)
         # The second number keeps this stream apart from that of the environment with the same seed.
@@ -152,6 +152,10 @@ class Rollout:
         self._buffer.write(row, slots, outcome := step.outcome())
         if self.recorder:
             self.recorder.note_outcome(outcome, step.final_obs)
+        if step.is_restart:
+            self._buffer.note_restart(row)
+            if self.recorder:
+                self.recorder.abandon_episodes()
         if self._self_play:
             self._self_play.note(step)
         if step.final_obs is not None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ from distrl.connectors.defaults import action_pipeline
 from distrl.core.errors import InputError, blame_environment, suggest
 from distrl.core.imports import require_extra, require_numba
 from distrl.core.spaces import Spaces
-from distrl.core.specs import Arrays
+from distrl.core.specs import Array, Arrays
 from distrl.envs.agents import AgentBatch
-from distrl.envs.batch import LoopBatch
+from distrl.envs.batch import EnvBatch, LoopBatch, SharedBatch
 from distrl.envs.inspection import can_build_key, strings_in
+from distrl.envs.opening import open_simulator
 from distrl.envs.reader import StepReader
 from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
@@ -69,6 +70,29 @@ def require_usable_workers(asked: Config, source: EnvSource) -> None:
         )
 
 
+def require_usable_simulator(asked: Config, num_envs: int, is_count_chosen: bool) -> None:
+    """Refuse the keys that a batched simulator of `num_envs` environments cannot follow."""
+    start = f"env '{asked.env}' is a batched simulator"
+    if ALGORITHMS[asked.algorithm].searches:
+        raise InputError(
+            f"{start}, and {asked.algorithm} searches in single environments. Use algorithm=ppo."
+        )
+    if asked.env_workers:
+        raise InputError(f"{start}, which steps all its environments itself. Remove env_workers.")
+    if not asked.vectorize:
+        raise InputError(f"{start}, and has no single form. Remove vectorize=false.")
+    if is_count_chosen and asked.envs_per_actor != num_envs:
+        fix = (
+            "remove env_args.num_envs"
+            if "num_envs" in asked.env_args
+            else "let it take the argument num_envs"
+        )
+        raise InputError(
+            f"{start} of {num_envs} environments, but envs_per_actor is {asked.envs_per_actor}. Set "
+            f"envs_per_actor={num_envs}, or {fix}."
+        )
+
+
 def require_within_limits(config: Config, spaces: Spaces) -> None:
     agent = AgentSpec(config, spaces, 1)  # one slot, so that nothing large is allocated before the check
     slots, demand = config.envs_per_actor * spaces.slots_per_env, agent.algorithm.demand()
@@ -101,10 +125,17 @@ def require_known_signals(config: Config, spaces: Spaces) -> None:
     if not (keys := AgentSpec(config, spaces, 1).signal_keys):
         return
     source = EnvSource(config.env, config.env_args)
-    with seeded(0), blame_environment(config.env), closing(source.single()) as env:
+    reader = _KeyReader(config, spaces)
+    with seeded(0), blame_environment(config.env), ExitStack() as resources:
+        batch: EnvBatch
+        if simulator := resources.enter_context(open_simulator(source, config.envs_per_actor, config.device)):
+            env, batch, slots = simulator.simulator, SharedBatch(simulator, reader, False), simulator.num_envs
+        else:
+            env, slots = resources.enter_context(closing(source.single())), spaces.slots_per_env
+            batch = (AgentBatch if spaces.agents else LoopBatch)([env], reader)
         words = strings_in([env, source.vector_creator()])
         not_in_code = {key: column for column, key in keys.items() if not can_build_key(key, words)}
-        seen = _keys_seen(env, config, spaces, not_in_code) if not_in_code else set()
+        seen = _keys_seen(batch, reader, spaces, slots, not_in_code) if not_in_code else set()
     for key in sorted(not_in_code.keys() - seen):
         hint = suggest(key, seen) or suggest(key, filter(str.isidentifier, words))
         raise InputError(
@@ -125,14 +156,18 @@ class _KeyReader(StepReader):
         self.seen.update(key for info in infos for key in _keys(info))
         return {}
 
+    def batched_signals(self, info: Mapping[str, Any], done: Array) -> Arrays:
+        return self.listed_signals([info, info.get("final_info")])
 
-def _keys_seen(env: Any, config: Config, spaces: Spaces, wanted: Collection[str]) -> set[str]:
+
+def _keys_seen(
+    batch: EnvBatch, reader: _KeyReader, spaces: Spaces, slots: int, wanted: Collection[str]
+) -> set[str]:
     """Take random legal actions until all `wanted` keys have appeared, and return the keys that did."""
-    reader, layout, slots = _KeyReader(config, spaces), spaces.layout, spaces.slots_per_env
+    layout, rng = spaces.layout, np.random.default_rng(0)
     sample = ActionSampler(layout)
     connectors = action_pipeline([], spaces.action, slots, seed=0, unsquash=True)
     sample.set_log_std(np.zeros(layout.continuous))
-    batch, rng = (AgentBatch if spaces.agents else LoopBatch)([env], reader), np.random.default_rng(0)
     mask, deadline = batch.reset(0).mask, time.monotonic() + _MAX_SECONDS
     for _ in range(_MAX_STEPS):
         batch.send(connectors.action(sample(np.zeros((slots, layout.size)), mask, rng)[0]))

@@ -168,7 +168,7 @@ def _sha256(content: bytes) -> str:
 
 def _registration(spec: gym.envs.registration.EnvSpec) -> tuple[set[str], list[str]]:
     """For a registered id that a callable uses: its entry point, and a fingerprint of its other settings."""
-    entry: Any = spec.entry_point
+    entry: Any = spec.entry_point or spec.vector_entry_point
     if isinstance(entry, str) and entry.startswith("__main__:"):
         entry = gym.envs.registration.load_env_creator(entry)
     if not isinstance(entry, str):

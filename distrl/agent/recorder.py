@@ -144,6 +144,14 @@ class EpisodeRecorder:
         if len(self._steps) == self._steps_at_once:
             self._sort_steps()
 
+    def abandon_episodes(self) -> None:
+        """Leaves every episode unfinished, as a run that stops does. The next steps start new ones."""
+        self._sort_steps()
+        for slot in range(len(self._unsent)):
+            self._cut_pieces(slot, None)
+        self._numbers += self._lengths > 0
+        self._lengths[:] = 0
+
     def chunks(self) -> list[Arrays]:
         """Return the steps since the last call, including unfinished episodes, in chunks of limited size."""
         self._sort_steps()

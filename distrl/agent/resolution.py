@@ -6,9 +6,10 @@ import json
 import math
 import os
 import re
+import weakref
 from dataclasses import replace
 
-from distrl.agent import checks, provenance
+from distrl.agent import checks, provenance, simulator_defaults
 from distrl.agent.code_digest import code_digest
 from distrl.agent.defaults import env_defaults
 from distrl.algorithms import ALGORITHMS
@@ -23,8 +24,11 @@ from distrl.core.machine import usable_cores
 from distrl.core.signatures import match_types
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
-from distrl.envs.probe import probe
+from distrl.envs.batched import BatchedSimulator
+from distrl.envs.opening import open_simulator
+from distrl.envs.probe import Probe, probe, probe_simulator
 from distrl.envs.script_envs import SCRIPT_PREFIX, SPEC, find_pickled_env
+from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
 
 _MAX_GPU_ACTORS = 4  # each has a CUDA context of its own
@@ -37,10 +41,37 @@ class Request:
 
     `new_run` is the complete config for a new run. `resumed` and `started_from` complete it for a run that
     resumes, or that starts from another run's weights.
+
+    A batched simulator is built with its final number of environments, and stays open as `simulator` until
+    the request is closed or dropped. `is_resident` says whether its actor can run in the learner's process.
     """
 
-    def __init__(self, given: UserConfig, least_actors: int = 1) -> None:
-        self._min_actors = 1 << (least_actors - 1).bit_length()
+    def __init__(
+        self,
+        given: UserConfig,
+        ranks: int = 1,
+        rank: int = 0,
+        local_rank: int = 0,
+        local_actors: bool = False,
+    ) -> None:
+        self._ranks, self._rank, self._local_rank = ranks, rank, local_rank if ranks > 1 else None
+        self._min_actors = 1 << (ranks - 1).bit_length()
+        self.simulator: BatchedSimulator | None = None
+        self._simulator_envs = 0  # stays known once the simulator is closed
+        with contextlib.ExitStack() as resources:
+            self._complete(given, resources)
+            self._release = weakref.finalize(self, resources.pop_all().close)
+        has_tensors = self.simulator is not None and self.simulator.device is not None
+        self.is_resident = (
+            has_tensors and local_actors and not self.new_run.listen and self.new_run.actors == ranks
+        )
+
+    def close(self) -> None:
+        """Let go of the simulator. The other attributes, and `resumed` and `started_from`, still work."""
+        self.simulator = None
+        self._release()
+
+    def _complete(self, given: UserConfig, resources: contextlib.ExitStack) -> None:
         # Only AlphaZero plays games, so a game's config may have its section without naming the algorithm.
         is_implied = "algorithm" not in given.keys and ALGORITHMS[_SEARCH].section in given.keys
         asked = validate(_with_search(given) if is_implied else given)
@@ -49,7 +80,7 @@ class Request:
             as_read, given = asked, _with_matched_types(given, asked)
             asked = validate(_with_search(given) if is_implied else given)
             source = EnvSource(asked.env, asked.env_args)
-            self._probe = probe(source, asked.action_mask if MASK in given.keys else None)
+            self._probe = self._try_environment(given, asked, source, resources)
         self.spaces = self._probe.spaces
         algorithm = ALGORITHMS[asked.algorithm]
         is_chosen = "algorithm" in given.keys or algorithm.section in given.keys
@@ -75,6 +106,19 @@ class Request:
             with contextlib.chdir(os.getcwd()):
                 checks.require_searchable_env(self.new_run, self.spaces)
 
+    def _try_environment(
+        self, given: UserConfig, asked: Config, source: EnvSource, resources: contextlib.ExitStack
+    ) -> Probe:
+        actors = asked.actors if "actors" in given.keys else self._ranks
+        count = simulator_defaults.num_envs(asked, source, actors)
+        with seeded((asked.seed + self._rank) % 2**63):  # a simulator may draw its terrain as it is built
+            opened = open_simulator(source, count, asked.device, local_rank=self._local_rank)
+            if simulator := resources.enter_context(opened):
+                checks.require_usable_simulator(asked, simulator.num_envs, "envs_per_actor" in given.keys)
+                self.simulator, self._simulator_envs = simulator, simulator.num_envs
+                return probe_simulator(asked.env, simulator)
+        return probe(source, asked.action_mask if MASK in given.keys else None)
+
     def require_startable(self) -> None:
         """Run the checks that apply to a new run, but must not stop a stored run from resuming."""
         with contextlib.chdir(os.getcwd()):
@@ -85,6 +129,8 @@ class Request:
         inherited = {}
         if stored.algorithm == self._asked.algorithm:
             names = self._algorithm.derived(stored.algorithm_settings, 1)
+            if self._simulator_envs:
+                names |= self._algorithm.batched_defaults(self._simulator_envs)
             inherited = {name: getattr(stored.algorithm_settings, name) for name in names}
         if provenance.has_moved_to_a_module(stored, self._asked):
             stored = stored.model_copy(update={"env": self._asked.env})
@@ -130,6 +176,9 @@ class Request:
         asked = merged(kept, {key: value for key, value in given.items() if key not in empty_sections})
         config = self._validate(asked) if kept else self._asked
         defaults, connectors = env_defaults(config, self._probe, stored)
+        if count := self._simulator_envs:
+            actors = config.actors if "actors" in given else self._ranks
+            defaults = simulator_defaults.added_to(defaults, config, actors, count)
         keys = merged(merged(defaults, {section: inherited}), asked)
         keys |= {"run_dir": self.run_dir, "vectorize": self._vectorize}
         if "record" in keys:  # write it under run_dir, so that it is recognised from any working directory

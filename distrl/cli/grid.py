@@ -157,9 +157,9 @@ def _train_all(cells: Sequence[Cell], directory: GridDirectory) -> int:
 
 
 def _require_trainable(cell: Cell) -> None:
-    request = Request(cell.given)
-    RunDirectory(request.run_dir).require_writable()
-    config = preview_start(request, has_local_actors=True).config
+    with contextlib.closing(Request(cell.given)) as request:
+        RunDirectory(request.run_dir).require_writable()
+        config = preview_start(request, has_local_actors=True).config
     require_launchable(config.actors, config.actor_metrics_port)
     if isinstance(config.record, str):
         raise InputError(
@@ -234,8 +234,11 @@ def choose_grid_directory(grid: Grid) -> Grid:
 
     @functools.cache
     def request(number: int) -> Request:
-        with grid.cells[number].named_in_errors():
-            return Request(grid.cells[number].given)
+        with (
+            grid.cells[number].named_in_errors(),
+            contextlib.closing(Request(grid.cells[number].given)) as one,
+        ):
+            return one
 
     def has_changed(directory: str) -> bool | None:
         found = (stored_run(_in_directory(cell, directory).given.keys["run_dir"]) for cell in grid.cells)

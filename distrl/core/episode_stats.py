@@ -24,7 +24,8 @@ class RecentMeans(NamedTuple):
 class RecentEpisodes:
     """Averages about 100 recent episodes, with equal weight for each environment.
 
-    A plain mean of the latest episodes would favour the environments whose episodes are short.
+    A plain mean of the latest episodes would favour the environments whose episodes are short. An episode
+    of length 0 was shortened to spread the episodes' ends, and is left out.
     """
 
     def __init__(self) -> None:
@@ -41,9 +42,9 @@ class RecentEpisodes:
         np.add.at(table["age"], rows, 1)
         table["last_seen"][rows] = self._fragments
         table["has_acted"][rows] |= valid.any(0).reshape(parts, slots)
-        if not len(batch["episode_return"]):
+        if not len(whole := np.flatnonzero(batch["episode_length"])):
             return None
-        part, slot = np.divmod(np.nonzero(batch.done)[1], slots)
+        part, slot = np.divmod(np.nonzero(batch.done)[1][whole], slots)
         envs = rows[part] * slots + slot
         order = np.argsort(envs * parts + part, kind="stable")  # each environment's, from first to last
         envs = envs[order]
@@ -51,7 +52,7 @@ class RecentEpisodes:
         numbers = table["ended"][at] + np.arange(len(envs)) - envs.searchsorted(envs)
         table["ended"][at] = numbers + 1  # of repeated indices, the last one counts
         for name in ("episode_return", "episode_length"):
-            table[name][*at, numbers % _episodes_per_env(slots)] = batch[name][order]
+            table[name][*at, numbers % _episodes_per_env(slots)] = batch[name][whole[order]]
         return self._mean()
 
     def _rows_for(self, sources: Sequence[int], slots: int) -> Array:

@@ -15,7 +15,7 @@ _IGNORED_NAMES = {"None", "NoneType", "Optional", "Union", "Literal", "Path", "P
 
 def match_types(arguments: Mapping[str, Any], function: Callable[..., Any]) -> dict[str, Any]:
     """Read `no` and `1.10` as text where `function` takes text, and `1e3` as a float where it takes one."""
-    parameters, result = _parameters(function), dict(arguments)
+    parameters, result = named_parameters(function), dict(arguments)
     for name, given in arguments.items():
         if isinstance(given, YamlScalar) and name in parameters:
             if _wants_text(parameters[name], given):
@@ -25,7 +25,7 @@ def match_types(arguments: Mapping[str, Any], function: Callable[..., Any]) -> d
     return result
 
 
-def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Include a base class's parameters if the class takes `**kwargs`, which it probably passes on."""
     found: dict[str, inspect.Parameter] = {}
     with contextlib.suppress(ValueError):  # a function in C may have no signature

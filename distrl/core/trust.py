@@ -26,7 +26,8 @@ from distrl.core.modules import (
 )
 from distrl.core.printing import printable
 
-ENV_LIBRARIES = ("gymnasium", "pettingzoo")
+SIMULATOR_LIBRARIES = ("mjlab", "rsl_rl")  # their environments do without Gymnasium
+ENV_LIBRARIES = ("gymnasium", "pettingzoo", *SIMULATOR_LIBRARIES)
 _MAX_MODULES = 200  # searched for an import of those libraries
 
 _RUNS_VARIABLE = "DISTRL_OPENED_RUNS"  # from a parent process
@@ -89,7 +90,7 @@ def is_users_own(module: str) -> bool:
 
 
 def is_built_on_gymnasium(module: str) -> bool:
-    """Whether its package's imports lead to Gymnasium or PettingZoo, or to a package that requires one."""
+    """Whether its package's imports lead to one of `ENV_LIBRARIES`, or to a package that requires one."""
     parts = module.split(".")
     modules = [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
     is_plain = is_plain_file(module)
@@ -127,7 +128,7 @@ def opened_runs() -> list[Path]:
 
 
 def _requires_gymnasium(package: str) -> bool:
-    """Whether the package's metadata requires Gymnasium or PettingZoo, other than for an extra."""
+    """Whether the package's metadata requires one of `ENV_LIBRARIES`, other than for an extra."""
     needed = re.compile(rf"({'|'.join(ENV_LIBRARIES)})(?![\w.-])(?!.*\bextra\s*==)", re.IGNORECASE)
     distributions = _distributions().get(package, ())
     return any(

@@ -1,17 +1,24 @@
 """Steps many environments as one batch, with exact episode borders."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from distrl.core.specs import Array, Arrays, take
+from distrl.envs.batched import BatchedSimulator, is_listed
 from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
+from distrl.envs.nested import device_of, map_leaves, to_device, to_numpy
 from distrl.envs.reader import StepReader
 from distrl.envs.results import batched_flags, checked_reset, transposed_steps, unbatched
 from distrl.envs.simulators import NativeSimulator, VectorEnv
+
+if TYPE_CHECKING:
+    import torch
+
+_MAX_FIRST_SEED = 2**31 - 2**17  # leaves a seed below 2**31 for each environment
 
 
 class BatchReset(NamedTuple):
@@ -32,6 +39,7 @@ class BatchStep(NamedTuple):
     valid: Array | bool  # [env] false where this call only reset the environment, or no agent acted
     final_obs: Arrays | None  # [ended, ...] the last observation of each episode that ended
     signals: Arrays  # [env] further rewards
+    is_restart: bool = False  # every episode was abandoned, and this call reset all the environments
 
     def outcome(self) -> dict[str, Any]:
         """Returns the step's columns in a fragment."""
@@ -43,6 +51,7 @@ class EnvBatch(ABC):
     """The interface of every batch. A step is `send`, then `receive`; workers and threads run between."""
 
     info: InfoSums
+    is_spread = False  # the first episodes after a reset or a restart are shortened
 
     @abstractmethod
     def reset(self, first_seed: int) -> BatchReset:
@@ -104,11 +113,12 @@ class LoopBatch(EnvBatch):
 
 
 class VectorBatch(EnvBatch):
-    """An environment's own vector form, in any of Gymnasium's three autoreset modes."""
+    """An environment's own vector form, in any of Gymnasium's three autoreset modes. It may use tensors."""
 
     def __init__(self, envs: VectorEnv, count: int, reader: StepReader) -> None:
         self._envs = envs
         self._reader = reader
+        self._device: torch.device | None = None
         self._all = np.ones(count, bool)
         self._valid = self._all
         self._ended = 0  # episodes that have ended since the last call of `precision.add`
@@ -122,10 +132,12 @@ class VectorBatch(EnvBatch):
 
     def reset(self, first_seed: int) -> BatchReset:
         observations, info = self._envs.reset(seed=first_seed)
+        self._device, self._valid = device_of(observations), self._all
+        observations, info = self._read((observations, info))
         return self._observe(observations, info, self._all)
 
     def receive(self) -> BatchStep:
-        observations, reward, terminated, truncated, info = self._results()
+        observations, reward, terminated, truncated, info = self._read(self._results())
         valid, self._valid = self._valid, self._all
         terminated = batched_flags(terminated, len(valid), "terminated")
         truncated = batched_flags(truncated, len(valid), "truncated")
@@ -135,7 +147,7 @@ class VectorBatch(EnvBatch):
             if self._reader.refuses_late_mask:
                 require_no_mask([info])
             # With same-step resets, the info of an ended episode's last step is under "final_info".
-            self.info.add_batched(info, valid & ~done if "final_info" in info else valid)
+            self.info.add_batched(self._by_env(info), valid & ~done if "final_info" in info else valid)
             self.info.add_batched(info.get("final_info", {}), done)
         if not np.count_nonzero(done):
             start = self._observe(observations, info, self._all)
@@ -150,7 +162,15 @@ class VectorBatch(EnvBatch):
         del self._envs  # a simulator in C++ complains if it outlives the interpreter
 
     def _results(self) -> tuple[Any, ...]:
-        return self._envs.step(self._actions)
+        return self._envs.step(to_device(self._actions, self._device))
+
+    def _read(self, results: tuple[Any, ...]) -> Any:
+        """Converts what `reset` or `step` has returned."""
+        return results if self._device is None else to_numpy(results)
+
+    def _by_env(self, info: Info) -> Info:
+        """Returns the part of an info whose values may be each environment's."""
+        return info
 
     def _observe(
         self, observations: Any, info: Info, acting: Array, terminated: Array | None = None
@@ -172,15 +192,67 @@ class VectorBatch(EnvBatch):
         return start, take(start.obs, done)
 
     def _restart_same_step(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
-        last = [info["final_obs"][index] for index in np.flatnonzero(done)]
-        final_obs = self._reader.observations.after_step(last, terminated[done], take(self._obs, done))
+        # If the last observation is lost, a time limit bootstraps from the one before it.
+        final_obs = take(self._obs, done)
+        given: Any = info.get("final_obs")
+        if is_list := is_listed(given):
+            given = [to_numpy(given[index]) for index in np.flatnonzero(done)]
+        elif given is not None:
+            given = map_leaves(lambda leaf: leaf[done], given)
+        if given is not None:
+            final_obs = self._reader.observations.after_step(given, terminated[done], final_obs, is_list)
         return self._observe(observations, info, self._all), final_obs
 
     def _restart_manually(self, observations: Any, info: Info, done: Array, terminated: Array) -> Restart:
         last = self._observe(observations, info, ~done, terminated)
-        obs, mask = self._observe(*self._envs.reset(options={"reset_mask": done}), done)
+        first = self._envs.reset(options={"reset_mask": to_device(done, self._device)})
+        observations, info = self._read(first)
+        obs, mask = self._observe(observations, info, done)
         # Each of the two masks allows everything where the other one counts.
         return BatchReset(obs, None if mask is None else mask & last.mask), take(last.obs, done)
+
+
+class SharedBatch(VectorBatch):
+    """A batched simulator, which an evaluation may borrow between two steps. Whoever opened it closes it."""
+
+    _envs: BatchedSimulator
+
+    def __init__(self, simulator: BatchedSimulator, reader: StepReader, spreads: bool) -> None:
+        super().__init__(simulator, simulator.num_envs, reader)
+        self._spreads = spreads
+
+    def reset(self, first_seed: int) -> BatchReset:
+        self._evaluations, self._seeds = self._envs.evaluations, np.random.default_rng([first_seed, 5])
+        start = super().reset(first_seed)
+        self.info = InfoSums()  # the log of this reset describes episodes that were not played here
+        self.is_spread = self._spreads and self._envs.spread_episodes(first_seed)
+        return start
+
+    def receive(self) -> BatchStep:
+        if self._evaluations == self._envs.evaluations:
+            return super().receive()
+        # A new seed, or training would go on in the same way after every evaluation.
+        start, nothing = self.reset(int(self._seeds.integers(_MAX_FIRST_SEED))), ~self._all
+        zeros = np.zeros(len(nothing))
+        signals = dict.fromkeys(self._reader.signal_keys, zeros)
+        return BatchStep(*start, zeros, nothing, nothing, nothing, None, signals, is_restart=True)
+
+    def close(self) -> None:
+        pass
+
+    def _read(self, results: tuple[Any, ...]) -> Any:
+        *_, info = converted = super()._read(results)
+        if _has_log(info):
+            self.info.add_log(info["log"])
+        return converted
+
+    def _by_env(self, info: Info) -> Info:
+        return info | {"log": None} if _has_log(info) else info
+
+
+def _has_log(info: Info) -> bool:
+    """With the flags `_log`, Gymnasium has gathered it from single environments."""
+    return isinstance(info.get("log"), dict) and "_log" not in info
 
 
 class SimulatorBatch(VectorBatch):

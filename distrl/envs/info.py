@@ -10,7 +10,7 @@ import numpy as np
 from distrl.core.specs import Array
 from distrl.envs.results import StepError
 
-MAX_INFO_NAMES = 32
+MAX_INFO_NAMES = 128
 MAX_NAME_LENGTH = 100
 _MAX_DEPTH = 4
 _FLOATS = frozenset((float, np.float64, np.float32))
@@ -62,11 +62,15 @@ class InfoSums:
                 continue
             if isinstance(value, dict) and prefix.count(".") < _MAX_DEPTH:
                 self.add_batched(value, counted, f"{prefix}{key}.")
-            elif (
-                isinstance(value, np.ndarray) and value.shape == counted.shape and value.dtype.kind in "biuf"
-            ):
+            elif _is_numeric(value) and value.shape == counted.shape:
                 given = value[counted & info.get(f"_{key}", True) & np.isfinite(value)]
                 self.add(f"{prefix}{key}", float(given.sum()), len(given))
+
+    def add_log(self, log: Mapping[Any, Any]) -> None:
+        """Adds a batched simulator's statistics. Each counts once, and an array counts as its mean."""
+        for name, value in log.items():
+            if isinstance(value, _NUMBERS) or (_is_numeric(value) and value.size):
+                self.add(str(name).removeprefix("/"), float(np.mean(value, dtype=float)), 1)
 
     def merge(self, drained: Mapping[str, Sequence[float]], overflowed: bool) -> None:
         """Adds the result of another instance's `drain`."""
@@ -79,3 +83,7 @@ class InfoSums:
         drained = {name: (total, count) for name, (total, count) in self._sums.items() if count}
         self._sums = {name: [0.0, 0.0] for name in self._sums}
         return drained
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"

@@ -11,6 +11,7 @@ import numpy as np
 
 from distrl.core.errors import InputError
 from distrl.core.specs import Array, Arrays
+from distrl.envs.nested import to_numpy
 from distrl.envs.results import StepError
 
 if TYPE_CHECKING:  # workers do without pydantic
@@ -81,7 +82,10 @@ class _LeafReader:
                 found = [one[key] for one in found] if is_list else found[key]
             if rows is not None and not is_list:
                 found = np.asarray(found)[rows]
-            values = np.array(found, self._dtype, order="C")
+            try:
+                values = np.array(found, self._dtype, order="C")
+            except (TypeError, RuntimeError):  # as for a tensor on a GPU, or with a gradient
+                values = np.array(to_numpy(tuple(found)), self._dtype, order="C")
         except (KeyError, IndexError, TypeError, ValueError, OverflowError):
             if is_list and len(observations) > 1:  # they may differ in shape, and one alone says how
                 return np.concatenate([self.read([one], is_list=True) for one in observations])

@@ -10,8 +10,10 @@ from gymnasium.vector import AsyncVectorEnv
 from distrl.core.errors import DistrlError, blame_environment
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
+from distrl.envs.batched import BatchedSimulator
 from distrl.envs.inspection import require_no_normalizer
 from distrl.envs.masks import MaskReader, MaskSource, find_mask, has_mask_method
+from distrl.envs.nested import map_leaves, to_numpy
 from distrl.envs.observations import NotBytes, ObservationReader
 from distrl.envs.results import StepError, checked_reset
 from distrl.envs.source import EnvSource
@@ -47,6 +49,22 @@ def probe(source: EnvSource, mask_source: MaskSource | None = None) -> Probe:
     return Probe(spaces, has_vector_form, masks, board_shape)
 
 
+def probe_simulator(name: str, simulator: BatchedSimulator) -> Probe:
+    with blame_environment(name):
+        _require_no_remote_normalizer(name, simulator.simulator)
+        spaces = describe(simulator.single_observation_space, simulator.single_action_space)
+        observations, info = simulator.reset(seed=0)
+        if any(part.is_bytes for part in spaces.observation) and str(simulator.device) != "meta":
+            spaces = _as_observed(spaces, to_numpy(map_leaves(lambda leaf: leaf[0], observations)))
+    return Probe(spaces, True, _mask_sources(simulator, spaces, info) if spaces.layout.branches else ())
+
+
+def _require_no_remote_normalizer(name: str, envs: Any) -> None:
+    if isinstance(inner := getattr(envs, "unwrapped", None), AsyncVectorEnv):  # its copies are elsewhere
+        with closing(inner.env_fns[0]()) as one:
+            require_no_normalizer(name, one)
+
+
 def _as_observed(spaces: Spaces, observation: Any) -> Spaces:
     """Corrects the space of pixels that are not bytes, as after a wrapper that scales them."""
     try:
@@ -74,13 +92,12 @@ def _vector_form_matches(source: EnvSource, spaces: Spaces, mask_source: MaskSou
     try:
         with blame_environment(source.name), closing(source.vector(2)) as envs:
             require_no_normalizer(source.name, envs)
-            if isinstance(envs.unwrapped, AsyncVectorEnv):  # its copies are in other processes
-                with closing(envs.unwrapped.env_fns[0]()) as one:
-                    require_no_normalizer(source.name, one)
+            _require_no_remote_normalizer(source.name, envs)
             if not spaces.fit(describe(envs.single_observation_space, envs.single_action_space)):
                 return False
             if mask_source in ("none", "method"):
                 return mask_source == "none"
-            return MaskReader(spaces.action).is_batch(find_mask(mask_source, None, *envs.reset(seed=0)), 2)
+            masks = find_mask(mask_source, None, *to_numpy(envs.reset(seed=0)))
+            return MaskReader(spaces.action).is_batch(masks, 2)
     except DistrlError:
         return False

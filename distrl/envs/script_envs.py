@@ -98,7 +98,9 @@ def spec_from_fields(fields: Any) -> EnvSpec:
     try:
         spec = EnvSpec(**fields)
         wrappers = tuple(WrapperSpec(**one) for one in fields.get("additional_wrappers", ()))
-        if not (isinstance(spec.entry_point, str) and isinstance(spec.kwargs, dict)):
+        if not (
+            isinstance(spec.entry_point or spec.vector_entry_point, str) and isinstance(spec.kwargs, dict)
+        ):
             raise TypeError("it needs an entry_point as module:name, and kwargs by name")
     except (TypeError, gym.error.Error) as error:
         raise InputError(f"env_args.{SPEC} is not a registration of Gymnasium: {error}. Remove it.") from None
@@ -147,7 +149,7 @@ def _name_registration(name: str, spec: EnvSpec) -> EnvName:
         with contextlib.suppress(UnsupportedValue):
             return EnvName(name, {SPEC: encoded(fields)}, None)
     spec, name = _with_loaded_entries(spec), SCRIPT_PREFIX + name
-    return EnvName(name, {}, _pickle_env(name, spec, spec.entry_point))
+    return EnvName(name, {}, _pickle_env(name, spec, spec.entry_point or spec.vector_entry_point))
 
 
 def _entry_name(entry: Any) -> str | None:
@@ -171,7 +173,8 @@ def name_callable(make: Callable[..., Any]) -> EnvName:
 
 
 def require_no_instance(env: Any) -> None:
-    if not isinstance(env, type) and hasattr(env, "reset") and hasattr(env, "step"):
+    can_start = hasattr(env, "reset") or hasattr(env, "get_observations")
+    if not isinstance(env, type) and can_start and hasattr(env, "step"):
         raise InputError(
             f"env is an instance of {type(env).__name__}, but each actor makes environments of its own. Pass "
             "the class, or a function that makes a new one, such as env=lambda: gymnasium.make(ID)."

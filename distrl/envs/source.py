@@ -4,20 +4,22 @@ import copy
 import ctypes
 import functools
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from distrl.core.arguments import as_plain_json
+from distrl.core.arguments import as_plain_json, encoded
 from distrl.core.errors import InputError, blame_environment, suggest
 from distrl.core.imports import import_module
 from distrl.core.modules import find_callable
-from distrl.core.signatures import require_matching_arguments, unquoted_numbers
+from distrl.core.signatures import named_parameters, require_matching_arguments, unquoted_numbers
+from distrl.envs.batched import BatchedSimulator, close_simulator, is_batched, is_batched_class
 from distrl.envs.inspection import require_no_normalizer
 from distrl.envs.script_envs import SPEC, find_pickled_env, find_spec, spec_from_fields
 from distrl.envs.simulators import SingleFromVector, VectorEnv, find_simulator
@@ -27,6 +29,7 @@ _OPENSPIEL = "openspiel:"
 _TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the environment
 _NO_LIMIT = -1
 _INDEX = "env_index"
+NUM_ENVS, _DEVICE = "num_envs", "device"
 
 _evaluation_index = ContextVar("evaluation_index", default=-1)
 
@@ -42,13 +45,14 @@ def evaluation_index(index: int) -> Iterator[None]:
 
 
 class EnvSource:
-    """Makes the environments that a name stands for, one at a time or as a vector."""
+    """Makes the environments that a name stands for, one at a time, as a vector or as a batched simulator."""
 
     def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
         self.name, self.pickled_env = name, find_pickled_env(name)
         self._env_args = arguments
         self._arguments = {key: value for key, value in arguments.items() if key != SPEC}
         self._latest: Any = None
+        self._spare: Any = None  # a single environment that `batched` has made
         with blame_environment(name):
             # Exactly one of `_simulator`, `_spec` and `_callable` is set.
             self._simulator = find_simulator(name, arguments)  # atari:Game, envpool:Id
@@ -56,6 +60,7 @@ class EnvSource:
         self._spec: Any = found if isinstance(found, EnvSpec) else None
         self._callable = found if callable(found) else None
         self.is_simulator = self._simulator is not None
+        self._is_only_vector = bool(self._spec and not self._spec.entry_point)
         self._convert_arguments()
 
     def _find(self) -> EnvSpec | Callable[..., Any]:
@@ -92,24 +97,83 @@ class EnvSource:
         """Makes a `gymnasium.Env` or a `pettingzoo.ParallelEnv`. Copies for training have an `index`."""
         if self._simulator:
             return SingleFromVector(self.vector(1))
-        make = self._callable or functools.partial(gym.make, self._spec, disable_env_checker=True)
-        with blame_environment(self.name):
-            try:
-                # A constructor may change what it is given.
-                env = make(**self._index_argument(index), **copy.deepcopy(self._arguments))
-            except gym.error.DependencyNotInstalled as error:
-                raise InputError(f"env '{self.name}' needs a package that is missing: {error}") from None
-            except TypeError:
-                creator, arguments = self.creator()
-                if creator is not None:
-                    arguments |= self._index_argument(index)
-                    require_matching_arguments(creator, arguments, f"env_args do not fit '{self.name}'")
-                raise
+        if index is None and self._spare is not None:
+            env, self._spare = self._spare, None
+        else:
+            env = self._make(self._index_argument(index))
         self._require_usable(env)
         self._require_new(env)
         require_no_normalizer(self.name, env)
         _stop_mujoco_timers()
         return env
+
+    def batched(self, count: int, device: Callable[[], str]) -> BatchedSimulator | None:
+        """Makes a batched simulator, or returns None for anything else. Go through `open_simulator`.
+
+        Only a call shows what a callable returns. A single environment is kept for the next `single`.
+        """
+        if self.has_vector_form:
+            return None
+        wanted = self.batch_parameters()
+        ours = {name: count if name == NUM_ENVS else device() for name in wanted}
+        env = self._make(self._index_argument(None) | ours)
+        with blame_environment(self.name), ExitStack() as on_failure:
+            on_failure.callback(close_simulator, env)
+            if not is_batched(env):
+                if not ours:
+                    self._spare = env
+                    on_failure.pop_all()
+                return None
+            require_no_normalizer(self.name, env)
+            simulator = BatchedSimulator(env)
+            on_failure.pop_all()
+        _stop_mujoco_timers()
+        return simulator
+
+    def close_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        close_simulator(spare)
+
+    def batch_parameters(self) -> dict[str, Any]:
+        """Returns which of `num_envs` and `device` the creator is given, with the default of each, or None.
+
+        A single environment may have a `device` of another kind, such as a serial port.
+        """
+        creator, given = self.creator() if self.receiver() else (None, {})
+        is_known = self._is_only_vector or is_batched_class(creator)
+        if not creator or (isinstance(creator, type) and issubclass(creator, gym.Env) and not is_known):
+            return {}
+        named = named_parameters(creator)
+        defaults = {name: None if one.default is one.empty else one.default for name, one in named.items()}
+        wanted = [NUM_ENVS] if NUM_ENVS in named or self._is_only_vector else []
+        if _DEVICE in named and (wanted or is_known or named[_DEVICE].default is inspect.Parameter.empty):
+            wanted.append(_DEVICE)
+        bound = creator.keywords if isinstance(creator, functools.partial) else {}
+        return {name: defaults.get(name) for name in wanted if name not in given and name not in bound}
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Is equal for two sources that make the same environments."""
+        fingerprint = self.pickled_env.fingerprint if self.pickled_env else ""
+        return json.dumps([self.name, fingerprint, encoded(dict(self._env_args))], sort_keys=True)
+
+    def _make(self, ours: dict[str, Any]) -> Any:
+        with blame_environment(self.name):
+            make, arguments = self._callable, self._arguments
+            if self._is_only_vector:  # `gymnasium.make_vec` would take only a `VectorEnv`
+                make, arguments = self.creator()
+            make = make or functools.partial(gym.make, self._spec, disable_env_checker=True)
+            try:
+                return make(**ours, **copy.deepcopy(arguments))  # a constructor may change what it is given
+            except gym.error.DependencyNotInstalled as error:
+                raise InputError(f"env '{self.name}' needs a package that is missing: {error}") from None
+            except TypeError:
+                creator, arguments = self.creator()
+                if creator is not None:
+                    require_matching_arguments(
+                        creator, arguments | ours, f"env_args do not fit '{self.name}'"
+                    )
+                raise
 
     def vector(self, count: int, threads: int = 1) -> VectorEnv:
         """Makes the vector form. A simulator gets `threads` threads, unless `env_args` sets their number."""
@@ -121,8 +185,10 @@ class EnvSource:
 
     @property
     def has_vector_form(self) -> bool:
+        """Whether there is a vector form besides the single one."""
         is_unlimited = self._arguments.get(_TIME_LIMIT) == _NO_LIMIT  # only `gymnasium.make` understands that
-        return self.is_simulator or bool(self._spec and self._spec.vector_entry_point and not is_unlimited)
+        has_both = bool(self._spec and self._spec.entry_point and self._spec.vector_entry_point)
+        return self.is_simulator or (has_both and not is_unlimited)
 
     def takes(self, argument: str) -> bool:
         creator, _ = self.creator()
@@ -137,7 +203,9 @@ class EnvSource:
         if not self._spec:
             return self._callable, dict(self._arguments)
         arguments = {**self._spec.kwargs, **self._arguments}
-        arguments.pop(_TIME_LIMIT, None)
+        limit = arguments.pop(_TIME_LIMIT, self._spec.max_episode_steps)
+        if self._is_only_vector:
+            return self.vector_creator(), arguments | ({_TIME_LIMIT: limit} if (limit or 0) > 0 else {})
         return _load_entry_point(self._spec.entry_point), arguments
 
     def receiver(self) -> Any:
@@ -167,11 +235,15 @@ class EnvSource:
                 f"env '{self.name}' is a PettingZoo environment whose agents take turns. Name its parallel "
                 "form, usually module:parallel_env."
             )
+        if is_batched(env):
+            close_simulator(env)
+            raise InputError(
+                f"env '{self.name}' is a batched simulator, and this needs a single environment."
+            )
         if not isinstance(env, gym.Env):
             raise InputError(
-                f"env '{self.name}' returned {type(env).__name__}, not a gymnasium.Env or a "
-                "pettingzoo.ParallelEnv. To use a vector environment, register it as the "
-                "`vector_entry_point` of an id and set env=module:Id-v0."
+                f"env '{self.name}' returned {type(env).__name__}, not a gymnasium.Env, a "
+                "pettingzoo.ParallelEnv or a batched simulator, such as a gymnasium.vector.VectorEnv."
             )
         for space in ("observation_space", "action_space"):
             if getattr(env, space, None) is None:

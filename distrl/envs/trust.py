@@ -12,8 +12,10 @@ import gymnasium as gym
 from distrl.core.consent import has_consent, mark_used
 from distrl.core.imports import import_trusted
 from distrl.core.modules import derives_from, find_callable, imported_names, top_package
-from distrl.core.trust import is_built_on_gymnasium, is_plain_file, is_users_own, refusal
+from distrl.core.trust import SIMULATOR_LIBRARIES, is_built_on_gymnasium, is_plain_file, is_users_own, refusal
+from distrl.envs.batched import is_batched_class
 
+_NOT_MAKERS = ("distrl", "gymnasium", *SIMULATOR_LIBRARIES, *sys.stdlib_module_names)  # their functions
 _ELSEWHERE = "is neither in the working directory nor in a package built on Gymnasium or PettingZoo"
 
 
@@ -47,7 +49,7 @@ def _is_allowed_maker(found: Any, arguments: Mapping[str, Any]) -> bool:
     module = _module_name(found)
     if _is_env_class(found) or found is gym.make or is_users_own(module):
         return True
-    if isinstance(found, type) or top_package(module) in ("distrl", "gymnasium", *sys.stdlib_module_names):
+    if isinstance(found, type) or top_package(module) in _NOT_MAKERS:
         return False
     # An RL library also has functions that delete or unpickle whatever file they are given.
     return is_built_on_gymnasium(module) and (not arguments or is_plain_file(module) or _makes_envs(found))
@@ -63,7 +65,7 @@ def _makes_envs(function: Any) -> bool:
         used = [one.__globals__.get(name, sys.modules.get(name)) for name in names]
         used += [vars(it).get(name) for it in used if isinstance(it, ModuleType) for name in names]
         imported = (name for name in imported_names(one.__module__, True) if name.rpartition(".")[2] in names)
-        if any(it is gym.make or _is_env_class(it) for it in used) or any(
+        if any(it is gym.make or it is gym.make_vec or _is_env_class(it) for it in used) or any(
             derives_from(name, _env_bases()) for name in imported
         ):
             return True
@@ -73,7 +75,7 @@ def _makes_envs(function: Any) -> bool:
 
 
 def _is_env_class(found: Any) -> bool:
-    return isinstance(found, type) and issubclass(found, _env_bases())
+    return isinstance(found, type) and (issubclass(found, _env_bases()) or is_batched_class(found))
 
 
 def _env_bases() -> tuple[type, ...]:

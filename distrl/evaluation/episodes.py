@@ -1,7 +1,7 @@
 """Evaluates a checkpoint's policy over whole episodes or games, for `distrl eval` and during training."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,14 +21,23 @@ from distrl.core.errors import DistrlError, InputError, RunError, blame_environm
 from distrl.core.imports import require_numba
 from distrl.core.spaces import Spaces
 from distrl.core.trust import UntrustedCode
+from distrl.envs.batched import BatchedSimulator
+from distrl.envs.opening import open_simulator
 from distrl.envs.script_envs import SCRIPT_PREFIX, PickledEnv, using
 from distrl.envs.seeding import generators_restored, seeded
 from distrl.envs.source import EnvSource
-from distrl.envs.spaces import describe_env
+from distrl.envs.spaces import describe, describe_env
+from distrl.evaluation.batch_runner import BatchRunner
 from distrl.evaluation.match import Match, play_match
 from distrl.evaluation.recording_policy import RecordingPolicy
-from distrl.evaluation.runner import EpisodeRunner
-from distrl.evaluation.video import RenderError, filming, rendering_factory, require_video_path
+from distrl.evaluation.runner import EpisodeRunner, PlayedEpisode
+from distrl.evaluation.video import (
+    RenderError,
+    filming,
+    rendering_factory,
+    require_video_path,
+    with_rendering,
+)
 from distrl.transport.messages import EvalRequest, EvalResult
 
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
@@ -66,7 +75,8 @@ def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoi
         return
     replacement = PickledEnv(config.env, lambda **arguments: EnvSource(env, arguments).single())
     with using(replacement if config.env.startswith(SCRIPT_PREFIX) else None):
-        yield replace(checkpoint, config=config.model_copy(update={"env": env}))
+        # With `vectorize`, an evaluation looks whether it is a batched simulator.
+        yield replace(checkpoint, config=config.model_copy(update={"env": env, "vectorize": True}))
 
 
 def evaluate_game(
@@ -98,6 +108,8 @@ def evaluate(
 
     `default_max_steps` caps episodes if neither `max_steps` nor the environment does. Several `copies` of the
     environment can play at once, but only for one agent, without a search, a recording or a video.
+
+    A batched simulator plays the first episode of each of its environments, in as many rounds as it takes.
     """
     config, can_search = checkpoint.config, ALGORITHMS[checkpoint.config.algorithm].searches
     if simulations and not can_search:
@@ -107,6 +119,16 @@ def evaluate(
     if video:
         require_video_path(video)
     policy_seed = int(np.random.default_rng(seed).integers(2**63))
+    with seeded(seed), _borrowed_simulator(checkpoint, episodes, video is not None) as simulator:
+        if simulator:
+            chosen_limit = max_steps or simulator.time_limit
+            limit = chosen_limit or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
+            with (
+                blame_environment(config.env),
+                filming(simulator, config.env, video) if video else nullcontext() as camera,
+                closing(BatchRunner(checkpoint, simulator, stochastic, policy_seed, record, camera)) as batch,
+            ):
+                return _summary(batch.play(range(seed, seed + episodes), limit), limit, bool(chosen_limit))
     recording = RecordingPolicy(checkpoint, stochastic, policy_seed, record, searches) if record else None
     acting = _one_agent_per_copy(checkpoint, copies) if copies > 1 else checkpoint
     policy = recording or Policy(acting, stochastic, policy_seed, env_may_differ=False)
@@ -118,11 +140,7 @@ def evaluate(
         filming(env, config.env, video) if video else nullcontext() as camera,
         ExitStack() as others,
     ):
-        if not checkpoint.spaces.fit(spaces := describe_env(env)):
-            raise InputError(
-                f"The spaces of '{config.env}' have changed since training: it had {checkpoint.spaces}, now "
-                f"{spaces}. Evaluate on the version that the policy was trained on."
-            )
+        _require_trained_spaces(checkpoint, spaces := describe_env(env))
         chosen_limit = max_steps or _time_limit(env)
         limit = chosen_limit or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
         envs = [env, *(others.enter_context(closing(_open(config, False))) for _ in range(copies - 1))]
@@ -146,10 +164,44 @@ def evaluate(
             raise
         except InputError as error:
             raise RunError(f"The environment '{config.env}' failed. {error}") from None
+    return _summary(played, limit, bool(chosen_limit))
+
+
+def _summary(played: Sequence[PlayedEpisode], limit: int, is_limit_chosen: bool) -> Evaluation:
     returns, lengths, capped = np.array(played).T
     mean, std = float(returns.mean()), float(returns.std())
-    is_cut = bool(capped.any() and not chosen_limit)
-    return Evaluation(mean, std, episodes, float(lengths.mean()), int(capped.sum()), limit, is_cut)
+    is_cut = bool(capped.any() and not is_limit_chosen)
+    return Evaluation(mean, std, len(played), float(lengths.mean()), int(capped.sum()), limit, is_cut)
+
+
+@contextmanager
+def _borrowed_simulator(
+    checkpoint: Checkpoint, episodes: int, renders: bool
+) -> Iterator[BatchedSimulator | None]:
+    """Yields None for single environments. The instance that is being trained on is taken if it is here."""
+    config = checkpoint.config
+    source = EnvSource(config.env, config.env_args)
+    if not config.vectorize or source.has_vector_form or checkpoint.spaces.agents:
+        yield None
+        return
+    count = min(episodes, config.envs_per_actor)
+    source = with_rendering(source) if renders else source
+    with open_simulator(source, count, config.device, any_size=True) as simulator:
+        if simulator:
+            found = describe(simulator.single_observation_space, simulator.single_action_space)
+            _require_trained_spaces(checkpoint, found)
+            if ALGORITHMS[config.algorithm].searches:
+                raise InputError(f"env '{config.env}' is a batched simulator, which a search cannot use.")
+            simulator.evaluations += 1
+        yield simulator
+
+
+def _require_trained_spaces(checkpoint: Checkpoint, found: Spaces) -> None:
+    if not checkpoint.spaces.fit(found):
+        raise InputError(
+            f"The spaces of '{checkpoint.config.env}' have changed since training: it had "
+            f"{checkpoint.spaces}, now {found}. Evaluate on the version that the policy was trained on."
+        )
 
 
 def step_limit(mean_length: float | None, least: int = DEFAULT_MAX_STEPS) -> int:
@@ -171,8 +223,8 @@ def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -
             played = evaluate(checkpoint, episodes, seed, False, None, max_steps, copies=copies)
         except DistrlError as error:
             raise RunError(
-                "The evaluation failed. It opens one more copy of the environment; if there cannot be one, "
-                f"set eval_every=null and stop_return=null. {error}"
+                "The evaluation failed. It opens one more copy of the environment, or resets a batched "
+                f"simulator; if that cannot be, set eval_every=null and stop_return=null. {error}"
             ) from None
     cut_at = played.max_steps if played.is_cut else 0
     tally = played.match.tally() if played.match else None

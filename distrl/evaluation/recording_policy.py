@@ -1,27 +1,17 @@
 """A trained policy that records the episodes that it plays, for `distrl eval --record`."""
 
-import logging
-import math
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from distrl.agent.policy import Policy
-from distrl.agent.recorder import CHUNK_BYTES, EpisodeRecorder, origin_of
 from distrl.checkpoint.file import Checkpoint
-from distrl.core.errors import RunError
 from distrl.core.specs import Array, Arrays
-from distrl.datasets.chunks import fingerprints
-from distrl.datasets.recording import RecordingWriter
 from distrl.envs.masks import find_mask
 from distrl.envs.results import transposed_steps
-
-log = logging.getLogger(__name__)
+from distrl.evaluation.recording import EvalRecording
 
 _ONLY_SLOT = np.zeros(1, np.int64)
 
@@ -33,18 +23,9 @@ class RecordingPolicy(Policy):
         self, checkpoint: Checkpoint, stochastic: bool, seed: int, path: Path, searches: bool
     ) -> None:
         super().__init__(checkpoint, stochastic, seed, env_may_differ=False)
-        log_prob: float | None = math.nan if checkpoint.spaces.layout.continuous else 0.0
-        if stochastic:
-            log_prob = math.nan if searches else None  # a search that explores has no known probabilities
-        self._recorder = EpisodeRecorder(
-            checkpoint.config, checkpoint.spaces, self._parts, self._acting, log_prob, seed=seed
+        self._recording = EvalRecording(
+            checkpoint, self._parts, self._acting, stochastic, seed, path, searches
         )
-        self._file = RecordingWriter(path, self._recorder.spec, origin_of(checkpoint.config))
-        self._known = {one for _, one in fingerprints(self._file.chunks())}
-        # Only an episode's end shows whether it is new. Until then a long one waits in a temporary file.
-        self._waiting = tempfile.SpooledTemporaryFile(CHUNK_BYTES, dir=str(path.absolute().parent))  # noqa: SIM115
-        self._waiting_sizes: list[int] = []
-        self._written = self._repeated = 0
 
     def note_steps(self, steps: Sequence[Any], is_capped: bool) -> None:
         """`steps` are what the environment returned, for each agent that acted."""
@@ -54,63 +35,17 @@ class RecordingPolicy(Policy):
         last = [observations[index] for index in np.flatnonzero(terminated | truncated).tolist()]
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
         finals = reader.observations.after_step(last, terminated[terminated | truncated]) if last else None
-        self._recorder.note_outcome(outcome | reader.listed_signals(infos), finals)
-        if self._recorder.is_full:
-            self._spool()
+        self._recording.note_outcome(outcome | reader.listed_signals(infos), finals)
 
     def save(self, seed: int) -> None:
-        """Appends the finished episodes. A repeat is skipped, as it would falsely narrow intervals."""
-        self._spool()
-        with self._write_errors():
-            ended = dict(fingerprints(self._waiting_chunks(seed)))
-            repeated = [number for number, one in ended.items() if one in self._known]
-            for chunk in self._waiting_chunks(seed):
-                if (is_new := ~np.isin(chunk["id"], repeated)).any():
-                    self._file.append(self._recorder.spec.select(chunk, is_new))
-            self._waiting.seek(0)
-        self._waiting_sizes.clear()
-        self._written += len(ended) - len(repeated)
-        self._repeated += len(repeated)
-        if self._file.lost_bytes:
-            raise RunError(f"Something else has cut episodes off {self._file.path}. Record them again.")
+        self._recording.save(seed)
 
     def close(self) -> None:
         super().close()
-        self._file.close()
-        with suppress(OSError):  # closing flushes data that is no longer needed
-            self._waiting.close()
-        log.info(
-            "%s %d episodes to %s.", "Added" if self._known else "Recorded", self._written, self._file.path
-        )
-        if self._repeated:
-            log.warning("%d episodes were already there, and are not added. Vary --seed.", self._repeated)
-        if not self._is_stochastic:
-            log.warning(
-                "Noise-free episodes say little about other policies. For `distrl ope`, add --stochastic."
-            )
-
-    def _spool(self) -> None:
-        with self._write_errors():
-            for chunk in self._recorder.chunks():
-                self._waiting_sizes.append(self._waiting.write(safetensors.numpy.save(chunk)))
-
-    def _waiting_chunks(self, seed: int) -> Iterator[Arrays]:
-        self._waiting.seek(0)
-        for size in self._waiting_sizes:
-            chunk = safetensors.numpy.load(self._waiting.read(size))
-            yield chunk | {"seed": np.full_like(chunk["seed"], seed)}
-
-    @contextmanager
-    def _write_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Cannot write {self._file.path}: {error.strerror}. It holds the episodes so far."
-            ) from None
+        self._recording.close()
 
     def _note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: Any) -> None:
-        self._recorder.note_choice(slots, obs, inputs, chosen, sent)
+        self._recording.note_choice(slots, obs, inputs, chosen, sent)
 
     def _note_search(
         self, env: Any, observation: Any, info: Mapping[str, Any], action: Array, sent: Any
@@ -118,4 +53,4 @@ class RecordingPolicy(Policy):
         reader = self._parts.reader
         given = find_mask("method", env, None, None) if reader.mask_source == "method" else None
         obs, mask = reader.observations.listed([observation]), self._mask([observation], [info], [given])
-        self._recorder.note_choice(_ONLY_SLOT, obs, mask, {"action": action}, sent)
+        self._recording.note_choice(_ONLY_SLOT, obs, mask, {"action": action}, sent)

@@ -14,6 +14,7 @@ from distrl.checkpoint.atomic import require_writable, writing_atomically
 from distrl.core.errors import InputError, RunError, blame_environment
 from distrl.core.imports import require_extra
 from distrl.core.specs import Array
+from distrl.envs.batched import BatchedSimulator
 from distrl.envs.seeding import generators_restored
 from distrl.envs.source import EnvSource
 
@@ -107,9 +108,19 @@ def rendering_factory(source: EnvSource) -> Callable[[], Any]:
     return with_mode_set
 
 
+def with_rendering(source: EnvSource) -> EnvSource:
+    """For a batched simulator, which is built only once and so cannot be looked at first."""
+    return source.with_arguments(render_mode=_RENDER_MODE) if source.takes("render_mode") else source
+
+
 @contextlib.contextmanager
 def filming(env: Any, name: str, path: Path) -> Iterator[Camera]:
     """The file appears at `path` only when the video is complete."""
+    if isinstance(env, BatchedSimulator) and env.render_mode != _RENDER_MODE:
+        raise InputError(
+            f"env '{name}' draws no pictures: its render_mode is {env.render_mode}. For a video, let the "
+            "callable take the argument render_mode, and pass it on to the simulator."
+        )
     fps: Any = env.metadata.get("render_fps")
     fps = float(fps) if isinstance(fps, Real) and 0.01 < float(fps) < 1e6 else _DEFAULT_FPS
     with contextlib.ExitStack() as resources:

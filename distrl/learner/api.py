@@ -89,10 +89,11 @@ def run_learner(
     directory: RunDirectory | None = None,
 ) -> Run:
     """Trains a run, or resumes it. `started` is when the command began, on the monotonic clock."""
-    request = Request(given, rank_info.size)
-    directory = directory or RunDirectory(request.run_dir)
+    request = Request(given, rank_info.size, rank_info.rank, rank_info.local_rank, local_actors)
     heartbeat.pause()  # starting takes as long as it takes
     with ExitStack() as resources:
+        resources.callback(request.close)
+        directory = directory or RunDirectory(request.run_dir)
         # While it waits for the others, a rank answers probes: it is healthy, and not ready.
         with closing(open_exporter(request.new_run, rank_info)) if rank_info.size > 1 else nullcontext():
             ranks = resources.enter_context(connecting_ranks(rank_info, request.new_run, local_actors))
@@ -102,6 +103,8 @@ def run_learner(
             if coordinator.is_first:
                 start = _claim(request, directory, resources, local_actors)
             config, _, stored = start = broadcast_start(ranks, start)
+        if not request.is_resident:
+            request.close()  # each actor builds its own simulator
         try:
             if stored and is_finished(config, stored.progress):
                 return _already_finished(config, stored, directory, coordinator, local_actors, started)
@@ -161,7 +164,11 @@ def _already_finished(
 
 def dry_run(given: UserConfig) -> tuple[Config, AgentSpec]:
     """Collects one fragment with an untrained policy, writes nothing, and returns what `train` would use."""
-    request = Request(given)
+    with closing(Request(given)) as request:
+        return _dry_run(request)
+
+
+def _dry_run(request: Request) -> tuple[Config, AgentSpec]:
     config = preview_start(request).config
     recording = recording_path(config) if config.record else None
     if recording and os.path.isfile(recording) and recording.stat().st_size and not is_recording(recording):
@@ -172,7 +179,8 @@ def dry_run(given: UserConfig) -> tuple[Config, AgentSpec]:
             require_writable("record", recording)
     except InputError as error:  # the config may be meant for another machine
         log.warning("On this machine, %s", error)
-    small = config.model_copy(update={"envs_per_actor": min(config.envs_per_actor, _DRY_RUN_ENVS)})
+    envs = config.envs_per_actor if request.simulator else min(config.envs_per_actor, _DRY_RUN_ENVS)
+    small = config.model_copy(update={"envs_per_actor": envs})
     with (
         closing(TrainState(config, request.spaces, Hardware("cpu", "eager"), None)) as state,
         closing(Rollout(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as rollout,
