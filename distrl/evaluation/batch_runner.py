@@ -31,7 +31,8 @@ class BatchRunner:
         camera: Camera | None,
     ) -> None:
         self._slots, self._camera = np.arange(simulator.num_envs), camera
-        self._parts, acting = load_acting(checkpoint, simulator.num_envs, np.random.default_rng(seed))
+        rng = np.random.default_rng(seed)
+        self._parts, acting = load_acting(checkpoint, simulator.num_envs, rng, with_critic=bool(record))
         self._choose = acting.explore if stochastic else acting.exploit
         self._window = Window(self._parts.views, self._parts.connectors, simulator.num_envs)
         self._envs = SharedBatch(simulator, self._parts.reader, spreads=False)

@@ -19,6 +19,8 @@ _ONLY_SLOT = np.zeros(1, np.int64)
 class RecordingPolicy(Policy):
     """Tell it what each action led to with `note_steps`, and call `save` after each episode."""
 
+    _reads_critic_keys = True
+
     def __init__(
         self, checkpoint: Checkpoint, stochastic: bool, seed: int, path: Path, searches: bool
     ) -> None:

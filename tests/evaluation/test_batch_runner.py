@@ -76,6 +76,14 @@ def test_a_recording_holds_the_counted_episodes_alone():
     np.testing.assert_array_equal(episodes.is_cut, episodes.lengths == 5)
 
 
+@pytest.mark.parametrize("env", ["batched_envs:Rsl", "batched_envs:Hinted"])
+def test_a_recording_holds_the_critics_keys_too(env):
+    checkpoint = untrained(f"env={env} envs_per_actor=2 critic_keys=second")
+    played = [evaluate(checkpoint, 2, 0, True, None, record=path) for path in (None, Path("played.episodes"))]
+    episodes = open_dataset("played.episodes", {}, False, lambda _: None)
+    assert played[0] == played[1] and episodes.obs.keys() == {"obs/policy", "obs/second"}
+
+
 def test_a_video_shows_the_first_environment():
     av = pytest.importorskip("av")
     evaluate(untrained("env=batched_envs:Tensors envs_per_actor=2"), 2, 0, False, None, video=Path("a.mp4"))

@@ -225,6 +225,14 @@ class Serial(gym.Env):
         return np.zeros(1, np.float32), 1.0, True, False, {}
 
 
+class Hinted(gym.wrappers.TransformObservation):
+    """A single environment with the groups of the simulators."""
+
+    def __init__(self):
+        space = gym.spaces.Dict(policy=Serial.observation_space, second=Serial.observation_space)
+        super().__init__(Serial(), lambda value: {"policy": value, "second": value}, space)
+
+
 def serial(device="/dev/tty0"):
     return Serial(device=device)
 
