@@ -108,7 +108,7 @@ class BatchedSimulator(VectorEnv):
         fractions = np.random.default_rng([seed, 4]).integers(1 << 16, size=self.num_envs) / (1 << 16)
         steps[...] = to_device(fractions.astype(np.float32), device_of(steps)) * limit // 1
         if isinstance(self._env, _RslRlEnv):
-            self._env.is_at_start = False
+            self._env.is_new = False
         return True
 
     @property
@@ -198,7 +198,7 @@ class _RslRlEnv:
 
     def __init__(self, env: Any) -> None:
         self._env = env
-        self.is_at_start = True
+        self.is_new = True  # its episodes are as its constructor has started them
 
     def reset(self, seed: int | None = None) -> tuple[Any, Info]:
         env = self._env
@@ -206,13 +206,13 @@ class _RslRlEnv:
             env.seed(seed)
         if hasattr(env, "reset"):
             env.reset()
-        elif not self.is_at_start:
+        elif not self.is_new:
             return self._run_out_of_time(), {}
         found = env.get_observations()
         return _grouped(*found) if isinstance(found, tuple) else found, {}
 
     def step(self, actions: Any) -> Step:
-        self.is_at_start = False
+        self.is_new = False
         result = self._env.step(actions)
         if not (isinstance(result, tuple) and len(result) == 4):
             raise StepError(
@@ -235,7 +235,6 @@ class _RslRlEnv:
             actions = np.zeros((self._env.num_envs, self._env.num_actions), np.float32)
             observations, _, terminated, truncated, _ = self.step(to_device(actions, device_of(steps)))
             if getattr(steps, "is_meta", False) or (terminated | truncated).all():
-                self.is_at_start = True
                 return observations
         raise StepError(
             "it has no reset(), and setting episode_length_buf to max_episode_length does not end its "

@@ -16,6 +16,7 @@ from distrl.core.trust import SIMULATOR_LIBRARIES, is_built_on_gymnasium, is_pla
 from distrl.envs.batched import is_batched_class
 
 _NOT_MAKERS = ("distrl", "gymnasium", *SIMULATOR_LIBRARIES, *sys.stdlib_module_names)  # their functions
+_MJLAB_ENV = "mjlab.envs.ManagerBasedRlEnv"  # it has no base class
 _ELSEWHERE = "is neither in the working directory nor in a package built on Gymnasium or PettingZoo"
 
 
@@ -66,7 +67,7 @@ def _makes_envs(function: Any) -> bool:
         used += [vars(it).get(name) for it in used if isinstance(it, ModuleType) for name in names]
         imported = (name for name in imported_names(one.__module__, True) if name.rpartition(".")[2] in names)
         if any(it is gym.make or it is gym.make_vec or _is_env_class(it) for it in used) or any(
-            derives_from(name, _env_bases()) for name in imported
+            name == _MJLAB_ENV or derives_from(name, _env_bases()) for name in imported
         ):
             return True
         helpers = (it for it in used if isinstance(it, FunctionType) and it.__module__ == one.__module__)

@@ -163,6 +163,39 @@ def test_an_installed_function_that_makes_an_environment_gets_its_arguments(pack
     assert make("other:make", level=2).action_space.n == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("other:Robot", "from rsl_rl.env import VecEnv\nclass Robot(VecEnv): pass"),
+        (
+            "other:make",
+            "from mjlab.envs import ManagerBasedRlEnv\ndef make(level): return ManagerBasedRlEnv()",
+        ),
+        (
+            "other:make",
+            "def make(level):\n from mjlab.envs import ManagerBasedRlEnv\n return ManagerBasedRlEnv()",
+        ),
+        ("other:make", "import gymnasium\ndef make(level): return gymnasium.make_vec('CartPole-v1')"),
+    ],
+)
+def test_an_installed_batched_simulator_needs_no_consent(packages, name, source):
+    if loaded := sys.modules.keys() & trust.SIMULATOR_LIBRARIES:
+        pytest.skip(f"the real {loaded.pop()} is loaded")
+    write_module(packages / "rsl_rl/__init__.py", "def load(level): pass")
+    write_module(packages / "rsl_rl/env.py", "class VecEnv: pass")
+    write_module(packages / "mjlab/__init__.py", "")
+    write_module(packages / "mjlab/envs.py", "class ManagerBasedRlEnv:\n is_vector_env = True")
+    write_module(packages / "other.py", source)
+    importlib.invalidate_caches()
+    try:
+        assert EnvSource(name, {"level": 2}).receiver().__module__ == "other"
+        with pytest.raises(UntrustedCode, match="not known to make an environment"):
+            EnvSource("rsl_rl:load", {})
+    finally:
+        for module in ("rsl_rl", "rsl_rl.env", "mjlab", "mjlab.envs"):
+            sys.modules.pop(module, None)
+
+
 def test_a_packages_program_is_not_imported(packages):
     (packages / "other").mkdir()
     (packages / "other/__init__.py").write_text("import gymnasium")

@@ -1,6 +1,7 @@
 """Batched simulators of each kind, from the adapter to the fragments of an actor."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import batched_envs
 import gymnasium as gym
@@ -8,13 +9,19 @@ import numpy as np
 import pytest
 import torch
 from batched_envs import LIMIT, true_lengths
-from builders import rollout_of
+from builders import resolve, rollout_of
 from gymnasium.vector import AutoresetMode
 
+import distrl
+from distrl.actor.launcher import ActorOptions
+from distrl.actor.loop import Actor
 from distrl.core.episode_stats import RecentEpisodes
 from distrl.core.errors import RunError
+from distrl.datasets.opening import open_dataset
 from distrl.envs.batched import BatchedSimulator
 from distrl.envs.nested import leaves
+from distrl.telemetry.catalog import ACTOR_METRICS
+from distrl.telemetry.prometheus import Exporter
 
 ENVS = 6
 SMALL = (f"envs_per_actor={ENVS}", "ppo.rollout_length=14")
@@ -191,6 +198,35 @@ def test_a_recorded_run_is_not_spread():
         "env=batched_envs:Tensors env_args.falls=false", "spread_episodes=true", "record=true"
     )
     assert set(fragment["episode_length"]) == {LIMIT}
+
+
+def test_an_actor_keeps_its_simulator_for_the_next_learner_unless_that_wants_another():
+    runs = [resolve("env=batched_envs:Tensors", f"envs_per_actor={envs}") for envs in (2, 2, 3)]
+    before, options = len(batched_envs.built), ActorOptions("tcp://127.0.0.1:1", *[None] * 4, 1)
+    with closing(Exporter(ACTOR_METRICS, "127.0.0.1", None)) as exporter:
+        actor = Actor(options, exporter, lambda: None, False)
+        with actor._simulator:
+            for config, spaces in runs:
+                with actor._open_rollout(config, spaces, SimpleNamespace(seat=0, first_seed=0)):
+                    pass
+    assert [one.num_envs for one in batched_envs.built[before:]] == [2, 3]
+
+
+@pytest.mark.slow
+def test_an_actor_process_trains_records_and_evaluates_on_a_scripts_simulator():
+    def make(num_envs, device):
+        return batched_envs.Mjlab(num_envs, device, auto_reset=False)
+
+    def callback(row):
+        open_meanwhile.extend(batched_envs.open_instances())
+
+    before, open_meanwhile, lengths = len(batched_envs.built), [], true_lengths(4)
+    keys = {"envs_per_actor": 4, "steps": 1500, "eval_every": 500, "eval_episodes": 4, "record": True}
+    run = distrl.train(env=make, listen="tcp://127.0.0.1:0", callback=callback, **keys)
+    assert run.summary["mean_return"] == run.summary["eval_return"] == (lengths * (lengths + 1) / 2).mean()
+    assert len(batched_envs.built) == before + 1 and not open_meanwhile
+    episodes = open_dataset(str(run.dir), {}, False, lambda _: None)
+    assert episodes.lengths.max() == LIMIT
 
 
 def test_a_simulator_whose_rows_are_not_its_environments_is_refused():
