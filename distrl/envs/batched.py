@@ -4,6 +4,7 @@ The kinds are a `VectorEnv` in NumPy or torch, rsl_rl's `VecEnv`, and the enviro
 None of those libraries is imported: each is recognised by its attributes.
 """
 
+import inspect
 import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,9 @@ _MAX_WRAPPERS = 64
 
 def is_batched(env: Any) -> bool:
     """Whether an object that `env` has returned is a batched simulator."""
-    return isinstance(env, VectorEnv) or _is_rsl_rl(env) or _attribute(env, "is_vector_env") is True
+    # This looks at every user's environment, whose `__getattr__` may do anything.
+    is_marked = any(inspect.getattr_static(layer, "is_vector_env", False) is True for layer in _layers(env))
+    return is_marked or isinstance(env, VectorEnv) or _is_rsl_rl(env)
 
 
 def is_batched_class(kind: Any) -> bool:
@@ -243,9 +246,9 @@ class _RslRlEnv:
 
 
 def _is_rsl_rl(env: Any) -> bool:
-    has_members = all(hasattr(env, name) for name in ("get_observations", "step", "num_envs", "num_actions"))
-    # Wrappers may pass these on from an environment that has Gymnasium's `step`.
-    return has_members and not (isinstance(env, gym.Env | VectorEnv) or hasattr(type(env), "is_vector_env"))
+    if isinstance(env, gym.Env | VectorEnv) or hasattr(type(env), "is_vector_env"):
+        return False  # it may have the same members, but its `step` is Gymnasium's
+    return all(hasattr(env, name) for name in ("get_observations", "step", "num_envs", "num_actions"))
 
 
 def _grouped(observations: Any, extras: Info) -> Any:
