@@ -21,10 +21,14 @@ _NAMES = "block-*.safetensors"
 
 
 class BlockFiles:
-    """A directory with one safetensors file for each block. A block's arrays are `[row, ...]`."""
+    """One safetensors file for each block of a rank's share. A block's arrays are `[row, ...]`.
 
-    def __init__(self, directory: RunPath) -> None:
-        self._directory = directory
+    The names tell the number of ranks, so a replay that is divided anew overwrites none of the old files.
+    """
+
+    def __init__(self, directory: RunPath, rank: int = 0, ranks: int = 1) -> None:
+        self._directory, self._ranks = directory, ranks
+        self._prefix = _prefix(rank, ranks)
         self._stamps: dict[int, FileStamp] = {}  # of the files that were last seen whole
         self._gained_bytes = 0  # written minus deleted, since all blocks were last on the disk
 
@@ -52,19 +56,29 @@ class BlockFiles:
         """
         self._stamps = {number: one for number, one in self._stamps.items() if number in numbers}
         with writing_to(self._directory) as directory:
-            kept = {directory / _name(number) for number in numbers}
-            older = [] if is_complete else _before(directory, numbers.start)
+            kept = {directory / self._name(number) for number in numbers}
+            older = [] if is_complete else self._before(directory, numbers.start)
             while older and (size := _size(older[0])) <= self._gained_bytes:
                 self._gained_bytes -= size
                 del older[0]
-            for path in set(directory.glob(_NAMES)).difference(kept, older):
+            for path in set(directory.glob(self._prefix + _NAMES)).difference(kept, older):
                 remove_obsolete(path)
         if is_complete:
             self._gained_bytes = 0
 
+    def remove_other_divisions(self) -> None:
+        """Deletes the blocks that another number of ranks has stored."""
+        prefixes = {_prefix(rank, self._ranks) for rank in range(self._ranks)}
+        with writing_to(self._directory) as directory:
+            for path in [*directory.glob(_NAMES), *directory.glob(f"rank-*-of-*-{_NAMES}")]:
+                if path.name.partition("block-")[0] not in prefixes:
+                    remove_obsolete(path)
+
     def altered(self) -> set[int]:
         directory = Path(self._directory)
-        return {number for number, one in self._stamps.items() if is_altered(directory / _name(number), one)}
+        return {
+            number for number, one in self._stamps.items() if is_altered(directory / self._name(number), one)
+        }
 
     def read(self, numbers: range, like: Arrays | None = None) -> Iterator[Arrays]:
         """Yields the blocks in `numbers`, and then any older ones that a full disk has left, newest first.
@@ -88,12 +102,20 @@ class BlockFiles:
                 "without their steps.",
                 *(len(lost), len(numbers), lost[0]),
             )
-        for path in reversed(_before(user_path(self._directory), numbers.start)):
+        for path in reversed(self._before(user_path(self._directory), numbers.start)):
             with contextlib.suppress(OSError, *DAMAGE):
                 yield _read(path, like)
 
     def _file(self, number: int) -> RunPath:
-        return self._directory / _name(number)
+        return self._directory / self._name(number)
+
+    def _name(self, number: int) -> str:
+        return f"{self._prefix}block-{number:010d}.safetensors"
+
+    def _before(self, directory: Path, number: int) -> list[Path]:
+        return sorted(
+            path for path in directory.glob(self._prefix + _NAMES) if path.name < self._name(number)
+        )
 
 
 def _require_space(directory: Path, size: int) -> None:
@@ -102,12 +124,8 @@ def _require_space(directory: Path, size: int) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _name(number: int) -> str:
-    return f"block-{number:010d}.safetensors"
-
-
-def _before(directory: Path, number: int) -> list[Path]:
-    return sorted(path for path in directory.glob(_NAMES) if path.name < _name(number))
+def _prefix(rank: int, ranks: int) -> str:
+    return f"rank-{rank}-of-{ranks}-" if ranks > 1 else ""
 
 
 def _size(path: Path) -> int:

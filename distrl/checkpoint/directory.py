@@ -55,12 +55,19 @@ class RunDirectory:
         self.root = root
         self.metrics = root / "metrics.jsonl"
         self.tensorboard = root / "tensorboard"
-        self.replay = BlockFiles(root / "replay")
+        self.replay = BlockFiles(root / "replay")  # of a single learner
+        self._replay_shares = {1: [self.replay]}
         self.ope_input = root / ".appraisal"  # has a checkpoint while its value is estimated from logs
         self._config = root / _CONFIG
         self._summary = root / SUMMARY_FILE
         self._checkpoints = root / CHECKPOINTS
         self._best = self._checkpoints / "best.safetensors"
+
+    def replay_shares(self, ranks: int) -> list[BlockFiles]:
+        """The files of each rank's share of the replay."""
+        if ranks not in self._replay_shares:
+            self._replay_shares[ranks] = [BlockFiles(self.root / "replay", n, ranks) for n in range(ranks)]
+        return self._replay_shares[ranks]
 
     @property
     def path(self) -> Path:

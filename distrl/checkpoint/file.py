@@ -5,7 +5,7 @@ import json
 import re
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,8 +27,10 @@ from distrl.core.specs import Arrays, Columns
 from distrl.core.trust import mark_run_opened
 from distrl.networks.shapes import dense_weights
 
-FORMAT_VERSION, _OLDEST_FORMAT = 5, 4
+FORMAT_VERSION, _OLDEST_FORMAT = 6, 4
 SECTIONS = ("policy", "statistics", "learning")
+# What differs between the learner ranks' shares of a replay, among the keys of `learning`.
+_SHARE_KEYS, _OTHER_RANKS = ("counts", "priorities"), "ranks/"
 
 _SLACK, _HARMLESS_WEIGHTS = 16, 1 << 22  # `dense_weights` is an estimate; loading checks each shape
 _MAX_PENDING_UPDATES = 1e9
@@ -120,9 +122,26 @@ class Checkpoint:
         is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
         self.require_weights(columns if is_plain else {})
         if ":" not in config.algorithm and "counts" in self.learning:  # a built-in algorithm with a replay
-            counts, pending = self.learning["counts"], self.learning["shares"].ravel()[:1]
+            counts = np.array([share["counts"] for share in share_states(self.learning)])
+            pending = self.learning["shares"].ravel()[:1]
             if counts.dtype.kind != "i" or (counts < 0).any() or (pending > _MAX_PENDING_UPDATES).any():
                 raise ValueError("its replay's counts are not those of any run")
+
+
+def share_states(learning: Arrays) -> list[Arrays]:
+    """The position and priorities of each rank's share of the replay."""
+    shares = [{name: learning[name] for name in _SHARE_KEYS if name in learning}]
+    while share := section(f"{_OTHER_RANKS}{len(shares)}", learning):
+        shares.append(share)
+    return shares
+
+
+def with_shares(learning: Arrays, shares: Sequence[Arrays]) -> Arrays:
+    """`learning`, with these `share_states` in place of its own."""
+    changed = {name: one for name, one in learning.items() if not name.startswith(_OTHER_RANKS)} | shares[0]
+    for rank, share in enumerate(shares[1:], 1):
+        changed |= prefixed(f"{_OTHER_RANKS}{rank}", share)
+    return changed
 
 
 def _arrays_from_format_4(arrays: Arrays, config: Config, spaces: Spaces) -> Arrays:

@@ -5,10 +5,11 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
+from distrl.checkpoint.blocks import BlockFiles
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import SECTIONS, Checkpoint, DamagedCheckpoint
 from distrl.checkpoint.progress import ENOUGH_EPISODES, Progress
@@ -27,6 +28,15 @@ _RETRY_SECONDS = 0.5
 _SIGNALLED_WAIT_SECONDS = 5.0  # whoever sent a SIGTERM may follow it with SIGKILL after 10
 
 
+class _Share(NamedTuple):
+    """One rank's share of the replay, during a save."""
+
+    store: ReplayStore
+    files: BlockFiles
+    kept: range  # the blocks that the checkpoint needs
+    waiting: deque[int]  # those that are yet to be copied
+
+
 class Saver:
     """Copies the state on the training thread, and writes it on another.
 
@@ -39,11 +49,14 @@ class Saver:
         directory: RunDirectory,
         interval: float,
         snapshot: Callable[[], Checkpoint],
-        replay: ReplayStore | None,
+        replay: Sequence[ReplayStore],
         on_saved: Callable[[Checkpoint], None] = lambda checkpoint: None,
         is_evaluated: bool = False,
     ) -> None:
-        """The stored best policy's evaluation counts only if `is_evaluated`, or nothing could beat it."""
+        """`replay` has each rank's share, if the run has a replay.
+
+        The stored best policy's evaluation counts only if `is_evaluated`, or nothing could beat it.
+        """
         self.restorers: list[Callable[[], None]] = [directory.restore_texts]  # called after each checkpoint
         self._directory, self._interval = directory, interval
         self._snapshot, self._replay, self._on_saved = snapshot, replay, on_saved
@@ -157,26 +170,22 @@ class Saver:
         self._directory.recover()
         checkpoint = self._snapshot()
         best, self._changed_since_copy_at = self._best_to_write(), None
-        replay, files, submit = self._replay, self._directory.replay, self._writer.submit
-        if replay:
-            replay.unsaved.update(files.altered())
-        kept, waiting = (replay.numbers(), deque(sorted(replay.unsaved))) if replay else (None, deque())
-        if kept and kept.start in waiting and files.has(kept.start):
-            waiting.remove(kept.start)
-            waiting.append(kept.start)  # its file loses the oldest rows, so their successors go first
-        blocks, copying = {}, None
-        while replay and waiting:
-            blocks = _copy_blocks(replay, waiting)
-            copying = submit(files.write, blocks, _RESERVED_CHECKPOINTS * _size(checkpoint) + _RESERVED_BYTES)
-            if waiting:  # the last blocks are followed by the checkpoint without a pause
+        submit, all_files = self._writer.submit, self._directory.replay_shares(len(self._replay))
+        shares = list(map(_begin_saving, self._replay, all_files))
+        reserved_bytes = _RESERVED_CHECKPOINTS * _size(checkpoint) + _RESERVED_BYTES
+        blocks, unsaved, copying = {}, set[int](), None
+        while share := next((one for one in shares if one.waiting), None):
+            blocks, unsaved = _copy_blocks(share.store, share.waiting), share.store.unsaved
+            copying = submit(share.files.write, blocks, reserved_bytes)
+            if any(one.waiting for one in shares):  # the last blocks and the checkpoint need no pause between
                 yield copying
                 if copying.exception():
                     break
-        write = submit(self._write_checkpoint, checkpoint, kept, copying)
+        write = submit(self._write_checkpoint, checkpoint, shares, copying)
         best_write = submit(self._directory.save_best, best) if best else write
         yield best_write
-        if replay and copying:
-            replay.unsaved.update(blocks)  # those that were not written
+        if copying:
+            unsaved.update(blocks)  # those that were not written
             self._attempt(copying.result)
         write.result()
         self._on_saved(checkpoint)
@@ -198,13 +207,15 @@ class Saver:
             self._error = self._error or error.with_traceback(None)
 
     def _write_checkpoint(
-        self, checkpoint: Checkpoint, kept_blocks: range | None, last_blocks: Future[None] | None
+        self, checkpoint: Checkpoint, shares: list[_Share], last_blocks: Future[None] | None
     ) -> None:
         """A block is deleted only once a checkpoint that has no use for it is on the disk."""
         self._directory.save(checkpoint)
-        if kept_blocks is not None:
-            is_complete = not (last_blocks and last_blocks.exception())
-            self._directory.replay.keep(kept_blocks, is_complete)
+        is_complete = not (last_blocks and last_blocks.exception())
+        for share in shares:
+            share.files.keep(share.kept, is_complete)
+        if shares:
+            shares[0].files.remove_other_divisions()
 
 
 class SpaceWaiter:
@@ -246,13 +257,22 @@ def _size(checkpoint: Checkpoint) -> int:
     return sum(array.nbytes for name in SECTIONS for array in getattr(checkpoint, name).values())
 
 
+def _begin_saving(store: ReplayStore, files: BlockFiles) -> _Share:
+    store.unsaved.update(files.altered())
+    kept, waiting = store.numbers(), deque(sorted(store.unsaved))
+    if kept and kept.start in waiting and files.has(kept.start):
+        waiting.remove(kept.start)
+        waiting.append(kept.start)  # its file loses the oldest rows, so their successors go first
+    return _Share(store, files, kept, waiting)
+
+
 def _copy_blocks(replay: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]:
     """Copies the first few of the `waiting` blocks, which then count as saved."""
     blocks, size = {}, 0
     while waiting and size < _COPIED_BYTES:
         replay.unsaved.discard(number := waiting.popleft())
-        if number in replay.numbers():
-            blocks[number] = replay.block(number)
+        if number in replay.numbers() and (block := replay.block(number)):
+            blocks[number] = block
             size += sum(array.nbytes for array in blocks[number].values())
     return blocks
 

@@ -7,7 +7,7 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -71,9 +71,30 @@ class DistributedRanks(Ranks):
         return [row[: len(numbers)] for row in self._exchange(numbers=numbers)[0]]
 
     def gather(self, arrays: Arrays) -> list[Arrays]:
-        whole = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-        received = self._exchange(safetensors.numpy.save(whole) if whole else b"")[1]
+        received = self._exchange(_packed(arrays))[1]
         return [_loaded(data, rank) if data else {} for rank, data in enumerate(received)]
+
+    def exchange(self, sent: Mapping[int, Arrays]) -> dict[int, Arrays]:
+        parts = [b"" if rank == self.rank else _packed(sent.get(rank, {})) for rank in range(self.size)]
+        lengths, received = list(map(len, parts)), {}
+        if any(
+            announced := self._exchange(np.array(lengths, np.int64).tobytes() if any(lengths) else b"")[1]
+        ):
+            own = slice(8 * self.rank, 8 * self.rank + 8)
+            coming = [int.from_bytes(one[own], sys.byteorder, signed=True) for one in announced]
+            self._require_within_limits(coming)
+            inbox, outbox = np.empty(sum(coming), np.uint8), np.frombuffer(bytearray().join(parts), np.uint8)
+            options = _c10d.AllToAllOptions()
+            options.timeout = self._timeout
+            with self._detecting_lost_rank():
+                self._arrays.alltoall_base(
+                    *map(torch.from_numpy, (inbox, outbox)), coming, lengths, options
+                ).wait()
+            pieces = enumerate(np.split(inbox, np.cumsum(coming)[:-1]))
+            received = {rank: _loaded(piece.tobytes(), rank) for rank, piece in pieces if len(piece)}
+        if self.rank in sent:
+            received[self.rank] = sent[self.rank]
+        return dict(sorted(received.items()))
 
     def sum(self, tensor: Tensor, weight: float = 1.0) -> Tensor:
         return self._summation(tensor, weight)
@@ -239,6 +260,11 @@ def _with_new_prefix(store: Any, rank: int, size: int) -> Any:
                 store.set(f"distrl/answer/{store.get(key).decode()}", name)
         time.sleep(0.05)
     return prefixed
+
+
+def _packed(arrays: Arrays) -> bytes:
+    whole = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+    return safetensors.numpy.save(whole) if whole else b""
 
 
 def _loaded(data: bytes, rank: int) -> Arrays:

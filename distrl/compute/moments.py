@@ -6,16 +6,17 @@ from torch import Tensor
 
 from distrl.core.arrays import take_rows
 from distrl.core.moments import VARIANCE_FLOOR
+from distrl.core.ranks import Ranks
 from distrl.core.specs import Array, Arrays
 
 _RESOLUTION = 1e-6  # of float32 rewards: a smaller spread around a mean is rounding
 
 
-def masked_moments(samples: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    """samples [..., sample], valid [sample] -> the mean and variance [..., 1] of the valid ones."""
-    count = valid.sum()
-    mean = (samples * valid).sum(-1, keepdim=True) / count
-    return mean, ((samples - mean) * valid).square().sum(-1, keepdim=True) / count
+def masked_moments(samples: Tensor, valid: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    """samples [..., sample], valid [sample] -> the mean and variance [..., 1] of all ranks' valid ones."""
+    count = ranks.sum(valid.sum())
+    mean = ranks.sum((samples * valid).sum(-1, keepdim=True)) / count
+    return mean, ranks.sum(((samples - mean) * valid).square().sum(-1, keepdim=True)) / count
 
 
 class DeviceMoments:

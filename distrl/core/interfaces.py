@@ -76,6 +76,9 @@ class ActingProtocol(Protocol):
 class LearningProtocol(Protocol):
     """The half that updates the networks."""
 
+    # With several learner ranks: whether each gets only its share of a batch, or else all of it.
+    is_sharded: bool
+
     def update(self, batch: Fragment, progress: float) -> Mapping[str, SupportsFloat]:
         """Learn from a batch, and return metrics. `progress` goes from 0 to 1 over the run.
 
@@ -181,7 +184,7 @@ class Hardware:
     precision: Precision = "float32"
     # When this is true, `update` should return early so that the run can save and exit.
     should_stop: Callable[[], bool] = lambda: False
-    ranks: Ranks = ALONE  # every rank gets every batch, and the same answer from `should_stop`
+    ranks: Ranks = ALONE  # every rank calls `update` as often, and gets the same answer from `should_stop`
     local_ranks: int = 1  # how many ranks share this host's memory
 
 
@@ -238,9 +241,10 @@ class Distribution(Protocol):
 
 
 class ReplayStore(Protocol):
-    """A replay buffer that is saved in numbered blocks, so that a checkpoint writes only what changed."""
+    """A rank's replay buffer, saved in numbered blocks so that a checkpoint writes only what changed."""
 
     unsaved: set[int]  # the blocks that changed since the last checkpoint
+    capacity: int  # in rows
 
     def numbers(self) -> range:
         """Return the numbers of the blocks that hold data."""

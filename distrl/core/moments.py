@@ -1,10 +1,12 @@
 """A running mean and variance."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
 from distrl.core.parameters import with_shape
+from distrl.core.ranks import ALONE, Ranks
 from distrl.core.specs import Array, Arrays
 
 VARIANCE_FLOOR = 1e-26  # far below values of the size 1e-9, and above the rounding of a float64 near 1
@@ -60,10 +62,53 @@ class HostSamples:
         self._rows[features] = self._rows[features].clip(low[:, None], high[:, None])
 
 
+class PooledSamples:
+    """The `Samples` of all learner ranks, which must make the same calls. Only their statistics travel.
+
+    The median and the quantile are estimated from those of the ranks. They serve only to find outliers.
+    """
+
+    def __init__(self, own: Samples | None, ranks: Ranks) -> None:
+        self._own, self._ranks = own, ranks
+        self._counts = np.array([count for (count,) in ranks.gather_ints(len(own or ())) if count], int)
+
+    def __len__(self) -> int:
+        return int(self._counts.sum())
+
+    def moments(self) -> Array:
+        means, variances = self._of_each_rank(lambda own: own.moments())
+        mean = means[0] + self._mean(means - means[0])  # exact for a feature that is constant
+        return np.array([mean, self._mean(variances + (means - mean) ** 2)])
+
+    def extremes(self) -> Array:
+        lowest, highest = self._of_each_rank(lambda own: own.extremes())
+        return np.array([lowest.min(0), highest.max(0)])
+
+    def median(self) -> Array:
+        return np.asarray(np.median(self._of_each_rank(lambda own: own.median()[None])[0], axis=0))
+
+    def distances(self, features: Array, centre: Array, limit: Array, quantile: float) -> Array:
+        shares, quantiles = self._of_each_rank(lambda own: own.distances(features, centre, limit, quantile))
+        return np.array([self._mean(shares), quantiles.max(0)])
+
+    def clip(self, features: Array, low: Array, high: Array) -> None:
+        if self._own:
+            self._own.clip(features, low, high)
+
+    def _of_each_rank(self, compute: Callable[[Samples], Array]) -> Array:
+        """[statistic, rank that has samples, feature]"""
+        found = self._ranks.gather({"found": compute(self._own)} if self._own else {})
+        return np.stack([one["found"] for one in found if one], 1)
+
+    def _mean(self, by_rank: Array) -> Array:
+        return np.asarray(np.average(by_rank, 0, self._counts))
+
+
 class Moments:
     """Exact moments of all samples seen, however they were cut into batches (Chan's pairwise update)."""
 
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, shape: tuple[int, ...] = (), ranks: Ranks = ALONE) -> None:
+        self.ranks = ranks  # `add` takes the samples of all of them, so they must call it together
         self.count = 0
         # These take no memory yet, since the shape may come from a file whose arrays do not have it.
         self.mean: Array = np.broadcast_to(0.0, shape)
@@ -75,11 +120,14 @@ class Moments:
 
     def add(self, samples: Array | Samples) -> None:
         """An array is [sample, *shape]."""
-        if not len(samples):
-            return
-        if isinstance(samples, np.ndarray):
-            self.mean = np.broadcast_to(self.mean, samples.shape[1:])
-            samples = HostSamples(samples)
+        own = samples if len(samples) else None
+        if isinstance(own, np.ndarray):
+            self.mean = np.broadcast_to(self.mean, own.shape[1:])
+            own = HostSamples(own)
+        if pooled := own if self.ranks.size == 1 else PooledSamples(own, self.ranks):
+            self._add(pooled)
+
+    def _add(self, samples: Samples) -> None:
         self._clip_outliers(samples)
         mean, variance = samples.moments().reshape(2, *self.mean.shape)
         self.count += len(samples)

@@ -1,16 +1,14 @@
-"""The collective operations of data-parallel learners. Each rank has all the data, and trains on a shard."""
+"""The collective operations of data-parallel learners. Each rank has its own share of the data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from distrl.core.errors import InputError, RunError
 from distrl.core.specs import Arrays
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-Rows = TypeVar("Rows", bound=Any)  # an array or a tensor
 
 
 class RankLost(RunError):
@@ -33,6 +31,10 @@ class Ranks:
         """All-gather named arrays, whose names and shapes may differ between ranks."""
         return [arrays]
 
+    def exchange(self, sent: Mapping[int, Arrays]) -> dict[int, Arrays]:
+        """Send named arrays to the ranks that are the keys. Returns what came, by sender and in order."""
+        return dict(sent)
+
     def sum(self, tensor: "Tensor", weight: float = 1.0) -> "Tensor":
         """All-reduce `weight * tensor`. This has a gradient, and can be part of a compiled step."""
         return tensor
@@ -48,9 +50,13 @@ class Ranks:
         """Call `make` on rank 0 alone, and return its result on all ranks."""
         return self.gather({} if self.rank else make())[0]
 
-    def span(self, count: int) -> range:
-        """This rank's part of `range(count)`. The parts differ by one at most."""
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+    def totals(self, *numbers: int) -> list[int]:
+        """All-reduce a few integers."""
+        return [sum(column) for column in zip(*self.gather_ints(*numbers), strict=True)]
+
+    def split(self, count: int) -> list[int]:
+        """Each rank's part of `count`. The parts differ by one at most."""
+        return [len(range(rank, count, self.size)) for rank in range(self.size)]
 
     def shard(self, rows: int, key: str) -> "Shard":
         """Split a minibatch of `rows` among the ranks. `key` names that setting in errors."""
@@ -60,27 +66,16 @@ class Ranks:
 
 
 class Shard:
-    """This rank's rows of a minibatch. With one rank, no method adds an operation to a step."""
+    """This rank's part of a minibatch: `rows` of the `whole`. With one rank, it adds nothing to a step."""
 
-    def __init__(self, ranks: Ranks, rows: int) -> None:
-        self.ranks, self.whole, self.is_whole = ranks, rows, ranks.size == 1
-        span = ranks.span(rows)
-        self.rows, self.fraction = slice(span.start, span.stop), len(span) / rows
-
-    def of(self, whole: Rows) -> Rows:
-        """[minibatch, row] -> [minibatch, own row]"""
-        own: Rows = whole if self.is_whole else whole[:, self.rows]
-        return own
+    def __init__(self, ranks: Ranks, whole: int) -> None:
+        self.ranks, self.whole, self.is_whole = ranks, whole, ranks.size == 1
+        self.rows = ranks.split(whole)[ranks.rank]
+        self.fraction = self.rows / whole
 
     def mean(self, own_mean: "Tensor") -> "Tensor":
         """Turn a mean over this rank's rows into the mean over all rows."""
         return own_mean if self.is_whole else self.ranks.sum(own_mean, self.fraction)
-
-    def noise(self, draw_like: Callable[["Tensor"], "Tensor"], own: "Tensor") -> "Tensor":
-        """Draw noise like `own` [row, ...]. Each row gets the same noise as it would with a single rank."""
-        if self.is_whole:
-            return draw_like(own)
-        return draw_like(own.new_zeros(self.whole, *own.shape[1:]))[self.rows]
 
 
 ALONE = Ranks()

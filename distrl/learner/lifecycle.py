@@ -4,8 +4,8 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,13 @@ from distrl.config.schema import Config
 from distrl.core import heartbeat
 from distrl.core.consent import save_consent
 from distrl.core.errors import RunError
+from distrl.core.interfaces import Hardware
 from distrl.core.machine import keep_freed_memory
 from distrl.core.ranks import RankLost
-from distrl.core.specs import Arrays
 from distrl.envs.script_envs import find_pickled_env
 from distrl.learner.distributed.batches import RankReceiver
-from distrl.learner.distributed.coordinator import RankCoordinator, broadcast_blocks
+from distrl.learner.distributed.coordinator import RankCoordinator
+from distrl.learner.distributed.saving import ReplayShares
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.evaluator import Evaluator, is_evaluated
 from distrl.learner.hardware import using_hardware
@@ -81,20 +82,23 @@ class Learner:
         self._code = module_digests(config)
 
     def run(self, code_digest: str, display: Display | None) -> Run:
-        config, spaces, stored = self._start
+        config, spaces, _ = self._start
         coordinator, enter = self._coordinator, self._resources.enter_context
         ranks, rank_info = coordinator.ranks, coordinator.rank_info
         hardware = enter(using_hardware(config, self._local_actors, coordinator.must_stop, rank_info, ranks))
-        state = enter(closing(TrainState(config, spaces, hardware, stored, self._stored_blocks)))
+        state = enter(closing(self._restored_state(hardware)))
         save_consent(config.plain())
         progress = state.progress
         progress.starts += 1
         progress.code_digest = code_digest
         pending = PendingUpdates(state)
-        if coordinator.is_first:
-            self._writer = RunWriter(
-                config, self._directory, state, pending, self._data, self._resources, coordinator.is_signalled
-            )
+        self._shares = shares = ReplayShares(ranks, state)
+        with shares.serving():
+            if coordinator.is_first:
+                is_signalled = coordinator.is_signalled
+                self._writer = RunWriter(
+                    config, self._directory, state, shares, pending, self._data, self._resources, is_signalled
+                )
         writer = self._writer
         saver, episodes = (writer.saver, writer.episodes) if writer else (None, None)
         ranks.gather_ints()  # no rank gives seeds to its actors before this start is saved
@@ -102,7 +106,9 @@ class Learner:
 
         actors = ActorServer(self._server, config, spaces, progress.starts, episodes, rank_info, self._code)
         receiver = (
-            RankReceiver(actors, state.prepare, ranks) if ranks.size > 1 else Receiver(actors, state.prepare)
+            RankReceiver(actors, state.prepare, ranks, state.is_sharded)
+            if ranks.size > 1
+            else Receiver(actors, state.prepare)
         )
         enter(closing(receiver))
         evaluator = Evaluator(config, state, pending, actors, ranks, saver)
@@ -129,18 +135,19 @@ class Learner:
         try:
             with ranks.sharing_failures():
                 must_stop = functools.partial(self._must_stop, actors, receiver)
-                learn(config, state, pending, receiver, evaluator, reporter, saver, must_stop)
+                learn(config, state, pending, receiver, evaluator, reporter, self._save_if_due, must_stop)
                 pending.read()
         except (ActorsLost, Diverged, RankLost) as error:
             failure = error
             with suppress(Diverged):  # the first error is the one to show, but nothing unchecked is saved
                 pending.read()
+        has_all_ranks = failure is None
         if not (failure or progress.updates) and is_over(config, progress):
             failure = _untrained(config, progress, self._directory.path)
         receiver.close()
 
         status = "failed" if failure else self._status(progress)
-        self._shut_down(status, actors, reporter)
+        self._shut_down(status, actors, reporter, has_all_ranks)
         seconds = clock_zero + progress.run_seconds - (reporter.began_at or 0.0)  # to the last update
         rate = (progress.env_steps - steps_before) / max(seconds, 1e-9)
         return self._end(summarize(status, progress, self._started, rate), failure)
@@ -161,8 +168,17 @@ class Learner:
             self._local_actors, options, quiet=True, pickled_env=find_pickled_env(config.env)
         )
 
-    def _stored_blocks(self, numbers: range, like: Arrays) -> Iterator[Arrays]:
-        return broadcast_blocks(self._coordinator.ranks, self._directory.replay.read(numbers, like))
+    def _restored_state(self, hardware: Hardware) -> TrainState:
+        from distrl.learner.distributed.restoring import ReplayLoader  # imports torch
+
+        config, spaces, stored = self._start
+        loader = ReplayLoader(hardware.ranks, self._directory)
+        return TrainState(config, spaces, hardware, stored, loader.blocks, loader.own_state)
+
+    def _save_if_due(self) -> None:
+        with self._shares.serving():
+            if self._writer:
+                self._writer.saver.save_if_due()
 
     def _announce(self, progress: Progress, device: str) -> None:
         config, rank_info, path = self._config, self._coordinator.rank_info, self._directory.path
@@ -214,7 +230,7 @@ class Learner:
             return "failed"
         return "stopped" if self._callback and self._callback.returned_true else "interrupted"
 
-    def _shut_down(self, status: str, actors: ActorServer, reporter: Reporter) -> None:
+    def _shut_down(self, status: str, actors: ActorServer, reporter: Reporter, has_all_ranks: bool) -> None:
         """Writes the last row and checkpoint, and ends the actors."""
         writer = self._writer
         actors.discard_queued()
@@ -222,8 +238,9 @@ class Learner:
         heartbeat.pause()
         if status != "finished":  # actors started by hand wait for the learner to come back
             self._launcher.terminate()
-        if writer:
-            writer.save_last()
+        with self._shares.serving() if has_all_ranks else nullcontext():
+            if writer:
+                writer.save_last()
         if status != "failed":
             self._coordinator.ranks.gather_ints()  # a launcher may kill all ranks as soon as one has ended
         if status == "finished":  # only now: had the save failed, the next learner would need the actors
@@ -263,12 +280,14 @@ class RunWriter:
         config: Config,
         directory: RunDirectory,
         state: TrainState,
+        shares: ReplayShares,
         pending: PendingUpdates,
         data: DataFiles,
         resources: ExitStack,
         is_signalled: Callable[[], bool],
     ) -> None:
         self._directory, self._state, self._pending, self._data = directory, state, pending, data
+        self._shares = shares
         # The other ranks wait for rank 0 no longer than `stall_seconds`.
         self._waiter = SpaceWaiter(min(_FULL_DISK_SECONDS, config.stall_seconds / 2), is_signalled)
         check_ope_dataset(state.policy_snapshot())
@@ -279,9 +298,7 @@ class RunWriter:
         )
         self.ope = enter(closing(BackgroundOPE(directory.ope_input)))
         interval, evaluates = config.checkpoint_seconds, is_evaluated(config, state.progress)
-        self.saver = Saver(
-            directory, interval, self._snapshot, state.replay_store, self.ope.submit, evaluates
-        )
+        self.saver = Saver(directory, interval, self._snapshot, shares.stores, self.ope.submit, evaluates)
         enter(closing(self.saver))
         pending.on_checked = self.saver.note_update
         self.saver.save()  # before any actor has its seeds, so that no later start uses the same ones
@@ -308,7 +325,7 @@ class RunWriter:
 
     def _snapshot(self) -> Checkpoint:
         self._state.progress.data_digests = self._data.digests()
-        return self._pending.snapshot()
+        return self._shares.completed(self._pending.snapshot())
 
     def _write_code_digest(self) -> None:
         self._directory.write_code_digest(sources_digest(self._state.progress))

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 
-from distrl.checkpoint.saver import Saver
 from distrl.config.schema import Config
 from distrl.learner.evaluator import Evaluator
 from distrl.learner.outcome import is_over
@@ -21,13 +20,12 @@ def learn(
     receiver: Receiver,
     evaluator: Evaluator,
     reporter: Reporter,
-    saver: Saver | None,
+    save_if_due: Callable[[], None],
     must_stop: Callable[[], bool],
 ) -> None:
     """Trains until the run is over or is stopped. Receiving and saving happen on other threads meanwhile."""
     progress, lap = state.progress, pending.stopwatch.lap
     clock_zero = time.monotonic() - progress.run_seconds
-    save_if_due = saver.save_if_due if saver else lambda: None  # only rank 0 saves
 
     def keep_waiting() -> bool:  # called while training waits for an evaluation
         lap("wait")

@@ -6,17 +6,16 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrl.core.episode_stats import RecentEpisodes, RecentMeans
 from distrl.core.fragment import Fragment, merge
 from distrl.core.parameters import Parameters
 from distrl.core.specs import Array
+from distrl.learner.batch import Batch, BatchCounter
 from distrl.learner.server import ActorServer
 
 log = logging.getLogger(__name__)
@@ -24,13 +23,6 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1  # between checks for heartbeats and overdue actors, when no message comes
 _REMINDER_SECONDS = 30.0
 _MIN_POOLED_BYTES = 16 << 20  # the C allocator reuses smaller blocks by itself
-
-
-class Batch(NamedTuple):
-    fragment: Fragment  # the actors' fragments side by side, `[time, env, ...]`
-    mean_version: float
-    own_steps: int  # that this learner rank received
-    recent: RecentMeans | None  # the mean return and length of recent episodes, this batch included
 
 
 class _Publication(NamedTuple):
@@ -52,7 +44,7 @@ class Receiver:
         self._batch: Batch | None = None
         self._has_next_batch = False  # ready, or being prepared
         self._has_more = False  # a further batch has arrived
-        self._buffers, self._episodes = BufferPool(), RecentEpisodes()
+        self._buffers, self._counter = BufferPool(), BatchCounter()
         self._publications: deque[_Publication] = deque()
         self._downloads = 0  # that have not ended
         self._preparer, self._downloader = ThreadPoolExecutor(1, "batches"), ThreadPoolExecutor(1, "weights")
@@ -151,19 +143,13 @@ class Receiver:
 
     def _fill_slot(self, fragments: list[Fragment]) -> None:
         try:
-            batch = self._prepared(fragments, fragments)
+            batch = self._counter.add(self._prepare(merge(fragments, self._buffers.empty)), fragments)
             fragments.clear()
             with self._changed:
                 self._batch = batch
                 self._changed.notify()
         except BaseException as error:
             self._fail(error)
-
-    def _prepared(self, fragments: Sequence[Fragment], own: Sequence[Fragment]) -> Batch:
-        batch = merge(fragments, self._buffers.empty)
-        recent = self._episodes.add(batch, [one.source for one in fragments])
-        mean_version = fmean(one.version for one in fragments)
-        return Batch(self._prepare(batch), mean_version, sum(one.steps for one in own), recent)
 
     def _fail(self, error: BaseException) -> None:
         with self._changed:

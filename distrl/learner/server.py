@@ -91,7 +91,7 @@ class ActorServer:
         self._server, self._episode_writer = server, episode_writer
         self._config, self._spaces, self._rank_info, self._code = config, spaces, rank_info, code
         parts = AgentSpec(config, spaces)
-        self._spec, self.demand = parts.fragment_spec, parts.algorithm.demand()
+        self.spec, self.demand = parts.fragment_spec, parts.algorithm.demand()
         self._codec, self._max_bytes = find_codec(config.compression), actor_limits(config, parts).arrays
         lockstep, demand = config.deterministic, self.demand
         self.scheduler = LockstepScheduler(demand, config.actors) if lockstep else CreditScheduler(demand)
@@ -248,7 +248,7 @@ class ActorServer:
             case "fragment":
                 delivery = Delivery.from_message(message, actor.number)
                 # An actor that shares memory is this user's, and has checked each observation already.
-                self._spec.check(delivery.fragment, has_finite_observations=message.shared_bytes > 0)
+                self.spec.check(delivery.fragment, has_finite_observations=message.shared_bytes > 0)
                 self._accept(actor, delivery)
             case "ready":
                 self._ready.add(actor.number)
@@ -281,8 +281,8 @@ class ActorServer:
             raise ProtocolError(f"it sent {message.kind!r} before a hello")
         self._admit(peer, Hello.from_message(message))
         if peer in self._by_peer:
-            padding = ALIGNMENT * len(self._spec.arrays(0))
-            self._server.share_memory(peer, max_fragment_bytes(self._spec) + padding)
+            padding = ALIGNMENT * len(self.spec.arrays(0))
+            self._server.share_memory(peer, max_fragment_bytes(self.spec) + padding)
         self._warn_of_surplus()
 
     def _warn_of_surplus(self) -> None:

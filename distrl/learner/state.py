@@ -16,8 +16,10 @@ from distrl.config.schema import Config
 from distrl.connectors.inputs import InputBuilder
 from distrl.core.errors import RunError
 from distrl.core.fragment import Fragment
-from distrl.core.interfaces import UPDATES, Hardware
+from distrl.core.interfaces import UPDATES, Hardware, ReplayStore
 from distrl.core.parameters import Parameters, Weights, prefixed, require_same_shapes, section
+from distrl.core.rank_batches import outcomes, with_outcomes
+from distrl.core.ranks import ALONE
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Arrays, signal_column
 from distrl.telemetry.catalog import MetricValues
@@ -64,8 +66,12 @@ class TrainState:
         hardware: Hardware,
         stored: Checkpoint | None,
         blocks: Callable[[range, Arrays], Iterable[Arrays]] = lambda numbers, like: (),
+        own_state: Callable[[Arrays, ReplayStore], Arrays] = lambda learning, store: learning,
     ) -> None:
-        """`blocks` reads the replay blocks that go with `stored`, given their numbers and an example."""
+        """`blocks` reads the replay blocks that go with `stored`, given their numbers and an example.
+
+        Before that, `own_state` picks the part of `stored.learning` for this rank's share of the replay.
+        """
         self.progress = stored.progress if stored else Progress()
         self._config, self._spaces, self._ranks = config, spaces, hardware.ranks
         self.is_consistent = True  # false in the middle of an update, and after one that failed
@@ -75,13 +81,18 @@ class TrainState:
             config.seed, InputBuilder(parts.views, parts.connectors), hardware
         )
         self.replay_store, self.prepare = self._learning.replay_store, self._learning.prepare
+        self.is_sharded = self._learning.is_sharded  # if not, every rank must be given the whole batch
+        self._data_ranks = hardware.ranks if self.is_sharded else ALONE  # whose batches make up the whole
+        for moments in parts.running_moments:
+            moments.ranks = self._data_ranks
         if stored:
+            store = self.replay_store
             with stored.as_file_error():
                 parts.connectors.load(section("connectors", stored.learning))
                 parts.load_statistics(stored.statistics)
-                self._learning.load(stored.learning)
-            if self.replay_store:
-                self.replay_store.restore(blocks(self.replay_store.numbers(), self.replay_store.block(-1)))
+                self._learning.load(own_state(stored.learning, store) if store else stored.learning)
+            if store:
+                store.restore(blocks(store.numbers(), store.block(-1)))
         self._set_parameters(self._learning.weights())
 
     def inherit(self, old: Checkpoint) -> None:
@@ -102,28 +113,31 @@ class TrainState:
         The connectors' statistics change after the update, so that it sees what an up-to-date actor saw. A
         new run's first batch is the exception, because raw values may have any scale.
 
+        With several ranks, all call this together, each with its share of the batch.
+
         This reads nothing from a device that is still working. `PendingUpdates` checks the results later.
         """
         connectors = self.parts.connectors
         lacks_statistics = self.progress.version == 0 and not self._config.init_from
         self.is_consistent = False
         if lacks_statistics:
-            self.parts.learn(batch)
-        batch = batch.with_rewards(connectors.rewards(batch))
+            self._learn_statistics(with_outcomes(batch, self._data_ranks))
+        batch = with_outcomes(batch.with_rewards(self._changed_rewards(batch)), self._data_ranks)
+        whole = outcomes(batch)
         with np.errstate(all="ignore"):  # `require_finite` gives a clearer message
             values = dict(self._learning.update(batch, self.progress.schedule_progress))
             updates = int(float(values.pop(UPDATES, 1)))
-            metrics = Metrics({**values, **self._signal_means(batch)})
+            metrics = Metrics({**values, **self._signal_means(whole)})
         weights = self._learning.weights()
         if weights.is_ready:
             require_finite(self.progress, metrics, weights.is_finite)
         if not lacks_statistics:
-            self.parts.learn(batch)
-        if self._ranks.size > 1:  # a connector may draw at random, or round differently on another host
+            self._learn_statistics(batch)
+        if self._ranks.size > 1:  # any connector but `normalize` has learned something else on each rank
             state = self._ranks.from_rank_zero(connectors.state)
             if self._ranks.rank:
                 connectors.load(state)
-        self.progress.add(batch, self._config.steps, updates)
+        self.progress.add(whole, self._config.steps, updates)
         self._set_parameters(weights)
         self.is_consistent = True
         return metrics
@@ -154,6 +168,25 @@ class TrainState:
 
     def _set_parameters(self, weights: Weights) -> None:
         self.parameters = Parameters(self.progress.version, weights, self.parts.statistics())
+
+    def _changed_rewards(self, batch: Fragment) -> Arrays:
+        if batch.steps:
+            return self.parts.connectors.rewards(batch)
+        lacking = (name for name in map(signal_column, self.parts.signals) if name not in batch.arrays)
+        return dict.fromkeys(lacking, np.zeros_like(batch["reward"]))  # connectors make none for no steps
+
+    def _learn_statistics(self, batch: Fragment) -> None:
+        parts = self.parts
+        if (whole := outcomes(batch)) is batch:
+            parts.learn(batch)
+            return
+        parts.connectors.learn(batch)
+        if not batch.steps:  # the connectors were not called, and the other ranks' wait for them
+            for moments in parts.running_moments:
+                moments.add(np.zeros(0))
+            parts.connectors.load(parts.connectors.state())
+        for name, scale in {one.column: one.scale for one in parts.views.bound.values() if one.scale}.items():
+            scale.add(whole.raw_column(name)[whole["valid"]])
 
     def _signal_means(self, batch: Fragment) -> dict[str, float]:
         if len(self.parts.signals) == 1 or not batch.steps:

@@ -59,7 +59,6 @@ class Layer(nn.Module):
         self.layer_norm = nn.LayerNorm(width, NORM_EPSILON) if options.normalization == "layer" else None
         self.floor = nn.Parameter(torch.zeros(width)) if options.relu_bias else None
         self._activation, self._dropout = ACTIVATIONS[settings.activation], options.dropout
-        self._shard = options.shard
 
     def forward(self, x: Tensor, is_training: bool) -> Tensor:
         x = self.linear(x)
@@ -69,7 +68,7 @@ class Layer(nn.Module):
             x = self.layer_norm(x)
         x = self._activation(x) if self.floor is None else torch.relu(x - self.floor) + self.floor
         if is_training and self._dropout:
-            x = x * ((self._shard.noise(torch.rand_like, x) >= self._dropout) / (1 - self._dropout))
+            x = x * ((torch.rand_like(x) >= self._dropout) / (1 - self._dropout))
         return x
 
 

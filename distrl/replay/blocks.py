@@ -1,6 +1,7 @@
 """Saves and restores a replay buffer in blocks of rows, so that a checkpoint writes only what changed."""
 
 import itertools
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,12 +12,22 @@ from distrl.replay.buffer import FIRST, LOST, OPEN, STEP, UNKNOWN, ReplayBuffer
 BLOCK_BYTES = 16 << 20
 
 
+def block_numbers(tail: int, head: int, like: Arrays) -> range:
+    """The blocks that hold these rows of a buffer whose blocks have arrays `like` these."""
+    rows = _block_rows(sum(math.prod(one.shape[1:]) * one.itemsize for n, one in like.items() if n != "row"))
+    return range(tail // rows, -(-head // rows))
+
+
+def _block_rows(row_bytes: int) -> int:
+    return max(1, BLOCK_BYTES // row_bytes)
+
+
 class ReplayBlocks:
     """A `ReplayStore`. Blocks are written before their checkpoint, so they may hold rows beyond its head."""
 
     def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer = buffer
-        self._block_rows = max(1, BLOCK_BYTES // buffer.row_bytes)
+        self._buffer, self.capacity = buffer, buffer.capacity
+        self._block_rows = _block_rows(buffer.row_bytes)
         self.unsaved: set[int] = set()
 
     def mark_changed(self, changed: Array) -> None:

@@ -10,8 +10,10 @@ from distrl.compute.transfer import Uploader
 from distrl.core.arrays import select
 from distrl.core.errors import InputError
 from distrl.core.fragment import Fragment
+from distrl.core.interfaces import Hardware
 from distrl.core.machine import usable_memory
 from distrl.core.model_inputs import InputBuilderProtocol
+from distrl.core.rank_batches import AFTER_GAP
 from distrl.core.specs import Array, Arrays, ArraySpec
 
 # A row's kind.
@@ -70,7 +72,8 @@ class ReplayBuffer:
         self.upload = Uploader(device)
         self._step_names = list(steps)
         self._open_rows: dict[int, Array] = {}  # by actor, [env]: the row to continue from, or FIRST
-        self._streams: dict[int | None, tuple[int, int]] = {}  # by actor: its environments, its last `head`
+        self._streams: dict[int, tuple[int, int]] = {}  # by actor: its environments, its last `head`
+        self._cut_streams: list[tuple[int, int]] = []  # the same for those that will not go on
 
     @property
     def tail(self) -> int:
@@ -84,10 +87,10 @@ class ReplayBuffer:
     @property
     def streams(self) -> int:
         """How many environments may have rows here. Each has at most two incomplete episodes."""
-        return sum(envs for envs, head in self._streams.values() if head > self.tail)
+        return sum(envs for envs, head in (*self._streams.values(), *self._cut_streams) if head > self.tail)
 
     def set_restored_streams(self, streams: int) -> None:
-        self._streams[None] = streams, self.head
+        self._cut_streams = [(streams, self.head)]
 
     def read(self, name: str, rows: Tensor) -> Tensor:
         """A copy [row, ...] of a column."""
@@ -114,7 +117,7 @@ class ReplayBuffer:
         return self.upload.prefetch(fragment, self._large_arrays(fragment))
 
     def add(self, fragment: Fragment) -> Array:
-        """Returns the rows that changed. An actor's fragments must come in order, with none missing."""
+        """Returns the rows that changed. An actor's fragments must come in order, with any gap marked."""
         changed, links = self._link(fragment)
         sent = self.upload.finish(fragment, self._large_arrays(fragment))
         # Steps are small, and their rewards may have changed since `prepare`, so they travel with the links.
@@ -133,6 +136,10 @@ class ReplayBuffer:
         valid, done = fragment["valid"], fragment.done
         (length, envs), goes_on, ends = valid.shape, valid & ~done, int(done.sum())
         left_open = self._open_rows.get(fragment.source, np.full(envs, FIRST))
+        if AFTER_GAP in fragment.arrays:
+            left_open = np.full(envs, UNKNOWN)
+            cut = *self._cut_streams, self._streams.get(fragment.source, (0, 0))
+            self._cut_streams = [(count, head) for count, head in cut if head > self.tail]
         survives = left_open >= max(0, self.head + (length + 1) * envs + ends - self.capacity)
         is_new = np.vstack([np.zeros(envs, bool), goes_on])  # [time + 1, env]
         is_new[:-1] |= valid
@@ -144,7 +151,9 @@ class ReplayBuffer:
 
         rows = np.full(is_new.shape, FIRST)
         rows[0, survives], rows[is_new] = left_open[survives], added[: len(frames)]
-        before = np.vstack([np.where(left_open < 0, FIRST, UNKNOWN), np.where(goes_on, rows[:-1], FIRST)])
+        before = np.vstack(
+            [np.where(left_open == FIRST, FIRST, UNKNOWN), np.where(goes_on, rows[:-1], FIRST)]
+        )
         after = rows[1:].copy()
         after[done] = added[len(frames) :]
         self._open_rows[fragment.source] = rows[-1]
@@ -192,9 +201,10 @@ def fits_device(size: int, builder: InputBuilderProtocol, device: torch.device) 
     return device.type != "cuda" or size <= _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
 
 
-def require_host_room(rows: int, key: str, bytes_each: int, copies: int) -> None:
-    """`key` is the config key that sets `rows`. The host holds `copies` buffers, one for each local rank."""
-    on_host, shared = bytes_each * copies, f" for {copies} ranks" if copies > 1 else ""
+def require_host_room(rows: int, key: str, bytes_each: int, hardware: Hardware) -> None:
+    """`key` is the config key that sets `rows`, for all ranks. The host holds its own ranks' shares."""
+    local, ranks = hardware.local_ranks, hardware.ranks.size
+    on_host, shared = bytes_each * local / ranks, f" for {local} of {ranks} ranks" if ranks > 1 else ""
     if (memory := usable_memory()) and rows * on_host > _HOST_SHARE * memory:
         raise InputError(
             f"A replay of {rows:,} observations takes {rows * on_host / 2**30:,.1f} GiB{shared}, and the "

@@ -39,9 +39,12 @@ class RateLimiter:
         self.pending -= updates
 
 
-def require_replay_size(section: str, size: int, rollout_length: int, envs_per_actor: int) -> None:
-    if (needed := _MIN_FRAGMENTS * (rollout_length + 1) * envs_per_actor) > size:
+def require_replay_size(
+    section: str, size: int, rollout_length: int, envs_per_actor: int, ranks: int = 1
+) -> None:
+    if (needed := _MIN_FRAGMENTS * (rollout_length + 1) * envs_per_actor * ranks) > size:
+        shared = f" with {ranks} learner ranks" if ranks > 1 else ""
         raise InputError(
-            f"{section}.replay_size is {size:,}, but fragments of this size need {needed:,}. Raise it, or "
-            f"lower envs_per_actor or {section}.rollout_length."
+            f"{section}.replay_size is {size:,}, but fragments of this size need {needed:,}{shared}. Raise "
+            f"it, or lower envs_per_actor or {section}.rollout_length."
         )

@@ -15,6 +15,7 @@ from torch import Tensor
 from distrl.compute.transfer import Uploader
 from distrl.core.interfaces import Tensors
 from distrl.core.model_inputs import InputBuilderProtocol
+from distrl.core.ranks import WHOLE, Shard
 from distrl.core.rewards import RewardScale, RewardSignal
 from distrl.core.specs import Array, ArraySpec, signal_column
 from distrl.replay.buffer import STEP, TERMINATED, ReplayBuffer, lazy_zeros
@@ -47,7 +48,8 @@ class Transitions(NamedTuple):
 class ReplaySampler:
     """A step's priority is its error to the power of `exponent`, so 0 samples uniformly.
 
-    Rows, errors and priorities are on the buffer's device, and transitions on that of `upload`.
+    Rows, errors and priorities are on the buffer's device, and transitions on that of `upload`. Each learner
+    rank draws its `shard` of a minibatch from its own buffer.
     """
 
     def __init__(
@@ -59,7 +61,9 @@ class ReplaySampler:
         exponent: float,
         seed: int,
         upload: Uploader,
+        shard: Shard = WHOLE,
     ) -> None:
+        self._shard = shard
         self._buffer, self._n_step, self._exponent, self._upload = buffer, n_step, exponent, upload
         self._inputs = ReplayInputs(buffer, builder, upload, acting_only=False)
         self._next_inputs = ReplayInputs(buffer, builder, upload, acting_only=True)
@@ -67,7 +71,7 @@ class ReplaySampler:
         self.scales = {name: RewardScale(_REWARD_SIZE) for name in self._reward_columns}
         self._gammas = torch.tensor([one.gamma for one in signals.values()], dtype=torch.float32).to(device)
         self._is_episodic = torch.tensor([bool(one.episodic) for one in signals.values()]).to(device)
-        self._random = CounterRandom((seed, 0), device)
+        self._random = CounterRandom((seed, 0, shard.ranks.rank), device)
         self._tree = SumTree(buffer.capacity, device) if exponent else None
         self.highest_priority = torch.ones((), dtype=torch.float64, device=device)
         self._cleared = 0  # rows before it have lost their priority
@@ -103,9 +107,22 @@ class ReplaySampler:
             self._tree.set(rows % self._buffer.capacity, priorities * can_be_drawn)
 
     def importance(self, rows: Tensor, exponent: float) -> Tensor:
-        """For rows [batch, row], weights that undo their priorities' bias. Each batch's largest is 1."""
-        priorities = self.priorities(rows)
-        return ((priorities.amin(1, keepdim=True) / priorities) ** exponent).float()
+        """For rows [batch, row], weights that undo their priorities' bias. Each batch's largest is 1.
+
+        All ranks must call this together.
+        """
+        assert self._tree
+        chances = self.priorities(rows)
+        lowest = chances.amin(1, keepdim=True)
+        if not self._shard.is_whole:  # a rank draws a fixed number of rows, whatever its priorities add up to
+            factor = self._shard.fraction / self._tree.total
+            chances, lowest = chances * factor, self._of_each_rank(lowest * factor).amin(0)
+        return ((lowest / chances) ** exponent).float()
+
+    def share_highest_priority(self) -> None:
+        """All ranks must call this together."""
+        if self._tree and not self._shard.is_whole:
+            self.highest_priority = self._of_each_rank(self.highest_priority[None]).amax()
 
     def draw(self, updates: range, size: int) -> Tensor | None:
         """Samples rows [update, size], or None while hardly any step has the history that its views need.
@@ -139,6 +156,13 @@ class ReplaySampler:
         steps = {"action": first["action"], "reward": reward, "discount": discount * ~has_ended}
         action, reward, discount = on_device(steps, self._upload).values()
         return Transitions(self._inputs(rows), action, reward, discount, self._next_inputs(path[-1]))
+
+    def _of_each_rank(self, own: Tensor) -> Tensor:
+        """[...] -> [rank, ...]. Ranks add up tensors on the device that trains."""
+        ranks, sent = self._shard.ranks, on_device({"own": own}, self._upload)["own"]
+        by_rank = sent.new_zeros(ranks.size, *own.shape)
+        by_rank[ranks.rank] = sent
+        return ranks.sum(by_rank).to(own.device)
 
     def _usable_steps_are_common(self) -> bool:
         """Whether the host can tell that a draw will succeed, without waiting for the device to count.
@@ -195,6 +219,10 @@ class SumTree:
             for level in range(depth + 1)
         ]
 
+    @property
+    def total(self) -> Tensor:
+        return self._levels[0].sum()
+
     def get(self, slots: Tensor) -> Tensor:
         return self._levels[-1].take(slots)
 
@@ -225,7 +253,7 @@ class CounterRandom:
     """Random numbers that depend only on a seed and on an update's number.
 
     torch's generators give other numbers on each kind of device and for each size of request. These are the
-    same on all learner ranks, after resuming, and however many batches are drawn at once.
+    same on every device, after resuming, and however many batches are drawn at once.
     """
 
     def __init__(self, seed: tuple[int, ...], device: torch.device) -> None:

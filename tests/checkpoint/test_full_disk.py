@@ -159,7 +159,7 @@ def test_several_learners_keep_their_replay_on_a_full_disk_and_follow_their_dire
     ranks[1].terminate()
     first, _ = (rank.ends_with(143) for rank in ranks)
     assert f"Stopped and saved at step {saved_step(moved):,} in {moved}" in first.err
-    assert holds_its_whole_replay(moved, rows(moved)[-1])
+    assert len(stored_rows(moved)) == rows(moved)[-1]["replay_size"]
     assert os.listdir("disk") == ["moved"]
 
 
@@ -173,7 +173,7 @@ class Ring:
         keys += ("env=Pendulum-v1", "algorithm=ddpg", "network.hidden=[2]", "envs_per_actor=2")
         self.model, self._rollout = model_and_collector(*keys, "env_args.max_episode_steps=7")
         self._directory, self._steps = RunDirectory("disk"), set()
-        self._saver = Saver(self._directory, 0.0, self.model.snapshot, self.model.replay_store)
+        self._saver = Saver(self._directory, 0.0, self.model.snapshot, [self.model.replay_store])
 
     def turn(self, share):
         buffer = self.model._learning._buffer

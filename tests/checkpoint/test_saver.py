@@ -34,7 +34,7 @@ def parts(monkeypatch):
     def snapshot():
         return Checkpoint(config, spaces, progress.model_copy(), {"w": np.zeros(100)}, {}, {})
 
-    with closing(saver.Saver(directory, 0.0, snapshot, replay)) as own:
+    with closing(saver.Saver(directory, 0.0, snapshot, [replay])) as own:
         own.note_update(progress, None)
         yield own, progress, directory, replay
 

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from commands import rows, summary
+from ranks import stored_transitions, transitions
 from storage import contents
 
 import distrl
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint, DamagedCheckpoint, read_arrays, write_arrays
 from distrl.core.interfaces import Hardware
+from distrl.core.ranks import ALONE
+from distrl.learner.distributed.restoring import ReplayLoader
 from distrl.learner.state import TrainState
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-4-ppo"
@@ -65,6 +68,18 @@ def test_a_sac_run_stored_in_format_4_acts_as_it_did_and_resumes_with_its_replay
     assert after["updates"] - before["updates"] == after["env_steps"] - before["env_steps"] > 0
     assert rows(stored_run)[-1]["replay_size"] > held > 128
     assert "replay" not in caplog.text
+
+
+def test_a_run_that_two_ranks_stored_in_format_6_resumes_on_one_with_all_steps_and_priorities(tmp_path):
+    directory = RunDirectory(shutil.copytree(FIXTURE.with_name("run-format-6-ranks"), tmp_path / "run"))
+    stored, (first, second) = directory.latest(), stored_transitions(directory.path)
+    assert len(first) + len(second) == stored.progress.env_steps
+    loader = ReplayLoader(ALONE, directory)
+    hardware = Hardware("cpu", "eager")
+    state = TrainState(stored.config, stored.spaces, hardware, stored, loader.blocks, loader.own_state)
+    assert sorted(transitions([state.replay_store.block(0)])) == sorted(first + second)
+    before = np.concatenate([stored.learning[name] for name in ("priorities", "ranks/1/priorities")])
+    np.testing.assert_array_equal(np.sort(state.snapshot().learning["priorities"]), np.sort(before))
 
 
 def test_a_game_stored_in_format_4_plays_as_it_did_and_resumes_with_its_replay(tmp_path, caplog):
@@ -164,7 +179,7 @@ def test_a_format_before_4_is_refused_by_name_and_the_run_is_left_as_it_was(stor
     path = newest(stored_run)
     arrays, text, _ = read_arrays(path, "checkpoint", 4)
     write_arrays(path, version, arrays, text)
-    before, message = contents(stored_run), f"{path.name} has checkpoint format {version}.*4 to 5. Train"
+    before, message = contents(stored_run), f"{path.name} has checkpoint format {version}.*4 to 6. Train"
     with pytest.raises(distrl.InputError, match=message):
         distrl.load_policy(stored_run)
     with pytest.raises(distrl.InputError, match=message):

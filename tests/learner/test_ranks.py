@@ -14,7 +14,7 @@ import pytest
 from builders import resolve
 from commands import PATIENCE, free_port, rows, scrape, summary, wait_until
 from programs import ROOT
-from ranks import listeners, start_ranks
+from ranks import listeners, start_ranks, stored_transitions
 from watched_rank import gloo_threads
 
 import distrl
@@ -24,12 +24,10 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.core.ranks import Ranks
 from distrl.learner.api import run_learner
-from distrl.learner.distributed.batches import split_batch
 from distrl.learner.distributed.coordinator import require_same_experiment
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.learner.state import TrainState
 from distrl.replay import buffer
-from distrl.replay.buffer import STEP
 
 SMALL = ("network.hidden=[8]", "compile=traced", "learner_threads=1")
 PPO = ("env=toy_envs:SeedLog", *SMALL, "actors=2", "envs_per_actor=2", "ppo={rollout_length: 8, epochs: 1}")
@@ -63,12 +61,6 @@ def probe(port, path):
 
 def trained(port):
     return scrape(port).get("distrl_trained_steps_total", 0)
-
-
-def stored_steps(run_dir):
-    directory = RunDirectory(run_dir)
-    (block,) = directory.replay.read(range(1))
-    return block["obs"][block["kind"] == STEP]
 
 
 @pytest.mark.slow
@@ -118,7 +110,7 @@ def test_a_run_goes_from_one_rank_to_two_under_torchrun_and_back_with_its_replay
     keys = {"env": "Pendulum-v1", "algorithm": "td3", "run_dir": "run", "eval_every": None, "actors": 1}
     keys |= {"ddpg": ddpg, "network": {"hidden": [8]}, "compile": "traced", "learner_threads": 1}
     distrl.train(**keys, steps=400)
-    at_first = stored_steps("run")
+    (at_first,) = stored_transitions("run")
 
     manual = (ROOT / "docs/how-to/learners.md").read_text().replace("\\\n", "")
     name, value, flags = re.search(r"(\w+)=(\S+) torchrun (.*?) -m distrl train", manual).groups()
@@ -133,50 +125,59 @@ def test_a_run_goes_from_one_rank_to_two_under_torchrun_and_back_with_its_replay
     assert two.out.count("Finished") == two.err.count(f"Resuming at step {len(at_first)}") == 1
     assert 4000 <= summary("run")["env_steps"] < 4000 + 64
     assert 0 < rows("run")[-1]["trained_steps"] < summary("run")["env_steps"] - len(at_first)
+    shares = stored_transitions("run")
+    assert sum(map(len, shares)) == summary("run")["env_steps"] < 2.6 * min(map(len, shares))
 
     last = distrl.train(**keys, steps=4400).summary
     assert last["updates"] == (last["env_steps"] - 200) // 4
-    assert len(stored_steps("run")) == last["env_steps"]
-    assert {*map(bytes, at_first)} < {*map(bytes, stored_steps("run"))}
+    (at_last,) = stored_transitions("run")
+    assert len(at_last) == last["env_steps"]
+    assert {*at_first} < {*shares[0], *shares[1]} < {*at_last}
     assert np.all(np.diff([row["env_steps"] for row in rows("run")]) > 0)
 
 
 @pytest.mark.slow
-def test_a_killed_rank_ends_the_other_with_a_message(commands):
-    port = free_port()
-    keys = ("-m", "watched_rank", "train", *PPO, "actors=1", "steps=1e9", "run_dir=run")
-    keys += (f"metrics_port={port}",)
+def test_a_rank_without_actors_is_handed_steps_that_stay_linked_and_are_saved_when_it_is_killed(commands):
+    """A single environment cannot be divided, so the ranks take it in turns."""
+    ddpg = "ddpg={warmup_steps: 200, updates_per_step: 0.02, batch_size: 8}"
+    keys = ("-m", "watched_rank", "train", "env=Pendulum-v1", "algorithm=sac", *SMALL, ddpg, "run_dir=run")
+    keys += ("actors=1", "envs_per_actor=1", "eval_every=null", "checkpoint_seconds=0.2", "steps=1e9")
     first, second = start_ranks(commands, keys, keys)
-    wait_until(lambda: trained(port))
+    wait_until(lambda: any(int(path.stem[5:]) > 3000 for path in Path("run/checkpoints").glob("step-*")))
     second.kill()
     assert "error: Rank 0 lost another learner rank" in first.ends_with(1).err
     assert "Traceback" not in first.err
     assert first.out == CLEAN_EXIT
     assert summary("run")["status"] == "failed"
+    assert summary("run")["updates"] > 40
+    for share in stored_transitions("run"):
+        assert len(share) > 1000
+        before, after = (np.array([np.frombuffer(step[n], np.float32) for step in share]) for n in (0, 2))
+        angle = np.arctan2(before[:, 1], before[:, 0]) + 0.05 * after[:, 2]  # the pendulum's own rule
+        np.testing.assert_allclose(after[:, 0], np.cos(angle), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_users_algorithm_gets_the_whole_batch_on_every_rank(commands):
+    source = (ROOT / "examples/a2c.py").read_text()
+    noting = r'\1        print(batch["valid"].shape[1], batch["obs"].sum())\n'
+    Path("mine.py").write_text(re.sub(r"(    def update\(.*\n)", noting, source))
+    keys = ("-m", "distrl", "train", "env=CartPole-v1", "algorithm=mine:A2C", *SMALL, "run_dir=run")
+    keys += ("actors=2", "envs_per_actor=3", "steps=300")
+    first, second = (rank.ends_with(0).out for rank in start_ranks(commands, keys, keys))
+    assert second
+    assert first.startswith(second)
 
 
 @pytest.mark.slow
 def test_rank_0_cannot_choose_another_ranks_environment_or_port(commands):
-    keys = ("train", *PPO, "steps=200", "run_dir=run")
+    """A batch is one fragment of one environment here, so rank 1 has no rows."""
+    keys = ("train", *PPO, "actors=1", "envs_per_actor=1", "steps=200", "run_dir=run")
     first, second = start_ranks(commands, ("-c", MISLEADING_RANK, *keys), ("-m", "distrl", *keys))
     second.wait(PATIENCE)
     assert not Path("made").exists()
     assert "tcp://" not in second.ends_with(0).err
     first.ends_with(0)
-
-
-@pytest.mark.parametrize(
-    ("fragments", "actors", "shares"),
-    [
-        (4, [0, 0], [2, 2]),
-        (4, [0, 3], [0, 4]),
-        (8, [1, 3], [2, 6]),
-        (1, [1, 1, 1], [1, 0, 0]),
-        (4, [1, 40], [0, 4]),
-    ],
-)
-def test_a_batch_is_split_by_the_speed_of_each_ranks_actors(fragments, actors, shares):
-    assert split_batch(fragments, actors) == shares
 
 
 def test_ranks_with_different_experiments_are_refused_by_key():
@@ -203,12 +204,17 @@ def test_what_needs_a_single_learner_is_refused_before_the_ranks_meet(key):
         )
 
 
-def test_the_ranks_of_a_host_must_have_memory_for_a_replay_each(monkeypatch):
+def test_a_host_needs_memory_only_for_its_own_ranks_shares_of_the_replay(monkeypatch):
     monkeypatch.setattr(buffer, "usable_memory", lambda: 100 << 20)
-    config, spaces = resolve("env=Pendulum-v1", "algorithm=ddpg", "ddpg.replay_size=1e6", *SMALL)
-    TrainState(config, spaces, Hardware("cpu", "eager"), None)
-    with pytest.raises(InputError, match=r"for 4 ranks.*Set ddpg\.replay_size"):
-        TrainState(config, spaces, Hardware("cpu", "eager", local_ranks=4), None)
+    config, spaces = resolve("env=Pendulum-v1", "algorithm=ddpg", "ddpg.replay_size=4e6", *SMALL)
+    ranks = Ranks()
+    ranks.size = 4
+    TrainState(config, spaces, Hardware("cpu", "eager", ranks=ranks, local_ranks=2), None)
+    with pytest.raises(InputError, match=r"for 3 of 4 ranks.*Set ddpg\.replay_size"):
+        TrainState(config, spaces, Hardware("cpu", "eager", ranks=ranks, local_ranks=3), None)
+    config, spaces = resolve("env=Pendulum-v1", "algorithm=ddpg", "ddpg.replay_size=300", "actors=1", *SMALL)
+    with pytest.raises(InputError, match=r"ddpg\.replay_size is 300.*1,088 with 4 learner ranks"):
+        TrainState(config, spaces, Hardware("cpu", "eager", ranks=ranks), None)
 
 
 def test_torchruns_variables_give_a_rank_its_ports_and_actors():

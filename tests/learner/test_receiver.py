@@ -48,7 +48,7 @@ class LateWeights(Weights):
 
 
 class LateLearning:
-    replay_store = None
+    replay_store, is_sharded = None, True
 
     def __init__(self):
         self.versions, self.losses = [LateWeights(0)], {}
@@ -85,13 +85,13 @@ def run(monkeypatch):
         peer.connect(str(server.address))
         actors, pending = ActorServer(server, config, spaces, 1), PendingUpdates(state)
         receiver = stack.enter_context(closing(Receiver(actors, lambda batch: learning.prepare(batch))))
-        saver = stack.enter_context(closing(Saver(directory, 1e9, pending.snapshot, None)))
+        saver = stack.enter_context(closing(Saver(directory, 1e9, pending.snapshot, [])))
         pending.on_checked, reporter = (
             saver.note_update,
             SimpleNamespace(report=lambda: None, wants_stop=False),
         )
         evaluator = Evaluator(config, state, pending, actors, ALONE, None)
-        arguments = config, state, pending, receiver, evaluator, reporter, saver, stop.is_set
+        arguments = config, state, pending, receiver, evaluator, reporter, saver.save_if_due, stop.is_set
         loop = stack.enter_context(ThreadPoolExecutor(1)).submit(learn, *arguments)
         stack.callback(lambda: wait_until(lambda: end_all_updates(learning) or loop.done()))
         stack.callback(stop.set)
@@ -199,6 +199,7 @@ def test_updates_read_nothing_back_and_a_report_reads_all_their_metrics_at_once(
     weight = torch.zeros(3, device="meta")
     learning = SimpleNamespace(
         replay_store=None,
+        is_sharded=True,
         prepare=None,
         update=lambda batch, progress: {"kl": weight.sum(), "epochs": weight.argmax(), "learning_rate": 0.5},
         weights=lambda: DownloadedWeights({"w": weight}),

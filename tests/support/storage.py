@@ -44,8 +44,8 @@ def next_save(run_dir):
 
 
 def stored_rows(run_dir):
-    """The numbers of the replay's rows that are on the disk."""
-    blocks = sorted(Path(run_dir).glob("replay/block-*"))
+    """The numbers of the replay's rows that are on the disk, one rank's after another's."""
+    blocks = sorted(Path(run_dir).glob("replay/[!.]*"))
     return np.concatenate([[], *(safetensors.numpy.load(path.read_bytes())["row"] for path in blocks)])
 
 

@@ -24,12 +24,13 @@ from distrl.core.interfaces import UPDATES, Hardware, Task
 from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.moments import Moments
 from distrl.core.parameters import ShapeMismatch, Weights, prefixed, section, with_networks_of
+from distrl.core.rank_batches import outcomes
 from distrl.core.rewards import RewardScale, load_scales, scales_state
 from distrl.core.search import JointActions
 from distrl.core.specs import Array, Arrays
 from distrl.replay.buffer import HOST
 from distrl.replay.inputs import ReplayInputs, on_device
-from distrl.replay.rate_limiter import RateLimiter
+from distrl.replay.rate_limiter import RateLimiter, require_replay_size
 
 _MAX_FIRST_EPISODE = 4000  # steps, with ranked rewards
 _OUTLIER_FACTOR = 10.0  # a first reward that is this many times the later ones was an outlier
@@ -38,6 +39,8 @@ _VALUE_MARGIN = 10.0  # a search value may exceed the usual values by this many 
 
 
 class AlphaZeroLearning:
+    is_sharded = True
+
     def __init__(
         self,
         settings: AlphaZeroSettings,
@@ -51,7 +54,10 @@ class AlphaZeroLearning:
         self._upload, self._is_bounded = Uploader(device), is_bounded(settings, task)
         actions, gamma = JointActions(task.actions).count, task.signals["env"].gamma
         assert gamma is not None
-        self._buffer = SearchReplay(settings, actions, gamma, builder, device, hardware.local_ranks)
+        self._ranks = ranks = hardware.ranks
+        length = settings.rollout_length
+        require_replay_size("alphazero", settings.replay_size, length, task.envs_per_actor, ranks.size)
+        self._buffer = SearchReplay(settings, actions, gamma, builder, hardware)
         self.replay_store = self._buffer.replay_store
         self._build_inputs = ReplayInputs(self._buffer, builder, self._upload, acting_only=False)
         self._names = (*builder.plain, SO_FAR)
@@ -63,13 +69,13 @@ class AlphaZeroLearning:
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = PolicyValue(task, actions, self._is_bounded, dtype).to(device)
-        self._shard = hardware.ranks.shard(settings.batch_size, "alphazero.batch_size")
+        self._shard = ranks.shard(settings.batch_size, "alphazero.batch_size")
         self._trainer = Trainer(
             self._network, self._loss, (), settings.max_grad_norm, hardware.compile, self._shard
         )
         batch_bytes = settings.batch_size * self._buffer.row_bytes
         self._rate_limiter = RateLimiter(settings.updates_per_step, settings.warmup_steps, batch_bytes)
-        self._moments = Moments((3,))  # of value targets, and of the two columns of SO_FAR
+        self._moments = Moments((3,), ranks)  # of value targets, and of the two columns of SO_FAR
         self._scales = {} if task.is_game else {"reward": RewardScale()}
         self._batches, self._progress = 0, 0.0
 
@@ -80,10 +86,11 @@ class AlphaZeroLearning:
         settings, buffer = self._settings, self._buffer
         self._batches, self._progress = self._batches + 1, progress
         # Seeded by the batch count, so that a checkpoint need not store a generator.
-        rng = np.random.default_rng([self._seed, self._batches])
+        rng = np.random.default_rng([self._seed, self._batches, self._ranks.rank])
         if self._scales:
             batch = self._clip_outliers(batch)
         if self._ranking:
+            self._ranking.add(outcomes(batch)["episode_return"])
             ranks = np.zeros_like(batch["reward"])
             ranks[batch.done] = self._ranking.rank(batch["episode_return"], rng)
             batch = batch.with_rewards({"reward": ranks})
@@ -93,20 +100,23 @@ class AlphaZeroLearning:
                     "given only at an end. Give the environment a shorter time limit with "
                     "env_args.max_episode_steps, or turn them off."
                 )
+        before = buffer.steps
         if batch[POLICY].any():  # priming episodes have no policy to train on
             buffer.add(batch)
-            self._rate_limiter.add_steps(batch.steps, buffer.steps)
+        counts = buffer.steps - before, buffer.steps, buffer.size, not buffer.steps
+        new_steps, steps, size, empty_buffers = self._ranks.totals(*counts)
+        self._rate_limiter.add_steps(new_steps, steps)
         self._trainer.learning_rate.fill_(settings.learning_rate.at(progress))
         totals, updates = torch.zeros(len(_METRICS), device=self._device), 0
         with seeded(int(rng.integers(2**63)), self._device):
-            while buffer.steps and (count := self._rate_limiter.due()) and not self._should_stop():
+            while not empty_buffers and (count := self._rate_limiter.due()) and not self._should_stop():
                 batches = (one.unflatten(0, (count, -1)) for one in self._draw(rng, count))
                 totals += self._trainer.step.each(*batches).sum(0)
                 self._rate_limiter.record_updates(count)
                 updates += count
         if updates:
             self._trainer.realign()
-        return self._metrics(totals, updates)
+        return self._metrics(totals, updates, size)
 
     def weights(self) -> Weights:
         mean, std, scale = self._scaling()
@@ -159,12 +169,12 @@ class AlphaZeroLearning:
 
         Returns so far and search values are clipped too, since they are sums of real or simulated rewards.
         """
-        scale = self._scales["reward"]
+        scale, whole = self._scales["reward"], outcomes(batch)
         before = scale.size
-        scale.add(batch["reward"][batch["valid"]])
+        scale.add(whole["reward"][whole["valid"]])
         if before > _OUTLIER_FACTOR * scale.size:  # the very first reward was the outlier
             self._buffer.clip(scale.limit, values=not self._is_bounded)
-            self._moments = Moments((3,))
+            self._moments = Moments((3,), self._ranks)
         limit, moments = scale.limit * bool(scale.size), self._moments
         spread = SO_FAR_CLIP * np.sqrt(moments.variance) * bool(moments.count)
         max_value, _, max_return = np.abs(moments.mean) + spread + _VALUE_MARGIN * limit
@@ -186,11 +196,7 @@ class AlphaZeroLearning:
 
     def _draw(self, rng: np.random.Generator, batches: int) -> list[Tensor]:
         """The arguments of `_loss`, each [batch * row, ...], for this rank's share of several batches."""
-        buffer, drawn = self._buffer, self._sample_rows(rng, batches)
-        own = {
-            name: one.reshape(batches, -1, *one.shape[1:])[:, self._shard.rows].reshape(-1, *one.shape[1:])
-            for name, one in drawn.items()
-        }
+        buffer, own = self._buffer, self._sample_rows(rng, batches)
         sent = self._upload.arrays(own)
         rows = torch.from_numpy(own["rows"]) if buffer.device == HOST else sent["rows"]
         inputs = self._build_inputs(rows) | {SO_FAR: sent[SO_FAR]}
@@ -201,8 +207,8 @@ class AlphaZeroLearning:
         return [policy, sent["outcome"], *(inputs[name].contiguous() for name in self._names)]
 
     def _sample_rows(self, rng: np.random.Generator, batches: int) -> Arrays:
-        """The host's part of `_draw`, which is the same on all ranks: rows, with their targets."""
-        buffer, rows = self._buffer, self._buffer.draw(rng, batches * self._settings.batch_size)
+        """The host's part of `_draw`: rows, with their targets."""
+        buffer, rows = self._buffer, self._buffer.draw(rng, batches * self._shard.rows)
         outcome = buffer.get("target", rows) * buffer.get("side", rows)  # for the player to move
         numbers = np.column_stack([outcome, buffer.get(SO_FAR, rows)])
         self._moments.add(numbers)
@@ -225,8 +231,8 @@ class AlphaZeroLearning:
         total = total + auxiliary
         return total, torch.stack([total, *terms, auxiliary])
 
-    def _metrics(self, totals: Tensor, updates: int) -> dict[str, SupportsFloat]:
-        settings, buffer = self._settings, self._buffer
+    def _metrics(self, totals: Tensor, updates: int, size: int) -> dict[str, SupportsFloat]:
+        settings = self._settings
         metrics: dict[str, SupportsFloat] = {}
         if updates:
             metrics |= zip(_METRICS, (totals / updates).unbind(), strict=True)
@@ -237,8 +243,8 @@ class AlphaZeroLearning:
         if settings.search == "puct":
             metrics["temperature"] = settings.temperature.at(self._progress)
         return metrics | {
-            "replay_size": buffer.size,
-            "replay_fill": buffer.size / buffer.capacity,
+            "replay_size": size,
+            "replay_fill": size / (self._buffer.capacity * self._ranks.size),
             "learning_rate": settings.learning_rate.at(self._progress),
             "native_step": float(self._trainer.step.is_native),
             UPDATES: updates,

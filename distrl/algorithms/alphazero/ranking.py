@@ -38,10 +38,12 @@ class Ranking:
             return 0.0
         return float(np.percentile(self._returns, self._settings.percentile, method="inverted_cdf"))
 
-    def rank(self, returns: Array, rng: np.random.Generator) -> Array:
-        """Adds `returns` [episode] to the recent ones, and gives each 1 or -1. A tie is decided at random."""
+    def add(self, returns: Array) -> None:
         self._returns = np.append(self._returns, returns)[-self._settings.episodes :]
         self.episodes += len(returns)
+
+    def rank(self, returns: Array, rng: np.random.Generator) -> Array:
+        """Gives each of `returns` [episode] 1 or -1. A tie is decided at random."""
         ranks = expected_rank(returns, self.threshold, self._settings.best_return)
         return np.where(ranks == 0, rng.choice([-1.0, 1.0], len(ranks)), ranks)
 

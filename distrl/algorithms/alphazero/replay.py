@@ -8,6 +8,7 @@ import torch
 from distrl.algorithms.alphazero.planner import SO_FAR, search_columns
 from distrl.algorithms.alphazero.settings import AlphaZeroSettings
 from distrl.core.fragment import Fragment
+from distrl.core.interfaces import Hardware
 from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.specs import Array, Arrays, ArraySpec
 from distrl.replay.blocks import ReplayBlocks
@@ -44,18 +45,18 @@ class SearchReplay(ReplayBuffer):
         actions: int,
         gamma: float,
         builder: InputBuilderProtocol,
-        device: torch.device,
-        local_ranks: int,
+        hardware: Hardware,
     ) -> None:
+        device = torch.device(hardware.device)
         self._gamma, self._lambda = gamma, settings.value_lambda
         steps = {name: column.spec for name, column in search_columns(actions).items()}
         steps |= dict.fromkeys(("reward", "target"), ArraySpec((), "float32"))
         self._small_steps = [name for name in steps if name != POLICY]
-        rows, observations = settings.replay_size, stored_observations(builder)
+        rows, observations = -(-settings.replay_size // hardware.ranks.size), stored_observations(builder)
         large_bytes = row_bytes(observations) + steps[POLICY].nbytes
         fits = fits_device(rows * large_bytes, builder, device)
         host_bytes = row_bytes(observations, steps, LINKS) - large_bytes * fits
-        require_host_room(rows, "alphazero.replay_size", host_bytes, local_ranks)
+        require_host_room(settings.replay_size, "alphazero.replay_size", host_bytes, hardware)
         on_host = [*self._small_steps, *LINKS]
         super().__init__(rows, observations, steps, device if fits else HOST, on_host)
         self.columns = {name: self.tensors[name].numpy() for name in on_host}

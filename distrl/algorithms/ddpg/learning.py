@@ -21,6 +21,7 @@ from distrl.core.interfaces import UPDATES, Hardware, Task
 from distrl.core.machine import usable_memory
 from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.parameters import Weights, with_networks_of
+from distrl.core.rank_batches import outcomes
 from distrl.core.rewards import load_scales, scales_state
 from distrl.core.specs import Array, Arrays, ArraySpec, signal_column
 from distrl.networks.shapes import dense_weights
@@ -35,7 +36,7 @@ from distrl.replay.buffer import (
     stored_observations,
 )
 from distrl.replay.inputs import on_device, viewed_steps
-from distrl.replay.rate_limiter import MAX_BATCHES, RateLimiter
+from distrl.replay.rate_limiter import MAX_BATCHES, RateLimiter, require_replay_size
 from distrl.replay.sampler import CounterRandom, ReplaySampler, Transitions
 
 # Sampling is a large part of a small update's cost, so more batches are sampled at once. That delays a stop.
@@ -52,6 +53,8 @@ def updates_per_call(policy_delay: int, device: torch.device) -> int:
 
 
 class DDPGLearning:
+    is_sharded = True
+
     def __init__(
         self,
         settings: DDPGSettings,
@@ -64,19 +67,20 @@ class DDPGLearning:
         self._settings, self._is_stochastic, self._seed = settings, is_stochastic, seed
         self._device = device = torch.device(hardware.device)
         self._upload, self._hardware = Uploader(device), hardware
+        self._ranks = ranks = hardware.ranks
+        self._shard = ranks.shard(settings.batch_size, "ddpg.batch_size")
         if device.type == "cpu":
-            _require_memory_to_update(settings, task)
+            _require_memory_to_update(settings, task, self._shard.rows)
         self._buffer = buffer = _allocate_replay(settings, task, builder, hardware)
         exponent = settings.priority_exponent * settings.prioritized
         self._sampler = ReplaySampler(
-            buffer, builder, task.signals, settings.n_step, exponent, seed, self._upload
+            buffer, builder, task.signals, settings.n_step, exponent, seed, self._upload, self._shard
         )
         self.replay_store = ReplayBlocks(buffer)
-        self._shard = hardware.ranks.shard(settings.batch_size, "ddpg.batch_size")
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._update = DDPGUpdate(settings, task, is_stochastic, device, dtype, self._shard)
-        self._random, self._actions = CounterRandom((seed, 1), device), task.actions.size
+        self._random, self._actions = CounterRandom((seed, 1, ranks.rank), device), task.actions.size
         self._names = list(task.inputs.training)
         self._next_names = [name for name in self._names if name in task.inputs.acting]
         self._group = updates_per_call(settings.policy_delay, device)
@@ -93,22 +97,24 @@ class DDPGLearning:
         self._updates, self._progress = 0, 0.0
         self._pending_errors: tuple[Tensor, Callable[[], Array]] | None = None  # rows, and a download
         self._stored_priorities: Array | None = None
+        self._is_warming_up = True
         self._began_trained = False  # with inherited networks, the warm-up takes no random actions
 
     def prepare(self, batch: Fragment) -> Fragment:
         return self._buffer.prepare(batch)
 
     def update(self, batch: Fragment, progress: float) -> dict[str, SupportsFloat]:
-        buffer = self._buffer
+        buffer, ranks, whole = self._buffer, self._ranks, outcomes(batch)
         self._restore_priorities()
-        self._scale_rewards(batch)
+        self._scale_rewards(whole)
         changed = buffer.add(batch)
         self._sampler.add_rows(changed)
         self.replay_store.mark_changed(changed)
-        self._rate_limiter.add_steps(batch.steps, buffer.steps)
+        steps, head, size = ranks.totals(buffer.steps, buffer.head, buffer.size)
+        self._rate_limiter.add_steps(whole.steps, steps)
         metrics, first = self._set_schedules(progress), self._updates
         # For dropout and a user's encoder. The seed follows the buffer, so a checkpoint needs no generator.
-        with seeded(int(np.random.default_rng([self._seed, buffer.head]).integers(2**63)), self._device):
+        with seeded(int(np.random.default_rng([self._seed, head, ranks.rank]).integers(2**63)), self._device):
             while count := self._rate_limiter.due():
                 if self._hardware.should_stop() or not self._learn(count):
                     break
@@ -116,8 +122,9 @@ class DDPGLearning:
         self._collect_errors()
         if self._updates > first:
             self._update.realign()
-        size = buffer.size
-        counts = {"replay_size": size, "replay_fill": size / buffer.capacity, UPDATES: self._updates - first}
+            self._sampler.share_highest_priority()
+        fill = size / (buffer.capacity * ranks.size)
+        counts = {"replay_size": size, "replay_fill": fill, UPDATES: self._updates - first}
         return {**metrics, **counts, **self._mean_metrics(first)}
 
     def weights(self) -> Weights:
@@ -125,9 +132,11 @@ class DDPGLearning:
         owner = update.optimizers["policy" if update.policy.encoder else "critics"].parameters
         encoder = {name: tensor for name, tensor in owner.tensors().items() if name.startswith("encoder.")}
         policy = {f"policy.{name}": one for name, one in (encoder | update.policy.dense.folded()).items()}
+        if self._is_warming_up:
+            self._is_warming_up = self._ranks.totals(self._buffer.steps)[0] < self._settings.warmup_steps
         exploring = {
             "noise_scale": self._settings.noise.sigma.at(self._progress),
-            "warming_up": float(self._buffer.steps < self._settings.warmup_steps and not self._began_trained),
+            "warming_up": float(self._is_warming_up and not self._began_trained),
         }
         return DownloadedWeights(
             policy | {name: owner.vector.new_full((), value) for name, value in exploring.items()}
@@ -210,15 +219,14 @@ class DDPGLearning:
         return noise | {"learning_rate": settings.learning_rate.at(progress)}
 
     def _learn(self, count: int) -> bool:
-        """Makes `count` updates, unless the replay has nothing to give yet."""
+        """Makes `count` updates, unless some rank's replay has nothing to give yet."""
         updates = range(self._updates, self._updates + count)
-        if (rows := self._sampler.draw(updates, self._settings.batch_size)) is None:
+        rows = self._sampler.draw(updates, self._shard.rows)
+        if any(self._ranks.totals(rows is None)) or rows is None:
             return False
         columns = self._columns(rows, updates)
         self._collect_errors()
         errors = self._train(columns, updates)
-        if self._sampler.is_prioritized:
-            errors = self._gather_errors(errors)
         if errors.device != rows.device:
             self._pending_errors = rows, download(errors)
         elif self._sampler.is_prioritized:
@@ -226,20 +234,20 @@ class DDPGLearning:
         return True
 
     def _columns(self, rows: Tensor, updates: range) -> list[Tensor]:
-        """The arguments of `_step`, each [update * row, ...], for this rank's share of rows [update, row]."""
-        sampler, shard, noises = self._sampler, self._shard, self._update.noises
-        inputs, *steps, following = sampler.transitions(shard.of(rows).flatten())
+        """The arguments of `_step`, each [update * row, ...], for this rank's rows [update, row]."""
+        sampler, noises = self._sampler, self._update.noises
+        inputs, *steps, following = sampler.transitions(rows.flatten())
         columns = [*(inputs[name] for name in self._names), *steps, *(following[n] for n in self._next_names)]
         if sampler.is_prioritized:
             importance = sampler.importance(rows, self._settings.importance_exponent.at(self._progress))
-            columns += on_device({"importance": shard.of(importance).flatten()}, self._upload).values()
+            columns += on_device({"importance": importance.flatten()}, self._upload).values()
         if noises:
             noise = self._random.normal(updates, rows.shape[1] * noises * self._actions)
-            columns.append(shard.of(noise.view(*rows.shape, noises, self._actions)).flatten(0, 1))
+            columns.append(noise.view(-1, noises, self._actions))
         return columns
 
     def _train(self, columns: list[Tensor], updates: range) -> Tensor:
-        """Returns the TD errors [update, own row]. Consecutive calls of one kind are launched together."""
+        """Returns the TD errors [update, row]. Consecutive calls of one kind are launched together."""
         delay, group = self._settings.policy_delay, self._group
         flags = [(number + 1) % delay == 0 for number in updates]
         calls = [tuple(flags[start : start + group]) for start in range(0, len(flags), group)]
@@ -267,14 +275,6 @@ class DDPGLearning:
         batch = Transitions(inputs, action, reward, discount, {n: next(columns) for n in self._next_names})
         importance = next(columns) if self._sampler.is_prioritized else None
         return self._update(batch, importance, next(columns, None), with_policy)
-
-    def _gather_errors(self, errors: Tensor) -> Tensor:
-        """[update, own row] -> [update, row]"""
-        if self._shard.is_whole:
-            return errors
-        whole = errors.new_zeros(len(errors), self._shard.whole)
-        whole[:, self._shard.rows] = errors
-        return self._shard.ranks.sum(whole)
 
     def _collect_errors(self) -> None:
         """With the buffer on the host, the next batches are sampled while the device trains on these."""
@@ -308,25 +308,25 @@ class DDPGLearning:
 def _allocate_replay(
     settings: DDPGSettings, task: Task, builder: InputBuilderProtocol, hardware: Hardware
 ) -> ReplayBuffer:
-    """The buffer goes on the learner's device if it fits there on every rank, and otherwise on the host."""
+    """This rank's share goes on the learner's device if it fits there, and otherwise on the host."""
     rewards = {signal_column(name): ArraySpec((), "float32") for name in task.signals}
     steps = {"action": task.actions.column.spec, **rewards, **viewed_steps(builder)}
     observations, device = stored_observations(builder), torch.device(hardware.device)
-    rows, each = settings.replay_size, row_bytes(observations, steps, LINKS)
+    size, ranks = settings.replay_size, hardware.ranks.size
+    require_replay_size("ddpg", size, settings.rollout_length, task.envs_per_actor, ranks)
+    rows, each = -(-size // ranks), row_bytes(observations, steps, LINKS)
     each += _PRIORITY_BYTES * settings.prioritized
-    if not all(fits for (fits,) in hardware.ranks.gather_ints(fits_device(rows * each, builder, device))):
-        require_host_room(rows, "ddpg.replay_size", each, hardware.local_ranks)
+    if not fits_device(rows * each, builder, device):
+        require_host_room(size, "ddpg.replay_size", each, hardware)
         device = HOST
     return ReplayBuffer(rows, observations, steps, device)
 
 
-def _require_memory_to_update(settings: DDPGSettings, task: Task) -> None:
+def _require_memory_to_update(settings: DDPGSettings, task: Task, rows: int) -> None:
     """Uses a low estimate that counts only the dense layers. A GPU reports by itself when it is full."""
     networks, inputs = settings.critics + 1, sum(column.size for column in task.inputs.training.values())
     weights = networks * dense_weights(task.network, task.inputs.acting, task.actions.size)
-    size = 4 * (
-        _WEIGHT_COPIES * weights + 2 * settings.batch_size * (inputs + networks * sum(task.network.hidden))
-    )
+    size = 4 * (_WEIGHT_COPIES * weights + 2 * rows * (inputs + networks * sum(task.network.hidden)))
     if (memory := usable_memory()) and size > memory:
         raise InputError(
             f"An update would take over {size / 2**30:,.1f} GiB, and the learner has {memory / 2**30:,.1f} "

@@ -158,7 +158,7 @@ class GuardedActing:
 
 
 class GuardedLearning:
-    replay_store = None
+    replay_store, is_sharded = None, False
 
     def __init__(self, name: str, own: Learning, metrics: Mapping[str, str]) -> None:
         self._name, self._own = name, own

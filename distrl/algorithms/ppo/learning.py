@@ -30,6 +30,7 @@ from distrl.core.interfaces import Hardware, Task, Tensors
 from distrl.core.model_inputs import InputBuilderProtocol
 from distrl.core.moments import VARIANCE_FLOOR
 from distrl.core.parameters import SEEN_REWARDS, Weights, prefixed, section, with_networks_of
+from distrl.core.rank_batches import outcomes
 from distrl.core.rewards import RewardScale, load_scales, scales_state
 from distrl.core.specs import Arrays, rows_of, signal_column
 from distrl.networks.encoders import auxiliary_loss
@@ -46,7 +47,7 @@ _STEP_METRICS = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", 
 
 
 class PPOLearning:
-    replay_store = None
+    replay_store, is_sharded = None, True
 
     def __init__(
         self,
@@ -57,7 +58,10 @@ class PPOLearning:
         builder: InputBuilderProtocol,
         hardware: Hardware,
     ) -> None:
-        """A batch has `envs` environments. A row is one step of one of them, and rows go time first."""
+        """The whole batch has `envs` environments, of which this rank has its share.
+
+        A row is one step of one of them, and rows go time first.
+        """
         self._settings, self._signals, self._ranks = settings, task.signals, hardware.ranks
         self._rng = np.random.default_rng(seed)
         device = torch.device(hardware.device)
@@ -69,14 +73,18 @@ class PPOLearning:
         with seeded(seed, device):
             dtype = convolution_dtype(hardware.precision, device)
             self._network = ActorCritic(task, settings.initial_std, dtype).to(device)
-        self._rows = rows = envs * settings.rollout_length
         self._length = length = settings.steps_in_sequence if task.network.memory else 1
         # A sequence is a stretch of one environment's rows that is trained on as one.
+        sequences = max(1, min(settings.minibatch_size, envs * settings.rollout_length) // length)
+        self._shard = hardware.ranks.shard(sequences, "ppo.minibatch_size")
+        # A rank without an environment of its own gets one that has no valid step.
+        all_envs, envs = envs, max(self._ranks.split(envs)[self._ranks.rank], 1)
+        self._minibatch_sequences = -(-sequences * envs // all_envs)
+        self._rows = rows = envs * settings.rollout_length
         self._first_rows = np.arange(rows).reshape(-1, length, envs)[:, 0]
         self._offsets = torch.arange(length, device=device)[:, None] * envs
-        self._minibatch_sequences = max(1, min(settings.minibatch_size, rows) // length)
-        self._shard = hardware.ranks.shard(self._minibatch_sequences, "ppo.minibatch_size")
-        self._single_rows = max(settings.minibatch_size, _CHUNK_ROWS * (task.network.encoder == "none"))
+        own_rows = -(-settings.minibatch_size // self._ranks.size)
+        self._single_rows = max(own_rows, _CHUNK_ROWS * (task.network.encoder == "none"))
         if device.type == "cpu" and task.network.encoder in REDUCTIONS:
             self._single_rows = _CHUNK_IMAGES
         self._chunk_rows = length * envs if length > 1 else self._single_rows
@@ -88,7 +96,7 @@ class PPOLearning:
         self._action = torch.zeros(rows, *action.shape, dtype=getattr(torch, action.dtype), device=device)
         # The old log_prob, the advantage and `valid`, then each signal's return, then each one's old value.
         self._targets = torch.zeros(3 + 2 * len(task.signals), rows, device=device)
-        self._schedules = torch.zeros(2, device=device)
+        self._schedules = torch.zeros(3, device=device)  # and the weight of this rank's means
         data = (self._action, self._targets, self._schedules, *self._inputs.values())
         self._trainer = Trainer(
             self._network, self._loss, data, settings.max_grad_norm, hardware.compile, self._shard
@@ -101,6 +109,7 @@ class PPOLearning:
 
     def prepare(self, batch: Fragment) -> Fragment:
         valid, done = batch["valid"], batch.done
+        sequences = self._first_rows[valid.reshape(-1, self._length, valid.shape[1]).any(1)]
         arrays = {
             **prefixed("inputs", self._build_inputs.stored(batch)),
             **{name: rows_of(batch[name]) for name in ("action", "log_prob", "valid")},
@@ -108,24 +117,26 @@ class PPOLearning:
             "terminated": batch["terminated"],
             "done": done,
             "following": following_rows(done),
-            "sequences": self._first_rows[valid.reshape(-1, self._length, valid.shape[1]).any(1)],
+            "sequences": sequences if len(sequences) else self._first_rows[0, :1],  # which has no weight
         }
         return self._upload.prefetch(batch, arrays)
 
     def update(self, batch: Fragment, progress: float) -> dict[str, SupportsFloat]:
         """Nothing here waits for the device, unless `target_kl` is set."""
-        if not batch.steps:
+        whole = outcomes(batch)
+        if not (steps := whole.steps):
             return {}
         schedules = {name: getattr(self._settings, name).at(progress) for name in _SCHEDULES}
         rate, clip_range, entropy_weight = schedules.values()
-        has_outlier, freezes_policy = self._scale_rewards(batch), self._equal_rewards.add(batch)
+        has_outlier, freezes_policy = self._scale_rewards(whole), self._equal_rewards.add(whole)
         # If the rewards favour no action, standardised advantages are only noise, so the policy is frozen.
         if freezes_policy:  # the critic goes on learning, unless that would move the policy's layers
             rate, entropy_weight = 0.0 if self._is_shared else rate, 0.0
+        weight = batch.steps / steps / self._shard.fraction  # ranks count by their valid steps
         current = {
             **prefixed("inputs", self._build_inputs.current(batch)),
             **self._rewards(batch),  # connectors may have changed them
-            "schedules": np.array([rate, clip_range, entropy_weight], np.float32),
+            "schedules": np.array([rate, clip_range, entropy_weight, weight], np.float32),
         }
         data = self._upload.finish(batch if batch.upload else self.prepare(batch), current)
         self._trainer.learning_rate.copy_(data["schedules"][0])
@@ -134,7 +145,7 @@ class PPOLearning:
             self._steering.begin_update(is_steered=not freezes_policy, is_zero=not rate)
         return {
             **schedules,
-            **self._set_targets(data, batch.steps, has_outlier, freezes_policy),
+            **self._set_targets(data, steps, has_outlier, freezes_policy),
             **self._run_epochs(data["sequences"]),
             **({"learning_rate": self._steering.value.clone()} if self._steering else {}),
             "native_step": float(self._trainer.step.is_native),
@@ -170,19 +181,14 @@ class PPOLearning:
     ) -> tuple[Tensor, Tensor]:
         """The loss and metrics of one minibatch. `rest` is the batch's input columns, then the rows."""
         *columns, rows = rest
-        shard, usual_valid = self._shard, None
-        if not shard.is_whole:
-            if self._length > 1:  # what this rank would have, if the valid rows were spread evenly
-                usual_valid = targets[2].index_select(0, rows).sum() * shard.fraction
-            rows = shard.of(rows.view(self._length, -1)).reshape(-1)
         inputs = {
             name: column.index_select(0, rows) for name, column in zip(self._inputs, columns, strict=True)
         }
         targets, heads = targets.index_select(1, rows), len(self._signals)
         old_log_prob, advantage, valid, *by_head = targets
-        clip_range, entropy_weight = schedules
+        clip_range, entropy_weight, rank_weight = schedules
         # Single rows are drawn among the valid ones, but a sequence may hold others.
-        share = valid / (valid.sum() if usual_valid is None else usual_valid) if self._length > 1 else None
+        share = valid / valid.sum().clamp(min=1) if self._length > 1 else None
 
         def mean(terms: Tensor) -> Tensor:
             if not terms.dim():  # the same for every row
@@ -205,7 +211,9 @@ class PPOLearning:
         if (auxiliary := auxiliary_loss(self._network.policy.encoder, outputs.features, inputs)) is not None:
             metrics.append(mean(auxiliary))
             loss = loss + metrics[-1]
-        return loss, torch.stack(metrics)
+        if self._shard.is_whole:
+            return loss, torch.stack(metrics)
+        return loss * rank_weight, torch.stack(metrics) * rank_weight
 
     def _load_scales(self, state: Arrays) -> None:
         """Loads the statistics that give the critic's outputs their scale."""
@@ -229,11 +237,11 @@ class PPOLearning:
 
     @torch.no_grad()
     def _set_targets(self, data: Tensors, steps: int, has_outlier: bool, freezes_policy: bool) -> Tensors:
-        """Computes advantages and returns for the whole batch, and returns metrics about them.
+        """Computes this rank's advantages and returns, and returns metrics about all ranks' `steps`.
 
         An outlier among the rewards may be a first success, so it is clipped only in the critic's targets.
         """
-        valid, moments = data["valid"], self._returns
+        valid, moments, ranks = data["valid"], self._returns, self._ranks
         log_prob, outputs = self._evaluate(data)
         values = outputs.t() * moments.std + moments.mean  # [signal, point]
         errors = by_signal = self._advantages(data, values)
@@ -241,7 +249,7 @@ class PPOLearning:
             limited = {name: data[name].clamp(-one.limit, one.limit) for name, one in self._scales.items()}
             errors = self._advantages(data | limited, values)
         returns = values[:, : self._rows] + errors
-        returns_mean, returns_variance = masked_moments(returns, valid)
+        returns_mean, returns_variance = masked_moments(returns, valid, ranks)
         if self._settings.normalize_returns:
             moments.add(returns_mean, returns_variance, steps)
         standardized = (returns - moments.mean) / moments.std
@@ -252,7 +260,7 @@ class PPOLearning:
         )
         first, *others = (own * weight for own, weight in zip(by_signal, weights, strict=True))
         advantage = sum(others, first)
-        mean, variance = masked_moments(advantage, valid)
+        mean, variance = masked_moments(advantage, valid, ranks)
         lag_log_ratio = (log_prob - data["log_prob"]).clamp(max=_MAX_LOG_RATIO).to(values.dtype)
         lag_ratio = lag_log_ratio.exp()
         # The surrogate is linear in a positive factor of the advantage, so the weight can be folded in.
@@ -264,10 +272,10 @@ class PPOLearning:
         for row, target in zip(self._targets, targets, strict=True):
             row.copy_(target)
         min_variance = 1e-12 * moments.std.square()
-        explained = (1 - masked_moments(errors, valid)[1] / (returns_variance + min_variance))[:, 0]
+        explained = (1 - masked_moments(errors, valid, ranks)[1] / (returns_variance + min_variance))[:, 0]
         heads = dict(zip(self._signals, explained, strict=True)) if len(explained) > 1 else {}
         return {
-            "behavior_kl": (kl_estimate(lag_ratio, lag_log_ratio) * valid).sum() / steps,
+            "behavior_kl": ranks.sum((kl_estimate(lag_ratio, lag_log_ratio) * valid).sum()) / steps,
             "explained_variance": explained[0],
             **prefixed("signal_explained_variance", heads),
         }
@@ -293,17 +301,13 @@ class PPOLearning:
         bootstraps = self._build_inputs(section("inputs", data), self._inputs)
         self._action.copy_(data["action"])
         log_probs, values = [], []
-        for number, start in enumerate(range(0, self._rows, self._chunk_rows)):
+        for start in range(0, self._rows, self._chunk_rows):
             chunk = slice(start, start + self._chunk_rows)
-            if number % self._ranks.size == self._ranks.rank:
-                inputs = {name: whole[chunk] for name, whole in self._inputs.items()}
-                outputs = self._network(inputs, self._action[chunk], self._length)
-                log_probs.append(outputs.log_prob)
-                values.append(outputs.values)
-            else:  # the sum over the ranks fills these in
-                log_probs.append(torch.zeros_like(self._targets[0, chunk]))
-                values.append(self._targets.new_zeros(len(log_probs[-1]), len(self._signals)))
-        log_prob, values = self._ranks.sum(torch.cat(log_probs)), [self._ranks.sum(torch.cat(values))]
+            inputs = {name: whole[chunk] for name, whole in self._inputs.items()}
+            outputs = self._network(inputs, self._action[chunk], self._length)
+            log_probs.append(outputs.log_prob)
+            values.append(outputs.values)
+        log_prob = torch.cat(log_probs)
         count = len(next(iter(bootstraps.values())))
         padded = torch.arange(count + -count % _BOOTSTRAP_MULTIPLE, device=log_prob.device) % count
         for rows in padded.split(self._single_rows):
@@ -314,12 +318,17 @@ class PPOLearning:
     def _run_epochs(self, sequences: Tensor) -> dict[str, SupportsFloat]:
         """`sequences` are the first rows of those that hold a valid step."""
         settings, size = self._settings, self._minibatch_sequences
-        # A graph has one shape, so the last minibatch is filled up from the start of the shuffle.
         count = len(sequences)
-        padded = torch.arange(math.ceil(count / size) * size, device=sequences.device) % count
+        # All ranks make the same number of steps, which is enough for each to use all its sequences.
+        counts, needs = zip(*self._ranks.gather_ints(count, math.ceil(count / size)), strict=True)
+        steps = max(*needs, math.ceil(sum(counts) / self._shard.whole))
+        # A graph has one shape, so the last minibatch is filled up from the start of the shuffle.
+        padded = torch.arange(steps * size, device=sequences.device) % count
         metrics, kl = [], _STEP_METRICS.index("kl")
         for _ in range(settings.epochs):
-            drawn = shuffled(sequences, int(self._rng.integers(2**62))).index_select(0, padded)
+            drawn = shuffled(sequences, int(self._rng.integers(2**62)) + self._ranks.rank).index_select(
+                0, padded
+            )
             minibatches = (drawn.view(-1, 1, size) + self._offsets).flatten(1)
             metrics.append(self._trainer.step.each(minibatches).mean(0))
             if settings.target_kl and metrics[-1][kl] > settings.target_kl:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -132,13 +132,6 @@ def broadcast_start(ranks: Ranks, start: ResumePoint) -> ResumePoint:
         return ResumePoint(config, spaces, None)
     stored = Checkpoint(config, spaces, Progress.model_validate(progress), **sections, path=None)
     return ResumePoint(config, spaces, stored)
-
-
-def broadcast_blocks(ranks: Ranks, blocks: Iterable[Arrays]) -> Iterator[Arrays]:
-    """Rank 0's blocks, one at a time. The other ranks' `blocks` are not read."""
-    rest = iter(blocks)
-    while block := ranks.from_rank_zero(lambda: next(rest, {})):
-        yield block
 
 
 def _as_json(value: Any) -> Array:
