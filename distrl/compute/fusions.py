@@ -19,9 +19,10 @@ _MAX_LAYERS, _MAX_WIDTH = 5, 128  # wider weights leave the L1 cache, and BLAS t
 _MAX_INPUTS, _WIDTH_STEP = 512, 16
 
 # Each takes a gradient and the activation's output.
-_ACTIVATION_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+ACTIVATION_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "tanh": torch.ops.aten.tanh_backward,
     "relu": partial(torch.ops.aten.threshold_backward, threshold=0),
+    "elu": lambda gradient, output: torch.ops.aten.elu_backward(gradient, 1, 1, 1, True, output),
 }
 
 
@@ -34,7 +35,7 @@ def is_narrow(sizes: Sequence[int], activation: str) -> bool:
     """Whether the kernel takes a network with these layer sizes, inputs first."""
     inputs, *hidden, outputs = sizes
     return (
-        activation in _ACTIVATION_GRADIENTS
+        activation in ACTIVATION_GRADIENTS
         and 0 < len(hidden) < _MAX_LAYERS
         and 0 < inputs <= _MAX_INPUTS
         and max(*hidden, outputs) <= _MAX_WIDTH
@@ -74,5 +75,5 @@ def _backward(
     for layer in reversed(range(len(inputs))):
         gradients[:0] = gradient.t().mm(inputs[layer]), gradient.sum(0)
         if layer:
-            gradient = _ACTIVATION_GRADIENTS[activation](gradient.mm(parameters[2 * layer]), inputs[layer])
+            gradient = ACTIVATION_GRADIENTS[activation](gradient.mm(parameters[2 * layer]), inputs[layer])
     return gradients

@@ -94,6 +94,8 @@ class ScriptGraph:
             self._value(one, formal.type) for one, formal in zip(arguments, schema.arguments, strict=True)
         ]
         outputs = self._add_node(schema.name, inputs, [result.type for result in schema.returns])
+        if outputs and outputs[0].node().schema() == "(no schema)":  # or the first run would fail
+            raise RuntimeError(f"TorchScript has no {schema}")
         if outputs and isinstance(outputs[0].type(), _C.ListType):
             return self._add_node("prim::ListUnpack", outputs, [_C.TensorType.get()] * result_count)
         return outputs
@@ -121,6 +123,9 @@ class ScriptGraph:
             return self._add_node("prim::ListConstruct", items, [expected])[0]
         if isinstance(expected, _C.FloatType) and value is not None:
             value = float(value)
+        if isinstance(expected, _C.NumberType) and isinstance(value, bool):  # no number to TorchScript
+            flag = self._graph.insertConstant(torch.tensor(value))
+            return self._add_node("aten::item", [flag], [expected])[0]
         if isinstance(value, torch.memory_format):
             value = self._FORMATS.index(value)
         return self._graph.insertConstant(value)

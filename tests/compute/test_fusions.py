@@ -12,10 +12,14 @@ from distrl.compute.device import computing_on
 from distrl.compute.fusions import Perceptron, is_narrow
 
 
+def activation_named(name):
+    return torch.tanh if name == "tanh" else getattr(functional, name)
+
+
 def random_case(rng):
     hidden = rng.choice([16, 32, 48, 64, 112, 128], rng.integers(1, 5))
     sizes = [rng.choice([1, 3, 17, 512]), *hidden, rng.choice([1, 2, 7, 16, 33, 128])]
-    activation, rows = rng.choice(["tanh", "relu"]), rng.choice([1, 2, 7, 63, 64, 65, 200])
+    activation, rows = rng.choice(["tanh", "relu", "elu"]), rng.choice([1, 2, 7, 63, 64, 65, 200])
     assert is_narrow(sizes, activation)
 
     def drawn(*shape, scale=1.0):
@@ -29,7 +33,7 @@ def random_case(rng):
 
 def by_autograd(activation, x, parameters, gradient):
     for index in range(0, len(parameters), 2):
-        x = functional.linear(getattr(torch, activation)(x) if index else x, *parameters[index : index + 2])
+        x = functional.linear(activation_named(activation)(x) if index else x, *parameters[index : index + 2])
     return x, *torch.autograd.grad(x, parameters, gradient)
 
 
@@ -37,9 +41,11 @@ def test_the_plain_form_equals_autograd_bit_for_bit():
     rng = np.random.default_rng(0)
     for _ in range(30):
         _, activation, x, parameters, gradient = random_case(rng)
-        output = Perceptron.apply(x, activation, getattr(torch, activation), *parameters)
+        output = Perceptron.apply(x, activation, activation_named(activation), *parameters)
         own = output, *torch.autograd.grad(output, parameters, gradient)
-        torch.testing.assert_close(own, by_autograd(activation, x, parameters, gradient), rtol=0, atol=0)
+        expected = by_autograd(activation, x, parameters, gradient)
+        # torch takes ELU's slope from its input, and we take it from its output.
+        torch.testing.assert_close(own, expected, rtol=0, atol=2e-4 * (activation == "elu"))
 
 
 @each_build
@@ -49,7 +55,7 @@ def test_the_kernel_equals_autograd_for_any_shape_and_thread_count(kernels):
         _, activation, x, parameters, gradient = random_case(rng)
 
         def both(x, gradient, *parameters, name=activation):
-            output = Perceptron.apply(x, name, getattr(torch, name), *parameters)
+            output = Perceptron.apply(x, name, activation_named(name), *parameters)
             return torch.cat(
                 [one.ravel() for one in (output, *torch.autograd.grad(output, parameters, gradient))]
             )

@@ -14,7 +14,7 @@ import torch
 from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.schedule import LoopFusion
 from distrl.compute.cpu.views import FLOAT, TensorView, Term, Unsupported, ViewList
-from distrl.compute.fusions import BACKWARD, FORWARD
+from distrl.compute.fusions import ACTIVATION_GRADIENTS, BACKWARD, FORWARD
 from distrl.compute.program import Operation, Program, decode, instances_in, operation_named
 from distrl.compute.torch_internals import schema_of
 from distrl.core.machine import is_amd
@@ -123,7 +123,12 @@ def _add_pass(
     """See `Network` in perceptron.cpp. `inputs` and `outs` have an item for each layer."""
     reads = [schedule.stored(one, one.shape) for one in (*inputs, *parameters, *filter(None, [gradient]))]
     count, writes = len(inputs), [out for layer in outs for out in layer]
-    words: list[Word] = [inputs[0].shape[0], count - 1, activation == "relu", reads[-1]]
+    words: list[Word] = [
+        inputs[0].shape[0],
+        count - 1,
+        list(ACTIVATION_GRADIENTS).index(activation),
+        reads[-1],
+    ]
     for index, layer in enumerate(outs):
         weight, bias = reads[count + 2 * index : count + 2 * index + 2]
         words += [*reversed(weight.shape), weight, bias, reads[index], layer[0], layer[-1]]

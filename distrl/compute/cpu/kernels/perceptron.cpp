@@ -6,6 +6,8 @@ namespace distrl::perceptron {
 
 constexpr long kTile = 64, kMaxLayers = 5, kMaxWidth = 128;  // as in fusions.py
 
+enum Activation { kTanh, kRelu, kElu };  // in the order of ACTIVATION_GRADIENTS there
+
 struct Layer {
   Word inputs, outputs;
   const float *weight, *bias, *in;  // [output, input], [output], [row, input]
@@ -14,8 +16,8 @@ struct Layer {
 };
 
 struct Network {
-  Word rows, last, is_relu;  // the last layer has no activation
-  const float* gradient;     // of its outputs
+  Word rows, last, activation;  // the last layer has none
+  const float* gradient;        // of its outputs
   Layer layers[kMaxLayers];
 };
 
@@ -59,16 +61,25 @@ struct Sum {
   }
 };
 
-inline void activate(bool is_relu, float* values, long count) {
+// exp(x) - 1 below zero, to 2e-7, in half the instructions that the exact `exp` takes.
+inline Vector elu(Vector x) {
+  const float kRounder = 12582912;
+  const Vector kept = x < -20 ? splat(-20) : x, shifted = kept * 1.44269504f + kRounder;
+  const Vector r = kept - (shifted - kRounder) * 0.693147181f, power = (Vector)(((Integers)shifted + 127) << 23);
+  const Vector rest = r + r * r * polynomial({1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f}, r);
+  return x > 0 ? x : power * rest + (power - 1);
+}
+
+inline void activate(Word kind, float* values, long count) {
   for (Vector* x = (Vector*)values; x < (Vector*)(values + count); x++)
-    *x = is_relu ? relu(*x) : tanh(*x);
+    *x = kind == kRelu ? relu(*x) : kind == kElu ? elu(*x) : tanh(*x);
 }
 
 // Takes a gradient back through the activation that gave `values`.
-inline void gate(bool is_relu, float* gradient, const float* values, long count) {
+inline void gate(Word kind, float* gradient, const float* values, long count) {
   const Vector* y = (const Vector*)values;
   for (Vector* g = (Vector*)gradient; g < (Vector*)(gradient + count); g++, y++)
-    *g = is_relu ? relu_backward(*g, *y) : *g * (1 - *y * *y);
+    *g = kind == kRelu ? relu_backward(*g, *y) : kind == kElu ? (*y > 0 ? *g : *g * (*y + 1)) : *g * (1 - *y * *y);
 }
 
 inline long tiles(long rows) { return (rows + kTile - 1) / kTile; }
@@ -98,7 +109,7 @@ inline void forward(const Network& net, long threads) {
         const long ins = layer.inputs, outs = layer.outputs, width = layer.width();
         float *out = layer.out[0] + top * outs, *sums = l < net.last ? out : padded;
         Sum{packed[l], 0, {layer.in + top * ins, ins, 1}, packed[l] + width, sums, ins, width}.run(height);
-        if (l < net.last) activate(net.is_relu, out, height * width);
+        if (l < net.last) activate(net.activation, out, height * width);
         else
           for (long j = 0; j < outs; j++)
             for (long i = 0; i < height; i++) out[i * outs + j] = padded[i * width + j];
@@ -142,7 +153,7 @@ inline void backward(const Network& net, long threads) {
         } else {
           Sum{weight, ins, {g, 1, outs}, in, weight, height, ins}.run(outs);
           Sum{zeros, 0, {g, outs, 1}, weights[l], passed[l % 2], outs, ins}.run(height);
-          gate(net.is_relu, passed[l % 2], in, height * ins);
+          gate(net.activation, passed[l % 2], in, height * ins);
           g = passed[l % 2];
         }
       }
