@@ -85,7 +85,7 @@ test-slow: $(VENV)/.dev ## Run the other tests: whole runs, faults, and the manu
 
 test-gpu: $(if $(INSTALLED),,$(VENV)/.dev) ## Run the tests that need a GPU; INSTALLED=1 uses PYTHON as it is
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device here.")'
-	$(GPU_PYTHON) -m pytest -q -rfEs -m gpu tests/gpu tests/algorithms tests/networks
+	$(GPU_PYTHON) -m pytest -q -rfEs -m gpu tests/gpu tests/actor tests/algorithms tests/learner tests/networks
 
 test-image: image $(VENV)/.dev ## Build IMAGE, and train in its containers with DOCKER and COMPOSE
 	TESTED_IMAGE="$(BUILT)" DOCKER="$(DOCKER)" COMPOSE="$(COMPOSE)" $(BIN)/pytest -q -rfEs tests/deploy/test_containers.py
@@ -108,7 +108,7 @@ scores: $(VENV)/.bench ## Train the reference scores, and write their figures an
 bench: $(VENV)/.bench $(PEERS)/.peers ## Measure speed beside other libraries; WORKS="W1 W4" picks
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS)/bin/python $(WORKS)
 
-bench-gpu: $(if $(INSTALLED),,$(VENV)/.bench $(PEERS)/.peers) ## Measure G1, G2, G3 and G5; INSTALLED=1 uses PYTHON as it is
+bench-gpu: $(if $(INSTALLED),,$(VENV)/.bench $(PEERS)/.peers) ## Measure G1 to G5; INSTALLED=1 uses PYTHON as it is
 	$(GPU_PYTHON) -m benchmarks.gpu $(if $(INSTALLED),,--peers $(PEERS)/bin/python) $(WORKS)
 
 bench-scaling: $(VENV)/.bench ## Measure time and memory at ten times the work

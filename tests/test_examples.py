@@ -8,6 +8,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 # Random legal moves deliver under one berry, and without its speeds CartPole falls within about 50 steps.
 LEAST_RETURN = {"forage.yaml": 3, "sensors.yaml": 300, "attention.yaml": 300, "a2c.yaml": 200}
+LEAST_RETURN["tensor_cartpole.yaml"] = 400
 EPISODES = {"forage.yaml": 20}  # its episodes are short, and differ more
 
 

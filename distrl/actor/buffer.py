@@ -92,7 +92,7 @@ class RolloutBuffer:
                 for row, last in self._finals:
                     if end <= row < end + rows:
                         led_to[row - end, done[row]] = last[name]
-        _require_finite_rewards(arrays)
+        require_finite_rewards(arrays)
         arrays |= self._episode_sums(first, end, done)
         self._kept = {name: array[spec.length : self._rows].copy() for name, array in self.arrays.items()}
         self.arrays = {}
@@ -120,7 +120,7 @@ def _is_reward(name: str) -> bool:
     return name.startswith("reward")
 
 
-def _require_finite_rewards(arrays: Arrays) -> None:
+def require_finite_rewards(arrays: Arrays) -> None:
     for name, values in arrays.items():
         column = name.removeprefix("ahead/")
         if _is_reward(column) and not np.isfinite(values).all():

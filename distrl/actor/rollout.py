@@ -1,9 +1,11 @@
 """Steps environments with a policy, and collects the steps as fragments."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -30,6 +32,8 @@ from distrl.telemetry.stopwatch import Stopwatch
 # Above this many multiplications a step (weights times rows), a GPU is faster. A core needs 0.5 ms for them.
 _MIN_GPU_PRODUCTS = 1 << 24
 
+Group = TypeVar("Group")
+
 
 @dataclass
 class _EnvGroup:
@@ -42,12 +46,64 @@ class _EnvGroup:
     mask: Array | None
 
 
-class Rollout:
+class BaseRollout(ABC, Generic[Group]):
     """An actor's environments and policy. Episodes continue from one fragment into the next.
 
+    `stopwatch` gets the time of the phases `policy` and `env`.
+    """
+
+    def __init__(self, env_name: str, stopwatch: Stopwatch) -> None:
+        self._name, self._stopwatch, self._version = env_name, stopwatch, -1
+        self.info = InfoSums()
+        self.recorder: EpisodeRecorder | None = None
+        self._groups: list[Group] = []  # of environments that step together
+        self._resources = ExitStack()
+
+    def collect(self, empty: Callable[..., Array] = np.empty) -> Fragment:
+        """Collects one fragment. Observations that are arrays come from `empty(shape, dtype)`.
+
+        No step is under way before or after the call, so one policy version makes the whole fragment.
+        """
+        with blame_environment(self._name):
+            rows = self._begin(empty)
+            for group in self._groups:
+                self._act(group, rows.start)
+            for row in rows:
+                for group in self._groups:
+                    self._observe(group, row)
+                    if row + 1 < rows.stop:
+                        self._act(group, row + 1)
+            return Fragment(self._version, self._cut(rows.stop))
+
+    def close(self) -> None:
+        with blame_environment(self._name):
+            self._resources.close()
+
+    @abstractmethod
+    def load(self, parameters: Parameters) -> None: ...
+
+    @abstractmethod
+    def _begin(self, empty: Callable[..., Array]) -> range:
+        """Starts a fragment, and returns the rows to fill."""
+
+    @abstractmethod
+    def _act(self, group: Group, row: int) -> None:
+        """Chooses the group's actions, and starts its step."""
+
+    @abstractmethod
+    def _observe(self, group: Group, row: int) -> None:
+        """Waits for the group's step to end, and stores its outcome."""
+
+    @abstractmethod
+    def _cut(self, row: int) -> Arrays:
+        """Stores the current observations in `row`, and returns the fragment's columns."""
+
+
+class Rollout(BaseRollout[_EnvGroup]):
+    """A rollout in NumPy arrays, on any kind of environment.
+
     Environments that step in the background come in two groups, so that one steps while the policy acts for
-    the other. `position` runs from 0 for the first actor to 1 for the last, and `stopwatch` gets the time of
-    the phases `policy` and `env`.
+    the other. `position` runs from 0 for the first actor to 1 for the last.
     """
 
     def __init__(
@@ -60,10 +116,7 @@ class Rollout:
         actor_index: int = 0,
         host: Host = ONE_CORE,
     ) -> None:
-        self._name, self._stopwatch, self._version = config.env, stopwatch, -1
-        self.info = InfoSums()
-        self._groups: list[_EnvGroup] = []
-        self._resources = ExitStack()
+        super().__init__(config.env, stopwatch)
         try:
             with blame_environment(self._name):
                 for envs, share in open_batches(config, spaces, actor_index, host, self._resources):
@@ -90,7 +143,6 @@ class Rollout:
             lookahead = Lookahead(agent, snapshots, envs.singles[0], np.random.default_rng([first_seed, 2]))
             self._self_play = SelfPlay(self._acting, lookahead, envs.singles)
             self._resources.callback(self._self_play.close)
-        self.recorder: EpisodeRecorder | None = None
         if config.record:
             # A search that explores has no known probabilities.
             log_prob = math.nan if self._self_play else None
@@ -109,32 +161,16 @@ class Rollout:
                     self._self_play.skip_first_check()
             self._version = parameters.version
 
-    def collect(self, empty: Callable[..., Array] = np.empty) -> Fragment:
-        """Collects one fragment, with its observations in arrays from `empty(shape, dtype)`.
+    def _begin(self, empty: Callable[..., Array]) -> range:
+        return self._buffer.begin([group.obs for group in self._groups], empty)
 
-        No step is under way before or after the call, so one policy version makes the whole fragment.
-        """
-        groups = self._groups
-        with blame_environment(self._name):
-            rows = self._buffer.begin([group.obs for group in groups], empty)
-            for group in groups:
-                self._act(group, rows.start)
-            for row in rows:
-                for group in groups:
-                    self._observe(group, row)
-                    if row + 1 < rows.stop:
-                        self._act(group, row + 1)
-            for group in groups:
-                self._buffer.write(rows.stop, group.slots, group.obs)
-                group.envs.drain_info(self.info)
-            return Fragment(self._version, self._buffer.cut())
-
-    def close(self) -> None:
-        with blame_environment(self._name):
-            self._resources.close()
+    def _cut(self, row: int) -> Arrays:
+        for group in self._groups:
+            self._buffer.write(row, group.slots, group.obs)
+            group.envs.drain_info(self.info)
+        return self._buffer.cut()
 
     def _act(self, group: _EnvGroup, row: int) -> None:
-        """Chooses the group's actions, and starts its step."""
         slots, mask = group.slots, {} if group.mask is None else {MASK: group.mask}
         inputs = self._window.inputs(group.obs, slots) | mask
         chosen = (self._self_play or self._acting).explore(inputs)
@@ -147,7 +183,6 @@ class Rollout:
         group.envs.send(actions)
 
     def _observe(self, group: _EnvGroup, row: int) -> None:
-        """Waits for the group's step to end, and stores its outcome."""
         step, slots, connectors = group.envs.receive(), group.slots, self._agent.connectors
         self._buffer.write(row, slots, outcome := step.outcome())
         if self.recorder:

@@ -8,8 +8,6 @@ from distrl.core.settings import Settings
 from distrl.core.views import View
 from distrl.networks.settings import NetworkSettings
 
-MANY_ENVS = 64  # a batched simulator with at least so many gets `batched_defaults`
-
 
 class BaseAlgorithm:
     """`core/interfaces.py` says what each member means. A user's algorithm subclasses `plugin.Algorithm`."""

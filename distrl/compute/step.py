@@ -77,6 +77,20 @@ class CompiledStep:
         self._step.close()
 
 
+class RepeatedStep:
+    """A `CompiledStep` for a function without arguments, which reads and changes tensors in place."""
+
+    def __init__(self, function: Callable[[], None], device: torch.device, mode: CompileMode) -> None:
+        def step(nothing: Tensor) -> Tensor:
+            function()
+            return nothing.clone()
+
+        self._step = CompiledStep(step, [torch.zeros(1, device=device)], mode)
+
+    def __call__(self) -> None:
+        self._step()
+
+
 @functools.cache
 def _warn_of_newer_torch() -> None:
     log.warning(

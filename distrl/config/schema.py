@@ -110,7 +110,7 @@ class Config(Settings):
     env: Text
     """The environment to train on: a Gymnasium id, `module:Id-v0`, `module:callable`, a simulator's task or a
     game. From Python, it can also be a callable that returns an environment. See
-    [Environments](environments.md).
+    [Environments](environments.md) and [Batched simulators](simulators.md).
     """
     env_args: Arguments = Field(default_factory=dict)
     """Keyword [arguments](environments.md#arguments) that are passed to `env`."""
@@ -124,7 +124,8 @@ class Config(Settings):
     steps: Count = 1_000_000
     """The number of environment steps to train for, over all actors. The run ends with the batch that reaches
     it.
-    Default varies: 200,000 for AlphaZero with one player.
+    Default varies: 200,000 for AlphaZero with one player; more for a large [batched
+    simulator](simulators.md#the-number-of-environments-and-the-device).
     """
     stop_return: Number | None = None
     """Ends the run early once `mean_return` reaches this value and [an evaluation confirms
@@ -172,12 +173,13 @@ class Config(Settings):
     actors: Annotated[Count, Field(le=4096)] = 1
     """The number of actors that share the batch. `train` starts this many, up to 256.
     Default: 1 with a vector environment or `deterministic`; otherwise 1, 2, 4 or 8 to suit the cores, and at
-    most 4 for DDPG, TD3 and SAC.
+    most 4 for DDPG, TD3 and SAC; with a batched simulator, one for each learner rank.
     """
     envs_per_actor: Annotated[Count, Field(le=65536)] = 1
     """The number of environments that each actor steps.
     Default: the actors share as many as `ppo.batch_size` needs, or else 16 (4 for DDPG, TD3 and SAC, 32 for
-    AlphaZero); for a game, each has 64, or 256 if the game is small.
+    AlphaZero); for a game, each has 64, or 256 if the game is small. A batched simulator has [rules of its
+    own](simulators.md#the-number-of-environments-and-the-device).
     """
     env_workers: Annotated[Integer, Field(ge=0, le=MAX_ENV_WORKERS)] | None = None
     """The number of [worker processes](environments.md#slow-environments) that step one actor's environments.
@@ -190,13 +192,13 @@ class Config(Settings):
     """
     spread_episodes: bool = True
     """Starts each environment of a [batched simulator](simulators.md#episodes) at a random step of its time
-    limit, so that their episodes do not all end at once.
+    limit, so that their episodes do not all end at once. It has no effect with `record`.
     """
     deterministic: bool = False
     """Makes the run [repeatable](runs.md#repeatable-runs)."""
     device: str = "auto"
     """The learner's device: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` uses CUDA if it is present, but keeps
-    [small networks](gpu.md#choosing-the-device) on the CPU.
+    [small networks](gpu.md#choosing-the-device) on the CPU, unless the simulator is on a GPU.
     """
     actor_device: str = "cpu"
     """The device for [the actors' network](networks.md#acting-on-a-gpu), with the same choices as `device`.
@@ -263,7 +265,7 @@ class Config(Settings):
     eval_every: Count | None = None
     """The number of steps between evaluations of the noise-free policy on an actor. The final policy is
     evaluated too.
-    Default varies: 10,000 for DDPG, TD3 and SAC; 50,000 for a game.
+    Default varies: 10,000 for DDPG, TD3 and SAC, except with a batched simulator; 50,000 for a game.
     """
     eval_episodes: Annotated[Count, Field(le=10_000)] = 3
     """The number of episodes in each evaluation. An evaluation that confirms `stop_return` plays at least

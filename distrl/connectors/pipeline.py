@@ -9,7 +9,7 @@ from distrl.connectors import registry
 from distrl.connectors.connector import Connector
 from distrl.connectors.registry import Entry
 from distrl.connectors.stage import Stage, UserStage
-from distrl.core.arrays import select
+from distrl.core.arrays import is_tensor, select
 from distrl.core.errors import InputError, suggest
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import prefixed, section
@@ -186,8 +186,10 @@ class Pipeline:
         obs = {name: select(batch[name][:-1], batch["valid"]) for name in self._own_stored}
         for stage in self._replaying:
             stage.learn(obs)
-            if stage is not self._replaying[-1]:
-                obs = stage.observation(obs, ALL)
+            if stage is self._replaying[-1]:
+                break
+            on_tensors: Any = stage.connector.export_observation
+            obs = on_tensors(obs, {}) if any(map(is_tensor, obs.values())) else stage.observation(obs, ALL)
 
     def rewards(self, batch: Fragment) -> Arrays:
         """Returns the reward columns `[time, env]` that the connectors change or add in a batch."""

@@ -32,6 +32,11 @@ class Stage:
     def rewards_observations(self) -> bool:
         return self.does("reward") and self.connector._reward_reads_observations
 
+    @property
+    def needs_arrays(self) -> bool:
+        """Whether it does more than its forms for tensors can."""
+        return self.rewards_observations or self.does("learn") or self.does("state")
+
     def clear(self, slots: Index) -> None:
         for name, value in self._initial.items():
             self._carry[name][slots] = value

@@ -5,6 +5,7 @@ An exported file works this way, and so does an actor that stays on the learner'
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from distrl.connectors.vectors import join_tensors, one_hot_tensor
 from distrl.connectors.views import Views
 from distrl.core.arrays import constant
 from distrl.core.interfaces import Tensors
+from distrl.core.specs import Array, Arrays
 from distrl.core.views import BoundView
 
 STARTED = "started"
@@ -59,9 +61,9 @@ class ViewHistory:
     In each step, call `inputs` before the network and `record` after it.
     """
 
-    def __init__(self, views: Views, state: EpisodeState, reward_scales: Mapping[str, Tensor]) -> None:
-        """`reward_scales` are as `reward_scales` gives them."""
-        self._plain, self._state, self._reward_scales = views.plain, state, reward_scales
+    def __init__(self, views: Views, state: EpisodeState, scalings: Mapping[str, Tensor]) -> None:
+        """`scalings` are by column, as `scaling` makes them. The newest apply to earlier steps too."""
+        self._plain, self._state, self._scalings = views.plain, state, scalings
         self._views = {name: view for name, view in views.bound.items() if view.acting}
         by_depth = sorted(self._views.values(), key=_depth)
         self._deepest = {view.column: view for view in by_depth}
@@ -75,15 +77,14 @@ class ViewHistory:
             elif column in rewards:
                 nothing = torch.zeros(1, device=self._state.device)
                 reward = self._state.unless_starting(rewards[column], nothing)
-                steps = self._extended(column, reward, nothing, _depth(view) - 1)
-                limit, unit = self._reward_scales[column]
-                self._steps[column] = steps.maximum(-limit).minimum(limit) / unit
+                self._steps[column] = self._extended(column, reward, nothing, _depth(view) - 1)
             else:
                 shape = (view.actions.size,) if column == "action" else view.source.shape
                 nothing = torch.zeros(1, _depth(view), *shape, device=self._state.device)
                 self._steps[column] = self._state.previous(column, nothing)
-        viewed = {name: _presented(view, self._steps[view.column]) for name, view in self._views.items()}
-        return {name: obs[name] for name in self._plain} | viewed
+        steps = {column: self._scaled(column, one) for column, one in self._steps.items()}
+        viewed = {name: _presented(view, steps[view.column]) for name, view in self._views.items()}
+        return {name: self._scaled(name, obs[name]) for name in self._plain} | viewed
 
     def record(self, columns: Tensors) -> None:
         """A column that is never recorded stays zero, and is no part of the state."""
@@ -92,6 +93,12 @@ class ViewHistory:
                 newest = _encoded(view, columns[column])[:, None]
                 earlier = [self._steps[column][:, 1:]] if _depth(view) > 1 else []
                 self._state.store(column, torch.cat([*earlier, newest], 1))
+
+    def _scaled(self, column: str, values: Tensor) -> Tensor:
+        if column not in self._scalings:
+            return values
+        mean, scale, clip = self._scalings[column].unbind()
+        return ((values - mean) * scale).maximum(-clip).minimum(clip)
 
     def _extended(self, column: str, newest: Tensor, padding: Tensor, earlier: int) -> Tensor:
         """`newest` after the `earlier` steps, which before an episode's start are `padding`."""
@@ -103,10 +110,14 @@ class ViewHistory:
         return steps
 
 
-def reward_scales(views: Views) -> Tensors:
-    """The current limit and unit of each reward column that is viewed."""
+def scaling(mean: Array | float, scale: Array | float, clip: float) -> Array:
+    """Stands for (value - mean) * scale, clipped to plus and minus `clip`."""
+    return np.array(np.broadcast_arrays(mean, scale, min(clip, float(np.finfo(np.float32).max))), np.float32)
+
+
+def reward_scalings(views: Views) -> Arrays:
     scales = {view.column: view.scale for view in views.bound.values() if view.scale}
-    return {name: torch.tensor([one.limit, one.unit], dtype=torch.float32) for name, one in scales.items()}
+    return {name: scaling(0.0, 1 / one.unit, one.limit / one.unit) for name, one in scales.items()}
 
 
 def _depth(view: BoundView) -> int:

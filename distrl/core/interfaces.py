@@ -44,6 +44,7 @@ from distrl.core.specs import Array, Arrays, Columns
 from distrl.core.views import Inputs, View
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
 Tensors = dict[str, "Tensor"]
@@ -264,6 +265,23 @@ class SearchingProtocol(ActingProtocol, Protocol):
 
     def planner(self, simulator: Simulator, envs: int, simulations: int | None = None) -> Planner:
         """Build a search for up to `envs` environments. `simulations` defaults to the number in training."""
+
+
+class TensorActingProtocol(Protocol):
+    """An acting half on the learner's device. It reads nothing back, so that a graph can hold `explore`."""
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Copy the published weights, in place."""
+
+    def explore(self, inputs: Mapping[str, Tensor]) -> Tensors:
+        """`ActingProtocol.explore` on tensors, with noise from torch's generator."""
+
+
+@runtime_checkable
+class ActsOnTensors(Protocol):
+    """An algorithm whose actor can stay on the learner's device, with a simulator of tensors."""
+
+    def tensor_acting(self, device: torch.device, place: float) -> TensorActingProtocol: ...
 
 
 @runtime_checkable

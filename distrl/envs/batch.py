@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from distrl.core.specs import Array, Arrays, take
 from distrl.envs.batched import BatchedSimulator, is_listed
-from distrl.envs.info import InfoSums
+from distrl.envs.info import InfoSums, has_log
 from distrl.envs.masks import require_no_mask
 from distrl.envs.nested import device_of, map_leaves, to_device, to_numpy
 from distrl.envs.reader import StepReader
@@ -18,7 +18,7 @@ from distrl.envs.simulators import NativeSimulator, VectorEnv
 if TYPE_CHECKING:
     import torch
 
-_MAX_FIRST_SEED = 2**31 - 2**17  # leaves a seed below 2**31 for each environment
+MAX_FIRST_SEED = 2**31 - 2**17  # leaves a seed below 2**31 for each environment
 
 
 class BatchReset(NamedTuple):
@@ -232,7 +232,7 @@ class SharedBatch(VectorBatch):
         if self._evaluations == self._envs.evaluations:
             return super().receive()
         # A new seed, or training would go on in the same way after every evaluation.
-        start, nothing = self.reset(int(self._seeds.integers(_MAX_FIRST_SEED))), ~self._all
+        start, nothing = self.reset(int(self._seeds.integers(MAX_FIRST_SEED))), ~self._all
         zeros = np.zeros(len(nothing))
         signals = dict.fromkeys(self._reader.signal_keys, zeros)
         return BatchStep(*start, zeros, nothing, nothing, nothing, None, signals, is_restart=True)
@@ -242,17 +242,12 @@ class SharedBatch(VectorBatch):
 
     def _read(self, results: tuple[Any, ...]) -> Any:
         *_, info = converted = super()._read(results)
-        if _has_log(info):
+        if has_log(info):
             self.info.add_log(info["log"])
         return converted
 
     def _by_env(self, info: Info) -> Info:
-        return info | {"log": None} if _has_log(info) else info
-
-
-def _has_log(info: Info) -> bool:
-    """With the flags `_log`, Gymnasium has gathered it from single environments."""
-    return isinstance(info.get("log"), dict) and "_log" not in info
+        return info | {"log": None} if has_log(info) else info
 
 
 class SimulatorBatch(VectorBatch):

@@ -58,7 +58,7 @@ class BatchedSimulator(VectorEnv):
     device: "torch.device | None"  # None for NumPy
 
     def __init__(self, simulator: Any) -> None:
-        self.simulator = simulator
+        self.simulator, self.layers = simulator, list(_layers(simulator))
         self.evaluations = 0  # each has left the environments in states that training knows nothing of
         self._observations: Any = None  # the latest
         self._env: Any = _RslRlEnv(simulator) if _is_rsl_rl(simulator) else simulator
@@ -163,7 +163,7 @@ class BatchedSimulator(VectorEnv):
             return AutoresetMode(declared)
         if not self._is_gymnasium:
             return AutoresetMode.SAME_STEP
-        is_converted = any(type(layer).__name__.endswith("ToTorch") for layer in _layers(self.simulator))
+        is_converted = any(type(layer).__name__.endswith("ToTorch") for layer in self.layers)
         if self.device is None or is_converted:
             return AutoresetMode.NEXT_STEP  # Gymnasium's default
         log.warning(

@@ -12,7 +12,7 @@ from distrl.envs.results import StepError
 
 MAX_INFO_NAMES = 128
 MAX_NAME_LENGTH = 100
-_MAX_DEPTH = 4
+MAX_DEPTH = 4
 _FLOATS = frozenset((float, np.float64, np.float32))
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 
@@ -52,7 +52,7 @@ class InfoSums:
                 isinstance(value, int) and abs(value) > sys.float_info.max
             ):
                 self.add(f"{prefix}{key}", float(value), 1)
-            elif isinstance(value, dict) and prefix.count(".") < _MAX_DEPTH:
+            elif isinstance(value, dict) and prefix.count(".") < MAX_DEPTH:
                 self.add_single(value, f"{prefix}{key}.")
 
     def add_batched(self, info: Mapping[Any, Any], counted: Array, prefix: str = "") -> None:
@@ -60,7 +60,7 @@ class InfoSums:
         for key, value in info.items():
             if str(key).startswith("_") or key in ("final_obs", "final_info"):
                 continue
-            if isinstance(value, dict) and prefix.count(".") < _MAX_DEPTH:
+            if isinstance(value, dict) and prefix.count(".") < MAX_DEPTH:
                 self.add_batched(value, counted, f"{prefix}{key}.")
             elif _is_numeric(value) and value.shape == counted.shape:
                 given = value[counted & info.get(f"_{key}", True) & np.isfinite(value)]
@@ -83,6 +83,11 @@ class InfoSums:
         drained = {name: (total, count) for name, (total, count) in self._sums.items() if count}
         self._sums = {name: [0.0, 0.0] for name in self._sums}
         return drained
+
+
+def has_log(info: Mapping[str, Any]) -> bool:
+    """With the flags `_log`, Gymnasium has gathered it from single environments."""
+    return isinstance(info.get("log"), dict) and "_log" not in info
 
 
 def _is_numeric(value: Any) -> bool:

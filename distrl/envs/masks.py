@@ -63,9 +63,9 @@ class MaskReader:
 
     def __init__(self, actions: "Actions") -> None:
         self._actions = _ActionTree.of(actions)
-        self._branches = self._actions.branches
-        self._offsets = np.cumsum(self._branches) - self._branches
-        self.size = sum(self._branches)
+        self.branches = self._actions.branches
+        self._offsets = np.cumsum(self.branches) - self.branches
+        self.size = sum(self.branches)
 
     def listed(self, masks: Sequence[Any]) -> Array:
         """Reads one mask for each environment, as bool [env, action]."""
@@ -89,7 +89,7 @@ class MaskReader:
         if flat.dtype.kind not in "biuf" or len(flat) != self.size:
             raise StepError(
                 f"the {MASK} is {reprlib.repr(mask)}, but should have one value for each of the "
-                f"{' + '.join(map(str, self._branches))} discrete actions. To do without it, set {MASK}=none"
+                f"{' + '.join(map(str, self.branches))} discrete actions. To do without it, set {MASK}=none"
             )
         return flat
 
@@ -99,7 +99,7 @@ class MaskReader:
             raise StepError(f"the {MASK} holds {values[odd][0]}; use 1 for a legal action and 0 for the rest")
         has_choice = np.logical_or.reduceat(legal, self._offsets, axis=1)
         if not has_choice.all():
-            branch = f" of branch {np.argwhere(~has_choice)[0, 1]}" if len(self._branches) > 1 else ""
+            branch = f" of branch {np.argwhere(~has_choice)[0, 1]}" if len(self.branches) > 1 else ""
             raise StepError(
                 f"the {MASK} forbids every action{branch}. Leave one legal, such as a pass, "
                 f"or set {MASK}=none"

@@ -24,7 +24,7 @@ class StepReader:
     def __init__(self, spaces: "Spaces", mask_source: MaskSource, signal_keys: Mapping[str, str]) -> None:
         """`signal_keys` maps each further reward column to its key in the info."""
         self.mask_source = mask_source
-        parts = spaces.named_parts(without_mask=mask_source == "observation")
+        self.parts = parts = spaces.named_parts(without_mask=mask_source == "observation")
         self.observations = ObservationReader(parts)
         self.columns = {name: part.column for name, part in parts.items()}  # what `observations` gives
         self.masks = None if mask_source == "none" else MaskReader(spaces.action)
@@ -53,7 +53,7 @@ class StepReader:
     def listed_signals(self, infos: Sequence[Any]) -> Arrays:
         """A signal is 0 in a step whose info lacks its key."""
         return {
-            column: scalars([_look_up(info or {}, key)[0] for info in infos], f"info['{key}']")
+            column: scalars([look_up(info or {}, key)[0] for info in infos], f"info['{key}']")
             for column, key in self.signal_keys.items()
         }
 
@@ -66,15 +66,15 @@ class StepReader:
         return signals
 
 
-def _look_up(info: Mapping[str, Any], key: str) -> tuple[Any, Any]:
+def look_up(info: Mapping[str, Any], key: str) -> tuple[Any, Any]:
     """Returns the value, and a vector environment's flags of who gave it. Dots lead into nested dicts."""
     head, _, rest = key.partition(".")
     if key not in info and rest and isinstance(info.get(head), Mapping):
-        return _look_up(info[head], rest)
+        return look_up(info[head], rest)
     return info.get(key, 0.0), info.get(f"_{key}", True)
 
 
 def _batched_signal(info: Mapping[str, Any], key: str, envs: int) -> Array:
-    values, present = _look_up(info, key)
+    values, present = look_up(info, key)
     given = scalars([values] * envs if np.isscalar(values) else list(values), f"info['{key}']")
     return np.where(present, given, 0.0)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.file import Checkpoint
 from distrl.connectors.tensor_stages import TensorStages
-from distrl.connectors.tensor_state import EpisodeState, ViewHistory, reward_scales
+from distrl.connectors.tensor_state import EpisodeState, ViewHistory, reward_scalings
 from distrl.core.errors import InputError, RunError, blame
 from distrl.core.interfaces import Exportable, Tensors
 from distrl.core.specs import MASK, Column, is_observation
@@ -47,7 +47,7 @@ class ExportedStep(nn.Module):
         self._connectors = TensorStages(parts.connectors.stages, "observation")
         self._action_connectors = TensorStages(parts.action_connectors.stages, "action")
         self._views, self._spaces = parts.views, parts.spaces
-        self._reward_scales = reward_scales(parts.views)
+        self._scalings = {name: torch.tensor(one) for name, one in reward_scalings(parts.views).items()}
         self._algorithm_name = config.algorithm
         self.network = parts.algorithm.exported(checkpoint.policy).eval().requires_grad_(False)
         self.users_connectors = self._connectors.users + self._action_connectors.users
@@ -77,7 +77,7 @@ class ExportedStep(nn.Module):
         obs = {name: one for name, one in observed.items() if is_observation(name)}
         mask = {MASK: observed[MASK]} if MASK in observed else {}
         rewards = {name: one for name, one in observed.items() if name not in obs | mask}
-        history = ViewHistory(self._views, state, self._reward_scales)
+        history = ViewHistory(self._views, state, self._scalings)
         inputs = history.inputs(self._connectors(obs, state), rewards) | mask
         with blame("algorithm", self._algorithm_name):
             chosen = self.network(inputs)

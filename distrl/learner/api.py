@@ -34,6 +34,7 @@ from distrl.learner.episode_writer import recording_path
 from distrl.learner.lifecycle import Learner
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, summarize
 from distrl.learner.reporter import Callback, Display, open_exporter
+from distrl.learner.resident import divides_among_ranks
 from distrl.learner.resuming import ResumePoint, new_start, preview_start, resumed
 from distrl.learner.server import answer_late_actors, linger_seconds, open_server
 from distrl.learner.state import TrainState
@@ -103,12 +104,14 @@ def run_learner(
             if coordinator.is_first:
                 start = _claim(request, directory, resources, local_actors)
             config, _, stored = start = broadcast_start(ranks, start)
-        if not request.is_resident:
+        if not (request.is_resident and divides_among_ranks(config, request.spaces, ranks.size)):
             request.close()  # each actor builds its own simulator
         try:
             if stored and is_finished(config, stored.progress):
                 return _already_finished(config, stored, directory, coordinator, local_actors, started)
-            learner = Learner(start, directory, coordinator, resources, local_actors, callback, started)
+            learner = Learner(
+                start, directory, coordinator, resources, local_actors, callback, started, request.simulator
+            )
             return learner.run(request.code_digest, display)
         except OSError as error:
             raise RunError(

@@ -18,6 +18,7 @@ from distrl.core.parameters import Parameters, Weights
 from distrl.core.printing import significant
 from distrl.core.ranks import Ranks
 from distrl.evaluation.episodes import DEFAULT_MAX_STEPS, step_limit
+from distrl.learner.resident import ResidentActor
 from distrl.learner.server import ActorServer
 from distrl.learner.state import PendingUpdates, TrainState
 from distrl.telemetry.catalog import MetricValues, labelled
@@ -47,7 +48,7 @@ class Evaluator:
         config: Config,
         state: TrainState,
         pending: PendingUpdates,
-        actors: ActorServer,
+        actors: ActorServer | ResidentActor,
         ranks: Ranks,
         saver: Saver | None,
     ) -> None:

@@ -12,6 +12,7 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.core.machine import usable_cores
 from distrl.core.ranks import Ranks
+from distrl.envs.batched import BatchedSimulator
 from distrl.learner.distributed.rank_info import RankInfo
 from distrl.networks.shapes import dense_weights
 
@@ -36,6 +37,14 @@ def is_gpu_faster(config: Config) -> bool:
     settings = config.algorithm_settings
     rows = getattr(settings, "minibatch_size", None) or getattr(settings, "batch_size", None) or _USUAL_ROWS
     return config.network.encoder != "none" or rows * dense_weights(config.network, {}, 0) >= _GPU_PRODUCTS
+
+
+def on_simulators_device(config: Config, simulator: BatchedSimulator | None) -> Config:
+    """With `device=auto`, a learner joins a simulator that is on a GPU, however small its network is."""
+    if config.device != "auto" or not (simulator and simulator.device and simulator.device.type == "cuda"):
+        return config
+    is_single = config.actors == 1  # each of several ranks takes the GPU of its number, as its simulator has
+    return config.model_copy(update={"device": str(simulator.device) if is_single else "cuda"})
 
 
 def choose_rank_device(config: Config, rank_info: RankInfo, has_local_actors: bool) -> str:

@@ -24,22 +24,25 @@ from distrl.core.errors import RunError
 from distrl.core.interfaces import Hardware
 from distrl.core.machine import keep_freed_memory
 from distrl.core.ranks import RankLost
+from distrl.envs.batched import BatchedSimulator
 from distrl.envs.script_envs import find_pickled_env
 from distrl.learner.distributed.batches import RankReceiver
 from distrl.learner.distributed.coordinator import RankCoordinator
 from distrl.learner.distributed.saving import ReplayShares
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.evaluator import Evaluator, is_evaluated
-from distrl.learner.hardware import using_hardware
+from distrl.learner.hardware import on_simulators_device, using_hardware
 from distrl.learner.loop import learn
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, is_over, summarize
 from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Callback, Display, Reporter, open_exporter, rank_metric_values
+from distrl.learner.resident import ResidentActor
 from distrl.learner.resuming import ResumePoint
 from distrl.learner.server import ActorServer, answer_late_actors, linger_seconds, open_server
 from distrl.learner.state import Diverged, PendingUpdates, TrainState
 from distrl.ope.background import BackgroundOPE, check_ope_dataset
 from distrl.telemetry.catalog import MetricValues
+from distrl.transport.server import Server
 
 log = logging.getLogger(__name__)
 
@@ -58,34 +61,43 @@ class Learner:
         local_actors: bool,
         callback: Callback | None,
         started: float,
+        simulator: BatchedSimulator | None = None,
     ) -> None:
-        """Opens the sockets and starts the actors, so that those start up while `run` imports torch."""
+        """Opens the sockets and starts the actors, so that those start up while `run` imports torch.
+
+        With a `simulator`, the only actor is in this process, and there is no socket for others.
+        """
         config, spaces, stored = start
         self._start, self._config, self._directory, self._started = start, config, directory, started
         self._coordinator, self._resources, self._callback = coordinator, resources, callback
         rank_info = coordinator.rank_info
-        self._local_actors = rank_info.share(config.actors) if local_actors else 0
+        self._local_actors = rank_info.share(config.actors) if local_actors and not simulator else 0
+        self._simulator = simulator
         self._linger_seconds = linger_seconds(config, local_actors)
         self._is_finished = False
         self._writer: RunWriter | None = None  # only rank 0 has one
         # Before any actor starts, since its environment may write to a file.
         self._data = DataFiles(config, started, stored.progress.data_digests if stored else None)
         keep_freed_memory()  # before the first thread starts
-        self._server = resources.enter_context(closing(open_server(config, spaces, local_actors, rank_info)))
+        self._server: Server | None = None
+        if not simulator:
+            self._server = resources.enter_context(
+                closing(open_server(config, spaces, local_actors, rank_info))
+            )
         self._exporter = resources.enter_context(closing(open_exporter(config, rank_info)))
         self._exporter.stall_seconds = config.stall_seconds
         if coordinator.is_first:
             resources.enter_context(directory.publishing_url(self._exporter.url))
         self._launcher = resources.enter_context(closing(Launcher()))
-        if local_actors:
-            self._start_actors()
+        if local_actors and self._server:
+            self._start_actors(self._server)
         self._code = module_digests(config)
 
     def run(self, code_digest: str, display: Display | None) -> Run:
-        config, spaces, _ = self._start
-        coordinator, enter = self._coordinator, self._resources.enter_context
+        config, coordinator, enter = self._config, self._coordinator, self._resources.enter_context
         ranks, rank_info = coordinator.ranks, coordinator.rank_info
-        hardware = enter(using_hardware(config, self._local_actors, coordinator.must_stop, rank_info, ranks))
+        placed = on_simulators_device(config, self._simulator)
+        hardware = enter(using_hardware(placed, self._local_actors, coordinator.must_stop, rank_info, ranks))
         state = enter(closing(self._restored_state(hardware)))
         save_consent(config.plain())
         progress = state.progress
@@ -104,12 +116,7 @@ class Learner:
         ranks.gather_ints()  # no rank gives seeds to its actors before this start is saved
         self._announce(progress, hardware.device)
 
-        actors = ActorServer(self._server, config, spaces, progress.starts, episodes, rank_info, self._code)
-        receiver = (
-            RankReceiver(actors, state.prepare, ranks, state.is_sharded)
-            if ranks.size > 1
-            else Receiver(actors, state.prepare)
-        )
+        actors, receiver = self._open_actors(state, hardware, episodes)
         enter(closing(receiver))
         evaluator = Evaluator(config, state, pending, actors, ranks, saver)
         reporter = Reporter(
@@ -152,8 +159,22 @@ class Learner:
         rate = (progress.env_steps - steps_before) / max(seconds, 1e-9)
         return self._end(summarize(status, progress, self._started, rate), failure)
 
-    def _start_actors(self) -> None:
-        config, rank_info, server = self._config, self._coordinator.rank_info, self._server
+    def _open_actors(
+        self, state: TrainState, hardware: Hardware, episodes: EpisodeWriter | None
+    ) -> tuple[ActorServer | ResidentActor, Receiver | ResidentActor]:
+        (config, spaces, _), ranks, starts = self._start, hardware.ranks, state.progress.starts
+        if self._simulator:
+            resident = ResidentActor(config, spaces, self._simulator, state, hardware, episodes)
+            return resident, resident
+        assert self._server
+        rank_info = self._coordinator.rank_info
+        actors = ActorServer(self._server, config, spaces, starts, episodes, rank_info, self._code)
+        if ranks.size > 1:
+            return actors, RankReceiver(actors, state.prepare, ranks, state.is_sharded)
+        return actors, Receiver(actors, state.prepare)
+
+    def _start_actors(self, server: Server) -> None:
+        config, rank_info = self._config, self._coordinator.rank_info
         port = config.actor_metrics_port
         port = port and rank_info.port(port, "actor_metrics_port", math.ceil(config.actors / rank_info.size))
         host_actors = self._local_actors * rank_info.local_size
@@ -190,7 +211,12 @@ class Learner:
             log.info("%s: %s on %s (%s), in %s", opening, config.algorithm, config.env, device, path)
         metrics = f", metrics at {self._exporter.url}" if self._exporter.url else ""
         who = f"Rank {rank_info.rank} is listening" if rank_info.size > 1 else "Listening"
-        log.info("%s on %s%s", who, self._server.address or "a private local socket", metrics)
+        if self._server:
+            log.info("%s on %s%s", who, self._server.address or "a private local socket", metrics)
+        elif self._simulator:
+            log.info(
+                "Stepping %d environments on %s%s", config.envs_per_actor, self._simulator.device, metrics
+            )
 
     def _metric_values(self) -> MetricValues:
         return {
@@ -200,10 +226,12 @@ class Learner:
             **(self._writer.saver.metric_values() if self._writer else {}),
         }
 
-    def _must_stop(self, actors: ActorServer, receiver: Receiver) -> bool:
+    def _must_stop(self, actors: ActorServer | ResidentActor, receiver: Receiver | ResidentActor) -> bool:
         """True after a signal or an error in the callback. Raises `ActorsLost` if too few actors are left."""
         if self._coordinator.must_stop() or (self._callback and self._callback.error is not None):
             return True
+        if isinstance(actors, ResidentActor):
+            return False
         self._launcher.supervise()
         statuses = self._launcher.last_statuses
         cause = f"one {describe_exit(statuses[-1])}" if statuses else "one has left"
@@ -230,7 +258,9 @@ class Learner:
             return "failed"
         return "stopped" if self._callback and self._callback.returned_true else "interrupted"
 
-    def _shut_down(self, status: str, actors: ActorServer, reporter: Reporter, has_all_ranks: bool) -> None:
+    def _shut_down(
+        self, status: str, actors: ActorServer | ResidentActor, reporter: Reporter, has_all_ranks: bool
+    ) -> None:
         """Writes the last row and checkpoint, and ends the actors."""
         writer = self._writer
         actors.discard_queued()
@@ -263,9 +293,9 @@ class Learner:
             raise failure
         is_done = summary["status"] == "finished"
         summary = directory.summary() if writer else summary
-        if is_done:
+        if is_done and self._server:
             answer_late_actors(self._server, self._linger_seconds, coordinator.is_signalled)
-        elif coordinator.signal:
+        elif coordinator.signal and not is_done:
             raise Interrupted(coordinator.signal, Run(directory.path, summary), directory.resuming_command)
         if writer and writer.episodes:
             writer.episodes.require_complete()

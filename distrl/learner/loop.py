@@ -8,6 +8,7 @@ from distrl.learner.evaluator import Evaluator
 from distrl.learner.outcome import is_over
 from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Reporter
+from distrl.learner.resident import ResidentActor
 from distrl.learner.state import PendingUpdates, TrainState
 
 _TICK_SECONDS = 0.1  # how long a signal or a lost actor can go unnoticed while the learner waits
@@ -17,7 +18,7 @@ def learn(
     config: Config,
     state: TrainState,
     pending: PendingUpdates,
-    receiver: Receiver,
+    receiver: Receiver | ResidentActor,
     evaluator: Evaluator,
     reporter: Reporter,
     save_if_due: Callable[[], None],

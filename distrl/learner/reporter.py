@@ -17,6 +17,7 @@ from distrl.config.schema import Config
 from distrl.core.errors import InputError
 from distrl.core.printing import ThrottledWarnings
 from distrl.learner.distributed.rank_info import RankInfo
+from distrl.learner.resident import ResidentActor
 from distrl.learner.server import ActorServer
 from distrl.learner.state import PendingUpdates
 from distrl.ope.background import BackgroundOPE
@@ -79,7 +80,7 @@ class Reporter:
         config: Config,
         progress: Progress,
         pending: PendingUpdates,
-        actors: ActorServer,
+        actors: ActorServer | ResidentActor,
         exporter: Exporter,
         display: Display | None,
         callback: Callback | None,

@@ -99,7 +99,7 @@ class ActorServer:
         self._by_number: dict[int, ActorEntry] = {}
         self._departed: deque[bytes] = deque(maxlen=_REMEMBERED_PEERS)
         self._joined = 0
-        self._first_seed = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
+        self._starts = starts
         self._served_at, self._idle_seconds = time.monotonic(), 0.0
         self._version = -1
         self._parameter_frames: list[object] = []
@@ -213,7 +213,7 @@ class ActorServer:
         self._by_peer[peer] = self._by_number[number] = actor
         self._joined += 1
         log.info("%s joined.", actor)
-        seed = (self._first_seed + number * config.envs_per_actor) % _SEED_RANGE
+        seed = actor_seed(config, self._starts, number)
         welcome = Welcome(config.plain(), self._spaces.model_dump(), number, seed, global_slot, self._code)
         self._send(actor, encode(welcome.to_message()))
 
@@ -313,6 +313,12 @@ class ActorServer:
             actor.version = self._version
             self._send(actor, self._parameter_frames)
         self._send(actor, encode(Credit(credit).to_message()))
+
+
+def actor_seed(config: Config, starts: int, number: int) -> int:
+    """The first of an actor's seeds, which no other actor has in this or another start of the run."""
+    first = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
+    return (first + number * config.envs_per_actor) % _SEED_RANGE
 
 
 def open_server(config: Config, spaces: Spaces, local_actors: bool, rank_info: RankInfo) -> Server:

@@ -66,6 +66,14 @@ def find_bottleneck(before: Reading, after: Reading) -> Diagnosis:
     if waited < BUSY_BELOW * seconds:
         return _learner(waits, gain(before, after, "phase_seconds/report") / seconds, after)
     work = gain(before, after, "fleet_phase_seconds") - gain(before, after, "fleet_phase_seconds/wait")
+    if after.get("actor_resident"):
+        in_env = gain(before, after, "fleet_phase_seconds/env") / max(work, 1e-9)
+        return Diagnosis(
+            "actors",
+            "The rollout is the bottleneck.",
+            f"It takes {waited / seconds:.0%} of the time, and the simulator {in_env:.0%} of that.",
+            "Raise envs_per_actor until the device is busy, or start a learner rank on each GPU.",
+        )
     transit = gain(before, after, "transit_seconds")
     if work <= 0:
         return Diagnosis(

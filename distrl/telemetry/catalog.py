@@ -43,6 +43,7 @@ LEARNER_METRICS = {
     "queue_depth": Metric("Fragments that wait for an update."),
     "actors_connected": Metric("Actors connected now."),
     "actors_wanted": Metric("The config's `actors`."),
+    "actor_resident": Metric("1 when the only actor runs in the learner's process."),
     "actors_overdue": Metric("Connected actors that are no longer waited for."),
     "actors_lost": Metric("Actors that have left before the end, for any reason.", True),
     "actor_restarts": Metric("Local actors that have been replaced.", True),

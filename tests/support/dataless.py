@@ -11,10 +11,12 @@ class Traffic(TorchDispatchMode):
     """Within it, an operation that mixes a host tensor with the device's fails, as it would on a GPU.
 
     So does one whose shape depends on data. A read-back gives zeros, or 1 for a single number, and is noted.
+    A test can put other results for the next read-backs of tensors into `answers`.
     """
 
     def __init__(self):
         super().__init__()
+        self.answers = []
         self.clear()
 
     def clear(self):
@@ -31,6 +33,8 @@ class Traffic(TorchDispatchMode):
             return torch.ones((), dtype=args[0].dtype).item()
         if func is aten._to_copy.default and target and target != args[0].device:
             (self.read_backs if args[0].is_meta else self.uploads).append(args[0].nbytes)
+            if args[0].is_meta and self.answers:
+                return self.answers.pop(0).view(args[0].shape)
             return torch.zeros_like(args[0], device=target, dtype=kwargs.get("dtype"))
         if func is aten.copy_.default and args[0].device != args[1].device:
             (self.read_backs if args[1].is_meta else self.uploads).append(args[1].nbytes)

@@ -139,7 +139,8 @@ def _require_supported(name: str, settings: DDPGSettings, task: Task, is_stochas
         if max(-low, high) >= LARGEST_REAL_BOUND:
             raise InputError(
                 f"{name} needs bounds on every action, and action {index} runs from {low:g} to {high:g}. "
-                "Give the action space finite bounds, or use algorithm=ppo."
+                "Give the action space finite bounds (for a batched simulator, its single_action_space), or "
+                "use algorithm=ppo."
             )
     if not task.rescales_actions and any(pair != (-1, 1) for pair in bounds):
         raise InputError(

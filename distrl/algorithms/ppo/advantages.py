@@ -91,7 +91,7 @@ class EqualRewards:
             self._steady = np.maximum(self._steady, np.min(self._recent, 0))
         (steps, envs), lengths = batch["valid"].shape, batch["episode_length"]
         ends = np.count_nonzero(batch["terminated"])
-        has_fixed_length = len(lengths) == ends >= max(envs, 2) and lengths.min() == lengths.max()
+        has_fixed_length = len(lengths) == ends >= max(envs, 2) and 0 < lengths.min() == lengths.max()
         # An episode's length decides how many rewards it gets, which matters unless they are zero.
         ends_matter = ends and rewards.any() and not has_fixed_length
         if ends_matter or any(one.min() < one.max() for one in columns):

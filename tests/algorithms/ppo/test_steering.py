@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import torch
+from builders import model_and_collector
+
+from distrl.algorithms.ppo.steering import steered_rate
+from distrl.core.interfaces import Hardware
+from distrl.learner.state import TrainState
+
+KEYS = "env=Pendulum-v1", "envs_per_actor=8", "ppo.rollout_length=32", "ppo.batch_size=256", "ppo.epochs=5"
+
+
+@pytest.mark.parametrize(("kl", "factor"), [(0.004, 1.5), (0.006, 1), (0.019, 1), (0.021, 1 / 1.5)])
+def test_the_rate_moves_when_the_kl_is_off_by_more_than_a_factor_of_two(kl, factor):
+    assert steered_rate(torch.tensor(1e-3), torch.tensor(kl), 0.01) == pytest.approx(1e-3 * factor)
+
+
+def usual_kl(*keys):
+    state, rollout = model_and_collector(*KEYS, "ppo.minibatch_size=64", *keys)
+    kls = []
+    for _ in range(8):
+        kls.append(state.update(rollout.collect())["kl"])
+        rollout.load(state.parameters)
+    return np.median(kls[2:])
+
+
+def test_the_kl_follows_the_desired_one_and_not_the_first_rate():
+    low, high = (usual_kl(f"ppo.learning_rate={first}", "ppo.desired_kl=0.005") for first in (1e-5, 1e-2))
+    assert 0.005 / 3 < min(low, high) <= max(low, high) < 0.005 * 3
+    assert usual_kl("ppo.learning_rate=1e-5") < 0.005 / 100
+    assert usual_kl("ppo.learning_rate=1e-2", "ppo.desired_kl=0.0002") < high / 3
+
+
+def test_a_resumed_run_goes_on_with_the_steered_rate():
+    state, rollout = model_and_collector(*KEYS, "ppo.desired_kl=0.01", "ppo.learning_rate=1e-5")
+    assert state.update(rollout.collect())["learning_rate"] == pytest.approx(1e-5 * 1.5**5)
+    stored = state.snapshot()
+    resumed = TrainState(stored.config, stored.spaces, Hardware("cpu", "eager"), stored)
+    assert resumed.update(rollout.collect())["learning_rate"] > 1e-5 * 1.5**6
