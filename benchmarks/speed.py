@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from benchmarks.batched.compare import measure_batched
 from benchmarks.process import DISTRL, run
 from benchmarks.search.compare import measure_search
 from benchmarks.waiting import WAIT_SECONDS
@@ -185,7 +186,7 @@ def report(name: str, results: dict[str, list[Result]]) -> None:
 
 
 def main() -> None:
-    known = sorted([*RATE_WORKS, "W4", "W5"])
+    known = sorted([*RATE_WORKS, "W4", "W5", "W9"])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python that has the peers installed")
     parser.add_argument("--side", action="append", help='run only this row, such as "distrl, first run"')
@@ -200,8 +201,10 @@ def main() -> None:
         parser.error(f"unknown sides {sorted(unknown)}; choose from {sorted(names)}")
     wanted = arguments.side or (_QUICK_SIDES if arguments.quick else names)
     for name in arguments.works:
-        if name == "W5":  # it has sides of its own
+        if name == "W5":  # this and the next have sides of their own
             measure_search(arguments.peers)
+        elif name == "W9":
+            measure_batched(arguments.peers, arguments.repeats or _REPEATS)
         elif sides := {key: one for key, one in all_sides(name, arguments.peers).items() if key in wanted}:
             measure(name, sides, arguments.repeats or (1 if arguments.quick else None))
 

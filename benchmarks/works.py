@@ -74,3 +74,22 @@ class SearchWork:
     networks: tuple[tuple[int, ...], ...] = ((128, 128), (256, 256, 256))
     warm_up_seconds: float = 2.0
     measured_seconds: float = 10.0
+
+
+@dataclass(frozen=True)
+class BatchedWork:
+    """W9 and G4: PPO on `examples.tensor_cartpole`, with the settings that rsl_rl's users give it."""
+
+    envs: int = 4096
+    rollout_length: int = 24
+    epochs: int = 5
+    minibatches: int = 4
+    hidden: tuple[int, ...] = (64, 64)  # ELU layers, in the policy and in the critic
+    desired_kl: float = 0.01
+    entropy_weight: float = 0.01
+    warm_up_updates: int = 10  # a run of this length is scored too, since longer ones all reach 500
+    updates: int = 60
+
+    @property
+    def batch_size(self) -> int:
+        return self.envs * self.rollout_length

@@ -8,12 +8,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from benchmarks.batched import compare
 from benchmarks.process import DISTRL, run
+from benchmarks.works import BatchedWork
 
 Row = dict[str, Any]
 
@@ -81,6 +84,15 @@ def sac(options: argparse.Namespace) -> Iterator[Figure]:
     yield Figure("G3: updates a second", steady_rate(rows, "updates"), 1500)
 
 
+def batched(options: argparse.Namespace) -> Iterator[Figure]:
+    work = replace(BatchedWork(), updates=10 + math.ceil(300 * options.scale))
+    own = compare.distrl(work, options.device, 10)
+    yield Figure("G4: steps a second", own.rate, 3_000_000)
+    peer = compare.rsl_rl(options.peers, work, options.device, 1, 10)
+    yield Figure("G4: times rsl_rl", own.rate / peer.rate, 2)
+    yield Figure("G4: return, against that of rsl_rl", own.last_return, round(peer.last_return))
+
+
 def search(options: argparse.Namespace) -> Iterator[Figure]:
     arguments = "--device", options.device, "--seconds", 10 * options.scale
     found = printed(sys.executable, "benchmarks.search.device", *arguments)
@@ -89,9 +101,9 @@ def search(options: argparse.Namespace) -> Iterator[Figure]:
 
 
 def main() -> None:
-    works = {"G1": pong, "G2": pong, "G3": sac, "G5": search}
+    works = {"G1": pong, "G2": pong, "G3": sac, "G4": batched, "G5": search}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", default=sys.executable, help="the Python that has SB3")
+    parser.add_argument("--peers", default=sys.executable, help="the Python that has SB3 and rsl_rl")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script")
     parser.add_argument("--scale", type=float, default=1.0, help="of the time that each measurement takes")
     parser.add_argument("works", nargs="*", default=list(works), help=f"any of {', '.join(works)}")
