@@ -180,6 +180,10 @@ class BatchedSimulator(VectorEnv):
 
     def _with_final(self, info: Info) -> Info:
         """Isaac Lab leaves an old `final_obs` in place, but renews it in each step where it counts."""
+        if is_listed(info.get("final_info")):  # as before Gymnasium 1.0
+            listed, info["final_info"] = info["final_info"], {}
+            for row, one in enumerate(listed):
+                self._add_info(info["final_info"], one or {}, row)
         final = info.pop("final_obs", info.pop("final_observation", None))  # its name before Gymnasium 1.1
         if final is None or not (is_listed(final) or _nesting(final) == _nesting(self._observations)):
             return info

@@ -102,6 +102,19 @@ def test_a_tensor_in_the_info_is_a_metric_and_a_reward_signal():
     assert means == {"bonus": pytest.approx(2 * fragment["reward"].mean())}
 
 
+class OldInfos(batched_envs.Tensors):
+    def step(self, actions):
+        *results, info = super().step(actions)
+        ends = [{"won": 3.0} if done else None for done in self.fell | self.timed_out]
+        return *results, info | {"final_info": np.array(ends, object)}
+
+
+def test_final_infos_may_be_listed_as_before_gymnasium_1():
+    fragment, means = collected(f"env={__name__}:OldInfos rewards.won.weight=1")
+    np.testing.assert_array_equal(fragment["reward/won"], 3 * fragment.done)
+    assert means["won"] == 3
+
+
 class InTorch(gym.vector.VectorWrapper):
     """Gives tensors and takes only tensors, also for masks and final observations."""
 
