@@ -128,7 +128,8 @@ def require_known_signals(config: Config, spaces: Spaces) -> None:
     reader = _KeyReader(config, spaces)
     with seeded(0), blame_environment(config.env), ExitStack() as resources:
         batch: EnvBatch
-        if simulator := resources.enter_context(open_simulator(source, config.envs_per_actor, config.device)):
+        opened = open_simulator(source, config.envs_per_actor, config.device)
+        if simulator := config.vectorize and resources.enter_context(opened):
             env, batch, slots = simulator.simulator, SharedBatch(simulator, reader, False), simulator.num_envs
         else:
             env, slots = resources.enter_context(closing(source.single())), spaces.slots_per_env

@@ -96,8 +96,7 @@ class Request:
         self.run_dir = os.path.expanduser(asked.run_dir) if is_named else self._find_run_dir(as_read)
         self._algorithm = ALGORITHMS[asked.algorithm]
         checks.require_usable_workers(asked, source)
-        needs_single_envs = self._algorithm.searches or bool(asked.env_workers)
-        self._vectorize = asked.vectorize and self._probe.has_vector_form and not needs_single_envs
+        self._vectorize = self._probe.has_vector_form and not _needs_single(asked)
         self.new_run = self._resolve({}, None, {})
         checks.require_installed(asked)
         if asked.eval_opponent and not self.spaces.is_game:
@@ -112,7 +111,9 @@ class Request:
         actors = asked.actors if "actors" in given.keys else self._ranks
         count = simulator_defaults.num_envs(asked, source, actors)
         with seeded((asked.seed + self._rank) % 2**63):  # a simulator may draw its terrain as it is built
-            opened = open_simulator(source, count, asked.device, local_rank=self._local_rank)
+            opened = open_simulator(
+                source, count, asked.device, local_rank=self._local_rank, needs_single=_needs_single(asked)
+            )
             if simulator := resources.enter_context(opened):
                 checks.require_usable_simulator(asked, simulator.num_envs, "envs_per_actor" in given.keys)
                 self.simulator, self._simulator_envs = simulator, simulator.num_envs
@@ -225,6 +226,10 @@ class Request:
         if self._vectorize or self._asked.deterministic:
             return self._min_actors
         return max(min(8, 1 << (usable_cores().bit_length() - 1)), self._min_actors)
+
+
+def _needs_single(asked: Config) -> bool:
+    return not asked.vectorize or bool(asked.env_workers) or ALGORITHMS[asked.algorithm].searches
 
 
 def _require_own_recording(config: Config, stored: Config) -> None:

@@ -1,5 +1,6 @@
 """Builds a batched simulator, and shares it within the process, since some allow only one instance."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,17 +24,25 @@ _lock = threading.RLock()
 
 @contextmanager
 def open_simulator(
-    source: EnvSource, num_envs: int, device: str, *, local_rank: int | None = None, any_size: bool = False
+    source: EnvSource,
+    num_envs: int,
+    device: str,
+    *,
+    local_rank: int | None = None,
+    any_size: bool = False,
+    needs_single: bool = False,
 ) -> Iterator[BatchedSimulator | None]:
     """Yields the source's batched simulator, or None if it makes single environments.
 
     One that is open already is shared, if it has `num_envs` environments or `any_size` will do. The last user
     closes it. A new one may have a number of its own, so look at its `num_envs`. `device` is the config's.
+    With `needs_single`, a callable that can make either kind is left to make single environments.
     """
     with _lock:
         same = (one for one in _open if one.identity == source.identity)
         entry = next((one for one in same if any_size or one.simulator.num_envs == num_envs), None)
-        if entry is None and (built := source.batched(num_envs, lambda: _device(device, local_rank))):
+        chosen_device = functools.partial(_device, device, local_rank)
+        if entry is None and (built := source.batched(num_envs, chosen_device, needs_single)):
             _open.append(entry := _OpenSimulator(source.identity, built))
         if entry:
             entry.users += 1

@@ -30,6 +30,7 @@ _TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the
 _NO_LIMIT = -1
 _INDEX = "env_index"
 NUM_ENVS, _DEVICE = "num_envs", "device"
+_NO_DEFAULT = inspect.Parameter.empty
 
 _evaluation_index = ContextVar("evaluation_index", default=-1)
 
@@ -107,14 +108,16 @@ class EnvSource:
         _stop_mujoco_timers()
         return env
 
-    def batched(self, count: int, device: Callable[[], str]) -> BatchedSimulator | None:
+    def batched(self, count: int, device: Callable[[], str], needs_single: bool) -> BatchedSimulator | None:
         """Makes a batched simulator, or returns None for anything else. Go through `open_simulator`.
 
         Only a call shows what a callable returns. A single environment is kept for the next `single`.
+        With `needs_single` the callable keeps its defaults, with which it may return a single one.
         """
         if self.has_vector_form:
             return None
-        wanted = self.batch_parameters()
+        parameters = self.batch_parameters().items()
+        wanted = [name for name, default in parameters if not needs_single or default is _NO_DEFAULT]
         ours = {name: count if name == NUM_ENVS else device() for name in wanted}
         env = self._make(self._index_argument(None) | ours)
         with blame_environment(self.name), ExitStack() as on_failure:
@@ -135,7 +138,7 @@ class EnvSource:
         close_simulator(spare)
 
     def batch_parameters(self) -> dict[str, Any]:
-        """Returns which of `num_envs` and `device` the creator is given, with the default of each, or None.
+        """Returns which of `num_envs` and `device` the creator is given, with the default of each.
 
         A single environment may have a `device` of another kind, such as a serial port.
         """
@@ -143,13 +146,12 @@ class EnvSource:
         is_known = self._is_only_vector or is_batched_class(creator)
         if not creator or (isinstance(creator, type) and issubclass(creator, gym.Env) and not is_known):
             return {}
-        named = named_parameters(creator)
-        defaults = {name: None if one.default is one.empty else one.default for name, one in named.items()}
-        wanted = [NUM_ENVS] if NUM_ENVS in named or self._is_only_vector else []
-        if _DEVICE in named and (wanted or is_known or named[_DEVICE].default is inspect.Parameter.empty):
+        defaults = {name: one.default for name, one in named_parameters(creator).items()}
+        wanted = [NUM_ENVS] if NUM_ENVS in defaults or self._is_only_vector else []
+        if _DEVICE in defaults and (wanted or is_known or defaults[_DEVICE] is _NO_DEFAULT):
             wanted.append(_DEVICE)
-        bound = creator.keywords if isinstance(creator, functools.partial) else {}
-        return {name: defaults.get(name) for name in wanted if name not in given and name not in bound}
+        taken = given | (creator.keywords if isinstance(creator, functools.partial) else {})
+        return {name: defaults.get(name, _NO_DEFAULT) for name in wanted if name not in taken}
 
     @functools.cached_property
     def identity(self) -> str:

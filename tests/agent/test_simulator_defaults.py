@@ -92,6 +92,12 @@ def test_a_single_environment_keeps_its_own_num_envs_and_device(name):
         assert set(rollout.collect()["episode_return"]) == {1}
 
 
+@pytest.mark.parametrize("key", ["vectorize=false", "env_workers=2"])
+def test_a_function_that_makes_either_kind_keeps_its_default_where_single_environments_are_needed(key):
+    with closing(request_of(f"env=batched_envs:either {key} rewards.bonus.weight=1")) as request:
+        assert request.simulator is None and not request.new_run.vectorize
+
+
 @pytest.mark.parametrize(
     ("keys", "options", "is_resident"),
     [

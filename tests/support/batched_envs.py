@@ -241,5 +241,9 @@ def single_after_all(num_envs=1):
     return gym.wrappers.TransformReward(Serial(), lambda reward: reward * num_envs)
 
 
+def either(num_envs=1):
+    return Serial() if num_envs == 1 else SyncVectorEnv([Serial] * num_envs)
+
+
 gym.register("StandInIsaac-v0", Isaac, disable_env_checker=True)
 gym.register("OnlyVector-v0", vector_entry_point="batched_envs:Tensors", kwargs={"falls": False})
