@@ -119,8 +119,10 @@ def evaluate(
     if video:
         require_video_path(video)
     policy_seed = int(np.random.default_rng(seed).integers(2**63))
-    with seeded(seed), _borrowed_simulator(checkpoint, episodes, video is not None) as simulator:
-        if simulator:
+    source = EnvSource(config.env, config.env_args)
+    with ExitStack() as resources:
+        resources.enter_context(seeded(seed))
+        if simulator := resources.enter_context(_borrowed_simulator(checkpoint, source, episodes, video)):
             chosen_limit = max_steps or simulator.time_limit
             limit = chosen_limit or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
             with (
@@ -129,21 +131,18 @@ def evaluate(
                 closing(BatchRunner(checkpoint, simulator, stochastic, policy_seed, record, camera)) as batch,
             ):
                 return _summary(batch.play(range(seed, seed + episodes), limit), limit, bool(chosen_limit))
-    recording = RecordingPolicy(checkpoint, stochastic, policy_seed, record, searches) if record else None
-    acting = _one_agent_per_copy(checkpoint, copies) if copies > 1 else checkpoint
-    policy = recording or Policy(acting, stochastic, policy_seed, env_may_differ=False)
-    with (
-        blame_environment(config.env),
-        closing(policy),
-        seeded(seed),
-        closing(_open(config, renders=video is not None)) as env,
-        filming(env, config.env, video) if video else nullcontext() as camera,
-        ExitStack() as others,
-    ):
+        with generators_restored():  # these numbers are the environment's
+            recording = record and RecordingPolicy(checkpoint, stochastic, policy_seed, record, searches)
+            acting = _one_agent_per_copy(checkpoint, copies) if copies > 1 else checkpoint
+            policy = recording or Policy(acting, stochastic, policy_seed, env_may_differ=False)
+        resources.enter_context(blame_environment(config.env))
+        resources.enter_context(closing(policy))
+        env = resources.enter_context(closing(_open(source, renders=video is not None)))
+        camera = resources.enter_context(filming(env, config.env, video)) if video else None
         _require_trained_spaces(checkpoint, spaces := describe_env(env))
         chosen_limit = max_steps or _time_limit(env)
         limit = chosen_limit or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
-        envs = [env, *(others.enter_context(closing(_open(config, False))) for _ in range(copies - 1))]
+        envs = [env, *(resources.enter_context(closing(source.single())) for _ in range(copies - 1))]
         has_mask_method = config.action_mask == "method"
         runner = EpisodeRunner(
             envs, policy, bool(spaces.agents), has_mask_method, searches, simulations, camera
@@ -176,23 +175,25 @@ def _summary(played: Sequence[PlayedEpisode], limit: int, is_limit_chosen: bool)
 
 @contextmanager
 def _borrowed_simulator(
-    checkpoint: Checkpoint, episodes: int, renders: bool
+    checkpoint: Checkpoint, source: EnvSource, episodes: int, video: Path | None
 ) -> Iterator[BatchedSimulator | None]:
     """Yields None for single environments. The instance that is being trained on is taken if it is here."""
     config = checkpoint.config
-    source = EnvSource(config.env, config.env_args)
     if not config.vectorize or source.has_vector_form or checkpoint.spaces.agents:
         yield None
         return
     count = min(episodes, config.envs_per_actor)
-    source = with_rendering(source) if renders else source
-    with open_simulator(source, count, config.device, any_size=True) as simulator:
+    source = with_rendering(source) if video else source
+    searches = ALGORITHMS[config.algorithm].searches
+    with open_simulator(source, count, config.device, any_size=True, needs_single=searches) as simulator:
         if simulator:
             found = describe(simulator.single_observation_space, simulator.single_action_space)
             _require_trained_spaces(checkpoint, found)
-            if ALGORITHMS[config.algorithm].searches:
+            if searches:
                 raise InputError(f"env '{config.env}' is a batched simulator, which a search cannot use.")
             simulator.evaluations += 1
+        elif video:
+            source.close_spare()  # a video opens its own, and there may be room for only one
         yield simulator
 
 
@@ -237,8 +238,7 @@ def _one_agent_per_copy(checkpoint: Checkpoint, copies: int) -> Checkpoint:
     return replace(checkpoint, spaces=checkpoint.spaces.model_copy(update={"agents": agents}))
 
 
-def _open(config: Config, renders: bool) -> Any:
-    source = EnvSource(config.env, config.env_args)
+def _open(source: EnvSource, renders: bool) -> Any:
     with generators_restored():  # the factory opens an environment to look at it
         make = rendering_factory(source) if renders else source.single
     return make()

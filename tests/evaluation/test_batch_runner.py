@@ -63,6 +63,13 @@ def test_a_policy_from_single_environments_can_be_evaluated_on_a_vector():
     assert found == pytest.approx(evaluate(checkpoint, 2, 0, False, 5).mean_return)
 
 
+def test_a_single_environment_in_place_of_the_trained_one_is_built_once(monkeypatch):
+    checkpoint, made = untrained("env=batched_envs:Serial envs_per_actor=1 env_workers=0"), []
+    monkeypatch.setattr(batched_envs.Serial, "__init__", lambda env, **_: made.append(env))
+    with on_environment(checkpoint, "batched_envs:serial") as other:
+        assert evaluate(other, 2, 0, False, None).mean_return == len(made) == 1
+
+
 def test_a_recording_holds_the_counted_episodes_alone():
     checkpoint, path = untrained("env=batched_envs:fixed"), Path("played.episodes")
     result, lengths = (
