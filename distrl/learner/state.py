@@ -14,6 +14,7 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.connectors.inputs import InputBuilder
+from distrl.connectors.normalize import Normalize
 from distrl.core.errors import RunError
 from distrl.core.fragment import Fragment
 from distrl.core.interfaces import UPDATES, Hardware, ReplayStore
@@ -85,6 +86,10 @@ class TrainState:
         self._data_ranks = hardware.ranks if self.is_sharded else ALONE  # whose batches make up the whole
         for moments in parts.running_moments:
             moments.ranks = self._data_ranks
+        # Any connector but `normalize` learns something else on each rank.
+        self._shares_connectors = hardware.ranks.size > 1 and any(
+            one.does("state") and type(one.connector) is not Normalize for one in parts.connectors.stages
+        )
         if stored:
             store = self.replay_store
             with stored.as_file_error():
@@ -133,7 +138,7 @@ class TrainState:
             require_finite(self.progress, metrics, weights.is_finite)
         if not lacks_statistics:
             self._learn_statistics(batch)
-        if self._ranks.size > 1:  # any connector but `normalize` has learned something else on each rank
+        if self._shares_connectors:
             state = self._ranks.from_rank_zero(connectors.state)
             if self._ranks.rank:
                 connectors.load(state)
