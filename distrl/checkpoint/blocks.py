@@ -66,13 +66,15 @@ class BlockFiles:
         if is_complete:
             self._gained_bytes = 0
 
-    def remove_other_divisions(self) -> None:
-        """Deletes the blocks that another number of ranks has stored."""
+    def remove_other_divisions(self) -> bool:
+        """Deletes the blocks that another number of ranks has stored. Returns whether any was deleted."""
         prefixes = {_prefix(rank, self._ranks) for rank in range(self._ranks)}
         with writing_to(self._directory) as directory:
-            for path in [*directory.glob(_NAMES), *directory.glob(f"rank-*-of-*-{_NAMES}")]:
-                if path.name.partition("block-")[0] not in prefixes:
-                    remove_obsolete(path)
+            paths = [*directory.glob(_NAMES), *directory.glob(f"rank-*-of-*-{_NAMES}")]
+            others = [path for path in paths if path.name.partition("block-")[0] not in prefixes]
+            for path in others:
+                remove_obsolete(path)
+            return not all(map(os.path.lexists, others))
 
     def altered(self) -> set[int]:
         directory = Path(self._directory)

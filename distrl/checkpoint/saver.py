@@ -35,6 +35,7 @@ class _Share(NamedTuple):
     files: BlockFiles
     kept: range  # the blocks that the checkpoint needs
     waiting: deque[int]  # those that are yet to be copied
+    missed: list[int]  # those that their rank did not send
 
 
 class Saver:
@@ -68,6 +69,7 @@ class Saver:
         self._write: Future[Any] | None = None  # that this save waits for
         self._failures = ThrottledWarnings(log)
         self._error: OSError | None = None  # why the last save, or a part of it, failed
+        self._has_made_room = False  # the last save deleted the replay of another number of ranks
         self._unsaved_best: Checkpoint | None = None
         try:
             best = directory.best()
@@ -111,6 +113,8 @@ class Saver:
                 if is_gone or should_retry(error):
                     continue
                 raise
+            if self._error and self._has_made_room:  # or a crash before the next save would lose the replay
+                continue
             if not (self._directory.is_lost() or (self._error and should_retry(self._error))):
                 break
         if self._error:
@@ -175,7 +179,7 @@ class Saver:
         reserved_bytes = _RESERVED_CHECKPOINTS * _size(checkpoint) + _RESERVED_BYTES
         blocks, unsaved, copying = {}, set[int](), None
         while share := next((one for one in shares if one.waiting), None):
-            blocks, unsaved = _copy_blocks(share.store, share.waiting), share.store.unsaved
+            blocks, unsaved = _copy_blocks(share), share.store.unsaved
             copying = submit(share.files.write, blocks, reserved_bytes)
             if any(one.waiting for one in shares):  # the last blocks and the checkpoint need no pause between
                 yield copying
@@ -213,9 +217,8 @@ class Saver:
         self._directory.save(checkpoint)
         is_complete = not (last_blocks and last_blocks.exception())
         for share in shares:
-            share.files.keep(share.kept, is_complete)
-        if shares:
-            shares[0].files.remove_other_divisions()
+            share.files.keep(share.kept, is_complete and not share.missed)
+        self._has_made_room = bool(shares) and shares[0].files.remove_other_divisions()
 
 
 class SpaceWaiter:
@@ -263,17 +266,20 @@ def _begin_saving(store: ReplayStore, files: BlockFiles) -> _Share:
     if kept and kept.start in waiting and files.has(kept.start):
         waiting.remove(kept.start)
         waiting.append(kept.start)  # its file loses the oldest rows, so their successors go first
-    return _Share(store, files, kept, waiting)
+    return _Share(store, files, kept, waiting, [])
 
 
-def _copy_blocks(replay: ReplayStore, waiting: deque[int]) -> dict[int, Arrays]:
-    """Copies the first few of the `waiting` blocks, which then count as saved."""
-    blocks, size = {}, 0
-    while waiting and size < _COPIED_BYTES:
-        replay.unsaved.discard(number := waiting.popleft())
-        if number in replay.numbers() and (block := replay.block(number)):
+def _copy_blocks(share: _Share) -> dict[int, Arrays]:
+    """Copies the first few of the waiting blocks, which then count as saved."""
+    replay, blocks, size = share.store, {}, 0
+    while share.waiting and size < _COPIED_BYTES:
+        if (number := share.waiting.popleft()) in replay.numbers():
+            if not (block := replay.block(number)):
+                share.missed.append(number)
+                continue
             blocks[number] = block
-            size += sum(array.nbytes for array in blocks[number].values())
+            size += sum(array.nbytes for array in block.values())
+        replay.unsaved.discard(number)
     return blocks
 
 

@@ -43,7 +43,7 @@ class ReplayShares:
         self._remote = [RemoteShare(n, own.capacity, self._ask) for n in range(1, ranks.size)] if own else []
         self.stores: list[ReplayStore] = [own, *self._remote] if own else []
         self._states: list[Arrays] = []  # of the other ranks, as last heard
-        self._is_served = False
+        self._is_served, self._is_first_save = False, True
         self._lost: RankLost | None = None
 
     @contextlib.contextmanager
@@ -60,7 +60,7 @@ class ReplayShares:
             try:
                 yield
             finally:
-                self._is_served = False
+                self._is_served = self._is_first_save = False
             if self._lost:
                 raise self._lost
             self._ranks.gather_ints(_DONE, 0)
@@ -74,8 +74,6 @@ class ReplayShares:
                 share.held = range(*answer.pop("numbers").tolist())
                 share.unsaved.update(answer.pop("unsaved").tolist())
             self._states = list(answers.values())
-        elif not self._states:  # the checkpoint would disown blocks that are stored
-            raise self._lost or AssertionError("the first save needs all ranks")
         return replace(own, learning=with_shares(own.learning, [*share_states(own.learning), *self._states]))
 
     def _ask(self, subject: int, number: int) -> dict[int, Arrays]:
@@ -85,6 +83,8 @@ class ReplayShares:
                 self._ranks.gather_ints(subject, number)
                 return self._ranks.exchange({})
             except RankLost as error:
+                if self._is_first_save:  # it has nothing new, and may replace all files of another division
+                    raise
                 self._lost = error
         return {}
 
