@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from benchmarks.process import run
 
-_SHARED = "actors=2 learner_threads=1 compile=traced"
+_SHARED = "learner_threads=1 compile=traced"
 _WIDE = "env=benchmarks.learners:Wide normalize_observations=false network.hidden=[16]"
 CASES = {
     "small": "env=CartPole-v1 steps=3e4",
     "ddpg": "env=Pendulum-v1 algorithm=ddpg steps=2500 eval_every=null",
     "large": "env=CartPole-v1 steps=2e4 network.hidden=[512,512] ppo.minibatch_size=1024",
+    "tensors": "ppo-locomotion env=examples.tensor_cartpole:TensorCartPole network.hidden=[64,64] steps=2e6",
     "batch": f"{_WIDE} envs_per_actor=32 steps=4e4 ppo.epochs=2",
     "replay": f"{_WIDE} algorithm=sac ddpg.replay_size=6e4 "
     "ddpg.updates_per_step=0.01 steps=7e4 eval_every=null",
@@ -61,7 +62,8 @@ def measure(keys: str, ranks: int) -> tuple[float, list[str]]:
     """Steps per second, and each rank's peak in MiB."""
     launcher = (*_TORCHRUN, f"--nproc-per-node={ranks}", "--no-python", sys.executable) if ranks > 1 else ()
     with tempfile.TemporaryDirectory() as run_dir:
-        train = ["-c", _RANK, "train", *keys.split(), *_SHARED.split(), f"run_dir={run_dir}"]
+        actors = f"actors={ranks if 'tensor' in keys else 2}"  # a simulator of tensors has one in each rank
+        train = ["-c", _RANK, "train", *keys.split(), actors, *_SHARED.split(), f"run_dir={run_dir}"]
         variables = {**os.environ, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         lines = run([sys.executable, *launcher, *train], env=variables).stdout.splitlines()
         rate = json.loads(Path(run_dir, "summary.json").read_text())["steps_per_second"]

@@ -118,7 +118,8 @@ class Checkpoint:
     def _check(self) -> None:
         """Refuses absurd contents. A checksum shows only that the file is as its writer left it."""
         require_coherent(self.spaces)
-        config, columns = self.config, self.spaces.columns(without_mask=True)
+        config = self.config
+        columns = self.spaces.without(config.critic_keys).columns(without_mask=True)
         is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
         self.require_weights(columns if is_plain else {})
         if ":" not in config.algorithm and "counts" in self.learning:  # a built-in algorithm with a replay
