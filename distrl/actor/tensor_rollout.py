@@ -21,7 +21,7 @@ from distrl.connectors.tensor_state import STARTED, EpisodeState, ViewHistory, r
 from distrl.core.errors import blame_environment
 from distrl.core.interfaces import ActsOnTensors, CompileMode, Tensors
 from distrl.core.parameters import Parameters
-from distrl.core.spaces import Spaces
+from distrl.core.spaces import Spaces, action_leaves
 from distrl.core.specs import CRITIC, Array, Arrays
 from distrl.envs.batched import BatchedSimulator
 from distrl.envs.nested import leaves, map_leaves
@@ -135,7 +135,8 @@ class TensorRollout(BaseRollout[TensorBatch]):
         actions = self._action_connectors(chosen["action"], state)
         self._keep(state)
         if self._actions is None:
-            self._actions = map_leaves(torch.empty_like, actions)
+            dtypes = (getattr(one, "dtype", "int64") for one in action_leaves(self._agent.spaces.action))
+            self._actions = map_leaves(lambda one: one.to(getattr(torch, next(dtypes)), copy=True), actions)
         for target, values in zip(leaves(self._actions), leaves(actions), strict=True):
             target.copy_(values)
 

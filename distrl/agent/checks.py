@@ -108,11 +108,12 @@ def require_within_limits(config: Config, spaces: Spaces) -> None:
                 f"A {what} would take {size / 2**30:,.1f} GiB; the limit is {limit >> 30} GiB. Lower "
                 f"envs_per_actor, or the rollout length or batch size under {agent.algorithm.section}."
             )
-    weights = dense_weights(config.network, agent.views.inputs.acting, spaces.layout.size)
+    inputs, outputs = agent.views.inputs.acting, spaces.layout.size
+    weights = max(dense_weights(config.network, inputs, outputs, is_critic) for is_critic in (False, True))
     if weights > MAX_NETWORK_WEIGHTS:
         raise InputError(
             f"The network would have {weights:,} weights; the limit is {MAX_NETWORK_WEIGHTS:,}. Lower "
-            "network.hidden, or the size of the observation."
+            "network.hidden or critic_hidden, or the size of the observation."
         )
 
 

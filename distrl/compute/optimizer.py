@@ -95,6 +95,12 @@ class FlatOptimizer:
         self._adam = AdamState.zeros_like(vector)
         self._vectors = {"weights": vector, "adam_mean": self._adam.mean, "adam_square": self._adam.square}
         self._max_grad_norm, self._optimizer, self._epsilon = max_grad_norm, optimizer, epsilon
+        self._apart: list[int] = []  # the lengths of the parts that are clipped separately
+
+    def clip_apart(self, last_part: nn.Module) -> None:
+        """Clips the gradient of the module's last child by its own norm, and the rest by theirs."""
+        size = sum(one.numel() for one in last_part.parameters() if one.requires_grad)
+        self._apart = [len(self.vector) - size, size]
 
     def minimize(self, loss: Callable[[], tuple[Tensor, Tensor]]) -> Tensor:
         """One gradient step. `loss` returns the scalar to minimise and a vector of metrics.
@@ -106,7 +112,13 @@ class FlatOptimizer:
             both = self._shard.mean(torch.cat([gradient, metrics]))
             gradient, metrics = both[: len(gradient)], both[len(gradient) :]
         self.before_step(metrics)
-        gradient, norm = clip_norm(gradient, self._max_grad_norm)
+        if self._apart:
+            parts, norms = zip(
+                *(clip_norm(one, self._max_grad_norm) for one in gradient.split(self._apart)), strict=True
+            )
+            gradient, norm = torch.cat(parts), torch.linalg.vector_norm(torch.stack(norms))
+        else:
+            gradient, norm = clip_norm(gradient, self._max_grad_norm)
         if self._optimizer == "sgd":
             self.vector.sub_(gradient * self.learning_rate)
         else:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from distrl.compute.step import RepeatedStep
 from distrl.core.interfaces import CompileMode
@@ -92,13 +93,15 @@ class TensorBatch:
     def _try_step(self) -> None:
         """A graph repeats only what the device does, so a step must change nothing else."""
         before = _attributes(self._simulator)
-        self._step_simulator()
+        with _HostReads() as reads:
+            self._step_simulator()
         after, name = _attributes(self._simulator), type(self._simulator.simulator).__name__
-        if changed := [key for key in after if before.get(key) != after[key]]:
+        faults = [f"assigns `{key}`" for key in after if before.get(key) != after[key]]
+        if faults := faults + [f"calls `{method}`" for method in reads.methods]:
             log.warning(
-                "%s is not captured in a graph, because its step assigns `%s`. Change tensors in place, as "
-                "with copy_, and keep counters in tensors.",
-                *(name, changed[0]),
+                "%s is not captured in a graph, because its step %s. Compute only with tensors, and change "
+                "them in place, as with copy_.",
+                *(name, faults[0]),
             )
             self._step, self._compile = self._step_simulator, "eager"
         else:
@@ -164,6 +167,18 @@ class TensorBatch:
             self.outcome[column].copy_(signal)
         self._info.add(info, self.outcome["valid"] if final is None else self.outcome["valid"] & ~done)
         self._info.add(final or {}, done)
+
+
+class _HostReads(TorchFunctionMode):
+    """Notes the methods that show a tensor's values to Python. On a CPU, a step's recorder misses them."""
+
+    def __init__(self) -> None:
+        self.methods: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "")) in ("numpy", "tolist", "__array__", "__dlpack__"):
+            self.methods.append(name)
+        return func(*args, **(kwargs or {}))
 
 
 def _leaf(observations: Any, part: ObservationPart) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,7 @@ class TensorInfoSums:
             if means:
                 self._add(tuple(means), torch.stack(list(means.values()))[:, None], None)
             info = {name: one for name, one in info.items() if name != "log"}
+        self._on_host.add_batched(info, np.ones(len(counted), bool))  # those that are arrays
         if found := list(_by_environment(info, counted)):
             names, values, flags = zip(*found, strict=True)
             self._add(names, torch.stack([one.to(self._device) for one in values]), torch.stack(flags))

@@ -104,7 +104,10 @@ def run_learner(
             if coordinator.is_first:
                 start = _claim(request, directory, resources, local_actors)
             config, _, stored = start = broadcast_start(ranks, start)
-        if not (request.is_resident and divides_among_ranks(config, request.spaces, ranks.size)):
+            is_resident = ranks.totals(request.is_resident) == [
+                ranks.size
+            ]  # else their collectives would differ
+        if not (is_resident and divides_among_ranks(config, request.spaces, ranks.size)):
             request.close()  # each actor builds its own simulator
         try:
             if stored and is_finished(config, stored.progress):

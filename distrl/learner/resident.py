@@ -126,7 +126,8 @@ class ResidentActor:
 
         from distrl.actor.tensor_rollout import TensorRollout, reason_for_arrays
 
-        config, ranks, device = self._config, self._hardware.ranks, torch.device(self._hardware.device)
+        config, ranks = self._config, self._hardware.ranks
+        device = torch.empty(0, device=self._hardware.device).device  # with its index, as a tensor has it
         seed = actor_seed(config, self._state.progress.starts, ranks.rank)
         self._resources.enter_context(seeded(seed))
         given = config, self._spaces, seed, self._stopwatch, ranks.rank / max(ranks.size - 1, 1)
@@ -157,7 +158,10 @@ class ResidentActor:
             yield
         except DistrlError as error:
             self.stats.note_failure("The actor", str(error))
-            lost = ActorsLost("The run has ended with its actor, and is saved.", self.stats.first_failure)
+            message = "The run has ended with its actor, and is saved."
+            if self._hardware.ranks.size > 1:  # the other ranks get only the message
+                message += f" {error}"
+            lost = ActorsLost(message, self.stats.first_failure)
             lost.exit_status = error.exit_status
             raise lost from None
 

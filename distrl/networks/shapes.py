@@ -140,7 +140,7 @@ def _listing(columns: Columns) -> str:
     return ", ".join(f"'{name}' {column}" for name, column in columns.items())
 
 
-def dense_weights(settings: NetworkSettings, inputs: Columns, outputs: int) -> int:
+def dense_weights(settings: NetworkSettings, inputs: Columns, outputs: int, is_critic: bool = False) -> int:
     """The number of weights in one tower, not counting the user's own encoder or fixed-size convolutions."""
     columns, weights = with_board(encoded_columns(inputs), settings).values(), 0
     size = 0 if settings.has_own_encoder else sum(column.size for column in columns)
@@ -149,8 +149,9 @@ def dense_weights(settings: NetworkSettings, inputs: Columns, outputs: int) -> i
         weights, size = sum(sizes) * settings.encoder_width, len(sizes) * settings.encoder_width
     if settings.encoder == "board":
         weights += 2 * settings.blocks * 9 * settings.channels**2
+    size += inputs[CRITIC].size if is_critic and CRITIC in inputs else 0
     weights += 4 * settings.memory * (size + outputs + settings.memory)
-    layers = itertools.pairwise((size + settings.memory, *settings.hidden, outputs))
+    layers = itertools.pairwise((size + settings.memory, *settings.widths(is_critic), outputs))
     return weights + sum(a * b for a, b in layers)
 
 

@@ -105,7 +105,7 @@ def assert_same_fragments(case, mode, device="cpu"):
             for one in (tensors, arrays)
         ]
         assert means[0] == pytest.approx(means[1], rel=1e-4)
-        assert {"bonus", "Episode/push", "Clock", "Level"} <= means[0].keys()
+        assert {"bonus", "Episode/push", "Clock", "Level", "in_numpy"} <= means[0].keys()
     return tensors
 
 
@@ -194,11 +194,12 @@ def test_a_fault_in_any_step_is_reported_with_its_fragment(fault, message):
         rollout.collect()
 
 
-def test_a_simulator_whose_step_a_graph_would_not_repeat_runs_eagerly(caplog, monkeypatch):
-    monkeypatch.setitem(CASES, "rebinds", f"{PPO} env_args.fault=rebinds")
+@pytest.mark.parametrize(("fault", "message"), [("rebinds", "assigns `_clock`"), ("reads", "calls `tolist`")])
+def test_a_simulator_whose_step_a_graph_would_not_repeat_runs_eagerly(fault, message, caplog, monkeypatch):
+    monkeypatch.setitem(CASES, fault, f"{PPO} env_args.fault={fault}")
     with caplog.at_level(logging.WARNING):
-        assert_same_fragments("rebinds", "traced")
-    assert caplog.text.count("its step assigns `_clock`") == 1
+        assert_same_fragments(fault, "traced")
+    assert caplog.text.count(message) == 1
 
 
 @pytest.mark.parametrize(
@@ -255,6 +256,7 @@ def what_happened(rows, envs, config):
     return torch.from_numpy(np.concatenate([np.array(one).view(np.uint8) for one in pieces]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["views", "memory", "images", "sac"])
 def test_on_a_device_without_data_no_step_crosses_to_the_host_and_no_observation_ever_does(case):
     in_steps, small = traffic_of_a_round(case, 16)

@@ -17,7 +17,9 @@ from distrl.checkpoint.directory import RunDirectory
 from distrl.cli.commands.export import export
 from distrl.config.sources import from_command_line
 from distrl.core.errors import InputError
+from distrl.core.interfaces import Hardware
 from distrl.core.specs import CRITIC
+from distrl.learner.state import TrainState
 
 LUCKY = "env=privileged:Lucky"
 PPO = "envs_per_actor=2 ppo.rollout_length=8 ppo.minibatch_size=16 ppo.epochs=1 env_args.steps=5"
@@ -125,6 +127,7 @@ def test_privileged_keys_are_the_critics_by_default_but_not_in_a_run_that_began_
     [
         (f"{LUCKY} critic_keys=priviledged", "Did you mean 'privileged'"),
         (f"{LUCKY} critic_keys=[cue,privileged]", "leaves the policy no observation"),
+        (f"{LUCKY} network.critic_hidden=[16384,16384,16384]", "the limit is"),
         ("env=CartPole-v1 critic_keys=critic", "Make it a Dict"),
         (f"{LUCKY} views.leak.column={CRITIC}", "which this run does not have"),
         (f"{LUCKY} algorithm=alphazero network.shared=true", "Set network.shared=false"),
@@ -133,3 +136,13 @@ def test_privileged_keys_are_the_critics_by_default_but_not_in_a_run_that_began_
 def test_keys_that_cannot_work_are_refused(keys, message):
     with pytest.raises(InputError, match=message):
         resolve(*keys.split())
+
+
+def test_a_checkpoint_opens_however_large_the_critics_keys_are():
+    config, spaces = resolve(LUCKY, "network.hidden=[256]", "network.critic_hidden=[1]")
+    cue, luck = spaces.observation
+    spaces = spaces.model_copy(update={"observation": (cue, luck.model_copy(update={"shape": (20_000,)}))})
+    directory = RunDirectory("run")
+    directory.path.mkdir()
+    directory.save(TrainState(config, spaces, Hardware("cpu", "eager"), None).snapshot())
+    assert distrl.load_policy("run").act({"cue": 0}) in range(4)

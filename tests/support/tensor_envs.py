@@ -9,7 +9,9 @@ from gymnasium.vector import AutoresetMode
 ACTIONS = {
     "discrete": spaces.Discrete(3, start=1),
     "box": spaces.Box(-2, 3, (3,)),
-    "nested": spaces.Dict(force=spaces.Box(-1, 1, (1,)), gears=spaces.MultiDiscrete([2, 2])),
+    "nested": spaces.Dict(
+        force=spaces.Box(-1, 1, (1,), np.float64), gears=spaces.MultiDiscrete([2, 2], np.int8)
+    ),
 }
 
 
@@ -45,10 +47,16 @@ class Wandering(gym.vector.VectorEnv):
         return self._observe(), self._mask()
 
     def step(self, actions):
+        assert not isinstance(actions, dict) or [one.dtype for one in actions.values()] == [
+            torch.float64,
+            torch.int8,
+        ]
         parts = actions.values() if isinstance(actions, dict) else [actions]
         push = sum(one.reshape(self.num_envs, -1).float().sum(1) for one in parts)
         if self._fault == "rebinds":
             self._clock = self._clock + 0
+        if self._fault == "reads":
+            self._clock.copy_(torch.tensor(self._clock.tolist()))
         self._clock += 1
         self.episode_length_buf += 1
         self._place.copy_((0.7 * self._place.roll(1, 1) + push[:, None] + self._wave(3)).sin() * 4 + 1)
@@ -60,6 +68,7 @@ class Wandering(gym.vector.VectorEnv):
         if self._fault == "reward":
             reward = reward.masked_fill(is_late, torch.inf)
         info = {"bonus": push.abs(), "log": {"/Episode/push": push, "Clock": self._clock[0], "Level": 2.0}}
+        info["in_numpy"] = np.full(self.num_envs, 3.0)
         if self._mode == "NextStep":
             terminated, truncated = terminated & ~self._was_done, truncated & ~self._was_done
             self._restart(self._was_done)

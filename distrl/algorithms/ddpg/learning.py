@@ -324,9 +324,11 @@ def _allocate_replay(
 
 def _require_memory_to_update(settings: DDPGSettings, task: Task, rows: int) -> None:
     """Uses a low estimate that counts only the dense layers. A GPU reports by itself when it is full."""
-    networks, inputs = settings.critics + 1, sum(column.size for column in task.inputs.training.values())
-    weights = networks * dense_weights(task.network, task.inputs.acting, task.actions.size)
-    size = 4 * (_WEIGHT_COPIES * weights + 2 * rows * (inputs + networks * sum(task.network.hidden)))
+    network, are_critics = task.network, [False] + [True] * settings.critics
+    weights = sum(dense_weights(network, task.inputs.acting, task.actions.size, one) for one in are_critics)
+    values = sum(column.size for column in task.inputs.training.values())
+    values += sum(sum(network.widths(one)) for one in are_critics)
+    size = 4 * (_WEIGHT_COPIES * weights + 2 * settings.batch_size * values)
     if (memory := usable_memory()) and size > memory:
         raise InputError(
             f"An update would take over {size / 2**30:,.1f} GiB, and the learner has {memory / 2**30:,.1f} "

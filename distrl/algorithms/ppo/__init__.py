@@ -88,6 +88,7 @@ class PPO(BaseAlgorithm):
             "minibatch_size": minibatch,
             "epochs": 5,
             "desired_kl": 0.01,
+            "clip_critic_apart": True,
         }
 
     @staticmethod

@@ -101,6 +101,8 @@ class PPOLearning:
         self._trainer = Trainer(
             self._network, self._loss, data, settings.max_grad_norm, hardware.compile, self._shard
         )
+        if settings.clip_critic_apart:
+            self._trainer.clip_apart(self._network.critic)
         self._steering: SteeredRate | None = None
         if settings.desired_kl:
             rate, kl = self._trainer.learning_rate, _STEP_METRICS.index("kl")
@@ -115,7 +117,8 @@ class PPOLearning:
             **{name: rows_of(batch[name]) for name in ("action", "log_prob", "valid")},
             **self._rewards(batch),
             "terminated": batch["terminated"],
-            "done": done,
+            # An episode that is abandoned has no end, but an invalid step after its last.
+            "done": done | np.vstack([~valid[1:], np.zeros_like(valid[:1])]),
             "following": following_rows(done),
             "sequences": sequences if len(sequences) else self._first_rows[0, :1],  # which has no weight
         }

@@ -38,6 +38,7 @@ class ActorCritic(nn.Module):
         # A small last layer makes the first policy the same everywhere, whatever the observation's scale.
         self.policy = Tower(task.inputs, task.actions.size, settings, 0.01, dtype)
         self.distribution = ActionDistribution(task.actions, initial_std)
+        # The critic comes last, for `clip_apart`.
         if settings.shared:  # what only the critic sees needs a layer that combines it with the rest
             extra, own = critic_size(task.inputs), settings.critic_hidden
             own = (self.policy.hidden_size,) * bool(extra) if own is None else own

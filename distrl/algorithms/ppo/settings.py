@@ -63,6 +63,11 @@ class PPOSettings(Settings):
     """Ends an update early, after an epoch whose mean KL divergence is above this value."""
     max_grad_norm: Positive = 0.5
     """A gradient with a larger norm is scaled down to this norm."""
+    clip_critic_apart: bool = False
+    """Applies `max_grad_norm` to the critic's gradient and the policy's separately. Clipped together, a large
+    gradient of the policy also holds back the critic.
+    Default varies: true for a batched simulator of 64 environments or more.
+    """
     normalize_returns: bool = True
     """Train the critic on returns that are standardised by their running mean and deviation."""
     initial_std: Positive = 0.5

@@ -44,13 +44,15 @@ def presets() -> None:
 def _checked_config(given: "UserConfig") -> str:
     """The resolved config as YAML, with comments that list its connectors."""
     from distrl.config import yaml_text
+    from distrl.core.specs import CRITIC
     from distrl.learner.api import dry_run
 
     with results_only_on_stdout():
         config, parts = dry_run(given)
-    inputs = ", ".join(f"{name} {column}" for name, column in parts.views.inputs.acting.items())
+    inputs = ", ".join(f"{name} {one}" for name, one in parts.views.inputs.acting.items() if name != CRITIC)
     notes = f"To the policy: {parts.connectors}", f"Its inputs: {inputs}", f"Back: {parts.action_connectors}"
-    return yaml_text.dump(config.plain()) + "".join(map(_comment, notes))
+    critic = [f"Only to the critic: {', '.join(config.critic_keys)}"] if config.critic_keys else []
+    return yaml_text.dump(config.plain()) + "".join(map(_comment, [*notes, *critic]))
 
 
 def _comment(text: str) -> str:

@@ -54,7 +54,7 @@ class CpuStep:
         return result
 
     def _stay_eager(self, reason: str) -> None:
-        log.warning("The update runs eagerly, because %s.", reason)
+        log.warning("One step cannot be compiled and runs eagerly, because %s.", reason)
         self._run = lambda *inputs: self._function(*self._state, *inputs)
 
     def _use_traced(self, program: Program) -> None:

@@ -71,7 +71,7 @@ class CudaStep:
             self._module = _as_module(recorder.program(result))
             self._captured = [one.detach() for one in recorder.inputs[len(given) :]]
         except Unrecordable as problem:
-            log.warning("The step runs eagerly, because %s.", problem)
+            log.warning("One step cannot be compiled and runs eagerly, because %s.", problem)
         return result
 
     def _fuse(self, plain: Callable[..., Tensor], calls: int, inputs: Sequence[Tensor]) -> Tensor:
@@ -100,6 +100,9 @@ class _DeviceRecorder(OpRecorder):
         result = super()._record(func, args, kwargs)
         if any(one.device != self._device for one in instances_in((args, result), Tensor)):
             self._problem = f"{func} uses a tensor on the host"
+        is_put = func.__name__.startswith("index_put")  # CUDA counts a mask's entries on the host first
+        if is_put and any(one.dtype in (torch.bool, torch.uint8) for one in instances_in(args[1], Tensor)):
+            self._problem = f"{func} assigns through a mask, where torch.where would do"
         return result
 
 

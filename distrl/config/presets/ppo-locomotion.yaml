@@ -15,3 +15,4 @@ ppo:
   entropy_weight: 0.01
   initial_std: 1.0
   max_grad_norm: 1.0
+  clip_critic_apart: true

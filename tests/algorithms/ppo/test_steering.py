@@ -37,3 +37,21 @@ def test_a_resumed_run_goes_on_with_the_steered_rate():
     stored = state.snapshot()
     resumed = TrainState(stored.config, stored.spaces, Hardware("cpu", "eager"), stored)
     assert resumed.update(rollout.collect())["learning_rate"] > 1e-5 * 1.5**6
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_the_critics_gradient_can_be_clipped_by_its_own_norm(is_apart):
+    keys = "ppo.epochs=1", "ppo.max_grad_norm=0.001", f"ppo.clip_critic_apart={is_apart}"
+    state, rollout = model_and_collector(*KEYS[:-1], *keys)
+    state.update(rollout.collect())
+    means = {name: one for name, one in state.snapshot().learning.items() if name.startswith("adam_mean/")}
+    critic, policy = (
+        10
+        * np.linalg.norm(
+            np.concatenate([one.ravel() for name, one in means.items() if ("critic" in name) == side])
+        )
+        for side in (True, False)  # after one step, Adam's mean is a tenth of the gradient
+    )
+    assert ([critic, policy] if is_apart else [np.hypot(critic, policy)] * 2) == pytest.approx(
+        [0.001] * 2, rel=1e-3
+    )
