@@ -204,7 +204,7 @@ def main() -> None:
         if name == "W5":  # this and the next have sides of their own
             measure_search(arguments.peers)
         elif name == "W9":
-            measure_batched(arguments.peers, arguments.repeats or _REPEATS)
+            measure_batched(arguments.peers, arguments.repeats)
         elif sides := {key: one for key, one in all_sides(name, arguments.peers).items() if key in wanted}:
             measure(name, sides, arguments.repeats or (1 if arguments.quick else None))
 

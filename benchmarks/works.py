@@ -88,7 +88,7 @@ class BatchedWork:
     desired_kl: float = 0.01
     entropy_weight: float = 0.01
     warm_up_updates: int = 10  # a run of this length is scored too, since longer ones all reach 500
-    updates: int = 60
+    updates: int = 30
 
     @property
     def batch_size(self) -> int:

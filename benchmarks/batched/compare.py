@@ -13,7 +13,8 @@ from typing import NamedTuple
 from benchmarks.process import DISTRL, run
 from benchmarks.works import BatchedWork
 
-_LOCOMOTION = replace(BatchedWork(), hidden=(512, 256, 128), updates=13)
+_LOCOMOTION = replace(BatchedWork(), hidden=(512, 256, 128), warm_up_updates=2, updates=5)
+_SEEDS = 5
 
 
 class BatchedResult(NamedTuple):
@@ -23,7 +24,7 @@ class BatchedResult(NamedTuple):
     peak_mib: float
 
 
-def distrl(work: BatchedWork, device: str, seed: int, *keys: str) -> BatchedResult:
+def distrl(work: BatchedWork, device: str, seed: int) -> BatchedResult:
     settings = {
         "env": "examples.tensor_cartpole:TensorCartPole",
         "envs_per_actor": work.envs,
@@ -42,7 +43,7 @@ def distrl(work: BatchedWork, device: str, seed: int, *keys: str) -> BatchedResu
         with tempfile.TemporaryDirectory() as run_dir:
             given = settings | {"run_dir": run_dir, "steps": updates * work.batch_size}
             arguments = (f"{key}={value}" for key, value in given.items())
-            outcome = run([*DISTRL, "train", "ppo-locomotion", *arguments, *keys])
+            outcome = run([*DISTRL, "train", "ppo-locomotion", *arguments])
             played = run([*DISTRL, "eval", run_dir, "--episodes", str(work.envs), "--json"])
             scores.append(json.loads(played.stdout)["mean_return"])
             rows = [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
@@ -54,19 +55,17 @@ def distrl(work: BatchedWork, device: str, seed: int, *keys: str) -> BatchedResu
 def rsl_rl(
     python: str, work: BatchedWork, device: str, threads: int, seed: int, *flags: str
 ) -> BatchedResult:
-    arguments = map(str, (seed, threads, work.updates, device, list(work.hidden)))
+    arguments = map(str, (seed, threads, work.warm_up_updates, work.updates, device, list(work.hidden)))
     outcome = run([python, "-m", "benchmarks.batched.peer", *arguments, *flags])
     return BatchedResult(*json.loads(outcome.stdout.splitlines()[-1]), outcome.peak_mib)
 
 
-def measure_batched(python: str, repeats: int = 3) -> None:
+def measure_batched(python: str, repeats: int | None) -> None:
     """W9, and once the same with the network of a walking robot."""
-    for work, seeds in ((BatchedWork(), range(10, 10 + repeats)), (_LOCOMOTION, [10])):
+    for work, seeds in ((BatchedWork(), range(10, 10 + (repeats or _SEEDS))), (_LOCOMOTION, [10])):
         peer = partial(rsl_rl, python, work, "cpu")
         sides: dict[str, Callable[[int], BatchedResult]] = {
             "distrl": partial(distrl, work, "cpu"),
-            "distrl, no compiler": lambda seed, work=work: distrl(work, "cpu", seed, "compile=traced"),
-            "rsl_rl, 1 thread": partial(peer, 1),
             "rsl_rl, 2 threads": partial(peer, 2),
             "rsl_rl, 2 threads, torch.compile": lambda seed, peer=peer: peer(2, seed, "--compiled"),
         }

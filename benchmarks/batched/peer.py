@@ -77,13 +77,14 @@ def score(runner: OnPolicyRunner, work: BatchedWork, device: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("seed", "threads", "updates"):
+    for name in ("seed", "threads", "warm_up_updates", "updates"):
         parser.add_argument(name, type=int)
     parser.add_argument("device")
     parser.add_argument("hidden", type=json.loads)
     parser.add_argument("--compiled", action="store_true")
     options = parser.parse_args()
-    work, device = replace(BatchedWork(), hidden=options.hidden, updates=options.updates), options.device
+    sizes = {name: getattr(options, name) for name in ("hidden", "warm_up_updates", "updates")}
+    work, device = replace(BatchedWork(), **sizes), options.device
     torch.set_num_threads(options.threads)
     torch.manual_seed(options.seed)
     env = RslRlCartPole(work.envs, device, options.seed)

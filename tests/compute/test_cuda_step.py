@@ -2,14 +2,19 @@
 
 import pytest
 import torch
-from builders import model_and_collector
+from builders import model_and_collector, resolve
 from dataless import Traffic
 from every_algorithm import CASES
 
+from distrl.actor.tensor_rollout import TensorRollout
 from distrl.compute import step
 from distrl.compute.cuda import step as cuda_step
 from distrl.connectors.inputs import InputBuilder
 from distrl.core.interfaces import Hardware
+from distrl.envs.batched import BatchedSimulator
+from distrl.learner.state import TrainState
+from distrl.telemetry.stopwatch import Stopwatch
+from examples.tensor_cartpole import TensorCartPole
 
 
 @pytest.fixture
@@ -54,6 +59,33 @@ def test_a_graph_can_hold_the_step_of_every_algorithm(case, launches, caplog):
             learning.update(batch, 0.0)
     assert "eagerly" not in caplog.text
     assert launches
+
+
+def test_a_graph_can_hold_each_part_of_a_step_on_a_simulator(launches, caplog):
+    config, spaces = resolve(
+        "env=examples.tensor_cartpole:TensorCartPole", "envs_per_actor=2", "views.obs=-1:0"
+    )
+    with Traffic():
+        simulator, device = BatchedSimulator(TensorCartPole(2, "meta")), torch.device("meta")
+        rollout = TensorRollout(
+            config, spaces, 0, Stopwatch("policy", "env"), 0.0, simulator, device, "traced"
+        )
+        rollout.load(TrainState(config, spaces, Hardware("meta", "eager"), None).parameters)
+        for row in range(5):
+            launches.clear()
+            rollout._act(rollout._envs, row), rollout._observe(rollout._envs, row)
+    assert launches == [1, 1, 1]
+    assert not caplog.text
+
+
+def test_an_assignment_through_a_mask_stays_out_of_a_graph(launches, caplog):
+    def assign(values, first):
+        values[values > 0] = first
+        return values
+
+    running = step.CompiledStep(assign, [torch.ones(3), torch.zeros(1)], "traced")
+    running(), running()
+    assert "assigns through a mask" in caplog.text and not launches
 
 
 def test_many_calls_share_a_launch_and_keep_their_order(launches):

@@ -151,6 +151,19 @@ def test_rows_that_only_reset_an_environment_teach_nothing():
     np.testing.assert_equal(*results)
 
 
+def test_an_abandoned_episode_learns_nothing_from_the_steps_after_it():
+    results = []
+    for filler in (0.0, 3.0):
+        batch = random_fragment(np.random.default_rng(0), 16, 4)
+        row = int(np.flatnonzero(~batch.done.any(1))[-1])
+        batch["valid"][row], batch["reward"][row] = False, filler
+        learning = learning_for("env=CartPole-v1", *SMALL)
+        learning.update(batch, 0.0)
+        results.append(learning.state())
+    assert row > 0
+    np.testing.assert_equal(*results)
+
+
 def test_the_kl_stop_ends_an_update_early():
     batch = random_fragment(np.random.default_rng(0), 16, 4)
     for target, epochs in (("1e-9", 1), ("10", 3)):
