@@ -56,6 +56,9 @@ class DistributedRanks(Ranks):
         if not insecure:
             network.require_loopback(is_gpu)
         log.info("Rank %d of %d is waiting for the others.", self.rank, self.size)
+        # torch logs its last collectives. Those small records would lie between a step's large freed
+        # blocks, and make the heap grow by tens of MiB with each update.
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
         if is_gpu:
             torch.cuda.set_device(device)
             # Otherwise `wait` returns at once, and on an error another thread aborts the process.
