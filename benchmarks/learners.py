@@ -19,7 +19,8 @@ CASES = {
     "small": "env=CartPole-v1 steps=3e4",
     "ddpg": "env=Pendulum-v1 algorithm=ddpg steps=2500 eval_every=null",
     "large": "env=CartPole-v1 steps=2e4 network.hidden=[512,512] ppo.minibatch_size=1024",
-    "tensors": "ppo-locomotion env=examples.tensor_cartpole:TensorCartPole network.hidden=[64,64] steps=2e6",
+    "tensors": "ppo-locomotion env=examples.tensor_cartpole:TensorCartPole network.hidden=[64,64] "
+    "ppo.batch_size=98304 steps=2e6",
     "batch": f"{_WIDE} envs_per_actor=32 steps=4e4 ppo.epochs=2",
     "replay": f"{_WIDE} algorithm=sac ddpg.replay_size=6e4 "
     "ddpg.updates_per_step=0.01 steps=7e4 eval_every=null",

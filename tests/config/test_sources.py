@@ -88,7 +88,8 @@ def test_what_is_written_reads_back_the_same():
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
-    assert validate(from_command_line([name])).env
+    own_env = ["env=my_robot:make"] if name == "ppo-locomotion" else []  # it is for the user's simulator
+    assert validate(from_command_line([name, *own_env])).env
 
 
 @pytest.mark.slow
