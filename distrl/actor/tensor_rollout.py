@@ -76,7 +76,7 @@ class TensorRollout(BaseRollout[TensorBatch]):
         self._connectors = TensorStages(agent.connectors.recording_stages, "observation")
         self._action_connectors = TensorStages(agent.action_connectors.stages, "action")
         self._buffer = TensorBuffer(agent.fragment_spec, device, agent.reader.masks)
-        self._envs = TensorBatch(simulator, agent.reader, device, mode, config.spread_episodes)
+        self._envs = TensorBatch(simulator, spaces, agent.reader, device, mode, config.spread_episodes)
         self._groups, self._device, self._mode, self._upload = [self._envs], device, mode, Uploader(device)
         self._scalings: Tensors = {}  # of the normalisers, and of the rewards that are viewed
         self._state = {STARTED: torch.zeros(agent.slots, device=device)}  # of views and connectors

@@ -24,7 +24,7 @@ class StepReader:
     def __init__(self, spaces: "Spaces", mask_source: MaskSource, signal_keys: Mapping[str, str]) -> None:
         """`signal_keys` maps each further reward column to its key in the info."""
         self.mask_source = mask_source
-        self.parts = parts = spaces.named_parts(without_mask=mask_source == "observation")
+        parts = spaces.named_parts(without_mask=mask_source == "observation")
         self.observations = ObservationReader(parts)
         self.columns = {name: part.column for name, part in parts.items()}  # what `observations` gives
         self.masks = None if mask_source == "none" else MaskReader(spaces.action)

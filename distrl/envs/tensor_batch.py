@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from distrl.compute.step import RepeatedStep
 from distrl.core.interfaces import CompileMode
-from distrl.core.spaces import ObservationPart
+from distrl.core.spaces import ObservationPart, Spaces
 from distrl.core.specs import MASK
 from distrl.envs.batch import MAX_FIRST_SEED
 from distrl.envs.batched import BatchedSimulator, is_listed
@@ -41,12 +41,14 @@ class TensorBatch:
     def __init__(
         self,
         simulator: BatchedSimulator,
+        spaces: Spaces,
         reader: StepReader,
         device: torch.device,
         mode: CompileMode,
         spreads: bool,
     ) -> None:
         self._simulator, self._reader, self._spreads, self._device = simulator, reader, spreads, device
+        self._parts = spaces.named_parts(without_mask=reader.mask_source == "observation")
         self._mode = simulator.metadata["autoreset_mode"]
         may_capture = simulator.metadata.get("capturable") is True and simulator.device == device
         self._compile = mode if may_capture else "eager"
@@ -131,7 +133,7 @@ class TensorBatch:
 
     def _store_final(self, given: Any, done: Tensor) -> None:
         """The observation before the step stands in for one that is lost, and for NaN at a termination."""
-        for name, part in self._reader.parts.items():
+        for name, part in self._parts.items():
             final, before = self.final_obs[name], self.obs[name]
             if given is None or is_listed(given):
                 final.copy_(before)
@@ -146,7 +148,7 @@ class TensorBatch:
 
     def _observe(self, observations: Any, info: Mapping[str, Any], ended: Tensor | None = None) -> None:
         """The rows that have `ended` hold a last observation, on which no action follows."""
-        for name, part in self._reader.parts.items():
+        for name, part in self._parts.items():
             _store(obs := self.obs[name], _leaf(observations, part), part.name)
             if ended is not None:
                 obs.copy_(torch.where(_by_row(ended, obs), self.final_obs[name], obs))

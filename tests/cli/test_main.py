@@ -80,6 +80,7 @@ def test_presets_are_listed(commands):
         "ppo-atari",
         "ppo-atari-envpool",
         "ppo-cartpole",
+        "ppo-locomotion",
         "ppo-mujoco",
     ]
 

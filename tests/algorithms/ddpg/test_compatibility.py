@@ -11,7 +11,7 @@ PENDULUM = "env=Pendulum-v1"
     [
         (["env=CartPole-v1"], "DDPG needs continuous actions.*algorithm=ppo"),
         (["env=lessons:Order", "algorithm=sac"], "SAC needs continuous actions"),
-        (["env=lessons:Steady", "env_args.bound=inf"], "finite bounds, or use algorithm=ppo"),
+        (["env=lessons:Steady", "env_args.bound=inf"], "finite bounds .* or use algorithm=ppo"),
         ([PENDULUM, "rescale_actions=false"], "rescale_actions=true"),
         ([PENDULUM, "network.memory=8"], "views.obs=-3:0"),
         ([PENDULUM, "ddpg.relu_bias=true", "network.activation=tanh"], "activation=relu"),
