@@ -53,6 +53,7 @@ def configured(keys, envs=ENVS):
 
 
 def on_tensors(config, spaces, device="cpu", mode="eager", state_mode="eager"):
+    torch.manual_seed(7)  # the rollout draws from torch's own generator, which the learner seeds in a run
     simulator = BatchedSimulator(Wandering(config.envs_per_actor, device, **config.env_args))
     state = TrainState(config, spaces, Hardware(device, state_mode), None)
     assert reason_for_arrays(config, state.parts) is None
