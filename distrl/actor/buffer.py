@@ -1,7 +1,8 @@
 """The arrays that an actor writes steps into, and cuts fragments from."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,7 @@ class RolloutBuffer:
     def __init__(self, spec: FragmentSpec, is_spread: bool = False) -> None:
         """With `is_spread`, the first episodes are shortened, and get an `episode_length` of 0."""
         self._spec = spec
-        self._before, after = max(spec.past.values(), default=0), max(spec.ahead.values(), default=0)
-        self._rows = self._before + spec.length + after
+        self._before, self._rows = buffer_rows(spec)
         self.arrays: Arrays = {}
         self._kept: Arrays = {}  # the rows that the next fragment starts with
         self._finals: list[tuple[int, Arrays]] = []  # by row, the last observations of the episodes it ends
@@ -80,9 +80,7 @@ class RolloutBuffer:
         columns["continues"] = columns["valid"] & ~done
         with np.errstate(over="ignore"):
             columns |= {name: columns[name].astype(np.float32) for name in filter(_is_reward, columns)}
-        arrays = {name: columns[name][first:end] for name in spec.columns}
-        arrays |= {f"past/{name}": columns[name][first - rows : first] for name, rows in spec.past.items()}
-        arrays |= {f"ahead/{name}": columns[name][end : end + rows] for name, rows in spec.ahead.items()}
+        arrays = cut_steps(spec, columns, first)
         for name in spec.observations:
             arrays[name] = columns[name][first : end + 1]
             finals = [last[name] for row, last in self._finals if row < end]
@@ -114,6 +112,21 @@ class RolloutBuffer:
             returns.append(episodes.sums(self.arrays["reward"][start:stop] * valid, self._returns))
             lengths.append(episodes.sums(valid, self._lengths))
         return {"episode_return": np.concatenate(returns), "episode_length": np.concatenate(lengths).clip(0)}
+
+
+def buffer_rows(spec: FragmentSpec) -> tuple[int, int]:
+    """How many rows lie before a fragment's first step, and how many there are in all."""
+    before, after = max(spec.past.values(), default=0), max(spec.ahead.values(), default=0)
+    return before, before + spec.length + after
+
+
+def cut_steps(spec: FragmentSpec, columns: Mapping[str, Any], first: int) -> dict[str, Any]:
+    """The columns of the fragment that starts at row `first`, and the steps around it that views need."""
+    end = first + spec.length
+    arrays = {name: columns[name][first:end] for name in spec.columns}
+    arrays |= {f"past/{name}": columns[name][first - rows : first] for name, rows in spec.past.items()}
+    arrays |= {f"ahead/{name}": columns[name][end : end + rows] for name, rows in spec.ahead.items()}
+    return arrays
 
 
 def _is_reward(name: str) -> bool:

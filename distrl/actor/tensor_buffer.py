@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.actor.buffer import require_finite_rewards
+from distrl.actor.buffer import buffer_rows, cut_steps, require_finite_rewards
+from distrl.compute.device import supported_dtype
 from distrl.compute.transfer import read_back
 from distrl.core.arrays import on_host, select
 from distrl.core.fragment import FragmentSpec
@@ -29,24 +30,13 @@ class TensorBuffer:
 
     def __init__(self, spec: FragmentSpec, device: torch.device, masks: MaskReader | None) -> None:
         self._spec, self._masks = spec, masks
-        self._before, after = max(spec.past.values(), default=0), max(spec.ahead.values(), default=0)
-        self._rows = self._before + spec.length + after
+        self._before, self._rows = buffer_rows(spec)
         finals = {f"final_{name}": one for name, one in spec.observations.items()}
-        self._tensors = {
-            name: torch.zeros(
-                self._rows + (name in spec.observations),
-                spec.envs,
-                *shape,
-                dtype=_dtype(dtype, device),
-                device=device,
-            )
-            for name, (shape, dtype) in {
-                **spec.observations,
-                **spec.columns,
-                **finals,
-                **_EPISODE_SUMS,
-            }.items()
-        }
+        self._tensors: Tensors = {}
+        for name, (shape, dtype) in {**spec.observations, **spec.columns, **finals, **_EPISODE_SUMS}.items():
+            size = self._rows + (name in spec.observations), spec.envs, *shape
+            stored = supported_dtype(getattr(torch, dtype), device)
+            self._tensors[name] = torch.zeros(size, dtype=stored, device=device)
         self._row = torch.zeros(1, dtype=torch.int64, device=device)
         self._sums = {name: torch.zeros_like(self._tensors[name][0]) for name in _EPISODE_SUMS}  # still open
         self._is_first = True
@@ -95,9 +85,7 @@ class TensorBuffer:
         columns: dict[str, Any] = tensors | read
         done = read["terminated"] | read["truncated"]
         columns["continues"] = read["valid"] & ~done
-        arrays = {name: columns[name][first:end] for name in spec.columns}
-        arrays |= {f"past/{name}": columns[name][first - rows : first] for name, rows in spec.past.items()}
-        arrays |= {f"ahead/{name}": columns[name][end : end + rows] for name, rows in spec.ahead.items()}
+        arrays = cut_steps(spec, columns, first)
         for name in spec.observations:
             arrays[name], final = tensors[name][first : end + 1], tensors[f"final_{name}"]
             arrays[f"final_{name}"] = select(final[first:end], done[first:end])
@@ -136,8 +124,3 @@ class TensorBuffer:
         if self._masks:
             masks = on_host(self._tensors[MASK][self._before :].flatten(0, 1))
             self._masks.batched(masks, np.ones(len(masks), bool))
-
-
-def _dtype(name: str, device: torch.device) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
-    return torch.float32 if dtype == torch.float64 and device.type == "mps" else dtype  # it has no float64

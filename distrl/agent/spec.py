@@ -130,6 +130,9 @@ class AgentSpec:
     def learn(self, batch: Fragment) -> None:
         """Update the `statistics` from a batch."""
         self.connectors.learn(batch)
+        self.learn_view_scales(batch)
+
+    def learn_view_scales(self, batch: Fragment) -> None:
         for name, scale in self._view_scales.items():
             scale.add(batch.raw_column(name)[batch["valid"]])
 

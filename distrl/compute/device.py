@@ -33,6 +33,11 @@ def choose_device(name: str, key: str = "device") -> str:
     return name
 
 
+def supported_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64."""
+    return torch.float32 if dtype == torch.float64 and device.type == "mps" else dtype
+
+
 @functools.cache
 def _first_working_gpu(key: str) -> str:
     if not (torch.cuda.device_count() or has_nvidia_card()):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distrl.compute.device import supported_dtype
 from distrl.core.arrays import take_rows
 from distrl.core.moments import VARIANCE_FLOOR
 from distrl.core.ranks import Ranks
@@ -24,8 +25,7 @@ class DeviceMoments:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._count = 0
-        dtype = torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs have no float64
-        self.mean = torch.zeros(size, 1, dtype=dtype, device=device)
+        self.mean = torch.zeros(size, 1, dtype=supported_dtype(torch.float64, device), device=device)
         self._variance = torch.ones_like(self.mean)
 
     @property
@@ -59,7 +59,7 @@ class DeviceSamples:
 
     def __init__(self, samples: Tensor) -> None:
         """samples: [sample, ...]"""
-        dtype = torch.float32 if samples.device.type == "mps" else torch.float64
+        dtype = supported_dtype(torch.float64, samples.device)
         rows = samples.reshape(len(samples), -1).t()
         self._rows = rows.to(dtype, memory_format=torch.contiguous_format, copy=True)
 

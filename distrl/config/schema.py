@@ -69,16 +69,8 @@ ViewSection = Annotated[
 MOVABLE_KEYS = frozenset(
     {
         *("version", "steps", "stop_return", "actors", "envs_per_actor", "vectorize", "deterministic"),
-        *(
-            "env_workers",
-            "spread_episodes",
-            "device",
-            "actor_device",
-            "learner_threads",
-            "compile",
-            "precision",
-        ),
-        *("run_dir", "checkpoint_seconds", "listen"),
+        *("env_workers", "spread_episodes", "device", "actor_device", "learner_threads", "compile"),
+        *("precision", "run_dir", "checkpoint_seconds", "listen"),
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
         *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
         *("keys", "insecure", "compression", "stall_seconds", "linger_seconds"),

@@ -25,10 +25,10 @@ class EpisodeState:
     With nothing `given`, every row is at its start, and `stored` then shows which tensors there are.
     """
 
-    def __init__(self, given: Mapping[str, Tensor], rows: int, device: torch.device | None = None) -> None:
+    def __init__(self, given: Mapping[str, Tensor], rows: int) -> None:
         self._given, self.rows = given, rows
         self.stored: Tensors = {}
-        self._started = given[STARTED] if STARTED in given else torch.zeros(rows, device=device)  # [row]
+        self._started = given[STARTED] if STARTED in given else torch.zeros(rows)  # [row]
         self.device = self._started.device
 
     def previous(self, name: str, first: Tensor) -> Tensor:

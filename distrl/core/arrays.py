@@ -1,6 +1,7 @@
 """Operations on arrays and tensors. Columns are tensors if an actor in the learner's process made them."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 
 
 def is_tensor(values: object) -> bool:
-    return not isinstance(values, np.ndarray)
+    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
+    return torch is not None and isinstance(values, torch.Tensor)
 
 
 def on_host(values: Any) -> Array:

@@ -18,7 +18,7 @@ from distrl.envs.simulators import NativeSimulator, VectorEnv
 if TYPE_CHECKING:
     import torch
 
-MAX_FIRST_SEED = 2**31 - 2**17  # leaves a seed below 2**31 for each environment
+MAX_FIRST_SEED = 2**31 - 2**17  # the last environment's seed still fits the int32 that some simulators take
 
 
 class BatchReset(NamedTuple):

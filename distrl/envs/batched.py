@@ -13,8 +13,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from distrl.core.arrays import is_tensor
 from distrl.core.errors import InputError
-from distrl.envs.nested import device_of, is_torch, leaves, map_leaves, to_device, to_numpy
+from distrl.envs.nested import device_of, leaves, map_leaves, to_device, to_numpy
 from distrl.envs.results import StepError, batched_flags, checked_reset
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class BatchedSimulator(VectorEnv):
         terminated, truncated = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
         if self._ends_at_time_limit:
             terminated = terminated | truncated
-        reward = reward.reshape(-1) if is_torch(reward) else np.ravel(reward)
+        reward = reward.reshape(-1) if is_tensor(reward) else np.ravel(reward)
         return self._observations, reward, terminated, truncated & ~terminated, self._with_final(dict(info))
 
     def spread_episodes(self, seed: int) -> bool:
@@ -174,7 +175,7 @@ class BatchedSimulator(VectorEnv):
         return AutoresetMode.SAME_STEP
 
     def _flags(self, values: Any, name: str) -> Any:
-        if is_torch(values):
+        if is_tensor(values):
             return values.bool().reshape(self.num_envs)
         return to_device(batched_flags(values, self.num_envs, name), self.device)
 

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from distrl.core.arrays import is_tensor
+
 if TYPE_CHECKING:
     import torch
 
@@ -23,21 +25,16 @@ def leaves(nested: Any) -> list[Any]:
     return found
 
 
-def is_torch(value: Any) -> bool:
-    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def device_of(nested: Any) -> "torch.device | None":
     """Returns the device of the first tensor, or None if there is none."""
-    return next((leaf.device for leaf in leaves(nested) if is_torch(leaf)), None)
+    return next((leaf.device for leaf in leaves(nested) if is_tensor(leaf)), None)
 
 
 def to_numpy(nested: Any) -> Any:
     """Converts the tensors, and leaves the rest. An array may share its memory with a tensor on the CPU."""
 
     def convert(leaf: Any) -> Any:
-        if not is_torch(leaf):
+        if not is_tensor(leaf):
             return leaf
         has_numpy_type = leaf.dtype != sys.modules["torch"].bfloat16
         return (leaf if has_numpy_type else leaf.float()).detach().cpu().numpy()[()]

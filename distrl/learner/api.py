@@ -104,9 +104,8 @@ def run_learner(
             if coordinator.is_first:
                 start = _claim(request, directory, resources, local_actors)
             config, _, stored = start = broadcast_start(ranks, start)
-            is_resident = ranks.totals(request.is_resident) == [
-                ranks.size
-            ]  # else their collectives would differ
+            # All ranks or none, because their collectives would differ.
+            is_resident = ranks.totals(request.is_resident) == [ranks.size]
         if not (is_resident and divides_among_ranks(config, request.spaces, ranks.size)):
             request.close()  # each actor builds its own simulator
         try:

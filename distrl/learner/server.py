@@ -20,6 +20,7 @@ from distrl.core.parameters import Parameters
 from distrl.core.printing import printable
 from distrl.core.spaces import Spaces
 from distrl.datasets.chunks import PIECE_COLUMNS
+from distrl.envs.batch import MAX_FIRST_SEED
 from distrl.learner.distributed.rank_info import SINGLE_RANK, RankInfo
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.evaluation_queue import EvaluationQueue
@@ -53,7 +54,6 @@ log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 0.5
 _DEFAULT_PORT = 5555
 _REMEMBERED_PEERS = 4096
-_SEED_RANGE = 2**31 - 2**17  # an actor's last seed still fits the 32-bit integer that some simulators take
 _LINGER_SECONDS = 5.0  # a waiting actor tries to join at least every 2 s
 _LINGER_TICK_SECONDS = 0.1
 
@@ -317,8 +317,8 @@ class ActorServer:
 
 def actor_seed(config: Config, starts: int, number: int) -> int:
     """The first of an actor's seeds, which no other actor has in this or another start of the run."""
-    first = int(np.random.default_rng([config.seed, starts]).integers(_SEED_RANGE))
-    return (first + number * config.envs_per_actor) % _SEED_RANGE
+    first = int(np.random.default_rng([config.seed, starts]).integers(MAX_FIRST_SEED))
+    return (first + number * config.envs_per_actor) % MAX_FIRST_SEED
 
 
 def open_server(config: Config, spaces: Spaces, local_actors: bool, rank_info: RankInfo) -> Server:

@@ -190,8 +190,7 @@ class TrainState:
             for moments in parts.running_moments:
                 moments.add(np.zeros(0))
             parts.connectors.load(parts.connectors.state())
-        for name, scale in {one.column: one.scale for one in parts.views.bound.values() if one.scale}.items():
-            scale.add(whole.raw_column(name)[whole["valid"]])
+        parts.learn_view_scales(whole)
 
     def _signal_means(self, batch: Fragment) -> dict[str, float]:
         if len(self.parts.signals) == 1 or not batch.steps:

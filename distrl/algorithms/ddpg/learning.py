@@ -70,7 +70,7 @@ class DDPGLearning:
         self._ranks = ranks = hardware.ranks
         self._shard = ranks.shard(settings.batch_size, "ddpg.batch_size")
         if device.type == "cpu":
-            _require_memory_to_update(settings, task, self._shard.rows)
+            _require_memory_to_update(settings, task)
         self._buffer = buffer = _allocate_replay(settings, task, builder, hardware)
         exponent = settings.priority_exponent * settings.prioritized
         self._sampler = ReplaySampler(
@@ -322,7 +322,7 @@ def _allocate_replay(
     return ReplayBuffer(rows, observations, steps, device)
 
 
-def _require_memory_to_update(settings: DDPGSettings, task: Task, rows: int) -> None:
+def _require_memory_to_update(settings: DDPGSettings, task: Task) -> None:
     """Uses a low estimate that counts only the dense layers. A GPU reports by itself when it is full."""
     network, are_critics = task.network, [False] + [True] * settings.critics
     weights = sum(dense_weights(network, task.inputs.acting, task.actions.size, one) for one in are_critics)
