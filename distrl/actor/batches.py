@@ -76,7 +76,7 @@ class _LocalEnvs:
 
     def __init__(self, config: Config, spaces: Spaces, indices: range) -> None:
         self._config, self._spaces, self._indices = config, spaces, indices
-        self._source = EnvSource(config.env, config.env_args)
+        self._source = EnvSource.of(config)
         self._made: list[Any] = []
 
     def batch(self, count: int, reader: StepReader) -> EnvBatch:
@@ -133,7 +133,7 @@ def open_run_simulator(config: Config, spaces: Spaces, resources: ExitStack) -> 
     """Opens the batched simulator of a complete config, if it has one, for as long as `resources`."""
     if not config.vectorize or spaces.agents:
         return None
-    source, count = EnvSource(config.env, config.env_args), config.envs_per_actor
+    source, count = EnvSource.of(config), config.envs_per_actor
     if simulator := resources.enter_context(open_simulator(source, count, config.device)):
         found = describe(simulator.single_observation_space, simulator.single_action_space)
         _require_same_spaces(config, spaces, found)
@@ -191,7 +191,7 @@ def _worker_count(
 def _vector_batches(
     config: Config, spaces: Spaces, reader: StepReader, host: Host, resources: ExitStack
 ) -> Iterator[tuple[EnvBatch, range]]:
-    source, count = EnvSource(config.env, config.env_args), config.envs_per_actor
+    source, count = EnvSource.of(config), config.envs_per_actor
     threads = groups = 1
     if source.is_simulator and host.cores > 1 and count > 1:
         seconds = _simulator_seconds(source, spaces, reader, count)

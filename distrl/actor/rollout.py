@@ -139,7 +139,7 @@ class Rollout(BaseRollout[_EnvGroup]):
         if isinstance(self._acting, SearchingProtocol):
             envs = self._groups[0].envs
             assert isinstance(envs, LoopBatch), "the environments of a search are in this process"
-            snapshots = Snapshots(EnvSource(config.env, config.env_args).single)
+            snapshots = Snapshots(EnvSource.of(config).single)
             lookahead = Lookahead(agent, snapshots, envs.singles[0], np.random.default_rng([first_seed, 2]))
             self._self_play = SelfPlay(self._acting, lookahead, envs.singles)
             self._resources.callback(self._self_play.close)

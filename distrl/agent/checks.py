@@ -125,7 +125,7 @@ def require_known_signals(config: Config, spaces: Spaces) -> None:
     """
     if not (keys := AgentSpec(config, spaces, 1).signal_keys):
         return
-    source = EnvSource(config.env, config.env_args)
+    source = EnvSource.of(config)
     reader = _KeyReader(config, spaces)
     with seeded(0), blame_environment(config.env), ExitStack() as resources:
         batch: EnvBatch
@@ -188,7 +188,7 @@ def _keys(info: Any, prefix: str = "") -> Iterator[str]:
 
 def require_searchable_env(config: Config, spaces: Spaces) -> None:
     require_numba()
-    source = EnvSource(config.env, config.env_args)
+    source = EnvSource.of(config)
     with blame_environment(config.env):
         if spaces.is_game:
             with closing(source.single()) as env:

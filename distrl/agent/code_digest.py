@@ -43,7 +43,7 @@ def code_digest(config: Config, source: EnvSource) -> str:
 
 def module_digests(config: Config) -> list[ModuleDigest]:
     """A digest of each module, for actors. They are separate since another host may have one installed."""
-    return _scan(config, EnvSource(config.env, config.env_args))[1]
+    return _scan(config, EnvSource.of(config))[1]
 
 
 def require_same_code(learners: Sequence[ModuleDigest]) -> None:

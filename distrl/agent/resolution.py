@@ -79,7 +79,7 @@ class Request:
         with contextlib.chdir(os.getcwd()):  # an environment that changes directory must not move run_dir
             as_read, given = asked, _with_matched_types(given, asked)
             asked = validate(_with_search(given) if is_implied else given)
-            source = EnvSource(asked.env, asked.env_args)
+            source = EnvSource.of(asked)
             self._probe = self._try_environment(given, asked, source, resources)
         self.spaces = self._probe.spaces
         algorithm = ALGORITHMS[asked.algorithm]
@@ -249,7 +249,7 @@ def _with_search(given: UserConfig) -> UserConfig:
 
 def _with_matched_types(given: UserConfig, asked: Config) -> UserConfig:
     keys = dict(given.keys)
-    if asked.env_args and (receiver := EnvSource(asked.env, asked.env_args).receiver()):
+    if asked.env_args and (receiver := EnvSource.of(asked).receiver()):
         keys["env_args"] = match_types(keys["env_args"], receiver)
     if asked.network.has_own_encoder and asked.network.encoder_args:
         from distrl.networks.encoders import encoder_class  # imports torch, which is slow

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -45,6 +45,16 @@ def evaluation_index(index: int) -> Iterator[None]:
         _evaluation_index.reset(token)
 
 
+class EnvKeys(Protocol):
+    """The keys of a config that say how to make its environments."""
+
+    @property
+    def env(self) -> str: ...
+
+    @property
+    def env_args(self) -> Mapping[str, Any]: ...
+
+
 class EnvSource:
     """Makes the environments that a name stands for, one at a time, as a vector or as a batched simulator."""
 
@@ -63,6 +73,10 @@ class EnvSource:
         self.is_simulator = self._simulator is not None
         self._is_only_vector = bool(self._spec and not self._spec.entry_point)
         self._convert_arguments()
+
+    @classmethod
+    def of(cls, config: EnvKeys) -> "EnvSource":
+        return cls(config.env, config.env_args)
 
     def _find(self) -> EnvSpec | Callable[..., Any]:
         """Looks up every other form that `env` can take."""

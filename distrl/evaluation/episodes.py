@@ -119,7 +119,7 @@ def evaluate(
     if video:
         require_video_path(video)
     policy_seed = int(np.random.default_rng(seed).integers(2**63))
-    source = EnvSource(config.env, config.env_args)
+    source = EnvSource.of(config)
     with ExitStack() as resources:
         resources.enter_context(seeded(seed))
         if simulator := resources.enter_context(_borrowed_simulator(checkpoint, source, episodes, video)):

@@ -32,7 +32,7 @@ _ROLLOUT_PUCT_WEIGHT = 2.5  # uniform priors need a higher weight to explore eno
 def open_game(checkpoint: Checkpoint) -> Game:
     """A new instance of the game that the checkpoint was trained on."""
     config = checkpoint.config
-    game = require_bare_game(EnvSource(config.env, config.env_args).single())
+    game = require_bare_game(EnvSource.of(config).single())
     if not checkpoint.spaces.fit(spaces := describe_env(game)):
         raise InputError(
             f"The game '{config.env}' has changed since training: it had {checkpoint.spaces}, now {spaces}. "

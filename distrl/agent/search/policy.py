@@ -125,7 +125,7 @@ class SearchPolicy:
                 )
             self.close()
             config = self._config
-            snapshots = Snapshots(None if self._may_differ else EnvSource(config.env, config.env_args).single)
+            snapshots = Snapshots(None if self._may_differ else EnvSource.of(config).single)
             self._lookahead = Lookahead(self._agent, snapshots, env, self._rng)
             self._env = env
         return self._lookahead
