@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,16 @@ from distrl.checkpoint.live_directory import (
 )
 from distrl.config import yaml_text
 from distrl.config.schema import Config
-from distrl.core.errors import InputError
+from distrl.core.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
 _KEPT_CHECKPOINTS = 2
 _CONFIG = "config.yaml"
+_SUFFIX = ".safetensors"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_STEP = re.compile(r"[0-9][0-9_]{0,24}")
+_LISTED = 12  # names or steps in a message
 
 
 class RunDirectory:
@@ -160,6 +165,38 @@ class RunDirectory:
                 )
         return None
 
+    def checkpoint(self, name: str | int | os.PathLike[str] = "latest") -> Checkpoint:
+        """Reads `latest`, `best`, a saved name, a kept step, or the checkpoint file at a path.
+
+        If this directory's own path is a checkpoint's file, that file is its `latest`.
+        """
+        text = os.fspath(name) if isinstance(name, os.PathLike) else str(name)
+        if os.path.isfile(self.path):
+            if text != "latest":
+                raise InputError(
+                    f"{self.path} is a file, so it has no checkpoint {text!r}. Give the run's directory."
+                )
+            return Checkpoint.read(self.path)
+        if text == "latest":
+            return self.latest()
+        if text == "best":
+            return self._required_best()
+        if _STEP.fullmatch(text):
+            if found := self._at_step(int(text.replace("_", ""))):
+                return found
+        elif path := self._file_named(text):
+            return Checkpoint.read(path)
+        if not self._numbered():
+            self.latest()  # raises, since this is no run
+        hint = suggest(text, ["latest", "best", *self.saved_names()])
+        raise InputError(f"{self.path} has no checkpoint {text!r}.{hint} {self._listing()}")
+
+    def saved_names(self) -> list[str]:
+        return list(self._labelled("saved"))
+
+    def kept_steps(self) -> list[int]:
+        return list(self._steps("kept"))
+
     def latest(self) -> Checkpoint:
         paths = self._numbered()
         if not paths:
@@ -199,6 +236,13 @@ class RunDirectory:
             checkpoint.write(path)
         self._best_stamp = file_stamp(path)
 
+    def save_named(self, name: str, checkpoint: Checkpoint) -> Path:
+        """Replaces an earlier checkpoint of this name. Returns the file's path."""
+        return self._write_lasting(f"saved-{require_checkpoint_name(name)}", checkpoint)
+
+    def save_kept(self, checkpoint: Checkpoint) -> Path:
+        return self._write_lasting(f"kept-{checkpoint.progress.env_steps:016d}", checkpoint)
+
     def write_code_digest(self, digest: str | None) -> None:
         if not digest:
             self._remove_text(CODE_FILE)
@@ -216,6 +260,61 @@ class RunDirectory:
     def end(self, summary: dict[str, Any]) -> None:
         with writing_to(self._summary) as path:
             write_summary(path.parent, summary)
+
+    def _write_lasting(self, stem: str, checkpoint: Checkpoint) -> Path:
+        with writing_to(target := self._checkpoints / f"{stem}{_SUFFIX}") as path:
+            path.parent.mkdir(exist_ok=True)
+            checkpoint.write(path)
+        return user_path(target)
+
+    def _required_best(self) -> Checkpoint:
+        if best := self.best():
+            return best
+        if self.latest().spaces.is_game:
+            raise InputError(
+                f"{self.path} holds self-play, where no return marks a best checkpoint. Use latest."
+            )
+        raise InputError(f"{self.path} has no best checkpoint, which needs a finished episode. Use latest.")
+
+    def _at_step(self, step: int) -> Checkpoint | None:
+        """Batches seldom end on a multiple of `keep_every`, so that names the checkpoint kept for it too."""
+        kept = self._steps("kept")
+        if path := (self._steps("step") | kept).get(step):
+            return Checkpoint.read(path)
+        if following := next((one for one in kept if one > step), None):
+            found = Checkpoint.read(kept[following])
+            if (every := getattr(found.config, "keep_every", None)) and following // every * every == step:
+                return found
+        return None
+
+    def _file_named(self, text: str) -> Path | None:
+        if saved := self._labelled("saved").get(text):
+            return saved
+        if _NAME.fullmatch(text) and not text.endswith(_SUFFIX):
+            return None
+        given = Path(os.path.expanduser(text))
+        places = user_path(self._checkpoints) / given, self.path / given, given
+        return next(filter(os.path.isfile, places), None)
+
+    def _listing(self) -> str:
+        def listed(values: list[str] | list[int]) -> str:
+            shown = values if len(values) <= _LISTED else [*values[: _LISTED - 1], "...", values[-1]]
+            return ", ".join(map(str, shown))
+
+        text = "It has latest" + (", best" if os.path.isfile(self._best) else "")
+        if names := self.saved_names():
+            text += f"; the saved names {listed(names)}"
+        if steps := self.kept_steps():
+            text += f"; the kept steps {listed(steps)}"
+        return f"{text}. The path of a checkpoint's file also works."
+
+    def _labelled(self, kind: str) -> dict[str, Path]:
+        """The files `checkpoints/KIND-LABEL.safetensors`, in the order of their labels."""
+        paths = sorted(user_path(self._checkpoints).glob(f"{kind}-*{_SUFFIX}"))
+        return {path.stem.removeprefix(f"{kind}-"): path for path in paths}
+
+    def _steps(self, kind: str) -> dict[int, Path]:
+        return {int(label): path for label, path in self._labelled(kind).items() if label.isdecimal()}
 
     def _write_text(self, name: str, text: str) -> None:
         self._texts[name] = text
@@ -245,7 +344,21 @@ def _numbered(checkpoints: Path) -> list[Path]:
     return sorted(checkpoints.glob("step-*.safetensors")) if os.path.isdir(checkpoints) else []
 
 
+def require_checkpoint_name(name: object) -> str:
+    """A name must suit any file system, and mean nothing else to `RunDirectory.checkpoint`."""
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise InputError(
+            f"A checkpoint cannot be named {name!r}. Use up to 100 letters, digits, '-', '_' and '.', "
+            "beginning with a letter or digit, such as 'level-1'."
+        )
+    if name in ("latest", "best") or _STEP.fullmatch(name) or name.endswith(_SUFFIX):
+        raise InputError(
+            f"A checkpoint cannot be named {name!r}, since latest, best, numbers and file names already "
+            "choose checkpoints. Use a name such as 'level-1'."
+        )
+    return name
+
+
 def checkpoint_at(location: str) -> Checkpoint:
     """A checkpoint's file, or the latest in a run's directory."""
-    path = Path(os.path.expanduser(location))
-    return Checkpoint.read(path) if os.path.isfile(path) else RunDirectory(path).latest()
+    return RunDirectory(location).checkpoint()

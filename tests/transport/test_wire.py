@@ -73,8 +73,8 @@ def test_a_malformed_message_is_refused(frames, reason):
 
 
 def test_another_protocol_version_is_named():
-    with pytest.raises(VersionError, match=f"protocol 9 and this side {PROTOCOL_VERSION}"):
-        decode([header(protocol=9)])
+    with pytest.raises(VersionError, match=f"protocol 99 and this side {PROTOCOL_VERSION}"):
+        decode([header(protocol=99)])
 
 
 def test_a_damaged_header_raises_nothing_but_protocol_errors():
