@@ -1,10 +1,13 @@
 """Compares a config with that of an earlier run, which it resumes or starts from with `init_from`."""
 
+import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import Any
 
+from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config, experiment_keys
-from distrl.config.sources import Tree, flattened
+from distrl.config.sources import Tree, flattened, nested
 from distrl.core.printing import printable
 
 # A run with `init_from` cannot change these, since the same weights would then act differently.
@@ -29,8 +32,30 @@ def differences(old: Config, new: Config, within: Iterable[str]) -> list[str]:
 
 
 def experiment_changes(old: Config, new: Config) -> list[str]:
-    """For resuming: describe each key that makes `new` another experiment."""
+    """For resuming: describe each key that makes `new` another experiment, even with consent."""
     return [_describe_change(*change) for change in _changed_keys(old, new)]
+
+
+def adjustable_values(config: Config) -> dict[str, Any]:
+    """The plain value of each key that a resumed run may change, by its dotted name. A schedule is whole."""
+    section, values = ALGORITHMS[config.algorithm].section, {}
+    settings = config.plain()[section]
+    for key in config.algorithm_settings.adjustable_keys:
+        *parents, name = key.split(".")
+        holder = functools.reduce(lambda tree, part: tree.get(part) or {}, parents, settings)
+        if name in holder:
+            values[f"{section}.{key}"] = holder[name]
+    return values
+
+
+def kept_settings(stored: Config, changed: Collection[str], has_consent: bool) -> Tree:
+    """The algorithm's settings that a resumed run keeps, unless the user sets them.
+
+    Consent is only for the keys that the user gives, and one that has been `changed` does not go back to its
+    default.
+    """
+    kept = {key: value for key, value in adjustable_values(stored).items() if has_consent or key in changed}
+    return nested({key.partition(".")[2]: value for key, value in kept.items()})
 
 
 def _describe_change(key: str, before: str, now: str) -> str:

@@ -1,8 +1,8 @@
 """The base class of every config section, and the types of value that sections share."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +24,13 @@ class Settings(BaseModel):
     Subclass it for your own algorithm, and give every field a default. Numbers must be finite. The types
     `Count`, `Positive`, `NonNegative`, `Fraction` and `Schedule` add the usual range checks.
 
+    Attributes:
+        adjustable_keys: The keys that a run may change when it resumes with `resume_changed=true`. Leave out
+            any that shapes a network or gives stored state its meaning.
+        restarted_state: For an adjustable key, the attribute of the learning half that is not restored when
+            that key changes. An optimiser that is given its rate only once, in the constructor, needs
+            `{"learning_rate": "optimizer"}`, since restoring it brings back the old rate.
+
     Example:
         ```python
         class A2CSettings(Settings):
@@ -37,6 +44,8 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
+    adjustable_keys: ClassVar[Collection[str]] = ()
+    restarted_state: ClassVar[Mapping[str, str]] = {}
 
 
 def _read_number(value: Any) -> Any:

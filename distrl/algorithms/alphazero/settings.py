@@ -24,6 +24,13 @@ class RankedSettings(Settings):
 
 
 class AlphaZeroSettings(SearchSettings):
+    adjustable_keys = (
+        *("simulations", "reuse_subtree", "puct_weight", "dirichlet_alpha", "dirichlet_share"),
+        *("gumbel_actions", "gumbel_scale", "temperature", "temperature_moves", "random_moves"),
+        *("rollout_length", "batch_size", "updates_per_step", "learning_rate", "max_grad_norm"),
+        "value_weight",
+    )
+
     temperature: Schedule = Schedule(start=1.0, end=1.0)
     """PUCT samples its action in proportion to the visit counts raised to the power 1 / `temperature`."""
     temperature_moves: Annotated[Integer, Field(ge=0)] = 30

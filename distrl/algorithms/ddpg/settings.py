@@ -9,6 +9,13 @@ from distrl.exploration.noise import NoiseSettings
 
 
 class DDPGSettings(Settings):
+    adjustable_keys = (
+        *("batch_size", "updates_per_step", "rollout_length", "n_step", "importance_exponent"),
+        *("learning_rate", "critic_learning_rate", "max_grad_norm", "tau", "dropout", "saturation_weight"),
+        *("policy_delay", "target_noise", "target_noise_clip", "target_entropy"),
+        *(f"noise.{key}" for key in ("sigma", "mean", "theta", "dt", "start", "ladder")),
+    )
+
     batch_size: Annotated[Count, Field(le=2**20)] = 256
     """The number of steps that are sampled for one update.
     Default varies: with images 64.

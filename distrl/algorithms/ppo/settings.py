@@ -1,7 +1,8 @@
 """The `ppo` section of a config."""
 
 import math
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -11,6 +12,13 @@ _USUAL_SEQUENCE = 16
 
 
 class PPOSettings(Settings):
+    adjustable_keys = (
+        *("rollout_length", "batch_size", "minibatch_size", "sequence_length", "epochs", "max_lag"),
+        *("learning_rate", "desired_kl", "clip_range", "entropy_weight", "gae_lambda", "value_weight"),
+        *("value_clip", "target_kl", "max_grad_norm", "clip_critic_apart"),
+    )
+    restarted_state: ClassVar[Mapping[str, str]] = {"learning_rate": "steered_rate"}
+
     rollout_length: Count = 128
     """The number of steps of each environment in a fragment."""
     batch_size: Count | None = None

@@ -40,4 +40,6 @@ class SteeredRate:
         return {"steered_rate": np.array(self.value.item())}
 
     def load(self, state: Arrays) -> None:
-        self.value.fill_(float(state["steered_rate"]))
+        """A run that has just been given `desired_kl`, or another first rate, has none stored."""
+        if "steered_rate" in state:
+            self.value.fill_(float(state["steered_rate"]))
