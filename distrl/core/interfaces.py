@@ -132,6 +132,10 @@ class AlgorithmProtocol(Protocol):
     def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
         """Build the learning half. `sight(batch)` turns a batch into the networks' inputs."""
 
+    @classmethod
+    def critic_state(cls, state: Arrays) -> Arrays:
+        """Pick what a loaded policy needs for its values out of the learning half's state."""
+
     @staticmethod
     def defaults(spaces: Spaces, has_images: bool) -> dict[str, Any]:
         """Return config values that suit the environment, for the keys that the user leaves out."""

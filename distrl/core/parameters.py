@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,6 +20,8 @@ class Weights:
     """One flat buffer, with the names and shapes of the tensors in it, in order."""
 
     is_ready = True  # false where reading `flat` or `is_finite` may wait for a device
+    # Waits for the part of the learning half's state that holds this version's critic. Actors never get it.
+    critic: Callable[[], Arrays] = dict
 
     def __init__(self, flat: Array, layout: Mapping[str, Sequence[int]]) -> None:
         self._flat, self.layout = flat, layout

@@ -34,6 +34,7 @@ class DDPG(BaseAlgorithm):
     section = "ddpg"
     settings_type: ClassVar[type[Settings]] = DDPGSettings
     is_learner_bound = True
+    critic_prefixes = ("critics/weights/", "critics/constants/", "scales/")
     metrics: ClassVar[Mapping[str, str]] = {
         "policy_loss": "Minus the critic's value of the policy's action, less its entropy bonus.",
         "critic_loss": "The critics' mean squared error in their units, summed over the signals.",

@@ -34,6 +34,7 @@ _IMAGE_DEFAULTS = {"epochs": 4, "learning_rate": {"start": 5e-4, "end": 5e-5}, "
 class PPO(BaseAlgorithm):
     section = "ppo"
     settings_type: ClassVar[type[Settings]] = PPOSettings
+    critic_prefixes = ("weights/critic.", "constants/critic.", "returns/")
     metrics: ClassVar[Mapping[str, str]] = {
         "policy_loss": "Clipped surrogate loss.",
         "value_loss": "Half the critic's squared error, in normalised returns, summed over the signals.",
