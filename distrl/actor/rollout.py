@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -21,8 +21,9 @@ from distrl.core.fragment import Fragment
 from distrl.core.interfaces import UNCLIPPED_ACTION, SearchingProtocol
 from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces
-from distrl.core.specs import MASK, Array, Arrays
+from distrl.core.specs import ALL, MASK, Array, Arrays
 from distrl.envs.batch import BatchStep, EnvBatch, LoopBatch
+from distrl.envs.calls import EnvCall
 from distrl.envs.info import InfoSums
 from distrl.envs.source import EnvSource
 from distrl.mcts.restoring.snapshots import Snapshots
@@ -41,6 +42,7 @@ class _EnvGroup:
 
     envs: EnvBatch
     slots: slice
+    first_seed: int
     raw_obs: Arrays
     obs: Arrays  # as a fragment stores it
     mask: Array | None
@@ -58,6 +60,7 @@ class BaseRollout(ABC, Generic[Group]):
         self.recorder: EpisodeRecorder | None = None
         self._groups: list[Group] = []  # of environments that step together
         self._resources = ExitStack()
+        self._has_stepped = self._must_reset = False
 
     def collect(self, empty: Callable[..., Array] = np.empty) -> Fragment:
         """Collects one fragment. Observations that are arrays come from `empty(shape, dtype)`.
@@ -65,6 +68,9 @@ class BaseRollout(ABC, Generic[Group]):
         No step is under way before or after the call, so one policy version makes the whole fragment.
         """
         with blame_environment(self._name):
+            if self._must_reset:
+                self._reset()
+            self._has_stepped, self._must_reset = True, False
             rows = self._begin(empty)
             for group in self._groups:
                 self._act(group, rows.start)
@@ -75,12 +81,32 @@ class BaseRollout(ABC, Generic[Group]):
                         self._act(group, row + 1)
             return Fragment(self._version, self._cut(rows.stop))
 
+    def call(self, method: str, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> None:
+        """Calls a public method of every environment, between two fragments. Episodes under way go on.
+
+        After calls that come before the first fragment, the environments are reset again with their seeds.
+        An actor that joins late then plays no episode that began without them.
+
+        After a `CallError` the rollout still works, though some environments may have got the call.
+        """
+        call = EnvCall(method, args, kwargs or {})
+        with blame_environment(self._name):
+            self._call(call)
+        self._must_reset = not self._has_stepped
+
     def close(self) -> None:
         with blame_environment(self._name):
             self._resources.close()
 
     @abstractmethod
     def load(self, parameters: Parameters) -> None: ...
+
+    @abstractmethod
+    def _call(self, call: EnvCall) -> None: ...
+
+    @abstractmethod
+    def _reset(self) -> None:
+        """Starts the first episodes again."""
 
     @abstractmethod
     def _begin(self, empty: Callable[..., Array]) -> range:
@@ -122,7 +148,7 @@ class Rollout(BaseRollout[_EnvGroup]):
                 for envs, share in open_batches(config, spaces, actor_index, host, self._resources):
                     obs, mask = envs.reset(first_seed + share.start)
                     slots = slice(share.start * spaces.slots_per_env, share.stop * spaces.slots_per_env)
-                    self._groups.append(_EnvGroup(envs, slots, obs, obs, mask))
+                    self._groups.append(_EnvGroup(envs, slots, first_seed + share.start, obs, obs, mask))
             self._build_agent(config, spaces, first_seed, position)
         except BaseException:
             self.close()
@@ -139,7 +165,7 @@ class Rollout(BaseRollout[_EnvGroup]):
         if isinstance(self._acting, SearchingProtocol):
             envs = self._groups[0].envs
             assert isinstance(envs, LoopBatch), "the environments of a search are in this process"
-            snapshots = Snapshots(EnvSource.of(config).single)
+            self._snapshots = snapshots = Snapshots(EnvSource.of(config).single)
             lookahead = Lookahead(agent, snapshots, envs.singles[0], np.random.default_rng([first_seed, 2]))
             self._self_play = SelfPlay(self._acting, lookahead, envs.singles)
             self._resources.callback(self._self_play.close)
@@ -160,6 +186,18 @@ class Rollout(BaseRollout[_EnvGroup]):
                 if self._self_play and not parameters.version:
                     self._self_play.skip_first_check()
             self._version = parameters.version
+
+    def _call(self, call: EnvCall) -> None:
+        for group in self._groups:
+            group.envs.call(call)
+        if self._self_play:
+            self._snapshots.call(call)
+
+    def _reset(self) -> None:
+        self._agent.connectors.clear(ALL)
+        for group in self._groups:
+            group.raw_obs, group.mask = group.envs.reset(group.first_seed)
+            group.obs = self._agent.connectors.record(group.raw_obs, group.slots)
 
     def _begin(self, empty: Callable[..., Array]) -> range:
         return self._buffer.begin([group.obs for group in self._groups], empty)

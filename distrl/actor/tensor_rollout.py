@@ -24,6 +24,7 @@ from distrl.core.parameters import Parameters
 from distrl.core.spaces import Spaces, action_leaves
 from distrl.core.specs import CRITIC, Array, Arrays
 from distrl.envs.batched import BatchedSimulator
+from distrl.envs.calls import EnvCall
 from distrl.envs.nested import leaves, map_leaves
 from distrl.envs.tensor_batch import TensorBatch
 from distrl.telemetry.stopwatch import Stopwatch
@@ -85,9 +86,9 @@ class TensorRollout(BaseRollout[TensorBatch]):
         self._steps = 0
         self._choose_step: Callable[[], None] = self._choose
         self._store_step: Callable[[], None] = self._store
-        with blame_environment(self._name), torch.no_grad():
-            self._envs.reset(first_seed)
-            self._record_obs()
+        self._first_seed = first_seed
+        with blame_environment(self._name):
+            self._reset()
 
     def load(self, parameters: Parameters) -> None:
         if parameters.version != self._version:
@@ -97,6 +98,14 @@ class TensorRollout(BaseRollout[TensorBatch]):
             scalings = {one.column: scaling(*one.scaling[1:]) for one in _normalizers(self._agent)}
             _overwrite(self._scalings, self._upload.arrays(scalings | reward_scalings(self._agent.views)))
             self._version = parameters.version
+
+    def _call(self, call: EnvCall) -> None:
+        self._envs.call(call)
+
+    @torch.no_grad()
+    def _reset(self) -> None:
+        self._envs.reset(self._first_seed)
+        self._record_obs()
 
     def _begin(self, empty: Callable[..., Array]) -> range:
         return self._buffer.begin(self._obs)

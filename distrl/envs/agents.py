@@ -7,6 +7,7 @@ import numpy as np
 
 from distrl.core.specs import Array, Arrays, take
 from distrl.envs.batch import BatchReset, BatchStep, EnvBatch
+from distrl.envs.calls import EnvCall
 from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import StepReader
@@ -115,6 +116,10 @@ class AgentBatch(EnvBatch):
         valid = spread(np.ones(len(acted), bool))
         signals = {name: spread(values) for name, values in signals.items()}
         return BatchStep(*self._observe(len(ended)), reward, terminated, truncated, valid, final_obs, signals)
+
+    def call(self, call: EnvCall) -> None:
+        for group in self._groups:
+            call.apply(group.env)
 
     def close(self) -> None:
         for group in self._groups:

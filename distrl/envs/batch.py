@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from distrl.core.specs import Array, Arrays, take
 from distrl.envs.batched import BatchedSimulator, is_listed
+from distrl.envs.calls import CallError, EnvCall
 from distrl.envs.info import InfoSums, has_log
 from distrl.envs.masks import require_no_mask
 from distrl.envs.nested import device_of, map_leaves, to_device, to_numpy
@@ -63,6 +64,10 @@ class EnvBatch(ABC):
     @abstractmethod
     def receive(self) -> BatchStep: ...
 
+    @abstractmethod
+    def call(self, call: EnvCall) -> None:
+        """Makes the call on every environment, or raises a `CallError`. No step may be under way."""
+
     def drain_info(self, into: InfoSums) -> None:
         """Moves the sums of the infos since the last call to `into`. No step may be under way."""
         into.merge(self.info.drain(), self.info.overflowed)
@@ -106,6 +111,10 @@ class LoopBatch(EnvBatch):
             reader.precision.add(observations, len(ended))
         mask = reader.listed_masks(self.singles, observations, infos)
         return BatchStep(obs, mask, reward, terminated, truncated, True, final_obs, signals)
+
+    def call(self, call: EnvCall) -> None:
+        for env in self.singles:
+            call.apply(env)
 
     def close(self) -> None:
         for env in self.singles:
@@ -156,6 +165,9 @@ class VectorBatch(EnvBatch):
         self._ended += int(np.count_nonzero(done))
         start, final_obs = self._restart(observations, info, done, terminated)
         return BatchStep(*start, reward, terminated, truncated, valid, final_obs, signals)
+
+    def call(self, call: EnvCall) -> None:
+        call.apply(self._envs, " This is its vector form. To reach the single form, set vectorize=false.")
 
     def close(self) -> None:
         self._envs.close()
@@ -237,6 +249,9 @@ class SharedBatch(VectorBatch):
         signals = dict.fromkeys(self._reader.signal_keys, zeros)
         return BatchStep(*start, zeros, nothing, nothing, nothing, None, signals, is_restart=True)
 
+    def call(self, call: EnvCall) -> None:
+        call.apply(self._envs.simulator)
+
     def close(self) -> None:
         pass
 
@@ -257,6 +272,9 @@ class SimulatorBatch(VectorBatch):
 
     def send(self, actions: Any) -> None:
         self._envs.send(actions)
+
+    def call(self, call: EnvCall) -> None:
+        raise CallError(f"The simulators of EnvPool and Atari have no method '{call.method}' to call.")
 
     def _results(self) -> tuple[Any, ...]:
         return self._envs.recv()

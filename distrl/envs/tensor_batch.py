@@ -18,6 +18,7 @@ from distrl.core.spaces import ObservationPart, Spaces
 from distrl.core.specs import MASK
 from distrl.envs.batch import MAX_FIRST_SEED
 from distrl.envs.batched import BatchedSimulator, is_listed
+from distrl.envs.calls import EnvCall
 from distrl.envs.info import InfoSums
 from distrl.envs.masks import find_mask, require_no_mask
 from distrl.envs.nested import leaves, map_leaves, to_numpy
@@ -76,8 +77,7 @@ class TensorBatch:
         for column in self.outcome.values():
             column.zero_()
         self.is_partial.fill_(self._spreads and simulator.spread_episodes(first_seed))
-        # A reset may have replaced the tensors that an earlier graph reads.
-        self._step = self._step_simulator if self._compile == "eager" else self._try_step
+        self._drop_graph()
 
     def send(self, actions: Any) -> None:
         """The same tensors each time, nested like the action space."""
@@ -89,8 +89,17 @@ class TensorBatch:
         else:  # an evaluation has borrowed the simulator, so this step is an invalid one that resets it
             self.reset(int(self._seeds.integers(MAX_FIRST_SEED)))
 
+    def call(self, call: EnvCall) -> None:
+        self._drop_graph()
+        with torch.no_grad():
+            call.apply(self._simulator.simulator)
+
     def drain_info(self, into: InfoSums) -> None:
         self._info.drain(into)
+
+    def _drop_graph(self) -> None:
+        """A reset or a call may replace the tensors that a graph reads, and the numbers that it holds."""
+        self._step = self._step_simulator if self._compile == "eager" else self._try_step
 
     def _try_step(self) -> None:
         """A graph repeats only what the device does, so a step must change nothing else."""

@@ -18,17 +18,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from distrl.core import heartbeat
+from distrl.core.arguments import encoded
 from distrl.core.errors import InputError, RunError
 from distrl.core.machine import memory_file
 from distrl.core.processes import Child, allow_open_files
 from distrl.core.spaces import Actions, DiscreteActions, NestedActions
 from distrl.core.specs import MASK, Arrays, ArraySpec, take
 from distrl.envs.batch import BatchReset, BatchStep, EnvBatch
+from distrl.envs.calls import CallError, EnvCall
 from distrl.envs.info import InfoSums
 from distrl.envs.reader import StepReader
 from distrl.envs.results import StepError
 from distrl.envs.script_envs import find_pickled_env
-from distrl.envs.worker_process import DONE, INFO, RESET, SHOW_STACK, STEP, WorkerJob
+from distrl.envs.worker_process import CALL, DONE, INFO, RESET, SHOW_STACK, STEP, WorkerJob
 
 HAS_WORKERS = sys.platform == "linux"  # elsewhere a fork is unsafe, or there is none
 
@@ -141,6 +143,13 @@ class WorkerBatch(EnvBatch):
         signals = {name: shared[name].copy() for name in reader.signal_keys}
         return BatchStep(*self._observe(), reward, terminated, truncated, valid, final_obs, signals)
 
+    def call(self, call: EnvCall) -> None:
+        text = json.dumps(encoded([call.method, list(call.args), dict(call.kwargs)])).encode()
+        for worker in self._workers:
+            worker.send(CALL + len(text).to_bytes(8) + text)
+        for report in filter(None, _wait_for(self._workers)):
+            raise CallError(report["call_error"])
+
     def drain_info(self, into: InfoSums) -> None:
         for worker in self._workers:
             worker.send(INFO)
@@ -168,7 +177,7 @@ class _Worker:
 
     def send(self, command: bytes) -> None:
         try:  # noqa: SIM105 (quicker than `suppress`)
-            self.socket.send(command)
+            self.socket.sendall(command)
         except ConnectionError:
             pass  # `wait` says why it has gone
 

@@ -21,10 +21,12 @@ from typing import Any
 
 import numpy as np
 
+from distrl.core.arguments import decoded
 from distrl.core.errors import DistrlError, InputError, blame_environment
 from distrl.core.interrupts import Terminated, raise_on_sigterm
 from distrl.core.specs import MASK, Arrays, ArraySpec, take
 from distrl.envs.agents import AgentBatch
+from distrl.envs.calls import CallError, EnvCall
 from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import StepReader
@@ -33,9 +35,9 @@ from distrl.envs.script_envs import PickledEnv, using
 from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
 
-# An actor sends one of these bytes; a seed of 8 bytes follows RESET. A worker answers with DONE, or with a
-# report, which is a JSON object on one line.
-RESET, STEP, INFO, DONE = b"r", b"s", b"i", b"."
+# An actor sends one of these bytes. A seed of 8 bytes follows RESET. A length of 8 bytes follows CALL, and
+# then that much JSON. A worker answers with DONE, or with a report, which is a JSON object on one line.
+RESET, STEP, CALL, INFO, DONE = b"r", b"s", b"c", b"i", b"."
 SHOW_STACK = signal.SIGINT if sys.platform == "win32" else signal.SIGUSR1
 
 _ALIGNMENT = 64
@@ -186,12 +188,31 @@ def _step_envs(job: WorkerJob, share: range, shared: Arrays, actor: socket.socke
                     envs.step()
                     actor.send(DONE)
                 elif command == RESET:
-                    envs.reset(int.from_bytes(actor.recv(8, socket.MSG_WAITALL)))
+                    envs.reset(_read_number(actor))
                     actor.send(DONE)
+                elif command == CALL:
+                    _call(singles, actor)
                 else:
                     _report(actor, info=envs.info.drain(), overflowed=envs.info.overflowed)
         finally:
             signal.signal(signal.SIGTERM, lambda *_: None)  # so that it does not interrupt the closing
+
+
+def _read_number(actor: socket.socket) -> int:
+    return int.from_bytes(actor.recv(8, socket.MSG_WAITALL))
+
+
+def _call(singles: list[Any], actor: socket.socket) -> None:
+    size = _read_number(actor)
+    with actor.makefile("rb") as stream:  # nothing more comes before the answer, so it cannot read too far
+        call = EnvCall(*decoded(json.loads(stream.read(size))))
+    try:
+        for env in singles:
+            call.apply(env)
+    except CallError as error:
+        _report(actor, call_error=str(error))
+    else:
+        actor.send(DONE)
 
 
 def _report(actor: socket.socket, **fields: Any) -> None:

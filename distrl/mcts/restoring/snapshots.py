@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from distrl.core.errors import InputError
+from distrl.envs.calls import EnvCall
 from distrl.mcts.restoring.generators import ATOMS, generators_in
 
 # These only check, render or record, so copies leave them out.
@@ -67,7 +68,8 @@ class Snapshots:
     """
 
     def __init__(self, make: Callable[[], Any] | None) -> None:
-        self.make = make
+        self.make = make and functools.partial(self._make_with_calls, make)
+        self._calls: list[EnvCall] = []
         self._scratch_env: Any = None
         self.scratch: Any = None
 
@@ -127,9 +129,23 @@ class Snapshots:
             if owner is not None and self.scratch is not None:
                 _set_state(self.scratch, state)
 
+    def call(self, call: EnvCall) -> None:
+        """Repeats a call to the real environments on the scratch environment, and on all that are made."""
+        self._calls.append(call)
+        if self._scratch_env is not None:
+            call.apply(self._scratch_env)
+
     def close(self) -> None:
         if self._scratch_env is not None:
             self._scratch_env.close()
+
+    def _make_with_calls(self, make: Callable[[], Any]) -> Any:
+        env = make()
+        if self._calls:
+            env.reset(seed=0)  # as the real environments were, before they got them
+        for call in self._calls:
+            call.apply(env)
+        return env
 
     def _scratch_for(self, owner: Any) -> Any:
         if self.scratch is None and self.make:
