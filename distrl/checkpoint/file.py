@@ -28,7 +28,7 @@ from distrl.core.trust import mark_run_opened
 from distrl.networks.shapes import dense_weights
 
 FORMAT_VERSION, _OLDEST_FORMAT = 7, 4
-SECTIONS = ("policy", "statistics", "learning")
+SECTIONS = ("policy", "statistics", "learning", "critic")
 # What differs between the learner ranks' shares of a replay, among the keys of `learning`.
 _SHARE_KEYS, _OTHER_RANKS = ("counts", "priorities"), "ranks/"
 
@@ -57,6 +57,7 @@ class Checkpoint:
     statistics: Arrays  # the connectors' state
     learning: Arrays  # the learning half's state; empty in a checkpoint that is only for acting
     path: Path | None = field(default=None, compare=False)  # where it was read from
+    critic: Arrays = field(default_factory=dict)  # without `learning`, the part of it that gives values
 
     def write(self, path: Path) -> None:
         arrays: Arrays = {}

@@ -4,7 +4,7 @@ import math
 from statistics import fmean
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from distrl.core.episode_stats import RECENT_EPISODES, RecentMeans
 from distrl.core.fragment import Fragment
@@ -30,6 +30,7 @@ class EvaluatedReturn(BaseModel):
     mean: _Return
     standard_error: _Amount
     score: _Amount | None = None  # in a game
+    success_rate: _Amount | None = None
     max_steps: _Count = 0  # where an episode without a time limit was cut
     is_cut: bool = False  # some episodes had not ended by then
 
@@ -46,6 +47,17 @@ class EvaluatedReturn(BaseModel):
 
     def refutes(self, goal: float) -> bool:
         return not reaches(self.mean + _STANDARD_ERRORS * self.standard_error, goal)
+
+
+class KeyChange(BaseModel):
+    """A config key that was given another value when the run resumed."""
+
+    model_config = ConfigDict(defer_build=True, frozen=True)
+
+    step: _Count
+    key: str
+    old: JsonValue
+    new: JsonValue
 
 
 class Format4Episodes(BaseModel):
@@ -86,6 +98,7 @@ class Progress(BaseModel):
     data_digests: dict[str, str] | None = None  # of the files that its arguments name, by path
     origin_digest: str | None = None  # of the weights of `init_from`
     origin_steps: _Count = 0  # that those were trained on
+    changes: tuple[KeyChange, ...] = ()  # oldest first
 
     @property
     def current_evaluation(self) -> EvaluatedReturn | None:

@@ -223,7 +223,10 @@ def _pooled(results: Sequence[EvalResult]) -> EvalResult:
     counts, means, stds = np.array([(one.episodes, one.mean_return, one.std_return) for one in results]).T
     mean = float(np.average(means, weights=counts))
     std = math.sqrt(np.average(stds**2 + (means - mean) ** 2, weights=counts))
-    return EvalResult(int(counts.sum()), mean, std, max(one.cut_at for one in results), None)
+    rates = [one.success_rate for one in results]  # episodes that do not report success have not succeeded
+    has_rate = any(rate is not None for rate in rates)
+    success_rate = float(np.average([rate or 0.0 for rate in rates], weights=counts)) if has_rate else None
+    return EvalResult(int(counts.sum()), mean, std, max(one.cut_at for one in results), None, success_rate)
 
 
 def _parameters(policy: Checkpoint) -> Parameters:
@@ -239,14 +242,17 @@ def _as_return(progress: Progress, result: EvalResult) -> EvaluatedReturn:
         mean=result.mean_return,
         standard_error=result.std_return / math.sqrt(max(result.episodes - 1, 1)),
         score=result.tally.score if result.tally else None,
+        success_rate=result.success_rate,
         max_steps=progress.eval_max_steps,
         is_cut=bool(result.cut_at),
     )
 
 
 def _broadcast_result(ranks: Ranks, rank: int, own: EvalResult | None) -> EvalResult:
-    arrays = {"result": np.array([*own[:-1], *(own.tally or ())], float)} if own else {}
-    episodes, mean, std, cut_at, *counts = ranks.gather(arrays)[rank]["result"].tolist()
-    return EvalResult(
-        int(episodes), mean, std, int(cut_at), MatchResult(*map(int, counts)) if counts else None
-    )
+    arrays = {}
+    if own:
+        rate = math.nan if own.success_rate is None else own.success_rate
+        arrays["result"] = np.array([*own[:4], rate, *(own.tally or ())], float)
+    episodes, mean, std, cut_at, rate, *counts = ranks.gather(arrays)[rank]["result"].tolist()
+    tally = MatchResult(*map(int, counts)) if counts else None
+    return EvalResult(int(episodes), mean, std, int(cut_at), tally, None if math.isnan(rate) else rate)

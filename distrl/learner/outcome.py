@@ -20,7 +20,8 @@ class Run:
         summary: The contents of the run's `summary.json`. Its `status` is `"finished"` if the run reached
             `steps` or `stop_return`, and `"stopped"` if the callback ended it. It also has `env_steps`,
             `updates`, `episodes`, `mean_return`, `wall_seconds` and `steps_per_second`, and `eval_return` if
-            the final policy was evaluated on whole episodes.
+            the final policy was evaluated on whole episodes. `changes` lists any keys that were changed when
+            the run resumed.
 
     Examples:
         ```python
@@ -65,6 +66,7 @@ def summarize(status: str, progress: Progress, started: float, steps_per_second:
         cut = {"eval_capped_return": found.mean, "eval_max_steps": found.max_steps}
         evaluated = cut if found.is_cut else {"eval_return": found.mean}
         evaluated |= {} if found.score is None else {"eval_score": found.score}
+        evaluated |= {} if found.success_rate is None else {"eval_success_rate": found.success_rate}
     return {
         "status": status,
         "env_steps": progress.env_steps,
@@ -74,4 +76,5 @@ def summarize(status: str, progress: Progress, started: float, steps_per_second:
         "wall_seconds": time.monotonic() - started,
         "steps_per_second": steps_per_second,
         **evaluated,
+        **({"changes": [one.model_dump() for one in progress.changes]} if progress.changes else {}),
     }

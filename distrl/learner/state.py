@@ -154,19 +154,20 @@ class TrainState:
             setattr(self.progress, name, value)
 
     def policy_snapshot(self) -> Checkpoint:
-        """A checkpoint with only what acting needs."""
+        """A checkpoint with only what acting and `Policy.value` need."""
         return self.policy_at(self.progress.model_copy(), self.parameters)
 
     def policy_at(self, progress: Progress, parameters: Parameters) -> Checkpoint:
         policy, statistics = parameters.weights.named(), parameters.statistics
-        return Checkpoint(self._config, self._spaces, progress, policy, statistics, {})
+        critic = self.parts.algorithm.critic_state(parameters.weights.critic())
+        return Checkpoint(self._config, self._spaces, progress, policy, statistics, {}, critic=critic)
 
     def snapshot(self) -> Checkpoint:
         policy = self.policy_snapshot()
         rest = {
             name: one for name, one in self.parts.connectors.state().items() if name not in policy.statistics
         }
-        return replace(policy, learning=self._learning.state() | prefixed("connectors", rest))
+        return replace(policy, learning=self._learning.state() | prefixed("connectors", rest), critic={})
 
     def close(self) -> None:
         self._learning.close()

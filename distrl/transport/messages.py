@@ -160,6 +160,7 @@ class EvalResult(NamedTuple):
     std_return: float
     cut_at: int  # the steps after which episodes were cut off; 0 if none was
     tally: MatchResult | None  # of a game
+    success_rate: float | None = None  # if the environment reports success
 
     def to_message(self, number: int) -> Message:
         return Message("evaluation", self._asdict() | {"tally": list(self.tally or ()), "number": number})
@@ -175,9 +176,11 @@ class EvalResult(NamedTuple):
         ):
             raise ProtocolError("an evaluation's tally is not of wins, draws and losses")
         tally = MatchResult(*counts) if counts else None
-        return get("number", int), EvalResult(
-            episodes, mean, std, _count(message, "cut_at", most=2**63), tally
-        )
+        rate = message.fields.get("success_rate")
+        if not (rate is None or (type(rate) is float and 0 <= rate <= 1)):
+            raise ProtocolError("an evaluation's success rate is not between 0 and 1")
+        cut_at = _count(message, "cut_at", most=2**63)
+        return get("number", int), EvalResult(episodes, mean, std, cut_at, tally, rate)
 
 
 class Failure(NamedTuple):
