@@ -5,9 +5,11 @@ import faulthandler
 import json
 import logging
 import os
+import pickle
 import signal
 import threading
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from distrl.core import heartbeat
@@ -15,7 +17,7 @@ from distrl.core.errors import InputError
 from distrl.core.processes import Child, allow_open_files, handle_of, piped
 
 if TYPE_CHECKING:
-    from distrl.envs.script_envs import PickledEnv
+    from distrl.core.script_code import PickledCode
     from distrl.transport.keys import KeySource
 
 log = logging.getLogger(__name__)
@@ -64,11 +66,11 @@ def describe_exit(status: int) -> str:
 class _LocalActor:
     """An actor process, and the processes that replace it when it crashes."""
 
-    def __init__(self, options: ActorOptions, quiet: bool, pickled_env: "PickledEnv | None") -> None:
+    def __init__(self, options: ActorOptions, quiet: bool, code: Sequence["PickledCode"]) -> None:
         self.status: int | None = None  # the exit status of the last process that ended
         self.is_abandoned = self.is_postponed = False
         self.restarts = 0
-        self._options, self._quiet, self._pickled_env = options, quiet, pickled_env
+        self._options, self._quiet, self._code = options, quiet, code
         self._crashes, self._start_at = 0, 0.0
         self._has_delivered = self._is_stable = False
         self._read_end, self._write_end = os.pipe()
@@ -114,15 +116,15 @@ class _LocalActor:
         os.close(self._write_end)
 
     def _start(self) -> Child:
-        options, pipes, env_pipe = self._options, [self._write_end], None
+        options, pipes, code_pipe = self._options, [self._write_end], None
         with contextlib.ExitStack() as closing:
-            if pickled_env := self._pickled_env:
-                pipes.append(closing.enter_context(piped(pickled_env.pickled)))
-                env_pipe = pickled_env.name, handle_of(pipes[1]), len(pickled_env.pickled)
+            if self._code:
+                pipes.append(closing.enter_context(piped(pickle.dumps(self._code))))
+                code_pipe = handle_of(pipes[1])
             if isinstance(options.keys, bytes):  # any user can read a command line
                 pipes.append(closing.enter_context(piped(options.keys)))
                 options = options._replace(keys=handle_of(pipes[-1]))
-            arguments = json.dumps([options, self._quiet, handle_of(pipes[0]), env_pipe])
+            arguments = json.dumps([options, self._quiet, handle_of(pipes[0]), code_pipe])
             return Child("distrl.actor.process", [arguments], pipes=pipes)
 
     def _read_progress(self) -> None:
@@ -141,7 +143,12 @@ class Launcher:
         self.final_statuses: list[int] = []  # the same, for those that will not be restarted
 
     def start(
-        self, count: int, options: ActorOptions, quiet: bool, pickled_env: "PickledEnv | None" = None
+        self,
+        count: int,
+        options: ActorOptions,
+        quiet: bool,
+        code: Sequence["PickledCode"] = (),
+        pickled_env: "PickledCode | None" = None,
     ) -> None:
         """Starts `count` actors on consecutive metrics ports. `quiet` ones leave logging to the learner."""
         first_port = options.metrics_port
@@ -149,7 +156,7 @@ class Launcher:
         allow_open_files()
         for index in range(count):
             own = options._replace(metrics_port=first_port and first_port + index)
-            self._actors.append(_LocalActor(own, quiet, pickled_env))
+            self._actors.append(_LocalActor(own, quiet, [pickled_env] if pickled_env else code))
 
     def supervise(self) -> None:
         """Replaces the actors that have crashed. Call it often."""

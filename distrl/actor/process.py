@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import pickle
 import sys
 import time
 
@@ -19,7 +20,7 @@ from distrl.actor.loop import ReportedFailure, run_actor
 from distrl.core.errors import DistrlError, InputError
 from distrl.core.interrupts import Terminated, raise_on_sigterm
 from distrl.core.processes import exit_with_parent, inherited
-from distrl.envs.script_envs import PickledEnv, using
+from distrl.core.script_code import receive_from_parent
 
 
 class _ProgressPipe:
@@ -38,22 +39,17 @@ class _ProgressPipe:
             os.write(self._pipe, STABLE)
 
 
-def _read_env(name: str, handle: int, size: int) -> PickledEnv:
-    with open(inherited(handle), "rb") as pipe:
-        return PickledEnv(name, pickled=pipe.read(size))
-
-
-def main(
-    options: ActorOptions, quiet: bool, progress_pipe: int, env_pipe: tuple[str, int, int] | None
-) -> None:
+def main(options: ActorOptions, quiet: bool, progress_pipe: int, code_pipe: int | None) -> None:
     exit_with_parent()
     if not quiet:
         logging.basicConfig(level=logging.INFO, format="%(message)s")
     progress = _ProgressPipe(inherited(progress_pipe))
     try:
         raise_on_sigterm()
-        with using(_read_env(*env_pipe) if env_pipe else None):
-            run_actor(options, progress.note_delivery, beside_learner=quiet)
+        if code_pipe is not None:
+            with open(inherited(code_pipe), "rb") as pipe:
+                receive_from_parent(pickle.load(pipe))
+        run_actor(options, progress.note_delivery, beside_learner=quiet)
     except Terminated as stopped:
         sys.exit(stopped.exit_status)
     except DistrlError as error:

@@ -22,6 +22,7 @@ from typing import Any
 import gymnasium as gym
 
 from distrl.config.schema import Config, experiment_keys
+from distrl.config.script_keys import script_code
 from distrl.core.consent import CODE_NAME, texts_in
 from distrl.core.errors import RunError
 from distrl.core.modules import file_of, find_module, imports_of, is_installed, parse, top_package
@@ -71,11 +72,11 @@ def _source_at_start(module: str) -> bytes | None:
 def _scan(config: Config, source: EnvSource) -> tuple[list[str], list[ModuleDigest]]:
     """Return the texts that make up the run's digest, and the digest of each module."""
     keys = experiment_keys(config.plain()) | ({"env": None} if source.is_simulator else {})
-    texts, parts, pickled = set(texts_in(keys)), [], set()
-    if pickled_env := source.pickled_env:
-        items = itertools.islice(pickletools.genops(pickled_env.pickled), _MAX_PICKLED_ITEMS)
-        pickled = {value for _, value, _ in items if isinstance(value, str)}
-        parts.append(pickled_env.fingerprint)
+    texts, parts, pickled = set(texts_in(keys)), [], set[str]()
+    for code in script_code(config):
+        items = itertools.islice(pickletools.genops(code.pickled), _MAX_PICKLED_ITEMS)
+        pickled |= {value for _, value, _ in items if isinstance(value, str)}
+        parts.append(code.fingerprint)
     for env_id in sorted(pickled & gym.registry.keys()):
         references, fingerprint = _registration(gym.registry[env_id])
         texts, parts = texts | references, parts + fingerprint

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from distrl.config.schema import Config
-from distrl.core.arguments import as_plain_json
+from distrl.core.arguments import as_plain_json, decoded
+from distrl.core.entries import split
 
 _MAX_PATHS = 100  # named by the arguments
 _MAX_FILES = 1000  # in a directory
@@ -68,7 +69,9 @@ def data_digest(path: str) -> str | None:
 
 
 def _named_paths(config: Config) -> list[str]:
-    texts = dict.fromkeys(_texts_in(as_plain_json([config.env_args, config.network.encoder_args])))
+    of_wrappers = [decoded(split(one)[1]) for one in config.wrappers]
+    arguments = [config.env_args, config.network.encoder_args, *of_wrappers]
+    texts = dict.fromkeys(_texts_in(as_plain_json(arguments)))
     existing = (one for one in texts if os.path.exists(os.path.expanduser(one)))
     return list(itertools.islice(existing, _MAX_PATHS))
 

@@ -7,7 +7,7 @@ from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config
 from distrl.config.sources import Tree, merged
 from distrl.connectors.defaults import with_flattened
-from distrl.connectors.registry import Entry
+from distrl.core.entries import Entry
 from distrl.core.errors import InputError
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK, Columns

@@ -45,8 +45,8 @@ def max_chunk_bytes(spec: ChunkSpec) -> int:
 def origin_of(config: Config) -> Origin:
     """Identify the environment and its current code. The policy's code, such as an encoder, is left out."""
     arguments = {name: value for name, value in config.env_args.items() if name != "render_mode"}
-    alone = Config(env=config.env).model_copy(update={"env_args": arguments})
-    digest = code_digest(alone, EnvSource(config.env, arguments))
+    alone = Config(env=config.env).model_copy(update={"env_args": arguments, "wrappers": config.wrappers})
+    digest = code_digest(alone, EnvSource.of(alone))
     return Origin(env=config.env, env_args=alone.plain()["env_args"], code_digest=digest)
 
 

@@ -21,13 +21,14 @@ from distrl.config.validation import validate
 from distrl.core.arguments import as_plain_json
 from distrl.core.errors import InputError
 from distrl.core.machine import usable_cores
+from distrl.core.script_code import SCRIPT_PREFIX
 from distrl.core.signatures import match_types
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.batched import BatchedSimulator
 from distrl.envs.opening import open_simulator
 from distrl.envs.probe import Probe, probe, probe_simulator
-from distrl.envs.script_envs import SCRIPT_PREFIX, SPEC, find_pickled_env
+from distrl.envs.script_envs import SPEC, find_pickled_env
 from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
 
@@ -110,6 +111,8 @@ class Request:
     ) -> Probe:
         actors = asked.actors if "actors" in given.keys else self._ranks
         count = simulator_defaults.num_envs(asked, source, actors)
+        mask = asked.action_mask if MASK in given.keys else None
+        keys = asked.observation_keys and list(dict.fromkeys([*asked.observation_keys, *asked.critic_keys]))
         with seeded((asked.seed + self._rank) % 2**63):  # a simulator may draw its terrain as it is built
             opened = open_simulator(
                 source, count, asked.device, local_rank=self._local_rank, needs_single=_needs_single(asked)
@@ -117,8 +120,8 @@ class Request:
             if simulator := resources.enter_context(opened):
                 checks.require_usable_simulator(asked, simulator.num_envs, "envs_per_actor" in given.keys)
                 self.simulator, self._simulator_envs = simulator, simulator.num_envs
-                return probe_simulator(asked.env, simulator)
-        return probe(source, asked.action_mask if MASK in given.keys else None)
+                return probe_simulator(asked.env, simulator, mask, keys)
+        return probe(source, mask, keys)
 
     def require_startable(self) -> None:
         """Run the checks that apply to a new run, but must not stop a stored run from resuming."""
@@ -182,6 +185,7 @@ class Request:
             defaults = simulator_defaults.added_to(defaults, config, actors, count)
         keys = merged(merged(defaults, {section: inherited}), asked)
         keys |= {"run_dir": self.run_dir, "vectorize": self._vectorize}
+        keys["observation_keys"] = list(self._probe.observation_keys)
         if "record" in keys:  # write it under run_dir, so that it is recognised from any working directory
             keys["record"] = relocated(keys["record"], self.run_dir, self.run_dir)
         if connectors:

@@ -36,8 +36,9 @@ MAX_CELLS = 256
 _LONGEST_NAME = 120
 # In these keys, a comma is part of the path or name.
 _PATH_KEYS = ("run_dir", "init_from", "keys", "record", "ope_dataset", "ope_columns*", "eval_opponent")
+_LIST_KEYS = ("*connectors", "wrappers", "observation_keys")
 # These take any text, so in a file a comma in them is not meant as a grid.
-_FREE_TEXT_KEYS = ("env_args.*", "network.encoder_args.*", "rewards.*.info", "views.*.column", "*connectors")
+_FREE_TEXT_KEYS = ("env_args.*", "network.encoder_args.*", "rewards.*.info", "views.*.column", *_LIST_KEYS)
 _DIGIT_GROUP = re.compile(r"0\d+")  # as after the comma in 10,000 or 0,001
 
 
@@ -100,7 +101,7 @@ def _choices(key: str, text: str) -> list[str]:
     if _matches(key, _PATH_KEYS) or len(choices := yaml_text.split_values(text)) == 1:
         return [text]
     quoting = f" For one text, write \"{key}='{text}'\"." if _matches(key, _FREE_TEXT_KEYS) else ""
-    if key.endswith("connectors") and not choices[0].startswith("["):
+    if _matches(key, _LIST_KEYS) and not choices[0].startswith("["):
         raise InputError(
             f"{key}={text} would make a grid. Write a list in brackets: '{key}=[{text}]', or for a grid "
             f"'{key}=[{'],['.join(choices)}]'."

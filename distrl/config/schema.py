@@ -16,13 +16,15 @@ from pydantic import (
 )
 
 from distrl.algorithms import ALGORITHMS
-from distrl.connectors.registry import split
+from distrl.core.arguments import encoded, exact_copy, within_limit
+from distrl.core.entries import joined, split
 from distrl.core.interfaces import CompileMode, Precision
 from distrl.core.rewards import MAX_SIGNALS, RewardSignal, SignalName
 from distrl.core.settings import Arguments, Count, Fraction, Integer, Number, Positive, Settings
 from distrl.core.specs import MASK
 from distrl.core.views import View
 from distrl.envs.masks import MaskSource
+from distrl.envs.wrappers import EXAMPLE
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import STATE
 from distrl.transport.address import Address
@@ -39,6 +41,12 @@ def _read_entries(value: Any) -> Any:
 def _check_entry(entry: Any) -> Any:
     split(entry)
     return TypeAdapter(JsonValue).validate_python(entry)
+
+
+def _check_wrapper(entry: Any) -> Any:
+    """Its arguments keep their Python types, like `env_args`, but stay encoded."""
+    name, arguments = split(entry, EXAMPLE)
+    return joined(name, encoded(within_limit({str(key): exact_copy(one) for key, one in arguments.items()})))
 
 
 def _drop_nulls(views: Any) -> Any:
@@ -59,6 +67,12 @@ Entries = Annotated[
     Field(max_length=64),
     BeforeValidator(_read_entries),
 ]
+Wrappers = Annotated[
+    list[Annotated[Any, AfterValidator(_check_wrapper)]],
+    Field(max_length=64),
+    BeforeValidator(_read_entries),
+]
+ObservationKeys = Annotated[list[Text], Field(max_length=64), BeforeValidator(_read_entries)]
 ViewSection = Annotated[
     dict[Annotated[str, AfterValidator(_check_view_name)], View],
     Field(max_length=64),
@@ -70,7 +84,7 @@ MOVABLE_KEYS = frozenset(
     {
         *("version", "steps", "stop_return", "actors", "envs_per_actor", "vectorize", "deterministic"),
         *("env_workers", "spread_episodes", "device", "actor_device", "learner_threads", "compile"),
-        *("precision", "run_dir", "checkpoint_seconds", "listen"),
+        *("precision", "run_dir", "checkpoint_seconds", "keep_every", "listen"),
         *("metrics_host", "metrics_port", "actor_metrics_port", "tensorboard", "eval_every", "eval_episodes"),
         *("record", "record_every", "ope_dataset", "ope_columns", "ope_greedy"),
         *("keys", "insecure", "compression", "stall_seconds", "linger_seconds"),
@@ -106,6 +120,15 @@ class Config(Settings):
     """
     env_args: Arguments = Field(default_factory=dict)
     """Keyword [arguments](environments.md#arguments) that are passed to `env`."""
+    wrappers: Wrappers = []  # noqa: RUF012 (pydantic copies it)
+    """The [wrappers](environments.md#wrappers) around each environment, innermost first. Each is
+    `module:Class` or `{module:Class: {argument: value}}`. From Python, it can also be a class or a callable.
+    """
+    observation_keys: ObservationKeys = []  # noqa: RUF012
+    """The [keys of a Dict observation](environments.md#choosing-keys) that are used. `critic_keys` and the
+    key of an action mask are added to them.
+    Default: all.
+    """
     algorithm: str = "ppo"
     """One of the built-in [algorithms](algorithms.md) `ppo`, `ddpg`, `td3`, `sac` and `alphazero`, or [your
     own](new-algorithm.md) as `module:Class`.
@@ -133,7 +156,7 @@ class Config(Settings):
     """
     observation_clip: Positive = 5.0
     """Normalised observations are clipped to plus and minus this value."""
-    critic_keys: Annotated[list[Text], Field(max_length=64), BeforeValidator(_read_entries)] = []  # noqa: RUF012
+    critic_keys: ObservationKeys = []  # noqa: RUF012
     """The keys of a Dict observation that [only critics see](networks.md#what-only-the-critic-sees). A loaded
     or exported policy does without them.
     Default: the key `critic` and those that start with `privileged`, if there are others.
@@ -149,7 +172,7 @@ class Config(Settings):
     """Stops the run if a step's info has a mask although the first reset gave none.
     Default: true for discrete actions, unless a mask is found or `action_mask` is set.
     """
-    connectors: Entries = []  # noqa: RUF012 (pydantic copies it)
+    connectors: Entries = []  # noqa: RUF012
     """The [connectors](connectors.md) that transform observations and rewards, in order."""
     action_connectors: Entries = []  # noqa: RUF012
     """The [connectors](connectors.md) that transform actions, in order."""
@@ -221,6 +244,8 @@ class Config(Settings):
     """Resumes a run even though its [code, data or `init_from` has changed](runs.md#changed-code)."""
     checkpoint_seconds: Positive = 30.0
     """The time between [checkpoints](runs.md#checkpoints)."""
+    keep_every: Count | None = None
+    """Keeps a [checkpoint](runs.md#checkpoints) for good each time this many steps have passed."""
     listen: str | None = None
     """The address where actors reach the learner, as `tcp://HOST:PORT`. Port 0 picks a free port. An address
     beyond loopback needs `keys` or `insecure`.

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from distrl.config import yaml_text
+from distrl.config.script_keys import with_named_code
 from distrl.core.arguments import UnsupportedValue, YamlScalar, encoded, is_tagged
 from distrl.core.consent import give_consent
 from distrl.core.errors import InputError, suggest
@@ -53,7 +54,7 @@ def gather_each(config: Source, alternatives: Iterable[Mapping[str, Any]]) -> li
     give_consent(trees)
     if config is None or isinstance(config, Mapping):
         give_consent(keys := nested(config or {}))
-        return [UserConfig(merged(keys, overrides)) for overrides in trees]
+        return [UserConfig(with_named_code(merged(keys, overrides))) for overrides in trees]
     name = os.fspath(config)
     keys = _read(name)
     return [_apply_overrides(keys, name, overrides) for overrides in trees]
@@ -137,7 +138,7 @@ def _apply_overrides(keys: Tree, name: str, overrides: Tree) -> UserConfig:
             keys["record"] = relocated(keys["record"], old_run_dir, overrides.get("run_dir", keys["run_dir"]))
         if "actors" in overrides:
             keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number
-    return UserConfig(merged(keys, overrides), name, frozenset(flattened(overrides)))
+    return UserConfig(with_named_code(merged(keys, overrides)), name, frozenset(flattened(overrides)))
 
 
 def nested(keys: Mapping[Any, Any]) -> Tree:
@@ -156,7 +157,8 @@ def _plain(value: Any, key_path: tuple[Any, ...]) -> Any:
     """Convert to values that a file could hold. Only an argument for the user's code stays `YamlScalar`."""
     if isinstance(value, YamlScalar):
         return value if key_path[:-1] in _ARGUMENTS else value.value
-    if any(key_path[: len(head)] == head != key_path for head in _ARGUMENTS):
+    is_for_a_wrapper = key_path[0] == "wrappers" and len(key_path) > 2  # below the wrapper's name
+    if is_for_a_wrapper or any(key_path[: len(head)] == head != key_path for head in _ARGUMENTS):
         with contextlib.suppress(UnsupportedValue):  # `validate` says why, and names the key
             return encoded(value)
         return value

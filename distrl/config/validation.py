@@ -17,7 +17,13 @@ from distrl.core.views import View
 from distrl.telemetry.catalog import is_available_name
 
 _MAX_PROBLEMS = 10
-_FREE_FORM = (("env_args",), ("network", "encoder_args"), ("connectors",), ("action_connectors",))
+_FREE_FORM = (
+    ("env_args",),
+    ("network", "encoder_args"),
+    ("wrappers",),
+    ("connectors",),
+    ("action_connectors",),
+)
 _ENTRIES: dict[str, type[BaseModel]] = {"views": View, "rewards": RewardSignal}
 _MESSAGES = {
     "tuple_type": "should be a list, such as [64, 64]",

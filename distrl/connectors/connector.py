@@ -41,6 +41,7 @@ class Connector:
 
     _reward_reads_observations: ClassVar[bool] = True  # if not, a fragment need not store its output
     _constructor_arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _script_name = ""  # in the config, if the class is from a script
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         connector = super().__new__(cls)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from distrl.connectors.connector import Connector
 from distrl.connectors.pipeline import Pipeline
-from distrl.connectors.registry import Entry
 from distrl.connectors.vectors import Preprocess
+from distrl.core.entries import Entry
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import prefixed, section
 from distrl.core.specs import ALL, CRITIC, Arrays, Columns, Index

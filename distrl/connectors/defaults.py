@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from distrl.connectors.critic import PipelineWithCritic
 from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
-from distrl.connectors.registry import Entry, split
+from distrl.core.entries import Entry, split
 from distrl.core.spaces import ActionLayout, Actions
 from distrl.core.specs import Columns
 

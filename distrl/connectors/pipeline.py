@@ -7,9 +7,9 @@ import numpy as np
 
 from distrl.connectors import registry
 from distrl.connectors.connector import Connector
-from distrl.connectors.registry import Entry
 from distrl.connectors.stage import Stage, UserStage
 from distrl.core.arrays import is_tensor, select
+from distrl.core.entries import Entry
 from distrl.core.errors import InputError, suggest
 from distrl.core.fragment import Fragment
 from distrl.core.parameters import prefixed, section

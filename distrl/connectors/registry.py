@@ -1,11 +1,7 @@
-"""Lists the built-in connectors, and converts between connectors and a config's entries.
-
-An entry is `name`, or `{name: {argument: value}}`.
-"""
+"""Lists the built-in connectors, and converts between connectors and a config's entries."""
 
 import copy
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ConfigDict, ValidationError, validate_call
@@ -16,11 +12,11 @@ from distrl.connectors.images import ChannelOrder, Grayscale, Resize
 from distrl.connectors.normalize import Normalize
 from distrl.connectors.rewards import ClipReward, RandomNetworkDistillation
 from distrl.connectors.vectors import Flatten, Preprocess
+from distrl.core.entries import Entry, is_garbled, joined, split
 from distrl.core.errors import InputError, blame, suggest
-from distrl.core.imports import import_class
+from distrl.core.imports import find_class
+from distrl.core.script_code import is_script_name, without_fingerprints
 from distrl.core.signatures import require_matching_arguments
-
-Entry = str | Mapping[str, Any]
 
 BUILT_IN: dict[str, type[Connector]] = {
     "channel_order": ChannelOrder,
@@ -38,25 +34,12 @@ BUILT_IN: dict[str, type[Connector]] = {
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}
 
 
-def split(entry: Any) -> tuple[str, dict[str, Any]]:
-    """Returns an entry's name and arguments."""
-    if isinstance(entry, str):
-        return entry, {}
-    if isinstance(entry, Mapping) and len(entry) == 1:
-        ((name, arguments),) = entry.items()
-        if isinstance(arguments, Mapping | None):
-            return str(name), dict(arguments or {})
-    raise ValueError(
-        "should be a name, or a name with arguments indented below it, such as {resize: {size: 84}}"
-    )
-
-
 def build(entry: Entry) -> Connector:
     try:
         name, arguments = split(entry)
     except ValueError as error:
         raise InputError(f"The connector {entry!r} {error}.") from None
-    if "," in name or any(":" in str(key) and value is None for key, value in arguments.items()):
+    if is_garbled(name, arguments):
         raise InputError(
             f"The connector {entry!r} cannot be read. Write a list in brackets, with a space after "
             "each colon before a value: [grayscale, {resize: {size: 84}}]."
@@ -68,25 +51,36 @@ def build(entry: Entry) -> Connector:
             f"There is no connector '{name}'.{suggest(name, BUILT_IN)} Built in: {', '.join(BUILT_IN)}. "
             "Name your own as module:Class."
         )
-    kind = BUILT_IN.get(name) or import_class(name, "connector", Connector, "distrl.connectors.Connector")
+    kind = BUILT_IN.get(name) or find_class(name, "connector", Connector, "distrl.connectors.Connector")
     takes = kind.__init__ if kind.__init__ is not object.__init__ else lambda self: None
     require_matching_arguments(takes, arguments, f"The arguments do not fit the connector '{name}'", 1)
     if name in BUILT_IN and arguments:
         return _build_checked(kind, name, arguments)
     with blame("connector", name):
-        return kind(**copy.deepcopy(arguments))
+        connector: Connector = kind(**copy.deepcopy(arguments))
+    if is_script_name(name):
+        connector._script_name = name
+    return connector
 
 
 def name_of(connector: Connector) -> str:
+    """The name under which its state is stored, which an edit of its code does not change."""
+    return without_fingerprints(_config_name(connector))
+
+
+def _config_name(connector: Connector) -> str:
     kind = type(connector)
-    return _NAMES.get(kind) or f"{kind.__module__}:{kind.__qualname__}"
+    return connector._script_name or _NAMES.get(kind) or f"{kind.__module__}:{kind.__qualname__}"
 
 
 def entry_of(connector: Connector) -> Entry:
+    return joined(_config_name(connector), given_arguments(connector))
+
+
+def given_arguments(connector: Connector) -> dict[str, Any]:
     args, kwargs = copy.deepcopy(connector._constructor_arguments)
     names = list(inspect.signature(type(connector).__init__).parameters)[1:]
-    arguments = dict(zip(names, args, strict=False)) | kwargs
-    return {name_of(connector): arguments} if arguments else name_of(connector)
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _build_checked(kind: type[Connector], name: str, arguments: dict[str, Any]) -> Connector:

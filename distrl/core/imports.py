@@ -119,10 +119,26 @@ def import_class(name: str, kind: str, base: type, base_name: str) -> Any:
     found = find_callable(module, class_name)
     if found is None:
         raise InputError(f"{kind} '{name}': the module has no such class.{suggest(class_name, dir(module))}")
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(f"{kind} '{name}' should be a subclass of {base_name}.")
+    _require_subclass(found, name, kind, base, base_name)
     mark_used(name)
     return found
+
+
+def find_class(name: str, kind: str, base: type, base_name: str) -> Any:
+    """Like `import_class`, but the class may also be from a script or notebook."""
+    from distrl.core.script_code import is_script_name, script_object  # imports Gymnasium, which is slow
+
+    if not is_script_name(name):
+        return import_class(name, kind, base, base_name)
+    with blame(kind, name):
+        found = script_object(name, kind)
+    _require_subclass(found, name, kind, base, base_name)
+    return found
+
+
+def _require_subclass(found: Any, name: str, kind: str, base: type, base_name: str) -> None:
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{kind} '{name}' should be a subclass of {base_name}.")
 
 
 def require_numba() -> None:

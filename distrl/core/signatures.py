@@ -75,6 +75,13 @@ def require_matching_arguments(
         raise InputError(f"{problem}: {error}. It takes: {known}.") from None
 
 
+def wanted_tuples(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """Convert the `arguments` that are lists, where `function` takes a tuple and no list. YAML has none."""
+    types = {name: _type_names(parameter) for name, parameter in named_parameters(function).items()}
+    wanted = {name for name, names in types.items() if "tuple" in names and "list" not in names}
+    return {name: tuple(one) for name, one in arguments.items() if name in wanted and isinstance(one, list)}
+
+
 def unquoted_numbers(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, int | float]:
     """Convert the `arguments` that are numbers in quotes, where `function` has a numeric default or type."""
     numbers: dict[str, int | float] = {}

@@ -1,13 +1,15 @@
 """Makes an environment once before a run starts, to find its spaces, masks and vector form."""
 
 import logging
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv
 
-from distrl.core.errors import DistrlError, blame_environment
+from distrl.core.errors import DistrlError, InputError, blame_environment
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
 from distrl.envs.batched import BatchedSimulator
@@ -28,12 +30,13 @@ class Probe:
     has_vector_form: bool
     mask_sources: tuple[MaskSource, ...]  # where it gives a mask, the preferred source first
     board_shape: tuple[int, ...] | None = None  # for a game
+    observation_keys: tuple[str, ...] = ()  # of `spaces`, if they are not all
 
 
-def probe(source: EnvSource, mask_source: MaskSource | None = None) -> Probe:
-    """`mask_source` is the one that the user chose, if any."""
+def probe(source: EnvSource, mask_source: MaskSource | None = None, keys: Sequence[str] = ()) -> Probe:
+    """`mask_source` and the observation's `keys` are those that the user chose, if any."""
     with blame_environment(source.name), closing(source.single()) as env:
-        spaces = describe_env(env)
+        spaces, keys = _with_mask_key(partial(describe_env, env), keys, mask_source)
         board_shape = env.unwrapped.board_shape if spaces.is_game else None
         may_have_mask = bool(spaces.layout.branches) and mask_source != "none"
         masks: tuple[MaskSource, ...] = ()
@@ -45,18 +48,33 @@ def probe(source: EnvSource, mask_source: MaskSource | None = None) -> Probe:
         with blame_environment(source.name):
             source.single().close()
     used = mask_source or next(iter(masks), "none")
-    has_vector_form = source.has_vector_form and _vector_form_matches(source, spaces, used)
-    return Probe(spaces, has_vector_form, masks, board_shape)
+    has_vector_form = source.has_vector_form and _vector_form_matches(source, spaces, used, keys)
+    return Probe(spaces, has_vector_form, masks, board_shape, tuple(keys))
 
 
-def probe_simulator(name: str, simulator: BatchedSimulator) -> Probe:
+def probe_simulator(
+    name: str, simulator: BatchedSimulator, mask_source: MaskSource | None = None, keys: Sequence[str] = ()
+) -> Probe:
     with blame_environment(name):
         _require_no_remote_normalizer(name, simulator.simulator)
-        spaces = describe(simulator.single_observation_space, simulator.single_action_space)
+        with_keys = partial(describe, simulator.single_observation_space, simulator.single_action_space)
+        spaces, keys = _with_mask_key(with_keys, keys, mask_source)
         observations, info = simulator.reset(seed=0)
         if any(part.is_bytes for part in spaces.observation) and str(simulator.device) != "meta":
             spaces = _as_observed(spaces, to_numpy(map_leaves(lambda leaf: leaf[0], observations)))
-    return Probe(spaces, True, _mask_sources(simulator, spaces, info) if spaces.layout.branches else ())
+    masks = _mask_sources(simulator, spaces, info) if spaces.layout.branches else ()
+    return Probe(spaces, True, masks, observation_keys=tuple(keys))
+
+
+def _with_mask_key(
+    with_keys: Callable[..., Spaces], keys: Sequence[str], mask_source: MaskSource | None
+) -> tuple[Spaces, Sequence[str]]:
+    """Returns the spaces and their keys. Choosing keys must not let the policy take illegal actions."""
+    spaces = with_keys(keys=keys)
+    if keys and spaces.layout.branches and mask_source in (None, "observation") and MASK not in keys:
+        with suppress(InputError):  # there is no such key
+            return with_keys(keys=[*keys, MASK]), [*keys, MASK]
+    return spaces, keys
 
 
 def _require_no_remote_normalizer(name: str, envs: Any) -> None:
@@ -87,13 +105,15 @@ def _mask_sources(env: Any, spaces: Spaces, info: dict[Any, Any]) -> tuple[MaskS
     return tuple(source for source, is_there in found.items() if is_there)
 
 
-def _vector_form_matches(source: EnvSource, spaces: Spaces, mask_source: MaskSource) -> bool:
+def _vector_form_matches(
+    source: EnvSource, spaces: Spaces, mask_source: MaskSource, keys: Sequence[str]
+) -> bool:
     """Whether the vector form has the spaces and masks of the single form, which `eval` uses."""
     try:
         with blame_environment(source.name), closing(source.vector(2)) as envs:
             require_no_normalizer(source.name, envs)
             _require_no_remote_normalizer(source.name, envs)
-            if not spaces.fit(describe(envs.single_observation_space, envs.single_action_space)):
+            if not spaces.fit(describe(envs.single_observation_space, envs.single_action_space, keys=keys)):
                 return False
             if mask_source in ("none", "method"):
                 return mask_source == "none"

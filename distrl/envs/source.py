@@ -1,4 +1,4 @@
-"""Turns a config's `env` and `env_args` into environments."""
+"""Turns a config's `env`, `env_args` and `wrappers` into environments."""
 
 import copy
 import ctypes
@@ -6,24 +6,26 @@ import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from distrl.core.arguments import as_plain_json, encoded
+from distrl.core.entries import Entry
 from distrl.core.errors import InputError, blame_environment, suggest
 from distrl.core.imports import import_module
 from distrl.core.modules import find_callable
 from distrl.core.signatures import named_parameters, require_matching_arguments, unquoted_numbers
 from distrl.envs.batched import BatchedSimulator, close_simulator, is_batched, is_batched_class
 from distrl.envs.inspection import require_no_normalizer
-from distrl.envs.script_envs import SPEC, find_pickled_env, find_spec, spec_from_fields
+from distrl.envs.script_envs import SPEC, EnvKeys, find_pickled_env, find_spec, spec_from_fields
 from distrl.envs.simulators import SingleFromVector, VectorEnv, find_simulator
 from distrl.envs.trust import import_env
+from distrl.envs.wrappers import WrapperCall, apply_wrappers
 
 _OPENSPIEL = "openspiel:"
 _TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the environment
@@ -45,20 +47,10 @@ def evaluation_index(index: int) -> Iterator[None]:
         _evaluation_index.reset(token)
 
 
-class EnvKeys(Protocol):
-    """The keys of a config that say how to make its environments."""
-
-    @property
-    def env(self) -> str: ...
-
-    @property
-    def env_args(self) -> Mapping[str, Any]: ...
-
-
 class EnvSource:
     """Makes the environments that a name stands for, one at a time, as a vector or as a batched simulator."""
 
-    def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, arguments: Mapping[str, Any], wrappers: Sequence[Entry] = ()) -> None:
         self.name, self.pickled_env = name, find_pickled_env(name)
         self._env_args = arguments
         self._arguments = {key: value for key, value in arguments.items() if key != SPEC}
@@ -73,10 +65,11 @@ class EnvSource:
         self.is_simulator = self._simulator is not None
         self._is_only_vector = bool(self._spec and not self._spec.entry_point)
         self._convert_arguments()
+        self._wrapper_entries, self._wrappers = list(wrappers), [WrapperCall(one) for one in wrappers]
 
     @classmethod
     def of(cls, config: EnvKeys) -> "EnvSource":
-        return cls(config.env, config.env_args)
+        return cls(config.env, config.env_args, config.wrappers)
 
     def _find(self) -> EnvSpec | Callable[..., Any]:
         """Looks up every other form that `env` can take."""
@@ -111,13 +104,14 @@ class EnvSource:
     def single(self, index: int | None = None) -> Any:
         """Makes a `gymnasium.Env` or a `pettingzoo.ParallelEnv`. Copies for training have an `index`."""
         if self._simulator:
-            return SingleFromVector(self.vector(1))
-        if index is None and self._spare is not None:
+            env = SingleFromVector(self.vector(1))
+        elif index is None and self._spare is not None:
             env, self._spare = self._spare, None
         else:
             env = self._make(self._index_argument(index))
         self._require_usable(env)
         self._require_new(env)
+        env = apply_wrappers(env, self._wrappers)
         require_no_normalizer(self.name, env)
         _stop_mujoco_timers()
         return env
@@ -128,7 +122,7 @@ class EnvSource:
         Only a call shows what a callable returns. A single environment is kept for the next `single`.
         With `needs_single` the callable keeps its defaults, with which it may return a single one.
         """
-        if self.has_vector_form:
+        if self._has_both_forms:
             return None
         parameters = self.batch_parameters().items()
         wanted = [name for name, default in parameters if not needs_single or default is _NO_DEFAULT]
@@ -141,6 +135,9 @@ class EnvSource:
                     self._spare = env
                     on_failure.pop_all()
                 return None
+            on_failure.pop_all()
+            env = apply_wrappers(env, self._wrappers)
+            on_failure.callback(close_simulator, env)
             require_no_normalizer(self.name, env)
             simulator = BatchedSimulator(env)
             on_failure.pop_all()
@@ -171,7 +168,8 @@ class EnvSource:
     def identity(self) -> str:
         """Is equal for two sources that make the same environments."""
         fingerprint = self.pickled_env.fingerprint if self.pickled_env else ""
-        return json.dumps([self.name, fingerprint, encoded(dict(self._env_args))], sort_keys=True)
+        keys = [self.name, fingerprint, encoded(dict(self._env_args)), self._wrapper_entries]
+        return json.dumps(keys, sort_keys=True)
 
     def _make(self, ours: dict[str, Any]) -> Any:
         with blame_environment(self.name):
@@ -192,7 +190,10 @@ class EnvSource:
                 raise
 
     def vector(self, count: int, threads: int = 1) -> VectorEnv:
-        """Makes the vector form. A simulator gets `threads` threads, unless `env_args` sets their number."""
+        """Makes the vector form, which has no `wrappers`: see `has_vector_form`.
+
+        A simulator gets `threads` threads, unless `env_args` sets their number.
+        """
         with blame_environment(self.name):
             if self._simulator:
                 return self._simulator(count, {"num_threads": threads, **self._arguments})
@@ -201,7 +202,11 @@ class EnvSource:
 
     @property
     def has_vector_form(self) -> bool:
-        """Whether there is a vector form besides the single one."""
+        """Whether a vector form can stand in for the single one. It cannot take the same `wrappers`."""
+        return self._has_both_forms and not self._wrappers
+
+    @property
+    def _has_both_forms(self) -> bool:
         is_unlimited = self._arguments.get(_TIME_LIMIT) == _NO_LIMIT  # only `gymnasium.make` understands that
         has_both = bool(self._spec and self._spec.entry_point and self._spec.vector_entry_point)
         return self.is_simulator or (has_both and not is_unlimited)
@@ -212,7 +217,7 @@ class EnvSource:
         return any(one.name == argument or one.kind is one.VAR_KEYWORD for one in parameters)
 
     def with_arguments(self, **arguments: Any) -> "EnvSource":
-        return EnvSource(self.name, {**self._env_args, **arguments})
+        return EnvSource(self.name, {**self._env_args, **arguments}, self._wrapper_entries)
 
     def creator(self) -> tuple[Any, dict[str, Any]]:
         """Returns the class or function that makes an environment, and the arguments that it gets."""

@@ -1,12 +1,13 @@
 """Converts Gymnasium's spaces to the `Spaces` that a run stores."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from distrl.core.errors import InputError
+from distrl.core.errors import InputError, suggest
 from distrl.core.spaces import (
     Actions,
     BoxActions,
@@ -21,10 +22,17 @@ from distrl.envs.games.game import Game
 MAX_AGENTS = 4096
 _MAX_CHOICES = 4096  # for one value in a Box of whole numbers
 _LARGEST_PEAK = 65535  # a wider bound says nothing about the scale of an image
+_OBSERVED = (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
+
+KeyPath = tuple[str | int, ...]
 
 
-def describe(observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> Spaces:
-    spaces = Spaces(observation=tuple(_parts(observation_space, ())), action=describe_actions(action_space))
+def describe(
+    observation_space: gym.Space[Any], action_space: gym.Space[Any], *, keys: Sequence[str] = ()
+) -> Spaces:
+    """With `keys`, which are a config's `observation_keys`, the rest of the observation is left out."""
+    parts = tuple(_part(space, path) for path, space in _chosen(observation_space, keys).items())
+    spaces = Spaces(observation=parts, action=describe_actions(action_space))
     if not any(part.column.size for part in spaces.observation):
         raise InputError("The environment's observation space is empty. Give it at least one value.")
     if not spaces.layout.size:
@@ -32,10 +40,10 @@ def describe(observation_space: gym.Space[Any], action_space: gym.Space[Any]) ->
     return spaces
 
 
-def describe_env(env: Any) -> Spaces:
+def describe_env(env: Any, keys: Sequence[str] = ()) -> Spaces:
     """Returns the spaces of a Gymnasium environment, or of a PettingZoo parallel one."""
     if isinstance(env, gym.Env):
-        spaces, core = describe(env.observation_space, env.action_space), env.unwrapped
+        spaces, core = describe(env.observation_space, env.action_space, keys=keys), env.unwrapped
         game = {"is_game": True, "symmetries": core.symmetries} if isinstance(core, Game) else {}
         return spaces.model_copy(update=game)
     agents = list(getattr(env, "possible_agents", ()))
@@ -45,7 +53,9 @@ def describe_env(env: Any) -> Spaces:
             f"The environment's `possible_agents` should list every agent that can appear, once each and at "
             f"most {MAX_AGENTS:,}."
         )
-    first, *others = (describe(env.observation_space(agent), env.action_space(agent)) for agent in agents)
+    first, *others = (
+        describe(env.observation_space(agent), env.action_space(agent), keys=keys) for agent in agents
+    )
     for name, spaces in zip(names[1:], others, strict=True):
         if spaces != first:
             raise InputError(
@@ -56,29 +66,54 @@ def describe_env(env: Any) -> Spaces:
     return first.model_copy(update={"agents": names})
 
 
-def _parts(space: gym.Space[Any], path: tuple[str | int, ...]) -> Iterator[ObservationPart]:
-    if isinstance(space, gym.spaces.Dict):
-        for key, inner in space.items():
-            yield from _parts(inner, (*path, key))
-    elif isinstance(space, gym.spaces.Tuple):
-        for index, inner in enumerate(space):
-            yield from _parts(inner, (*path, index))
-    elif isinstance(space, gym.spaces.Box) and len(space.shape) > 1:
+def _leaves(space: gym.Space[Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, gym.Space[Any]]]:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key, inner in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from _leaves(inner, (*path, key))
+    else:
+        yield path, space
+
+
+def _chosen(space: gym.Space[Any], keys: Sequence[str]) -> dict[KeyPath, gym.Space[Any]]:
+    """Returns the leaves that `keys` choose, and refuses one that no network can take."""
+    leaves = dict(_leaves(space))
+    named = {path: ObservationPart(path=path, shape=()) for path in leaves}
+    known = list(dict.fromkeys(key for part in named.values() for key in part.keys))
+    if unknown := [key for key in keys if key not in known]:
+        found = f"Its keys are: {', '.join(known)}." if known else "It is not a Dict, so remove the key."
+        raise InputError(
+            f"observation_keys or critic_keys names '{unknown[0]}', which the observation does not have."
+            f"{suggest(unknown[0], known)} {found}"
+        )
+    chosen = {path: one for path, one in leaves.items() if not keys or {*keys} & {*named[path].keys}}
+    refused = [path for path, one in chosen.items() if not isinstance(one, _OBSERVED)]
+    if not refused:
+        return chosen
+    spoiled = {
+        key for path, one in leaves.items() if not isinstance(one, _OBSERVED) for key in named[path].keys
+    }
+    usable = (next((key for key in named[path].keys if key not in spoiled), None) for path in chosen)
+    fix = "A wrapper can convert it; list that in `wrappers`."
+    if rest := ",".join(dict.fromkeys(filter(None, usable))):
+        setting = shlex.quote(f"observation_keys=[{rest}]")
+        fix = f"To train without it, set {setting}. To convert it, list a wrapper in `wrappers`."
+    raise InputError(
+        f"The space of {named[refused[0]].name} is {type(chosen[refused[0]]).__name__}. Use Box, Discrete, "
+        f"MultiDiscrete or MultiBinary, alone or nested in Dict and Tuple. {fix}"
+    )
+
+
+def _part(space: Any, path: KeyPath) -> ObservationPart:
+    if isinstance(space, gym.spaces.Box) and len(space.shape) > 1:
         bound = float(np.abs(np.array([space.low, space.high], np.float64)).max(initial=0))
         peak, is_bytes = bound if 0 < bound <= _LARGEST_PEAK else 0.0, space.dtype in (np.uint8, np.bool_)
-        yield ObservationPart(path=path, shape=space.shape, peak=peak, is_bytes=is_bytes)
-    elif isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
-        yield ObservationPart(path=path, shape=space.shape)
-    elif isinstance(space, gym.spaces.Discrete):
-        yield ObservationPart(path=path, shape=(), choices=(int(space.n),), starts=(int(space.start),))
-    elif isinstance(space, gym.spaces.MultiDiscrete):
+        return ObservationPart(path=path, shape=space.shape, peak=peak, is_bytes=is_bytes)
+    if isinstance(space, gym.spaces.Discrete):
+        return ObservationPart(path=path, shape=(), choices=(int(space.n),), starts=(int(space.start),))
+    if isinstance(space, gym.spaces.MultiDiscrete):
         choices, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
-        yield ObservationPart(path=path, shape=space.shape, choices=choices, starts=starts)
-    else:
-        raise InputError(
-            f"The space of {ObservationPart(path=path, shape=()).name} is {type(space).__name__}. Use Box, "
-            "Discrete, MultiDiscrete or MultiBinary, alone or nested in Dict and Tuple."
-        )
+        return ObservationPart(path=path, shape=space.shape, choices=choices, starts=starts)
+    return ObservationPart(path=path, shape=space.shape)
 
 
 def describe_actions(space: gym.Space[Any], name: str = "action") -> Actions:

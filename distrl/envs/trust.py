@@ -1,4 +1,4 @@
-"""Limits what an `env` name may import and call when the user has not chosen it, as in a stored run."""
+"""Limits what the name of an `env` or a wrapper may import and call unasked, as in a stored run."""
 
 import functools
 import inspect
@@ -20,15 +20,17 @@ _MJLAB_ENV = "mjlab.envs.ManagerBasedRlEnv"  # it has no base class
 _ELSEWHERE = "is neither in the working directory nor in a package built on Gymnasium or PettingZoo"
 
 
-def import_env(name: str, arguments: Mapping[str, Any]) -> ModuleType:
+def import_env(name: str, arguments: Mapping[str, Any], kind: str = "env") -> ModuleType:
     """Imports the module of `module:callable` or `module:Id-v0`, if the callable may get `arguments`."""
     module_name, _, attribute = name.rpartition(":")
-    module = import_trusted(name, "env", lambda: is_built_on_gymnasium(module_name), _ELSEWHERE)
+    module = import_trusted(name, kind, lambda: is_built_on_gymnasium(module_name), _ELSEWHERE)
     if (found := find_callable(module, attribute)) and not has_consent(name):
         steps = attribute.split(".")  # `module:os.system` leads out of a harmless module
         owners = [functools.reduce(getattr, steps[:length], module) for length in range(1, len(steps))]
         if not (all(map(_is_allowed_owner, owners)) and _is_allowed_maker(_unwrapped(found), arguments)):
-            raise refusal("env", name, "is not known to make an environment")
+            raise refusal(kind, name, "is not known to make an environment")
+        if any(base.__name__ == "RecordVideo" for base in getattr(_unwrapped(found), "__mro__", ())):
+            raise refusal(kind, name, "writes files where its arguments say")
     if _unwrapped(found) is gym.make and ":" in (env_id := str(arguments.get("id"))):
         import_env(env_id, {})  # Gymnasium would import that module
     mark_used(name)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from distrl.core.errors import InputError, blame
-from distrl.core.imports import import_class
+from distrl.core.imports import find_class
 from distrl.core.signatures import require_matching_arguments
 from distrl.core.specs import Columns
 from distrl.core.views import Inputs
@@ -68,7 +68,7 @@ class ConcatEncoder(nn.Module):
 
 
 def encoder_class(name: str) -> Any:
-    return import_class(name, "encoder", nn.Module, "torch.nn.Module")
+    return find_class(name, "encoder", nn.Module, "torch.nn.Module")
 
 
 class OwnEncoder(nn.Module):

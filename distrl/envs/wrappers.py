@@ -1,0 +1,120 @@
+"""Applies a config's `wrappers` to an environment or a batched simulator."""
+
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+
+from distrl.core.arguments import decoded
+from distrl.core.entries import Entry, is_garbled, split
+from distrl.core.errors import InputError, blame, suggest
+from distrl.core.modules import find_callable, top_package
+from distrl.core.script_code import is_script_name, script_object
+from distrl.core.signatures import require_matching_arguments, unquoted_numbers, wanted_tuples
+from distrl.envs.batched import close_simulator, is_batched
+from distrl.envs.trust import import_env
+
+EXAMPLE = "{gymnasium.wrappers:TimeLimit: {max_episode_steps: 100}}"
+
+
+class WrapperCall:
+    """One entry of `wrappers`: a class or function that takes an environment and returns another."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.name, given = split(entry)
+        if is_garbled(self.name, given):
+            raise InputError(
+                f"The wrapper {entry!r} cannot be read. Write a list in brackets, with a space after each "
+                f"colon before a value: [gymnasium.wrappers:FlattenObservation, {EXAMPLE}]."
+            )
+        arguments = {key: decoded(one) for key, one in given.items()}
+        self._wrap = wrap = _find(self.name, arguments)
+        with suppress(ValueError):  # a function in C may have no signature
+            require_matching_arguments(
+                wrap, arguments, f"The arguments do not fit the wrapper '{self.name}'", 1
+            )
+        self._arguments = arguments | unquoted_numbers(wrap, arguments) | wanted_tuples(wrap, arguments)
+
+    def __call__(self, env: Any) -> Any:
+        self._require_fit(env)
+        with blame("wrapper", self.name):
+            wrapped = self._wrap(env, **copy.deepcopy(self._arguments))
+        if (found := _kind(wrapped)) != _kind(env):
+            raise InputError(
+                f"The wrapper '{self.name}' was given {_kind(env)}, but returned {found}. Let it return the "
+                "wrapped environment."
+            )
+        return wrapped
+
+    def _require_fit(self, env: Any) -> None:
+        """A wrapper for another kind of environment may accept this one, and then compute nonsense."""
+        kind = getattr(self._wrap, "func", self._wrap)  # of a partial
+        if not isinstance(kind, type):
+            return
+        is_gymnasiums = top_package(kind.__module__) == "gymnasium"
+        if issubclass(kind, gym.vector.VectorEnv) and not isinstance(env, gym.vector.VectorEnv):
+            meant, fix = "a gymnasium.vector.VectorEnv", _twin(gym.wrappers, kind) * (not is_batched(env))
+        elif not issubclass(kind, gym.Env):
+            return
+        elif _is_parallel(env):
+            meant, fix = (
+                "a single agent",
+                " Use a subclass of PettingZoo's BaseParallelWrapper, or SuperSuit.",
+            )
+        # Isaac Lab's simulators are a `gymnasium.Env`, and have wrappers of their own.
+        elif is_batched(env) and (is_gymnasiums or not isinstance(env, gym.Env)):
+            meant = "a single environment"
+            fix = _twin(gym.wrappers.vector, kind) * isinstance(env, gym.vector.VectorEnv)
+        else:
+            return
+        fix = fix or " Use a wrapper for that kind, or remove it."
+        raise InputError(f"The wrapper '{self.name}' is for {meant}, but `env` is {_kind(env)}.{fix}")
+
+
+def apply_wrappers(env: Any, wrappers: Sequence[WrapperCall]) -> Any:
+    """Wraps `env`, the first wrapper innermost. If one fails, `env` is closed."""
+    try:
+        for wrapper in wrappers:
+            env = wrapper(env)
+    except BaseException:
+        with suppress(Exception):
+            close_simulator(env)
+        raise
+    return env
+
+
+def _find(name: str, arguments: dict[str, Any]) -> Callable[..., Any]:
+    if is_script_name(name):
+        return script_object(name, "wrapper")
+    module_name, _, attribute = name.rpartition(":")
+    if not module_name:
+        module_name, _, attribute = name.rpartition(".")
+        hint = suggest(attribute, gym.wrappers.__all__).replace("'", "'gymnasium.wrappers:", 1)
+        hint = f" Did you mean '{module_name}:{attribute}'?" if module_name else hint
+        raise InputError(f"The wrapper '{name}' should be named as module:Class.{hint}")
+    with blame("wrapper", name):
+        module = import_env(name, arguments, "wrapper")
+        found = find_callable(module, attribute)
+    if found is None:
+        raise InputError(f"wrapper '{name}': the module has no such class.{suggest(attribute, dir(module))}")
+    return found
+
+
+def _twin(module: Any, kind: type) -> str:
+    return f" Use {module.__name__}:{kind.__name__}." if kind.__name__ in module.__all__ else ""
+
+
+def _is_parallel(env: Any) -> bool:
+    pettingzoo = sys.modules.get("pettingzoo")  # whoever made such an environment has imported it
+    return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv)
+
+
+def _kind(env: Any) -> str:
+    if _is_parallel(env):
+        return "a PettingZoo parallel environment"
+    if is_batched(env):
+        return "a batched simulator"
+    return "a single environment" if isinstance(env, gym.Env) else type(env).__name__
