@@ -47,7 +47,8 @@ def origin_of(config: Config) -> Origin:
     arguments = {name: value for name, value in config.env_args.items() if name != "render_mode"}
     alone = Config(env=config.env).model_copy(update={"env_args": arguments, "wrappers": config.wrappers})
     digest = code_digest(alone, EnvSource.of(alone))
-    return Origin(env=config.env, env_args=alone.plain()["env_args"], code_digest=digest)
+    keys = alone.model_dump(mode="json", include={"env", "env_args", "wrappers"})
+    return Origin(**keys, code_digest=digest)
 
 
 def action_mapping(config: Config) -> list[Any]:

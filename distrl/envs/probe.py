@@ -19,7 +19,7 @@ from distrl.envs.nested import map_leaves, to_numpy
 from distrl.envs.observations import NotBytes, ObservationReader
 from distrl.envs.results import StepError, checked_reset
 from distrl.envs.source import EnvSource
-from distrl.envs.spaces import describe, describe_env
+from distrl.envs.spaces import describe_env, describe_vector
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,7 @@ def probe_simulator(
 ) -> Probe:
     with blame_environment(name):
         _require_no_remote_normalizer(name, simulator.simulator)
-        with_keys = partial(describe, simulator.single_observation_space, simulator.single_action_space)
-        spaces, keys = _with_mask_key(with_keys, keys, mask_source)
+        spaces, keys = _with_mask_key(partial(describe_vector, simulator), keys, mask_source)
         observations, info = simulator.reset(seed=0)
         if any(part.is_bytes for part in spaces.observation) and str(simulator.device) != "meta":
             spaces = _as_observed(spaces, to_numpy(map_leaves(lambda leaf: leaf[0], observations)))
@@ -67,13 +66,13 @@ def probe_simulator(
 
 
 def _with_mask_key(
-    with_keys: Callable[..., Spaces], keys: Sequence[str], mask_source: MaskSource | None
+    with_keys: Callable[[Sequence[str]], Spaces], keys: Sequence[str], mask_source: MaskSource | None
 ) -> tuple[Spaces, Sequence[str]]:
     """Returns the spaces and their keys. Choosing keys must not let the policy take illegal actions."""
-    spaces = with_keys(keys=keys)
+    spaces = with_keys(keys)
     if keys and spaces.layout.branches and mask_source in (None, "observation") and MASK not in keys:
         with suppress(InputError):  # there is no such key
-            return with_keys(keys=[*keys, MASK]), [*keys, MASK]
+            return with_keys([*keys, MASK]), [*keys, MASK]
     return spaces, keys
 
 
@@ -113,7 +112,7 @@ def _vector_form_matches(
         with blame_environment(source.name), closing(source.vector(2)) as envs:
             require_no_normalizer(source.name, envs)
             _require_no_remote_normalizer(source.name, envs)
-            if not spaces.fit(describe(envs.single_observation_space, envs.single_action_space, keys=keys)):
+            if not spaces.fit(describe_vector(envs, keys)):
                 return False
             if mask_source in ("none", "method"):
                 return mask_source == "none"

@@ -40,6 +40,11 @@ def describe(
     return spaces
 
 
+def describe_vector(envs: Any, keys: Sequence[str] = ()) -> Spaces:
+    """Returns the spaces of one environment of a vector or a batched simulator."""
+    return describe(envs.single_observation_space, envs.single_action_space, keys=keys)
+
+
 def describe_env(env: Any, keys: Sequence[str] = ()) -> Spaces:
     """Returns the spaces of a Gymnasium environment, or of a PettingZoo parallel one."""
     if isinstance(env, gym.Env):
