@@ -19,14 +19,14 @@ from distrl.config.schema import Config
 from distrl.core.consent import give_consent
 from distrl.core.errors import DistrlError, InputError, RunError, blame_environment
 from distrl.core.imports import require_numba
+from distrl.core.script_code import SCRIPT_PREFIX, PickledCode, using
 from distrl.core.spaces import Spaces
 from distrl.core.trust import UntrustedCode
 from distrl.envs.batched import BatchedSimulator
 from distrl.envs.opening import open_simulator
-from distrl.envs.script_envs import SCRIPT_PREFIX, PickledEnv, using
 from distrl.envs.seeding import generators_restored, seeded
 from distrl.envs.source import EnvSource
-from distrl.envs.spaces import describe, describe_env
+from distrl.envs.spaces import describe_env, describe_vector
 from distrl.evaluation.batch_runner import BatchRunner
 from distrl.evaluation.match import Match, play_match
 from distrl.evaluation.recording_policy import RecordingPolicy
@@ -67,13 +67,14 @@ def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoi
     config = checkpoint.config
     give_consent(env)
     try:
-        EnvSource(env or config.env, config.env_args)  # refuses a wrong name before it replaces anything
+        # Refuses a wrong name before it replaces anything.
+        EnvSource(env or config.env, config.env_args, config.wrappers)
     except UntrustedCode as error:
         raise InputError(f"{checkpoint.path}: {error}") from None
     if env is None:
         yield checkpoint
         return
-    replacement = PickledEnv(config.env, lambda **arguments: EnvSource(env, arguments).single())
+    replacement = PickledCode(config.env, lambda **arguments: EnvSource(env, arguments).single())
     with using(replacement if config.env.startswith(SCRIPT_PREFIX) else None):
         # With `vectorize`, an evaluation looks whether it is a batched simulator.
         yield replace(checkpoint, config=config.model_copy(update={"env": env, "vectorize": True}))
@@ -139,7 +140,7 @@ def evaluate(
         resources.enter_context(closing(policy))
         env = resources.enter_context(closing(_open(source, renders=video is not None)))
         camera = resources.enter_context(filming(env, config.env, video)) if video else None
-        _require_trained_spaces(checkpoint, spaces := describe_env(env))
+        _require_trained_spaces(checkpoint, spaces := describe_env(env, config.observation_keys))
         chosen_limit = max_steps or _time_limit(env)
         limit = chosen_limit or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
         envs = [env, *(resources.enter_context(closing(source.single())) for _ in range(copies - 1))]
@@ -187,7 +188,7 @@ def _borrowed_simulator(
     searches = ALGORITHMS[config.algorithm].searches
     with open_simulator(source, count, config.device, any_size=True, needs_single=searches) as simulator:
         if simulator:
-            found = describe(simulator.single_observation_space, simulator.single_action_space)
+            found = describe_vector(simulator, config.observation_keys)
             _require_trained_spaces(checkpoint, found)
             if searches:
                 raise InputError(f"env '{config.env}' is a batched simulator, which a search cannot use.")

@@ -10,7 +10,7 @@ from PIL import Image, ImageSequence
 
 from distrl.agent.policy import load_checkpoint
 from distrl.core.errors import InputError, RunError
-from distrl.envs.script_envs import PickledEnv, using
+from distrl.core.script_code import PickledCode, using
 from distrl.evaluation.episodes import evaluate
 
 PENDULUM = load_checkpoint(Path(__file__).parents[1] / "fixtures/run-format-4-ppo", "latest")
@@ -38,7 +38,7 @@ class Fading(gym.Wrapper):
 
 def played(make, video=None, episodes=1):
     checkpoint = replace(PENDULUM, config=PENDULUM.config.model_copy(update={"env": "__main__:make"}))
-    with using(PickledEnv("__main__:make", make)):
+    with using(PickledCode("__main__:make", make)):
         return evaluate(checkpoint, episodes, 0, True, STEPS, video=video and Path(video))
 
 

@@ -131,6 +131,11 @@ class SelfPlay:
         self._acting, self._lookahead = acting, lookahead
         self._steps = self._next_check = 0
 
+    def replace_lookahead(self, lookahead: Lookahead) -> None:
+        """Starts with empty trees, because the environments have changed since the last search."""
+        self._planner, self._lookahead = self._acting.planner(lookahead, len(self._envs)), lookahead
+        self.close = lookahead.close
+
     def skip_first_check(self) -> None:
         """For an untrained network, which reaches no states that the learner's own check did not."""
         self._next_check = _SECOND_CHECK

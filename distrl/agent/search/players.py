@@ -33,7 +33,7 @@ def open_game(checkpoint: Checkpoint) -> Game:
     """A new instance of the game that the checkpoint was trained on."""
     config = checkpoint.config
     game = require_bare_game(EnvSource.of(config).single())
-    if not checkpoint.spaces.fit(spaces := describe_env(game)):
+    if not checkpoint.spaces.fit(spaces := describe_env(game, config.observation_keys)):
         raise InputError(
             f"The game '{config.env}' has changed since training: it had {checkpoint.spaces}, now {spaces}. "
             "Install the version that the policy was trained on."

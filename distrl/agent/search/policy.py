@@ -119,7 +119,7 @@ class SearchPolicy:
         if self._lookahead is None or env is not self._env:
             if not isinstance(env, gym.Env):
                 raise InputError(f"policy.search takes the environment itself, not {type(env).__name__}.")
-            if not self._spaces.fit(found := describe_env(env)):
+            if not self._spaces.fit(found := describe_env(env, self._config.observation_keys)):
                 raise InputError(
                     f"The policy was trained on {self._spaces}, but this environment has {found}."
                 )
