@@ -3,10 +3,12 @@
 import contextlib
 import hashlib
 import json
+import logging
 import math
 import os
 import re
 import weakref
+from collections.abc import Collection
 from dataclasses import replace
 
 from distrl.agent import checks, provenance, simulator_defaults
@@ -14,7 +16,7 @@ from distrl.agent.code_digest import code_digest
 from distrl.agent.defaults import env_defaults
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
-from distrl.config.comparison import experiment_changes, kept_keys
+from distrl.config.comparison import experiment_changes, kept_keys, kept_settings
 from distrl.config.schema import Config, naming_keys
 from distrl.config.sources import Tree, UserConfig, flattened, merged, relocated
 from distrl.config.validation import validate
@@ -31,6 +33,8 @@ from distrl.envs.probe import Probe, probe, probe_simulator
 from distrl.envs.script_envs import SPEC, find_pickled_env
 from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
+
+log = logging.getLogger(__name__)
 
 _MAX_GPU_ACTORS = 4  # each has a CUDA context of its own
 _SEARCH = "alphazero"
@@ -128,14 +132,18 @@ class Request:
         with contextlib.chdir(os.getcwd()):
             checks.require_known_signals(self.new_run, self.spaces)
 
-    def resumed(self, stored: Config, stored_spaces: Spaces) -> Config:
-        """Complete the config for resuming. Refuse it if it is not the `stored` experiment."""
+    def resumed(self, stored: Config, stored_spaces: Spaces, changed: Collection[str] = ()) -> Config:
+        """Complete the config for resuming. Refuse it if it is not the `stored` experiment.
+
+        Adjustable keys may differ, and the caller checks those. `changed` are the ones that did before.
+        """
         inherited = {}
         if stored.algorithm == self._asked.algorithm:
             names = self._algorithm.derived(stored.algorithm_settings, 1)
             if self._simulator_envs:
                 names |= self._algorithm.batched_defaults(self._simulator_envs)
             inherited = {name: getattr(stored.algorithm_settings, name) for name in names}
+            inherited |= kept_settings(stored, changed, self._asked.resume_changed)
         if provenance.has_moved_to_a_module(stored, self._asked):
             stored = stored.model_copy(update={"env": self._asked.env})
         if stored.version == 1:
@@ -150,7 +158,8 @@ class Request:
         if changes:
             raise InputError(
                 f"{self.run_dir} holds a different experiment: {'; '.join(changes)}. Choose another run_dir, "
-                f"or resume that one with `distrl train {os.path.join(self.run_dir, 'config.yaml')}`."
+                f"or resume that one with `distrl train {os.path.join(self.run_dir, 'config.yaml')}`. "
+                f"To start a new run from its weights, add init_from={self.run_dir}."
             )
         _require_own_recording(config, stored)
         if config.init_from and not stored.init_from:
@@ -212,7 +221,14 @@ class Request:
             return bool(self.changes(stored)) if (stored := provenance.stored_run(path)) else None
 
         default = _default_run_dir(_with_numbers_of(as_read, self._asked))
-        return provenance.choose_directory(default, self._asked.resume_changed, has_changed)
+        chosen = provenance.choose_directory(default, self._asked.resume_changed, has_changed)
+        if self._asked.resume_changed and not os.path.exists(chosen):
+            log.warning(
+                "resume_changed is set, but %s holds no run, so a new one starts. The default run_dir "
+                "depends on the keys: to change those of a run, give its run_dir.",
+                chosen,
+            )
+        return chosen
 
     def _validate(self, keys: Tree) -> Config:
         return validate(replace(self._given, keys=keys))

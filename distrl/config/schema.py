@@ -237,11 +237,13 @@ class Config(Settings):
     Default: `runs/ENV-ALGORITHM-HASH`.
     """
     init_from: Text | None = None
-    """A run directory or checkpoint file. A new run starts from its weights and normaliser. See
-    [Runs](runs.md).
+    """A run directory, one of its checkpoints as in `RUN_DIR:best`, or a checkpoint file. A new run starts
+    from its weights and normaliser. See [Runs](runs.md#starting-from-another-run).
     """
     resume_changed: bool = Field(False, exclude=True)  # consent is for one command, so it is never stored
-    """Resumes a run even though its [code, data or `init_from` has changed](runs.md#changed-code)."""
+    """Lets a resumed run [change its learning rate and the like](runs.md#changing-settings), or go on
+    although its [code, data or `init_from` has changed](runs.md#changed-code).
+    """
     checkpoint_seconds: Positive = 30.0
     """The time between [checkpoints](runs.md#checkpoints)."""
     keep_every: Count | None = None

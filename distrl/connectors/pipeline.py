@@ -1,5 +1,6 @@
 """A list of connectors that run in order."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -140,6 +141,20 @@ class Pipeline:
         """
         for stage in self.stages:
             stage.clear(slots)
+
+    def select(self, slots: Array) -> "Pipeline":
+        """Returns a pipeline of the same connectors, with carries of its own.
+
+        Args:
+            slots: For each of its slots, the index of the slot here whose carries it starts with.
+        """
+        selected, stages = copy.copy(self), {stage: stage.select(slots) for stage in self.stages}
+        selected._slots = len(slots)
+        selected.stages, selected.recording_stages, selected._recording, selected._replaying = (
+            [stages[one] for one in some]
+            for some in (self.stages, self.recording_stages, self._recording, self._replaying)
+        )
+        return selected
 
     def observation(self, obs: Arrays, slots: Index = ALL) -> Arrays:
         """Runs every connector on a batch of observations.

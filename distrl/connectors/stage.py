@@ -1,5 +1,6 @@
 """Runs one connector of a pipeline, and holds each environment's carry for it."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -40,6 +41,12 @@ class Stage:
     def clear(self, slots: Index) -> None:
         for name, value in self._initial.items():
             self._carry[name][slots] = value
+
+    def select(self, slots: Array) -> "Stage":
+        """The same connector, with copies of the carries of these `slots`."""
+        selected = copy.copy(self)
+        selected._carry = take(self._carry, slots)
+        return selected
 
     def observation(self, obs: Arrays, slots: Index) -> Arrays:
         result: Arrays = self._call_with_carry(self.connector.observation, obs, slots)

@@ -1,5 +1,6 @@
 """Keeps the recent steps of each running episode, to serve views to an acting policy."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from distrl.connectors.normalize import Normalize
 from distrl.connectors.pipeline import Pipeline
 from distrl.connectors.views import Views
-from distrl.core.specs import ALL, Array, Arrays, Index, rows_of
+from distrl.core.specs import ALL, Array, Arrays, Index, rows_of, take
 from distrl.core.views import BoundView
 
 _NEVER = -2  # a step number that no step follows
@@ -78,6 +79,14 @@ class Window:
 
     def clear(self, slots: Index = ALL) -> None:
         self._age[slots], self._stacked_at[slots] = 0, _NEVER
+
+    def select(self, slots: Array) -> "Window":
+        """A copy that has these `slots`, given by index. One may be there several times."""
+        selected = copy.copy(self)
+        selected._slots, selected._age = np.arange(len(slots)), self._age[slots]
+        selected._frames, selected._rings = take(self._frames, slots), take(self._rings, slots)
+        selected._stacks, selected._stacked_at = take(self._stacks, slots), self._stacked_at[slots]
+        return selected
 
     def _write(self, ring: Array, slots: Index, values: Any) -> None:
         ring[self._slots[slots], self._age[slots] % ring.shape[1]] = values

@@ -32,9 +32,9 @@ def test_a_run_resumed_with_more_actors_keeps_its_batch():
     ("before", "now", "message"),
     [
         (["seed=3"], [], "seed was 3, now 0"),
-        ([], ["ppo.epochs=2"], "ppo.epochs was 10, now 2"),
+        ([], ["gamma=0.9", "resume_changed=true"], "gamma was 0.99, now 0.9.*add init_from="),
         ([], ["env_args.g=3"], "env_args.g was not set, now 3"),
-        ([], ["ppo.batch_size=512"], "ppo.batch_size was 2048, now 512"),
+        ([], ["ppo.initial_std=2"], "ppo.initial_std was 0.5, now 2"),
     ],
 )
 def test_another_experiment_is_refused_with_the_difference(before, now, message):
