@@ -137,7 +137,8 @@ class Actor:
 
     def _keep_simulator(self, config: Config, spaces: Spaces) -> None:
         """A batched simulator outlasts the connection, since some cannot be built twice in one process."""
-        keys = config.model_dump(mode="json", include={"env", "env_args", "envs_per_actor", "device"})
+        names = {"env", "env_args", "wrappers", "envs_per_actor", "device"}
+        keys = config.model_dump(mode="json", include=names)
         if keys != self._simulator_keys:
             self._simulator.close()
             open_run_simulator(config, spaces, self._simulator)

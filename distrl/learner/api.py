@@ -21,8 +21,9 @@ from distrl.core import heartbeat
 from distrl.core.errors import InputError, RunError
 from distrl.core.interfaces import Hardware
 from distrl.core.interrupts import StopRequest
+from distrl.core.script_code import PickledCode, using
 from distrl.datasets.recording import is_recording
-from distrl.envs.script_envs import PickledEnv, name_env, require_no_instance, using
+from distrl.envs.script_envs import name_env, require_no_instance
 from distrl.learner.distributed.coordinator import (
     RankCoordinator,
     broadcast_start,
@@ -67,7 +68,7 @@ def train(given: UserConfig, function: Callable[[dict[str, Any]], object] | None
     return run
 
 
-def with_named_env(given: UserConfig) -> tuple[UserConfig, PickledEnv | None]:
+def with_named_env(given: UserConfig) -> tuple[UserConfig, PickledCode | None]:
     """Replaces a callable `env` by its name. One that actors cannot import is also returned, pickled."""
     require_no_instance(env := given.keys.get("env"))
     if (named := name_env(env)) is None:

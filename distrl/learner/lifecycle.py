@@ -18,6 +18,7 @@ from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.checkpoint.saver import Saver, SpaceWaiter
 from distrl.config.schema import Config
+from distrl.config.script_keys import script_code
 from distrl.core import heartbeat
 from distrl.core.consent import save_consent
 from distrl.core.errors import RunError
@@ -25,7 +26,6 @@ from distrl.core.interfaces import Hardware
 from distrl.core.machine import keep_freed_memory
 from distrl.core.ranks import RankLost
 from distrl.envs.batched import BatchedSimulator
-from distrl.envs.script_envs import find_pickled_env
 from distrl.learner.distributed.batches import RankReceiver
 from distrl.learner.distributed.coordinator import RankCoordinator
 from distrl.learner.distributed.saving import ReplayShares
@@ -185,9 +185,7 @@ class Learner:
             port,
             host_actors=host_actors,
         )
-        self._launcher.start(
-            self._local_actors, options, quiet=True, pickled_env=find_pickled_env(config.env)
-        )
+        self._launcher.start(self._local_actors, options, quiet=True, code=script_code(config))
 
     def _restored_state(self, hardware: Hardware) -> TrainState:
         from distrl.learner.distributed.restoring import ReplayLoader  # imports torch

@@ -14,7 +14,7 @@ import distrl
 from distrl.agent.policy import load_checkpoint
 from distrl.checkpoint.directory import RunDirectory
 from distrl.config.sources import gather
-from distrl.envs import script_envs
+from distrl.core import script_code
 from distrl.envs.script_envs import name_callable
 from distrl.evaluation.episodes import evaluate, evaluate_game, on_environment
 from distrl.learner.api import with_named_env
@@ -145,7 +145,7 @@ def test_callables_of_one_name_are_told_apart_by_what_they_hold():
 
 
 def test_mistakes_are_refused_before_anything_starts(monkeypatch):
-    monkeypatch.setattr(script_envs, "MAX_PICKLE_BYTES", 1 << 20)
+    monkeypatch.setattr(script_code, "MAX_PICKLE_BYTES", 1 << 20)
     env, lock, data = gym.make("CartPole-v1"), threading.Lock(), bytes(2 << 20)
     for keys, message in (
         ({"env": env}, "instance of TimeLimit.*lambda"),

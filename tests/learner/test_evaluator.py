@@ -15,7 +15,7 @@ from ranks import start_ranks
 import distrl
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.progress import EvaluatedReturn
-from distrl.envs.script_envs import PickledEnv, using
+from distrl.core.script_code import PickledCode, using
 from distrl.evaluation.episodes import evaluate
 
 SMALL = {"network": {"hidden": [8]}, "compile": "eager", "learner_threads": 1, "actors": 1, "run_dir": "run"}
@@ -138,7 +138,7 @@ def test_a_long_episode_is_not_cut_if_it_has_a_time_limit_is_usual_or_ends_in_a_
     stored = RunDirectory(Path(__file__).parents[1] / "fixtures/run-format-4-ppo").latest()
     stored.progress.mean_episode_length = mean_length
     stored = replace(stored, config=stored.config.model_copy(update={"env": "__main__:make"}))
-    with using(PickledEnv("__main__:make", make)):
+    with using(PickledCode("__main__:make", make)):
         assert evaluate(stored, 1 if limit or mean_length else 2, 0, False, None).mean_return == 10_050
 
 

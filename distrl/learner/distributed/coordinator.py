@@ -31,7 +31,7 @@ _OWN_KEYS = (
     *("device", "learner_threads", "compile", "listen", "keys", "insecure"),
     *("metrics_host", "metrics_port", "actor_metrics_port"),
     # Rank 0 is not authenticated, and this rank's actors would run whatever these name.
-    *("env", "env_args", "algorithm", "eval_opponent"),
+    *("env", "env_args", "wrappers", "algorithm", "eval_opponent"),
 )
 
 
