@@ -10,7 +10,7 @@ from distrl.connectors.defaults import with_flattened
 from distrl.core.entries import Entry
 from distrl.core.errors import InputError
 from distrl.core.spaces import Spaces
-from distrl.core.specs import MASK, Columns
+from distrl.core.specs import MASK, Column, Columns
 from distrl.envs.probe import Probe
 from distrl.networks.shapes import image_advice, smallest_side
 
@@ -18,6 +18,9 @@ log = logging.getLogger(__name__)
 
 _IMAGE_NETWORK = {"hidden": [256], "activation": "relu", "shared": True}
 _IMAGE_ENCODERS = ("nature_cnn", "simple")  # in order of preference
+_GRID = "grid"
+_GRID_NETWORK = {"hidden": [64], "encoder_width": 128}
+_GRID_SIDES = range(5, 41)  # anything narrower or longer is more likely a stack of vectors
 _MISSING_MASK = {
     "observation": f"the observation space has no key '{MASK}'",
     "info": f"the info from reset() has no '{MASK}'",
@@ -44,18 +47,25 @@ def env_defaults(asked: Config, probe: Probe, stored: Config | None) -> tuple[Tr
     is_chosen = "encoder" in asked.network.model_fields_set
     encoder = asked.network.encoder if is_chosen else stored.network.encoder if stored else None
     columns = {} if encoder == "none" else build_connectors(plain, spaces, 1, keep_images=True).columns
-    encoder, connectors = encoder or _default_encoder(columns), []
-    if not is_chosen and encoder in _IMAGE_ENCODERS and (others := _columns_to_flatten(columns)):
+    # A search would be slow with convolutions, and a user's algorithm may have dense layers of its own.
+    may_be_grid = ":" not in asked.algorithm and not ALGORITHMS[asked.algorithm].searches
+    encoder, connectors = encoder or _default_encoder(columns, may_be_grid), []
+    if (
+        not is_chosen
+        and encoder in (*_IMAGE_ENCODERS, _GRID)
+        and (others := _columns_to_flatten(columns, encoder))
+    ):
         connectors = with_flattened(asked.connectors, others)
     board = {"board_shape": probe.board_shape} if encoder == "board" else {}
     has_images = bool(board) or (encoder != "none" and any(one.kind == "image" for one in columns.values()))
     parts = spaces.named_parts(without_mask=mask == "observation").values()
+    network = (_IMAGE_NETWORK if has_images else {}) | (_GRID_NETWORK if encoder == _GRID else {})
     defaults = {
         MASK: mask,
         "critic_keys": critic_keys,
         "refuse_late_mask": bool(spaces.layout.branches) and not (is_mask_chosen or probe.mask_sources),
         "normalize_observations": not all(part.choices for part in parts),
-        "network": {"encoder": encoder, **board, **(_IMAGE_NETWORK if has_images else {})},
+        "network": {"encoder": encoder, **board, **network},
     }
     return merged(defaults, ALGORITHMS[asked.algorithm].defaults(spaces, has_images)), connectors
 
@@ -72,9 +82,9 @@ def _critic_keys(asked: Config, spaces: Spaces, stored: Config | None) -> list[s
     return found if is_built_in and len(found) < len(keys) else []
 
 
-def _default_encoder(columns: Columns) -> str:
-    """The preferred encoder that fits the images, ignoring those that are too small for any encoder."""
-    min_side, others = smallest_side(_IMAGE_ENCODERS[-1]), _columns_to_flatten(columns)
+def _default_encoder(columns: Columns, may_be_grid: bool) -> str:
+    """The preferred encoder that fits the large images. Without any, `grid` if there is a small grid."""
+    min_side, others = smallest_side(_IMAGE_ENCODERS[-1]), _columns_to_flatten(columns, _IMAGE_ENCODERS[-1])
     for name in others:
         if (column := columns[name]).kind == "array" and sorted(column.shape)[-2] >= min_side:
             log.warning(
@@ -83,13 +93,29 @@ def _default_encoder(columns: Columns) -> str:
     sides = [
         min(one.shape[:2]) for name, one in columns.items() if one.kind == "image" and name not in others
     ]
-    return next((name for name in _IMAGE_ENCODERS if smallest_side(name) <= min(sides, default=0)), "none")
+    if sides:
+        return next(name for name in _IMAGE_ENCODERS if smallest_side(name) <= min(sides))
+    return _GRID if may_be_grid and any(map(_is_grid, columns.values())) else "none"
 
 
-def _columns_to_flatten(columns: Columns) -> list[str]:
-    min_side = smallest_side(_IMAGE_ENCODERS[-1])
+def _is_grid(column: Column) -> bool:
+    return (
+        column.kind == "image"
+        and column.dtype == "uint8"
+        and all(one in _GRID_SIDES for one in column.shape[:2])
+    )
+
+
+def _columns_to_flatten(columns: Columns, encoder: str) -> list[str]:
+    def is_encoded(image: Column) -> bool:
+        return (
+            _is_grid(image)
+            if encoder == _GRID
+            else min(image.shape[:2]) >= smallest_side(_IMAGE_ENCODERS[-1])
+        )
+
     return [
         name
         for name, column in columns.items()
-        if column.kind == "array" or (column.kind == "image" and min(column.shape[:2]) < min_side)
+        if column.kind == "array" or (column.kind == "image" and not is_encoded(column))
     ]

@@ -1,6 +1,7 @@
 """The encoders for one image or board."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.nn import functional
 from distrl.core.specs import Column
 from distrl.networks.layers import ACTIVATIONS, HIDDEN_GAIN, initialized
 from distrl.networks.settings import NetworkSettings
-from distrl.networks.shapes import REDUCTIONS, convolved_size, head_channels
+from distrl.networks.shapes import REDUCTIONS, convolved_size, grid_codes, head_channels
 
 _RESIDUAL_BLOCKS = 2
 _RESIDUAL_GAIN = 0.4  # of a block's last layer, so that six blocks do not blow up the first outputs
@@ -83,6 +84,29 @@ class ImageEncoder(_ConvEncoder):
             else:
                 x = self._activation(x)
         return self._activation(x) if self._is_residual else x
+
+
+class GridEncoder(ImageEncoder):
+    """`grid`: one convolution, as for MinAtar (Young and Tian 2019).
+
+    A grid of bytes often holds small codes for kinds of things, in a space that says 0 to 255. Divided by 255
+    they would hardly differ, so each small value also gets a plane that marks where it is.
+    """
+
+    def __init__(self, column: Column, settings: NetworkSettings, dtype: torch.dtype) -> None:
+        *sides, channels = column.shape
+        codes = grid_codes(column)
+        planes = replace(column, shape=(*sides, channels * (1 + codes)), peak=1)
+        super().__init__(planes if codes else column, settings, dtype)
+        self._codes, self._value_scale = codes, column.scale
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self._codes:
+            values = images.float()
+            codes = torch.arange(1, 1 + self._codes, dtype=torch.float32, device=images.device)
+            marks = (values[..., None] == codes).float().flatten(3)
+            images = torch.cat([values * self._value_scale, marks], 3)
+        return super().forward(images)
 
 
 class BoardEncoder(_ConvEncoder):

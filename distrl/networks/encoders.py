@@ -13,7 +13,7 @@ from distrl.core.imports import find_class
 from distrl.core.signatures import require_matching_arguments
 from distrl.core.specs import Columns
 from distrl.core.views import Inputs
-from distrl.networks.convolutions import BoardEncoder, ImageEncoder, as_board
+from distrl.networks.convolutions import BoardEncoder, GridEncoder, ImageEncoder, as_board
 from distrl.networks.layers import ACTIVATIONS, initialized
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import encoded_columns, with_board
@@ -47,7 +47,7 @@ class ConcatEncoder(nn.Module):
     def __init__(self, columns: Columns, settings: NetworkSettings, dtype: torch.dtype) -> None:
         super().__init__()
         self._board_shape, columns = settings.board_shape, with_board(columns, settings)
-        kind = BoardEncoder if settings.encoder == "board" else ImageEncoder
+        kind = {"board": BoardEncoder, "grid": GridEncoder}.get(settings.encoder, ImageEncoder)
         self._image_names = [name for name, column in columns.items() if column.kind == "image"]
         self.images = nn.ModuleList(kind(columns[name], settings, dtype) for name in self._image_names)
         self.flat = FlatEncoder({name: column for name, column in columns.items() if column.kind != "image"})

@@ -10,7 +10,7 @@ Activation = Literal["tanh", "relu", "swish", "elu"]
 Initializer = Literal["orthogonal", "variance_scaling"]
 Width = Annotated[Count, Field(le=16384)]
 
-IMAGE_ENCODERS = ("simple", "nature_cnn", "resnet", "board")
+IMAGE_ENCODERS = ("simple", "nature_cnn", "resnet", "grid", "board")
 NORM_EPSILON = 1e-5
 
 
@@ -36,8 +36,8 @@ class NetworkSettings(Settings):
     memory: Annotated[Integer, Field(ge=0, le=4096)] = 0
     """The size of the [LSTM](networks.md#memory), or 0 for none."""
     encoder: str = "none"
-    """`simple`, `nature_cnn`, `resnet`, [`board`](networks.md#boards-and-small-grids), `none`, or
-    [your own](networks.md#your-own-encoder) as `module:Class`.
+    """`simple`, `nature_cnn`, `resnet`, [`grid`](networks.md#small-grids), [`board`](networks.md#boards),
+    `none`, or [your own](networks.md#your-own-encoder) as `module:Class`.
     Default: to [suit the images](networks.md#images).
     """
     encoder_width: Width = 256

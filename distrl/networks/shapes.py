@@ -15,6 +15,7 @@ MEMORY, LAST_ACTION, CONTINUES = "state/memory", "state/action", "state/continue
 
 _BOARD_KEYS = ("blocks", "channels", "board_shape")
 _MAX_HEAD_CHANNELS = 32
+_LARGEST_CODE = 15  # in a grid of bytes; a larger value is taken for an amount, such as brightness
 
 _IMAGE_ADVICE = {  # by an array's rank
     2: " To use it as an image, give it an axis for its channel.",
@@ -34,6 +35,7 @@ REDUCTIONS = {
     "simple": (Reduction(16, 8, 4), Reduction(32, 4, 2)),
     "nature_cnn": (Reduction(32, 8, 4), Reduction(64, 4, 2), Reduction(64, 3, 1)),
     "resnet": (Reduction(16, 3, 2), Reduction(32, 3, 2), Reduction(32, 3, 2)),
+    "grid": (Reduction(16, 3, 1),),
 }
 
 
@@ -58,6 +60,12 @@ def with_board(columns: Columns, settings: NetworkSettings) -> Columns:
 def head_channels(settings: NetworkSettings) -> int:
     """The channels of the last convolution of `board`. Few keep its dense layer small."""
     return min(settings.channels, _MAX_HEAD_CHANNELS)
+
+
+def grid_codes(column: Column) -> int:
+    """The number of values, from 1 up, that get a plane of their own in the encoder `grid`."""
+    largest = round(1 / column.scale)
+    return min(largest, _LARGEST_CODE) if column.dtype == "uint8" and largest > 1 else 0
 
 
 def smallest_side(encoder: str) -> int:
