@@ -102,6 +102,12 @@ class Request:
         self._algorithm = ALGORITHMS[asked.algorithm]
         checks.require_usable_workers(asked, source)
         self._vectorize = self._probe.has_vector_form and not _needs_single(asked)
+        if source.is_simulator and asked.wrappers and asked.vectorize:
+            log.warning(
+                "`wrappers` go around single environments, so '%s' is not stepped as a batch, which is "
+                "slower. Connectors and views keep its speed. To accept that, set vectorize=false.",
+                asked.env,
+            )
         self.new_run = self._resolve({}, None, {})
         checks.require_installed(asked)
         if asked.eval_opponent and not self.spaces.is_game:

@@ -71,7 +71,8 @@ class BatchedSimulator(VectorEnv):
         self.num_envs = int(self._required("num_envs"))
         observations, _ = self.reset()
         self.device = device_of(observations)
-        if any(np.shape(leaf)[:1] != (self.num_envs,) for leaf in leaves(observations)):
+        arrays = (leaf for leaf in leaves(observations) if not isinstance(leaf, str))  # text comes as a tuple
+        if any(np.shape(leaf)[:1] != (self.num_envs,) for leaf in arrays):
             raise StepError(
                 f"its observations should have a row for each of its {self.num_envs} environments"
             )

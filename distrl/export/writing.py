@@ -9,7 +9,9 @@ import onnx
 from distrl.agent.policy import Policy
 from distrl.checkpoint.atomic import write_atomically
 from distrl.checkpoint.file import Checkpoint
+from distrl.core.entries import split
 from distrl.core.errors import InputError
+from distrl.core.printing import printable
 from distrl.export import conversion
 from distrl.export.check import ActionCheck
 from distrl.export.interface import FORMAT_VERSION, Interface
@@ -34,7 +36,15 @@ def export(checkpoint: Checkpoint, path: Path) -> Interface:
         write_atomically(path, model)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    if note := _wrappers_note(checkpoint):
+        log.warning("%s", note)
     return step.interface
+
+
+def _wrappers_note(checkpoint: Checkpoint) -> str:
+    if not (names := ", ".join(printable(split(one)[0]) for one in checkpoint.config.wrappers)):
+        return ""
+    return f"The run's wrappers are not in the file, so it acts in the environment wrapped by: {names}."
 
 
 def _checked_model(step: ExportedStep, checkpoint: Checkpoint, check: ActionCheck) -> bytes:
@@ -65,8 +75,8 @@ def _with_metadata(model: onnx.ModelProto, interface: Interface, checkpoint: Che
     model.producer_name, model.producer_version = "distrl", ""
     model.doc_string = (
         "One step of a policy, for a batch of episodes. Give zeros for each state/NAME at an episode's "
-        "start, and after that the last step's next_state/NAME."
-    )
+        f"start, and after that the last step's next_state/NAME. {_wrappers_note(checkpoint)}"
+    ).rstrip()
     description = json.dumps({"format": FORMAT_VERSION, **about, **interface.description()})
     onnx.helper.set_model_props(model, {"distrl": description})
     return bytes(model.SerializeToString())

@@ -53,7 +53,12 @@ class LoggedPolicyEvaluator:
             episodes = replace(episodes, action=episodes.choice)
         self._applies_connectors = bool(config.action_connectors) and not self._has_same_connectors
         self._values = ActionValues(spaces.action, config.rescale_actions)
-        self._episodes = conform_to_spaces(episodes, spaces)
+        if config.observation_keys and episodes.spaces:
+            # The Q model keeps the keys that this policy does without: the logging one may have seen them.
+            own = {part.path for part in spaces.observation}
+            others = tuple(part for part in episodes.spaces.observation if part.path not in own)
+            self._spaces = spaces.model_copy(update={"observation": spaces.observation + others})
+        self._episodes = conform_to_spaces(episodes, self._spaces)
         self._require_columns(config)
 
     def target(self, rng: np.random.Generator, progress: OnProgress) -> Target:
