@@ -7,7 +7,7 @@ policy = distrl.load_policy(run.dir)
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.ope import ope  # `distrl.ope` is the function, and `from distrl.ope import ...` the package
@@ -55,15 +55,16 @@ def train(
 def load_policy(
     run_dir: str | os.PathLike[str],
     *,
-    checkpoint: Literal["latest", "best"] = "latest",
+    checkpoint: str | int | os.PathLike[str] = "latest",
     stochastic: bool = False,
     seed: int | None = None,
 ) -> "Policy":
     """Load a run's policy with its connectors, on the CPU. It does not need the environment.
 
     Args:
-        run_dir: The run's directory.
-        checkpoint: Which of the run's checkpoints to load.
+        run_dir: The run's directory, or a checkpoint's file.
+        checkpoint: `latest`, `best`, a name that was given to `run.save`, a step that `keep_every` has kept,
+            or a checkpoint's file.
         stochastic: Sample actions as in training. By default the policy takes its best action.
         seed: Fixes the draws of a stochastic policy.
 

@@ -1,8 +1,9 @@
 """The algorithms, by the name that a config gives them.
 
 Each folder has the same files: `settings` is its section of a config, `network` its torch modules, `acting`
-the half that runs on actors, `learning` the half that runs on the learner, and `loss` its formulas. Its
-`__init__` joins them, declares the metrics, and refuses the tasks that it cannot learn.
+the half that runs on actors, `learning` the half that runs on the learner, and `loss` its formulas. `module`
+is what a loaded policy shows of it in torch. Its `__init__` joins them, declares the metrics, and refuses the
+tasks that it cannot learn.
 """
 
 from distrl.algorithms.alphazero import AlphaZero

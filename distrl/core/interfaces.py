@@ -132,9 +132,12 @@ class AlgorithmProtocol(Protocol):
     def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
         """Build the learning half. `sight(batch)` turns a batch into the networks' inputs."""
 
+    def module(self, weights: Arrays, critic: Arrays) -> nn.Module:
+        """Build `policy.module` from the published weights and a `critic_state`, which may be empty."""
+
     @classmethod
     def critic_state(cls, state: Arrays) -> Arrays:
-        """Pick what a loaded policy needs for its values out of the learning half's state."""
+        """Pick what `Policy.value` and `init_from` need of the learning half's state."""
 
     @staticmethod
     def defaults(spaces: Spaces, has_images: bool) -> dict[str, Any]:
@@ -269,6 +272,14 @@ class SearchingProtocol(ActingProtocol, Protocol):
 
     def planner(self, simulator: Simulator, envs: int, simulations: int | None = None) -> Planner:
         """Build a search for up to `envs` environments. `simulations` defaults to the number in training."""
+
+
+@runtime_checkable
+class ValuingProtocol(ActingProtocol, Protocol):
+    """An acting half that answers `policy.value` itself, in place of the algorithm's `module`."""
+
+    def value(self, inputs: Arrays, action: Array | None) -> Array:
+        """Return the values [env, signal] of the observations, or of taking `action` there."""
 
 
 class TensorActingProtocol(Protocol):

@@ -43,6 +43,10 @@ class Choices:
         shares: Array = np.exp(self._branches[0])
         return shares
 
+    def marginals(self) -> tuple[Array, ...]:
+        """Returns the probabilities `[row, choice]` of each branch."""
+        return tuple(map(np.exp, self._branches))
+
     def log_prob(self, action: Array, sides: Array) -> Array:
         """Returns the log-probability `[row]` of each action.
 
@@ -69,6 +73,11 @@ class JointChoices(Choices):
     def __init__(self, logits: Array, mask: Array, branches: Sequence[int]) -> None:
         super().__init__(logits, mask, [math.prod(branches)])
         self._shape = tuple(branches)
+
+    def marginals(self) -> tuple[Array, ...]:
+        joint = self.shares.reshape(-1, *self._shape)
+        axes = range(1, joint.ndim)
+        return tuple(joint.sum(tuple(other for other in axes if other != axis)) for axis in axes)
 
     def log_prob(self, action: Array, sides: Array) -> Array:
         joint = np.ravel_multi_index(tuple(action.astype(np.int64).T), self._shape)

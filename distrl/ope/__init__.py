@@ -7,7 +7,7 @@ of the pipeline: a Q model, the estimators, the support diagnostics and the inte
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from distrl.core.errors import InputError
 
@@ -28,7 +28,7 @@ def ope(
     model: Any = "fqe",
     columns: Mapping[str, str] | None = None,
     skip_unfinished: bool = False,
-    checkpoint: Literal["latest", "best"] = "latest",
+    checkpoint: str | int | os.PathLike[str] = "latest",
     batched: bool = False,
     action_space: Any = None,
     seed: int = 0,
@@ -47,7 +47,7 @@ def ope(
         model: The Q model: `"fqe"`, `"regression"`, or an object with `estimate_q` and `estimate_v`.
         columns: A table's own names for its columns, such as `{"reward": "r"}`.
         skip_unfinished: Whether to leave out episodes that have no end.
-        checkpoint: Which checkpoint of a run's directory to use.
+        checkpoint: Which checkpoint of a run's directory to use, as for `load_policy`.
         batched: Whether a callable takes many observations at once, which is much faster.
         action_space: The Gymnasium space of a callable's actions, if a table leaves it in doubt.
         seed: The seed of the folds, the fit and the bootstrap.

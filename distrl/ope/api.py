@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ def estimate_policies(
     dataset: str,
     policies: Mapping[str, Any],
     options: OPEOptions,
-    checkpoint: str = "latest",
+    checkpoint: str | int | os.PathLike[str] = "latest",
     stages: Stages = lambda name: no_progress,
 ) -> list[OPEResult]:
     """Returns a result for each named policy. Options and checkpoints are checked before any slow fit."""
@@ -93,7 +92,7 @@ def load_episodes(dataset: str, options: OPEOptions, progress: OnProgress = no_p
     return open_dataset(dataset, columns, options.skip_unfinished, progress)
 
 
-def _load_policy(policy: Any, checkpoint: str) -> Any:
+def _load_policy(policy: Any, checkpoint: str | int | os.PathLike[str]) -> Any:
     """Returns a `Checkpoint`, or the user's callable."""
     if isinstance(policy, Policy):
         return policy._as_checkpoint()
@@ -101,8 +100,8 @@ def _load_policy(policy: Any, checkpoint: str) -> Any:
         return policy
     if not isinstance(policy, str | os.PathLike):
         raise InputError(f"policy is {policy!r:.80}, but should be a run's directory, or a callable.")
-    path = Path(os.path.expanduser(policy))
-    return Checkpoint.read(path) if os.path.isfile(path) else load_checkpoint(path, checkpoint)
+    # Of several policies, some may be files and others runs.
+    return load_checkpoint(policy, "latest" if os.path.isfile(os.path.expanduser(policy)) else checkpoint)
 
 
 def _estimator_names(given: Any) -> list[str]:

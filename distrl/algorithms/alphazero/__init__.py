@@ -97,6 +97,11 @@ class AlphaZero(BaseAlgorithm):
 
         return ExportedAlphaZero(self._task, weights)
 
+    def module(self, weights: Arrays, critic: Arrays) -> "nn.Module":
+        from distrl.algorithms.alphazero.module import AlphaZeroModule
+
+        return AlphaZeroModule(self._settings, self._task, weights)
+
     def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
         from distrl.algorithms.alphazero.learning import AlphaZeroLearning  # imports torch
 

@@ -34,7 +34,11 @@ class DDPG(BaseAlgorithm):
     section = "ddpg"
     settings_type: ClassVar[type[Settings]] = DDPGSettings
     is_learner_bound = True
-    critic_prefixes = ("critics/weights/", "critics/constants/", "scales/")
+    # `init_from` also needs the policy as it was trained, since the published one is folded.
+    critic_prefixes = (
+        *("critics/weights/", "critics/constants/", "policy/weights/", "policy/constants/"),
+        *("temperature/weights/", "scales/", "began_trained"),
+    )
     metrics: ClassVar[Mapping[str, str]] = {
         "policy_loss": "Minus the critic's value of the policy's action, less its entropy bonus.",
         "critic_loss": "The critics' mean squared error in their units, summed over the signals.",
@@ -105,6 +109,11 @@ class DDPG(BaseAlgorithm):
         from distrl.algorithms.ddpg.network import ExportedDDPG
 
         return ExportedDDPG(self._settings, self._task, self._is_stochastic, weights)
+
+    def module(self, weights: Arrays, critic: Arrays) -> "nn.Module":
+        from distrl.algorithms.ddpg.module import DDPGModule
+
+        return DDPGModule(self._settings, self._task, self._is_stochastic, weights, critic)
 
     def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
         from distrl.algorithms.ddpg.learning import DDPGLearning  # imports torch

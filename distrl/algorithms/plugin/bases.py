@@ -69,6 +69,24 @@ class Acting(ABC):
             "unknown. Add that method to record its episodes or to estimate its value from logs."
         )
 
+    def value(self, inputs: Arrays, action: Array | None) -> Array:
+        """Answers a loaded policy's `value`. A critic that it uses must be a part of `policy`.
+
+        Args:
+            inputs: The same inputs that `explore` takes, and those of the `critic_keys`.
+            action: An action for each row, as `explore` returns it, or None for the observations' values.
+
+        Returns:
+            Values in the units of the return: `[env]`, or `[env, signal]` with several reward signals.
+
+        Raises:
+            InputError: Unless a subclass overrides this method.
+        """
+        raise InputError(
+            f"{type(self).__name__} has no value(inputs, action), so the policy gives no values. Add that "
+            "method, and make the critic a part of `policy` in both halves."
+        )
+
     def load(self, weights: Arrays) -> None:
         """Copies the newest `weights`, which are arrays by name, into `policy` in evaluation mode."""
         load_module(self.policy.eval(), section("policy", weights))

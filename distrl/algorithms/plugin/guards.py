@@ -95,7 +95,14 @@ class GuardedAlgorithm(BaseAlgorithm):
             own = _call(self.name, Acting, self._own.acting, rng, place)
         if self._task.acting_device != "cpu":
             self._move_networks(own)
-        return GuardedActing(self.name, own, self._columns)
+        return GuardedActing(self.name, own, self._columns, len(self._task.signals))
+
+    def module(self, weights: Arrays, critic: Arrays) -> torch.nn.Module:
+        own = _call(self.name, Acting, self._own.acting, np.random.default_rng(0), 0.0)
+        _call(self.name, object, own.load, weights)
+        if not isinstance(module := getattr(own, "policy", None), torch.nn.Module):
+            raise InputError(f"algorithm '{self.name}': its acting half has no torch module as `policy`.")
+        return module
 
     def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> "GuardedLearning":
         with seeded(seed, torch.device(hardware.device)):
@@ -126,8 +133,8 @@ class ExportableAlgorithm(GuardedAlgorithm):
 
 
 class GuardedActing:
-    def __init__(self, name: str, own: Acting, columns: Columns) -> None:
-        self._name, self._own, self._columns = name, own, columns
+    def __init__(self, name: str, own: Acting, columns: Columns, signals: int) -> None:
+        self._name, self._own, self._columns, self._signals = name, own, columns, signals
 
     def load(self, weights: Arrays) -> None:
         _call(self._name, object, self._own.load, weights)
@@ -141,6 +148,16 @@ class GuardedActing:
     @torch.no_grad()
     def retrace(self, inputs: Arrays, action: Array) -> Retraced:
         return _call(self._name, Retraced, self._own.retrace, inputs, action)
+
+    @torch.no_grad()
+    def value(self, inputs: Arrays, action: Array | None) -> Array:
+        needed = [len(next(iter(inputs.values()))), self._signals]
+        with blame("algorithm", self._name):
+            values = np.asarray(self._own.value(inputs, action), float)
+        if list(values.shape) != needed and [*values.shape, 1] != needed:
+            problem = f"returned the shape {list(values.shape)}, not {needed}"
+            raise _interface_error(self._name, self._own.value, problem)
+        return values.reshape(needed)
 
     @torch.no_grad()
     def _choose(self, method: Callable[[Arrays], Arrays], inputs: Arrays) -> Arrays:

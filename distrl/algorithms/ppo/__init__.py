@@ -34,7 +34,7 @@ _IMAGE_DEFAULTS = {"epochs": 4, "learning_rate": {"start": 5e-4, "end": 5e-5}, "
 class PPO(BaseAlgorithm):
     section = "ppo"
     settings_type: ClassVar[type[Settings]] = PPOSettings
-    critic_prefixes = ("weights/critic.", "constants/critic.", "returns/")
+    critic_prefixes = ("weights/critic.", "constants/critic.", "returns/", "scales/")
     metrics: ClassVar[Mapping[str, str]] = {
         "policy_loss": "Clipped surrogate loss.",
         "value_loss": "Half the critic's squared error, in normalised returns, summed over the signals.",
@@ -113,6 +113,11 @@ class PPO(BaseAlgorithm):
         from distrl.algorithms.ppo.network import ExportedPPO
 
         return ExportedPPO(self._task, weights)
+
+    def module(self, weights: Arrays, critic: Arrays) -> "nn.Module":
+        from distrl.algorithms.ppo.module import PPOModule
+
+        return PPOModule(self._task, weights, critic)
 
     def learning(self, seed: int, sight: InputBuilderProtocol, hardware: Hardware) -> LearningProtocol:
         from distrl.algorithms.ppo.learning import PPOLearning  # imports torch

@@ -29,6 +29,10 @@ Simulations = Annotated[
         help="Simulations in each search; 0 uses the network alone. [default: as in training]",
     ),
 ]
+CheckpointName = Annotated[
+    str,
+    typer.Option(metavar="latest|best|NAME|STEP|FILE", help="Also a saved name, a kept step or a file."),
+]
 Env = Annotated[
     str | None,
     typer.Option(metavar="ID|module:callable", help="Use this environment, with the run's env_args."),
@@ -40,7 +44,7 @@ def evaluate(
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many episodes to play.")] = 20,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Episode i is reset with seed + i.")] = 0,
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as in training.")] = False,
-    checkpoint: Annotated[str, typer.Option(metavar="latest|best")] = "latest",
+    checkpoint: CheckpointName = "latest",
     max_steps: Annotated[
         int | None,
         typer.Option(min=1, help="Cap on an episode's steps. [default: its time limit, or at least 10000]"),

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from distrl.cli.commands.evaluation import CheckpointName
 from distrl.cli.process import default_to_one_thread, results_only_on_stdout
 from distrl.core.errors import InputError
 
@@ -13,7 +14,7 @@ from distrl.core.errors import InputError
 def export(
     run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR")],
     out: Annotated[Path, typer.Argument(metavar="OUT.onnx")],
-    checkpoint: Annotated[str, typer.Option(metavar="latest|best")] = "latest",
+    checkpoint: CheckpointName = "latest",
 ) -> None:
     """Write a run's policy as one ONNX file, from raw observations to actions."""
     out = Path(os.path.expanduser(out))

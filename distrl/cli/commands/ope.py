@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from distrl.cli.commands.evaluation import CheckpointName
 from distrl.cli.process import default_to_one_thread, results_only_on_stdout
 from distrl.core.errors import InputError
 
@@ -35,7 +36,7 @@ def ope(
     skip_unfinished: Annotated[
         bool, typer.Option("--skip-unfinished", help="Leave out episodes that have no end.")
     ] = False,
-    checkpoint: Annotated[str, typer.Option(metavar="latest|best")] = "latest",
+    checkpoint: CheckpointName = "latest",
     per_episode: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write each episode's values.")
     ] = None,

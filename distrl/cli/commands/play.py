@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from distrl.cli.commands.evaluation import Env, Simulations
+from distrl.cli.commands.evaluation import CheckpointName, Env, Simulations
 from distrl.cli.process import default_to_one_thread
 from distrl.core.errors import InputError
 
@@ -21,13 +21,14 @@ def play(
     second: Annotated[bool, typer.Option("--second", help="Let the policy move first.")] = False,
     simulations: Simulations = None,
     env: Env = None,
+    checkpoint: CheckpointName = "latest",
 ) -> None:
     """Play a game against a run's policy."""
     default_to_one_thread()
     from distrl.agent.policy import load_checkpoint
     from distrl.evaluation.episodes import on_environment
 
-    with on_environment(load_checkpoint(run_dir, "latest"), env) as stored:
+    with on_environment(load_checkpoint(run_dir, checkpoint), env) as stored:
         _play_game(stored, -1 if second else 1, simulations)
 
 

@@ -1,0 +1,32 @@
+"""The base of `policy.module`: a trained policy and its critic as one torch module."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from distrl.core.parameters import section, with_shape
+from distrl.core.specs import Arrays
+
+
+class PolicyModule(nn.Module):
+    """Maps the networks' inputs [row, ...] to the outputs that docs/how-to/policies.md lists.
+
+    Its parameters and buffers have the names that a checkpoint gives the policy's weights.
+    """
+
+    has_critic = False  # a checkpoint may lack it
+    rates_actions = False  # `forward` also takes an action [row, value], and its `value` is Q
+    critic_inputs: Sequence[str] = ()  # what only the critic reads; without them there is no `value`
+
+    def gives_values(self, inputs: Mapping[str, Tensor]) -> bool:
+        return self.has_critic and all(name in inputs for name in self.critic_inputs)
+
+
+@torch.no_grad()
+def load_networks(module: nn.Module, name: str, state: Arrays) -> None:
+    """Fills the module that an optimiser's `state` calls `name`. A mask with an infinity is not stored."""
+    stored = section("weights", state) | section("constants", state)
+    for key, tensor in (*module.named_parameters(name), *module.named_buffers(name)):
+        if tensor.isfinite().all():
+            tensor.copy_(torch.tensor(with_shape(stored, key, tensor.shape)))
