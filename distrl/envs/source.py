@@ -35,6 +35,17 @@ NUM_ENVS, _DEVICE = "num_envs", "device"
 _NO_DEFAULT = inspect.Parameter.empty
 
 _evaluation_index = ContextVar("evaluation_index", default=-1)
+_prepare: ContextVar[Callable[[Any], None]] = ContextVar("prepare_env", default=lambda env: None)
+
+
+@contextmanager
+def preparing_envs(prepare: Callable[[Any], None]) -> Iterator[None]:
+    """Within the block, each single environment that is made goes through `prepare` before its use."""
+    token = _prepare.set(prepare)
+    try:
+        yield
+    finally:
+        _prepare.reset(token)
 
 
 @contextmanager
@@ -114,6 +125,7 @@ class EnvSource:
         env = apply_wrappers(env, self._wrappers)
         require_no_normalizer(self.name, env)
         _stop_mujoco_timers()
+        _prepare.get()(env)
         return env
 
     def batched(self, count: int, device: Callable[[], str], needs_single: bool) -> BatchedSimulator | None:

@@ -17,7 +17,7 @@ NORM_EPSILON = 1e-5
 class NetworkSettings(Settings):
     hidden: Annotated[tuple[Width, ...], Field(max_length=32)] = (64, 64)
     """The widths of the dense layers.
-    Default varies: `[256]` for images with an encoder.
+    Default varies: `[256]` for images with an encoder, and `[64]` with `grid`.
     """
     critic_hidden: Annotated[tuple[Width, ...], Field(max_length=32)] | None = None
     """The widths of the critic's own dense layers. With `shared`, PPO puts them after the shared layers.
@@ -41,7 +41,9 @@ class NetworkSettings(Settings):
     Default: to [suit the images](networks.md#images).
     """
     encoder_width: Width = 256
-    """The number of features that an image encoder gives for each image, and for the vector."""
+    """The number of features that an image encoder gives for each image, and for the vector.
+    Default varies: 128 for `grid`.
+    """
     blocks: Annotated[Count, Field(le=64)] = 4
     """The number of residual blocks in the encoder `board`."""
     channels: Annotated[Count, Field(le=1024)] = 64

@@ -20,11 +20,21 @@ def showing(shapes, *keys):
         ("eye: [36, 40, 3]", "nature_cnn"),
         ("eye: [3, 35, 40], speed: [2]", "simple"),
         ("eye: [64, 64, 3], map: [20, 20]", "simple"),
-        ("eye: [19, 40, 3]", "none"),
+        ("eye: [19, 40, 3]", "grid"),
+        ("eye: [3, 5, 5], pose: [3, 3]", "grid"),
+        ("eye: [64, 64, 3], map: [7, 7, 3]", "nature_cnn"),
+        ("eye: [4, 4, 3]", "none"),
+        ("stacked_memory: [8, 128]", "none"),
     ],
 )
 def test_the_default_encoder_is_the_largest_that_all_images_fit(shapes, encoder):
     assert showing(shapes).network.encoder == encoder
+
+
+def test_a_stored_run_that_flattened_its_grid_keeps_its_network():
+    keys = "env=toy_envs:Showing", "env_args={eye: [7, 7, 3]}"
+    stored, spaces = resolve(*keys, "network.encoder=none")
+    assert Request(from_command_line(keys)).resumed(stored, spaces) == stored
 
 
 @pytest.mark.parametrize(("encoder", "least"), [("simple", 20), ("nature_cnn", 36), ("resnet", 15)])

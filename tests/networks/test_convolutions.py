@@ -7,7 +7,7 @@ from torch import nn
 from distrl import InputError
 from distrl.agent.policy import Policy
 from distrl.core.specs import Column
-from distrl.networks.convolutions import BoardEncoder, ImageEncoder, as_board
+from distrl.networks.convolutions import BoardEncoder, GridEncoder, ImageEncoder, as_board
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import smallest_side
 
@@ -59,6 +59,16 @@ def test_each_encoder_is_the_published_network_down_to_its_smallest_image(name, 
     assert smallest_side(name) == least
     with pytest.raises(RuntimeError):
         plain(torch.zeros(1, 3, least - 1, least))
+
+
+@pytest.mark.parametrize(("peak", "codes"), [(255, 15), (4, 4), (1, 0)])
+def test_the_grid_encoder_sees_each_small_code_as_a_plane_of_its_own(peak, codes):
+    settings = NetworkSettings(encoder="grid", activation="relu", encoder_width=9)
+    ours = GridEncoder(Column((5, 6, 2), "uint8", peak=peak, kind="image"), settings, torch.float32)
+    grids = torch.randint(min(peak, 20) + 1, (4, 5, 6, 2), dtype=torch.uint8)
+    marks = nn.functional.one_hot(grids.long(), 21)[..., 1 : 1 + codes].flatten(3)
+    maps = ours.layers[0](torch.cat([grids / peak, marks], 3).permute(0, 3, 1, 2)).relu()
+    torch.testing.assert_close(ours(grids), ours.dense(maps.permute(0, 2, 3, 1).flatten(1)).relu())
 
 
 def test_the_board_encoder_is_a_plain_residual_network_whose_first_outputs_do_not_grow_with_depth():
