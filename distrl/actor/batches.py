@@ -27,9 +27,10 @@ from distrl.envs.batched import BatchedSimulator
 from distrl.envs.inspection import shared_variables
 from distrl.envs.opening import open_simulator
 from distrl.envs.reader import StepReader
+from distrl.envs.script_envs import EnvRecipe
 from distrl.envs.seeding import generators_restored
 from distrl.envs.source import EnvSource
-from distrl.envs.spaces import describe, describe_env
+from distrl.envs.spaces import describe_env, describe_vector
 from distrl.envs.worker_pool import HAS_WORKERS, WorkerPool, shares
 from distrl.exploration.sampling import ActionSampler
 
@@ -82,7 +83,8 @@ class _LocalEnvs:
     def batch(self, count: int, reader: StepReader) -> EnvBatch:
         """Returns a batch of the first `count` environments."""
         self._made.extend(map(self._source.single, self._indices[len(self._made) : count]))
-        _require_same_spaces(self._config, self._spaces, describe_env(self._made[0]))
+        found = describe_env(self._made[0], self._config.observation_keys)
+        _require_same_spaces(self._config, self._spaces, found)
         return (AgentBatch if self._spaces.agents else LoopBatch)(self._made[:count], reader)
 
     def shared_variables(self) -> object:
@@ -116,8 +118,7 @@ def open_batches(
             return [(local_envs.batch(count, reader), range(count))]
     log.info("%d workers step the environments.", workers)
     pool = WorkerPool(
-        config.env,
-        config.env_args,
+        EnvRecipe.of(config),
         indices,
         workers,
         reader,
@@ -135,8 +136,7 @@ def open_run_simulator(config: Config, spaces: Spaces, resources: ExitStack) -> 
         return None
     source, count = EnvSource.of(config), config.envs_per_actor
     if simulator := resources.enter_context(open_simulator(source, count, config.device)):
-        found = describe(simulator.single_observation_space, simulator.single_action_space)
-        _require_same_spaces(config, spaces, found)
+        _require_same_spaces(config, spaces, describe_vector(simulator, config.observation_keys))
         if simulator.num_envs != count:
             raise RunError(
                 f"The simulator '{config.env}' has {simulator.num_envs} environments here, and {count} at "
@@ -202,9 +202,7 @@ def _vector_batches(
         envs = source.vector(len(share), min(threads, len(share)))
         batch = (SimulatorBatch if source.is_simulator else VectorBatch)(envs, len(share), reader)
         resources.callback(batch.close)
-        _require_same_spaces(
-            config, spaces, describe(envs.single_observation_space, envs.single_action_space)
-        )
+        _require_same_spaces(config, spaces, describe_vector(envs, config.observation_keys))
         yield batch, share
 
 

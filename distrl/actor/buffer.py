@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distrl.core.fragment import FragmentSpec
+from distrl.core.fragment import UNKNOWN_SUCCESS, FragmentSpec
 from distrl.core.specs import Array, Arrays
 from distrl.envs.results import StepError
 
@@ -47,6 +47,7 @@ class RolloutBuffer:
             self.arrays[name] = np.empty(
                 (self._rows, spec.envs, *shape), float if _is_reward(name) else dtype
             )
+        self.arrays["episode_success"] = np.full((self._rows, spec.envs), UNKNOWN_SUCCESS, np.float32)
         for name, array in self.arrays.items():
             # Before the first step lie invalid rows, with observations that every connector can take.
             array[:kept] = old[name] if old else obs.get(name, 0)
@@ -92,6 +93,7 @@ class RolloutBuffer:
                         led_to[row - end, done[row]] = last[name]
         require_finite_rewards(arrays)
         arrays |= self._episode_sums(first, end, done)
+        arrays["episode_success"] = columns["episode_success"][first:end][done[first:end]]
         self._kept = {name: array[spec.length : self._rows].copy() for name, array in self.arrays.items()}
         self.arrays = {}
         return arrays

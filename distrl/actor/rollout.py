@@ -3,8 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -56,7 +57,7 @@ class BaseRollout(ABC, Generic[Group]):
 
     def __init__(self, env_name: str, stopwatch: Stopwatch) -> None:
         self._name, self._stopwatch, self._version = env_name, stopwatch, -1
-        self.info = InfoSums()
+        self.info, self.final_info = InfoSums(), InfoSums()  # of every step, and of episodes' last steps
         self.recorder: EpisodeRecorder | None = None
         self._groups: list[Group] = []  # of environments that step together
         self._resources = ExitStack()
@@ -165,10 +166,10 @@ class Rollout(BaseRollout[_EnvGroup]):
         if isinstance(self._acting, SearchingProtocol):
             envs = self._groups[0].envs
             assert isinstance(envs, LoopBatch), "the environments of a search are in this process"
-            self._snapshots = snapshots = Snapshots(EnvSource.of(config).single)
-            lookahead = Lookahead(agent, snapshots, envs.singles[0], np.random.default_rng([first_seed, 2]))
-            self._self_play = SelfPlay(self._acting, lookahead, envs.singles)
-            self._resources.callback(self._self_play.close)
+            self._snapshots = self._resources.enter_context(closing(Snapshots(EnvSource.of(config).single)))
+            rng = np.random.default_rng([first_seed, 2])
+            self._new_lookahead = partial(Lookahead, agent, self._snapshots, envs.singles[0], rng)
+            self._self_play = SelfPlay(self._acting, self._new_lookahead(), envs.singles)
         if config.record:
             # A search that explores has no known probabilities.
             log_prob = math.nan if self._self_play else None
@@ -192,6 +193,7 @@ class Rollout(BaseRollout[_EnvGroup]):
             group.envs.call(call)
         if self._self_play:
             self._snapshots.call(call)
+            self._self_play.replace_lookahead(self._new_lookahead())
 
     def _reset(self) -> None:
         self._agent.connectors.clear(ALL)
@@ -205,7 +207,7 @@ class Rollout(BaseRollout[_EnvGroup]):
     def _cut(self, row: int) -> Arrays:
         for group in self._groups:
             self._buffer.write(row, group.slots, group.obs)
-            group.envs.drain_info(self.info)
+            group.envs.drain_info(self.info, self.final_info)
         return self._buffer.cut()
 
     def _act(self, group: _EnvGroup, row: int) -> None:
@@ -234,6 +236,8 @@ class Rollout(BaseRollout[_EnvGroup]):
         if step.final_obs is not None:
             ended = self._slots[slots][np.logical_or(step.terminated, step.truncated)]
             self._buffer.note_ends(row, connectors.record(step.final_obs, ended))
+            if step.success is not None:
+                self._buffer.write(row, slots, {"episode_success": step.success})
         if self._has_memory:
             self._advance_memory(row, slots, step)
         group.raw_obs, group.obs, group.mask = step.obs, connectors.record(step.obs, slots), step.mask

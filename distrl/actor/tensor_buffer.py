@@ -19,6 +19,7 @@ from distrl.envs.results import StepError
 
 _FLAGS = ("terminated", "truncated", "valid")
 _EPISODE_SUMS = {"episode_return": ArraySpec((), "float64"), "episode_length": ArraySpec((), "int64")}
+_EPISODE_COLUMNS = _EPISODE_SUMS | {"episode_success": ArraySpec((), "float32")}
 
 
 class TensorBuffer:
@@ -33,7 +34,12 @@ class TensorBuffer:
         self._before, self._rows = buffer_rows(spec)
         finals = {f"final_{name}": one for name, one in spec.observations.items()}
         self._tensors: Tensors = {}
-        for name, (shape, dtype) in {**spec.observations, **spec.columns, **finals, **_EPISODE_SUMS}.items():
+        for name, (shape, dtype) in {
+            **spec.observations,
+            **spec.columns,
+            **finals,
+            **_EPISODE_COLUMNS,
+        }.items():
             size = self._rows + (name in spec.observations), spec.envs, *shape
             stored = supported_dtype(getattr(torch, dtype), device)
             self._tensors[name] = torch.zeros(size, dtype=stored, device=device)
@@ -58,13 +64,17 @@ class TensorBuffer:
             tensor = self._tensors[name]
             tensor.index_copy_(0, self._row, values.to(tensor.dtype)[None])
 
-    def end_step(self, outcome: Tensors, final_obs: Tensors, is_partial: Tensor) -> None:
+    def end_step(self, outcome: Tensors, final_obs: Tensors, success: Tensor, is_partial: Tensor) -> None:
         """Stores what a step led to, and moves to the next row. An invalid step abandons its episode."""
         valid, done = outcome["valid"], outcome["terminated"] | outcome["truncated"]
         returns, lengths = self._sums.values()
         returns.copy_(torch.where(valid, returns + outcome["reward"], 0.0))
         lengths.copy_((lengths + 1) * valid)
-        sums = {"episode_return": returns, "episode_length": lengths * ~is_partial}
+        sums = {
+            "episode_return": returns,
+            "episode_length": lengths * ~is_partial,
+            "episode_success": success,
+        }
         self.write(outcome | sums | {f"final_{name}": one for name, one in final_obs.items()})
         for open_episodes in (returns, lengths, is_partial):
             open_episodes.masked_fill_(done, 0)
@@ -78,7 +88,9 @@ class TensorBuffer:
         """
         spec, tensors = self._spec, self._tensors
         first, end = self._before, self._before + spec.length
-        small = [name for name in tensors if name.startswith("reward") or name in (*_FLAGS, *_EPISODE_SUMS)]
+        small = [
+            name for name in tensors if name.startswith("reward") or name in (*_FLAGS, *_EPISODE_COLUMNS)
+        ]
         read = read_back({name: tensors[name] for name in small} | {"is_faulty": self._is_faulty()})
         if read.pop("is_faulty"):
             self._explain_fault()
@@ -95,7 +107,7 @@ class TensorBuffer:
                 ends = ends.view(*ends.shape, *[1] * (following.dim() - 2))
                 arrays[f"ahead/{name}"] = torch.where(ends, final[end : end + rows], following)
         require_finite_rewards(arrays)
-        for name, (_, dtype) in _EPISODE_SUMS.items():
+        for name, (_, dtype) in _EPISODE_COLUMNS.items():
             arrays[name] = read[name][first:end][done[first:end]].astype(dtype)
         return arrays
 

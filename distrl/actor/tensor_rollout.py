@@ -130,7 +130,7 @@ class TensorRollout(BaseRollout[TensorBatch]):
     def _cut(self, row: int) -> Arrays:
         self._buffer.write(self._obs)
         arrays = self._buffer.cut()
-        self._envs.drain_info(self.info)
+        self._envs.drain_info(self.info, self.final_info)
         self._stopwatch.lap("env")
         return arrays
 
@@ -153,7 +153,7 @@ class TensorRollout(BaseRollout[TensorBatch]):
         outcome, started = self._envs.outcome, self._state[STARTED]
         started.fill_(1)
         final_obs = self._recorded(self._envs.final_obs, self._episode_state())  # its state ends with it
-        self._buffer.end_step(outcome, final_obs, self._envs.is_partial)
+        self._buffer.end_step(outcome, final_obs, self._envs.success, self._envs.is_partial)
         started.copy_(outcome["valid"] & ~(outcome["terminated"] | outcome["truncated"]))
         self._record_obs()
 

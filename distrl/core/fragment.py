@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FLAG = ArraySpec((), "bool")
+UNKNOWN_SUCCESS = -1.0  # the info of the episode's last step did not say
 
 _LONGEST_EPISODE, _LARGEST_RETURN = 2**48, 1e100  # sums and multiples of these still fit their types
 
@@ -42,6 +43,7 @@ class Fragment:
     final_obs, final_obs/*  [episode, ...]  the true last observation of each episode that ends here, in
                                       the order of `np.nonzero(done)`
     episode_return, episode_length    [episode], in the same order; the length is 0 for a partial episode
+    episode_success  [episode]        from 0 to 1, or `UNKNOWN_SUCCESS`
 
     An algorithm adds its own [time, env, ...] columns. Views that reach outside the fragment also need:
 
@@ -111,6 +113,7 @@ class FragmentSpec:
             **{f"final_{name}": spec.batched(episodes) for name, spec in self.observations.items()},
             "episode_return": ArraySpec((episodes,), "float64"),
             "episode_length": ArraySpec((episodes,), "int64"),
+            "episode_success": ArraySpec((episodes,), "float32"),
         }
 
     def check(self, fragment: Fragment, has_finite_observations: bool = False) -> None:
@@ -129,8 +132,9 @@ class FragmentSpec:
         if ended and not (
             arrays["episode_length"].view(np.uint64).max() < _LONGEST_EPISODE  # a negative one is huge here
             and np.abs(arrays["episode_return"]).max() < _LARGEST_RETURN
+            and arrays["episode_success"].max() <= 1
         ):
-            raise ProtocolError("the length or the return of a fragment's episode is out of range")
+            raise ProtocolError("the length, return or success of a fragment's episode is out of range")
 
     @functools.cached_property
     def _expected(self) -> tuple[dict[str, _ShapeAndType], dict[str, _ShapeAndType], list[str]]:

@@ -12,7 +12,7 @@ from distrl.core.ranks import Ranks
 # A fragment has an array of this name if the steps just before it went to another rank.
 AFTER_GAP = "after_gap"
 
-_EPISODE_COLUMNS = ("valid", "terminated", "truncated", "episode_return", "episode_length")
+_EPISODE_COLUMNS = ("valid", "terminated", "truncated", "episode_return", "episode_length", "episode_success")
 _ALL_RANKS = "all_ranks"
 
 

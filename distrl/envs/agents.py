@@ -76,7 +76,7 @@ class AgentBatch(EnvBatch):
     def __init__(self, singles: list[Any], reader: StepReader) -> None:
         self._groups = [AgentGroup(env) for env in singles]
         self._reader = reader
-        self.info = InfoSums()
+        self.info, self.final_info = InfoSums(), InfoSums()
         self._positions = {name: position for position, name in enumerate(reader.agents)}
         self._slots = len(singles) * len(self._positions)
         self._living: list[int] = []  # the slots whose agents act next
@@ -98,9 +98,11 @@ class AgentBatch(EnvBatch):
         if self._reader.refuses_late_mask:
             require_no_mask(infos)
         ended = sorted(np.flatnonzero(terminated | truncated).tolist(), key=acted.__getitem__)
-        final_obs = None
+        final_obs = success = None
         if ended:
-            last, before = [observations[one] for one in ended], take(self._obs, np.array(acted)[ended])
+            slots = np.array(acted)[ended]
+            success = self._read_final_infos([infos[one] for one in ended], slots, self._slots)
+            last, before = [observations[one] for one in ended], take(self._obs, slots)
             final_obs = self._reader.observations.after_step(last, terminated[ended], before)
         signals = self._reader.listed_signals(infos)
 
@@ -115,7 +117,8 @@ class AgentBatch(EnvBatch):
         reward, terminated, truncated = spread(reward), spread(terminated), spread(truncated)
         valid = spread(np.ones(len(acted), bool))
         signals = {name: spread(values) for name, values in signals.items()}
-        return BatchStep(*self._observe(len(ended)), reward, terminated, truncated, valid, final_obs, signals)
+        start = self._observe(len(ended))
+        return BatchStep(*start, reward, terminated, truncated, valid, final_obs, signals, False, success)
 
     def call(self, call: EnvCall) -> None:
         for group in self._groups:

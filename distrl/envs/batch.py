@@ -1,15 +1,17 @@
 """Steps many environments as one batch, with exact episode borders."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from distrl.core.fragment import UNKNOWN_SUCCESS
 from distrl.core.specs import Array, Arrays, take
 from distrl.envs.batched import BatchedSimulator, is_listed
 from distrl.envs.calls import CallError, EnvCall
-from distrl.envs.info import InfoSums, has_log
+from distrl.envs.info import InfoSums, batched_success, has_log, success_of
 from distrl.envs.masks import require_no_mask
 from distrl.envs.nested import device_of, map_leaves, to_device, to_numpy
 from distrl.envs.reader import StepReader
@@ -41,6 +43,7 @@ class BatchStep(NamedTuple):
     final_obs: Arrays | None  # [ended, ...] the last observation of each episode that ended
     signals: Arrays  # [env] further rewards
     is_restart: bool = False  # every episode was abandoned, and this call reset all the environments
+    success: Array | None = None  # [env] as `success_of` gives it; it counts where an episode has ended
 
     def outcome(self) -> dict[str, Any]:
         """Returns the step's columns in a fragment."""
@@ -51,7 +54,8 @@ class BatchStep(NamedTuple):
 class EnvBatch(ABC):
     """The interface of every batch. A step is `send`, then `receive`; workers and threads run between."""
 
-    info: InfoSums
+    info: InfoSums  # of every step
+    final_info: InfoSums  # of the steps that ended an episode
     is_spread = False  # the first episodes after a reset or a restart are shortened
 
     @abstractmethod
@@ -68,12 +72,22 @@ class EnvBatch(ABC):
     def call(self, call: EnvCall) -> None:
         """Makes the call on every environment, or raises a `CallError`. No step may be under way."""
 
-    def drain_info(self, into: InfoSums) -> None:
-        """Moves the sums of the infos since the last call to `into`. No step may be under way."""
-        into.merge(self.info.drain(), self.info.overflowed)
+    def drain_info(self, info: InfoSums, final_info: InfoSums) -> None:
+        """Moves the sums since the last call to those that are given. No step may be under way."""
+        info.merge(self.info.drain(), self.info.overflowed)
+        final_info.merge(self.final_info.drain(), self.final_info.overflowed)
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def _read_final_infos(self, infos: Sequence[Any], rows: Any, envs: int) -> Array | None:
+        """Adds the infos of the steps that ended an episode in `rows`, and returns `BatchStep.success`."""
+        if not any(infos):
+            return None
+        self.final_info.add_each(infos)
+        success = np.full(envs, UNKNOWN_SUCCESS, np.float32)
+        success[rows] = [success_of(info) for info in infos]
+        return success
 
 
 class LoopBatch(EnvBatch):
@@ -82,7 +96,7 @@ class LoopBatch(EnvBatch):
     def __init__(self, singles: list[Any], reader: StepReader) -> None:
         self.singles = singles
         self._reader = reader
-        self.info = InfoSums()
+        self.info, self.final_info = InfoSums(), InfoSums()
 
     def reset(self, first_seed: int) -> BatchReset:
         starts = [checked_reset(env.reset(seed=first_seed + index)) for index, env in enumerate(self.singles)]
@@ -99,10 +113,11 @@ class LoopBatch(EnvBatch):
         if reader.refuses_late_mask:
             require_no_mask(infos)
         self._obs = obs = reader.observations.after_step(observations, terminated, self._obs)
-        signals, final_obs = reader.listed_signals(infos), None
+        signals, final_obs, success = reader.listed_signals(infos), None, None
         (ended,) = (terminated | truncated).nonzero()
         if len(ended):
             final_obs, observations, infos = take(obs, ended), list(observations), list(infos)
+            success = self._read_final_infos([infos[index] for index in ended.tolist()], ended, len(infos))
             for index in ended.tolist():
                 observations[index], infos[index] = checked_reset(self.singles[index].reset(seed=None))
             for name, first in reader.observations.listed([observations[index] for index in ended]).items():
@@ -110,7 +125,7 @@ class LoopBatch(EnvBatch):
         if reader.precision.is_on:
             reader.precision.add(observations, len(ended))
         mask = reader.listed_masks(self.singles, observations, infos)
-        return BatchStep(obs, mask, reward, terminated, truncated, True, final_obs, signals)
+        return BatchStep(obs, mask, reward, terminated, truncated, True, final_obs, signals, False, success)
 
     def call(self, call: EnvCall) -> None:
         for env in self.singles:
@@ -137,7 +152,9 @@ class VectorBatch(EnvBatch):
             AutoresetMode.SAME_STEP: self._restart_same_step,
             AutoresetMode.DISABLED: self._restart_manually,
         }[mode]
-        self.info = InfoSums()
+        self.info, self.final_info = InfoSums(), InfoSums()
+        self.counted: Array | None = None  # [env] if set, only these environments' infos are summed
+        self._is_whole = self._all  # false while an episode is one that was shortened
 
     def reset(self, first_seed: int) -> BatchReset:
         observations, info = self._envs.reset(seed=first_seed)
@@ -156,15 +173,21 @@ class VectorBatch(EnvBatch):
             if self._reader.refuses_late_mask:
                 require_no_mask([info])
             # With same-step resets, the info of an ended episode's last step is under "final_info".
-            self.info.add_batched(self._by_env(info), valid & ~done if "final_info" in info else valid)
-            self.info.add_batched(info.get("final_info", {}), done)
+            counted = valid if self.counted is None else valid & self.counted
+            if "final_info" in info:
+                self.info.add_batched(info["final_info"], counted & done)
+                counted = counted & ~done
+            self.info.add_batched(self._by_env(info), counted)
         if not np.count_nonzero(done):
             start = self._observe(observations, info, self._all)
             return BatchStep(*start, reward, terminated, truncated, valid, None, signals)
         reward, terminated, truncated = np.array(reward), np.array(terminated), np.array(truncated)
         self._ended += int(np.count_nonzero(done))
+        success = self._read_final_info(info, done) if info else None
+        if self.is_spread:
+            self._is_whole = self._is_whole | done
         start, final_obs = self._restart(observations, info, done, terminated)
-        return BatchStep(*start, reward, terminated, truncated, valid, final_obs, signals)
+        return BatchStep(*start, reward, terminated, truncated, valid, final_obs, signals, False, success)
 
     def call(self, call: EnvCall) -> None:
         call.apply(self._envs, " This is its vector form. To reach the single form, set vectorize=false.")
@@ -179,6 +202,12 @@ class VectorBatch(EnvBatch):
     def _read(self, results: tuple[Any, ...]) -> Any:
         """Converts what `reset` or `step` has returned."""
         return results if self._device is None else to_numpy(results)
+
+    def _read_final_info(self, info: Info, done: Array) -> Array | None:
+        """Adds the infos of the steps that ended an episode, and returns `BatchStep.success`."""
+        last, counted = self._by_env(info.get("final_info", info)), done & self._is_whole
+        self.final_info.add_batched(last, counted if self.counted is None else counted & self.counted)
+        return batched_success(last, len(done))
 
     def _by_env(self, info: Info) -> Info:
         """Returns the part of an info whose values may be each environment's."""
@@ -235,9 +264,10 @@ class SharedBatch(VectorBatch):
 
     def reset(self, first_seed: int) -> BatchReset:
         self._evaluations, self._seeds = self._envs.evaluations, np.random.default_rng([first_seed, 5])
-        start = super().reset(first_seed)
-        self.info = InfoSums()  # the log of this reset describes episodes that were not played here
+        sums, self.info = self.info, InfoSums()  # this reset's log is of episodes that were not played here
+        start, self.info = super().reset(first_seed), sums
         self.is_spread = self._spreads and self._envs.spread_episodes(first_seed)
+        self._is_whole = ~self._all if self.is_spread else self._all
         return start
 
     def receive(self) -> BatchStep:

@@ -1,4 +1,4 @@
-"""Sums the numbers in environments' `info` by name, for the metrics."""
+"""Reads environments' `info` for the metrics: sums of its numbers by name, and an episode's success."""
 
 import math
 import sys
@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from distrl.core.fragment import UNKNOWN_SUCCESS
 from distrl.core.specs import Array
 from distrl.envs.results import StepError
 
 MAX_INFO_NAMES = 128
 MAX_NAME_LENGTH = 100
 MAX_DEPTH = 4
+# Stable-Baselines3 and the arms of Gymnasium-Robotics use the first. Its mazes, Meta-World and ManiSkill use
+# the second, which others may use for something that happens in each step.
+IS_SUCCESS, _SUCCESS = "is_success", "success"
 _FLOATS = frozenset((float, np.float64, np.float32))
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 
@@ -62,7 +66,9 @@ class InfoSums:
                 continue
             if isinstance(value, dict) and prefix.count(".") < MAX_DEPTH:
                 self.add_batched(value, counted, f"{prefix}{key}.")
-            elif _is_numeric(value) and value.shape == counted.shape:
+            elif (
+                _is_numeric(value) or _is_numeric(value := _unboxed(value))
+            ) and value.shape == counted.shape:
                 given = value[counted & info.get(f"_{key}", True) & np.isfinite(value)]
                 self.add(f"{prefix}{key}", float(given.sum()), len(given))
 
@@ -83,6 +89,68 @@ class InfoSums:
         drained = {name: (total, count) for name, (total, count) in self._sums.items() if count}
         self._sums = {name: [0.0, 0.0] for name in self._sums}
         return drained
+
+
+def drain_means(steps: InfoSums, finals: InfoSums) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns the means over steps, and those over the last steps of episodes.
+
+    `is_success` describes a whole episode, so both have its mean over last steps.
+    """
+    by_step, by_episode = (
+        {name: total / count for name, (total, count) in sums.drain().items()} for sums in (steps, finals)
+    )
+    by_step.pop(IS_SUCCESS, None)
+    if IS_SUCCESS in by_episode:
+        by_step[IS_SUCCESS] = by_episode[IS_SUCCESS]
+    return by_step, by_episode
+
+
+def success_key(info: Mapping[str, Any]) -> str | None:
+    return IS_SUCCESS if IS_SUCCESS in info else _SUCCESS if _SUCCESS in info else None
+
+
+def success_of(info: Mapping[str, Any] | None) -> float:
+    """From the info of an episode's last step: a number from 0 to 1, or `UNKNOWN_SUCCESS`."""
+    return _as_success(info[key]) if info and (key := success_key(info)) else UNKNOWN_SUCCESS
+
+
+def batched_success(info: Mapping[str, Any], envs: int) -> Array | None:
+    """`success_of` [env] for a vector environment's info. None if it has no value for each environment."""
+    if not (key := success_key(info)):
+        return None
+    values = info[key]
+    if (
+        not isinstance(values, np.ndarray | list | tuple)
+        or getattr(values, "ndim", 1) == 0
+        or len(values) != envs
+    ):
+        return None
+    if _is_numeric(values) and np.size(values) == envs:
+        numbers = np.ravel(values).astype(np.float32).clip(0, 1)
+    else:
+        numbers = np.array([_as_success(one) for one in values], np.float32)
+    return np.where(info.get(f"_{key}", True) & ~np.isnan(numbers), numbers, np.float32(UNKNOWN_SUCCESS))
+
+
+def success_rate(successes: Sequence[float] | Array) -> float | None:
+    """None if no episode has said. Otherwise one that has not is a failure, as many only report a success."""
+    values = np.asarray(successes, float)
+    return float(values.clip(0).mean()) if (values >= 0).any() else None
+
+
+def _as_success(value: Any) -> float:
+    if getattr(value, "shape", None) is not None and math.prod(value.shape) == 1:  # of NumPy, torch or JAX
+        value = value.item()
+    return float(min(max(value, 0), 1)) if isinstance(value, _NUMBERS) and value == value else UNKNOWN_SUCCESS
+
+
+def _unboxed(value: Any) -> Any:
+    """Gymnasium gathers NumPy's booleans in an array of objects, with None where one was not given."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        first = next((one for one in value.flat if one is not None), None)
+        if isinstance(first, np.bool_):
+            return np.equal(value, True)
+    return value
 
 
 def has_log(info: Mapping[str, Any]) -> bool:

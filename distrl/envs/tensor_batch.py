@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from distrl.compute.step import RepeatedStep
+from distrl.core.fragment import UNKNOWN_SUCCESS
 from distrl.core.interfaces import CompileMode
 from distrl.core.spaces import ObservationPart, Spaces
 from distrl.core.specs import MASK
@@ -24,7 +25,7 @@ from distrl.envs.masks import find_mask, require_no_mask
 from distrl.envs.nested import leaves, map_leaves, to_numpy
 from distrl.envs.reader import StepReader, look_up
 from distrl.envs.results import StepError
-from distrl.envs.tensor_info import TensorInfoSums
+from distrl.envs.tensor_info import TensorInfoSums, tensor_success
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class TensorBatch:
     mask        the legal actions under `MASK`, or nothing
     outcome     the rewards, `terminated`, `truncated` and `valid`
     final_obs   what the step led to, where it has ended an episode
+    success     what `success_of` gives, in the same rows
     is_partial  whether the current episode was shortened. Whoever counts the episodes clears it.
     """
 
@@ -63,7 +65,8 @@ class TensorBatch:
         self.mask = {MASK: zeros("bool", reader.masks.size)} if reader.masks else {}
         self.outcome = {name: zeros("float32") for name in ("reward", *reader.signal_keys)}
         self.outcome |= {name: zeros("bool") for name in ("terminated", "truncated", "valid")}
-        self.is_partial = zeros("bool")
+        self.is_partial, self.success = zeros("bool"), zeros("float32") + UNKNOWN_SUCCESS
+        self._has_success = False
         self._info = TensorInfoSums(device)
         self._actions: Any = None
         self._step: Callable[[], None] = self._step_simulator
@@ -94,8 +97,8 @@ class TensorBatch:
         with torch.no_grad():
             call.apply(self._simulator.simulator)
 
-    def drain_info(self, into: InfoSums) -> None:
-        self._info.drain(into)
+    def drain_info(self, info: InfoSums, final_info: InfoSums) -> None:
+        self._info.drain(info, final_info)
 
     def _drop_graph(self) -> None:
         """A reset or a call may replace the tensors that a graph reads, and the numbers that it holds."""
@@ -176,8 +179,12 @@ class TensorBatch:
             if final is not None:
                 signal = torch.where(done, _signal(final, key, self._device), signal)
             self.outcome[column].copy_(signal)
-        self._info.add(info, self.outcome["valid"] if final is None else self.outcome["valid"] & ~done)
-        self._info.add(final or {}, done)
+        if (success := tensor_success(info if final is None else final, done)) is not None:
+            self.success.copy_(success)
+            self._has_success = True
+        elif self._has_success:
+            self.success.fill_(UNKNOWN_SUCCESS)
+        self._info.add(info, self.outcome["valid"], done, self.is_partial)
 
 
 class _HostReads(TorchFunctionMode):

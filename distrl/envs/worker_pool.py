@@ -14,7 +14,7 @@ import signal
 import socket
 import struct
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from distrl.core import heartbeat
@@ -29,7 +29,7 @@ from distrl.envs.calls import CallError, EnvCall
 from distrl.envs.info import InfoSums
 from distrl.envs.reader import StepReader
 from distrl.envs.results import StepError
-from distrl.envs.script_envs import find_pickled_env
+from distrl.envs.script_envs import EnvRecipe
 from distrl.envs.worker_process import CALL, DONE, INFO, RESET, SHOW_STACK, STEP, WorkerJob
 
 HAS_WORKERS = sys.platform == "linux"  # elsewhere a fork is unsafe, or there is none
@@ -47,8 +47,7 @@ class WorkerPool:
 
     def __init__(
         self,
-        env: str,
-        env_args: Mapping[str, Any],
+        recipe: EnvRecipe,
         indices: range,
         count: int,
         reader: StepReader,
@@ -59,16 +58,14 @@ class WorkerPool:
         if sys.platform != "linux":
             raise InputError("env_workers needs Linux. Set env_workers=0, and raise actors.")
         allow_open_files()
-        columns, pickled_env = _step_columns(reader), find_pickled_env(env)
+        columns = _step_columns(reader)
         action_names = _add_action_columns(actions, "action", columns)
         own_ends, their_ends = zip(*(socket.socketpair() for _ in range(count)), strict=True)
         with contextlib.ExitStack() as handed_over:
             memory, job_file = (handed_over.enter_context(open(memory_file(), "w+b")) for _ in range(2))
             self._job = job = WorkerJob(
-                env=env,
-                env_args=env_args,
+                recipe=recipe,
                 directory=directory,
-                pickled_env=pickled_env.pickled if pickled_env else None,
                 reader=reader,
                 first_index=indices.start,
                 global_seed=random.getrandbits(31),
@@ -141,7 +138,8 @@ class WorkerBatch(EnvBatch):
         (ended,) = (terminated | truncated).nonzero()
         final_obs = {name: shared[f"final_{name}"][ended] for name in reader.columns} if len(ended) else None
         signals = {name: shared[name].copy() for name in reader.signal_keys}
-        return BatchStep(*self._observe(), reward, terminated, truncated, valid, final_obs, signals)
+        start, success = self._observe(), shared["success"].copy() if len(ended) else None
+        return BatchStep(*start, reward, terminated, truncated, valid, final_obs, signals, False, success)
 
     def call(self, call: EnvCall) -> None:
         text = json.dumps(encoded([call.method, list(call.args), dict(call.kwargs)])).encode()
@@ -150,11 +148,12 @@ class WorkerBatch(EnvBatch):
         for report in filter(None, _wait_for(self._workers)):
             raise CallError(report["call_error"])
 
-    def drain_info(self, into: InfoSums) -> None:
+    def drain_info(self, info: InfoSums, final_info: InfoSums) -> None:
         for worker in self._workers:
             worker.send(INFO)
         for report in _wait_for(self._workers):
-            into.merge(report["info"], report["overflowed"])
+            for into, (drained, overflowed) in zip((info, final_info), report["sums"], strict=True):
+                into.merge(drained, overflowed)
 
     def close(self) -> None:
         """`WorkerPool.close` ends the workers of all batches."""
@@ -246,6 +245,7 @@ def _step_columns(reader: StepReader) -> dict[str, ArraySpec]:
         **{f"final_{name}": spec for name, spec in observations.items()},
         **dict.fromkeys(("reward", *reader.signal_keys), ArraySpec((), "float64")),
         **dict.fromkeys(("terminated", "truncated", "valid"), ArraySpec((), "bool")),
+        "success": ArraySpec((), "float32"),
         **({MASK: ArraySpec((reader.masks.size,), "bool")} if reader.masks else {}),
     }
 

@@ -23,15 +23,17 @@ import numpy as np
 
 from distrl.core.arguments import decoded
 from distrl.core.errors import DistrlError, InputError, blame_environment
+from distrl.core.fragment import UNKNOWN_SUCCESS
 from distrl.core.interrupts import Terminated, raise_on_sigterm
+from distrl.core.script_code import receive_from_parent
 from distrl.core.specs import MASK, Arrays, ArraySpec, take
 from distrl.envs.agents import AgentBatch
 from distrl.envs.calls import CallError, EnvCall
-from distrl.envs.info import InfoSums
+from distrl.envs.info import InfoSums, success_of
 from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import StepReader
 from distrl.envs.results import checked_reset, transposed_steps, unbatched
-from distrl.envs.script_envs import PickledEnv, using
+from distrl.envs.script_envs import EnvRecipe
 from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
 
@@ -48,10 +50,8 @@ _NUMBERS, _FLAGS = (float, int, np.float64, np.float32), (bool, np.bool_)
 class WorkerJob:
     """What an actor tells its own child, pickled in a file that only the two have. No answer is pickled."""
 
-    env: str
-    env_args: Mapping[str, Any]
+    recipe: EnvRecipe
     directory: str
-    pickled_env: bytes | None
     reader: StepReader
     first_index: int
     global_seed: int  # the first worker's, for the generators that `reset` does not seed
@@ -90,7 +90,7 @@ class _SharedLoopBatch:
         self._reader, self._shared, self._action_names = reader, shared, actions
         self._finals = {name: shared[f"final_{name}"] for name in reader.columns}
         self._outcomes = [shared[name].data for name in ("reward", "terminated", "truncated")]
-        self.info = InfoSums()
+        self.info, self.final_info = InfoSums(), InfoSums()
         shared["valid"][:] = True
 
     def reset(self, first_seed: int) -> None:
@@ -111,6 +111,8 @@ class _SharedLoopBatch:
                 for name, (value,) in reader.listed_signals([info]).items():
                     self._shared[name][row] = value
             if terminated or truncated:
+                self.final_info.add_each([info])
+                self._shared["success"][row] = success_of(info)
                 before = take(self._shared, slice(row, row + 1))
                 last = reader.observations.after_step([observation], np.array([terminated]), before)
                 for name, finals in self._finals.items():
@@ -135,7 +137,7 @@ class _SharedAgentBatch:
 
     def __init__(self, singles: list[Any], reader: StepReader, shared: Arrays, actions: Any) -> None:
         self._batch, self._shared, self._action_names = AgentBatch(singles, reader), shared, actions
-        self.info = self._batch.info
+        self.info, self.final_info = self._batch.info, self._batch.final_info
 
     def reset(self, first_seed: int) -> None:
         start = self._batch.reset(first_seed)
@@ -145,6 +147,8 @@ class _SharedAgentBatch:
         self._batch.send(_copy_actions(self._action_names, self._shared))
         step = self._batch.receive()
         self._write(step.obs | step.outcome() | {MASK: step.mask})
+        if step.final_obs:
+            self._shared["success"][...] = UNKNOWN_SUCCESS if step.success is None else step.success
         for name, last in (step.final_obs or {}).items():
             self._shared[f"final_{name}"][step.terminated | step.truncated] = last
 
@@ -179,7 +183,7 @@ def _step_envs(job: WorkerJob, share: range, shared: Arrays, actor: socket.socke
     """Makes the environments, and steps them until the actor closes its side of the socket."""
     indices = range(job.first_index + share.start, job.first_index + share.stop)
     kind = _SharedAgentBatch if job.reader.agents else _SharedLoopBatch
-    singles = list(map(EnvSource(job.env, job.env_args).single, indices))
+    singles = list(map(EnvSource.of(job.recipe).single, indices))
     with contextlib.closing(kind(singles, job.reader, shared, job.actions)) as envs:
         try:
             raise_on_sigterm()  # ends a step that the actor will not wait for
@@ -193,7 +197,8 @@ def _step_envs(job: WorkerJob, share: range, shared: Arrays, actor: socket.socke
                 elif command == CALL:
                     _call(singles, actor)
                 else:
-                    _report(actor, info=envs.info.drain(), overflowed=envs.info.overflowed)
+                    sums = envs.info, envs.final_info
+                    _report(actor, sums=[(one.drain(), one.overflowed) for one in sums])
         finally:
             signal.signal(signal.SIGTERM, lambda *_: None)  # so that it does not interrupt the closing
 
@@ -225,9 +230,9 @@ def _run_worker(job: WorkerJob, share: range, shared: Arrays, actor: socket.sock
         faulthandler.register(SHOW_STACK)
     _report(actor, pid=os.getpid())
     seed = job.global_seed + share.start
-    pickled_env = None if job.pickled_env is None else PickledEnv(job.env, pickled=job.pickled_env)
+    receive_from_parent(job.recipe.code)
     try:
-        with contextlib.suppress(Terminated), using(pickled_env), blame_environment(job.env), seeded(seed):
+        with contextlib.suppress(Terminated), blame_environment(job.recipe.env), seeded(seed):
             _step_envs(job, share, take(shared, job.slots(share)), actor)
     except DistrlError as error:
         _report(actor, error=str(error), is_input=isinstance(error, InputError))

@@ -21,6 +21,8 @@ LEARNER_METRICS = {
     "run_seconds": Metric("Time spent on this run, over all of its starts.", True),
     "mean_return": Metric("Mean return of each environment's last episodes, about 100 in all."),
     "mean_episode_length": Metric("Mean length of the episodes that the mean return is of."),
+    "success_rate": Metric("The share of those episodes whose last info says that they were a success."),
+    "eval_success_rate": Metric("The share of the last evaluation's episodes that were a success."),
     "eval_return": Metric("The noise-free policy's mean return in the last evaluation."),
     "eval_capped_return": Metric("In its place, the mean up to where episodes were cut.", label="steps"),
     "eval_games": Metric("Wins, draws and losses in the last evaluation of a game.", label="outcome"),
@@ -70,6 +72,8 @@ LEARNER_METRICS = {
         "Mean per step of a reward signal in the last batch, after the connectors.", label="signal"
     ),
     "env_info": Metric("Mean of a number in the environment's info since the last row.", label="name"),
+    "env_final_info": Metric("The same over the last steps of episodes alone.", label="name"),
+    "env_calls": Metric("How many calls of `run.call` the environments have had."),
 }
 
 ACTOR_PHASES = ("policy", "env", "send", "wait", "evaluate")

@@ -107,6 +107,8 @@ def assert_same_fragments(case, mode, device="cpu"):
         ]
         assert means[0] == pytest.approx(means[1], rel=1e-4)
         assert {"bonus", "Episode/push", "Clock", "Level", "in_numpy"} <= means[0].keys()
+        (total, count), expected = (one.final_info.drain()["bonus"] for one in (tensors, arrays))
+        assert (total, count) == pytest.approx(expected, rel=1e-4)
     return tensors
 
 

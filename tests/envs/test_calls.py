@@ -1,9 +1,11 @@
 from contextlib import closing
 
+import numpy as np
 import pytest
 from builders import rollout_of
 from levelled_envs import KINDS, open_rollout, vector, wrapped
 
+from distrl.algorithms.alphazero.planner import AlphaZeroPlanner
 from distrl.core.arrays import on_host
 from distrl.core.errors import InputError
 from distrl.envs.calls import CallError, EnvCall
@@ -56,3 +58,17 @@ def test_a_call_reaches_the_processes_of_an_asynchronous_vector():
             EnvCall("set_levl").apply(envs)
         EnvCall("set_level", [2]).apply(envs)
         assert envs.unwrapped.get_attr("level") == (2, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["wrapped", "SavedLevels"])
+def test_a_search_plans_with_the_environment_as_a_call_has_left_it(env, monkeypatch):
+    plans, plan = [], AlphaZeroPlanner.plan
+    monkeypatch.setattr(AlphaZeroPlanner, "plan", lambda *a, **k: plans.append(plan(*a, **k)) or plans[-1])
+    keys = "algorithm=alphazero", "envs_per_actor=2", "alphazero.simulations=8", "alphazero.rollout_length=4"
+    with closing(rollout_of(f"env=levelled_envs:{env}", *keys)) as rollout:
+        for level in (5, 7):
+            rollout.call("set_level", [level])
+            assert rewards(rollout) == {level}
+            assert set(np.concatenate([one.reward for one in plans])) == {level}
+            plans.clear()

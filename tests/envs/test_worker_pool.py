@@ -100,7 +100,8 @@ def test_workers_are_light_and_go_with_an_actor_that_is_killed():
         "from distrl.envs.worker_pool import WorkerPool; from distrl.envs.reader import StepReader;"
         "import time; from distrl.envs.spaces import describe_env; import worker_envs;"
         "spaces = describe_env(worker_envs.Numbered(0)); reader = StepReader(spaces, 'none', {});"
-        "pool = WorkerPool('worker_envs:Numbered', {}, range(3), 3, reader, spaces.action, 60);"
+        "from distrl.envs.script_envs import EnvRecipe;"
+        "pool = WorkerPool(EnvRecipe('worker_envs:Numbered', {}), range(3), 3, reader, spaces.action, 60);"
         "print(pool.batches(1)[0][0].reset(0).obs['obs'][:, 1].sum(), flush=True); time.sleep(60)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as actor:

@@ -85,6 +85,7 @@ def random_fragment(rng, length, envs, version=0):
         "final_obs": rng.normal(size=(episodes, 4)).astype(np.float32),
         "episode_return": rng.normal(size=episodes),
         "episode_length": rng.integers(1, 9, episodes),
+        "episode_success": np.zeros(episodes, np.float32),
     }
     return Fragment(version, arrays)
 
