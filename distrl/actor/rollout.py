@@ -25,7 +25,7 @@ from distrl.core.spaces import Spaces
 from distrl.core.specs import ALL, MASK, Array, Arrays
 from distrl.envs.batch import BatchStep, EnvBatch, LoopBatch
 from distrl.envs.calls import EnvCall
-from distrl.envs.info import InfoSums
+from distrl.envs.info import InfoSums, Sums
 from distrl.envs.source import EnvSource
 from distrl.mcts.restoring.snapshots import Snapshots
 from distrl.networks.shapes import dense_weights
@@ -94,6 +94,10 @@ class BaseRollout(ABC, Generic[Group]):
         with blame_environment(self._name):
             self._call(call)
         self._must_reset = not self._has_stepped
+
+    def drain_info(self) -> tuple[Sums, bool, Sums]:
+        """Returns the sums over steps, whether any name was left out, and the sums over last steps."""
+        return self.info.drain(), self.info.overflowed or self.final_info.overflowed, self.final_info.drain()
 
     def close(self) -> None:
         with blame_environment(self._name):

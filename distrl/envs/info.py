@@ -20,6 +20,8 @@ IS_SUCCESS, _SUCCESS = "is_success", "success"
 _FLOATS = frozenset((float, np.float64, np.float32))
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 
+Sums = dict[str, tuple[float, float]]  # name: sum, count
+
 
 class InfoSums:
     """A sum and a count for each of the first `MAX_INFO_NAMES` names. Nested keys are joined by dots."""
@@ -84,7 +86,7 @@ class InfoSums:
         for name, (total, count) in drained.items():
             self.add(name, total, count)
 
-    def drain(self) -> dict[str, tuple[float, float]]:
+    def drain(self) -> Sums:
         """Returns each name's sum and count since the last call. Known names still count to the limit."""
         drained = {name: (total, count) for name, (total, count) in self._sums.items() if count}
         self._sums = {name: [0.0, 0.0] for name in self._sums}
