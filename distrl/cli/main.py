@@ -10,6 +10,7 @@ from distrl.cli.commands import (
     actors,
     capacity,
     configs,
+    datasets,
     evaluation,
     export,
     ope,
@@ -36,6 +37,7 @@ app.command("train")(training.train)
 app.command("eval")(evaluation.evaluate)
 app.command("report")(report.report)
 app.command("ope")(ope.ope)
+app.command("to-minari")(datasets.to_minari)
 app.command("play")(play.play)
 app.command("capacity")(capacity.capacity)
 app.command("export")(export.export)

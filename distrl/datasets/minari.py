@@ -23,6 +23,7 @@ from distrl.envs.spaces import describe
 
 log = logging.getLogger(__name__)
 
+UNCLIPPED_INFO = "unclipped_action"  # the sample that `action_prob` is the density of
 _METADATA = "metadata.json"
 _HDF5_FILE = "main_data.hdf5"
 _INFOS = ("action_prob", MASK)
@@ -77,13 +78,13 @@ def read_minari(
     return replace(episodes, mask=mask.astype(bool))
 
 
-def _datasets_root() -> Path:
+def datasets_root() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets"))
 
 
 def _data_directory(name: str) -> Path | None:
     """`name` is a dataset's directory, its `data` directory, its HDF5 file, or else a local dataset's id."""
-    path = Path(name) if os.path.exists(name) else _datasets_root() / name
+    path = Path(name) if os.path.exists(name) else datasets_root() / name
     if os.path.isfile(path):
         return path.parent if path.name == _HDF5_FILE else None
     for directory in (path / "data", path):
@@ -100,7 +101,7 @@ def _read(
     directory = _data_directory(name)
     if directory is None:
         raise InputError(
-            f"there is no such Minari dataset, here or in {_datasets_root()}. Give its directory, or fetch "
+            f"there is no such Minari dataset, here or in {datasets_root()}. Give its directory, or fetch "
             "it with `minari download`."
         )
     if not (directory / _METADATA).is_file():
@@ -233,7 +234,7 @@ class EpisodeConverter:
         self._parts, self._columns = spaces.named_parts(), columns
         self._actions = [
             (path, () if isinstance(leaf, DiscreteActions) else leaf.shape)
-            for path, leaf in action_leaves_with_paths(spaces.action, ("actions",))
+            for path, leaf in action_leaves_with_paths(spaces.action)
         ]
         self._info_shapes: dict[str, tuple[int, ...] | None] = {}  # in the first episode
         obs_bytes = sum(part.column.spec.nbytes for part in self._parts.values())
@@ -252,13 +253,22 @@ class EpisodeConverter:
             arrays[name] = values.astype(
                 values.dtype if part.column.dtype == "float32" else part.column.dtype
             )
-        leaves = [self._leaf(episode, path, steps, shape).reshape(steps, -1) for path, shape in self._actions]
+        leaves = [
+            self._action(episode, path, steps, shape).reshape(steps, -1) for path, shape in self._actions
+        ]
         arrays["action"] = np.concatenate(leaves, 1, dtype=np.float64)
         for field in _INFOS:
             key = self._columns.get(field, field)
             if key.lower() != "none" and (info := self._info(episode, field, key, steps)) is not None:
                 arrays[field] = info
         return arrays
+
+    def _action(self, episode: StoredEpisode, path: LeafPath, steps: int, shape: tuple[int, ...]) -> Array:
+        """A converted recording also has each action as it was sampled, after a row for the reset."""
+        unclipped = episode(info := ("infos", UNCLIPPED_INFO, *path))
+        if unclipped is not None and unclipped.shape == (steps + 1, *shape):
+            return self._shaped(unclipped, info, steps + 1, shape)[1:]
+        return self._leaf(episode, ("actions", *path), steps, shape)
 
     def _info(self, episode: StoredEpisode, field: str, key: str, steps: int) -> Array | None:
         """In `key`, a slash leads into a nested dict."""

@@ -12,7 +12,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -180,7 +180,18 @@ def _whole_frames(file: BinaryIO) -> tuple[list[Frame], str]:
     return frames, ""
 
 
-def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
+class OpenRecording(NamedTuple):
+    spec: ChunkSpec
+    origin: Origin | None
+    size: int  # of its whole frames, in bytes
+    chunks: Iterator[Arrays]  # read on demand, without the damaged ones
+
+
+@contextlib.contextmanager
+def open_recording(
+    path: Path, advance: Callable[[float], None] = lambda share: None
+) -> Iterator[OpenRecording]:
+    """`advance` is called with the share that has been read."""
     with path.open("rb") as file:
         frames, damage = _whole_frames(file)
         if not frames:
@@ -188,16 +199,27 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
         if rest := file.seek(0, os.SEEK_END) - frames[-1].end:
             cause = damage or "its writer was stopped in the middle of them, or is still at work"
             log.warning("%s: its last %s bytes are left out, because %s.", path, f"{rest:,}", cause)
-        (spec, _, bodies), steps = _contents(file, frames, path), 0
+        spec, origin, bodies = _contents(file, frames, path)
+
+        def chunks() -> Iterator[Arrays]:
+            for chunk in _chunks(file, bodies, spec, path):
+                yield chunk
+                advance(file.tell() / frames[-1].end)
+
+        yield OpenRecording(spec, origin, frames[-1].end, chunks())
+
+
+def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
+    with open_recording(path, advance) as (spec, _, size, chunks):
         pieces: dict[str, list[Array]] = {name: [] for name in (*spec.columns, *PIECE_COLUMNS)}
-        for chunk in _chunks(file, bodies, spec, path):
+        steps = 0
+        for chunk in chunks:
             try:
-                require_within_limits(steps := steps + len(chunk["reward"]), frames[-1].end)
+                require_within_limits(steps := steps + len(chunk["reward"]), size)
             except InputError as error:
                 raise InputError(f"{path}: {error}") from None
             for name, found in pieces.items():
                 found.append(chunk[name])
-            advance(file.tell() / frames[-1].end)
     if not any(0 in starts for starts in pieces["start"]):
         raise InputError(f"{path} holds no whole episode. Record some.")
     each = {name: np.concatenate(pieces.pop(name)) for name in PIECE_COLUMNS}
@@ -211,7 +233,7 @@ def read_recording(path: Path, advance: Callable[[float], None]) -> Episodes:
         ids=range(len(lengths)),
         lengths=lengths,
         is_cut=~each["terminated"][last],
-        obs=_observations(arrays, spec),
+        obs=observations_of(arrays, spec),
         action=arrays["action"],
         reward=arrays["reward"],
         log_prob=None if unknown.any() else arrays["log_prob"],
@@ -278,7 +300,7 @@ def _upgraded(chunk: Arrays) -> Arrays:
     return {name: np.zeros(count, PIECE_COLUMNS[name].dtype) for name in ("id", "start", "is_open")} | chunk
 
 
-def _observations(arrays: Arrays, spec: ChunkSpec) -> Arrays:
+def observations_of(arrays: Arrays, spec: ChunkSpec) -> Arrays:
     """A mask that is part of the observation is stored once."""
     obs, start = {}, 0
     for name, part in spec.spaces.named_parts().items():
