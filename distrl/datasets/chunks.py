@@ -24,9 +24,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, JsonValue
 
 from distrl.core.action_values import ActionValues
+from distrl.core.script_code import SCRIPT_PREFIX
 from distrl.core.spaces import Spaces, require_coherent
 from distrl.core.specs import MASK, Array, Arrays, ArraySpec, is_observation
-from distrl.envs.script_envs import SCRIPT_PREFIX
 
 NO_SEED = -1
 PIECE_COLUMNS = {
@@ -127,7 +127,8 @@ class Origin(BaseModel):
 
     env: str
     env_args: dict[str, JsonValue]
-    code_digest: str  # of the environment alone
+    wrappers: tuple[JsonValue, ...] = ()
+    code_digest: str  # of the environment and its wrappers alone
 
     def difference(self, other: "Origin") -> str:
         """Completes "This file holds episodes ...". Empty if both are the same environment."""
@@ -138,6 +139,8 @@ class Origin(BaseModel):
             return f"of {self.env!r:.200}, not of {other.env!r:.200}"
         if self.env_args != other.env_args:
             return f"with the env_args {self.env_args!s:.200}, not {other.env_args!s:.200}"
+        if self.wrappers != other.wrappers:
+            return f"with the wrappers {[*self.wrappers]!s:.200}, not {[*other.wrappers]!s:.200}"
         if self.code_digest != other.code_digest and not has_moved:
             return f"of {self.env!r:.200} from before its code was changed"
         return ""
