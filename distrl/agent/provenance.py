@@ -7,12 +7,23 @@ import os
 from collections.abc import Callable
 
 from distrl.agent.data_digest import data_digest
-from distrl.checkpoint.directory import RunDirectory, checkpoint_at
+from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
-from distrl.envs.script_envs import SCRIPT_PREFIX
+from distrl.core.script_code import SCRIPT_PREFIX
+
+
+def origin_checkpoint(init_from: str) -> Checkpoint:
+    """A checkpoint's file, a run's latest, or the one that `RUN_DIR:NAME` names."""
+    if not os.path.exists(os.path.expanduser(init_from)):
+        run_dir, _, name = init_from.rpartition(":")
+        if name and os.path.isdir(os.path.expanduser(run_dir)):
+            return RunDirectory(run_dir).checkpoint(name)
+        if init_from in ("best", "latest"):
+            raise InputError(f"it does not say of which run. Write init_from=RUN_DIR:{init_from}.")
+    return RunDirectory(init_from).checkpoint()
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:
@@ -82,7 +93,7 @@ def _init_from_change(path: str, stored: Checkpoint) -> str | None:
     progress, began = stored.progress, str(stored.config.init_from)
     is_same_path = os.path.abspath(path) == os.path.abspath(began)
     with contextlib.suppress(InputError):
-        if progress.origin_digest and (origin := checkpoint_at(path)):
+        if progress.origin_digest and (origin := origin_checkpoint(path)):
             if weights_digest(origin) == progress.origin_digest:
                 return None
             is_over = progress.env_steps >= stored.config.steps or progress.reached(stored.config.stop_return)

@@ -1,6 +1,7 @@
 """Compares a config with that of an earlier run, which it resumes or starts from with `init_from`."""
 
 import functools
+import json
 import os
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from distrl.algorithms import ALGORITHMS
 from distrl.config.schema import Config, experiment_keys
 from distrl.config.sources import Tree, flattened, nested
 from distrl.core.printing import printable
+from distrl.core.script_code import without_fingerprints
 
 # A run with `init_from` cannot change these, since the same weights would then act differently.
 FIXED_KEYS = ("network", "normalize_observations", "rescale_actions", "views", "critic_keys")
@@ -33,7 +35,10 @@ def differences(old: Config, new: Config, within: Iterable[str]) -> list[str]:
 
 def experiment_changes(old: Config, new: Config) -> list[str]:
     """For resuming: describe each key that makes `new` another experiment, even with consent."""
-    return [_describe_change(*change) for change in _changed_keys(old, new)]
+    adjustable = tuple(f"{key}." for key in adjustable_values(new))
+    return [
+        _describe_change(*one) for one in _changed_keys(old, new) if not f"{one[0]}.".startswith(adjustable)
+    ]
 
 
 def adjustable_values(config: Config) -> dict[str, Any]:
@@ -67,7 +72,8 @@ def _describe_change(key: str, before: str, now: str) -> str:
 
 
 def _changed_keys(old: Config, new: Config) -> list[tuple[str, str, str]]:
-    before, now = (experiment_keys(flattened(one.plain())) for one in (old, new))
+    texts = (without_fingerprints(json.dumps(one.plain())) for one in (old, new))
+    before, now = (experiment_keys(flattened(json.loads(text))) for text in texts)
     return [
         (key, str(before.get(key, "not set")), str(now.get(key, "not set")))
         for key in before | now

@@ -1,13 +1,14 @@
 """Where a learner starts: at the run's last checkpoint, at another run's weights, or from scratch."""
 
+import os
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from distrl.agent.provenance import weights_digest
+from distrl.agent.provenance import origin_checkpoint, weights_digest
 from distrl.agent.resolution import Request
 from distrl.algorithms import ALGORITHMS
-from distrl.checkpoint.directory import RunDirectory, checkpoint_at
+from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.comparison import FIXED_KEYS, differences
 from distrl.config.schema import Config
@@ -15,8 +16,11 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
 from distrl.core.parameters import SEEN_REWARDS, ShapeMismatch
 from distrl.core.spaces import Spaces, action_leaves
+from distrl.learner.changed_keys import describe, key_changes, log_changes, with_changes
 from distrl.learner.hardware import load_torch
+from distrl.learner.outcome import is_finished
 from distrl.learner.state import TrainState
+from distrl.learner.warm_start import inherit_best
 
 _SHAPING_KEYS = ("action_mask", "connectors", "action_connectors", "rewards")  # and the algorithm's own
 _MAX_VALUE_LENGTH = 120  # of a value in a message
@@ -29,16 +33,22 @@ class ResumePoint(NamedTuple):
 
 
 def resumed(request: Request, stored: Checkpoint) -> ResumePoint:
-    """Continues from `stored`. Changed code or data is refused, unless `resume_changed` is set."""
-    config = request.resumed(stored.config, stored.spaces)
-    if changes := request.changes(stored):
-        if not config.resume_changed:
-            raise InputError(
-                f"{request.run_dir} holds a run, but {', and '.join(changes)}. For a new run, choose another "
-                "run_dir. To go on with this one all the same, add resume_changed=true."
-            )
+    """Continues from `stored`. Changed settings, code or data are refused, unless `resume_changed` is set."""
+    config = request.resumed(stored.config, stored.spaces, {one.key for one in stored.progress.changes})
+    keys, sources = key_changes(stored, config), request.changes(stored)
+    if (keys or sources) and not config.resume_changed:
+        as_it_is = f", or to resume it as it is, use {os.path.join(request.run_dir, 'config.yaml')}"
+        raise InputError(
+            f"{request.run_dir} holds a run, but {', and '.join([*map(describe, keys), *sources])}. For a "
+            f"new run, choose another run_dir{'' if sources else as_it_is}. To go on with this one all the "
+            "same, add resume_changed=true."
+        )
+    if sources:
         kept = {name: one for name, one in stored.learning.items() if not name.startswith(f"{SEEN_REWARDS}/")}
         stored = replace(stored, learning=kept)
+    if not is_finished(config, stored.progress):  # or nothing would be trained with the changes
+        stored = with_changes(stored, config, keys)
+        log_changes(stored)
     return ResumePoint(config, stored.spaces, stored)
 
 
@@ -71,13 +81,10 @@ def preview_start(request: Request, has_local_actors: bool = False) -> ResumePoi
 
 
 def _read(path: str) -> Checkpoint:
-    old = checkpoint_at(path)
-    if not old.learning:
-        raise InputError(
-            "it holds only the policy that acts, and no critic. Give the run's directory, or one of its "
-            "files checkpoints/step-N.safetensors."
-        )
+    old = origin_checkpoint(path)
     if not (old.progress.version or old.config.init_from):
+        if not old.learning:
+            raise InputError("that run's best policy is the untrained one. Give the run's directory.")
         raise InputError("that run ended before its first batch. Train it first, or remove init_from.")
     return old
 
@@ -111,7 +118,10 @@ def _described(spaces: Spaces) -> dict[str, str]:
 def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
     with closing(TrainState(config, spaces, Hardware("cpu", "eager"), None)) as state:
         try:
-            state.inherit(old)
+            if old.learning:
+                state.inherit(old)
+            else:
+                inherit_best(state, old)
         except ShapeMismatch as mismatch:
             changes = differences(old.config, config, (*_SHAPING_KEYS, ALGORITHMS[config.algorithm].section))
             fix = (

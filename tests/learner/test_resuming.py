@@ -130,7 +130,6 @@ def test_resuming_needs_neither_the_old_run_nor_the_key():
         ([PPO, "network.activation=elu"], "network.activation is tanh there and elu here"),
         ([PPO, "connectors=rnd", "rewards.rnd=1"], "networks differ.*rewards.rnd"),
         ([SAC, "algorithm=sac", "ddpg.critics=3"], "networks differ.*ddpg.critics is 2 there and 3 here"),
-        ([f"{PPO}/checkpoints/best.safetensors"], "no critic"),
         (["init_from=nowhere"], "init_from=nowhere.*holds no checkpoint"),
         (["init_from=run", "run_dir=run"], "already holds one"),
         (["record=run/config.yaml"], "not a recording"),
