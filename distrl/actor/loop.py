@@ -145,11 +145,11 @@ class Actor:
             self._simulator_keys = keys
 
     def _send_fragment(self, client: Client, credit: Credit, fragment: Fragment, rollout: Rollout) -> None:
-        seconds, info = self._stats.take_phase_seconds(), rollout.info
+        seconds = self._stats.take_phase_seconds()
         for chunk in rollout.recorder.chunks() if rollout.recorder else ():
             client.send(episodes_message(chunk))
         self._stats.add_fragment(fragment)
-        client.send(Delivery(credit.number, fragment, seconds, info.drain(), info.overflowed).to_message())
+        client.send(Delivery(credit.number, fragment, seconds, *rollout.drain_info()).to_message())
         self._on_delivery()
 
     @contextmanager

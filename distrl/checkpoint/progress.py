@@ -90,6 +90,7 @@ class Progress(BaseModel):
     schedule_progress: _Amount = 0.0
     mean_return: _Return | None = None
     mean_episode_length: _Amount | None = None
+    success_rate: _Amount | None = None
     recent_episodes: _Count = 0  # how many episodes these means cover
     evaluation: EvaluatedReturn | None = None  # the last that the run has waited for
     eval_max_steps: _Count = 0  # where evaluations cut an episode that has no time limit; it only grows
@@ -118,7 +119,9 @@ class Progress(BaseModel):
     def note_recent(self, recent: RecentMeans | None) -> None:
         """After a resume, or with new actors, keeps the old means until the new cover enough episodes."""
         if recent and (recent.is_full or recent.episodes >= min(self.recent_episodes, ENOUGH_EPISODES)):
-            self.mean_return, self.mean_episode_length, self.recent_episodes, _ = recent
+            self.mean_return, self.mean_episode_length, self.recent_episodes, _, rate = recent
+            if rate is not None or self.success_rate is not None:  # some environments report only a success
+                self.success_rate = rate or 0.0
 
 
 def reaches(value: float, goal: float) -> bool:

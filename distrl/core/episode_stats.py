@@ -1,4 +1,4 @@
-"""Episode statistics: the mean of recent returns, and the result of a match."""
+"""Episode statistics: the means of recent episodes, and the result of a match."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from distrl.core.specs import Array
 
 RECENT_EPISODES = 100
 _IDLE_ROUNDS = 8  # an actor is dropped after this many fragments per actor have come without one from it
+_COLUMNS = ("episode_return", "episode_length", "episode_success")
 _Z_95 = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 
@@ -19,22 +20,28 @@ class RecentMeans(NamedTuple):
     mean_length: float
     episodes: int
     is_full: bool  # every environment has contributed its full number of episodes
+    success_rate: float | None = None  # None until an episode has said whether it was a success
 
 
 class RecentEpisodes:
     """Averages about 100 recent episodes, with equal weight for each environment.
 
     A plain mean of the latest episodes would favour the environments whose episodes are short. An episode
-    of length 0 was shortened to spread the episodes' ends, and is left out.
+    of length 0 was shortened to spread the episodes' ends, and is left out. Once an episode has said
+    whether it was a success, one that does not say is a failure.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first_version: int = 0) -> None:
+        """Episodes that may have begun before the policy version `first_version` are left out."""
+        self._first_version, self._has_success = first_version, False
         self._rows: dict[int, int] = {}  # each actor's row in the table
         self._table: Array = np.zeros(0)
         self._fragments = 0
 
     def add(self, batch: Fragment, sources: Sequence[int]) -> RecentMeans | None:
         """`batch` joins one fragment from each actor in `sources`. Returns None if there is no new mean."""
+        if batch.version < self._first_version:
+            return None
         valid, parts = batch["valid"], len(sources)
         slots = valid.shape[1] // parts
         rows, table = self._rows_for(sources, slots), self._table
@@ -42,22 +49,39 @@ class RecentEpisodes:
         np.add.at(table["age"], rows, 1)
         table["last_seen"][rows] = self._fragments
         table["has_acted"][rows] |= valid.any(0).reshape(parts, slots)
-        if not len(whole := np.flatnonzero(batch["episode_length"])):
+        if not len(lengths := batch["episode_length"]):
             return None
-        part, slot = np.divmod(np.nonzero(batch.done)[1][whole], slots)
+        part, slot = np.divmod(np.nonzero(batch.done)[1], slots)
         envs = rows[part] * slots + slot
+        if self._first_version and table["is_forgotten"].any():
+            lengths = np.where(self._pop_forgotten(envs, part), 0, lengths)
+        if not len(whole := np.flatnonzero(lengths)):
+            return None
+        envs, part = envs[whole], part[whole]
+        self._has_success = self._has_success or bool(batch["episode_success"].max() >= 0)
         order = np.argsort(envs * parts + part, kind="stable")  # each environment's, from first to last
         envs = envs[order]
         at = np.divmod(envs, slots)
         numbers = table["ended"][at] + np.arange(len(envs)) - envs.searchsorted(envs)
         table["ended"][at] = numbers + 1  # of repeated indices, the last one counts
-        for name in ("episode_return", "episode_length"):
+        for name in _COLUMNS[: 2 + self._has_success]:
             table[name][*at, numbers % _episodes_per_env(slots)] = batch[name][whole[order]]
         return self._mean()
+
+    def _pop_forgotten(self, envs: Array, part: Array) -> Array:
+        """Flags the first of each environment's episodes [episode], if it may have begun too early."""
+        is_forgotten = self._table["is_forgotten"]
+        order = np.lexsort((part, envs))
+        ended, first = np.unique(envs[order], return_index=True)
+        at, flags = np.divmod(ended, is_forgotten.shape[1]), np.zeros(len(envs), bool)
+        flags[order[first]] = is_forgotten[at]
+        is_forgotten[at] = False
+        return flags
 
     def _rows_for(self, sources: Sequence[int], slots: int) -> Array:
         if new_sources := [source for source in dict.fromkeys(sources) if source not in self._rows]:
             added = np.zeros(len(new_sources), _actor_dtype(slots))
+            added["is_forgotten"] = self._first_version > 0
             self._table = np.concatenate([self._table, added]) if self._rows else added
             self._rows = {source: row for row, source in enumerate([*self._rows, *new_sources])}
         return np.array([self._rows[source] for source in sources])
@@ -83,11 +107,13 @@ class RecentEpisodes:
         numbers = table["ended"][actor, slot, None] - 1 - np.arange(wanted)  # [env, episode]
         exists, at = numbers >= 0, (actor[:, None], slot[:, None], numbers % depth)
         counts = exists.sum(1)
-        mean_return, mean_length = (
-            float(((table[name][at] * exists).sum(1) / counts).mean())
-            for name in ("episode_return", "episode_length")
-        )
-        return RecentMeans(mean_return, mean_length, int(counts.sum()), bool(exists.all()))
+
+        def mean(values: Array) -> float:
+            return float(((values * exists).sum(1) / counts).mean())
+
+        means = mean(table["episode_return"][at]), mean(table["episode_length"][at])
+        success_rate = mean(table["episode_success"][at].clip(0)) if self._has_success else None
+        return RecentMeans(*means, int(counts.sum()), bool(exists.all()), success_rate)
 
 
 def _episodes_per_env(envs: int) -> int:
@@ -100,7 +126,8 @@ def _actor_dtype(slots: int) -> np.dtype[np.void]:
     return np.dtype(
         [
             *(("age", int), ("last_seen", int), ("ended", int, (slots,)), ("has_acted", bool, (slots,))),
-            *(("episode_return", float, ring), ("episode_length", float, ring)),
+            ("is_forgotten", bool, (slots,)),  # the episode under way does not count
+            *((name, float, ring) for name in _COLUMNS),
         ],
         align=True,
     )

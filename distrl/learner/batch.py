@@ -14,7 +14,7 @@ class Batch(NamedTuple):
     fragment: Fragment  # what this learner rank trains on, `[time, env, ...]`
     mean_version: float  # over all ranks
     own_steps: int  # that this rank's actors collected
-    recent: RecentMeans | None  # the mean return and length of all ranks' recent episodes, these included
+    recent: RecentMeans | None  # the means of all ranks' recent episodes, these included
 
 
 class BatchCounter:
@@ -22,6 +22,10 @@ class BatchCounter:
 
     def __init__(self, ranks: Ranks = ALONE) -> None:
         self._ranks, self._episodes = ranks, RecentEpisodes()
+
+    def forget_before(self, version: int) -> None:
+        """Starts the means again, from the episodes that this policy version and later ones begin."""
+        self._episodes = RecentEpisodes(version)
 
     def add(self, fragment: Fragment, own: Sequence[Fragment]) -> Batch:
         """All ranks must call it together. `own` are the fragments of this rank's actors in this round.

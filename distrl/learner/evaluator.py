@@ -200,6 +200,8 @@ class Evaluator:
         if found.version >= (self.metric_values.get("eval_version") or 0):
             name = f"eval_capped_return/{found.max_steps}" if found.is_cut else "eval_return"
             values: MetricValues = {name: found.mean, "eval_version": found.version}
+            if result.success_rate is not None:
+                values["eval_success_rate"] = result.success_rate
             if tally := result.tally:
                 values |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
                 values["eval_score_low"], values["eval_score_high"] = tally.interval

@@ -5,7 +5,7 @@ import threading
 
 from distrl.core.fragment import Fragment
 from distrl.core.printing import ThrottledWarnings
-from distrl.envs.info import MAX_INFO_NAMES, MAX_NAME_LENGTH, InfoSums
+from distrl.envs.info import MAX_INFO_NAMES, MAX_NAME_LENGTH, InfoSums, drain_means
 from distrl.telemetry.catalog import ACTOR_PHASES, MetricValues, labelled
 from distrl.transport.messages import Delivery
 
@@ -25,7 +25,7 @@ class IngestStats:
         self._transit_seconds = 0.0
         self._discarded_steps: dict[str, float] = {"stale": 0, "run_ended": 0}
         self._seconds = dict.fromkeys(ACTOR_PHASES, 0.0)
-        self._info = InfoSums()
+        self._info, self._final_info = InfoSums(), InfoSums()
         self._info_overflow_logged = False
         self._shown_failures: list[tuple[str, ...]] = []
 
@@ -36,9 +36,9 @@ class IngestStats:
             self._transit_seconds += transit_seconds
             for phase in self._seconds:
                 self._seconds[phase] += delivery.seconds.get(phase, 0.0)
-            for name, (total, count) in delivery.info.items():
-                self._info.add(name, total, count)
-        if (delivery.info_overflowed or self._info.overflowed) and not self._info_overflow_logged:
+            self._info.merge(delivery.info, delivery.info_overflowed)
+            self._final_info.merge(delivery.final_info, False)
+        if (self._info.overflowed or self._final_info.overflowed) and not self._info_overflow_logged:
             self._info_overflow_logged = True
             log.warning(
                 "Only the first %d names in the environment's info, of up to %d printable characters, "
@@ -74,8 +74,8 @@ class IngestStats:
     def info_means(self) -> MetricValues:
         """Over the steps received since the last call."""
         with self._lock:
-            sums = self._info.drain()
-        return labelled("env_info", {name: total / count for name, (total, count) in sums.items()})
+            by_step, by_episode = drain_means(self._info, self._final_info)
+        return labelled("env_info", by_step) | labelled("env_final_info", by_episode)
 
     def metric_values(self) -> MetricValues:
         with self._lock:

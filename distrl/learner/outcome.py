@@ -19,9 +19,9 @@ class Run:
             moved during training, this is its new path.
         summary: The contents of the run's `summary.json`. Its `status` is `"finished"` if the run reached
             `steps` or `stop_return`, and `"stopped"` if the callback ended it. It also has `env_steps`,
-            `updates`, `episodes`, `mean_return`, `wall_seconds` and `steps_per_second`, and `eval_return` if
-            the final policy was evaluated on whole episodes. `changes` lists any keys that were changed when
-            the run resumed.
+            `updates`, `episodes`, `mean_return`, `success_rate`, `wall_seconds` and `steps_per_second`, and
+            `eval_return` if the final policy was evaluated on whole episodes. `changes` lists any keys that
+            were changed when the run resumed.
 
     Examples:
         ```python
@@ -73,6 +73,7 @@ def summarize(status: str, progress: Progress, started: float, steps_per_second:
         "updates": progress.updates,
         "episodes": progress.episodes,
         "mean_return": progress.mean_return,
+        "success_rate": progress.success_rate,
         "wall_seconds": time.monotonic() - started,
         "steps_per_second": steps_per_second,
         **evaluated,

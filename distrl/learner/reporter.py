@@ -157,6 +157,7 @@ class Reporter:
         names = ("env_steps", "updates", "episodes", "run_seconds", "mean_return", "mean_episode_length")
         return {
             **{name: getattr(self._progress, name) for name in names},
+            "success_rate": self._progress.success_rate,
             "policy_version": self._progress.version,
             "target_steps": self._config.steps,
             **self._more_metric_values(),

@@ -145,9 +145,7 @@ class ResidentActor:
         for chunk in rollout.recorder.chunks() if rollout.recorder else ():
             assert self._episode_writer
             self._episode_writer.add(chunk)
-        self.stats.note_delivery(
-            Delivery(0, fragment, seconds, rollout.info.drain(), rollout.info.overflowed), 0.0
-        )
+        self.stats.note_delivery(Delivery(0, fragment, seconds, *rollout.drain_info()), 0.0)
         self._stopwatch.seconds = dict.fromkeys(seconds, 0.0)
         return fragment if is_last else _with_own_tensors(fragment)
 

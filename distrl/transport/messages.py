@@ -18,7 +18,7 @@ failure     ------------>              its environment raised; the actor ends
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -110,6 +110,7 @@ class Delivery(NamedTuple):
     seconds: dict[str, float]  # by phase
     info: dict[str, tuple[float, float]]  # name: sum, count
     info_overflowed: bool
+    final_info: Mapping[str, tuple[float, float]] = {}  # like `info`, of the steps that ended an episode
 
     def to_message(self) -> Message:
         fields = self._asdict()
@@ -118,11 +119,11 @@ class Delivery(NamedTuple):
 
     @staticmethod
     def from_message(message: Message, source: int = 0) -> "Delivery":
-        seconds, info = message.get("seconds", dict), message.get("info", dict)
+        seconds, info, final_info = (message.get(name, dict) for name in ("seconds", "info", "final_info"))
         for name, number in seconds.items():
             if not (type(name) is str and type(number) in _NUMBERS and 0 <= number < _MAX_SECONDS):
                 raise ProtocolError("a fragment's timings are malformed or out of range")
-        for name, pair in info.items():
+        for name, pair in (*info.items(), *final_info.items()):
             if not (type(name) is str and type(pair) is list and len(pair) == 2):
                 raise ProtocolError("a fragment's info is malformed")
             if not all(type(number) in _NUMBERS and math.isfinite(number) for number in pair):
@@ -131,7 +132,12 @@ class Delivery(NamedTuple):
                 raise ProtocolError("a fragment's info has a count below 1")
         fragment = Fragment(message.get("version", int), message.arrays, source)
         return Delivery(
-            message.get("credit", int), fragment, seconds, info, message.get("info_overflowed", bool)
+            message.get("credit", int),
+            fragment,
+            seconds,
+            info,
+            message.get("info_overflowed", bool),
+            final_info,
         )
 
 

@@ -18,7 +18,8 @@ def fragments(rng, envs, draw, length=50):
             left[row] = lengths[row] = draw(rng, row.sum())
         ended = np.concatenate(ended)
         arrays = {"terminated": done, "truncated": done, "valid": np.ones_like(done)}
-        yield Fragment(0, arrays | {"episode_return": 1.0 * (ended < 1000), "episode_length": ended})
+        arrays |= dict.fromkeys(("episode_return", "episode_success"), 1.0 * (ended < 1000))
+        yield Fragment(0, arrays | {"episode_length": ended})
 
 
 def lottery(rng, count):
@@ -37,9 +38,10 @@ def test_every_mean_is_near_the_truth_though_all_wins_end_first(draw, mean_lengt
     for turn in range(0, 60 * actors, at_a_time):
         sources = [one % actors for one in range(turn, turn + at_a_time)]
         means.append(episodes.add(merge([next(streams[source]) for source in sources]), sources))
-    returns, lengths, _, _ = np.array([mean for mean in means if mean]).T
+    returns, lengths, _, _, successes = np.array([mean for mean in means if mean]).T
     assert len(returns) > 5
     np.testing.assert_allclose(returns, 0.5, atol=0.12)
+    np.testing.assert_allclose(successes, 0.5, atol=0.12)
     np.testing.assert_allclose(lengths, mean_length, atol=120)
 
 
@@ -47,7 +49,7 @@ def test_one_environment_gives_its_last_100_episodes_in_whatever_fragments_they_
     stream = fragments(np.random.default_rng(0), 1, lambda rng, count: rng.integers(1, 3, count), 200)
     parts = [next(stream) for _ in range(2)]
     recent = RecentEpisodes().add(merge(parts), [3, 3])
-    assert recent[1:] == (pytest.approx(parts[1]["episode_length"][-100:].mean()), 100, True)
+    assert recent[1:4] == (pytest.approx(parts[1]["episode_length"][-100:].mean()), 100, True)
 
 
 def test_a_new_actor_counts_once_its_first_episodes_have_ended_and_a_lost_one_is_forgotten():
