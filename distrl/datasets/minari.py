@@ -112,7 +112,8 @@ def _read(
             f"its {_METADATA} does not give both spaces, and distrl does not run the environment that a "
             "dataset names. Save the dataset again with Minari 0.5 or later."
         )
-    spaces = describe(*(_space(json.loads(metadata[key])) for key in ("observation_space", "action_space")))
+    observation, action = (json.loads(metadata[key]) for key in ("observation_space", "action_space"))
+    spaces = describe(_space(observation, without_text=True), _space(action))
     converter, count = EpisodeConverter(spaces, columns), int(metadata["total_episodes"])
     require_within_limits(int(metadata["total_steps"]), int(metadata["total_steps"]) * converter.step_bytes)
     if metadata["data_format"] == "hdf5":
@@ -140,12 +141,15 @@ def _read(
     return spaces, lengths, table
 
 
-def _space(description: dict[str, Any]) -> gym.Space[Any]:
+def _space(description: dict[str, Any], without_text: bool = False) -> gym.Space[Any]:
     from minari.serialization import deserialize_space
 
     # Minari would sort a Dict's keys, but a policy has them in its environment's order, as they are stored.
     if description["type"] == "Dict":
-        return gym.spaces.Dict([(key, _space(inner)) for key, inner in description["subspaces"].items()])
+        kept = (
+            one for one in description["subspaces"].items() if not (without_text and one[1]["type"] == "Text")
+        )
+        return gym.spaces.Dict([(key, _space(inner, without_text)) for key, inner in kept])
     if description["type"] == "Tuple":
         return gym.spaces.Tuple(map(_space, description["subspaces"]))
     space: gym.Space[Any] = deserialize_space(description)

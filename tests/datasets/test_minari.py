@@ -266,3 +266,11 @@ def test_a_huge_hdf5_array_is_refused_only_if_it_is_used():
         read(action_prob="huge")
     with pytest.raises(InputError, match="its infos have no 'nested'"):
         read(action_prob="nested")
+
+
+@every_format
+def test_a_text_key_of_the_observation_is_left_out(data_format):
+    spaces = gym.spaces.Dict(mission=gym.spaces.Text(5), place=VECTOR), CHOICE
+    places = np.linspace(-1, 1, 9, dtype=np.float32).reshape(3, 3)
+    save([episode(2, observations={"mission": ["go"] * 3, "place": places})], data_format, spaces)
+    np.testing.assert_equal(read().obs, {"obs/place": places[:-1]})
