@@ -1,10 +1,13 @@
 """Means and variances on a device."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from distrl.compute.device import supported_dtype
+from distrl.compute.transfer import download
 from distrl.core.arrays import take_rows
 from distrl.core.moments import VARIANCE_FLOOR
 from distrl.core.ranks import Ranks
@@ -45,8 +48,17 @@ class DeviceMoments:
         self._variance[index] *= factor**2
 
     def state(self) -> Arrays:
-        mean, variance = torch.cat([self.mean, self._variance], 1).t().cpu().double().contiguous().numpy()
-        return {"count": np.array(self._count), "mean": mean, "variance": variance}
+        return self.download()()
+
+    def download(self) -> Callable[[], Arrays]:
+        """Begins to copy the `state`, which the function waits for."""
+        count, wait = np.array(self._count), download(torch.stack([self.mean, self._variance]))
+
+        def state() -> Arrays:
+            mean, variance = wait()[..., 0].astype(float)
+            return {"count": count, "mean": mean, "variance": variance}
+
+        return state
 
     def load(self, state: Arrays) -> None:
         self._count = int(state["count"])

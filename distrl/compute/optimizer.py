@@ -12,8 +12,9 @@ from torch.optim.adam import adam
 from distrl.compute.flat import FlatParameters
 from distrl.compute.fusions import quick_sqrt
 from distrl.compute.step import CompiledStep
+from distrl.compute.transfer import download
 from distrl.core.interfaces import CompileMode
-from distrl.core.parameters import prefixed, section
+from distrl.core.parameters import Weights, prefixed, section
 from distrl.core.ranks import WHOLE, Shard
 from distrl.core.specs import Arrays
 
@@ -135,6 +136,15 @@ class FlatOptimizer:
             state |= prefixed(name, self.parameters.export(vector.cpu()))  # one read-back
         constants = {name: tensor.cpu().numpy().copy() for name, tensor in self.parameters.constants.items()}
         return state | prefixed("constants", constants)
+
+    def download_networks(self) -> Callable[[], Arrays]:
+        """Begins to copy the weights and constants. The function returns them under their keys in `state`."""
+        vector, layout = download(self.vector.clone()), self.parameters.layout
+        constants = {name: download(one.clone()) for name, one in self.parameters.constants.items()}
+        return lambda: (
+            prefixed("weights", Weights(vector(), layout).named())
+            | prefixed("constants", {name: wait() for name, wait in constants.items()})
+        )
 
     def load(self, state: Arrays) -> None:
         self._adam.steps.fill_(float(state["adam_steps"]))

@@ -138,9 +138,17 @@ class DDPGLearning:
             "noise_scale": self._settings.noise.sigma.at(self._progress),
             "warming_up": float(self._is_warming_up and not self._began_trained),
         }
-        return DownloadedWeights(
+        weights = DownloadedWeights(
             policy | {name: owner.vector.new_full((), value) for name, value in exploring.items()}
         )
+        networks = {name: optimizer.download_networks() for name, optimizer in update.optimizers.items()}
+        rest = scales_state(self._sampler.scales)
+        rest |= {"began_trained": np.array(True)} if self._updates or self._began_trained else {}
+        weights.critic = lambda: (
+            rest
+            | {f"{name}/{key}": array for name, wait in networks.items() for key, array in wait().items()}
+        )
+        return weights
 
     def state(self) -> Arrays:
         self._restore_priorities()

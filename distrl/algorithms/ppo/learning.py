@@ -156,7 +156,11 @@ class PPOLearning:
 
     def weights(self) -> Weights:
         tensors, parts = self._trainer.parameters.tensors(), self._network.acting_parts
-        return DownloadedWeights({name: one for name, one in tensors.items() if name.startswith(parts)})
+        weights = DownloadedWeights({name: one for name, one in tensors.items() if name.startswith(parts)})
+        networks, returns = self._trainer.download_networks(), self._returns.download()
+        scales = scales_state(self._scales)
+        weights.critic = lambda: networks() | prefixed("returns", returns()) | scales
+        return weights
 
     def state(self) -> Arrays:
         rng = np.frombuffer(json.dumps(self._rng.bit_generator.state).encode(), np.uint8)
