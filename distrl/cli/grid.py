@@ -24,7 +24,7 @@ from distrl.cli.progress import training_progress
 from distrl.config.grid import Cell, Grid
 from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.core.interrupts import stop_signals
-from distrl.core.printing import printable, significant
+from distrl.core.printing import percent, printable, significant
 from distrl.learner.api import run_learner
 from distrl.learner.outcome import Interrupted
 from distrl.learner.resuming import preview_start
@@ -37,6 +37,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {  # a summary's key: it
     "status": ("status", str),
     "env_steps": ("steps", "{:,}".format),
     "mean_return": ("return", significant),
+    "success_rate": ("success", percent),
     "eval_return": ("evaluation", significant),
     "eval_score": ("score", "{:.2f}".format),
     "wall_seconds": ("seconds", "{:,.1f}".format),

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from distrl.core.printing import significant
+from distrl.core.printing import percent, significant
 
 if TYPE_CHECKING:
     from distrl.config.schema import Config
@@ -68,6 +68,8 @@ def _describe(config: "Config", values: "MetricValues") -> str:
     result = "return -" if values["mean_return"] is None else f"return {significant(values['mean_return'])}"
     if values.get("eval_score") is not None:
         result = f"score {values['eval_score']:.2f}"
+    if (success_rate := values.get("success_rate")) is not None:
+        result += f"  success {percent(success_rate)}"
     actors = f"actors {values['actors_connected']}"
     if (values.get("learner_ranks") or 1) > 1:  # a rank knows only its own
         actors += f" on this rank of {values['learner_ranks']}"

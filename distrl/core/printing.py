@@ -25,6 +25,11 @@ def significant(value: float, digits: int = 4, like: float | None = None) -> str
     return f"{value:,.{max(decimals, min(digits, 2) - 1 - own, 0)}f}"
 
 
+def percent(share: float) -> str:
+    """Format a share from 0 to 1 as 85.3%. Only none and all are shown as 0% and 100%."""
+    return f"{min(max(share, 0.001), 0.999):.1%}" if 0 < share < 1 else f"{share:.0%}"
+
+
 def _exponent(value: float, digits: int) -> int:
     """The power of ten after rounding, which makes 9.9996 a 10."""
     return int(f"{value:.{digits - 1}e}".partition("e")[2])

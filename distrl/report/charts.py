@@ -18,7 +18,9 @@ MAX_CHARTS = 48
 
 _LEARNING_CURVES = {
     "mean_return": ("Training return", "Mean of each environment's last episodes, with exploration."),
+    "success_rate": ("Training success", "The share of those episodes that were a success."),
     "eval_return": ("Evaluation return", "Return of the noise-free policy."),
+    "eval_success_rate": ("Evaluation success", "The noise-free policy's share of successes."),
     "eval_score": ("Evaluation score", "The share of the points in a match."),
 }
 _EPISODE_METRICS = (  # in the order of their charts
@@ -28,6 +30,8 @@ _EPISODE_METRICS = (  # in the order of their charts
     "policy_lag",
     "signal_reward",
     "ope_value",
+    "env_calls",
+    "env_final_info",
     "env_info",
 )
 _NOT_DRAWN = ("format", "native_step", "replay_fill")

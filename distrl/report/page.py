@@ -16,7 +16,13 @@ from distrl.report.svg import chart_style, display_text
 
 MAX_KEYS = 100
 _OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="distrl">'
-_RESULTS = {"mean_return": "Training return", "eval_return": "Evaluation return", "eval_score": "Score"}
+_RESULTS = {
+    "mean_return": "Training return",
+    "success_rate": "Training success",
+    "eval_return": "Evaluation return",
+    "eval_success_rate": "Evaluation success",
+    "eval_score": "Score",
+}
 
 
 def render(runs: Sequence[StoredRun]) -> str:

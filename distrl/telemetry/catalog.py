@@ -21,7 +21,7 @@ LEARNER_METRICS = {
     "run_seconds": Metric("Time spent on this run, over all of its starts.", True),
     "mean_return": Metric("Mean return of each environment's last episodes, about 100 in all."),
     "mean_episode_length": Metric("Mean length of the episodes that the mean return is of."),
-    "success_rate": Metric("The share of those episodes whose last info says that they were a success."),
+    "success_rate": Metric("The share of recent episodes whose last info reports a success."),
     "eval_success_rate": Metric("The share of the last evaluation's episodes that were a success."),
     "eval_return": Metric("The noise-free policy's mean return in the last evaluation."),
     "eval_capped_return": Metric("In its place, the mean up to where episodes were cut.", label="steps"),
@@ -71,8 +71,10 @@ LEARNER_METRICS = {
     "signal_reward": Metric(
         "Mean per step of a reward signal in the last batch, after the connectors.", label="signal"
     ),
-    "env_info": Metric("Mean of a number in the environment's info since the last row.", label="name"),
-    "env_final_info": Metric("The same over the last steps of episodes alone.", label="name"),
+    "env_info": Metric(
+        "Mean of a number in the environment's info, over the last row's steps.", label="name"
+    ),
+    "env_final_info": Metric("Mean of a number in the info of an episode's last step.", label="name"),
     "env_calls": Metric("How many calls of `run.call` the environments have had."),
 }
 

@@ -159,6 +159,14 @@ def test_damaged_files_give_what_is_left_of_them(status, text):
     assert "killed" in status("run", as_json=False)
 
 
+def test_a_success_rate_is_shown_only_where_there_is_one(status):
+    os.mkdir("run")
+    Path("run/summary.json").write_text('{"status": "finished", "success_rate": null}')
+    assert status("run")["success_rate"] is None and "Success" not in status("run", as_json=False)
+    with closing(Scripted({"env_steps": 1, "run_finished": 1, "success_rate": 0.99999})) as learner:
+        assert "Success    99.9% of recent episodes" in status(learner.url, as_json=False)
+
+
 def test_a_peers_text_cannot_steer_the_terminal(status):
     figures = {"env_steps": 1, "run_finished": 1, "received_steps": 9, "discarded_steps/\x1b[2Jstale": 8}
     with closing(Scripted(figures)) as learner:

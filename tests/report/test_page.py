@@ -191,3 +191,10 @@ def test_the_command_needs_neither_torch_nor_scipy(commands):
     assert "Wrote new/all.html" in ran.ends_with(0).out
     assert not re.search(r"\| +(torch|scipy)$", ran.err, re.MULTILINE)
     assert "://" not in Path("new/all.html").read_text(encoding="utf-8")
+
+
+def test_success_has_a_column_and_curves_only_in_a_run_that_reports_it():
+    rows = [{"success_rate": rate, "env_final_info/level": 2 * rate} for rate in (0.25, 0.75)]
+    page = Page(write_run("with", rows=rows))
+    assert all(text in page.text for text in ("Training success", "0.7500", "env_final_info/level"))
+    assert "success" not in Page(write_run("without", rows=[{"success_rate": None}] * 2)).text

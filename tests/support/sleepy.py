@@ -16,7 +16,8 @@ class Sleepy(gym.Wrapper):
 
     def step(self, action):
         time.sleep(0.02)
-        return super().step(action)
+        observation, reward, terminated, truncated, _ = super().step(action)
+        return observation, reward, terminated, truncated, {"is_success": truncated}
 
 
 class SlowReset(gym.Env):

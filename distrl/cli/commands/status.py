@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from distrl.core.errors import DistrlError, InputError
-from distrl.core.printing import printable, significant
+from distrl.core.printing import percent, printable, significant
 from distrl.telemetry.bottleneck import STUCK, Diagnosis, Reading, find_bottleneck, gain
 
 if TYPE_CHECKING:
@@ -21,7 +21,10 @@ Status = dict[str, Any]  # as `distrl status --json` prints it
 
 _POLL_SECONDS = 0.2
 _PATIENCE = 10  # times `seconds`: how long to wait for slow updates
-_PROGRESS = ("env_steps", "target_steps", "updates", "episodes", "mean_return", "steps_per_second")
+_PROGRESS = (
+    *("env_steps", "target_steps", "updates", "episodes"),
+    *("mean_return", "success_rate", "steps_per_second"),
+)
 _SHOWN = (
     *_PROGRESS,
     *("actors_connected", "actors_wanted", "actors_overdue", "actors_lost", "policy_lag", "max_lag"),
@@ -216,6 +219,9 @@ def _describe(status: Status) -> str:
         "Rank": phrase("{learner_rank} of {learner_ranks}") if (status["learner_ranks"] or 1) > 1 else "",
         "Steps": phrase("{env_steps:,}", " of {target_steps:,}", ", in {updates:,} updates"),
         "Return": phrase("{mean_return}, after {episodes:,} episodes"),
+        "Success": ""
+        if status["success_rate"] is None
+        else f"{percent(status['success_rate'])} of recent episodes",
         "Rate": phrase("{steps_per_second} steps/s"),
         "Actors": phrase(
             *("{actors_connected} connected", ", {actors_wanted} wanted"),

@@ -10,7 +10,7 @@ import distrl
 from distrl.cli.commands.configs import ConfigArguments
 from distrl.cli.process import leave_cores_to_torch
 from distrl.core.errors import InputError
-from distrl.core.printing import significant
+from distrl.core.printing import percent, significant
 
 if TYPE_CHECKING:
     from distrl.config.sources import UserConfig
@@ -89,6 +89,10 @@ def _describe(run: "Run") -> str:
             f", and {significant(summary['eval_capped_return'])} in the final evaluation's first "
             f"{summary['eval_max_steps']:,} steps"
         )
+    if (rate := summary.get("eval_success_rate")) is not None:
+        score += f". The final evaluation's success rate is {percent(rate)}"
+    elif (rate := summary.get("success_rate")) is not None:
+        score += f". The success rate in training is {percent(rate)}"
     return (
         f"Finished {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
         f"({significant(summary['steps_per_second'], 2)} per second), {score}. The run is in {run.dir}"
