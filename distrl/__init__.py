@@ -6,7 +6,7 @@ policy = distrl.load_policy(run.dir)
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from distrl.core.errors import DistrlError, InputError, RunError
@@ -15,9 +15,20 @@ from distrl.ope import ope  # `distrl.ope` is the function, and `from distrl.ope
 # The rest is imported on use, so that the command line answers at once.
 if TYPE_CHECKING:
     from distrl.agent.policy import Policy
+    from distrl.datasets.streaming import Episode
     from distrl.learner.outcome import Run
 
-__all__ = ["DistrlError", "InputError", "RunError", "load_policy", "ope", "train"]
+__all__ = [
+    "DistrlError",
+    "InputError",
+    "RunError",
+    "evaluate",
+    "export_onnx",
+    "load_policy",
+    "ope",
+    "read_episodes",
+    "train",
+]
 
 _IMPORTED_AT = time.monotonic()
 
@@ -47,9 +58,12 @@ def train(
     """
     started = time.monotonic()
     from distrl.config.sources import gather
+    from distrl.evaluation.environments import remember_env
     from distrl.learner import api
 
-    return api.train(gather(config, keys), callback, started)
+    run = api.train(given := gather(config, keys), callback, started)
+    remember_env(run.dir, given.keys.get("env"))
+    return run
 
 
 def load_policy(
@@ -74,3 +88,115 @@ def load_policy(
     from distrl.agent.policy import Policy, load_checkpoint
 
     return Policy(load_checkpoint(run_dir, checkpoint), stochastic, seed)
+
+
+def evaluate(
+    policy: "Policy | Run | str | os.PathLike[str]",
+    env: Any = None,
+    *,
+    episodes: int = 20,
+    seed: int = 0,
+    env_args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    checkpoint: str | int | os.PathLike[str] = "latest",
+    stochastic: bool | None = None,
+    max_steps: int | None = None,
+    workers: int = 0,
+    num_envs: int | None = None,
+    simulations: int | None = None,
+    opponent: str | os.PathLike[str] | None = None,
+    opening: int | None = None,
+    record: str | os.PathLike[str] | None = None,
+    video: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Play whole episodes, or a match of a game, as `distrl eval` does.
+
+    Args:
+        policy: A loaded policy with any edits to its connectors, a run, a run's directory or a checkpoint's
+            file. A loaded policy's own episode is not disturbed.
+        env: Anything that `train` takes as `env`, or an instance of an environment, of a vector environment
+            or of a batched simulator, which stays open. It gets the run's wrappers, and those of the run's
+            `env_args` that it takes. By default it is the run's own.
+        episodes: The number of episodes.
+        seed: Episode i is reset with `seed + i`.
+        env_args: Arguments that are added to the run's, or that replace them.
+        wrappers: A list in place of the run's. Give `[]` for an `env` that is wrapped already.
+        checkpoint: Which of a run's checkpoints to use, as for `load_policy`.
+        stochastic: Sample actions as in training. By default, only a policy that was loaded so does.
+        max_steps: A cap on an episode's length. It defaults to the time limit, or to at least 10,000.
+        workers: The number of processes that share the episodes, for a slow environment.
+        num_envs: The most environments that a process opens. By default, as many as in training.
+        simulations: The simulations in each of AlphaZero's searches. With 0, the network acts alone.
+        opponent: In a game: `random`, `rollout`, `rollout:N`, or the path of a run or a checkpoint.
+        opening: The number of random moves that start a game.
+        record: A recording to add the episodes to.
+        video: An `.mp4`, `.webm` or `.gif` file to write.
+
+    Returns:
+        The dict that `distrl eval --json` prints, with `mean_return`, `std_return`, `success_rate` and more.
+
+    Raises:
+        InputError: An argument is invalid, or the environment does not fit the policy.
+        RunError: The environment raised an exception.
+    """
+    from distrl.agent.policy import Policy
+    from distrl.evaluation.api import EvalOptions, checkpoint_of, run_evaluation
+
+    if stochastic is None:
+        stochastic = isinstance(policy, Policy) and policy._is_stochastic
+    options = EvalOptions(
+        env=env,
+        env_args=env_args,
+        wrappers=wrappers,
+        episodes=episodes,
+        seed=seed,
+        stochastic=stochastic,
+        max_steps=max_steps,
+        workers=workers,
+        num_envs=num_envs,
+        simulations=simulations,
+        opponent=opponent,
+        opening=opening,
+        record=record,
+        video=video,
+    )
+    return run_evaluation(checkpoint_of(policy, checkpoint, is_stored=bool(record)), options)[0].as_dict()
+
+
+def export_onnx(policy: "Policy | Run | str | os.PathLike[str]", path: str | os.PathLike[str]) -> None:
+    """Write a policy as one ONNX file, as `distrl export` does.
+
+    Args:
+        policy: A loaded policy with any edits to its connectors, a run, or a run's directory.
+        path: The file to write. Its name ends in `.onnx`.
+
+    Raises:
+        InputError: The policy cannot be exported, or the file cannot be written.
+    """
+    from distrl.evaluation.api import checkpoint_of
+    from distrl.export.target import checked_path
+
+    target, checkpoint = checked_path(path), checkpoint_of(policy, "latest", is_stored=True)
+    from distrl.export.writing import export
+
+    export(checkpoint, target)
+
+
+def read_episodes(
+    dataset: str | os.PathLike[str], *, columns: Mapping[str, str | list[str]] | None = None
+) -> "Iterator[Episode]":
+    """Give a dataset's episodes one at a time, as NumPy arrays. It does not need the environment.
+
+    A recording is streamed, so it may be larger than memory. Its episodes come in the order in which they
+    ended, followed by those that had not.
+
+    Args:
+        dataset: A recording, a run that has one, a table or a Minari dataset.
+        columns: The dataset's own names for its columns, such as `{"reward": "r"}`.
+
+    Raises:
+        InputError: The dataset cannot be read.
+    """
+    from distrl.datasets import streaming
+
+    return streaming.read_episodes(dataset, columns)

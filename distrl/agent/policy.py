@@ -73,7 +73,7 @@ class Policy:
         self, checkpoint: Checkpoint, stochastic: bool, seed: int | None, env_may_differ: bool = True
     ) -> None:
         spaces = checkpoint.spaces
-        rng = np.random.default_rng(seed)
+        self._rng = rng = np.random.default_rng(seed)
         parts, acting = load_parts(checkpoint, spaces.slots_per_env, rng, self._reads_critic_keys)
         self._parts, self._acting = parts, acting
         read = spaces if self._reads_critic_keys else spaces.without(checkpoint.config.critic_keys)

@@ -1,21 +1,35 @@
 """The loop that plays a policy's episodes on a batched simulator."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from distrl.agent.loading import load_parts
 from distrl.agent.recorder import flat_actions
-from distrl.agent.spec import load_acting
 from distrl.checkpoint.file import Checkpoint
 from distrl.connectors.window import Window
 from distrl.core import heartbeat
+from distrl.core.fragment import UNKNOWN_SUCCESS
 from distrl.core.specs import ALL, MASK, Array, Arrays, take
 from distrl.envs.batch import BatchStep, SharedBatch
 from distrl.envs.batched import BatchedSimulator
 from distrl.envs.results import StepError
 from distrl.evaluation.recording import EvalRecording
-from distrl.evaluation.runner import PlayedEpisode
+from distrl.evaluation.result import PlayedEpisode
 from distrl.evaluation.video import Camera
+
+
+class _CappedBatch(SharedBatch):
+    def _read(self, results: tuple[Any, ...]) -> Any:
+        *_, self._last_info = converted = super()._read(results)
+        return converted
+
+    def cap(self, running: Array) -> Array | None:
+        """Counts the last step as the end of the episodes that are `running` [env]. Returns their success."""
+        return self._read_final_info(
+            {k: one for k, one in self._last_info.items() if k != "final_info"}, running
+        )
 
 
 class BatchRunner:
@@ -32,10 +46,10 @@ class BatchRunner:
     ) -> None:
         self._slots, self._camera = np.arange(simulator.num_envs), camera
         rng = np.random.default_rng(seed)
-        self._parts, acting = load_acting(checkpoint, simulator.num_envs, rng, with_critic=bool(record))
+        self._parts, acting = load_parts(checkpoint, simulator.num_envs, rng, with_critic=bool(record))
         self._choose = acting.explore if stochastic else acting.exploit
         self._window = Window(self._parts.views, self._parts.connectors, simulator.num_envs)
-        self._envs = SharedBatch(simulator, self._parts.reader, spreads=False)
+        self._envs = _CappedBatch(simulator, self._parts.reader, spreads=False)
         self._recording = record and EvalRecording(checkpoint, self._parts, acting, stochastic, seed, record)
 
     def play(self, seeds: range, max_steps: int) -> list[PlayedEpisode]:
@@ -58,11 +72,13 @@ class BatchRunner:
         obs, mask = self._envs.reset(seeds.start)
         running = self._slots[: len(seeds)]  # the other environments step too, but do not count
         returns, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+        successes = np.full(len(seeds), UNKNOWN_SUCCESS)
         for length in range(1, max_steps + 1):
             heartbeat.beat()
             if self._camera and running[0] == 0:
                 self._camera.capture()
             self._act(obs, {} if mask is None else {MASK: mask}, running)
+            self._envs.counted = np.isin(self._slots, running)
             step = self._envs.receive()
             window.note(step.outcome())
             window.advance()
@@ -70,13 +86,26 @@ class BatchRunner:
                 self._recording.note_outcome(*_outcome_of(step, running, length == max_steps))
             returns[running] += step.reward[running]
             lengths[running] = length
-            obs, mask, running = step.obs, step.mask, running[~(step.terminated | step.truncated)[running]]
+            has_ended = (step.terminated | step.truncated)[running]
+            if step.success is not None:
+                successes[running[has_ended]] = step.success[running[has_ended]]
+            obs, mask, running = step.obs, step.mask, running[~has_ended]
             if not len(running):
                 break
         if not np.isfinite(returns).all():
             raise StepError("a reward is NaN or infinite")
-        is_capped = np.isin(self._slots[: len(seeds)], running)
-        return list(map(PlayedEpisode, returns.tolist(), lengths.tolist(), is_capped.tolist()))
+        is_capped = np.isin(self._slots, running)
+        if len(running) and (at_cap := self._envs.cap(is_capped)) is not None:
+            successes[running] = at_cap[running]
+        episodes = zip(
+            returns.tolist(), lengths.tolist(), is_capped.tolist(), successes.tolist(), strict=False
+        )
+        first, *others = (PlayedEpisode(*one[:3], one[3:], {}, {}) for one in episodes)
+        # The infos are summed for the whole round.
+        return [
+            first._replace(info=self._envs.info.drain(), final_info=self._envs.final_info.drain()),
+            *others,
+        ]
 
     def _act(self, obs: Arrays, mask: Arrays, running: Array) -> None:
         inputs = self._window.inputs(self._parts.connectors.record(obs, ALL)) | mask

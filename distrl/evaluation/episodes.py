@@ -1,16 +1,16 @@
 """Evaluates a checkpoint's policy over whole episodes or games, for `distrl eval` and during training."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from distrl.agent.policy import Policy
 from distrl.agent.search.players import find_opponent, open_game
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
@@ -20,6 +20,7 @@ from distrl.core.consent import give_consent
 from distrl.core.errors import DistrlError, InputError, RunError, blame_environment
 from distrl.core.imports import require_numba
 from distrl.core.script_code import SCRIPT_PREFIX, PickledCode, using
+from distrl.core.signatures import named_parameters
 from distrl.core.spaces import Spaces
 from distrl.core.trust import UntrustedCode
 from distrl.envs.batched import BatchedSimulator
@@ -28,9 +29,11 @@ from distrl.envs.seeding import generators_restored, seeded
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env, describe_vector
 from distrl.evaluation.batch_runner import BatchRunner
-from distrl.evaluation.match import Match, play_match
+from distrl.evaluation.evaluated_policy import MAX_COPIES, EvaluatedPolicy, can_batch, is_small
+from distrl.evaluation.match import play_match
 from distrl.evaluation.recording_policy import RecordingPolicy
-from distrl.evaluation.runner import EpisodeRunner, PlayedEpisode
+from distrl.evaluation.result import Evaluation, PlayedEpisode
+from distrl.evaluation.runner import EpisodeRunner
 from distrl.evaluation.video import (
     RenderError,
     filming,
@@ -38,24 +41,12 @@ from distrl.evaluation.video import (
     require_video_path,
     with_rendering,
 )
+from distrl.evaluation.workers import play_in_workers
 from distrl.transport.messages import EvalRequest, EvalResult
 
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
 _LIMIT_IN_MEAN_LENGTHS = 4
 _MAX_TRIAL_STEPS = 100_000
-_MAX_COPIES = 16
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    mean_return: float
-    std_return: float
-    episodes: int
-    mean_length: float
-    capped_episodes: int  # cut off at `max_steps` by us, not ended by the environment
-    max_steps: int
-    is_cut: bool  # at a length that neither the user nor the environment chose, so the returns are not whole
-    match: Match | None = None
 
 
 @contextmanager
@@ -103,87 +94,127 @@ def evaluate(
     simulations: int | None = None,
     record: Path | None = None,
     video: Path | None = None,
-    copies: int = 1,
+    copies: int | None = 1,
+    max_copies: int | None = None,
+    workers: int = 0,
+    has_one_env: bool = False,
 ) -> Evaluation:
     """Episode i is reset with `seed + i`. A policy that can search does so, unless `simulations` is 0.
 
-    `default_max_steps` caps episodes if neither `max_steps` nor the environment does. Several `copies` of the
-    environment can play at once, but only for one agent, without a search, a recording or a video.
+    `default_max_steps` caps episodes if neither `max_steps` nor the environment does. Each process plays up
+    to `copies` episodes at once, if the policy `can_batch`. With None it plays as many as leave the results
+    as they are, up to the user's `max_copies`. With `has_one_env` the config names one instance.
 
     A batched simulator plays the first episode of each of its environments, in as many rounds as it takes.
     """
     config, can_search = checkpoint.config, ALGORITHMS[checkpoint.config.algorithm].searches
     if simulations and not can_search:
         raise InputError(f"A policy trained with {config.algorithm} cannot search. Leave out --simulations.")
-    if searches := can_search and simulations != 0:
+    if can_search and simulations != 0:
         require_numba()
     if video:
         require_video_path(video)
     policy_seed = int(np.random.default_rng(seed).integers(2**63))
-    source = EnvSource.of(config)
+    source, seeds = EnvSource.of(config), range(seed, seed + episodes)
+    mean_length = checkpoint.progress.mean_episode_length
     with ExitStack() as resources:
         resources.enter_context(seeded(seed))
-        if simulator := resources.enter_context(_borrowed_simulator(checkpoint, source, episodes, video)):
+        count = min(episodes, max_copies or config.envs_per_actor)
+        if simulator := resources.enter_context(_borrowed_simulator(checkpoint, source, count, video)):
+            if workers:
+                raise InputError(f"env '{config.env}' is a batched simulator. Leave out --workers.")
             chosen_limit = max_steps or simulator.time_limit
-            limit = chosen_limit or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
+            limit = chosen_limit or default_max_steps or step_limit(mean_length)
             with (
                 blame_environment(config.env),
                 filming(simulator, config.env, video) if video else nullcontext() as camera,
                 closing(BatchRunner(checkpoint, simulator, stochastic, policy_seed, record, camera)) as batch,
             ):
-                return _summary(batch.play(range(seed, seed + episodes), limit), limit, bool(chosen_limit))
+                return Evaluation.of(batch.play(seeds, limit), limit, bool(chosen_limit))
+        is_wary = copies is None and max_copies is None
+        if record or video or has_one_env or not can_batch(checkpoint, stochastic):
+            copies = 1
+        copies = min(copies or _usual_copies(checkpoint, source, max_copies), MAX_COPIES)
+        options = _RunnerOptions(stochastic, policy_seed, simulations, record, video, has_one_env)
+        with _open_runner(checkpoint, source, options) as runner:
+            chosen_limit = max_steps or _time_limit(runner.envs[0])
+            limit = chosen_limit or default_max_steps or step_limit(mean_length)
+            if not (chosen_limit or default_max_steps or mean_length):
+                # Nothing tells how long an episode is, so a trial with the steps of all of them finds out.
+                with closing(EvaluatedPolicy(checkpoint, stochastic, policy_seed, has_one_env)) as fresh:
+                    trial_runner = replace(runner, policy=fresh, camera=None)
+                    (trial,) = trial_runner.play(seeds[:1], min(episodes * limit, _MAX_TRIAL_STEPS))
+                limit = step_limit(None if trial.is_capped else trial.length)
+            if not workers:
+                return Evaluation.of(runner.play(seeds, limit, copies, is_wary), limit, bool(chosen_limit))
+    play = functools.partial(_play_share, options, limit, copies, is_wary)
+    return Evaluation.of(play_in_workers(play, checkpoint, seeds, workers), limit, bool(chosen_limit))
+
+
+class _RunnerOptions(NamedTuple):
+    stochastic: bool
+    policy_seed: int
+    simulations: int | None
+    record: Path | None
+    video: Path | None
+    has_one_env: bool
+
+
+@contextmanager
+def _open_runner(
+    checkpoint: Checkpoint, source: EnvSource, options: _RunnerOptions
+) -> Iterator[EpisodeRunner]:
+    config, (stochastic, seed, simulations, record, video, has_one_env) = checkpoint.config, options
+    searches = ALGORITHMS[config.algorithm].searches and simulations != 0
+    with ExitStack() as resources:
         with generators_restored():  # these numbers are the environment's
-            recording = record and RecordingPolicy(checkpoint, stochastic, policy_seed, record, searches)
-            acting = _one_agent_per_copy(checkpoint, copies) if copies > 1 else checkpoint
-            policy = recording or Policy(acting, stochastic, policy_seed, env_may_differ=False)
+            recording = record and RecordingPolicy(checkpoint, stochastic, seed, record, searches)
+            policy = recording or EvaluatedPolicy(checkpoint, stochastic, seed, env_may_differ=has_one_env)
         resources.enter_context(blame_environment(config.env))
         resources.enter_context(closing(policy))
-        env = resources.enter_context(closing(_open(source, renders=video is not None)))
+        env = resources.enter_context(closing(_open(source, renders=bool(video) and not has_one_env)))
         camera = resources.enter_context(filming(env, config.env, video)) if video else None
         _require_trained_spaces(checkpoint, spaces := describe_env(env, config.observation_keys))
-        chosen_limit = max_steps or _time_limit(env)
-        limit = chosen_limit or default_max_steps or step_limit(checkpoint.progress.mean_episode_length)
-        envs = [env, *(resources.enter_context(closing(source.single())) for _ in range(copies - 1))]
+
+        def open_copy() -> Any:
+            return resources.enter_context(closing(source.single()))
+
         has_mask_method = config.action_mask == "method"
-        runner = EpisodeRunner(
-            envs, policy, bool(spaces.agents), has_mask_method, searches, simulations, camera
-        )
-        seeds, played = range(seed, seed + episodes), []
         try:
-            if not (chosen_limit or default_max_steps or checkpoint.progress.mean_episode_length):
-                # Nothing tells how long an episode is, so a trial with the steps of all of them finds out.
-                with closing(Policy(checkpoint, stochastic, policy_seed, env_may_differ=False)) as fresh:
-                    trial_runner = replace(runner, envs=[env], policy=fresh, camera=None)
-                    (trial,) = trial_runner.play([seed], min(episodes * limit, _MAX_TRIAL_STEPS))
-                limit = step_limit(None if trial.is_capped else trial.length)
-            for first in range(0, episodes, copies):
-                played += runner.play(seeds[first : first + copies], limit)
-                if recording:
-                    recording.save(seeds[first])
+            yield EpisodeRunner(
+                [env], open_copy, policy, bool(spaces.agents), has_mask_method, searches, simulations, camera
+            )
         except RenderError:
             raise
         except InputError as error:
             raise RunError(f"The environment '{config.env}' failed. {error}") from None
-    return _summary(played, limit, bool(chosen_limit))
 
 
-def _summary(played: Sequence[PlayedEpisode], limit: int, is_limit_chosen: bool) -> Evaluation:
-    returns, lengths, capped = np.array(played).T
-    mean, std = float(returns.mean()), float(returns.std())
-    is_cut = bool(capped.any() and not is_limit_chosen)
-    return Evaluation(mean, std, len(played), float(lengths.mean()), int(capped.sum()), limit, is_cut)
+def _play_share(
+    options: _RunnerOptions, limit: int, copies: int, is_wary: bool, checkpoint: Checkpoint, seeds: range
+) -> list[PlayedEpisode]:
+    """What a worker does."""
+    with seeded(seeds.start), _open_runner(checkpoint, EnvSource.of(checkpoint.config), options) as runner:
+        return runner.play(seeds, limit, copies, is_wary)
+
+
+def _usual_copies(checkpoint: Checkpoint, source: EnvSource, most: int | None) -> int:
+    """By default as many as one process had in training. Copies that take an `env_index` would share it."""
+    config, creator = checkpoint.config, source.receiver()
+    if not is_small(checkpoint) or (creator and "env_index" in named_parameters(creator)):
+        return 1
+    return most or max(config.envs_per_actor // (config.env_workers or 1), 1)
 
 
 @contextmanager
 def _borrowed_simulator(
-    checkpoint: Checkpoint, source: EnvSource, episodes: int, video: Path | None
+    checkpoint: Checkpoint, source: EnvSource, count: int, video: Path | None
 ) -> Iterator[BatchedSimulator | None]:
     """Yields None for single environments. The instance that is being trained on is taken if it is here."""
     config = checkpoint.config
     if not config.vectorize or source.has_vector_form or checkpoint.spaces.agents:
         yield None
         return
-    count = min(episodes, config.envs_per_actor)
     source = with_rendering(source) if video else source
     searches = ALGORITHMS[config.algorithm].searches
     with open_simulator(source, count, config.device, any_size=True, needs_single=searches) as simulator:
@@ -220,7 +251,7 @@ def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -
     else:
         # Only an environment with a vector form is known to allow many copies.
         has_copies = config.vectorize and not spaces.agents
-        copies = min(episodes, config.envs_per_actor, _MAX_COPIES) if has_copies else 1
+        copies = min(episodes, config.envs_per_actor) if has_copies else 1
         try:
             played = evaluate(checkpoint, episodes, seed, False, None, max_steps, copies=copies)
         except DistrlError as error:
@@ -230,13 +261,7 @@ def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -
             ) from None
     cut_at = played.max_steps if played.is_cut else 0
     tally = played.match.tally() if played.match else None
-    return EvalResult(episodes, played.mean_return, played.std_return, cut_at, tally)
-
-
-def _one_agent_per_copy(checkpoint: Checkpoint, copies: int) -> Checkpoint:
-    """A policy keeps each agent's memory apart, so one call can then serve all copies."""
-    agents = tuple(map(str, range(copies)))
-    return replace(checkpoint, spaces=checkpoint.spaces.model_copy(update={"agents": agents}))
+    return EvalResult(episodes, played.mean_return, played.std_return, cut_at, tally, played.success_rate)
 
 
 def _open(source: EnvSource, renders: bool) -> Any:

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from distrl.agent.policy import Policy
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.specs import Array, Arrays
 from distrl.envs.masks import find_mask
 from distrl.envs.results import transposed_steps
+from distrl.evaluation.evaluated_policy import EvaluatedPolicy
 from distrl.evaluation.recording import EvalRecording
 
 _ONLY_SLOT = np.zeros(1, np.int64)
 
 
-class RecordingPolicy(Policy):
+class RecordingPolicy(EvaluatedPolicy):
     """Tell it what each action led to with `note_steps`, and call `save` after each episode."""
 
     _reads_critic_keys = True
@@ -24,7 +24,7 @@ class RecordingPolicy(Policy):
     def __init__(
         self, checkpoint: Checkpoint, stochastic: bool, seed: int, path: Path, searches: bool
     ) -> None:
-        super().__init__(checkpoint, stochastic, seed, env_may_differ=False)
+        super().__init__(checkpoint, stochastic, seed)
         self._recording = EvalRecording(
             checkpoint, self._parts, self._acting, stochastic, seed, path, searches
         )

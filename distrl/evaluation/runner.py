@@ -1,107 +1,118 @@
 """The loops that play a policy's episodes: alone, in copies of an environment, or as several agents."""
 
-import math
-from collections.abc import Sequence
+import random
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from distrl.agent.policy import Policy
+import gymnasium as gym
+import numpy as np
+
+from distrl.agent.given_steps import GivenSteps
 from distrl.core import heartbeat
 from distrl.envs.agents import AgentGroup
 from distrl.envs.masks import find_mask
-from distrl.envs.results import StepError, checked_reset, transposed_steps
+from distrl.envs.results import checked_reset, transposed_steps
+from distrl.envs.seeding import generators_restored, seeded
+from distrl.evaluation.evaluated_policy import EvaluatedPolicy
 from distrl.evaluation.recording_policy import RecordingPolicy
+from distrl.evaluation.result import EpisodeTotals, PlayedEpisode
 from distrl.evaluation.video import Camera
-
-
-class PlayedEpisode(NamedTuple):
-    episode_return: float
-    length: int
-    is_capped: bool  # it had not ended after `max_steps`
 
 
 @dataclass(frozen=True)
 class EpisodeRunner:
-    """Several `envs` are copies that play at once, and the policy then takes each for an agent."""
-
-    envs: Sequence[Any]
-    policy: Policy
+    envs: list[Any]  # it starts with one, and adds copies as it needs them
+    open_copy: Callable[[], Any]
+    policy: EvaluatedPolicy
     is_multi_agent: bool
     has_mask_method: bool
     searches: bool
     simulations: int | None
     camera: Camera | None
 
-    def play(self, seeds: Sequence[int], max_steps: int) -> list[PlayedEpisode]:
-        """Plays an episode for each seed, of which there are at most as many as `envs`."""
-        self.policy.reset()
-        if len(self.envs) > 1:
-            return self._play_copies(seeds, max_steps)
-        play_one = self._play_multi_agent if self.is_multi_agent else self._play_single
-        return [play_one(seeds[0], max_steps)]
+    def play(
+        self, seeds: range, max_steps: int, copies: int = 1, is_wary: bool = False
+    ) -> list[PlayedEpisode]:
+        """Plays an episode for each seed, up to `copies` at once. Each is as it would be alone.
 
-    def _play_single(self, seed: int, max_steps: int) -> PlayedEpisode:
-        env, policy = self.envs[0], self.policy
-        observation, info = checked_reset(env.reset(seed=seed))
-        self._capture()
-        total = reward = 0.0
-        for length in range(1, max_steps + 1):
-            heartbeat.beat()
-            if self.searches:
-                action = policy.search(
-                    env, observation, info or {}, reward=reward, simulations=self.simulations
-                )
-            else:
-                action = policy.act(observation, info or {}, reward=reward, action_mask=self._mask(env))
-            results = [env.step(action)]
-            (observation,), (reward,), terminated, truncated, (info,) = transposed_steps(results)
-            total = _finite(total + reward)
-            self._capture(results, length == max_steps)
-            if terminated or truncated:
-                return PlayedEpisode(total, length, False)
-        return PlayedEpisode(total, max_steps, True)
+        Episodes that draw from the global generators would take each other's numbers, so they are played
+        again in turn. If `is_wary`, there are copies only once an episode has drawn from the generator that
+        `reset` seeds: those of an environment that goes through a list of its own would all be the same.
+        """
+        played: list[PlayedEpisode] = []
+        while len(played) < len(seeds):
+            some = seeds[len(played) :][: 1 if is_wary and not played else copies]
+            with seeded(some.start):
+                before = copies > 1 and _next_global_numbers()
+                episodes = self._play_round(some, max_steps)
+                if copies > 1 and before != _next_global_numbers():
+                    copies = 1
+                    if len(some) > 1:
+                        continue
+            if is_wary and copies > 1 and not played and not _has_drawn(self.envs[0], some.start):
+                copies = 1
+            played += episodes
+            if isinstance(self.policy, RecordingPolicy):
+                self.policy.save(some.start)
+        return played
 
-    def _play_copies(self, seeds: Sequence[int], max_steps: int) -> list[PlayedEpisode]:
+    def _play_round(self, seeds: range, max_steps: int) -> list[PlayedEpisode]:
+        while len(self.envs) < len(seeds):
+            with seeded(seeds[len(self.envs)]):
+                self.envs.append(self.open_copy())
+        with generators_restored():  # these numbers are the environment's
+            self.policy.begin(seeds)
+        if self.is_multi_agent:
+            return [self._play_multi_agent(seeds.start, max_steps)]
         starts = [checked_reset(env.reset(seed=seed)) for env, seed in zip(self.envs, seeds, strict=False)]
+        self._capture()
         running = {copy: (observation, info or {}, 0.0) for copy, (observation, info) in enumerate(starts)}
-        returns, lengths = [0.0] * len(seeds), [0] * len(seeds)
+        totals = [EpisodeTotals() for _ in seeds]
         for length in range(1, max_steps + 1):
             heartbeat.beat()
-            observations, infos, rewards = (
-                {copy: last[i] for copy, last in running.items()} for i in range(3)
-            )
-            masks = {copy: self._mask(self.envs[copy]) for copy in running}
-            actions = self.policy.act(observations, infos, reward=rewards, action_mask=masks)
-            results = [self.envs[copy].step(action) for copy, action in actions.items()]
-            steps, running = zip(actions, *transposed_steps(results), strict=True), {}
+            copies, actions = list(running), self._actions(running)
+            results = [self.envs[copy].step(action) for copy, action in zip(copies, actions, strict=True)]
+            steps, running = zip(copies, *transposed_steps(results), strict=True), {}
             for copy, observation, reward, terminated, truncated, info in steps:
-                returns[copy], lengths[copy] = _finite(returns[copy] + reward), length
+                totals[copy].add(reward, info, terminated or truncated or length == max_steps)
+                totals[copy].length = length
                 if not (terminated or truncated):
                     running[copy] = observation, info or {}, reward
+            self._capture(results, length == max_steps)
             if not running:
                 break
-        return [PlayedEpisode(returns[copy], lengths[copy], copy in running) for copy in range(len(seeds))]
+        return [one.played(copy in running) for copy, one in enumerate(totals)]
+
+    def _actions(self, running: dict[int, tuple[Any, Any, float]]) -> list[Any]:
+        observations, infos, rewards = zip(*running.values(), strict=True)
+        if self.searches:
+            given = self.envs[0], observations[0], infos[0]
+            return [self.policy.search(*given, reward=rewards[0], simulations=self.simulations)]
+        masks = [self._mask(self.envs[copy]) for copy in running]
+        return self.policy.act_in(list(running), GivenSteps(observations, infos, rewards, masks))
 
     def _play_multi_agent(self, seed: int, max_steps: int) -> PlayedEpisode:
-        """The return is the mean over the agents' episodes, as in training."""
-        group = AgentGroup(self.envs[0])
+        group, totals = AgentGroup(self.envs[0]), EpisodeTotals()
         group.reset(seed)
         self._capture()
-        total, agent_episodes, length = 0.0, 0, 0
         last_rewards: dict[Any, float] = {}  # of the agents whose episodes go on
-        while group.observations and length < max_steps:
+        while group.observations and totals.length < max_steps:
             heartbeat.beat()
-            agent_episodes += len(group.observations.keys() - last_rewards.keys())
             steps = group.step(self.policy.act(group.observations, group.infos, reward=last_rewards))
-            _, rewards, terminated, truncated, _ = transposed_steps(results := list(steps.values()))
-            total, length, last_rewards = _finite(total + rewards.sum()), length + 1, {}
-            self._capture(results, length == max_steps)
-            for agent, reward, has_ended in zip(steps, rewards, terminated | truncated, strict=True):
+            _, rewards, terminated, truncated, infos = transposed_steps(results := list(steps.values()))
+            totals.length, last_rewards = totals.length + 1, {}
+            for agent, reward, has_ended, info in zip(
+                steps, rewards, terminated | truncated, infos, strict=True
+            ):
+                totals.add(reward, info, has_ended or totals.length == max_steps)
                 if has_ended:
                     self.policy.reset(agent)
                 else:
                     last_rewards[agent] = reward
-        return PlayedEpisode(total / agent_episodes, length, bool(group.observations))
+            self._capture(results, totals.length == max_steps)
+        return totals.played(bool(group.observations))
 
     def _mask(self, env: Any) -> Any:
         return find_mask("method", env, None, None) if self.has_mask_method else None
@@ -114,7 +125,14 @@ class EpisodeRunner:
             self.policy.note_steps(results, is_capped)
 
 
-def _finite(total: float) -> float:
-    if not math.isfinite(total):
-        raise StepError("a reward is NaN or infinite")
-    return float(total)
+def _next_global_numbers() -> list[float]:
+    """They change when anything draws from a generator that `seeded` controls, or seeds one."""
+    with generators_restored():
+        numbers = [random.random(), random.Random().random(), np.random.randn(), np.random.random()]
+        return numbers + ([torch.rand(()).item()] if (torch := sys.modules.get("torch")) else [])
+
+
+def _has_drawn(env: gym.Env[Any, Any], seed: int) -> bool:
+    fresh, core = gym.utils.seeding.np_random(seed)[0], env.unwrapped
+    is_seeded = getattr(core, "_np_random_seed", None) == seed  # the public names would make a generator
+    return is_seeded and core.np_random.bit_generator.state != fresh.bit_generator.state

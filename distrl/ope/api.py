@@ -11,7 +11,7 @@ from distrl.agent.policy import Policy, load_checkpoint
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError, suggest
 from distrl.datasets.episodes import Episodes
-from distrl.datasets.opening import open_dataset
+from distrl.datasets.opening import column_names, open_dataset
 from distrl.envs.spaces import describe_actions
 from distrl.ope.callables import callable_target
 from distrl.ope.estimation import OPEResult, estimate
@@ -81,15 +81,7 @@ def estimate_policies(
 
 
 def load_episodes(dataset: str, options: OPEOptions, progress: OnProgress = no_progress) -> Episodes:
-    if not isinstance(options.columns, Mapping):
-        raise InputError(
-            f"columns is {options.columns!r:.80}, but should be a dict, such as {{'reward': 'r'}}."
-        )
-    columns = {
-        str(ours): ",".join(map(str, theirs)) if isinstance(theirs, list | tuple) else str(theirs)
-        for ours, theirs in options.columns.items()
-    }
-    return open_dataset(dataset, columns, options.skip_unfinished, progress)
+    return open_dataset(dataset, column_names(options.columns), options.skip_unfinished, progress)
 
 
 def _load_policy(policy: Any, checkpoint: str | int | os.PathLike[str]) -> Any:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from distrl.agent.loading import load_parts
 from distrl.agent.search.lookahead import Lookahead, require_bare_game
 from distrl.agent.search.policy import network_inputs
-from distrl.agent.spec import load_acting
 from distrl.checkpoint.directory import checkpoint_at
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
@@ -103,7 +103,7 @@ def trained_player(
     rng: np.random.Generator,
 ) -> Player:
     """`simulations` defaults to the number in training. With 0, the network plays without search."""
-    agent, acting = load_acting(checkpoint, 1, rng)
+    agent, acting = load_parts(checkpoint, 1, rng)
     assert isinstance(acting, SearchingProtocol)
     lookahead = Lookahead(agent, Snapshots(lambda: game), game, rng)
     planner = None if simulations == 0 else acting.planner(lookahead, max_games, simulations)

@@ -1,9 +1,8 @@
 """`distrl eval`."""
 
-import dataclasses
 import json
-import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,11 +14,9 @@ from distrl.core.printing import significant
 
 if TYPE_CHECKING:
     from distrl.checkpoint.file import Checkpoint
-    from distrl.evaluation.episodes import Evaluation
+    from distrl.evaluation.result import Evaluation
 
-log = logging.getLogger(__name__)
-
-_SIDES = ("first", "second")
+_SHOWN_INFO = 8  # names
 
 Simulations = Annotated[
     int | None,
@@ -40,7 +37,11 @@ Env = Annotated[
 
 
 def evaluate(
-    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR")],
+    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, or a checkpoint's file.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[key=value ...]", help="Other env_args.NAME=VALUE, or wrappers=[...]."),
+    ] = None,
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many episodes to play.")] = 20,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Episode i is reset with seed + i.")] = 0,
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as in training.")] = False,
@@ -68,6 +69,13 @@ def evaluate(
         Path | None, typer.Option(metavar="PATH", help="Save a video as this .mp4, .webm or .gif file.")
     ] = None,
     env: Env = None,
+    workers: Annotated[
+        int, typer.Option(min=0, max=256, help="Processes that share the episodes, for a slow environment.")
+    ] = 0,
+    num_envs: Annotated[
+        int | None,
+        typer.Option(min=1, help="The most environments that a process opens. [default: as in training]"),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Evaluate a run's policy over whole episodes, or in a game against an opponent."""
@@ -76,66 +84,48 @@ def evaluate(
         for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
             os.environ.setdefault(name, "dummy")
     from distrl.agent.policy import load_checkpoint
-    from distrl.evaluation import episodes as evaluation
+    from distrl.evaluation.api import EvalOptions, opponent_of, run_evaluation
 
-    with (
-        results_only_on_stdout(),
-        evaluation.on_environment(load_checkpoint(run_dir, checkpoint), env) as stored,
-    ):
-        name, against = stored.config.env, opponent or stored.config.eval_opponent or "random"
-        if stored.spaces.is_game:
-            _refuse_files_for_a_game(name, record, video)
-            options = {"simulations": simulations, "stochastic": stochastic, "opening": opening}
-            result = evaluation.evaluate_game(stored, against, episodes, seed, max_steps, **options)
-        elif opponent is not None or opening is not None:
-            raise InputError(f"'{name}' is not a game of two players. Leave out --opponent and --opening.")
-        else:
-            record, video = (path and Path(os.path.expanduser(path)) for path in (record, video))
-            result = evaluation.evaluate(
-                stored,
-                episodes,
-                seed,
-                stochastic,
-                max_steps,
-                simulations=simulations,
-                record=record,
-                video=video,
+    keys = _environment_keys(overrides or ())
+    options = EvalOptions(
+        env=keys.get("env", env),
+        env_args=keys.get("env_args"),
+        wrappers=keys.get("wrappers"),
+        episodes=episodes,
+        seed=seed,
+        stochastic=stochastic,
+        max_steps=max_steps,
+        workers=workers,
+        num_envs=num_envs,
+        simulations=simulations,
+        opponent=opponent,
+        opening=opening,
+        record=record,
+        video=video,
+    )
+    with results_only_on_stdout():
+        result, stored = run_evaluation(load_checkpoint(run_dir, checkpoint), options)
+    print(
+        json.dumps(result.as_dict()) if as_json else _describe(result, stored, opponent_of(stored, options))
+    )
+
+
+def _environment_keys(overrides: Sequence[str]) -> dict[str, Any]:
+    from distrl.config.sources import from_command_line
+
+    for override in overrides:
+        key, equals, _ = override.partition("=")
+        if not equals or key.partition(".")[0] not in ("env", "env_args", "wrappers"):
+            raise InputError(
+                f"'{override}' is not a key of the environment. Give env_args.NAME=VALUE or wrappers=[...], "
+                "and see `distrl eval --help` for the options."
             )
-    if video:
-        log.info("The video is in %s.", video)
-    if result.capped_episodes and (result.match or not result.is_cut):
-        log.warning(
-            "%d of %d episodes had not ended and were capped at %d steps. --max-steps changes the cap.",
-            *(result.capped_episodes, episodes, result.max_steps),
-        )
-    print(json.dumps(_json_fields(result)) if as_json else _describe(result, stored, against))
-
-
-def _refuse_files_for_a_game(name: str, record: Path | None, video: Path | None) -> None:
-    if record:
-        raise InputError(
-            f"'{name}' is a game, where a policy's value depends on its opponent, so `distrl ope` could not "
-            "use a recording. Leave out --record."
-        )
-    if video:
-        raise InputError(
-            f"'{name}' is a game, which is drawn as text. Leave out --video; `distrl play` shows the board."
-        )
-
-
-def _json_fields(result: "Evaluation") -> dict[str, Any]:
-    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    del fields["match"]
-    if fields.pop("is_cut"):
-        fields |= {"mean_return": None, "std_return": None}
-        fields |= {"mean_capped_return": result.mean_return, "std_capped_return": result.std_return}
-    if (match := result.match) is None:
-        return fields
-    tally, sides = match.tally(), {name: match.tally(side)._asdict() for side, name in enumerate(_SIDES)}
-    return fields | tally._asdict() | {"score": tally.score, "interval": tally.interval, **sides}
+    return from_command_line(overrides).keys
 
 
 def _describe(result: "Evaluation", stored: "Checkpoint", opponent: str) -> str:
+    from distrl.evaluation.result import SIDES
+
     played = f"{stored.config.env}, with the policy of step {stored.progress.env_steps:,}"
     if result.match is None:
         mean, std = significant(result.mean_return), significant(result.std_return, like=result.mean_return)
@@ -143,15 +133,26 @@ def _describe(result: "Evaluation", stored: "Checkpoint", opponent: str) -> str:
             return (
                 f"No whole return: {result.capped_episodes} of {result.episodes} episodes of {played}, had "
                 f"not ended after {result.max_steps:,} steps. The mean up to there is {mean} (std {std}). "
-                "--max-steps chooses the length."
+                f"--max-steps chooses the length.{_info_lines(result)}"
             )
-        return f"Mean return {mean} (std {std}) over {result.episodes} episodes of {played}."
+        summary = f"Mean return {mean} (std {std}) over {result.episodes} episodes of {played}."
+        return summary + _info_lines(result)
     tally = result.match.tally()
     low, high = tally.interval
     return "\n".join(
         [
             f"Against {opponent}: {tally} in {tally.games} games of {played}.",
-            *(f"Moving {name}: {result.match.tally(side)}." for side, name in enumerate(_SIDES)),
+            *(f"Moving {name}: {result.match.tally(side)}." for side, name in enumerate(SIDES)),
             f"Score {tally.score:.3f} (95% interval {low:.3f} to {high:.3f}), counting a draw as half a win.",
         ]
     )
+
+
+def _info_lines(result: "Evaluation") -> str:
+    lines = [] if result.success_rate is None else [f"Success rate {result.success_rate:.1%}."]
+    for title, means in (("at an episode's end", result.env_final_info), ("over all steps", result.env_info)):
+        shown = [f"{name} {significant(mean)}" for name, mean in means.items() if name != "is_success"]
+        if shown:
+            more = f", and {len(shown) - _SHOWN_INFO} more in --json" * (len(shown) > _SHOWN_INFO)
+            lines.append(f"Mean info {title}: {', '.join(shown[:_SHOWN_INFO])}{more}.")
+    return "".join(f"\n{line}" for line in lines)

@@ -1,6 +1,5 @@
 """`distrl export`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,6 @@ import typer
 
 from distrl.cli.commands.evaluation import CheckpointName
 from distrl.cli.process import default_to_one_thread, results_only_on_stdout
-from distrl.core.errors import InputError
 
 
 def export(
@@ -17,16 +15,11 @@ def export(
     checkpoint: CheckpointName = "latest",
 ) -> None:
     """Write a run's policy as one ONNX file, from raw observations to actions."""
-    out = Path(os.path.expanduser(out))
-    if out.suffix.lower() != ".onnx":  # keeps a typo from replacing another kind of file
-        raise InputError(f"The file to write is '{out}', but its name should end in .onnx.")
     default_to_one_thread()
     from distrl.agent.policy import load_checkpoint
-    from distrl.checkpoint.atomic import require_writable
-    from distrl.core.imports import require_extra
+    from distrl.export.target import checked_path
 
-    require_writable("The file to write", out)
-    require_extra("distrl export", "export", ["onnx", "onnxruntime", "onnxscript"])
+    out = checked_path(out)
     with results_only_on_stdout():
         stored = load_checkpoint(run_dir, checkpoint)
         from distrl.export import writing  # torch is slow to import, so a wrong RUN_DIR is refused first

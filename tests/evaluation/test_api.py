@@ -1,0 +1,154 @@
+"""`distrl.evaluate`, and what `distrl eval` shares with it."""
+
+import functools
+import json
+import threading
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from builders import resolve
+from valued import Chaotic, Doubled, Errand
+
+import distrl
+from distrl.agent.policy import Policy
+from distrl.checkpoint.directory import RunDirectory
+from distrl.cli.commands.evaluation import evaluate as eval_command
+from distrl.connectors import Connector
+from distrl.core.interfaces import Hardware
+from distrl.evaluation.episodes import evaluate_in_training
+from distrl.learner.state import TrainState
+from distrl.transport.messages import EvalRequest
+
+
+@functools.cache
+def untrained(keys):
+    return TrainState(*resolve(*keys.split()), Hardware("cpu", "eager"), None)
+
+
+def policy_of(keys, stochastic=False):
+    return Policy(untrained(keys).policy_snapshot(), stochastic, 0)
+
+
+ERRAND = "env=valued:Errand env_args.pay=10 wrappers=[valued:Doubled]"
+CHAOTIC = "env=valued:Chaotic network.memory=4 envs_per_actor=16"
+
+
+def vector(mode="NextStep"):
+    return gym.vector.SyncVectorEnv([Errand] * 4, autoreset_mode=mode)
+
+
+@pytest.mark.parametrize("mode", [None, "NextStep", "SameStep", "Disabled"])
+def test_success_and_the_last_info_are_means_over_episodes_and_the_rest_over_steps(mode):
+    policy, env = policy_of("env=valued:Errand"), mode and vector(mode)
+    result = distrl.evaluate(policy, env, episodes=6)
+    assert (result["mean_return"], result["mean_length"], result["success_rate"]) == (2.5, 2.5, 0.5)
+    assert result["env_final_info"]["time"] == 2.5
+    assert result["env_info"]["time"] == pytest.approx((1 + 2 + 1 + 2 + 3) / 5)
+    assert result["env_info"]["is_success"] == result["env_final_info"]["is_success"] == 0.5
+    capped = distrl.evaluate(policy, env, episodes=6, max_steps=1)
+    assert (capped["success_rate"], capped["env_final_info"]["time"], capped["capped_episodes"]) == (0, 1, 6)
+
+
+def test_an_evaluation_in_training_has_the_success_rate_and_one_without_success_has_none():
+    state = untrained("env=valued:Errand")
+    snapshot, request = state.policy_snapshot(), EvalRequest(state.parameters, 0, 5, 100)
+    assert evaluate_in_training(snapshot.config, snapshot.spaces, request).success_rate == pytest.approx(0.6)
+    assert distrl.evaluate(policy_of(CHAOTIC), episodes=1)["success_rate"] is None
+
+
+def test_any_form_of_environment_gets_the_runs_wrappers_and_the_env_args_that_it_takes():
+    def pay(*env, **options):
+        return distrl.evaluate(policy_of(ERRAND), *env, episodes=1, **options)["mean_return"] / 2
+
+    lock, instance = threading.Lock(), Errand(7)
+    assert pay() == pay(Errand) == pay("valued:Errand") == pay(lambda pay: Errand(pay)) == 20
+    assert pay(env_args={"pay": 3}) == pay(functools.partial(Errand, pay=3)) == 6
+    assert pay(lambda: lock and Errand(4)) == 8  # which cannot be pickled
+    assert pay(instance) == pay(Doubled(instance), wrappers=[]) == 14
+    assert pay(wrappers=[Doubled, lambda env: Doubled(env)]) == 40
+    assert not instance.is_closed and "close" not in vars(instance)
+    with pytest.raises(distrl.InputError, match=r"already wrapped in Doubled.*wrappers=\[\]"):
+        pay(Doubled(instance))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"episodes": 0}, "episodes is 0, but should be a whole number from 1"),
+        ({"env": 5}, "should be an id, an environment, or a callable"),
+        ({"env": "CartPole-v1"}, "spaces of 'CartPole-v1'"),
+        ({"env": Errand(), "workers": 2}, "workers need new environments"),
+        ({"env": Errand(), "env_args": {"pay": 1}}, "env_args need new environments"),
+        ({"env": vector, "wrappers": [], "workers": 1}, "batched simulator. Leave out --workers"),
+        ({"env_args": {"pya": 1}}, "pya"),
+        ({"checkpoint": "best"}, "A loaded policy has no other checkpoint"),
+        ({"opponent": "random"}, "not a game"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    with pytest.raises(distrl.InputError, match=message):
+        distrl.evaluate(policy_of(ERRAND), **options)
+
+
+class Constant(Connector):
+    value = 0.0
+
+    def action(self, actions, carry):
+        return np.full_like(actions, self.value)
+
+
+def test_edits_to_the_connectors_count_and_the_policys_own_episode_goes_on():
+    policy = policy_of("env=valued:Errand")
+    policy.action_connectors.insert(0, constant := Constant())
+    constant.value = 0.5
+    for env in (Errand, vector):
+        assert distrl.evaluate(policy, env, episodes=2)["env_info"]["action"] == 4.5
+    asked, plain = policy_of(CHAOTIC), policy_of(CHAOTIC)
+    assert asked.act([0.3]) == plain.act([0.3])
+    distrl.evaluate(asked, episodes=2)
+    assert asked.act([0.6]) == plain.act([0.6])
+
+
+@pytest.mark.parametrize("noise", ["seeded", "global", "rare", "listed"])
+def test_results_are_the_same_to_the_last_digit_however_many_episodes_run_at_once(noise):
+    def result(**options):
+        Chaotic.made = 0
+        given = {"episodes": 18, "max_steps": 44, "env_args": {"noise": noise}}
+        return distrl.evaluate(policy_of(CHAOTIC), **given, **options)
+
+    alone = result(num_envs=1)
+    assert Chaotic.made == 1 and alone["std_return"] > 0
+    assert result() == alone
+    assert Chaotic.made == (16 if noise in ("seeded", "rare") else 1)
+    if noise != "listed":  # whose episodes do not follow from their seeds
+        assert result(num_envs=5) == alone
+
+
+@pytest.mark.slow
+def test_workers_take_a_lambda_and_edited_connectors_and_change_no_result():
+    class Halved(Connector):
+        def action(self, actions, carry):
+            return actions / 2
+
+    policy = policy_of(CHAOTIC, stochastic=True)
+    policy.action_connectors.insert(0, Halved())
+    given = {"env": lambda: Chaotic("global"), "episodes": 5, "max_steps": 50}
+    assert distrl.evaluate(policy, workers=2, **given) == distrl.evaluate(policy, **given)
+    assert distrl.evaluate(policy, **given) != distrl.evaluate(policy, stochastic=False, **given)
+    with pytest.raises(distrl.RunError, match="seed 3 is unlucky"):
+        distrl.evaluate(policy, workers=1, episodes=5, max_steps=50, env_args={"fails": True})
+
+
+def test_the_command_takes_a_file_and_other_env_args_and_prints_what_the_function_returns(capfd):
+    directory = RunDirectory("run")
+    directory.path.mkdir()
+    file = str(directory.save_named("early", untrained(ERRAND).snapshot()))
+    eval_command(file, ["env_args.pay=3"], as_json=True)
+    result = distrl.evaluate("run", checkpoint="early", env_args={"pay": 3})
+    assert json.loads(capfd.readouterr().out) == result and result["mean_return"] == 15
+    eval_command("run", ["wrappers=[]"], checkpoint="early")
+    text = capfd.readouterr().out
+    assert "Mean return 25" in text and "Success rate 50.0%" in text and "episode's end: time 2.5" in text
+    with pytest.raises(distrl.InputError, match="'gamma=1' is not a key of the environment"):
+        eval_command(file, ["gamma=1"])
