@@ -10,7 +10,9 @@ from contextlib import ExitStack, closing, contextmanager
 from distrl.actor.batches import Host, open_run_simulator
 from distrl.actor.launcher import ActorOptions, Watchdog
 from distrl.actor.rollout import Rollout
+from distrl.agent.call_trust import require_trusted_calls
 from distrl.agent.code_digest import require_same_code
+from distrl.checkpoint.call_history import NO_CALLS, CallHistory
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
@@ -23,7 +25,7 @@ from distrl.core.spaces import Spaces
 from distrl.core.trust import UntrustedCode
 from distrl.envs.observations import PrecisionLost
 from distrl.envs.seeding import seeded
-from distrl.envs.source import evaluation_index
+from distrl.envs.source import evaluation_index, preparing_envs
 from distrl.evaluation.episodes import evaluate_in_training
 from distrl.telemetry.catalog import ACTOR_METRICS, ACTOR_PHASES, labelled
 from distrl.telemetry.prometheus import Exporter
@@ -63,6 +65,7 @@ class Actor:
         if exporter.url:
             log.info("Metrics at %s", exporter.url)
         self._address, self._patience = Address.parse(options.learner, may_be_local=True), options.patience
+        self._trusts_learner = bool(self._keys or self._address.is_local)  # it is the user's own
         self._host = Host.shared(options.host_actors, beside_learner)
         self._exporter, self._on_delivery = exporter, on_delivery
         self._stopwatch = Stopwatch(*ACTOR_PHASES)
@@ -92,9 +95,12 @@ class Actor:
         with self._open_rollout(config, spaces, welcome) as rollout:
             client.send(READY)
             log.info("Joined as actor %d, with %d of %s.", welcome.number, config.envs_per_actor, config.env)
+            calls = NO_CALLS
             while True:
                 self._stats.export(client)
                 task = client.next_task(newest=not config.deterministic)
+                while client.calls:
+                    calls = self._make_calls(client.calls.popleft(), calls, config, rollout)
                 self._stats.end_wait()
                 if isinstance(task, Credit):  # the learner has room for one more fragment
                     assert client.parameters, "the learner sends parameters before the first credit"
@@ -104,14 +110,26 @@ class Actor:
                     self._stopwatch.lap("send")
                 else:  # it asks for an evaluation
                     number, request = task
-                    with self._as_learner_error(_WRONG_POLICY):
+                    with self._as_learner_error(_WRONG_POLICY), preparing_envs(calls.apply):
                         client.send(evaluate_in_training(config, spaces, request).to_message(number))
                     self._stopwatch.lap("evaluate")
+
+    def _make_calls(self, text: bytes, earlier: CallHistory, config: Config, rollout: Rollout) -> CallHistory:
+        """Returns all the calls that the environments have had."""
+        with self._as_learner_error("calls are malformed"):
+            more = CallHistory.model_validate_json(text)
+        calls = earlier.plus(more.root)
+        if not self._trusts_learner:
+            require_trusted_calls(config, more.methods - earlier.methods)
+        self._simulator_keys = {}  # the next learner may have other calls, so its simulator must be new
+        for call in more.replay():
+            rollout.call(call.method, call.args, call.kwargs)
+        return calls
 
     def _read_welcome(self, client: Client, welcome: Welcome) -> tuple[Config, Spaces]:
         """Checks what the learner sent, and applies its settings to the connection and health check."""
         require_same_code(welcome.code)
-        if self._keys or self._address.is_local:  # so it is the user's own learner
+        if self._trusts_learner:
             give_consent(welcome.config)
         config = validate(UserConfig(welcome.config, f"The config from {self._address}"))
         client.codec, self._exporter.stall_seconds = find_codec(config.compression), config.stall_seconds

@@ -283,7 +283,7 @@ class RunDirectory:
             return Checkpoint.read(path)
         if following := next((one for one in kept if one > step), None):
             found = Checkpoint.read(kept[following])
-            if (every := getattr(found.config, "keep_every", None)) and following // every * every == step:
+            if (every := found.config.keep_every) and following // every * every == step:
                 return found
         return None
 

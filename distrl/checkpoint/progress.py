@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from distrl.checkpoint.call_history import NO_CALLS, CallHistory
 from distrl.core.episode_stats import RECENT_EPISODES, RecentMeans
 from distrl.core.fragment import Fragment
 from distrl.core.settings import advance
@@ -100,6 +101,9 @@ class Progress(BaseModel):
     origin_digest: str | None = None  # of the weights of `init_from`
     origin_steps: _Count = 0  # that those were trained on
     changes: tuple[KeyChange, ...] = ()  # oldest first
+    calls: CallHistory = NO_CALLS  # of the environments' methods
+    measured_calls: _Count = 0  # how many of them came before all the episodes that the means cover
+    working_calls: _Count = 0  # how many of them the actors have ended an episode after
 
     @property
     def current_evaluation(self) -> EvaluatedReturn | None:
@@ -115,6 +119,10 @@ class Progress(BaseModel):
         self.updates += updates
         self.version += 1
         self.episodes += len(batch["episode_return"])
+
+    def note_call(self, calls: CallHistory) -> None:
+        """The task may be another one now, on which the policy has no evaluation."""
+        self.calls, self.evaluation = calls, None
 
     def note_recent(self, recent: RecentMeans | None) -> None:
         """After a resume, or with new actors, keeps the old means until the new cover enough episodes."""

@@ -79,6 +79,19 @@ class Saver:
         self._saved_best = best
         self._best_rank = _rank(best.progress if best else Progress())
         self.evaluated_best = best if best and is_evaluated and best.progress.current_evaluation else None
+        self._keeping: Future[Any] | None = None
+        self._is_wanted = False  # the next save does not wait for its interval
+
+    def note_calls(self, count: int) -> None:
+        """A best policy from before the last call was best at another task, so the next one replaces it."""
+        if (best := self._unsaved_best or self._saved_best) and best.progress.calls.count != count:
+            self._best_rank, self.evaluated_best = _rank(Progress()), None
+
+    def keep(self, checkpoint: Checkpoint) -> None:
+        """Writes a checkpoint that stays. If the disk is still busy with the last one, it waits for that."""
+        self._finish_keeping()
+        self._keeping = self._writer.submit(self._directory.save_kept, checkpoint)
+        self._is_wanted = True  # or a run that resumes after a crash would keep the same steps again
 
     def note_update(self, progress: Progress, policy: Callable[[], Checkpoint] | None) -> None:
         """Keeps the policy in memory if it is the best, so that a peak between two saves is not missed."""
@@ -96,6 +109,8 @@ class Saver:
         """Begins a save, or takes it a step further. It never waits for the disk."""
         if self._write and self._write.done():
             self._advance()
+        if self._keeping and self._keeping.done():
+            self._finish_keeping()
         if not self._write and self._is_due():
             self._steps = self._saving()
             self._advance()
@@ -142,7 +157,7 @@ class Saver:
 
     def _is_due(self) -> bool:
         now = time.monotonic()
-        if (self._changed_at or self._error) and now - self._saved_at >= self._interval:
+        if self._is_wanted or ((self._changed_at or self._error) and now - self._saved_at >= self._interval):
             return True
         if now - self._checked_at < _CHECK_SECONDS:
             return False
@@ -160,7 +175,16 @@ class Saver:
                 f"{_describe(self._error)} What is stored stays, and the next save tries again."
             )
 
+    def _finish_keeping(self) -> None:
+        keeping, self._keeping = self._keeping, None
+        try:
+            if keeping:
+                keeping.result()
+        except OSError as error:
+            self._failures.warn(f"{_describe(error)} The run goes on without that checkpoint.")
+
     def _finish(self) -> None:
+        self._finish_keeping()
         while self._write:
             wait([self._write])
             self._advance()
@@ -170,7 +194,7 @@ class Saver:
 
         The replay is written first, a few blocks at a time, so a block may be newer than its checkpoint.
         """
-        self._saved_at, self._error = time.monotonic(), None
+        self._saved_at, self._error, self._is_wanted = time.monotonic(), None, False
         self._directory.recover()
         checkpoint = self._snapshot()
         best, self._changed_since_copy_at = self._best_to_write(), None
@@ -298,6 +322,10 @@ def _rank(progress: Progress) -> tuple[int, float, int]:
 
     A mean over a few early episodes may be luck, so one over more episodes outranks it. Of equal means the
     later wins, since the noise-free policy may lag behind when exploration first reaches the top.
+
+    After a call of the environments, the later policy wins until the mean covers only the new task.
     """
+    if progress.measured_calls < progress.calls.count:
+        return 0, -math.inf, progress.episodes
     mean = -math.inf if progress.mean_return is None else progress.mean_return
     return min(progress.recent_episodes, ENOUGH_EPISODES), mean, progress.episodes

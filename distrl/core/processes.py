@@ -57,6 +57,9 @@ class Child:
     def terminate(self) -> None:
         self._process.terminate()
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def wait(self) -> None:
         self._process.wait()
 

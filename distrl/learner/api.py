@@ -33,12 +33,14 @@ from distrl.learner.distributed.coordinator import (
 from distrl.learner.distributed.rank_info import SINGLE_RANK, RankInfo
 from distrl.learner.episode_writer import recording_path
 from distrl.learner.lifecycle import Learner
+from distrl.learner.live_run import LearnerJob, LiveRun
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, summarize
 from distrl.learner.reporter import Callback, Display, open_exporter
 from distrl.learner.resident import divides_among_ranks
 from distrl.learner.resuming import ResumePoint, new_start, preview_start, resumed
 from distrl.learner.server import answer_late_actors, linger_seconds, open_server
 from distrl.learner.state import TrainState
+from distrl.learner.steering import Orders
 from distrl.ope.background import check_ope_dataset
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
@@ -52,20 +54,31 @@ def train(given: UserConfig, function: Callable[[dict[str, Any]], object] | None
     """Implements `distrl.train`. A signal or an error in the callback is raised once the run is saved."""
     callback = None if function is None else Callback(function)
     given, pickled_env = with_named_env(given)
-    signal_number = None
-    try:
-        with using(pickled_env):
-            run = run_learner(given, local_actors=True, started=started, callback=callback)
-    except ActorsLost as lost:
-        raise RunError(f"{lost} {lost.cause or ''}".rstrip()) from None
-    except Interrupted as interrupted:
-        signal_number, run = interrupted.signal, interrupted.run
+    with using(pickled_env):
+        run, signal_number = train_until_stopped(given, callback, started)
     if signal_number:
         signal.raise_signal(signal_number)
     if callback and callback.error is not None:
         callback.error.add_note(f"The run is saved in {run.dir}.")
         raise callback.error
     return run
+
+
+def start(given: UserConfig, started: float) -> LiveRun:
+    """Implements `distrl.start`, whose child process calls `train_until_stopped`."""
+    return LiveRun(LearnerJob.pickled(*with_named_env(given), started))
+
+
+def train_until_stopped(
+    given: UserConfig, callback: Callback | None, started: float, orders: Orders | None = None
+) -> tuple[Run, int | None]:
+    """Trains with local actors. Also returns the signal that has stopped the run, if one has."""
+    try:
+        return run_learner(given, local_actors=True, started=started, callback=callback, orders=orders), None
+    except ActorsLost as lost:
+        raise RunError(f"{lost} {lost.cause or ''}".rstrip()) from None
+    except Interrupted as interrupted:
+        return interrupted.run, interrupted.signal
 
 
 def with_named_env(given: UserConfig) -> tuple[UserConfig, PickledCode | None]:
@@ -89,6 +102,7 @@ def run_learner(
     rank_info: RankInfo = SINGLE_RANK,
     callback: Callback | None = None,
     directory: RunDirectory | None = None,
+    orders: Orders | None = None,
 ) -> Run:
     """Trains a run, or resumes it. `started` is when the command began, on the monotonic clock."""
     request = Request(given, rank_info.size, rank_info.rank, rank_info.local_rank, local_actors)
@@ -115,7 +129,7 @@ def run_learner(
             learner = Learner(
                 start, directory, coordinator, resources, local_actors, callback, started, request.simulator
             )
-            return learner.run(request.code_digest, display)
+            return learner.run(request.code_digest, display, orders)
         except OSError as error:
             raise RunError(
                 f"The run in {directory.path} cannot go on: {error}. Once that is put right, "

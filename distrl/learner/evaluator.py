@@ -87,6 +87,14 @@ class Evaluator:
         if result := self._play(self._periodic_request(), False, keep_waiting):
             progress.evaluation = self._record(policy, result)
 
+    def note_call(self) -> None:
+        """Forgets the evaluations so far and those under way, since the task may have changed."""
+        self._actors.evaluations.withdraw(self._running)
+        self._running.clear()
+        self.metric_values, self._confirmation_at = {}, 0
+        if self._saver:
+            self._saver.note_calls(self._progress.calls.count)
+
     def _raise_step_limit(self) -> None:
         """All evaluations share one step limit. When it grows, a best policy that was cut is repeated."""
         config, progress = self._config, self._progress

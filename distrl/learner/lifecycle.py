@@ -4,19 +4,16 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from distrl.actor.launcher import GRACE_SECONDS, ActorOptions, Launcher, describe_exit
+from distrl.agent.call_trust import require_trusted_calls
 from distrl.agent.code_digest import module_digests
 from distrl.agent.data_digest import DataFiles
-from distrl.agent.provenance import sources_digest
 from distrl.checkpoint.directory import RunDirectory
-from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
-from distrl.checkpoint.saver import Saver, SpaceWaiter
 from distrl.config.schema import Config
 from distrl.config.script_keys import script_code
 from distrl.core import heartbeat
@@ -30,7 +27,7 @@ from distrl.learner.distributed.batches import RankReceiver
 from distrl.learner.distributed.coordinator import RankCoordinator
 from distrl.learner.distributed.saving import ReplayShares
 from distrl.learner.episode_writer import EpisodeWriter
-from distrl.learner.evaluator import Evaluator, is_evaluated
+from distrl.learner.evaluator import Evaluator
 from distrl.learner.hardware import on_simulators_device, using_hardware
 from distrl.learner.loop import learn
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, is_over, summarize
@@ -38,15 +35,14 @@ from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Callback, Display, Reporter, open_exporter, rank_metric_values
 from distrl.learner.resident import ResidentActor
 from distrl.learner.resuming import ResumePoint
+from distrl.learner.run_writer import RunWriter
 from distrl.learner.server import ActorServer, answer_late_actors, linger_seconds, open_server
 from distrl.learner.state import Diverged, PendingUpdates, TrainState
-from distrl.ope.background import BackgroundOPE, check_ope_dataset
+from distrl.learner.steering import Orders, Steering
 from distrl.telemetry.catalog import MetricValues
 from distrl.transport.server import Server
 
 log = logging.getLogger(__name__)
-
-_FULL_DISK_SECONDS = 60.0  # that the last writes wait for space
 
 
 class Learner:
@@ -68,6 +64,8 @@ class Learner:
         With a `simulator`, the only actor is in this process, and there is no socket for others.
         """
         config, spaces, stored = start
+        if stored:  # the actors will trust this learner
+            require_trusted_calls(config, stored.progress.calls.methods)
         self._start, self._config, self._directory, self._started = start, config, directory, started
         self._coordinator, self._resources, self._callback = coordinator, resources, callback
         rank_info = coordinator.rank_info
@@ -93,7 +91,7 @@ class Learner:
             self._start_actors(self._server)
         self._code = module_digests(config)
 
-    def run(self, code_digest: str, display: Display | None) -> Run:
+    def run(self, code_digest: str, display: Display | None, orders: Orders | None = None) -> Run:
         config, coordinator, enter = self._config, self._coordinator, self._resources.enter_context
         ranks, rank_info = coordinator.ranks, coordinator.rank_info
         placed = on_simulators_device(config, self._simulator)
@@ -129,11 +127,14 @@ class Learner:
             self._callback,
             directory=self._directory if writer else None,
             ope=writer.ope if writer else None,
-            more_metric_values=lambda: self._metric_values() | evaluator.metric_values,
+            more_metric_values=lambda: self._metric_values(progress) | evaluator.metric_values,
         )
         enter(closing(reporter))
         if saver:
             saver.restorers += [one.restore for one in (reporter, episodes) if one]
+        steering = None
+        if orders and writer:
+            steering = Steering(orders, config, state, pending, receiver, evaluator, writer)
         reporter.report()
         self._exporter.is_ready = True
 
@@ -142,12 +143,15 @@ class Learner:
         try:
             with ranks.sharing_failures():
                 must_stop = functools.partial(self._must_stop, actors, receiver)
-                learn(config, state, pending, receiver, evaluator, reporter, self._save_if_due, must_stop)
+                save = self._save_if_due
+                learn(config, state, pending, receiver, evaluator, reporter, save, must_stop, steering)
                 pending.read()
         except (ActorsLost, Diverged, RankLost) as error:
             failure = error
             with suppress(Diverged):  # the first error is the one to show, but nothing unchecked is saved
                 pending.read()
+        if isinstance(failure, ActorsLost):
+            _take_back_calls(progress)
         has_all_ranks = failure is None
         if not (failure or progress.updates) and is_over(config, progress):
             failure = _untrained(config, progress, self._directory.path)
@@ -197,7 +201,7 @@ class Learner:
     def _save_if_due(self) -> None:
         with self._shares.serving():
             if self._writer:
-                self._writer.saver.save_if_due()
+                self._writer.save_if_due()
 
     def _announce(self, progress: Progress, device: str) -> None:
         config, rank_info, path = self._config, self._coordinator.rank_info, self._directory.path
@@ -216,9 +220,10 @@ class Learner:
                 "Stepping %d environments on %s%s", config.envs_per_actor, self._simulator.device, metrics
             )
 
-    def _metric_values(self) -> MetricValues:
+    def _metric_values(self, progress: Progress) -> MetricValues:
         return {
             "run_finished": int(self._is_finished),
+            "env_calls": progress.calls.count,
             "actor_restarts": self._launcher.restarts,
             **rank_metric_values(self._coordinator.rank_info),
             **(self._writer.saver.metric_values() if self._writer else {}),
@@ -300,63 +305,15 @@ class Learner:
         return Run(directory.path, summary)
 
 
-class RunWriter:
-    """What rank 0 writes to the run's directory, apart from the metrics. It begins with a checkpoint."""
-
-    def __init__(
-        self,
-        config: Config,
-        directory: RunDirectory,
-        state: TrainState,
-        shares: ReplayShares,
-        pending: PendingUpdates,
-        data: DataFiles,
-        resources: ExitStack,
-        is_signalled: Callable[[], bool],
-    ) -> None:
-        self._directory, self._state, self._pending, self._data = directory, state, pending, data
-        self._shares = shares
-        # The other ranks wait for rank 0 no longer than `stall_seconds`.
-        self._waiter = SpaceWaiter(min(_FULL_DISK_SECONDS, config.stall_seconds / 2), is_signalled)
-        check_ope_dataset(state.policy_snapshot())
-        directory.recover()
-        enter = resources.enter_context
-        self.episodes = (
-            enter(closing(EpisodeWriter(config, state.parts, directory))) if config.record else None
+def _take_back_calls(progress: Progress) -> None:
+    """A call that has made the environments fail would do so again each time that the run resumes."""
+    if (suspects := progress.calls.between(progress.working_calls)).count:
+        progress.note_call(progress.calls.between(0, progress.working_calls))
+        progress.measured_calls = min(progress.measured_calls, progress.working_calls)
+        log.warning(
+            "No episode has ended since the call of %s, so the run is saved without it and any later ones.",
+            suspects.root[0].method,
         )
-        self.ope = enter(closing(BackgroundOPE(directory.ope_input)))
-        interval, evaluates = config.checkpoint_seconds, is_evaluated(config, state.progress)
-        self.saver = Saver(directory, interval, self._snapshot, shares.stores, self.ope.submit, evaluates)
-        enter(closing(self.saver))
-        pending.on_checked = self.saver.note_update
-        self.saver.save()  # before any actor has its seeds, so that no later start uses the same ones
-        self._write_code_digest()
-        directory.begin(config)
-
-    def save_last(self) -> None:
-        """After an update that failed, only the best policy from before it is saved."""
-        if self._state.is_consistent:
-            self.saver.save(self._waiter.should_retry)
-        else:
-            self._waiter.until_written(lambda: self.saver.save_best(self._state.progress.version))
-
-    def save_if_data_changed(self) -> None:
-        if self._state.is_consistent and self._data.digests() != self._state.progress.data_digests:
-            self.save_last()
-
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        if self._directory.is_lost():
-            self.save_last()
-        if self._state.is_consistent:
-            self._waiter.until_written(self._write_code_digest)
-        self._waiter.until_written(lambda: self._directory.end(summary | self.ope.final))
-
-    def _snapshot(self) -> Checkpoint:
-        self._state.progress.data_digests = self._data.digests()
-        return self._shares.completed(self._pending.snapshot())
-
-    def _write_code_digest(self) -> None:
-        self._directory.write_code_digest(sources_digest(self._state.progress))
 
 
 def _untrained(config: Config, progress: Progress, directory: Path) -> RunError:

@@ -10,6 +10,7 @@ from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Reporter
 from distrl.learner.resident import ResidentActor
 from distrl.learner.state import PendingUpdates, TrainState
+from distrl.learner.steering import Steering
 
 _TICK_SECONDS = 0.1  # how long a signal or a lost actor can go unnoticed while the learner waits
 
@@ -23,6 +24,7 @@ def learn(
     reporter: Reporter,
     save_if_due: Callable[[], None],
     must_stop: Callable[[], bool],
+    steering: Steering | None = None,
 ) -> None:
     """Trains until the run is over or is stopped. Receiving and saving happen on other threads meanwhile."""
     progress, lap = state.progress, pending.stopwatch.lap
@@ -33,11 +35,17 @@ def learn(
         receiver.note_paused()
         reporter.show()
         save_if_due()
+        if steering:
+            steering.serve(is_evaluating=True)
         return not must_stop()
 
+    receiver.set_calls(progress.calls, first_version=0)
     receiver.publish(state.parameters)
     evaluator.evaluate_if_due(keep_waiting)
     while not (is_over(config, progress) or reporter.wants_stop or must_stop()):
+        if steering:
+            steering.serve(is_evaluating=False)
+            lap("report")
         batch = receiver.next_batch(_TICK_SECONDS)
         lap("wait")
         if batch:
@@ -45,6 +53,7 @@ def learn(
             metrics = state.update(batch.fragment)  # a GPU is still working when this returns
             receiver.note_trained(batch)
             progress.note_recent(batch.recent)
+            receiver.counter.note_trained(progress)
             progress.run_seconds = time.monotonic() - clock_zero
             pending.add(metrics, lag)
             lap("update")

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distrl.checkpoint.call_history import CallHistory
 from distrl.core.fragment import Fragment, merge
 from distrl.core.parameters import Parameters
 from distrl.core.specs import Array
-from distrl.learner.batch import Batch, BatchCounter
+from distrl.learner.batch import Batch
 from distrl.learner.server import ActorServer
+from distrl.learner.task_counter import TaskCounter
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class Receiver:
         self._batch: Batch | None = None
         self._has_next_batch = False  # ready, or being prepared
         self._has_more = False  # a further batch has arrived
-        self._buffers, self._counter = BufferPool(), BatchCounter()
+        self._buffers, self.counter = BufferPool(), TaskCounter()
         self._publications: deque[_Publication] = deque()
         self._downloads = 0  # that have not ended
         self._preparer, self._downloader = ThreadPoolExecutor(1, "batches"), ThreadPoolExecutor(1, "weights")
@@ -68,6 +70,11 @@ class Receiver:
             self._actors.wake()
         if self._thread.ident is None:
             self._thread.start()
+
+    def set_calls(self, calls: CallHistory, first_version: int) -> None:
+        """An actor makes these calls before it collects with `first_version`, which is not published yet."""
+        self._actors.calls = calls
+        self.counter.note_calls(calls.count, first_version)
 
     def next_batch(self, timeout: float) -> Batch | None:
         self._wait(self._has_batch, timeout)
@@ -143,7 +150,7 @@ class Receiver:
 
     def _fill_slot(self, fragments: list[Fragment]) -> None:
         try:
-            batch = self._counter.add(self._prepare(merge(fragments, self._buffers.empty)), fragments)
+            batch = self.counter.add(self._prepare(merge(fragments, self._buffers.empty)), fragments)
             fragments.clear()
             with self._changed:
                 self._batch = batch

@@ -10,6 +10,7 @@ from typing import Any
 
 from distrl.actor.rollout import BaseRollout, Rollout
 from distrl.agent.spec import AgentSpec
+from distrl.checkpoint.call_history import NO_CALLS, CallHistory
 from distrl.config.schema import Config
 from distrl.core.arrays import is_tensor
 from distrl.core.errors import DistrlError
@@ -21,13 +22,14 @@ from distrl.core.spaces import Spaces
 from distrl.envs.batched import BatchedSimulator
 from distrl.envs.seeding import seeded
 from distrl.evaluation.episodes import evaluate_in_training
-from distrl.learner.batch import Batch, BatchCounter
+from distrl.learner.batch import Batch
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.evaluation_queue import EvaluationQueue
 from distrl.learner.ingest_stats import IngestStats
 from distrl.learner.outcome import ActorsLost
 from distrl.learner.server import actor_seed
 from distrl.learner.state import TrainState
+from distrl.learner.task_counter import TaskCounter
 from distrl.telemetry.catalog import ACTOR_PHASES, MetricValues
 from distrl.telemetry.stopwatch import Stopwatch
 from distrl.transport.messages import Delivery, EvalRequest, EvalResult
@@ -66,23 +68,31 @@ class ResidentActor:
         self.first_credit_at: float | None = None
         self._config, self._spaces, self._simulator, self._state = config, spaces, simulator, state
         self._hardware, self._episode_writer = hardware, episode_writer
-        self._counter, self._stopwatch = BatchCounter(hardware.ranks), Stopwatch(*ACTOR_PHASES)
+        self.counter, self._stopwatch = TaskCounter(hardware.ranks), Stopwatch(*ACTOR_PHASES)
         demand = state.parts.algorithm.demand()
         self._fragments = demand.fragments // (1 if demand.max_lag is None else hardware.ranks.size)
-        self._resources = ExitStack()
+        self._resources, self._calls = ExitStack(), NO_CALLS
 
     def publish(self, parameters: Parameters) -> None:
         with self._ending_the_run():
             if self.first_credit_at is None:
                 self._rollout = self._open_rollout()
+                self._make_calls(self._calls)
                 self.first_credit_at = time.monotonic()
             self._rollout.load(parameters)
+
+    def set_calls(self, calls: CallHistory, first_version: int) -> None:
+        """A call that fails is not noted, but may have changed the simulator in part."""
+        if self.first_credit_at is not None:
+            self._make_calls(calls.between(self._calls.count))
+        self._calls = calls
+        self.counter.note_calls(calls.count, first_version)
 
     def next_batch(self, timeout: float) -> Batch:
         with self._ending_the_run():
             own = [self._collect(is_last=not left) for left in reversed(range(self._fragments))]
         parts = own if self._state.is_sharded else gather_fragments(self._hardware.ranks, own)
-        return self._counter.add(self._state.prepare(merge(parts)), own)
+        return self.counter.add(self._state.prepare(merge(parts)), own)
 
     def note_trained(self, batch: Batch) -> None:
         self.stats.note_trained(batch.own_steps)
@@ -137,6 +147,10 @@ class ResidentActor:
         # Acting waits for no other rank, so it can be a graph even where the update cannot.
         mode = config.compile if self._hardware.compile == "eager" else self._hardware.compile
         return self._resources.enter_context(closing(TensorRollout(*given, self._simulator, device, mode)))
+
+    def _make_calls(self, calls: CallHistory) -> None:
+        for call in calls.replay():
+            self._rollout.call(call.method, call.args, call.kwargs)
 
     def _collect(self, is_last: bool) -> Fragment:
         rollout, seconds = self._rollout, self._stopwatch.seconds

@@ -12,6 +12,7 @@ import numpy as np
 
 from distrl.agent.recorder import chunk_spec, max_chunk_bytes
 from distrl.agent.spec import AgentSpec
+from distrl.checkpoint.call_history import NO_CALLS
 from distrl.config.schema import Config
 from distrl.core import heartbeat
 from distrl.core.errors import ProtocolError
@@ -43,6 +44,7 @@ from distrl.transport.messages import (
     ModuleDigest,
     Refusal,
     Welcome,
+    calls_message,
     parameters_message,
 )
 from distrl.transport.server import Server
@@ -65,6 +67,7 @@ class ActorEntry:
     name: str
     slot: int  # the lowest that was free when it joined, so a replacement takes over its predecessor's
     version: int = -1  # of the parameters last sent to it
+    calls: int = 0  # how many it was sent
 
     def __str__(self) -> str:
         return f"Actor {self.number} ({self.name})"
@@ -85,6 +88,7 @@ class ActorServer:
     ) -> None:
         self.stats, self.wanted = IngestStats(), config.actors
         self.evaluations = EvaluationQueue()
+        self.calls = NO_CALLS  # any thread may replace them; an actor gets them before its next task
         self.has_lost_required_actor = False  # a deterministic run's actor has left
         self.first_credit_at: float | None = None
         self.prepared_fragments = 0  # taken, and still waiting for their update
@@ -168,6 +172,7 @@ class ActorServer:
             self.first_credit_at = self.first_credit_at or now
         for number, serial, request in self.evaluations.assign(self._ready, now):
             if actor := self._by_number.get(number):
+                self._send_calls(actor)
                 self._send(actor, encode(request.to_message(serial)))
             else:  # an earlier send in this round found it gone
                 self.evaluations.leave(number)
@@ -306,9 +311,15 @@ class ActorServer:
         if actor:
             self._remove(actor)
 
+    def _send_calls(self, actor: ActorEntry) -> None:
+        if actor.calls < (calls := self.calls).count:
+            self._send(actor, encode(calls_message(calls.between(actor.calls).to_json())))
+            actor.calls = calls.count
+
     def _send_credit(self, number: int, credit: int) -> None:
         if (actor := self._by_number.get(number)) is None:
             return  # an earlier send in this round found it gone
+        self._send_calls(actor)
         if actor.version != self._version:
             actor.version = self._version
             self._send(actor, self._parameter_frames)

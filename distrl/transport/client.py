@@ -71,6 +71,7 @@ class Client:
     def __init__(self, address: Address, keys: ActorKeys | None, name: str) -> None:
         self.bytes_received = self.bytes_sent = 0
         self.parameters: Parameters | None = None
+        self.calls: deque[bytes] = deque()  # which the actor must make before its next task
         self.codec: Codec | None = None
         self._address = address
         self._memory: ActorMemory | None = None
@@ -186,6 +187,8 @@ class Client:
                 self._memory = open_memory(message.get("path", str))
             case "parameters":
                 self.parameters = read_parameters(message)
+            case "calls":
+                self.calls.append(message.get("calls", bytes))
             case "credit":
                 if self.parameters is None:
                     raise ProtocolError("a credit came before any parameters")

@@ -5,6 +5,7 @@ hello       ------------>
             <------------ welcome      the config, the spaces, digests of the code and this actor's seeds
             <------------ memory       on the local socket: where to put the arrays that it sends
 ready       ------------>              its environments are built
+            <------------ calls        before a credit or an evaluation, any that the actor has not had
             <------------ parameters   before a credit, if the actor's are not the newest
             <------------ credit       the right to send one fragment
 episodes    ------------>              with `record`, the steps of the fragment that follows
@@ -215,6 +216,11 @@ class Refusal(NamedTuple):
 
 def memory_message(path: str) -> Message:
     return Message("memory", {"path": path})
+
+
+def calls_message(calls: bytes) -> Message:
+    """`calls` is JSON, as a checkpoint has it."""
+    return Message("calls", {"calls": calls})
 
 
 def episodes_message(chunk: Arrays) -> Message:

@@ -12,10 +12,11 @@ from distrl.core.fragment import Fragment, FragmentSpec, merge
 from distrl.core.rank_batches import AFTER_GAP, gather_fragments
 from distrl.core.ranks import Ranks
 from distrl.core.specs import MASK
-from distrl.learner.batch import Batch, BatchCounter
+from distrl.learner.batch import Batch
 from distrl.learner.distributed.routes import ReplayRoutes, in_turn, split_batch, transfers
 from distrl.learner.receiver import Receiver
 from distrl.learner.server import ActorServer
+from distrl.learner.task_counter import TaskCounter
 
 # A rank that waits for its own actors does not notice that another has a fragment, so it asks again after
 # this share of the time that it has already waited.
@@ -37,7 +38,7 @@ class RankReceiver(Receiver):
         self, actors: ActorServer, prepare: Callable[[Fragment], Fragment], ranks: Ranks, is_sharded: bool
     ) -> None:
         super().__init__(actors, prepare)
-        self._ranks, self._is_sharded, self._counter = ranks, is_sharded, BatchCounter(ranks)
+        self._ranks, self._is_sharded, self.counter = ranks, is_sharded, TaskCounter(ranks)
         self._is_on_policy = actors.demand.max_lag is not None
         self._routes, self._blank = ReplayRoutes(ranks.size, actors.spec.envs), blank_fragment(actors.spec)
         self._last_spans: dict[int, list[slice]] = {}  # by actor: the environments that each rank got
@@ -77,7 +78,7 @@ class RankReceiver(Receiver):
             parts = gather_fragments(self._ranks, own)
         else:
             parts = self._batch_share(own, shares) if self._is_on_policy else self._replay_share(own)
-        return self._counter.add(self._prepare(merge(parts or [self._blank], self._buffers.empty)), own)
+        return self.counter.add(self._prepare(merge(parts or [self._blank], self._buffers.empty)), own)
 
     def _offer_batch(self) -> None:
         with self._changed:
