@@ -10,7 +10,7 @@ from distrl.core.ranks import ALONE, Ranks
 from distrl.learner.batch import Batch, BatchCounter
 
 
-class _Task(NamedTuple):
+class _CountedTask(NamedTuple):
     calls: int  # how many have led to it
     first_version: int  # of the policy that is sure to meet it
     counter: BatchCounter
@@ -24,7 +24,7 @@ class TaskCounter:
 
     def __init__(self, ranks: Ranks = ALONE) -> None:
         self._ranks = ranks
-        self._shown = self._newest = _Task(0, 0, BatchCounter(ranks))
+        self._shown = self._newest = _CountedTask(0, 0, BatchCounter(ranks))
         self._untrained: deque[tuple[int, int]] = deque()  # each batch's measured and working calls
 
     def note_calls(self, calls: int, first_version: int) -> None:
@@ -32,7 +32,7 @@ class TaskCounter:
         if calls:
             counter = BatchCounter(self._ranks)
             counter.forget_before(first_version)
-            self._newest = _Task(calls, first_version, counter)
+            self._newest = _CountedTask(calls, first_version, counter)
 
     def add(self, fragment: Fragment, own: Sequence[Fragment]) -> Batch:
         batch, newest = self._shown.counter.add(fragment, own), self._newest
