@@ -11,7 +11,7 @@ from distrl.core.fragment import UNKNOWN_SUCCESS
 from distrl.core.specs import Array, Arrays, take
 from distrl.envs.batched import BatchedSimulator, is_listed
 from distrl.envs.calls import CallError, EnvCall
-from distrl.envs.info import InfoSums, batched_success, has_log, success_of
+from distrl.envs.info import InfoSums, batched_success, has_log, logged_success, success_key, success_of
 from distrl.envs.masks import require_no_mask
 from distrl.envs.nested import device_of, map_leaves, to_device, to_numpy
 from distrl.envs.reader import StepReader
@@ -82,9 +82,9 @@ class EnvBatch(ABC):
 
     def _read_final_infos(self, infos: Sequence[Any], rows: Any, envs: int) -> Array | None:
         """Adds the infos of the steps that ended an episode in `rows`, and returns `BatchStep.success`."""
-        if not any(infos):
-            return None
         self.final_info.add_each(infos)
+        if not any(map(success_key, filter(None, infos))):
+            return None
         success = np.full(envs, UNKNOWN_SUCCESS, np.float32)
         success[rows] = [success_of(info) for info in infos]
         return success
@@ -264,8 +264,10 @@ class SharedBatch(VectorBatch):
 
     def reset(self, first_seed: int) -> BatchReset:
         self._evaluations, self._seeds = self._envs.evaluations, np.random.default_rng([first_seed, 5])
-        sums, self.info = self.info, InfoSums()  # this reset's log is of episodes that were not played here
-        start, self.info = super().reset(first_seed), sums
+        sums = self.info, self.final_info
+        self.info = self.final_info = InfoSums()  # this reset's log is of episodes that were not played here
+        start = super().reset(first_seed)
+        self.info, self.final_info = sums
         self.is_spread = self._spreads and self._envs.spread_episodes(first_seed)
         self._is_whole = ~self._all if self.is_spread else self._all
         return start
@@ -289,6 +291,7 @@ class SharedBatch(VectorBatch):
         *_, info = converted = super()._read(results)
         if has_log(info):
             self.info.add_log(info["log"])
+            self.final_info.add_log(logged_success(info["log"]))
         return converted
 
     def _by_env(self, info: Info) -> Info:

@@ -66,13 +66,21 @@ class InfoSums:
         for key, value in info.items():
             if str(key).startswith("_") or key in ("final_obs", "final_info"):
                 continue
-            if isinstance(value, dict) and prefix.count(".") < MAX_DEPTH:
+            if isinstance(value, np.ndarray) and value.shape == counted.shape:
+                flags = info.get(f"_{key}")
+                self._add_array(f"{prefix}{key}", value[counted if flags is None else counted & flags])
+            elif isinstance(value, dict) and prefix.count(".") < MAX_DEPTH:
                 self.add_batched(value, counted, f"{prefix}{key}.")
-            elif (
-                _is_numeric(value) or _is_numeric(value := _unboxed(value))
-            ) and value.shape == counted.shape:
-                given = value[counted & info.get(f"_{key}", True) & np.isfinite(value)]
-                self.add(f"{prefix}{key}", float(given.sum()), len(given))
+
+    def _add_array(self, name: str, values: Array) -> None:
+        # Gymnasium gathers NumPy's booleans in an array of objects.
+        if values.dtype.kind == "O" and len(values) and isinstance(values[0], np.bool_):
+            values = np.equal(values, True)
+        if values.dtype.kind == "f":
+            values = values[np.isfinite(values)]
+        elif values.dtype.kind not in "biu":
+            return
+        self.add(name, float(np.add.reduce(values)), len(values))
 
     def add_log(self, log: Mapping[Any, Any]) -> None:
         """Adds a batched simulator's statistics. Each counts once, and an array counts as its mean."""
@@ -105,6 +113,11 @@ def drain_means(steps: InfoSums, finals: InfoSums) -> tuple[dict[str, float], di
     if IS_SUCCESS in by_episode:
         by_step[IS_SUCCESS] = by_episode[IS_SUCCESS]
     return by_step, by_episode
+
+
+def logged_success(log: Mapping[Any, Any]) -> dict[str, Any]:
+    """The part of a simulator's log that also counts as of last steps: its own `is_success`, a rate."""
+    return {IS_SUCCESS: log[IS_SUCCESS]} if IS_SUCCESS in log else {}
 
 
 def success_key(info: Mapping[str, Any]) -> str | None:
@@ -144,15 +157,6 @@ def _as_success(value: Any) -> float:
     if getattr(value, "shape", None) is not None and math.prod(value.shape) == 1:  # of NumPy, torch or JAX
         value = value.item()
     return float(min(max(value, 0), 1)) if isinstance(value, _NUMBERS) and value == value else UNKNOWN_SUCCESS
-
-
-def _unboxed(value: Any) -> Any:
-    """Gymnasium gathers NumPy's booleans in an array of objects, with None where one was not given."""
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        first = next((one for one in value.flat if one is not None), None)
-        if isinstance(first, np.bool_):
-            return np.equal(value, True)
-    return value
 
 
 def has_log(info: Mapping[str, Any]) -> bool:

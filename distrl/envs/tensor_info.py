@@ -9,7 +9,15 @@ from torch import Tensor
 
 from distrl.compute.transfer import read_back
 from distrl.core.fragment import UNKNOWN_SUCCESS
-from distrl.envs.info import MAX_DEPTH, MAX_INFO_NAMES, InfoSums, batched_success, has_log, success_key
+from distrl.envs.info import (
+    MAX_DEPTH,
+    MAX_INFO_NAMES,
+    InfoSums,
+    batched_success,
+    has_log,
+    logged_success,
+    success_key,
+)
 
 
 class TensorInfoSums:
@@ -31,8 +39,12 @@ class TensorInfoSums:
         # With same-step resets, the info of an ended episode's last step is under "final_info".
         final, every = info.get("final_info"), np.ones(len(done), bool)
         self._on_host[0].add_batched(info, every)  # those that are arrays; the host does not know `done`
-        for sums in self._on_host:
-            sums.add_batched(final or {}, every)
+        if final:
+            self._on_host[0].add_batched(final, every)
+            flagged = {
+                key: one for key, one in final.items() if f"_{key}" in final or str(key).startswith("_")
+            }
+            self._on_host[1].add_batched(flagged, every)
         if found := list(_by_environment(info, done)):
             self._add_each(found, [valid, done & ~is_partial] if final is None else [valid & ~done])
         if found := list(_by_environment(final or {}, done)):
@@ -54,13 +66,17 @@ class TensorInfoSums:
 
     def _add_log(self, log: Mapping[Any, Any]) -> None:
         tensors = {str(name): one for name, one in log.items() if isinstance(one, Tensor)}
-        self._on_host[0].add_log({name: one for name, one in log.items() if str(name) not in tensors})
+        others = {name: one for name, one in log.items() if str(name) not in tensors}
+        self._on_host[0].add_log(others)
+        self._on_host[1].add_log(logged_success(others))
         means = {
             name.removeprefix("/"): (one.float().mean() if one.dim() else one).to(self._device)
             for name, one in tensors.items()
         }
         if means:
             self._add(tuple(means), torch.stack(list(means.values()))[:, None], None)
+        for name, mean in logged_success(means).items():
+            self._add((name,), mean.reshape(1, 1), mean.new_ones((1, 2, 1), dtype=torch.bool))
 
     def _add_each(self, found: list[tuple[str, Tensor, Tensor | None]], kinds: list[Tensor]) -> None:
         """`kinds` flags the environments that count, for the first kind of sums or for both."""

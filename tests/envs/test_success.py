@@ -10,8 +10,8 @@ from levelled_envs import KINDS, open_rollout
 
 from distrl.core.episode_stats import RecentEpisodes
 from distrl.core.fragment import UNKNOWN_SUCCESS
-from distrl.envs.info import batched_success, drain_means, success_of, success_rate
-from distrl.envs.tensor_info import tensor_success
+from distrl.envs.info import InfoSums, batched_success, drain_means, success_of, success_rate
+from distrl.envs.tensor_info import TensorInfoSums, tensor_success
 from distrl.learner.batch import BatchCounter
 
 
@@ -56,6 +56,14 @@ def test_forgetting_leaves_out_the_episodes_that_were_under_way():
     assert counter.add(before, [before]).recent is None  # as one that was still on its way
     assert after["episode_success"].any()
     assert counter.add(after, [after]).recent == (3, 3, 8, False, 0)
+
+
+@pytest.mark.parametrize("rate", [0.5, torch.tensor([0.0, 1.0])], ids=["number", "tensor"])
+def test_a_rate_that_a_simulator_logs_as_is_success_stays_a_metric(rate):
+    sums, into, flags = TensorInfoSums(torch.device("cpu")), (InfoSums(), InfoSums()), torch.zeros(2).bool()
+    sums.add({"log": {"is_success": rate}}, ~flags, flags, flags)
+    sums.drain(*into)
+    assert drain_means(*into)[0] == {"is_success": 0.5}
 
 
 VALUES = [(True, 1), (np.float32(0), 0), (0.25, 0.25), (7, 1), (-1, 0), (np.nan, UNKNOWN_SUCCESS)]
