@@ -16,6 +16,7 @@ from distrl.ope import ope  # `distrl.ope` is the function, and `from distrl.ope
 if TYPE_CHECKING:
     from distrl.agent.policy import Policy
     from distrl.datasets.streaming import Episode
+    from distrl.learner.live_run import LiveRun
     from distrl.learner.outcome import Run
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "load_policy",
     "ope",
     "read_episodes",
+    "start",
     "train",
 ]
 
@@ -66,6 +68,30 @@ def train(
     return run
 
 
+def start(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **keys: Any) -> "LiveRun":
+    """Start or resume a run as `train` does, but in the background, and return a handle that steers it.
+
+    Args:
+        config: A YAML file, a preset's name or a mapping.
+        **keys: Config keys that override `config`, as for `train`.
+
+    Returns:
+        The handle, once the run is ready to train. Use it in a `with` block, or call its `wait` or `stop`.
+
+    Raises:
+        InputError: The config cannot be used.
+        RunError: The run could not start.
+    """
+    started = time.monotonic()
+    from distrl.config.sources import gather
+    from distrl.evaluation.environments import remember_env
+    from distrl.learner import api
+
+    run = api.start(given := gather(config, keys), started)
+    remember_env(run.dir, given.keys.get("env"))
+    return run
+
+
 def load_policy(
     run_dir: str | os.PathLike[str],
     *,
@@ -91,7 +117,7 @@ def load_policy(
 
 
 def evaluate(
-    policy: "Policy | Run | str | os.PathLike[str]",
+    policy: "Policy | Run | LiveRun | str | os.PathLike[str]",
     env: Any = None,
     *,
     episodes: int = 20,

@@ -54,6 +54,8 @@ def checkpoint_of(policy: Any, name: str | int | os.PathLike[str], is_stored: bo
 
     If something of it `is_stored` in a file, its config must name a loaded policy's edited connectors.
     """
+    if getattr(policy, "is_running", False) and name == "latest":  # its newest file may be minutes old
+        policy = policy.policy()
     if isinstance(policy, Policy):
         if name != "latest":
             raise InputError(
@@ -73,6 +75,12 @@ def run_evaluation(checkpoint: Checkpoint, options: EvalOptions) -> tuple[Evalua
     options = replace(options, **numbers)
     if options.simulations is not None:
         require_simulations(options.simulations)
+    if checkpoint.progress.calls.count and options.env is None and not options.env_args:
+        log.warning(
+            "The run has called %s on its environments. This evaluation makes no calls, so choose the task "
+            "with env_args.",
+            ", ".join(sorted(checkpoint.progress.calls.methods)),
+        )
     given = options.env, options.env_args, options.wrappers
     with given_environment(checkpoint, *given, for_workers=options.workers > 0) as placed:
         result = (_play_games if placed.spaces.is_game else _play_episodes)(placed, options)
