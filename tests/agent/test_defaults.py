@@ -32,7 +32,7 @@ def test_the_default_encoder_is_the_largest_that_all_images_fit(shapes, encoder)
 
 
 def test_a_stored_run_that_flattened_its_grid_keeps_its_network():
-    keys = "env=toy_envs:Showing", "env_args={eye: [7, 7, 3]}"
+    keys = "env=toy_envs:Showing", "env_args={eye: [7, 7, 3]}", "run_dir=run"
     stored, spaces = resolve(*keys, "network.encoder=none")
     assert Request(from_command_line(keys)).resumed(stored, spaces) == stored
 

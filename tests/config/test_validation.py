@@ -44,7 +44,7 @@ from distrl.core.errors import InputError
         ("views.obs='0:-3'", "a rising range"),
         ("views.obs={shift: 1, use: both}", "is not known when the action is chosen"),
         ("views.reward=0", "only your own network.encoder can use"),
-        ("network.encoder=cnn", "should be simple, nature_cnn, resnet, board, none or module:Class"),
+        ("network.encoder=cnn", "should be simple, nature_cnn, resnet, grid, board, none or module:Class"),
         ("network.encoder=simple", "is for images"),
         ("action_mask=info", "the info from reset() has no 'action_mask'"),
         ("rewards.bonus.gama=0.9", "The keys there are: weight, gamma"),

@@ -50,7 +50,7 @@ def encoder(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("os:makedirs", "posix:mkdir", "os.path:os.makedirs", "distrl.envs.script_envs:pickle.sys.exit"),
+        *("os:makedirs", "posix:mkdir", "os.path:os.makedirs", "distrl.core.script_code:pickle.sys.exit"),
         *("own:makedirs", "own:os.makedirs", "own:partial", "own:make.__globals__.get", "own:Path"),
         *("own:gymnasium.envs.registration.load_env_creator", "gymnasium:register", "gymnasium:make_vec"),
         *("distrl:train", "distrl.core.processes:Child", "distrl.checkpoint.atomic:write_atomically"),
