@@ -143,12 +143,7 @@ class Launcher:
         self.final_statuses: list[int] = []  # the same, for those that will not be restarted
 
     def start(
-        self,
-        count: int,
-        options: ActorOptions,
-        quiet: bool,
-        code: Sequence["PickledCode"] = (),
-        pickled_env: "PickledCode | None" = None,
+        self, count: int, options: ActorOptions, quiet: bool, code: Sequence["PickledCode"] = ()
     ) -> None:
         """Starts `count` actors on consecutive metrics ports. `quiet` ones leave logging to the learner."""
         first_port = options.metrics_port
@@ -156,7 +151,7 @@ class Launcher:
         allow_open_files()
         for index in range(count):
             own = options._replace(metrics_port=first_port and first_port + index)
-            self._actors.append(_LocalActor(own, quiet, [pickled_env] if pickled_env else code))
+            self._actors.append(_LocalActor(own, quiet, code))
 
     def supervise(self) -> None:
         """Replaces the actors that have crashed. Call it often."""

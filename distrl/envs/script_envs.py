@@ -23,6 +23,7 @@ from distrl.core.entries import Entry, split
 from distrl.core.errors import InputError
 from distrl.core.script_code import (
     ENTRY_POINTS,
+    SCRIPT_PREFIX,
     PickledCode,
     find_script_code,
     importable_name,
@@ -32,10 +33,8 @@ from distrl.core.script_code import (
     pickle_code,
     with_loaded_entries,
 )
-from distrl.core.script_code import SCRIPT_PREFIX as SCRIPT_PREFIX
 from distrl.core.script_code import using as using
 
-PickledEnv = PickledCode
 SPEC = "__spec__"
 _FIELDS = ("id", *ENTRY_POINTS, "kwargs", "max_episode_steps", "order_enforce")
 
