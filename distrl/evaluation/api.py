@@ -82,7 +82,7 @@ def run_evaluation(checkpoint: Checkpoint, options: EvalOptions) -> tuple[Evalua
             ", ".join(sorted(checkpoint.progress.calls.methods)),
         )
     given = options.env, options.env_args, options.wrappers
-    with given_environment(checkpoint, *given, for_workers=options.workers > 0) as placed:
+    with given_environment(checkpoint, *given, pickles=bool(options.workers or options.record)) as placed:
         result = (_play_games if placed.spaces.is_game else _play_episodes)(placed, options)
     if result.capped_episodes and (result.match or not result.is_cut):
         log.warning(
@@ -105,6 +105,8 @@ def _play_episodes(checkpoint: Checkpoint, options: EvalOptions) -> Evaluation:
     )
     if options.workers and (record or video):
         raise InputError("A recording or a video is written by one process. Leave out --workers.")
+    if video and is_instance(options.env) and getattr(options.env, "render_mode", None) != "rgb_array":
+        raise InputError("For a video, make the environment with render_mode='rgb_array', or pass its id.")
     result = evaluate(
         *(checkpoint, options.episodes, options.seed, options.stochastic, options.max_steps),
         simulations=options.simulations,

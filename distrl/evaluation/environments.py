@@ -46,18 +46,21 @@ def is_instance(env: Any) -> bool:
 
 @contextmanager
 def given_environment(
-    checkpoint: Checkpoint, env: Any, env_args: Any, wrappers: Any, for_workers: bool
+    checkpoint: Checkpoint, env: Any, env_args: Any, wrappers: Any, pickles: bool
 ) -> Iterator[Checkpoint]:
-    """Yields the checkpoint with a config that names what was given. None stands for the run's own."""
+    """Yields the checkpoint with a config that names what was given. None stands for the run's own.
+
+    It `pickles` a script's environment for workers, or for the digest by which a recording knows it.
+    """
     config = checkpoint.config
     if not isinstance(env_args, Mapping | None):
         raise InputError(f"env_args is {env_args!r:.80}, but should be a dict, such as {{'size': 9}}.")
     if (is_own := env is None) and is_script_name(config.env) and not known_code(config.env):
         env = _remembered_env(checkpoint)
     if is_instance(env):
-        _require_usable(env, env_args, wrappers is None and bool(config.wrappers), for_workers)
+        _require_usable(env, env_args, wrappers is None and bool(config.wrappers), pickles)
     with ExitStack() as resources:
-        name, code = _named(env, config, for_workers, resources)
+        name, code = _named(env, config, pickles, resources)
         if code:
             resources.enter_context(using(code))
         inherited = config.env_args if is_own or name is None else _accepted(name, env, config.env_args)
@@ -83,12 +86,12 @@ def _remembered_env(checkpoint: Checkpoint) -> Any:
 
 
 def _named(
-    env: Any, config: Config, for_workers: bool, resources: ExitStack
+    env: Any, config: Config, pickles: bool, resources: ExitStack
 ) -> tuple[str | None, PickledCode | None]:
-    """Pickles only for workers, so that without them a callable may hold anything."""
+    """Unless it `pickles`, a callable may hold anything."""
     if env is None or isinstance(env, str):
         give_consent(env)
-        if not (env and for_workers and name_env(env)):
+        if not (env and pickles and name_env(env)):
             return env, None
         env = functools.partial(gym.make, env, disable_env_checker=True)  # only this script registers it
     elif is_instance(env):
@@ -100,7 +103,7 @@ def _named(
             f"env is {env!r:.80}, but should be an id, an environment, or a callable that makes one."
         )
     name = _name_of(env, config)
-    code = pickle_callable(env, "env") if for_workers else PickledCode(name, env, fingerprint=str(id(env)))
+    code = pickle_callable(env, "env") if pickles else PickledCode(name, env, fingerprint=str(id(env)))
     return name, replace(code, name=name)
 
 
@@ -128,11 +131,11 @@ def _accepted(name: str, env: Any, arguments: Mapping[str, Any]) -> dict[str, An
     return {key: value for key, value in accepted.items() if key not in own}
 
 
-def _require_usable(instance: Any, env_args: Any, gets_wrappers: bool, for_workers: bool) -> None:
-    if env_args or for_workers:
+def _require_usable(instance: Any, env_args: Any, gets_wrappers: bool, pickles: bool) -> None:
+    if env_args or pickles:
         raise InputError(
-            f"env is an instance of {type(instance).__name__}, but {'env_args' if env_args else 'workers'} "
-            "need new environments. Pass the class, or a function that makes one."
+            f"env is an instance of {type(instance).__name__}, but env_args, workers and record "
+            "need to know how it is made. Pass the class, or a function that makes one."
         )
     for _ in range(_MAX_LAYERS if gets_wrappers else 0):
         if getattr(instance, "unwrapped", instance) is instance:

@@ -130,6 +130,14 @@ def test_values_and_probabilities_along_episodes_are_those_of_training_however_o
         assert values == pytest.approx(learners_values(state, fragment).tolist(), rel=1e-4, abs=1e-3)
 
 
+def test_with_a_known_model_q_is_the_reward_plus_the_value_of_what_follows():
+    state = TrainState(*resolve("ddpg-capacity", "ddpg.replay_size=9999"), Hardware("cpu", "eager"), None)
+    policy, update = Policy(state.snapshot(), False, 0), state._learning._update
+    inputs = policy.inputs(belief := np.full(state.parts.views.inputs.acting["obs"].shape, 0.5))
+    expected = torch.stack(update._values(inputs["obs"], policy.module(inputs)["action"])).min()
+    assert policy.value(belief, action=policy.act(belief)) == pytest.approx(expected.item(), abs=1e-5)
+
+
 def test_probabilities_are_the_frequencies_of_sampled_actions_and_zero_where_illegal():
     policy = Policy(trained(CASES["masks"])[0].policy_snapshot(), True, 0)
     (observation,), mask = observations(1), np.array([1, 0, 1])

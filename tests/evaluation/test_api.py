@@ -8,7 +8,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from builders import resolve
-from valued import Chaotic, Doubled, Errand
+from evaluated import Chaotic, Doubled, Errand
+from lessons import Shifts
 
 import distrl
 from distrl.agent.policy import Policy
@@ -30,8 +31,8 @@ def policy_of(keys, stochastic=False):
     return Policy(untrained(keys).policy_snapshot(), stochastic, 0)
 
 
-ERRAND = "env=valued:Errand env_args.pay=10 wrappers=[valued:Doubled]"
-CHAOTIC = "env=valued:Chaotic network.memory=4 envs_per_actor=16"
+ERRAND = "env=evaluated:Errand env_args.pay=10 wrappers=[evaluated:Doubled]"
+CHAOTIC = "env=evaluated:Chaotic network.memory=4 envs_per_actor=16"
 
 
 def vector(mode="NextStep"):
@@ -40,7 +41,7 @@ def vector(mode="NextStep"):
 
 @pytest.mark.parametrize("mode", [None, "NextStep", "SameStep", "Disabled"])
 def test_success_and_the_last_info_are_means_over_episodes_and_the_rest_over_steps(mode):
-    policy, env = policy_of("env=valued:Errand"), mode and vector(mode)
+    policy, env = policy_of("env=evaluated:Errand"), mode and vector(mode)
     result = distrl.evaluate(policy, env, episodes=6)
     assert (result["mean_return"], result["mean_length"], result["success_rate"]) == (2.5, 2.5, 0.5)
     assert result["env_final_info"]["time"] == 2.5
@@ -51,7 +52,7 @@ def test_success_and_the_last_info_are_means_over_episodes_and_the_rest_over_ste
 
 
 def test_an_evaluation_in_training_has_the_success_rate_and_one_without_success_has_none():
-    state = untrained("env=valued:Errand")
+    state = untrained("env=evaluated:Errand")
     snapshot, request = state.policy_snapshot(), EvalRequest(state.parameters, 0, 5, 100)
     assert evaluate_in_training(snapshot.config, snapshot.spaces, request).success_rate == pytest.approx(0.6)
     assert distrl.evaluate(policy_of(CHAOTIC), episodes=1)["success_rate"] is None
@@ -62,7 +63,7 @@ def test_any_form_of_environment_gets_the_runs_wrappers_and_the_env_args_that_it
         return distrl.evaluate(policy_of(ERRAND), *env, episodes=1, **options)["mean_return"] / 2
 
     lock, instance = threading.Lock(), Errand(7)
-    assert pay() == pay(Errand) == pay("valued:Errand") == pay(lambda pay: Errand(pay)) == 20
+    assert pay() == pay(Errand) == pay("evaluated:Errand") == pay(lambda pay: Errand(pay)) == 20
     assert pay(env_args={"pay": 3}) == pay(functools.partial(Errand, pay=3)) == 6
     assert pay(lambda: lock and Errand(4)) == 8  # which cannot be pickled
     assert pay(instance) == pay(Doubled(instance), wrappers=[]) == 14
@@ -78,8 +79,9 @@ def test_any_form_of_environment_gets_the_runs_wrappers_and_the_env_args_that_it
         ({"episodes": 0}, "episodes is 0, but should be a whole number from 1"),
         ({"env": 5}, "should be an id, an environment, or a callable"),
         ({"env": "CartPole-v1"}, "spaces of 'CartPole-v1'"),
-        ({"env": Errand(), "workers": 2}, "workers need new environments"),
-        ({"env": Errand(), "env_args": {"pay": 1}}, "env_args need new environments"),
+        ({"env": Errand(), "workers": 2}, "need to know how it is made"),
+        ({"env": Errand(), "env_args": {"pay": 1}}, "need to know how it is made"),
+        ({"env": Errand(), "video": "a.gif"}, "render_mode='rgb_array'"),
         ({"env": vector, "wrappers": [], "workers": 1}, "batched simulator. Leave out --workers"),
         ({"env_args": {"pya": 1}}, "pya"),
         ({"checkpoint": "best"}, "A loaded policy has no other checkpoint"),
@@ -99,7 +101,7 @@ class Constant(Connector):
 
 
 def test_edits_to_the_connectors_count_and_the_policys_own_episode_goes_on():
-    policy = policy_of("env=valued:Errand")
+    policy = policy_of("env=evaluated:Errand")
     policy.action_connectors.insert(0, constant := Constant())
     constant.value = 0.5
     for env in (Errand, vector):
@@ -114,7 +116,7 @@ def test_edits_to_the_connectors_count_and_the_policys_own_episode_goes_on():
 def test_results_are_the_same_to_the_last_digit_however_many_episodes_run_at_once(noise):
     def result(**options):
         Chaotic.made = 0
-        given = {"episodes": 18, "max_steps": 44, "env_args": {"noise": noise}}
+        given = {"episodes": 18, "max_steps": 34, "env_args": {"noise": noise}}
         return distrl.evaluate(policy_of(CHAOTIC), **given, **options)
 
     alone = result(num_envs=1)
@@ -138,6 +140,20 @@ def test_workers_take_a_lambda_and_edited_connectors_and_change_no_result():
     assert distrl.evaluate(policy, **given) != distrl.evaluate(policy, stochastic=False, **given)
     with pytest.raises(distrl.RunError, match="seed 3 is unlucky"):
         distrl.evaluate(policy, workers=1, episodes=5, max_steps=50, env_args={"fails": True})
+
+
+def test_episodes_of_a_lambda_can_be_recorded():
+    distrl.evaluate(policy_of(ERRAND), lambda: Errand(3), episodes=2, stochastic=True, record="played")
+    assert len(list(distrl.read_episodes("played"))) == 2
+
+
+def test_each_agents_episode_counts_for_the_success_rate():
+    class Reporting(Shifts):
+        def step(self, actions):
+            *rest, _ = super().step(actions)
+            return *rest, {agent: {"is_success": agent == "a"} for agent in actions}
+
+    assert distrl.evaluate(policy_of("env=lessons:Shifts"), Reporting, episodes=2)["success_rate"] == 0.25
 
 
 def test_the_command_takes_a_file_and_other_env_args_and_prints_what_the_function_returns(capfd):
