@@ -20,7 +20,7 @@ from distrl.cli.grid import choose_grid_directory
 from distrl.config.grid import plan
 from distrl.config.schema import Config
 from distrl.config.sources import from_command_line, gather
-from distrl.envs.script_envs import using
+from distrl.core.script_code import using
 from distrl.learner.api import with_named_env
 from distrl.learner.resuming import new_start, preview_start
 from distrl.report.groups import group_seeds
