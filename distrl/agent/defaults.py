@@ -20,6 +20,8 @@ _IMAGE_NETWORK = {"hidden": [256], "activation": "relu", "shared": True}
 _IMAGE_ENCODERS = ("nature_cnn", "simple")  # in order of preference
 _GRID = "grid"
 _GRID_NETWORK = {"hidden": [64], "encoder_width": 128}
+# By section. At the rate for large images, so small a network stalls on MinAtar and is slow on MiniGrid.
+_GRID_SETTINGS = {"ppo": {"learning_rate": {"start": 2e-3, "end": 2e-4}}}
 _GRID_SIDES = range(5, 41)  # anything narrower or longer is more likely a stack of vectors
 _MISSING_MASK = {
     "observation": f"the observation space has no key '{MASK}'",
@@ -67,7 +69,11 @@ def env_defaults(asked: Config, probe: Probe, stored: Config | None) -> tuple[Tr
         "normalize_observations": not all(part.choices for part in parts),
         "network": {"encoder": encoder, **board, **network},
     }
-    return merged(defaults, ALGORITHMS[asked.algorithm].defaults(spaces, has_images)), connectors
+    algorithm = ALGORITHMS[asked.algorithm]
+    defaults = merged(defaults, algorithm.defaults(spaces, has_images))
+    if encoder == _GRID and algorithm.section in _GRID_SETTINGS:
+        defaults = merged(defaults, {algorithm.section: _GRID_SETTINGS[algorithm.section]})
+    return defaults, connectors
 
 
 def _critic_keys(asked: Config, spaces: Spaces, stored: Config | None) -> list[str]:

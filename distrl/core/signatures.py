@@ -75,11 +75,21 @@ def require_matching_arguments(
         raise InputError(f"{problem}: {error}. It takes: {known}.") from None
 
 
-def wanted_tuples(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
-    """Convert the `arguments` that are lists, where `function` takes a tuple and no list. YAML has none."""
-    types = {name: _type_names(parameter) for name, parameter in named_parameters(function).items()}
-    wanted = {name for name, names in types.items() if "tuple" in names and "list" not in names}
-    return {name: tuple(one) for name, one in arguments.items() if name in wanted and isinstance(one, list)}
+def as_annotated(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert lists to tuples, and numbers in quotes to numbers, where `function` takes only those."""
+    parameters, result = named_parameters(function), dict(arguments) | unquoted_numbers(function, arguments)
+    for name, given in result.items():
+        types = _type_names(parameters[name]) if name in parameters else set()
+        if isinstance(given, list) and "tuple" in types and "list" not in types:
+            result[name] = tuple(given)
+        elif isinstance(given, str) and types & {"int", "float"} and "str" not in types:
+            with contextlib.suppress(ValueError):
+                result[name] = _number(given)
+    return result
+
+
+def _number(text: str) -> int | float:
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
 def unquoted_numbers(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, int | float]:
@@ -90,5 +100,5 @@ def unquoted_numbers(function: Callable[..., Any], arguments: Mapping[str, Any])
             is_number = type(parameter.default) in (int, float) or parameter.annotation in (int, float)
             if is_number and isinstance(text := arguments.get(name), str):
                 with contextlib.suppress(ValueError):
-                    numbers[name] = int(text) if text.lstrip("+-").isdigit() else float(text)
+                    numbers[name] = _number(text)
     return numbers

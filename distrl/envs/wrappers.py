@@ -13,7 +13,7 @@ from distrl.core.entries import Entry, is_garbled, split
 from distrl.core.errors import InputError, blame, suggest
 from distrl.core.modules import find_callable, top_package
 from distrl.core.script_code import is_script_name, script_object
-from distrl.core.signatures import require_matching_arguments, unquoted_numbers, wanted_tuples
+from distrl.core.signatures import as_annotated, require_matching_arguments
 from distrl.envs.batched import close_simulator, is_batched
 from distrl.envs.trust import import_env
 
@@ -36,42 +36,23 @@ class WrapperCall:
             require_matching_arguments(
                 wrap, arguments, f"The arguments do not fit the wrapper '{self.name}'", 1
             )
-        self._arguments = arguments | unquoted_numbers(wrap, arguments) | wanted_tuples(wrap, arguments)
+        self._arguments = as_annotated(wrap, arguments)
 
     def __call__(self, env: Any) -> Any:
-        self._require_fit(env)
+        if misfit := _misfit(getattr(self._wrap, "func", self._wrap), env):  # a partial has `func`
+            meant, fix = misfit
+            raise InputError(f"The wrapper '{self.name}' is for {meant}, but `env` is {_kind(env)}. {fix}.")
         with blame("wrapper", self.name):
-            wrapped = self._wrap(env, **copy.deepcopy(self._arguments))
+            try:
+                wrapped = self._wrap(env, **copy.deepcopy(self._arguments))
+            except gym.error.DependencyNotInstalled as error:
+                raise InputError(f"The wrapper '{self.name}' needs a missing package: {error}") from None
         if (found := _kind(wrapped)) != _kind(env):
             raise InputError(
                 f"The wrapper '{self.name}' was given {_kind(env)}, but returned {found}. Let it return the "
                 "wrapped environment."
             )
         return wrapped
-
-    def _require_fit(self, env: Any) -> None:
-        """A wrapper for another kind of environment may accept this one, and then compute nonsense."""
-        kind = getattr(self._wrap, "func", self._wrap)  # of a partial
-        if not isinstance(kind, type):
-            return
-        is_gymnasiums = top_package(kind.__module__) == "gymnasium"
-        if issubclass(kind, gym.vector.VectorEnv) and not isinstance(env, gym.vector.VectorEnv):
-            meant, fix = "a gymnasium.vector.VectorEnv", _twin(gym.wrappers, kind) * (not is_batched(env))
-        elif not issubclass(kind, gym.Env):
-            return
-        elif _is_parallel(env):
-            meant, fix = (
-                "a single agent",
-                " Use a subclass of PettingZoo's BaseParallelWrapper, or SuperSuit.",
-            )
-        # Isaac Lab's simulators are a `gymnasium.Env`, and have wrappers of their own.
-        elif is_batched(env) and (is_gymnasiums or not isinstance(env, gym.Env)):
-            meant = "a single environment"
-            fix = _twin(gym.wrappers.vector, kind) * isinstance(env, gym.vector.VectorEnv)
-        else:
-            return
-        fix = fix or " Use a wrapper for that kind, or remove it."
-        raise InputError(f"The wrapper '{self.name}' is for {meant}, but `env` is {_kind(env)}.{fix}")
 
 
 def apply_wrappers(env: Any, wrappers: Sequence[WrapperCall]) -> Any:
@@ -103,8 +84,25 @@ def _find(name: str, arguments: dict[str, Any]) -> Callable[..., Any]:
     return found
 
 
-def _twin(module: Any, kind: type) -> str:
-    return f" Use {module.__name__}:{kind.__name__}." if kind.__name__ in module.__all__ else ""
+def _misfit(wrapper: Any, env: Any) -> tuple[str, str] | None:
+    """What a class is meant for and the fix, if that is not `env`. It might accept it, and go wrong later."""
+    if not isinstance(wrapper, type):
+        return None
+
+    def twin(module: Any, can_serve: bool) -> str:
+        has_twin = can_serve and wrapper.__name__ in module.__all__
+        return f"Use {module.__name__}:{wrapper.__name__}" if has_twin else "Use a wrapper for that kind"
+
+    is_vector = isinstance(env, gym.vector.VectorEnv)
+    if issubclass(wrapper, gym.vector.VectorEnv) and not is_vector:
+        return "a gymnasium.vector.VectorEnv", twin(gym.wrappers, not (is_batched(env) or _is_parallel(env)))
+    if issubclass(wrapper, gym.Env) and _is_parallel(env):
+        return "a single agent", "Use a subclass of PettingZoo's BaseParallelWrapper, or SuperSuit"
+    # Isaac Lab's simulators are a `gymnasium.Env`, and have wrappers of their own.
+    may_be_its_own = isinstance(env, gym.Env) and top_package(wrapper.__module__) != "gymnasium"
+    if issubclass(wrapper, gym.Env) and is_batched(env) and not may_be_its_own:
+        return "a single environment", twin(gym.wrappers.vector, is_vector)
+    return None
 
 
 def _is_parallel(env: Any) -> bool:

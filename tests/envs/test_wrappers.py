@@ -30,6 +30,7 @@ def rewards_of(*keys):
     [
         ("env=CartPole-v1", "[{wrapping:Times: {factor: 3}}, wrapping:plus_one]", 4),
         ("env=CartPole-v1", "[wrapping:plus_one, {wrapping:Times: {factor: '3'}}]", 6),
+        ("env=CartPole-v1", f"{{{GYM}:ClipReward: {{max_reward: '0.5'}}}}", 0.5),
         ("env=CartPole-v1 env_workers=2", "wrapping:Times", 2),
         ("env=envpool:CartPole-v1", "wrapping:Times", 2),
         (BATCH, f"{{{GYM}.vector:ClipReward: {{max_reward: 0.5}}}}", 0.5),
