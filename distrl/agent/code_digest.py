@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
@@ -26,6 +26,7 @@ from distrl.config.script_keys import script_code
 from distrl.core.consent import CODE_NAME, texts_in
 from distrl.core.errors import RunError
 from distrl.core.modules import file_of, find_module, imports_of, is_installed, parse, top_package
+from distrl.core.script_code import PickledCode
 from distrl.envs.script_envs import name_callable
 from distrl.envs.source import EnvSource
 from distrl.transport.messages import ModuleDigest
@@ -34,6 +35,23 @@ MAX_MODULES = 500  # those nearest to the named code are read first
 _MAX_PICKLED_ITEMS = 1_000_000
 _IGNORED_PACKAGES = {"__main__", "distrl", "gymnasium", *sys.stdlib_module_names}
 _DYNAMIC_LOOKUPS = {"globals", "__subclasses__"}
+
+
+class ScriptFacts(NamedTuple):
+    """What a digest takes from the process that runs a script. A learner in a child process is given them."""
+
+    running: set[Path]  # the files whose top level is being run
+    registrations: dict[str, tuple[set[str], list[str]]]  # by id, as `_registration` returns them
+
+    @staticmethod
+    def of(code: Iterable[PickledCode]) -> "ScriptFacts":
+        frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
+        running = {Path(one.co_filename).resolve() for one in frames if one.co_name == "<module>"}
+        env_ids = _pickled_texts(code) & gym.registry.keys()
+        return ScriptFacts(running, {one: _registration(gym.registry[one]) for one in env_ids})
+
+
+parents_facts: list[ScriptFacts] = []  # one in such a child, and else none
 
 
 def code_digest(config: Config, source: EnvSource) -> str:
@@ -72,17 +90,15 @@ def _source_at_start(module: str) -> bytes | None:
 def _scan(config: Config, source: EnvSource) -> tuple[list[str], list[ModuleDigest]]:
     """Return the texts that make up the run's digest, and the digest of each module."""
     keys = experiment_keys(config.plain()) | ({"env": None} if source.is_simulator else {})
-    texts, parts, pickled = set(texts_in(keys)), [], set[str]()
-    for code in script_code(config):
-        items = itertools.islice(pickletools.genops(code.pickled), _MAX_PICKLED_ITEMS)
-        pickled |= {value for _, value, _ in items if isinstance(value, str)}
-        parts.append(code.fingerprint)
-    for env_id in sorted(pickled & gym.registry.keys()):
-        references, fingerprint = _registration(gym.registry[env_id])
+    texts, code = set(texts_in(keys)), script_code(config)
+    parts, pickled = [one.fingerprint for one in code], _pickled_texts(code)
+    facts = parents_facts[0] if parents_facts else ScriptFacts.of(code)
+    for env_id in sorted(pickled & facts.registrations.keys()):
+        references, fingerprint = facts.registrations[env_id]
         texts, parts = texts | references, parts + fingerprint
     named = {found[1] for found in map(CODE_NAME.fullmatch, texts) if found}
     named = {module for module in named if top_package(module) not in _IGNORED_PACKAGES}
-    named |= _modules_among(pickled)
+    named |= _modules_among(pickled, facts.running)
     if not named:
         return parts, []
     parts += (sources := _SourceScanner(named)).reachable_from(_names_in(texts | pickled))
@@ -182,10 +198,13 @@ def _registration(spec: gym.envs.registration.EnvSpec) -> tuple[set[str], list[s
     return {entry}, [rest.fingerprint] if rest else []
 
 
-def _modules_among(texts: set[str]) -> set[str]:
+def _pickled_texts(code: Iterable[PickledCode]) -> set[str]:
+    items = (itertools.islice(pickletools.genops(one.pickled), _MAX_PICKLED_ITEMS) for one in code)
+    return {value for _, value, _ in itertools.chain(*items) if isinstance(value, str)}
+
+
+def _modules_among(texts: set[str], running: set[Path]) -> set[str]:
     """The user's modules that a pickle names. Code from the running script is in the pickle itself."""
-    frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    running = {Path(code.co_filename).resolve() for code in frames if code.co_name == "<module>"}
     paths = {text: file_of(find_module(text)) for text in texts if top_package(text) not in _IGNORED_PACKAGES}
     return {name for name, path in paths.items() if path and not (is_installed(path) or path in running)}
 
