@@ -82,6 +82,20 @@ def test_a_run_that_two_ranks_stored_in_format_6_resumes_on_one_with_all_steps_a
     np.testing.assert_array_equal(np.sort(state.snapshot().learning["priorities"]), np.sort(before))
 
 
+def test_a_steered_run_stored_in_format_7_acts_as_it_did_and_repeats_its_call_with_consent(monkeypatch):
+    stored_run = shutil.copytree(FIXTURE.with_name("run-format-7"), Path("run"))
+    recorded, best = np.load(stored_run / "played.npz"), distrl.load_policy(stored_run, checkpoint="best")
+    for name, method in (("action", best.act), ("value", best.value)):
+        np.testing.assert_allclose(list(map(method, recorded["obs"])), recorded[name], atol=1e-4)
+    (call,) = RunDirectory(stored_run).checkpoint(512).progress.calls.replay()
+    assert (call.method, call.args, type(call.args[1])) == ("set_wrapper_attr", ("g", 2), np.float32)
+    with pytest.raises(distrl.InputError, match="DISTRL_TRUST=call:Pendulum-v1/set_wrapper_attr"):
+        distrl.train(stored_run / "config.yaml", steps=1025)
+    monkeypatch.setenv("DISTRL_TRUST", "call:Pendulum-v1/set_wrapper_attr")
+    assert distrl.train(stored_run / "config.yaml", steps=1025).summary["changes"][0]["key"] == "ppo.epochs"
+    assert rows(stored_run)[-1]["env_calls"] == 1
+
+
 def test_a_game_stored_in_format_4_plays_as_it_did_and_resumes_with_its_replay(tmp_path, caplog):
     stored_run = shutil.copytree(FIXTURE.with_name("run-format-4"), tmp_path / "run")
     recorded, policy = np.load(stored_run / "played.npz"), distrl.load_policy(stored_run)

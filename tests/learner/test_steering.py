@@ -1,8 +1,5 @@
 """Calls and kept checkpoints, on a learner in this process. test_live_run.py has the handle."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 from commands import rows
 from steered_envs import UNSTEPPABLE
@@ -10,14 +7,13 @@ from steered_envs import UNSTEPPABLE
 import distrl
 from distrl.actor import launcher
 from distrl.agent.provenance import weights_digest
-from distrl.checkpoint.call_history import NO_CALLS, StoredCall
+from distrl.checkpoint.call_history import StoredCall
 from distrl.checkpoint.directory import RunDirectory
 from distrl.config.sources import gather
 from distrl.learner.api import train_until_stopped
 from distrl.learner.reporter import Callback
 from distrl.learner.steering import Order, Orders
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMALL = {"network": {"hidden": [4]}, "compile": "eager", "learner_threads": 1, "actors": 1, "run_dir": "run"}
 SMALL |= {"envs_per_actor": 4, "ppo": {"rollout_length": 48, "epochs": 1}, "tensorboard": False}
 
@@ -51,15 +47,6 @@ def test_a_call_that_ends_every_actor_is_not_saved_with_the_run(monkeypatch, cap
         train_with_call("climb", UNSTEPPABLE, env="steered_envs:Stairs", steps=1e6)
     assert "since the call of climb" in caplog.text
     assert RunDirectory("run").latest().progress.calls.count == 0
-
-
-def test_a_stored_run_calls_no_installed_method_without_consent():
-    directory = RunDirectory(shutil.copytree(FIXTURES / "run-format-4-ppo", Path("run")))
-    stored = directory.latest()
-    stored.progress.calls = NO_CALLS.plus([StoredCall.of("set_wrapper_attr", ["g", 1.0], {})])
-    directory.save(stored)
-    with pytest.raises(distrl.InputError, match="DISTRL_TRUST=call:Pendulum-v1/set_wrapper_attr"):
-        distrl.train("run/config.yaml", steps=10_000)
 
 
 @pytest.mark.slow

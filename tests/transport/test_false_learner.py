@@ -17,7 +17,7 @@ from distrl.core.errors import DistrlError
 from distrl.core.interfaces import Hardware
 from distrl.learner.state import TrainState
 from distrl.transport.address import Address
-from distrl.transport.messages import FINISH, Credit, EvalRequest, Welcome, parameters_message
+from distrl.transport.messages import FINISH, Credit, EvalRequest, Welcome, calls_message, parameters_message
 from distrl.transport.server import Server
 from distrl.transport.wire import decode, encode
 
@@ -33,17 +33,22 @@ def script():
 
 def work_for_a_false_learner(seed):
     """Returns the actor's error, if it had one."""
-    rng, is_over = np.random.default_rng(seed), threading.Event()
+    rng = np.random.default_rng(seed)
     messages, damaged = list(map(encode, script())), int(rng.choice([0, 0, 1, 1, 2, 3]))
     messages[damaged] = mutated_frames(rng, script()[damaged])
+    return work_for([messages[0], *[encode(script()[0])] * (damaged == 0), *messages[1:]])
+
+
+def work_for(messages):
+    is_over = threading.Event()
 
     def serve():
-        """A whole welcome and request follow, in case the actor has passed over the damaged ones."""
+        """A whole request follows, in case the actor has passed over a damaged one."""
         while not is_over.is_set():
             server.wait(0.01)
             for peer, frames in server.receive():
                 if (kind := decode(frames).kind) == "hello":
-                    for one in (messages[0], *[encode(script()[0])] * (damaged == 0), *messages[1:]):
+                    for one in messages:
                         server.send(peer, one)
                     server.send(peer, encode(script()[3]))
                 elif kind == "evaluation":
@@ -66,3 +71,17 @@ def test_an_actor_ends_with_a_plain_error_or_works_on():
     errors = run_capped(work_for_a_false_learner, range(60 * int(os.environ.get("FUZZ_FACTOR", 1))))
     assert None in errors and any(errors)
     assert not any("Traceback" in error for error in errors if error)
+
+
+@pytest.mark.parametrize(
+    ("calls", "message"),
+    [
+        (b'[{"method": "set_wrapper_attr", "args": ["a", 1], "keywords": {}}]', "set DISTRL_TRUST=call:"),
+        (b'[{"method": "__init__", "args": [], "keywords": {}}]', "set DISTRL_TRUST=call:"),
+        (b'[{"method": "a", "args": 1}]', "calls are malformed"),
+        (b"[" * 10_000, "calls are malformed"),
+    ],
+    ids=["installed", "private", "malformed", "deep"],
+)
+def test_a_learner_without_keys_cannot_call_the_methods_of_an_installed_environment(calls, message):
+    assert message in work_for(list(map(encode, [script()[0], calls_message(calls)])))
