@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from distrl.actor.launcher import GRACE_SECONDS, describe_exit
+from distrl.agent.code_digest import ScriptFacts
 from distrl.checkpoint.call_history import NO_CALLS, CallHistory, StoredCall
 from distrl.checkpoint.directory import RunDirectory, require_checkpoint_name
 from distrl.checkpoint.file import Checkpoint
@@ -47,6 +48,7 @@ class LearnerJob(NamedTuple):
 
     given: UserConfig
     code: list[PickledCode]  # of the script or notebook
+    facts: ScriptFacts
     allowed_names: list[str]  # of other code, for which the user has given consent
     began_at: float  # on the wall clock
 
@@ -59,7 +61,9 @@ class LearnerJob(NamedTuple):
             with suppress(InputError):  # the learner refuses it, and knows what kind of code it is
                 code += filter(None, [find_script_code(name, "code")])
         allowed = list(filter(has_consent, filter(CODE_NAME.fullmatch, texts_in(given.keys))))
-        job = LearnerJob(given, code, allowed, time.time() - (time.monotonic() - started))
+        job = LearnerJob(
+            given, code, ScriptFacts.of(code), allowed, time.time() - (time.monotonic() - started)
+        )
         try:
             return bytes(cloudpickle.dumps(job))
         except (pickle.PicklingError, TypeError) as error:

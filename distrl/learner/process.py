@@ -24,6 +24,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+from distrl.agent.code_digest import parents_facts
 from distrl.checkpoint.call_history import StoredCall
 from distrl.core.consent import give_consent
 from distrl.core.errors import DistrlError, InputError, RunError
@@ -96,6 +97,7 @@ def main(job_pipe: int, orders_pipe: int, events_pipe: int) -> None:
     with open(inherited(job_pipe), "rb") as pipe:
         job: LearnerJob = pickle.load(pipe)
     receive_from_parent(job.code)
+    parents_facts.append(job.facts)
     give_consent(job.allowed_names)
     with open(inherited(events_pipe), "w") as events:
         parent, logger = ParentPipe(events), logging.getLogger("distrl")
