@@ -2,8 +2,10 @@
 
 import functools
 import logging
+import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
@@ -54,14 +56,26 @@ def train(given: UserConfig, function: Callable[[dict[str, Any]], object] | None
     """Implements `distrl.train`. A signal or an error in the callback is raised once the run is saved."""
     callback = None if function is None else Callback(function)
     given, pickled_env = with_named_env(given)
-    with using(pickled_env):
-        run, signal_number = train_until_stopped(given, callback, started)
+    if _is_one_of_several():
+        job = LearnerJob.pickled(given, pickled_env, started, is_followed=True)
+        run, signal_number = LiveRun(job)._follow(callback), None
+    else:
+        with using(pickled_env):
+            run, signal_number = train_until_stopped(given, callback, started)
     if signal_number:
         signal.raise_signal(signal_number)
     if callback and callback.error is not None:
         callback.error.add_note(f"The run is saved in {run.dir}.")
         raise callback.error
     return run
+
+
+def _is_one_of_several() -> bool:
+    """Whether the caller is a thread or a pool's worker, as a tuner's trial is. Its learner needs a process.
+
+    Threads would share torch's generator, and in a forked worker torch's threads can hang for ever.
+    """
+    return threading.current_thread() is not threading.main_thread() or bool(multiprocessing.parent_process())
 
 
 def start(given: UserConfig, started: float) -> LiveRun:

@@ -33,6 +33,7 @@ from distrl.learner.shutdown import SHUTDOWN
 
 if TYPE_CHECKING:
     from distrl.agent.policy import Policy
+    from distrl.learner.reporter import Callback
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +52,12 @@ class LearnerJob(NamedTuple):
     facts: ScriptFacts
     allowed_names: list[str]  # of other code, for which the user has given consent
     began_at: float  # on the wall clock
+    is_followed: bool  # by `distrl.train`, whose reply to each row the learner waits for
 
     @staticmethod
-    def pickled(given: UserConfig, env: PickledCode | None, started: float) -> bytes:
+    def pickled(
+        given: UserConfig, env: PickledCode | None, started: float, is_followed: bool = False
+    ) -> bytes:
         import cloudpickle  # type: ignore[import-untyped]
 
         code = [env] if env else []
@@ -61,9 +65,8 @@ class LearnerJob(NamedTuple):
             with suppress(InputError):  # the learner refuses it, and knows what kind of code it is
                 code += filter(None, [find_script_code(name, "code")])
         allowed = list(filter(has_consent, filter(CODE_NAME.fullmatch, texts_in(given.keys))))
-        job = LearnerJob(
-            given, code, ScriptFacts.of(code), allowed, time.time() - (time.monotonic() - started)
-        )
+        began_at = time.time() - (time.monotonic() - started)
+        job = LearnerJob(given, code, ScriptFacts.of(code), allowed, began_at, is_followed)
         try:
             return bytes(cloudpickle.dumps(job))
         except (pickle.PicklingError, TypeError) as error:
@@ -224,6 +227,16 @@ class LiveRun:
         ended = self.summary["status"] if self.summary else "failed"
         return f"<LiveRun in {self.dir}: {'training' if self.is_running else ended}>"
 
+    def _follow(self, callback: "Callback | None") -> Run:
+        """Gives each row to the callback in this thread, as if the learner were here."""
+        with self:
+            for row in self:
+                if callback:
+                    callback.write(row)
+                has_failed = bool(callback and callback.error is not None)
+                self._send("reply", stops=bool(callback and callback.returned_true), has_failed=has_failed)
+            return self.wait()
+
     def _order(self, kind: str, **fields: Any) -> bool:
         """Waits until the learner has carried it out. Returns False if the run has ended first."""
         with self._ordering:
@@ -319,7 +332,7 @@ class LiveRun:
             self._changed.notify_all()
 
     def _note_end(self, end: Row) -> None:
-        resuming = "The same call of distrl.start resumes the run from its last checkpoint."
+        resuming = "The same call resumes the run from its last checkpoint."
         if not end:
             self._error = RunError(f"The learner {describe_exit(self._child.exit_status() or 0)}. {resuming}")
         elif "error" in end:

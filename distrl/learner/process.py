@@ -5,6 +5,7 @@ It reads a pickled `LearnerJob` from its parent's pipe, and from then on both se
 parent                    learner
           <------------   started   the directory, and the calls so far
           <------------   row, log
+reply ----------------->              to each row, if `distrl.train` follows the run
 call, save, policy ---->
           <------------   answer    with an error, if the order has failed
 stop, interrupt ------->
@@ -14,6 +15,7 @@ stop, interrupt ------->
 import gc
 import json
 import logging
+import os
 import pickle
 import signal
 import sys
@@ -39,8 +41,9 @@ from distrl.learner.steering import Order, Orders, Steering
 class ParentPipe(logging.Handler):
     """Sends the run's rows and log to the parent, and passes the parent's orders to the learner."""
 
-    def __init__(self, events: IO[str]) -> None:
+    def __init__(self, events: IO[str], is_followed: bool) -> None:
         super().__init__()
+        self._is_followed, self._replies = is_followed, threading.Semaphore(0)
         self.callback, self.orders = Callback(self._send_row), Orders(self._note_open)
         self._events, self._sending = events, threading.Lock()
         self._steering: Steering | None = None
@@ -57,8 +60,14 @@ class ParentPipe(logging.Handler):
         for order in map(json.loads, pipe):
             if order["kind"] == "stop":
                 self.callback.returned_true = True
+            elif order["kind"] == "reply":
+                self.callback.returned_true |= order["stops"]
+                self.callback.error = RunError("The callback has failed.") if order["has_failed"] else None
+                self._replies.release()
             elif order["kind"] == "interrupt":
+                self._is_followed = False
                 signal.raise_signal(signal.SIGTERM)
+                self._replies.release()
             else:
                 self.orders.waiting.put(Order(_action(order), self._answer, order["kind"] == "call"))
 
@@ -77,6 +86,8 @@ class ParentPipe(logging.Handler):
         assert self._steering
         progress = self._steering.progress
         self.send("row", row=row, calls=progress.calls.count, measured_calls=progress.measured_calls)
+        if self._is_followed:
+            self._replies.acquire()
 
 
 def _action(order: dict[str, Any]) -> Callable[[Steering], object]:
@@ -96,11 +107,13 @@ def main(job_pipe: int, orders_pipe: int, events_pipe: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # one that comes as the run ends must not hide its result
     with open(inherited(job_pipe), "rb") as pipe:
         job: LearnerJob = pickle.load(pipe)
+    # Beside the parent's work and other runs, threads that spin while they wait slow an update tenfold.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     receive_from_parent(job.code)
     parents_facts.append(job.facts)
     give_consent(job.allowed_names)
     with open(inherited(events_pipe), "w") as events:
-        parent, logger = ParentPipe(events), logging.getLogger("distrl")
+        parent, logger = ParentPipe(events, job.is_followed), logging.getLogger("distrl")
         logger.addHandler(parent)
         logger.setLevel(logging.INFO)
         logger.propagate = False
