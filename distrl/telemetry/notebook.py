@@ -4,6 +4,7 @@ import datetime
 import html
 import logging
 import math
+import multiprocessing
 import sys
 import time
 from collections.abc import Mapping
@@ -56,36 +57,42 @@ def _duration(seconds: float) -> str:
 
 
 class LiveTable:
-    """One output of the current cell, which another thread may update. Outside a notebook it does nothing.
+    """One output of the current cell, which another thread may update. Outside a notebook it shows nothing.
 
     Setting the logger `distrl` to a level above INFO hides it, as it does the other reports of progress.
     """
 
     def __init__(self) -> None:
-        ipython = sys.modules.get("IPython")
-        shell = ipython.get_ipython() if ipython else None
-        self._output: Any = None
         self._directory: object = ""
         self._values: Mapping[str, Any] = {}
-        self._shown_at = -math.inf
-        if ipython and hasattr(shell, "kernel") and logging.getLogger("distrl").level <= logging.INFO:
-            self._output = ipython.display.display(run_table("", "starting", {}), raw=True, display_id=True)
+        self._status, self._shown_at = "starting", -math.inf
+        self._output: Any = None
+        ipython = sys.modules.get("IPython")
+        # A forked worker inherits the shell, but cannot write to the notebook.
+        is_kernel = (
+            ipython and hasattr(ipython.get_ipython(), "kernel") and not multiprocessing.parent_process()
+        )
+        if ipython and is_kernel and logging.getLogger("distrl").level <= logging.INFO:
+            self._output = ipython.display.display(self.contents(), raw=True, display_id=True)
 
-    def update(self, directory: object, values: Mapping[str, Any]) -> None:
-        """Shows a row of metrics, unless one was shown a moment ago."""
-        self._directory, self._values = directory, values
+    def contents(self) -> dict[str, str]:
+        return run_table(self._directory, self._status, self._values)
+
+    def update(self, directory: object, row: Mapping[str, Any]) -> None:
+        self._directory, self._values, self._status = directory, row, "training"
         if self._output and time.monotonic() - self._shown_at >= _REFRESH_SECONDS:
-            self._shown_at = time.monotonic()
-            self._output.update(run_table(directory, "training", values), raw=True)
+            self._show()
 
     def finish(self, directory: object, summary: Mapping[str, Any]) -> None:
-        self._close(run_table(directory, str(summary.get("status")), summary))
+        self._directory, self._values, self._status = directory, summary, str(summary.get("status"))
+        self._show()
 
-    def fail(self) -> None:
-        """Keeps the last figures. After `finish` it does nothing."""
-        self._close(run_table(self._directory, "failed", self._values))
+    def fail(self, error: BaseException) -> None:
+        """Keeps the last figures."""
+        self._status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        self._show()
 
-    def _close(self, table: dict[str, str]) -> None:
-        output, self._output = self._output, None
-        if output:
-            output.update(table, raw=True)
+    def _show(self) -> None:
+        if self._output:
+            self._shown_at = time.monotonic()
+            self._output.update(self.contents(), raw=True)
