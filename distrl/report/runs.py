@@ -109,7 +109,15 @@ def _read(path: Path, name: str) -> StoredRun:
     if config and os.path.isfile(path / CODE_FILE):
         with contextlib.suppress(OSError), (path / CODE_FILE).open("rb") as file:
             config["code"] = f"sha_{file.read(6).decode(errors='replace')}"
+    if config and isinstance(changes := summary.get("changes"), list):  # config.yaml has only the last values
+        config["changed"] = "; ".join(_describe_change(one) for one in changes if isinstance(one, dict))
     return StoredRun(path, name, "running" if is_live else status, config, summary, history, notes)
+
+
+def _describe_change(change: dict[str, Any]) -> str:
+    return (
+        f"{change.get('key')} was {change.get('old')} until step {str(change.get('step')).removesuffix('.0')}"
+    )
 
 
 def _config(path: Path, notes: list[str]) -> Tree:

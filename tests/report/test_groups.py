@@ -50,3 +50,11 @@ def test_unfinished_runs_count_only_while_none_has_finished():
     assert groups()[0].final("mean_return")[::2] == (2, 2)
     write_run("c", [50], seed=2)
     assert groups()[0].final("mean_return") == (50, None, 1)
+
+
+def test_a_run_that_changed_a_key_is_not_averaged_with_those_that_always_had_its_value():
+    write_run("plain", ppo={"epochs": 4})
+    summary = write_run("changed", seed=1, ppo={"epochs": 4}) / "summary.json"
+    summary.write_text('{"changes": [{"step": 100, "key": "ppo.epochs", "old": 10, "new": 4}]}')
+    names = {one.runs[0].name: one.name for one in groups()}
+    assert len(names) == 2 and "ppo.epochs was 10" in names["changed"] and "step 100" in names["changed"]
