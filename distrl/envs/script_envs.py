@@ -33,7 +33,6 @@ from distrl.core.script_code import (
     pickle_code,
     with_loaded_entries,
 )
-from distrl.core.script_code import using as using
 
 SPEC = "__spec__"
 _FIELDS = ("id", *ENTRY_POINTS, "kwargs", "max_episode_steps", "order_enforce")
