@@ -45,6 +45,7 @@ from distrl.learner.state import TrainState
 from distrl.learner.steering import Orders
 from distrl.ope.background import check_ope_dataset
 from distrl.telemetry.catalog import ACTOR_PHASES
+from distrl.telemetry.notebook import LiveTable
 from distrl.telemetry.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -60,8 +61,16 @@ def train(given: UserConfig, function: Callable[[dict[str, Any]], object] | None
         job = LearnerJob.pickled(given, pickled_env, started, is_followed=True)
         run, signal_number = LiveRun(job)._follow(callback), None
     else:
-        with using(pickled_env):
-            run, signal_number = train_until_stopped(given, callback, started)
+        table = LiveTable()
+        try:
+            with using(pickled_env):
+                run, signal_number = train_until_stopped(
+                    given, callback, started, display=lambda config, row: table.update(config.run_dir, row)
+                )
+        except BaseException as error:
+            table.fail(error)
+            raise
+        table.finish(run.dir, run.summary)
     if signal_number:
         signal.raise_signal(signal_number)
     if callback and callback.error is not None:
@@ -84,15 +93,22 @@ def start(given: UserConfig, started: float) -> LiveRun:
 
 
 def train_until_stopped(
-    given: UserConfig, callback: Callback | None, started: float, orders: Orders | None = None
+    given: UserConfig,
+    callback: Callback | None,
+    started: float,
+    orders: Orders | None = None,
+    display: Display | None = None,
 ) -> tuple[Run, int | None]:
     """Trains with local actors. Also returns the signal that has stopped the run, if one has."""
     try:
-        return run_learner(given, local_actors=True, started=started, callback=callback, orders=orders), None
+        run = run_learner(
+            given, local_actors=True, started=started, display=display, callback=callback, orders=orders
+        )
     except ActorsLost as lost:
         raise RunError(f"{lost} {lost.cause or ''}".rstrip()) from None
     except Interrupted as interrupted:
         return interrupted.run, interrupted.signal
+    return run, None
 
 
 def with_named_env(given: UserConfig) -> tuple[UserConfig, PickledCode | None]:

@@ -30,6 +30,7 @@ from distrl.core.processes import Child, handle_of, piped
 from distrl.core.script_code import PickledCode, find_script_code, is_script_name
 from distrl.learner.outcome import Run
 from distrl.learner.shutdown import SHUTDOWN
+from distrl.telemetry.notebook import LiveTable
 
 if TYPE_CHECKING:
     from distrl.agent.policy import Policy
@@ -93,7 +94,7 @@ class LiveRun:
         self._home = Path.cwd()  # which a relative `dir` starts from
         self._changed, self._ordering = threading.Condition(), threading.RLock()
         self._rows: deque[tuple[Row, int, int]] = deque(maxlen=MAX_WAITING_ROWS)
-        self._calls = NO_CALLS
+        self._calls, self._table = NO_CALLS, LiveTable()
         self._answer: Row = {}
         self._sent = self._answered = self._dropped_rows = 0
         self._error: DistrlError | None = None
@@ -227,6 +228,9 @@ class LiveRun:
         ended = self.summary["status"] if self.summary else "failed"
         return f"<LiveRun in {self.dir}: {'training' if self.is_running else ended}>"
 
+    def _repr_html_(self) -> str:
+        return self._table.contents()["text/html"]
+
     def _follow(self, callback: "Callback | None") -> Run:
         """Gives each row to the callback in this thread, as if the learner were here."""
         with self:
@@ -312,6 +316,10 @@ class LiveRun:
             with suppress(OSError):
                 self._order_pipe.close()
             self._note_end(end)
+            if self.summary:
+                self._table.finish(self.dir, self.summary)
+            elif self._error:
+                self._table.fail(self._error)
             SHUTDOWN.remove(self._ask_to_end)
             with self._changed:
                 self._has_ended = True
@@ -321,6 +329,8 @@ class LiveRun:
         if event["kind"] == "log":
             logging.getLogger(event["name"]).log(event["level"], "%s", event["text"])
             return
+        if event["kind"] == "row":
+            self._table.update(self.dir, event["row"])
         with self._changed:
             if event["kind"] == "row":
                 self._dropped_rows += len(self._rows) == self._rows.maxlen

@@ -8,6 +8,7 @@ from typing import Any
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
 from distrl.core.errors import RunError
+from distrl.telemetry.notebook import run_table
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Run:
 
     dir: Path
     summary: dict[str, Any]
+
+    def _repr_html_(self) -> str:
+        return run_table(self.dir, str(self.summary.get("status")), self.summary)["text/html"]
 
 
 class Interrupted(Exception):
