@@ -15,7 +15,7 @@ _MAX_WRAPPERS = 64
 
 
 class CallError(DistrlError):
-    """An environment lacks the method, or the method has raised an exception. It can still be stepped."""
+    """An environment lacks the method, or the method has raised an exception."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,13 @@ class EnvCall:
             for single in inner.envs:
                 self.apply(single)
         elif isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", self.method)):
-            self._guarded(lambda: inner.call(self.method, *self.args, **self.kwargs))
+            try:
+                self._guarded(lambda: inner.call(self.method, *self.args, **self.kwargs))
+            except CallError as error:
+                raise CallError(
+                    f"{error}\nAsyncVectorEnv ends a process in which a call fails, so its actor ends too. "
+                    "Single environments with env_workers go on."
+                ) from error
         else:
             known = (name for layer in layers for name in dir(layer) if not name.startswith("_"))
             raise CallError(

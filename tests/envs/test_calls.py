@@ -58,6 +58,8 @@ def test_a_call_reaches_the_processes_of_an_asynchronous_vector():
             EnvCall("set_levl").apply(envs)
         EnvCall("set_level", [2]).apply(envs)
         assert envs.unwrapped.get_attr("level") == (2, 2)
+        with pytest.raises(CallError, match=r"(?s)no such level.*its actor ends too"):
+            EnvCall("set_level", [-1]).apply(envs)
 
 
 @pytest.mark.slow
