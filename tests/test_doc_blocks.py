@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 RUNNABLE = [page for page in PAGES if not all(block.is_skipped for block in doc_blocks.blocks(page))]
+RUNNABLE.remove(ROOT / "docs/how-to/tuning.md")  # test_tuning_page.py runs it, and checks what it stores
 
 
 def run_page(page, commands, monkeypatch):

@@ -62,6 +62,26 @@ def test_what_the_best_lacks_comes_from_the_latest_checkpoint_beside_it():
     assert names and all(np.array_equal(found.learning[name], latest.learning[name]) for name in names)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [
+            "algorithm=alphazero",
+            "alphazero={warmup_steps: 4, batch_size: 4, simulations: 2, replay_size: 500}",
+        ],
+        ["algorithm=a2c:A2C", "a2c={envs: 2, rollout_length: 4}"],
+    ],
+)
+def test_other_algorithms_start_with_the_best_networks_and_not_the_latest(keys, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    keys = ["env=CartPole-v1", "envs_per_actor=2", "network.hidden=[8]", *keys]
+    directory, found = past_its_best(*keys), start_from("old:best", *keys).policy
+    best, latest = directory.best().policy, directory.latest().policy
+    names = [name for name in best if name.endswith("weight")]
+    assert names and all((found[name] == best[name]).all() for name in names)
+    assert any((best[name] != latest[name]).any() for name in names)
+
+
 def test_a_best_without_a_critic_takes_that_of_its_run_and_is_refused_without_one():
     old = RunDirectory(OLD_PPO)
     earlier = RunDirectory(OLD_PPO).checkpoint(512)
