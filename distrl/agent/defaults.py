@@ -20,8 +20,9 @@ _IMAGE_NETWORK = {"hidden": [256], "activation": "relu", "shared": True}
 _IMAGE_ENCODERS = ("nature_cnn", "simple")  # in order of preference
 _GRID = "grid"
 _GRID_NETWORK = {"hidden": [64], "encoder_width": 128}
-# By section. At the rate for large images, so small a network stalls on MinAtar and is slow on MiniGrid.
-_GRID_SETTINGS = {"ppo": {"learning_rate": {"start": 2e-3, "end": 2e-4}}}
+# By section. From a lower rate, PPO stalls on MinAtar. The end is low because a solved sparse task leaves
+# only noise in the advantages, with which one update can make the best action one that changes nothing.
+_GRID_SETTINGS = {"ppo": {"learning_rate": {"start": 2e-3, "end": 5e-5}}}
 _GRID_SIDES = range(5, 41)  # anything narrower or longer is more likely a stack of vectors
 _MISSING_MASK = {
     "observation": f"the observation space has no key '{MASK}'",
