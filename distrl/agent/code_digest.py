@@ -12,7 +12,6 @@ import itertools
 import pickletools
 import re
 import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
@@ -26,7 +25,7 @@ from distrl.config.script_keys import script_code
 from distrl.core.consent import CODE_NAME, texts_in
 from distrl.core.errors import RunError
 from distrl.core.modules import file_of, find_module, imports_of, is_installed, parse, top_package
-from distrl.core.script_code import PickledCode
+from distrl.core.script_code import PickledCode, module_frames
 from distrl.envs.script_envs import name_callable
 from distrl.envs.source import EnvSource
 from distrl.transport.messages import ModuleDigest
@@ -45,8 +44,7 @@ class ScriptFacts(NamedTuple):
 
     @staticmethod
     def of(code: Iterable[PickledCode]) -> "ScriptFacts":
-        frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
-        running = {Path(one.co_filename).resolve() for one in frames if one.co_name == "<module>"}
+        running = {Path(frame.f_code.co_filename).resolve() for frame in module_frames()}
         env_ids = _pickled_texts(code) & gym.registry.keys()
         return ScriptFacts(running, {one: _registration(gym.registry[one]) for one in env_ids})
 

@@ -14,11 +14,12 @@ import logging
 import pickle
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -62,6 +63,7 @@ class PickledCode:
 
 
 _kept: dict[str, PickledCode] = {}  # by a name that means the same for the whole life of this process
+_by_value_lock = threading.RLock()  # cloudpickle has one such list for all threads
 _in_use: ContextVar[PickledCode | None] = ContextVar("script_code", default=None)
 
 
@@ -163,9 +165,15 @@ def is_importable(module: ModuleType) -> bool:
     return is_same and all(part.isidentifier() for part in module.__name__.split("."))
 
 
+def module_frames() -> list[FrameType]:
+    """Those of the modules whose top level is being run. In a tuner's thread, the main thread has them."""
+    tops = sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = (frame for top in filter(None, tops) for frame, _ in traceback.walk_stack(top))
+    return [frame for frame in frames if frame.f_code.co_name == "<module>"]
+
+
 def _running_modules() -> list[ModuleType]:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    names = {frame.f_globals.get("__name__") for frame in frames if frame.f_code.co_name == "<module>"}
+    names = {frame.f_globals.get("__name__") for frame in module_frames()}
     return [sys.modules[name] for name in names if name in sys.modules]
 
 
@@ -173,7 +181,7 @@ def _running_modules() -> list[ModuleType]:
 def _by_value(home: ModuleType | None) -> Iterator[None]:
     """Has cloudpickle copy the code of modules that a child cannot import, as it does for `__main__`."""
     modules = {*_running_modules(), *([home] if home and not is_importable(home) else [])}
-    with contextlib.ExitStack() as undoing:
+    with _by_value_lock, contextlib.ExitStack() as undoing:
         for module in modules:
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)

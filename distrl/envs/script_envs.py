@@ -4,17 +4,17 @@ A callable that they can import becomes its `module:name`. A Gymnasium id that t
 travels with the config, as `env_args.__spec__`. Anything else goes the way of `distrl.core.script_code`.
 """
 
+import ast
 import contextlib
 import dataclasses
 import functools
+import inspect
 import json
-import runpy
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
-from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from distrl.core.arguments import UnsupportedValue, encoded
@@ -108,13 +108,16 @@ def _is_known_everywhere(spec: EnvSpec) -> bool:
 
 @functools.cache
 def _default_registry() -> dict[str, EnvSpec]:
-    """Returns Gymnasium's own ids, by having it register them again in an empty registry."""
-    shared, registration.registry = registration.registry, {}
-    try:
-        runpy.run_path(gym.envs.__file__)
-        return registration.registry
-    finally:
-        registration.registry = shared
+    """Returns Gymnasium's own ids, by running its list of them again. Other threads may use its registry."""
+    specs: dict[str, EnvSpec] = {}
+
+    def register(id: str, **fields: Any) -> None:
+        specs[id] = EnvSpec(id, **fields)
+
+    module = ast.parse(inspect.getsource(gym.envs))
+    module.body = [one for one in module.body if not isinstance(one, ast.ImportFrom)]
+    exec(compile(module, gym.envs.__file__, "exec"), vars(gym.envs) | {"register": register})
+    return specs
 
 
 class EnvName(NamedTuple):
