@@ -93,7 +93,7 @@ def start(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **ke
 
 
 def load_policy(
-    run_dir: str | os.PathLike[str],
+    run_dir: "str | os.PathLike[str] | Run | LiveRun",
     *,
     checkpoint: str | int | os.PathLike[str] = "latest",
     stochastic: bool = False,
@@ -102,7 +102,7 @@ def load_policy(
     """Load a run's policy with its connectors, on the CPU. It does not need the environment.
 
     Args:
-        run_dir: The run's directory, or a checkpoint's file.
+        run_dir: The run's directory, a checkpoint's file, or the run itself.
         checkpoint: `latest`, `best`, a name that was given to `run.save`, a step that `keep_every` has kept,
             or a checkpoint's file.
         stochastic: Sample actions as in training. By default the policy takes its best action.
@@ -111,9 +111,10 @@ def load_policy(
     Raises:
         InputError: The directory has no checkpoint that can be read.
     """
-    from distrl.agent.policy import Policy, load_checkpoint
+    from distrl.agent.given_policy import checkpoint_of
+    from distrl.agent.policy import Policy
 
-    return Policy(load_checkpoint(run_dir, checkpoint), stochastic, seed)
+    return Policy(checkpoint_of(run_dir, checkpoint, is_stored=False), stochastic, seed)
 
 
 def evaluate(
@@ -142,7 +143,8 @@ def evaluate(
             file. A loaded policy's own episode is not disturbed.
         env: Anything that `train` takes as `env`, or an instance of an environment, of a vector environment
             or of a batched simulator, which stays open. It gets the run's wrappers, and those of the run's
-            `env_args` that it takes. By default it is the run's own.
+            `env_args` that it takes. By default it is the run's own, which gets the checkpoint's calls
+            unless you give `env_args` or `wrappers`.
         episodes: The number of episodes.
         seed: Episode i is reset with `seed + i`.
         env_args: Arguments that are added to the run's, or that replace them.
@@ -165,8 +167,9 @@ def evaluate(
         InputError: An argument is invalid, or the environment does not fit the policy.
         RunError: The environment raised an exception.
     """
+    from distrl.agent.given_policy import checkpoint_of
     from distrl.agent.policy import Policy
-    from distrl.evaluation.api import EvalOptions, checkpoint_of, run_evaluation
+    from distrl.evaluation.api import EvalOptions, run_evaluation
 
     if stochastic is None:
         stochastic = isinstance(policy, Policy) and policy._is_stochastic
@@ -189,7 +192,9 @@ def evaluate(
     return run_evaluation(checkpoint_of(policy, checkpoint, is_stored=bool(record)), options)[0].as_dict()
 
 
-def export_onnx(policy: "Policy | Run | str | os.PathLike[str]", path: str | os.PathLike[str]) -> None:
+def export_onnx(
+    policy: "Policy | Run | LiveRun | str | os.PathLike[str]", path: str | os.PathLike[str]
+) -> None:
     """Write a policy as one ONNX file, as `distrl export` does.
 
     Args:
@@ -199,7 +204,7 @@ def export_onnx(policy: "Policy | Run | str | os.PathLike[str]", path: str | os.
     Raises:
         InputError: The policy cannot be exported, or the file cannot be written.
     """
-    from distrl.evaluation.api import checkpoint_of
+    from distrl.agent.given_policy import checkpoint_of
     from distrl.export.target import checked_path
 
     target, checkpoint = checked_path(path), checkpoint_of(policy, "latest", is_stored=True)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
-class _Question(NamedTuple):
+class _Query(NamedTuple):
     """A call that asks about the next observation of some episodes, and leaves their memory as it is."""
 
     steps: GivenSteps
@@ -279,16 +279,16 @@ class Policy:
         Raises:
             InputError: The checkpoint has no critic, or something that the critic needs is missing.
         """
-        question = self._question("value", observation, info, reward, action_mask, action, agent)
+        query = self._query("value", observation, info, reward, action_mask, action, agent)
         with _refusing("give a value"):
-            inputs = self._asked_inputs(question, "value", isinstance(self._acting, ValuingProtocol))
-            inputs |= self._critic_input.read(question.steps.observations) | _so_far(so_far, question)
-            if question.memory.has_critic_gap.any():
+            inputs = self._asked_inputs(query, "value", isinstance(self._acting, ValuingProtocol))
+            inputs |= self._critic_input.read(query.steps.observations) | _so_far(so_far, query)
+            if query.memory.has_critic_gap.any():
                 raise StepError(
                     "its critic remembers the episode, and an earlier observation lacked the critic_keys. "
                     "Give policy.act whole observations"
                 )
-            return question.shaped(self._outputs.values(self._acting, inputs, question.actions, signal))
+            return query.shaped(self._outputs.values(self._acting, inputs, query.actions, signal))
 
     def probabilities(
         self,
@@ -319,10 +319,10 @@ class Policy:
         Raises:
             InputError: The actions are continuous and none is given, or a connector of yours changes them.
         """
-        question = self._question("probabilities", observation, info, reward, action_mask, action, agent)
+        query = self._query("probabilities", observation, info, reward, action_mask, action, agent)
         with _refusing("give probabilities"):
-            inputs = self._asked_inputs(question, "probabilities")
-            return question.shaped(self._outputs.probabilities(self._acting, inputs, question.actions))
+            inputs = self._asked_inputs(query, "probabilities")
+            return query.shaped(self._outputs.probabilities(self._acting, inputs, query.actions))
 
     def inputs(
         self,
@@ -343,12 +343,12 @@ class Policy:
         """
         import torch
 
-        question = self._question("inputs", observation, info, reward, action_mask, None, agent)
+        query = self._query("inputs", observation, info, reward, action_mask, None, agent)
         with _refusing("build its inputs"):
-            inputs = self._asked_inputs(question, "inputs") | _so_far(so_far, question)
-        if not question.memory.has_critic_gap.any():
+            inputs = self._asked_inputs(query, "inputs") | _so_far(so_far, query)
+        if not query.memory.has_critic_gap.any():
             with contextlib.suppress(StepError):  # the module then gives no value
-                inputs |= self._critic_input.read(question.steps.observations)
+                inputs |= self._critic_input.read(query.steps.observations)
         return {name: torch.tensor(one) for name, one in inputs.items()}
 
     @functools.cached_property
@@ -425,9 +425,9 @@ class Policy:
         self._note_outcomes(memory, slots, steps, call)
         return obs, memory.window.inputs(memory.connectors.record(obs, slots), slots) | mask
 
-    def _question(
+    def _query(
         self, call: str, observation: Any, info: Any, reward: Any, mask: Any, action: Any, agent: Any
-    ) -> _Question:
+    ) -> _Query:
         memory, given, agents = self._current_memory(), (observation, info, reward, mask), None
         actions: Sequence[Any]
         if agent is None and self._is_by_agent(observation) and observation:
@@ -439,11 +439,11 @@ class Policy:
             slots = [self._own_slot(agent, call)] * len(steps.observations)
             actions = rows(action, len(slots), "actions") if is_many else [action]
         selected = memory.select(np.array(slots))
-        return _Question(steps, selected, None if action is None else actions, agents, is_many)
+        return _Query(steps, selected, None if action is None else actions, agents, is_many)
 
-    def _asked_inputs(self, question: _Question, call: str, with_mask: bool = True) -> Arrays:
-        slots = np.arange(len(question.memory))
-        return self._read(question.memory, slots, question.steps, call, with_mask)[1]
+    def _asked_inputs(self, query: _Query, call: str, with_mask: bool = True) -> Arrays:
+        slots = np.arange(len(query.memory))
+        return self._read(query.memory, slots, query.steps, call, with_mask)[1]
 
     @functools.cached_property
     def _critic_input(self) -> CriticInput:
@@ -536,13 +536,13 @@ def _example(call: str, missing: str) -> str:
     return f"policy.{call}(observation, {given[missing]})"
 
 
-def _so_far(given: Any, question: _Question) -> Arrays:
+def _so_far(given: Any, query: _Query) -> Arrays:
     if given is None:
         return {}
     with contextlib.suppress(TypeError, ValueError):
         pairs = np.array(given, np.float32)
         if pairs.shape[-1:] == (2,) and np.isfinite(pairs).all():
-            return {"so_far": np.broadcast_to(pairs, (len(question.memory), 2))}
+            return {"so_far": np.broadcast_to(pairs, (len(query.memory), 2))}
     raise StepError("so_far should be (steps, episode_return), or such a pair for each observation")
 
 

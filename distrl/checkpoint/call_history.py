@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, RootModel, model_v
 from distrl.core import heartbeat
 from distrl.core.arguments import UnsupportedValue, decoded, encoded
 from distrl.core.errors import InputError
+from distrl.envs.batched import BatchedSimulator
 from distrl.envs.calls import EnvCall
 
 MAX_CALLS = 1_000_000
@@ -109,7 +110,9 @@ class CallHistory(RootModel[tuple[StoredCall, ...]]):
 
     def apply(self, env: Any) -> None:
         """Makes the calls on a new environment. It is reset first, as those in training were."""
-        if self.root:
+        if isinstance(env, BatchedSimulator):  # which has reset it
+            env = env.simulator
+        elif self.root:
             env.reset(seed=0)
         for call in self.replay():
             call.apply(env)

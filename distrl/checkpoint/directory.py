@@ -42,7 +42,7 @@ _KEPT_CHECKPOINTS = 2
 _CONFIG = "config.yaml"
 _SUFFIX = ".safetensors"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-_STEP = re.compile(r"[0-9][0-9_]{0,24}")
+_STEP = re.compile(r"[0-9][0-9_]{0,24}(\.[0-9]{1,24})?(e\+?[0-9]{1,2})?")  # also 1e4, as a config has it
 _LISTED = 12  # names or steps in a message
 
 
@@ -182,7 +182,7 @@ class RunDirectory:
         if text == "best":
             return self._required_best()
         if _STEP.fullmatch(text):
-            if found := self._at_step(int(text.replace("_", ""))):
+            if found := self._at_step(float(text.replace("_", ""))):
                 return found
         elif path := self._file_named(text):
             return Checkpoint.read(path)
@@ -276,14 +276,16 @@ class RunDirectory:
             )
         raise InputError(f"{self.path} has no best checkpoint, which needs a finished episode. Use latest.")
 
-    def _at_step(self, step: int) -> Checkpoint | None:
+    def _at_step(self, step: float) -> Checkpoint | None:
         """Batches seldom end on a multiple of `keep_every`, so that names the checkpoint kept for it too."""
         kept = self._steps("kept")
-        if path := (self._steps("step") | kept).get(step):
+        if step.is_integer() and (path := (self._steps("step") | kept).get(int(step))):
             return Checkpoint.read(path)
         if following := next((one for one in kept if one > step), None):
             found = Checkpoint.read(kept[following])
-            if (every := found.config.keep_every) and following // every * every == step:
+            every, batch = found.config.keep_every, following / max(found.progress.version, 1)
+            # A batch may pass several multiples. One from further back had a file of its own.
+            if every and step % every == 0 and 0 < step > following - max(every, batch):
                 return found
         return None
 
@@ -360,5 +362,8 @@ def require_checkpoint_name(name: object) -> str:
 
 
 def checkpoint_at(location: str) -> Checkpoint:
-    """A checkpoint's file, or the latest in a run's directory."""
-    return RunDirectory(location).checkpoint()
+    """A checkpoint's file, a run's latest, or the one that `RUN_DIR:NAME` names."""
+    run_dir, _, name = (path := os.path.expanduser(location)).rpartition(":")
+    if name and os.path.isdir(run_dir) and not os.path.exists(path):
+        return RunDirectory(run_dir).checkpoint(name)
+    return RunDirectory(path).checkpoint()

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from distrl.agent.policy import Policy, load_checkpoint
 from distrl.agent.search.policy import require_simulations
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError
@@ -49,38 +48,12 @@ class EvalOptions:
     video: str | os.PathLike[str] | None
 
 
-def checkpoint_of(policy: Any, name: str | int | os.PathLike[str], is_stored: bool) -> Checkpoint:
-    """`policy` is a loaded policy, a run, or the path of a run or of a checkpoint.
-
-    If something of it `is_stored` in a file, its config must name a loaded policy's edited connectors.
-    """
-    if getattr(policy, "is_running", False) and name == "latest":  # its newest file may be minutes old
-        policy = policy.policy()
-    if isinstance(policy, Policy):
-        if name != "latest":
-            raise InputError(
-                "A loaded policy has no other checkpoint. Pass the run, or leave out checkpoint."
-            )
-        return policy._as_checkpoint() if is_stored else policy._with_edits()
-    if not isinstance(path := getattr(policy, "dir", policy), str | os.PathLike):
-        raise InputError(
-            f"policy is {policy!r:.80}, but should be a loaded policy, a run or a run's directory."
-        )
-    return load_checkpoint(path, name)
-
-
 def run_evaluation(checkpoint: Checkpoint, options: EvalOptions) -> tuple[Evaluation, Checkpoint]:
     """Also returns the checkpoint, with the config of the environment that was played."""
     numbers: dict[str, Any] = {name: _whole_number(name, getattr(options, name)) for name in _LIMITS}
     options = replace(options, **numbers)
     if options.simulations is not None:
         require_simulations(options.simulations)
-    if checkpoint.progress.calls.count and options.env is None and not options.env_args:
-        log.warning(
-            "The run has called %s on its environments. This evaluation makes no calls, so choose the task "
-            "with env_args.",
-            ", ".join(sorted(checkpoint.progress.calls.methods)),
-        )
     given = options.env, options.env_args, options.wrappers
     with given_environment(checkpoint, *given, pickles=bool(options.workers or options.record)) as placed:
         result = (_play_games if placed.spaces.is_game else _play_episodes)(placed, options)

@@ -10,6 +10,8 @@ from typing import Any
 
 import gymnasium as gym
 
+from distrl.agent.call_trust import require_trusted_calls
+from distrl.checkpoint.call_history import NO_CALLS
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig, gather, merged
@@ -24,9 +26,9 @@ from distrl.core.script_code import (
     pickle_callable,
     using,
 )
+from distrl.core.trust import UntrustedCode
 from distrl.envs.script_envs import SPEC, find_pickled_env, name_env
-from distrl.envs.source import EnvSource
-from distrl.evaluation.episodes import on_environment
+from distrl.envs.source import EnvSource, preparing_envs
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ def given_environment(
 ) -> Iterator[Checkpoint]:
     """Yields the checkpoint with a config that names what was given. None stands for the run's own.
 
+    If nothing was given, each environment that is made in the block gets the checkpoint's calls.
     It `pickles` a script's environment for workers, or for the digest by which a recording knows it.
     """
     config = checkpoint.config
@@ -70,9 +73,48 @@ def given_environment(
         changed = config.model_copy(update={key: getattr(checked, key) for key in keys})
         if code:  # or `on_environment` would stand in for it
             changed = changed.model_copy(update={"env": name, "vectorize": True})
-        yield resources.enter_context(
+        placed = resources.enter_context(
             on_environment(replace(checkpoint, config=changed), None if code else name)
         )
+        if is_own and not env_args and wrappers is None:
+            require_trusted_calls(config, checkpoint.progress.calls.methods)
+        else:
+            placed = _without_calls(placed, may_mislead=bool(inherited) and not env_args)
+        with preparing_envs(placed.progress.calls.apply):
+            yield placed
+
+
+@contextmanager
+def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoint]:
+    """Yields the checkpoint with `env` in place of its own environment.
+
+    An environment from a script is also replaced for an opponent that was trained by the same script.
+    """
+    config = checkpoint.config
+    give_consent(env)
+    try:
+        # Refuses a wrong name before it replaces anything.
+        EnvSource(env or config.env, config.env_args, config.wrappers)
+    except UntrustedCode as error:
+        raise InputError(f"{checkpoint.path}: {error}") from None
+    if env is None:
+        yield checkpoint
+        return
+    replacement = PickledCode(config.env, lambda **arguments: EnvSource(env, arguments).single())
+    with using(replacement if config.env.startswith(SCRIPT_PREFIX) else None):
+        # With `vectorize`, an evaluation looks whether it is a batched simulator.
+        yield replace(checkpoint, config=config.model_copy(update={"env": env, "vectorize": True}))
+
+
+def _without_calls(checkpoint: Checkpoint, may_mislead: bool) -> Checkpoint:
+    """A call would undo the user's choice of a level. It `may_mislead` if the run's first one is left."""
+    if methods := checkpoint.progress.calls.methods:
+        log.log(
+            logging.WARNING if may_mislead else logging.INFO,
+            "The run has called %s. With another env, env_args or wrappers, an evaluation makes no calls.",
+            ", ".join(sorted(methods)),
+        )
+    return replace(checkpoint, progress=checkpoint.progress.model_copy(update={"calls": NO_CALLS}))
 
 
 def _remembered_env(checkpoint: Checkpoint) -> Any:

@@ -16,13 +16,10 @@ from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
-from distrl.core.consent import give_consent
 from distrl.core.errors import DistrlError, InputError, RunError, blame_environment
 from distrl.core.imports import require_numba
-from distrl.core.script_code import SCRIPT_PREFIX, PickledCode, using
 from distrl.core.signatures import named_parameters
 from distrl.core.spaces import Spaces
-from distrl.core.trust import UntrustedCode
 from distrl.envs.batched import BatchedSimulator
 from distrl.envs.opening import open_simulator
 from distrl.envs.seeding import generators_restored, seeded
@@ -47,28 +44,6 @@ from distrl.transport.messages import EvalRequest, EvalResult
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
 _LIMIT_IN_MEAN_LENGTHS = 4
 _MAX_TRIAL_STEPS = 100_000
-
-
-@contextmanager
-def on_environment(checkpoint: Checkpoint, env: str | None) -> Iterator[Checkpoint]:
-    """Yields the checkpoint with `env` in place of its own environment.
-
-    An environment from a script is also replaced for an opponent that was trained by the same script.
-    """
-    config = checkpoint.config
-    give_consent(env)
-    try:
-        # Refuses a wrong name before it replaces anything.
-        EnvSource(env or config.env, config.env_args, config.wrappers)
-    except UntrustedCode as error:
-        raise InputError(f"{checkpoint.path}: {error}") from None
-    if env is None:
-        yield checkpoint
-        return
-    replacement = PickledCode(config.env, lambda **arguments: EnvSource(env, arguments).single())
-    with using(replacement if config.env.startswith(SCRIPT_PREFIX) else None):
-        # With `vectorize`, an evaluation looks whether it is a batched simulator.
-        yield replace(checkpoint, config=config.model_copy(update={"env": env, "vectorize": True}))
 
 
 def evaluate_game(
@@ -131,7 +106,7 @@ def evaluate(
                 closing(BatchRunner(checkpoint, simulator, stochastic, policy_seed, record, camera)) as batch,
             ):
                 return Evaluation.of(batch.play(seeds, limit), limit, bool(chosen_limit))
-        is_wary = copies is None and max_copies is None
+        checks_seeding = copies is None and max_copies is None
         if record or video or has_one_env or not can_batch(checkpoint, stochastic):
             copies = 1
         copies = min(copies or _usual_copies(checkpoint, source, max_copies), MAX_COPIES)
@@ -146,8 +121,10 @@ def evaluate(
                     (trial,) = trial_runner.play(seeds[:1], min(episodes * limit, _MAX_TRIAL_STEPS))
                 limit = step_limit(None if trial.is_capped else trial.length)
             if not workers:
-                return Evaluation.of(runner.play(seeds, limit, copies, is_wary), limit, bool(chosen_limit))
-    play = functools.partial(_play_share, options, limit, copies, is_wary)
+                return Evaluation.of(
+                    runner.play(seeds, limit, copies, checks_seeding), limit, bool(chosen_limit)
+                )
+    play = functools.partial(_play_share, options, limit, copies, checks_seeding)
     return Evaluation.of(play_in_workers(play, checkpoint, seeds, workers), limit, bool(chosen_limit))
 
 
@@ -191,11 +168,16 @@ def _open_runner(
 
 
 def _play_share(
-    options: _RunnerOptions, limit: int, copies: int, is_wary: bool, checkpoint: Checkpoint, seeds: range
+    options: _RunnerOptions,
+    limit: int,
+    copies: int,
+    checks_seeding: bool,
+    checkpoint: Checkpoint,
+    seeds: range,
 ) -> list[PlayedEpisode]:
     """What a worker does."""
     with seeded(seeds.start), _open_runner(checkpoint, EnvSource.of(checkpoint.config), options) as runner:
-        return runner.play(seeds, limit, copies, is_wary)
+        return runner.play(seeds, limit, copies, checks_seeding)
 
 
 def _usual_copies(checkpoint: Checkpoint, source: EnvSource, most: int | None) -> int:

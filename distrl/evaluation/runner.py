@@ -1,5 +1,6 @@
 """The loops that play a policy's episodes: alone, in copies of an environment, or as several agents."""
 
+import logging
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from distrl.agent.given_steps import GivenSteps
 from distrl.core import heartbeat
+from distrl.core.errors import DistrlError
 from distrl.envs.agents import AgentGroup
 from distrl.envs.masks import find_mask
 from distrl.envs.results import checked_reset, transposed_steps
@@ -19,6 +21,8 @@ from distrl.evaluation.evaluated_policy import EvaluatedPolicy
 from distrl.evaluation.recording_policy import RecordingPolicy
 from distrl.evaluation.result import EpisodeTotals, PlayedEpisode
 from distrl.evaluation.video import Camera
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,17 +37,20 @@ class EpisodeRunner:
     camera: Camera | None
 
     def play(
-        self, seeds: range, max_steps: int, copies: int = 1, is_wary: bool = False
+        self, seeds: range, max_steps: int, copies: int = 1, checks_seeding: bool = False
     ) -> list[PlayedEpisode]:
         """Plays an episode for each seed, up to `copies` at once. Each is as it would be alone.
 
         Episodes that draw from the global generators would take each other's numbers, so they are played
-        again in turn. If `is_wary`, there are copies only once an episode has drawn from the generator that
-        `reset` seeds: those of an environment that goes through a list of its own would all be the same.
+        again in turn. If it `checks_seeding`, there are copies only once an episode has drawn from the
+        generator that `reset` seeds: those of an environment that goes through a list would all be the same.
         """
         played: list[PlayedEpisode] = []
         while len(played) < len(seeds):
-            some = seeds[len(played) :][: 1 if is_wary and not played else copies]
+            some = seeds[len(played) :][: 1 if checks_seeding and not played else copies]
+            if not self._open_copies(some):
+                copies = len(self.envs)
+                continue
             with seeded(some.start):
                 before = copies > 1 and _next_global_numbers()
                 episodes = self._play_round(some, max_steps)
@@ -51,17 +58,24 @@ class EpisodeRunner:
                     copies = 1
                     if len(some) > 1:
                         continue
-            if is_wary and copies > 1 and not played and not _has_drawn(self.envs[0], some.start):
+            if checks_seeding and copies > 1 and not played and not _has_drawn(self.envs[0], some.start):
                 copies = 1
             played += episodes
             if isinstance(self.policy, RecordingPolicy):
                 self.policy.save(some.start)
         return played
 
+    def _open_copies(self, seeds: range) -> bool:
+        """False if there cannot be one for each seed, as with `lambda: env` or a fixed port."""
+        try:
+            while len(self.envs) < len(seeds):
+                with seeded(seeds[len(self.envs)]):
+                    self.envs.append(self.open_copy())
+        except DistrlError as error:
+            log.debug("The evaluation goes on with %d environments. %s", len(self.envs), error)
+        return len(self.envs) >= len(seeds)
+
     def _play_round(self, seeds: range, max_steps: int) -> list[PlayedEpisode]:
-        while len(self.envs) < len(seeds):
-            with seeded(seeds[len(self.envs)]):
-                self.envs.append(self.open_copy())
         with generators_restored():  # these numbers are the environment's
             self.policy.begin(seeds)
         if self.is_multi_agent:

@@ -24,7 +24,7 @@ from distrl.core.consent import give_consent
 from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.core.processes import Child, exit_with_parent, handle_of, inherited, piped
 from distrl.core.script_code import receive_from_parent
-from distrl.envs.source import evaluation_index
+from distrl.envs.source import evaluation_index, preparing_envs
 from distrl.envs.worker_pool import shares
 from distrl.evaluation.result import PlayedEpisode
 
@@ -75,8 +75,9 @@ def _work(job: IO[bytes]) -> Sequence[PlayedEpisode]:
     give_consent(keys)  # the parent has checked these names, and has run them
     config = validate(UserConfig(keys))
     (play, kind, rest), (number, seeds) = pickle.load(job), pickle.load(job)
-    with evaluation_index(-1 - number):
-        played: Sequence[PlayedEpisode] = play(kind(config, **rest), seeds)
+    checkpoint = kind(config, **rest)
+    with evaluation_index(-1 - number), preparing_envs(checkpoint.progress.calls.apply):
+        played: Sequence[PlayedEpisode] = play(checkpoint, seeds)
     return played
 
 

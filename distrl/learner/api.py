@@ -34,8 +34,9 @@ from distrl.learner.distributed.coordinator import (
 )
 from distrl.learner.distributed.rank_info import SINGLE_RANK, RankInfo
 from distrl.learner.episode_writer import recording_path
+from distrl.learner.job import LearnerJob
 from distrl.learner.lifecycle import Learner
-from distrl.learner.live_run import LearnerJob, LiveRun
+from distrl.learner.live_run import LiveRun
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, summarize
 from distrl.learner.reporter import Callback, Display, open_exporter
 from distrl.learner.resident import divides_among_ranks

@@ -6,7 +6,6 @@ A learner on a thread would share the GIL, torch's generator and any batched sim
 import json
 import logging
 import os
-import pickle
 import signal
 import tempfile
 import threading
@@ -16,18 +15,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from distrl.actor.launcher import GRACE_SECONDS, describe_exit
-from distrl.agent.code_digest import ScriptFacts
 from distrl.checkpoint.call_history import NO_CALLS, CallHistory, StoredCall
 from distrl.checkpoint.directory import RunDirectory, require_checkpoint_name
 from distrl.checkpoint.file import Checkpoint
-from distrl.config.sources import UserConfig
-from distrl.core.consent import CODE_NAME, has_consent, texts_in
 from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.core.processes import Child, handle_of, piped
-from distrl.core.script_code import PickledCode, find_script_code, is_script_name
 from distrl.learner.outcome import Run
 from distrl.learner.shutdown import SHUTDOWN
 from distrl.telemetry.notebook import LiveTable
@@ -41,37 +36,9 @@ log = logging.getLogger(__name__)
 MAX_WAITING_ROWS = 2000
 _TICK_SECONDS = 0.1  # on Windows, Ctrl-C does not end a wait
 _EPISODE_MEANS = ("success_rate", "mean_return", "mean_episode_length")
+_FINAL_INFO = "env_final_info/"
 
 Row = dict[str, Any]
-
-
-class LearnerJob(NamedTuple):
-    """What the learner process needs of its parent, which pickles it."""
-
-    given: UserConfig
-    code: list[PickledCode]  # of the script or notebook
-    facts: ScriptFacts
-    allowed_names: list[str]  # of other code, for which the user has given consent
-    began_at: float  # on the wall clock
-    is_followed: bool  # by `distrl.train`, whose reply to each row the learner waits for
-
-    @staticmethod
-    def pickled(
-        given: UserConfig, env: PickledCode | None, started: float, is_followed: bool = False
-    ) -> bytes:
-        import cloudpickle  # type: ignore[import-untyped]
-
-        code = [env] if env else []
-        for name in filter(is_script_name, texts_in(given.keys | {"env": None})):
-            with suppress(InputError):  # the learner refuses it, and knows what kind of code it is
-                code += filter(None, [find_script_code(name, "code")])
-        allowed = list(filter(has_consent, filter(CODE_NAME.fullmatch, texts_in(given.keys))))
-        began_at = time.time() - (time.monotonic() - started)
-        job = LearnerJob(given, code, ScriptFacts.of(code), allowed, began_at, is_followed)
-        try:
-            return bytes(cloudpickle.dumps(job))
-        except (pickle.PicklingError, TypeError) as error:
-            raise InputError(f"A config holds only plain data, and this one does not: {error}.") from None
 
 
 class LiveRun:
@@ -148,7 +115,7 @@ class LiveRun:
         """Call a method of every environment, also of actors that join later and after the run resumes.
 
         Episodes that are under way go on. Until enough new ones have ended, the rows have None for
-        `success_rate`, `mean_return` and `mean_episode_length`.
+        `success_rate`, `mean_return`, `mean_episode_length` and each `env_final_info`.
 
         Args:
             method: A public method of the environment or of one of its wrappers.
@@ -365,4 +332,6 @@ def _of_current_task(row: Row, calls: int, measured_calls: int, current_calls: i
     """Leaves out the figures of episodes from before the last call, on which a curriculum would act again."""
     if calls < current_calls:
         row = {name: value for name, value in row.items() if not name.startswith("eval_")}
-    return row | dict.fromkeys(_EPISODE_MEANS) if measured_calls < current_calls else row
+    if measured_calls >= current_calls:
+        return row
+    return row | dict.fromkeys([*_EPISODE_MEANS, *(name for name in row if name.startswith(_FINAL_INFO))])

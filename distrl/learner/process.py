@@ -33,7 +33,7 @@ from distrl.core.errors import DistrlError, InputError, RunError
 from distrl.core.processes import exit_with_parent, inherited
 from distrl.core.script_code import receive_from_parent
 from distrl.learner.api import train_until_stopped
-from distrl.learner.live_run import LearnerJob
+from distrl.learner.job import LearnerJob
 from distrl.learner.reporter import Callback
 from distrl.learner.steering import Order, Orders, Steering
 

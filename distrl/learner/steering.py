@@ -116,7 +116,12 @@ def try_calls(config: Config, spaces: Spaces, history: CallHistory) -> None:
     envs = config.envs_per_actor if is_batched else 1
     spare = config.model_copy(update={"envs_per_actor": envs, "env_workers": 0})
     with seeded(config.seed), blame_environment(config.env), ExitStack() as resources:
-        ((batch, _),) = open_batches(spare, spaces, -1, ONE_CORE, resources)
+        try:
+            with blame_environment(config.env):
+                ((batch, _),) = open_batches(spare, spaces, -1, ONE_CORE, resources)
+        except DistrlError as error:  # the actors may have all the ports, devices or licences
+            log.warning("The call goes to the actors untried, since no spare environment opens. %s", error)
+            return
         batch.reset(0)
         for call in history.replay():
             batch.call(call)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from distrl.agent.policy import Policy, load_checkpoint
+from distrl.agent.given_policy import checkpoint_of
+from distrl.agent.policy import Policy
 from distrl.checkpoint.file import Checkpoint
 from distrl.core.errors import InputError, suggest
 from distrl.datasets.episodes import Episodes
@@ -86,14 +87,14 @@ def load_episodes(dataset: str, options: OPEOptions, progress: OnProgress = no_p
 
 def _load_policy(policy: Any, checkpoint: str | int | os.PathLike[str]) -> Any:
     """Returns a `Checkpoint`, or the user's callable."""
-    if isinstance(policy, Policy):
-        return policy._as_checkpoint()
     if isinstance(policy, Checkpoint) or callable(policy):
         return policy
-    if not isinstance(policy, str | os.PathLike):
+    is_path = isinstance(policy, str | os.PathLike)
+    if not (is_path or isinstance(policy, Policy) or hasattr(policy, "dir")):
         raise InputError(f"policy is {policy!r:.80}, but should be a run's directory, or a callable.")
-    # Of several policies, some may be files and others runs.
-    return load_checkpoint(policy, "latest" if os.path.isfile(os.path.expanduser(policy)) else checkpoint)
+    # Of several policies, only some may be runs that have other checkpoints.
+    is_one = isinstance(policy, Policy) or (is_path and os.path.isfile(os.path.expanduser(policy)))
+    return checkpoint_of(policy, "latest" if is_one else checkpoint, is_stored=True)
 
 
 def _estimator_names(given: Any) -> list[str]:

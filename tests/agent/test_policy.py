@@ -290,6 +290,8 @@ def test_the_module_has_gradients_and_changes_the_policy_only_when_loaded():
     )
     with pytest.raises(distrl.InputError, match="not a state_dict of this policy's module"):
         policy.load_state_dict({"weight": torch.zeros(1)})
+    with pytest.raises(distrl.InputError, match=r"policy\.module\(policy\.inputs"):
+        policy.module(torch.zeros(1, 3))
 
 
 def test_actions_that_a_users_connector_changes_have_no_probabilities():

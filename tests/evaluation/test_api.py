@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import threading
 
 import gymnasium as gym
@@ -13,11 +14,14 @@ from lessons import Shifts
 
 import distrl
 from distrl.agent.policy import Policy
+from distrl.checkpoint.call_history import NO_CALLS, StoredCall
 from distrl.checkpoint.directory import RunDirectory
 from distrl.cli.commands.evaluation import evaluate as eval_command
 from distrl.connectors import Connector
+from distrl.core import consent
 from distrl.core.interfaces import Hardware
 from distrl.evaluation.episodes import evaluate_in_training
+from distrl.learner.outcome import Run
 from distrl.learner.state import TrainState
 from distrl.transport.messages import EvalRequest
 
@@ -27,8 +31,11 @@ def untrained(keys):
     return TrainState(*resolve(*keys.split()), Hardware("cpu", "eager"), None)
 
 
-def policy_of(keys, stochastic=False):
-    return Policy(untrained(keys).policy_snapshot(), stochastic, 0)
+def policy_of(keys, stochastic=False, call=None):
+    checkpoint = untrained(keys).policy_snapshot()
+    if call:
+        checkpoint.progress.calls = NO_CALLS.plus([StoredCall.of(call[0], call[1:], {})])
+    return Policy(checkpoint, stochastic, 0)
 
 
 ERRAND = "env=evaluated:Errand env_args.pay=10 wrappers=[evaluated:Doubled]"
@@ -71,6 +78,25 @@ def test_any_form_of_environment_gets_the_runs_wrappers_and_the_env_args_that_it
     assert not instance.is_closed and "close" not in vars(instance)
     with pytest.raises(distrl.InputError, match=r"already wrapped in Doubled.*wrappers=\[\]"):
         pay(Doubled(instance))
+
+
+@pytest.mark.parametrize("env", ["Levels"])
+def test_the_runs_own_environment_gets_its_calls_unless_the_user_chooses_the_task(env, monkeypatch):
+    monkeypatch.setenv("DISTRL_CACHE", os.path.abspath("cache"))  # other tests have allowed the call
+    monkeypatch.setattr(consent, "_given", set())
+    policy = policy_of(f"env=levelled_envs:{env}", call=("set_level", 2))
+    with pytest.raises(distrl.InputError, match="DISTRL_TRUST=call:"):
+        distrl.evaluate(policy)
+    assert distrl.evaluate(policy, env_args={"key": "success"})["mean_return"] == 0
+    assert distrl.evaluate(policy, f"levelled_envs:{env}")["mean_return"] == 0
+    monkeypatch.setenv("DISTRL_TRUST", f"call:levelled_envs.{env}/set_level")
+    result = distrl.evaluate(policy)
+    assert (result["mean_return"], result["success_rate"]) == (2 * 3, 0)
+
+
+def test_a_function_that_returns_the_same_environment_each_time_plays_the_episodes_in_turn():
+    policy, one = policy_of(CHAOTIC), Chaotic()
+    assert distrl.evaluate(policy, lambda: one, episodes=4) == distrl.evaluate(policy, episodes=4)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +154,7 @@ def test_results_are_the_same_to_the_last_digit_however_many_episodes_run_at_onc
 
 
 @pytest.mark.slow
-def test_workers_take_a_lambda_and_edited_connectors_and_change_no_result():
+def test_workers_take_a_lambda_edited_connectors_and_calls_and_change_no_result(monkeypatch):
     class Halved(Connector):
         def action(self, actions, carry):
             return actions / 2
@@ -138,8 +164,10 @@ def test_workers_take_a_lambda_and_edited_connectors_and_change_no_result():
     given = {"env": lambda: Chaotic("global"), "episodes": 5, "max_steps": 50}
     assert distrl.evaluate(policy, workers=2, **given) == distrl.evaluate(policy, **given)
     assert distrl.evaluate(policy, **given) != distrl.evaluate(policy, stochastic=False, **given)
+    monkeypatch.setenv("DISTRL_TRUST", "call:evaluated.Chaotic/set_wrapper_attr")
+    called = policy_of(CHAOTIC, call=("set_wrapper_attr", "fails", True))
     with pytest.raises(distrl.RunError, match="seed 3 is unlucky"):
-        distrl.evaluate(policy, workers=1, episodes=5, max_steps=50, env_args={"fails": True})
+        distrl.evaluate(called, workers=1, episodes=5, max_steps=50)
 
 
 def test_episodes_of_a_lambda_can_be_recorded():
@@ -163,6 +191,8 @@ def test_the_command_takes_a_file_and_other_env_args_and_prints_what_the_functio
     eval_command(file, ["env_args.pay=3"], as_json=True)
     result = distrl.evaluate("run", checkpoint="early", env_args={"pay": 3})
     assert json.loads(capfd.readouterr().out) == result and result["mean_return"] == 15
+    loaded = distrl.load_policy(Run(directory.path, {}), checkpoint="early")
+    assert distrl.evaluate(loaded, env_args={"pay": 3}) == result
     eval_command("run", ["wrappers=[]"], checkpoint="early")
     text = capfd.readouterr().out
     assert "Mean return 25" in text and "Success rate 50.0%" in text and "episode's end: time 2.5" in text

@@ -18,7 +18,8 @@ from distrl.core.fragment import FLAG, FragmentSpec
 from distrl.core.specs import ArraySpec
 from distrl.datasets.chunks import join_pieces
 from distrl.datasets.opening import open_dataset
-from distrl.evaluation.episodes import evaluate, evaluate_in_training, on_environment
+from distrl.evaluation.environments import on_environment
+from distrl.evaluation.episodes import evaluate, evaluate_in_training
 from distrl.transport.messages import EvalRequest
 
 

@@ -16,7 +16,8 @@ from distrl.checkpoint.directory import RunDirectory
 from distrl.config.sources import gather
 from distrl.core import script_code
 from distrl.envs.script_envs import name_callable
-from distrl.evaluation.episodes import evaluate, evaluate_game, on_environment
+from distrl.evaluation.environments import on_environment
+from distrl.evaluation.episodes import evaluate, evaluate_game
 from distrl.learner.api import with_named_env
 
 SMALL = {"actors": 1, "compile": "eager", "ppo": {"rollout_length": 8, "epochs": 1}, "steps": 1280}

@@ -88,7 +88,8 @@ def test_start_itself_refuses_a_bad_config_and_leaves_the_signals_as_they_were()
 
 @pytest.mark.parametrize(("calls", "measured"), [(1, 1), (2, 1), (2, 2)])
 def test_a_row_shows_only_figures_from_after_the_last_call(calls, measured):
-    row = _of_current_task({"env_steps": 5, "success_rate": 1.0, "eval_return": 1.0}, calls, measured, 2)
+    row = {"env_steps": 5, "success_rate": 1.0, "env_final_info/score": 1.0, "eval_return": 1.0}
+    row = _of_current_task(row, calls, measured, 2)
     assert row["env_steps"] == 5
-    assert row["success_rate"] == (1.0 if measured == 2 else None)
+    assert row["success_rate"] == row["env_final_info/score"] == (1.0 if measured == 2 else None)
     assert ("eval_return" in row) == (calls == 2)

@@ -42,17 +42,17 @@ def open_game(checkpoint: Checkpoint) -> Game:
 
 
 def find_opponent(name: str, game: Game) -> Opponent:
-    """`name` is `random`, `rollout`, `rollout:SIMULATIONS`, a run's directory or a checkpoint's file."""
+    """`name` is `random`, `rollout`, `rollout:SIMULATIONS`, or what `checkpoint_at` takes."""
     if name == "random":
         return 0
     if found := re.fullmatch(r"rollout(?::([0-9]{1,9}))?", name):
         if not 0 < (simulations := int(found[1] or _ROLLOUT_SIMULATIONS)) <= MAX_SIMULATIONS:
             raise InputError(f"The opponent '{name}' should have from 1 to {MAX_SIMULATIONS:,} simulations.")
         return simulations
-    if not os.path.exists(os.path.expanduser(name)):
+    if not any(os.path.exists(os.path.expanduser(one)) for one in (name, name.rpartition(":")[0])):
         raise InputError(
             f"The opponent is '{name}', but should be random, rollout, rollout:SIMULATIONS, a run's "
-            "directory or a checkpoint's file."
+            "directory, RUN_DIR:CHECKPOINT or a checkpoint's file."
         )
     other = checkpoint_at(name)
     title = open_game(other).title if other.spaces.is_game else other.config.env

@@ -54,7 +54,7 @@ def evaluate(
     opponent: Annotated[
         str | None,
         typer.Option(
-            metavar="random|rollout[:N]|PATH",
+            metavar="random|rollout[:N]|PATH[:NAME]",
             help="The opponent in a game. [default: the run's eval_opponent]",
         ),
     ] = None,

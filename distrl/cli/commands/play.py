@@ -26,9 +26,9 @@ def play(
     """Play a game against a run's policy."""
     default_to_one_thread()
     from distrl.agent.policy import load_checkpoint
-    from distrl.evaluation.episodes import on_environment
+    from distrl.evaluation.environments import given_environment
 
-    with on_environment(load_checkpoint(run_dir, checkpoint), env) as stored:
+    with given_environment(load_checkpoint(run_dir, checkpoint), env, None, None, pickles=False) as stored:
         _play_game(stored, -1 if second else 1, simulations)
 
 
