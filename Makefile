@@ -85,7 +85,8 @@ test-slow: $(VENV)/.dev ## Run the other tests: whole runs, faults, and the manu
 
 test-gpu: $(if $(INSTALLED),,$(VENV)/.dev) ## Run the tests that need a GPU; INSTALLED=1 uses PYTHON as it is
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device here.")'
-	$(GPU_PYTHON) -m pytest -q -rfEs -m gpu tests/gpu tests/actor tests/algorithms tests/learner tests/networks
+	$(GPU_PYTHON) -m pytest -q -rfEs -m gpu tests/gpu tests/actor tests/algorithms tests/learner tests/networks \
+		tests/envs/test_calls.py tests/envs/test_success.py
 
 test-image: image $(VENV)/.dev ## Build IMAGE, and train in its containers with DOCKER and COMPOSE
 	TESTED_IMAGE="$(BUILT)" DOCKER="$(DOCKER)" COMPOSE="$(COMPOSE)" $(BIN)/pytest -q -rfEs tests/deploy/test_containers.py
