@@ -67,6 +67,9 @@ nav:
           - how-to/new-algorithm.md
       - Runs and results:
           - how-to/runs.md
+          - how-to/steering.md
+          - how-to/tuning.md
+          - how-to/policies.md
           - how-to/report.md
           - how-to/export.md
           - how-to/datasets.md
