@@ -112,6 +112,8 @@ def evaluate(
         copies = min(copies or _usual_copies(checkpoint, source, max_copies), MAX_COPIES)
         options = _RunnerOptions(stochastic, policy_seed, simulations, record, video, has_one_env)
         with _open_runner(checkpoint, source, options) as runner:
+            if checks_seeding and getattr(runner.envs[0], "render_mode", None):
+                copies = 1  # or they would share a window, or overwrite each other's videos
             chosen_limit = max_steps or _time_limit(runner.envs[0])
             limit = chosen_limit or default_max_steps or step_limit(mean_length)
             if not (chosen_limit or default_max_steps or mean_length):

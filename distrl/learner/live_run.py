@@ -49,16 +49,15 @@ class LiveRun:
     raised by the iteration, by `call`, `wait` and `stop`, or else at the end of the block.
 
     Attributes:
-        dir: The run's directory, which `distrl.load_policy` and `distrl eval` take.
         summary: The contents of `summary.json` once the run has ended without an error, and else None.
     """
 
-    dir: Path
+    _dir: Path  # as the learner names it
     summary: dict[str, Any] | None
 
     def __init__(self, job: bytes) -> None:
         self.summary = None
-        self._home = Path.cwd()  # which a relative `dir` starts from
+        self._home = Path.cwd()  # the learner's working directory
         self._changed, self._ordering = threading.Condition(), threading.RLock()
         self._rows: deque[tuple[Row, int, int]] = deque(maxlen=MAX_WAITING_ROWS)
         self._calls, self._table = NO_CALLS, LiveTable()
@@ -80,6 +79,11 @@ class LiveRun:
         self._wait_for(lambda: self._has_started)
         if not self._has_started:
             self._raise_failure()
+
+    @property
+    def dir(self) -> Path:
+        """The run's directory, which `distrl.load_policy` and `distrl eval` take."""
+        return self._dir if Path.cwd() == self._home else self._home / self._dir
 
     @property
     def is_running(self) -> bool:
@@ -143,7 +147,7 @@ class LiveRun:
             name: What `distrl.load_policy` takes as `checkpoint`, such as "level-1".
         """
         if not self._order("save", name=require_checkpoint_name(name)):
-            directory = RunDirectory(self._home / self.dir)
+            directory = RunDirectory(self.dir)
             try:
                 directory.save_named(name, directory.latest())
             except OSError as error:
@@ -162,7 +166,7 @@ class LiveRun:
             if self._order("policy", path=str(path := Path(folder, "policy.safetensors"))):
                 checkpoint = replace(Checkpoint.read(path), path=None)
             else:
-                checkpoint = RunDirectory(self._home / self.dir).latest()
+                checkpoint = RunDirectory(self.dir).latest()
         return Policy(checkpoint, stochastic, seed)
 
     def wait(self, timeout: float | None = None) -> Run:
@@ -284,7 +288,7 @@ class LiveRun:
                 self._order_pipe.close()
             self._note_end(end)
             if self.summary:
-                self._table.finish(self.dir, self.summary)
+                self._table.finish(self._dir, self.summary)
             elif self._error:
                 self._table.fail(self._error)
             SHUTDOWN.remove(self._ask_to_end)
@@ -297,13 +301,13 @@ class LiveRun:
             logging.getLogger(event["name"]).log(event["level"], "%s", event["text"])
             return
         if event["kind"] == "row":
-            self._table.update(self.dir, event["row"])
+            self._table.update(self._dir, event["row"])
         with self._changed:
             if event["kind"] == "row":
                 self._dropped_rows += len(self._rows) == self._rows.maxlen
                 self._rows.append((event["row"], event["calls"], event["measured_calls"]))
             else:
-                self.dir, self._calls = Path(event["dir"]), CallHistory.model_validate(event["calls"])
+                self._dir, self._calls = Path(event["dir"]), CallHistory.model_validate(event["calls"])
                 self._has_started, self._answer = True, event
                 self._answered += event["kind"] == "answer"
             self._changed.notify_all()
@@ -315,11 +319,11 @@ class LiveRun:
         elif "error" in end:
             self._error = _error_from(end["error"])
         else:
-            self.dir, self.summary = Path(end["dir"]), end["summary"]
+            self._dir, self.summary = Path(end["dir"]), end["summary"]
             if not self._has_started:  # it had finished before
                 self._has_started = True
                 with suppress(InputError):  # the learner has resumed past a damaged file
-                    self._calls = RunDirectory(self._home / self.dir).latest().progress.calls
+                    self._calls = RunDirectory(self.dir).latest().progress.calls
             if end["signal"] and not self._is_stopping:
                 self._error = RunError(f"The learner got {signal.Signals(end['signal']).name}. {resuming}")
 

@@ -94,6 +94,15 @@ def test_the_runs_own_environment_gets_its_calls_unless_the_user_chooses_the_tas
     assert (result["mean_return"], result["success_rate"]) == (2 * 3, 0)
 
 
+def test_an_environment_that_renders_is_opened_once_so_that_no_video_is_overwritten():
+    class Drawn(Chaotic):
+        render_mode = "rgb_array"
+
+    policy, Chaotic.made = policy_of(CHAOTIC), 0
+    distrl.evaluate(policy, Drawn, episodes=3)
+    assert Chaotic.made == 1
+
+
 def test_a_function_that_returns_the_same_environment_each_time_plays_the_episodes_in_turn():
     policy, one = policy_of(CHAOTIC), Chaotic()
     assert distrl.evaluate(policy, lambda: one, episodes=4) == distrl.evaluate(policy, episodes=4)

@@ -12,6 +12,7 @@ from commands import rows
 
 import distrl
 from distrl.agent.policy import load_checkpoint
+from distrl.checkpoint.directory import RunDirectory
 from distrl.evaluation.episodes import evaluate_game
 
 SIMULATIONS = 400
@@ -76,8 +77,11 @@ def test_an_opponent_is_known_by_its_games_rules_and_not_by_their_spelling(tmp_p
             0
         ].snapshot()
 
-    stored("env=openspiel:go(board_size=3)", "env_args.komi=1").write(path := tmp_path / "other")
-    assert evaluate_game(stored("env=openspiel:go(komi=1.0,board_size=3)"), str(path), 2, 0).episodes == 2
+    path = RunDirectory(tmp_path).save_named(
+        "past", stored("env=openspiel:go(board_size=3)", "env_args.komi=1")
+    )
+    same = stored("env=openspiel:go(komi=1.0,board_size=3)")
+    assert evaluate_game(same, f"{tmp_path}:past", 2, 0).episodes == 2
     with pytest.raises(distrl.InputError, match="a run of the same game"):
         evaluate_game(stored("env=openspiel:go(board_size=3)"), str(path), 2, 0)
 

@@ -1,3 +1,4 @@
+import contextlib
 import signal
 from pathlib import Path
 
@@ -41,6 +42,8 @@ def test_calls_reach_late_actors_evaluations_and_a_run_that_resumes_after_a_kill
         assert run.calls == [("climb", (), {"by": 2})]
         run.save("level-2")
         assert run.policy().act([0.0]) in (0, 1)
+        with contextlib.chdir("run"):
+            assert distrl.evaluate(run, checkpoint="level-2", episodes=1)["mean_return"] == 2
         run.call("climb")
         learner.kill()
         with pytest.raises(distrl.RunError, match="killed by SIGKILL"):
