@@ -40,7 +40,7 @@ _prepare: ContextVar[Callable[[Any], None]] = ContextVar("prepare_env", default=
 
 @contextmanager
 def preparing_envs(prepare: Callable[[Any], None]) -> Iterator[None]:
-    """Within the block, each single environment that is made goes through `prepare` before its use."""
+    """Within the block, each single environment or `BatchedSimulator` that is made goes through `prepare`."""
     token = _prepare.set(prepare)
     try:
         yield
@@ -152,6 +152,7 @@ class EnvSource:
             on_failure.callback(close_simulator, env)
             require_no_normalizer(self.name, env)
             simulator = BatchedSimulator(env)
+            _prepare.get()(simulator)
             on_failure.pop_all()
         _stop_mujoco_timers()
         return simulator
