@@ -9,6 +9,7 @@ import os
 import pkgutil
 import sys
 import sysconfig
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
@@ -17,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 _MAX_NAMES = 500  # followed in the search for a class's bases
+_parser_lock = threading.Lock()  # Python 3.11 raises a SystemError if two threads build trees at once
 
 
 def find_module(module: str) -> ModuleSpec | None:
@@ -63,7 +65,7 @@ def top_package(module: str) -> str:
 
 def parse(content: bytes) -> ast.Module | None:
     """Return None for what is not Python source, such as compiled code."""
-    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+    with _parser_lock, contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
         return ast.parse(content)
     return None
 

@@ -58,6 +58,15 @@ class PickledCode:
         gym.registry.update({spec.id: spec for spec in specs})
         return make
 
+    def as_pickled(self, kind: str) -> "PickledCode":
+        """Itself, or a copy if a value that it refers to, such as a loop's variable, has changed since."""
+        if not callable(self.make):
+            return self
+        with contextlib.suppress(InputError):
+            if pickle_callable(self.make, kind).fingerprint == self.fingerprint:
+                return self
+        return dataclasses.replace(self, make=_CopyingUnpickler(io.BytesIO(self.pickled)).load()[0])
+
     def __reduce__(self) -> tuple[Any, ...]:
         return PickledCode, (self.name, None, self.pickled, self.fingerprint)
 
@@ -133,8 +142,9 @@ def find_script_code(name: str, kind: str) -> PickledCode | None:
 
 def script_object(name: str, kind: str) -> Callable[..., Any]:
     code = find_script_code(name, kind)
-    assert code and callable(code.content)
-    return code.content
+    found = code and code.as_pickled(kind).content
+    assert callable(found)
+    return found
 
 
 @functools.cache
@@ -228,6 +238,16 @@ def _fingerprint(make: Callable[..., Any] | EnvSpec, pickled: bytes) -> str:
     except Exception:  # it calls the user's `__repr__` on the members of sets
         return hashlib.sha256(pickled).hexdigest()
     return hashlib.sha256(stable.getvalue()).hexdigest()
+
+
+class _CopyingUnpickler(pickle.Unpickler):
+    """Makes new classes. In the process that has pickled them, cloudpickle would overwrite the originals."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if top_package(module) == "cloudpickle" and name == "_make_skeleton_class":
+            return lambda *arguments: found(*arguments[:4], None, *arguments[5:])  # without the class's id
+        return found
 
 
 class _StablePickler(cloudpickle.Pickler):  # type: ignore[misc]

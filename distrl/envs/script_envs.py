@@ -21,6 +21,7 @@ from distrl.core.arguments import UnsupportedValue, encoded
 from distrl.core.consent import give_consent
 from distrl.core.entries import Entry, split
 from distrl.core.errors import InputError
+from distrl.core.modules import parse
 from distrl.core.script_code import (
     ENTRY_POINTS,
     SCRIPT_PREFIX,
@@ -114,7 +115,8 @@ def _default_registry() -> dict[str, EnvSpec]:
     def register(id: str, **fields: Any) -> None:
         specs[id] = EnvSpec(id, **fields)
 
-    module = ast.parse(inspect.getsource(gym.envs))
+    module = parse(inspect.getsource(gym.envs).encode())
+    assert module
     module.body = [one for one in module.body if not isinstance(one, ast.ImportFrom)]
     exec(compile(module, gym.envs.__file__, "exec"), vars(gym.envs) | {"register": register})
     return specs

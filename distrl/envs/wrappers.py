@@ -12,7 +12,7 @@ from distrl.core.arguments import decoded
 from distrl.core.entries import Entry, is_garbled, split
 from distrl.core.errors import InputError, blame, suggest
 from distrl.core.modules import find_callable, top_package
-from distrl.core.script_code import is_script_name, script_object
+from distrl.core.script_code import importable_name, is_script_name, known_code, script_object
 from distrl.core.signatures import as_annotated, require_matching_arguments
 from distrl.envs.batched import close_simulator, is_batched
 from distrl.envs.trust import import_env
@@ -69,7 +69,11 @@ def apply_wrappers(env: Any, wrappers: Sequence[WrapperCall]) -> Any:
 
 def _find(name: str, arguments: dict[str, Any]) -> Callable[..., Any]:
     if is_script_name(name):
-        return script_object(name, "wrapper")
+        found = script_object(name, "wrapper")
+        # A stored name gains no trust from what the script has imported.
+        if not known_code(name) and (imported := importable_name(found)):
+            import_env(imported, arguments, "wrapper")
+        return found
     module_name, _, attribute = name.rpartition(":")
     if not module_name:
         module_name, _, attribute = name.rpartition(".")
@@ -78,10 +82,10 @@ def _find(name: str, arguments: dict[str, Any]) -> Callable[..., Any]:
         raise InputError(f"The wrapper '{name}' should be named as module:Class.{hint}")
     with blame("wrapper", name):
         module = import_env(name, arguments, "wrapper")
-        found = find_callable(module, attribute)
-    if found is None:
+        wrap = find_callable(module, attribute)
+    if wrap is None:
         raise InputError(f"wrapper '{name}': the module has no such class.{suggest(attribute, dir(module))}")
-    return found
+    return wrap
 
 
 def _misfit(wrapper: Any, env: Any) -> tuple[str, str] | None:

@@ -14,8 +14,9 @@ from distrl.agent.resolution import Request
 from distrl.config.sources import gather
 from distrl.connectors import Connector
 from distrl.connectors.images import Resize
-from distrl.core import script_code
+from distrl.core import consent, script_code
 from distrl.core.errors import InputError
+from distrl.core.trust import UntrustedCode
 from distrl.envs.source import EnvSource
 
 CLASSES = """
@@ -114,6 +115,16 @@ def test_each_run_keeps_its_own_lambda_and_an_edit_counts_as_changed_code():
     assert edited.wrappers == second.new_run.wrappers
 
 
+def test_a_run_keeps_the_values_that_its_class_referred_to_and_the_scripts_class_stays_as_it_is(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
+    exec(CLASSES.replace("3 * reward", "FACTOR * reward"), vars(notebook))
+    runs = [request(wrappers=notebook.Pay) for notebook.FACTOR in (2, 5)]
+    assert list(map(reward_in, runs)) == [2, 5]
+    assert type(EnvSource.of(runs[1].new_run).single()) is notebook.Pay
+    notebook.FACTOR = 7
+    assert notebook.Pay(gym.make("CartPole-v1")).reward(1) == 7
+
+
 def test_a_function_as_an_argument_travels_with_its_wrapper():
     assert reward_in(request(wrappers={gym.wrappers.TransformReward: {"func": lambda reward: 7.0}})) == 7
 
@@ -144,6 +155,16 @@ def test_a_stored_name_calls_a_scripts_function_only_if_it_is_the_one_that_was_t
     exec("def wrap(env): return None", vars(notebook))
     with pytest.raises(InputError, match="this process does not have it"):
         script_code.script_object(name, "wrapper")
+
+
+def test_a_class_that_the_script_has_imported_needs_the_same_consent_as_under_its_own_name(monkeypatch):
+    monkeypatch.setattr(consent, "_given", set())
+    monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
+    exec("from shutil import Error; from gymnasium.wrappers import ClipAction, RecordVideo", vars(notebook))
+    assert isinstance(EnvSource("Pendulum-v1", {}, ["__main__:ClipAction"]).single(), notebook.ClipAction)
+    for entry in ("__main__:Error", {"__main__:RecordVideo": {"video_folder": "made"}}):
+        with pytest.raises(UntrustedCode):
+            EnvSource("Pendulum-v1", {}, [entry])
 
 
 @pytest.mark.slow
