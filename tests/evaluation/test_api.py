@@ -80,7 +80,7 @@ def test_any_form_of_environment_gets_the_runs_wrappers_and_the_env_args_that_it
         pay(Doubled(instance))
 
 
-@pytest.mark.parametrize("env", ["Levels"])
+@pytest.mark.parametrize("env", ["Levels", "vector", "tensors"])
 def test_the_runs_own_environment_gets_its_calls_unless_the_user_chooses_the_task(env, monkeypatch):
     monkeypatch.setenv("DISTRL_CACHE", os.path.abspath("cache"))  # other tests have allowed the call
     monkeypatch.setattr(consent, "_given", set())

@@ -37,6 +37,7 @@ def test_a_call_reaches_a_simulator_in_the_learner_and_checkpoints_are_kept_by_s
     assert rows("run")[0]["mean_return"] == 0
     assert rows("run")[-1]["actor_resident"] == 1
     assert run.summary["mean_return"] == run.summary["eval_return"] == 2 * 3
+    assert distrl.evaluate(run)["mean_return"] == 2 * 3
     before, after_three = len(rows("run")), weights_digest(directory.latest())
     assert distrl.train(SMALL, **keys, steps=1800).summary["eval_return"] == 2 * 3
     assert {row["mean_return"] for row in rows("run")[before:]} == {2 * 3}
