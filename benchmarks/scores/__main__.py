@@ -24,7 +24,7 @@ def main() -> None:
     for study in arguments.studies:
         for case in (case for case in STUDIES[study] if arguments.only in case.label):
             print(f"{study}: {case.label}", file=sys.stderr, flush=True)
-            for seed in range(case.seeds):
+            for seed in case.seed_range:
                 run_dir = arguments.runs / re.sub(r"[^\w.-]+", "_", case.arguments) / f"seed-{seed}"
                 outcome = trial(case.arguments.split(), seed, run_dir, case.episodes)
                 results.note(case.arguments, seed, outcome, arguments.runs / "results.lock")

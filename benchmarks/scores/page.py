@@ -38,12 +38,13 @@ _SHOWN = {
     "off-policy": ("Mean", "Published"),
     "lag": ("By seed", "Mean", "True lag"),
     "actors": ("By seed", "Mean", "True lag"),
+    "grids": ("By seed", "Mean", "Solved at"),
     "defaults": ("By seed", "Mean", "Solved at", "Thousands of steps"),
 }
 
 
 def _trials(case: Case, results: Results) -> list[Trial]:
-    return [results[key] for seed in range(case.seeds) if (key := (case.arguments, seed)) in results]
+    return [results[key] for seed in case.seed_range if (key := (case.arguments, seed)) in results]
 
 
 def _table(study: str, results: Results) -> str:

@@ -12,6 +12,11 @@ class Case(NamedTuple):
     episodes: int = 20
     published: str = ""
     solved: float | None = None  # the return at which the task counts as solved
+    first_seed: int = 0  # past those that chose the settings
+
+    @property
+    def seed_range(self) -> range:
+        return range(self.first_seed, self.first_seed + self.seeds)
 
 
 def _ppo(env: str, more: str = "", actors: int = 2) -> str:
@@ -29,6 +34,8 @@ def _by_default(env: str, solved: float, more: str = "", episodes: int = 100) ->
 
 # Actors take the newest parameters, so the true lag stays near 1 unless the run is in lockstep.
 _LAGS = {0: "ppo.max_lag=0", 1: ""} | {lag: f"ppo.max_lag={lag} deterministic=true" for lag in (2, 4)}
+
+_DOOR_KEY = "env=minigrid:MiniGrid-DoorKey-5x5-v0 observation_keys=[direction,image] steps=100000"
 
 STUDIES = {
     "ppo": [
@@ -49,6 +56,12 @@ STUDIES = {
     ],
     "lag": [Case(f"`ppo.max_lag={lag}`", _ppo("HalfCheetah", more)) for lag, more in _LAGS.items()],
     "actors": [Case(f"`actors={count}`", _ppo("HalfCheetah", actors=count)) for count in (1, 2, 4, 8)],
+    "grids": [
+        Case("The defaults", _DOOR_KEY, 5, 100, solved=0.9, first_seed=10),
+        Case(
+            "`network.encoder=none`", f"{_DOOR_KEY} network.encoder=none", 5, 100, solved=0.9, first_seed=10
+        ),
+    ],
     # Gymnasium's thresholds. Pendulum, CliffWalking and Blackjack have none, and no policy averages Taxi's 8.
     "defaults": [
         _by_default("CartPole-v1", 475),
