@@ -87,6 +87,7 @@ def test_each_tool_stores_the_runs_rows_and_a_hopeless_trial_is_pruned(commands,
     directories = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
     for name, value in (NO_NETWORK | directories).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("CXX", "no-such-compiler")  # each learner would begin to build the kernels
     Path("page.md").write_text(PAGE.read_text("utf-8") + HOPELESS_TRIAL, "utf-8")
     process = commands.python(doc_blocks.__file__, "page.md")
     assert process.wait(600) == 0, process.out + process.err

@@ -256,7 +256,7 @@ def test_a_users_algorithm_changes_the_keys_that_it_declares_and_no_others():
 @pytest.mark.slow
 def test_a_change_reaches_the_actors_and_holds_in_later_resumes(caplog):
     caplog.set_level(logging.INFO)
-    keys = {"env": "Pendulum-v1", "deterministic": True, "network": {"hidden": [8]}}
+    keys = {"env": "Pendulum-v1", "deterministic": True, "compile": "eager", "network": {"hidden": [8]}}
     first = distrl.train(steps=2048, **keys)  # in its default directory
     weights = RunDirectory(first.dir).latest().policy
     changed = {"learning_rate": 0, "rollout_length": 16, "batch_size": 256, "max_lag": 0}

@@ -37,7 +37,7 @@ def test_a_kernel_shows_one_table_for_each_run_and_updates_it_in_place(tmp_path)
         f"import distrl, logging; distrl.train({KEYS}, steps=2000, run_dir={NAME!r})",
         f"with distrl.start({KEYS}, steps=1e9, run_dir='live') as run: next(run)\nrun",
         "distrl.train(env='Missing-v0')",
-        f"logging.getLogger('distrl').setLevel('WARNING'); distrl.train({KEYS}, steps=1, run_dir='quiet');",
+        f"logging.getLogger('distrl').setLevel('WARNING'); distrl.train({KEYS}, steps=1, run_dir={NAME!r});",
     ]
     statuses = []
 
