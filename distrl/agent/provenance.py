@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 
 from distrl.agent.data_digest import data_digest
-from distrl.checkpoint.directory import RunDirectory
+from distrl.checkpoint.directory import RunDirectory, checkpoint_at
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.schema import Config
@@ -16,14 +16,9 @@ from distrl.core.script_code import SCRIPT_PREFIX
 
 
 def origin_checkpoint(init_from: str) -> Checkpoint:
-    """A checkpoint's file, a run's latest, or the one that `RUN_DIR:NAME` names."""
-    if not os.path.exists(os.path.expanduser(init_from)):
-        run_dir, _, name = init_from.rpartition(":")
-        if name and os.path.isdir(os.path.expanduser(run_dir)):
-            return RunDirectory(run_dir).checkpoint(name)
-        if init_from in ("best", "latest"):
-            raise InputError(f"it does not say of which run. Write init_from=RUN_DIR:{init_from}.")
-    return RunDirectory(init_from).checkpoint()
+    if init_from in ("best", "latest") and not os.path.exists(init_from):
+        raise InputError(f"it does not say of which run. Write init_from=RUN_DIR:{init_from}.")
+    return checkpoint_at(init_from)
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:
