@@ -8,7 +8,6 @@ environment, and for other code one that ends in its fingerprint, as `__main__:E
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import io
 import logging
 import pickle
@@ -19,13 +18,14 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from distrl.core.code_fingerprint import code_fingerprint
 from distrl.core.errors import InputError
 from distrl.core.modules import find_callable, top_package
 
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 MAX_PICKLE_BYTES = 256 << 20
 SCRIPT_PREFIX = "__main__:"  # how the name of pickled code starts
 ENTRY_POINTS = ("entry_point", "vector_entry_point")
-_ADDED_BY_PYTHON = ("__", "_abc_")  # prefixes of a class's attributes
 _DIGITS = 8  # of a fingerprint in a name
 _FINGERPRINTED = re.compile(rf"({SCRIPT_PREFIX}[^@\s]+)@[0-9a-f]{{{_DIGITS}}}")
 
@@ -208,7 +207,7 @@ def pickle_code(name: str, kind: str, make: Callable[..., Any] | EnvSpec, creato
                 # The script may have registered the ids that the pickle mentions; an actor has not.
                 specs = [spec for spec in gym.registry.values() if spec.id.encode() in pickled]
                 pickled = cloudpickle.dumps((make, list(map(with_loaded_entries, specs))))
-                fingerprint = _fingerprint(make, pickled)
+                fingerprint = code_fingerprint(make, pickled)
     except Exception as error:
         raise InputError(
             f"{kind} '{name}' cannot be handed to the actors: {error}. Create that object inside the "
@@ -232,14 +231,6 @@ def with_loaded_entries(spec: EnvSpec) -> EnvSpec:
     return dataclasses.replace(spec, **loaded)
 
 
-def _fingerprint(make: Callable[..., Any] | EnvSpec, pickled: bytes) -> str:
-    try:
-        _StablePickler(stable := io.BytesIO()).dump(make)
-    except Exception:  # it calls the user's `__repr__` on the members of sets
-        return hashlib.sha256(pickled).hexdigest()
-    return hashlib.sha256(stable.getvalue()).hexdigest()
-
-
 class _CopyingUnpickler(pickle.Unpickler):
     """Makes new classes. In the process that has pickled them, cloudpickle would overwrite the originals."""
 
@@ -248,40 +239,3 @@ class _CopyingUnpickler(pickle.Unpickler):
         if top_package(module) == "cloudpickle" and name == "_make_skeleton_class":
             return lambda *arguments: found(*arguments[:4], None, *arguments[5:])  # without the class's id
         return found
-
-
-class _StablePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles without what differs between two runs of a script: paths, line numbers, ids and set order.
-
-    A plain cloudpickle holds all of those, and `inspect.getsource` sees neither the values that code refers
-    to nor a class in a notebook. The digest of this pickle is part of a run's default directory name, so any
-    change to its bytes keeps stored runs from being resumed.
-    """
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self._classes: set[type] = set()
-
-    def persistent_id(self, one: Any) -> Any:
-        if isinstance(one, CodeType):
-            return one.co_code, one.co_consts, one.co_names
-        if isinstance(one, set | frozenset):
-            return sorted(map(repr, one))
-        if isinstance(one, dict) and one.keys() >= {"__name__", "__package__"}:  # a function's module
-            return one["__name__"]
-        if not (isinstance(one, type) and self._is_pickled_by_value(one)):
-            return None
-        if one in self._classes:
-            return one.__qualname__
-        self._classes.add(one)
-        members = vars(one).items()
-        own = {
-            key: it
-            for key, it in members
-            if isinstance(it, FunctionType) or not key.startswith(_ADDED_BY_PYTHON)
-        }
-        return one.__qualname__, one.__bases__, own
-
-    def _is_pickled_by_value(self, kind: type) -> bool:
-        by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-        return kind.__module__ in by_value or "<locals>" in kind.__qualname__

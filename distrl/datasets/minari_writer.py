@@ -19,7 +19,8 @@ from distrl.datasets.guards import first_line
 from distrl.datasets.minari import UNCLIPPED_INFO, datasets_root
 from distrl.datasets.opening import find_recording, reading_errors
 from distrl.datasets.recording import open_recording
-from distrl.datasets.streaming import Episode, map_leaves, nested, recorded_episodes
+from distrl.datasets.streaming import Episode, from_paths, recorded_episodes
+from distrl.envs.nested import leaves, map_leaves
 
 
 class Conversion(NamedTuple):
@@ -84,8 +85,8 @@ def _new_storage(data: Path, dataset_id: str, spec: ChunkSpec, origin: Origin | 
     from minari.dataset.minari_storage import MinariStorage
 
     parts = spec.spaces.named_parts().items()
-    leaves = {part.path: _observation_space(part, is_mask=name not in spec.columns) for name, part in parts}
-    spaces = _as_space(nested(leaves)), _as_space(_action_spaces(spec.spaces.action))
+    by_path = {part.path: _observation_space(part, is_mask=name not in spec.columns) for name, part in parts}
+    spaces = _as_space(from_paths(by_path)), _as_space(_action_spaces(spec.spaces.action))
     env_spec = _env_spec(origin) if origin and not spec.spaces.agents else None
     storage = MinariStorage.new(data, *spaces, env_spec, "hdf5", jpeg_encoding=False)
     description = "Recorded with distrl" + (f" on {origin.env}." if origin else ".")
@@ -196,9 +197,8 @@ class _Buffers:
 
         observations, is_last = episode.observations, np.arange(steps) == steps - 1
         if episode.final_observation is not None:
-            observations = map_leaves(
-                lambda rows, last: np.concatenate([rows, [last]]), observations, episode.final_observation
-            )
+            finals = iter(leaves(episode.final_observation))
+            observations = map_leaves(lambda rows: np.concatenate([rows, [next(finals)]]), observations)
         infos = {_key(key): after_reset(rewards) for key, rewards in episode.signals.items()}
         if (masks := episode.action_masks) is not None:
             infos[MASK] = np.concatenate([masks, np.ones_like(masks[:1])])[: steps + 1]

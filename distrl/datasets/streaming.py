@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -110,24 +110,15 @@ def recorded_episodes(spec: ChunkSpec, chunks: Iterator[Arrays]) -> Iterator[Epi
         yield joined(running.pop(number))
 
 
-def nested(leaves: Mapping[tuple[str | int, ...], Any]) -> Any:
+def from_paths(leaves: Mapping[tuple[str | int, ...], Any]) -> Any:
     """Leaves by their paths, as dicts and tuples. The keys 0, 1 and so on make a tuple."""
     if () in leaves:
         return leaves[()]
     parts = {
-        key: nested({path[1:]: leaf for path, leaf in leaves.items() if path[0] == key})
+        key: from_paths({path[1:]: leaf for path, leaf in leaves.items() if path[0] == key})
         for key in dict.fromkeys(path[0] for path in leaves)
     }
     return tuple(parts.values()) if list(parts) == list(range(len(parts))) else parts
-
-
-def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    """Calls `function` with the matching leaves of values that are nested alike."""
-    if isinstance(first, dict):
-        return {key: map_leaves(function, first[key], *(one[key] for one in others)) for key in first}
-    if isinstance(first, tuple):
-        return tuple(map_leaves(function, *parts) for parts in zip(first, *others, strict=True))
-    return function(first, *others)
 
 
 @dataclass
@@ -176,7 +167,9 @@ class _EpisodeBuilder:
     def _observation(self, columns: Arrays) -> Any:
         """A mask within it is int8, as Gymnasium's spaces take one."""
         leaves = {path: columns[name] for name, path in self._paths.items()}
-        return nested({at: one.astype(np.int8) if one.dtype == bool else one for at, one in leaves.items()})
+        return from_paths(
+            {at: one.astype(np.int8) if one.dtype == bool else one for at, one in leaves.items()}
+        )
 
     def _action(self, values: Array) -> Any:
         return _unflattened(self._spaces.action, values, 0)[0] if self._spaces else values

@@ -94,10 +94,10 @@ def _chosen(space: gym.Space[Any], keys: Sequence[str]) -> dict[KeyPath, gym.Spa
     refused = [path for path, one in chosen.items() if not isinstance(one, _OBSERVED)]
     if not refused:
         return chosen
-    spoiled = {
+    unusable = {
         key for path, one in leaves.items() if not isinstance(one, _OBSERVED) for key in named[path].keys
     }
-    usable = (next((key for key in named[path].keys if key not in spoiled), None) for path in chosen)
+    usable = (next((key for key in named[path].keys if key not in unusable), None) for path in chosen)
     fix = "A wrapper can convert it; list that in `wrappers`."
     if rest := ",".join(dict.fromkeys(filter(None, usable))):
         setting = shlex.quote(f"observation_keys=[{rest}]")

@@ -93,19 +93,20 @@ def _misfit(wrapper: Any, env: Any) -> tuple[str, str] | None:
     if not isinstance(wrapper, type):
         return None
 
-    def twin(module: Any, can_serve: bool) -> str:
-        has_twin = can_serve and wrapper.__name__ in module.__all__
-        return f"Use {module.__name__}:{wrapper.__name__}" if has_twin else "Use a wrapper for that kind"
+    def fix_in(module: Any, can_serve: bool) -> str:
+        is_there = can_serve and wrapper.__name__ in module.__all__
+        return f"Use {module.__name__}:{wrapper.__name__}" if is_there else "Use a wrapper for that kind"
 
     is_vector = isinstance(env, gym.vector.VectorEnv)
+    is_single = not (is_batched(env) or _is_parallel(env))
     if issubclass(wrapper, gym.vector.VectorEnv) and not is_vector:
-        return "a gymnasium.vector.VectorEnv", twin(gym.wrappers, not (is_batched(env) or _is_parallel(env)))
+        return "a gymnasium.vector.VectorEnv", fix_in(gym.wrappers, is_single)
     if issubclass(wrapper, gym.Env) and _is_parallel(env):
         return "a single agent", "Use a subclass of PettingZoo's BaseParallelWrapper, or SuperSuit"
     # Isaac Lab's simulators are a `gymnasium.Env`, and have wrappers of their own.
     may_be_its_own = isinstance(env, gym.Env) and top_package(wrapper.__module__) != "gymnasium"
     if issubclass(wrapper, gym.Env) and is_batched(env) and not may_be_its_own:
-        return "a single environment", twin(gym.wrappers.vector, is_vector)
+        return "a single environment", fix_in(gym.wrappers.vector, is_vector)
     return None
 
 

@@ -43,7 +43,7 @@ class PPOSettings(Settings):
     """
     learning_rate: Schedule = Schedule(start=1e-3, end=1e-4)
     """The learning rate of Adam.
-    Default varies: with images half that, and with the encoder `grid` twice that.
+    Default varies: with images half that, and from 0.002 to 0.00005 with the encoder `grid`.
     """
     desired_kl: Positive | None = None
     """[Steers the learning rate](ppo.md#a-learning-rate-that-follows-the-kl) so that an update moves the
