@@ -60,12 +60,9 @@ def train(
     """
     started = time.monotonic()
     from distrl.config.sources import gather
-    from distrl.evaluation.environments import remember_env
     from distrl.learner import api
 
-    run = api.train(given := gather(config, keys), callback, started)
-    remember_env(run.dir, given.keys.get("env"))
-    return run
+    return api.train(gather(config, keys), callback, started)
 
 
 def start(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **keys: Any) -> "LiveRun":
@@ -84,12 +81,9 @@ def start(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **ke
     """
     started = time.monotonic()
     from distrl.config.sources import gather
-    from distrl.evaluation.environments import remember_env
     from distrl.learner import api
 
-    run = api.start(given := gather(config, keys), started)
-    remember_env(run.dir, given.keys.get("env"))
-    return run
+    return api.start(gather(config, keys), started)
 
 
 def load_policy(

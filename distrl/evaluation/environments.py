@@ -34,10 +34,10 @@ log = logging.getLogger(__name__)
 
 _MAX_LAYERS = 64
 _FROM_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
-_trained_here: dict[str, Any] = {}  # the `env` that this process gave to each run, by its directory
+_trained_here: dict[str, PickledCode | None] = {}  # the script's `env` of each run, by its directory
 
 
-def remember_env(run_dir: str | os.PathLike[str], env: Any) -> None:
+def remember_env(run_dir: str | os.PathLike[str], env: PickledCode | None) -> None:
     """A config holds only the name of a script's environment, and names such as `<lambda>` repeat."""
     _trained_here[os.path.realpath(run_dir)] = env
 
@@ -58,15 +58,15 @@ def given_environment(
     config = checkpoint.config
     if not isinstance(env_args, Mapping | None):
         raise InputError(f"env_args is {env_args!r:.80}, but should be a dict, such as {{'size': 9}}.")
-    if (is_own := env is None) and is_script_name(config.env) and not known_code(config.env):
-        env = _remembered_env(checkpoint)
     if is_instance(env):
         _require_usable(env, env_args, wrappers is None and bool(config.wrappers), pickles)
     with ExitStack() as resources:
+        if (is_own := env is None) and is_script_name(config.env) and not known_code(config.env):
+            resources.enter_context(using(_remembered_env(checkpoint)))
         name, code = _named(env, config, pickles, resources)
         if code:
             resources.enter_context(using(code))
-        inherited = config.env_args if is_own or name is None else _accepted(name, env, config.env_args)
+        inherited = config.env_args if name is None else _accepted(name, env, config.env_args)
         given = {"env_args": dict(env_args or {})} | ({} if wrappers is None else {"wrappers": wrappers})
         keys = merged({"env_args": inherited}, gather(None, given).keys)
         checked = validate(UserConfig(config.plain() | keys))
@@ -117,14 +117,14 @@ def _without_calls(checkpoint: Checkpoint, may_mislead: bool) -> Checkpoint:
     return replace(checkpoint, progress=checkpoint.progress.model_copy(update={"calls": NO_CALLS}))
 
 
-def _remembered_env(checkpoint: Checkpoint) -> Any:
+def _remembered_env(checkpoint: Checkpoint) -> PickledCode | None:
     home = checkpoint.path.absolute().parent.parent if checkpoint.path else checkpoint.config.run_dir
     if (env := _trained_here.get(os.path.realpath(os.path.expanduser(home or "")))) is None:
         try:
             find_pickled_env(checkpoint.config.env)
         except InputError as error:
             raise InputError(f"{error} Give it to distrl.evaluate as env.") from None
-    return env
+    return env and env.as_pickled("env")
 
 
 def _named(

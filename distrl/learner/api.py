@@ -26,6 +26,7 @@ from distrl.core.interrupts import StopRequest
 from distrl.core.script_code import PickledCode, using
 from distrl.datasets.recording import is_recording
 from distrl.envs.script_envs import name_env, require_no_instance
+from distrl.evaluation.environments import remember_env
 from distrl.learner.distributed.coordinator import (
     RankCoordinator,
     broadcast_start,
@@ -72,6 +73,7 @@ def train(given: UserConfig, function: Callable[[dict[str, Any]], object] | None
             table.fail(error)
             raise
         table.finish(run.dir, run.summary)
+    remember_env(run.dir, pickled_env)
     if signal_number:
         signal.raise_signal(signal_number)
     if callback and callback.error is not None:
@@ -90,7 +92,10 @@ def _is_one_of_several() -> bool:
 
 def start(given: UserConfig, started: float) -> LiveRun:
     """Implements `distrl.start`, whose child process calls `train_until_stopped`."""
-    return LiveRun(LearnerJob.pickled(*with_named_env(given), started))
+    given, pickled_env = with_named_env(given)
+    run = LiveRun(LearnerJob.pickled(given, pickled_env, started))
+    remember_env(run.dir, pickled_env)
+    return run
 
 
 def train_until_stopped(

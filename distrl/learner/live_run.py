@@ -85,6 +85,9 @@ class LiveRun:
         """The run's directory, which `distrl.load_policy` and `distrl eval` take."""
         return self._dir if Path.cwd() == self._home else self._home / self._dir
 
+    def __fspath__(self) -> str:
+        return str(self.dir)
+
     @property
     def is_running(self) -> bool:
         """False once the run has ended. Rows may still be waiting."""

@@ -35,6 +35,9 @@ class Run:
     dir: Path
     summary: dict[str, Any]
 
+    def __fspath__(self) -> str:
+        return str(self.dir)
+
     def _repr_html_(self) -> str:
         return run_table(self.dir, str(self.summary.get("status")), self.summary)["text/html"]
 

@@ -207,3 +207,12 @@ def test_the_command_takes_a_file_and_other_env_args_and_prints_what_the_functio
     assert "Mean return 25" in text and "Success rate 50.0%" in text and "episode's end: time 2.5" in text
     with pytest.raises(distrl.InputError, match="'gamma=1' is not a key of the environment"):
         eval_command(file, ["gamma=1"])
+
+
+@pytest.mark.slow
+def test_a_run_is_evaluated_with_the_value_that_its_lambda_had_and_stands_for_its_directory():
+    pay, keys = 3, {"actors": 1, "envs_per_actor": 2, "compile": "eager", "ppo": {"rollout_length": 8}}
+    run = distrl.train(env=lambda: Errand(pay), steps=16, record=True, **keys)
+    pay = 4
+    assert distrl.evaluate(run, episodes=1)["mean_return"] == 2 * 3
+    assert next(distrl.read_episodes(run)).rewards[0] == 3
