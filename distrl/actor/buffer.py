@@ -47,10 +47,15 @@ class RolloutBuffer:
             self.arrays[name] = np.empty(
                 (self._rows, spec.envs, *shape), float if _is_reward(name) else dtype
             )
-        self.arrays["episode_success"] = np.full((self._rows, spec.envs), UNKNOWN_SUCCESS, np.float32)
         for name, array in self.arrays.items():
             # Before the first step lie invalid rows, with observations that every connector can take.
             array[:kept] = old[name] if old else obs.get(name, 0)
+        # Unlike the others, this column is written only where an environment says something.
+        success = self.arrays["episode_success"] = np.full(
+            (self._rows, spec.envs), UNKNOWN_SUCCESS, np.float32
+        )
+        if old:
+            success[:kept] = old["episode_success"]
         self._finals = [
             (row - spec.length, last) for row, last in self._finals if row >= self._before + spec.length
         ]
