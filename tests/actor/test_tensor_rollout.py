@@ -255,7 +255,7 @@ def what_happened(rows, envs, config):
     steps = np.arange(rows * envs)
     rewards = [np.float32(steps % 5)] * (1 + len(config.rewards))
     flags = steps % 3 == 0, steps < 0, steps >= 0, [False]
-    pieces = steps.astype(float), steps + 1, *rewards, *flags
+    pieces = steps.astype(float), steps + 1, *rewards, np.float32(steps % 2), *flags
     return torch.from_numpy(np.concatenate([np.array(one).view(np.uint8) for one in pieces]))
 
 
@@ -265,8 +265,8 @@ def test_on_a_device_without_data_no_step_crosses_to_the_host_and_no_observation
     in_steps, small = traffic_of_a_round(case, 16)
     _, large = traffic_of_a_round(case, 48)
     assert in_steps == []
-    # The flags, the rewards and two sums of episodes come back together. Nothing else grows with the batch.
+    # Flags, rewards, and episodes' sums and successes come back together. Nothing else grows with the batch.
     (flags, *statistics), (more_flags, *same_statistics) = small.read_backs, large.read_backs
-    assert flags < more_flags <= 28 * 48 * (8 + 2)
+    assert flags < more_flags <= 32 * 48 * (8 + 2)
     assert statistics == same_statistics
     assert len(statistics) <= 8

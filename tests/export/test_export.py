@@ -15,6 +15,7 @@ import onnx
 import onnxruntime
 import pytest
 from builders import model_and_collector
+from doc_blocks import blocks
 from exportables import BRANCHES, Anything, Blind
 from random_envs import Wanderer
 from toy_envs import Strict, Watched
@@ -308,7 +309,7 @@ def test_the_command_and_the_loop_in_the_docs_play_the_best_checkpoints_episode(
     latest.rename(latest.with_name("best.safetensors"))
     app(["export", "run", "policy.onnx", "--checkpoint", "best"], standalone_mode=False)
     assert "obs  float32[batch, 4]" in capsys.readouterr().out
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/how-to/export.md").read_text(), re.DOTALL)[1], {})
+    exec(next(one.code for one in blocks(ROOT / "docs/how-to/export.md") if "onnxruntime" in one.code), {})
     policy, env = distrl.load_policy("run", checkpoint="best"), gym.make("CartPole-v1")
     (observation, _), steps, is_over = env.reset(seed=0), 0, False
     while not is_over:

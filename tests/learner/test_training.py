@@ -127,6 +127,7 @@ def test_prometheus_the_log_and_tensorboard_hold_the_same_figures(commands):
     launcher.ends_with(143)
     last = rows("run")[-1]
     names = {name.removeprefix("distrl_").replace("_total", "") for name in live}
+    assert last.pop("success_rate") is None  # Prometheus has no sample for what is not known
     assert names - {"resident_memory_bytes"} == last.keys() - {"format"}  # memory is read at each scrape
     assert live["distrl_actors_connected"] == 1
     assert actor["distrl_actor_env_steps_total"] >= live["distrl_env_steps_total"] > 0
