@@ -8,6 +8,7 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import gymnasium as gym
 import numpy as np
@@ -316,3 +317,25 @@ def test_the_command_and_the_loop_in_the_docs_play_the_best_checkpoints_episode(
         observation, _, terminated, truncated, _ = env.step(policy.act(observation))
         steps, is_over = steps + 1, terminated or truncated
     assert float(capsys.readouterr().out) == steps
+
+
+NOTEBOOK = """
+import torch
+
+class Wide(torch.nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        self.layer = torch.nn.Linear(shapes["obs"][0], 5)
+
+    def forward(self, inputs):
+        return self.layer(inputs["obs"]).sin()
+"""
+
+
+def test_a_policy_with_an_encoder_from_a_notebook_is_exported_from_python(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
+    exec(NOTEBOOK, vars(notebook))
+    make_env = stored_case("vector box network.encoder=__main__:Wide")
+    distrl.export_onnx(distrl.load_policy("run"), "policy.onnx")
+    assert "Sin" in operators()
+    assert_acts_as_the_loaded_policy(make_env)

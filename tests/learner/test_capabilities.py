@@ -1,6 +1,6 @@
 """Each capability learns a task, and the same run without it does not."""
 
-from statistics import median
+from itertools import islice
 
 import pytest
 from builders import mean_return, trained_here
@@ -40,7 +40,8 @@ def test_an_image_whose_space_does_not_tell_its_scale_is_learned(pixels):
 @pytest.mark.parametrize("encoder", ["simple", "nature_cnn", "resnet"])
 def test_each_encoder_tells_which_way_stripes_run(encoder):
     keys = {"stop_return": 0.9, "network": {"encoder": encoder}, **SHORT}
-    assert median(score("lessons:Stripes", 4000, seed=seed, **keys) for seed in range(3)) > 0.9
+    solved = (seed for seed in range(3) if score("lessons:Stripes", 4000, seed=seed, **keys) > 0.9)
+    assert len(list(islice(solved, 2))) == 2  # the third seed runs only if one has failed
 
 
 def test_a_network_without_convolutions_does_not():
