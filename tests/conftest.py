@@ -6,11 +6,18 @@ from pathlib import Path
 import pytest
 from commands import Commands
 
+from distrl.core.machine import usable_cores
 from distrl.core.processes import THREAD_VARIABLES
 
 # Tests run side by side, one to a core, where a thread that spins takes the time of the one it waits for.
 # These are read when numpy or torch is first imported. A learner still sets its own number of threads.
 os.environ.update(dict.fromkeys(THREAD_VARIABLES, "1"), OMP_WAIT_POLICY="PASSIVE")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Many slow tests wait for a time limit or a row of metrics, so one more process fills those gaps."""
+    return usable_cores() + (config.option.markexpr == "slow")
 
 
 def pytest_collection_modifyitems(items):
