@@ -25,7 +25,7 @@ from distrl.envs.inspection import require_no_normalizer
 from distrl.envs.script_envs import SPEC, EnvKeys, find_pickled_env, find_spec, spec_from_fields
 from distrl.envs.simulators import SingleFromVector, VectorEnv, find_simulator
 from distrl.envs.trust import import_env
-from distrl.envs.wrappers import WrapperCall, apply_wrappers
+from distrl.envs.wrappers import WrapperCall, apply_wrappers, is_parallel
 
 _OPENSPIEL = "openspiel:"
 _TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the environment
@@ -261,9 +261,9 @@ class EnvSource:
         return {}
 
     def _require_usable(self, env: Any) -> None:
-        pettingzoo = sys.modules.get("pettingzoo")  # whoever made such an environment has imported it
-        if pettingzoo and isinstance(env, pettingzoo.ParallelEnv):
+        if is_parallel(env):
             return
+        pettingzoo = sys.modules.get("pettingzoo")
         if pettingzoo and isinstance(env, pettingzoo.AECEnv):
             raise InputError(
                 f"env '{self.name}' is a PettingZoo environment whose agents take turns. Name its parallel "

@@ -98,10 +98,10 @@ def _misfit(wrapper: Any, env: Any) -> tuple[str, str] | None:
         return f"Use {module.__name__}:{wrapper.__name__}" if is_there else "Use a wrapper for that kind"
 
     is_vector = isinstance(env, gym.vector.VectorEnv)
-    is_single = not (is_batched(env) or _is_parallel(env))
+    is_single = not (is_batched(env) or is_parallel(env))
     if issubclass(wrapper, gym.vector.VectorEnv) and not is_vector:
         return "a gymnasium.vector.VectorEnv", fix_in(gym.wrappers, is_single)
-    if issubclass(wrapper, gym.Env) and _is_parallel(env):
+    if issubclass(wrapper, gym.Env) and is_parallel(env):
         return "a single agent", "Use a subclass of PettingZoo's BaseParallelWrapper, or SuperSuit"
     # Isaac Lab's simulators are a `gymnasium.Env`, and have wrappers of their own.
     may_be_its_own = isinstance(env, gym.Env) and top_package(wrapper.__module__) != "gymnasium"
@@ -110,13 +110,13 @@ def _misfit(wrapper: Any, env: Any) -> tuple[str, str] | None:
     return None
 
 
-def _is_parallel(env: Any) -> bool:
+def is_parallel(env: Any) -> bool:
     pettingzoo = sys.modules.get("pettingzoo")  # whoever made such an environment has imported it
     return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv)
 
 
 def _kind(env: Any) -> str:
-    if _is_parallel(env):
+    if is_parallel(env):
         return "a PettingZoo parallel environment"
     if is_batched(env):
         return "a batched simulator"
