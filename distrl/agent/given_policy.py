@@ -21,8 +21,8 @@ def checkpoint_of(policy: Any, name: str | int | os.PathLike[str], is_stored: bo
                 "A loaded policy has no other checkpoint. Pass the run, or leave out checkpoint."
             )
         return policy._as_checkpoint() if is_stored else policy._with_edits()
-    if not isinstance(path := getattr(policy, "dir", policy), str | os.PathLike):
+    if not isinstance(policy, str | os.PathLike):  # a run stands for its directory
         raise InputError(
             f"policy is {policy!r:.80}, but should be a loaded policy, a run or a run's directory."
         )
-    return load_checkpoint(path, name)
+    return load_checkpoint(policy, name)

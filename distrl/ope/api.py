@@ -90,7 +90,7 @@ def _load_policy(policy: Any, checkpoint: str | int | os.PathLike[str]) -> Any:
     if isinstance(policy, Checkpoint) or callable(policy):
         return policy
     is_path = isinstance(policy, str | os.PathLike)
-    if not (is_path or isinstance(policy, Policy) or hasattr(policy, "dir")):
+    if not (is_path or isinstance(policy, Policy)):
         raise InputError(f"policy is {policy!r:.80}, but should be a run's directory, or a callable.")
     # Of several policies, only some may be runs that have other checkpoints.
     is_one = isinstance(policy, Policy) or (is_path and os.path.isfile(os.path.expanduser(policy)))

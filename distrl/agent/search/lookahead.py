@@ -126,7 +126,7 @@ class SelfPlay:
     """Chooses an actor's actions by search."""
 
     def __init__(self, acting: SearchingProtocol, lookahead: Lookahead, envs: Sequence[Any]) -> None:
-        self._planner, self._envs, self.close = acting.planner(lookahead, len(envs)), envs, lookahead.close
+        self._planner, self._envs = acting.planner(lookahead, len(envs)), envs
         self._so_far = np.zeros((len(envs), 2))  # each episode's steps and return
         self._acting, self._lookahead = acting, lookahead
         self._steps = self._next_check = 0
@@ -134,7 +134,6 @@ class SelfPlay:
     def replace_lookahead(self, lookahead: Lookahead) -> None:
         """Starts with empty trees, because the environments have changed since the last search."""
         self._planner, self._lookahead = self._acting.planner(lookahead, len(self._envs)), lookahead
-        self.close = lookahead.close
 
     def skip_first_check(self) -> None:
         """For an untrained network, which reaches no states that the learner's own check did not."""
