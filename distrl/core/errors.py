@@ -2,9 +2,10 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -41,6 +42,16 @@ class RunError(DistrlError):
 
 class ProtocolError(DistrlError):
     """A peer sent a message that breaks the protocol."""
+
+
+def error_fields(error: DistrlError) -> dict[str, Any]:
+    """The form in which a child process reports an error to its parent, as JSON."""
+    return {"error": str(error), "is_input": isinstance(error, InputError)}
+
+
+def error_from(fields: Mapping[str, Any]) -> DistrlError:
+    """The inverse of `error_fields`. Any error but an `InputError` becomes a `RunError`."""
+    return (InputError if fields["is_input"] else RunError)(fields["error"])
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -19,7 +19,7 @@ from typing import Any
 
 from distrl.core import heartbeat
 from distrl.core.arguments import encoded
-from distrl.core.errors import InputError, RunError
+from distrl.core.errors import InputError, error_from
 from distrl.core.machine import memory_file
 from distrl.core.processes import Child, allow_open_files
 from distrl.core.spaces import Actions, DiscreteActions, NestedActions
@@ -222,7 +222,7 @@ class _Worker:
 
     def _raise_if_failed(self, report: dict[str, Any]) -> dict[str, Any]:
         if "error" in report:
-            raise (InputError if report["is_input"] else RunError)(report["error"])
+            raise error_from(report)
         if (status := report.get("status")) is None:
             return report
         if status < 0:

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from distrl.core.arguments import decoded
-from distrl.core.errors import DistrlError, InputError, blame_environment
+from distrl.core.errors import DistrlError, blame_environment, error_fields
 from distrl.core.fragment import UNKNOWN_SUCCESS
 from distrl.core.interrupts import Terminated, raise_on_sigterm
 from distrl.core.script_code import receive_from_parent
@@ -235,7 +235,7 @@ def _run_worker(job: WorkerJob, share: range, shared: Arrays, actor: socket.sock
         with contextlib.suppress(Terminated), blame_environment(job.recipe.env), seeded(seed):
             _step_envs(job, share, take(shared, job.slots(share)), actor)
     except DistrlError as error:
-        _report(actor, error=str(error), is_input=isinstance(error, InputError))
+        _report(actor, **error_fields(error))
 
 
 def main(job_file: int, *descriptors: int) -> None:

@@ -21,7 +21,7 @@ from distrl.config.script_keys import script_code
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
 from distrl.core.consent import give_consent
-from distrl.core.errors import DistrlError, InputError, RunError
+from distrl.core.errors import DistrlError, InputError, RunError, error_fields, error_from
 from distrl.core.processes import Child, exit_with_parent, handle_of, inherited, piped
 from distrl.core.script_code import receive_from_parent
 from distrl.envs.source import evaluation_index, preparing_envs
@@ -65,7 +65,7 @@ def _read(child: Child, result: IO[bytes], env: str) -> list[PlayedEpisode]:
     except ValueError:
         raise RunError(f"A worker that played '{env}' ended with status {child.exit_status()}.") from None
     if "error" in answer:
-        raise (InputError if answer["is_input"] else RunError)(answer["error"])
+        raise error_from(answer)
     return [PlayedEpisode(*one) for one in answer["played"]]
 
 
@@ -88,7 +88,7 @@ def main(job_handle: int, result_handle: int) -> None:
         try:
             answer = {"played": _work(job)}
         except DistrlError as error:
-            answer = {"error": str(error), "is_input": isinstance(error, InputError)}
+            answer = error_fields(error)
         json.dump(answer, result)
 
 

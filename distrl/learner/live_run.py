@@ -21,7 +21,7 @@ from distrl.actor.launcher import GRACE_SECONDS, describe_exit
 from distrl.checkpoint.call_history import NO_CALLS, CallHistory, StoredCall
 from distrl.checkpoint.directory import RunDirectory, require_checkpoint_name
 from distrl.checkpoint.file import Checkpoint
-from distrl.core.errors import DistrlError, InputError, RunError
+from distrl.core.errors import DistrlError, InputError, RunError, error_from
 from distrl.core.processes import Child, handle_of, piped
 from distrl.learner.outcome import Run
 from distrl.learner.shutdown import SHUTDOWN
@@ -224,7 +224,7 @@ class LiveRun:
             if self._answered < number:
                 return False
             if error := self._answer["error"]:
-                raise _error_from(error)
+                raise error_from(error)
             return True
 
     def _send(self, kind: str, **fields: Any) -> None:
@@ -320,7 +320,7 @@ class LiveRun:
         if not end:
             self._error = RunError(f"The learner {describe_exit(self._child.exit_status() or 0)}. {resuming}")
         elif "error" in end:
-            self._error = _error_from(end["error"])
+            self._error = error_from(end["error"])
         else:
             self._dir, self.summary = Path(end["dir"]), end["summary"]
             if not self._has_started:  # it had finished before
@@ -329,10 +329,6 @@ class LiveRun:
                     self._calls = RunDirectory(self.dir).latest().progress.calls
             if end["signal"] and not self._is_stopping:
                 self._error = RunError(f"The learner got {signal.Signals(end['signal']).name}. {resuming}")
-
-
-def _error_from(fields: Row) -> DistrlError:
-    return (InputError if fields["is_input"] else RunError)(fields["text"])
 
 
 def _of_current_task(row: Row, calls: int, measured_calls: int, current_calls: int) -> Row:

@@ -29,7 +29,7 @@ from typing import IO, Any
 from distrl.agent.code_digest import parents_facts
 from distrl.checkpoint.call_history import StoredCall
 from distrl.core.consent import give_consent
-from distrl.core.errors import DistrlError, InputError, RunError
+from distrl.core.errors import DistrlError, RunError, error_fields
 from distrl.core.processes import exit_with_parent, inherited
 from distrl.core.script_code import receive_from_parent
 from distrl.learner.api import train_until_stopped
@@ -76,7 +76,7 @@ class ParentPipe(logging.Handler):
         self.send("started", **self._state())
 
     def _answer(self, error: DistrlError | None) -> None:
-        self.send("answer", error=error and _described(error), **self._state())
+        self.send("answer", error=error and error_fields(error), **self._state())
 
     def _state(self) -> dict[str, Any]:
         assert self._steering
@@ -96,10 +96,6 @@ def _action(order: dict[str, Any]) -> Callable[[Steering], object]:
     if order["kind"] == "save":
         return lambda steering: steering.save(order["name"])
     return lambda steering: steering.write_policy(Path(order["path"]))
-
-
-def _described(error: DistrlError) -> dict[str, Any]:
-    return {"text": str(error), "is_input": isinstance(error, InputError)}
 
 
 def main(job_pipe: int, orders_pipe: int, events_pipe: int) -> None:
@@ -124,9 +120,11 @@ def main(job_pipe: int, orders_pipe: int, events_pipe: int) -> None:
             run, number = train_until_stopped(job.given, parent.callback, started, parent.orders)
             parent.send("ended", dir=str(run.dir), summary=run.summary, signal=number)
         except DistrlError as error:
-            parent.send("ended", error=_described(error))
+            parent.send("ended", error=error_fields(error))
         except Exception:
-            parent.send("ended", error=_described(RunError(f"The learner failed.\n{traceback.format_exc()}")))
+            parent.send(
+                "ended", error=error_fields(RunError(f"The learner failed.\n{traceback.format_exc()}"))
+            )
         finally:
             logger.removeHandler(parent)
     gc.freeze()  # skips the slow garbage collection at exit
