@@ -146,9 +146,7 @@ class Config(Settings):
     simulator](simulators.md#the-number-of-environments-and-the-device).
     """
     stop_return: Number | None = None
-    """Ends the run early once `mean_return` reaches this value and [an evaluation confirms
-    it](runs.md#stopping-at-a-return).
-    """
+    """Ends the run early once [an evaluation confirms](runs.md#stopping-at-a-return) this return."""
     gamma: Fraction = 0.99
     """The discount factor.
     Default varies: 1 for AlphaZero; 0.98 with `hindsight`; for PPO [up to

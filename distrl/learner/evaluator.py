@@ -122,7 +122,10 @@ class Evaluator:
         progress, goal = self._progress, self._config.stop_return
         if goal is None or progress.mean_return is None or not progress.updates:
             return False
-        return progress.env_steps >= self._confirmation_at and reaches(progress.mean_return, goal)
+        # Exploration can keep the mean return below the goal for good, while the policy itself is above it.
+        is_late = 2 * progress.env_steps >= self._config.steps
+        is_promising = is_late or reaches(progress.mean_return, goal)
+        return is_promising and progress.env_steps >= self._confirmation_at
 
     def _confirm(self, keep_waiting: Callable[[], bool]) -> None:
         """Tests `stop_return` on a number of episodes that is fixed first. The first few can only refute."""

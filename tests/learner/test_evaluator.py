@@ -38,6 +38,12 @@ def test_a_goal_that_only_the_noise_reaches_does_not_stop_the_run(caplog):
     assert "scores 0 (standard error 0) over 5 episodes, which does not confirm" in caplog.text
 
 
+def test_a_goal_that_only_the_noise_misses_stops_the_run_after_half_of_its_steps():
+    run = distrl.train(PPO, env="uneven_envs:Steady", steps=2560, stop_return=0.99, deterministic=True)
+    assert run.summary["env_steps"] == 1280
+    assert run.summary["mean_return"] < 0.99 < run.summary["eval_return"] == mean_return("run") == 1
+
+
 @pytest.mark.slow
 def test_a_stop_is_confirmed_by_the_remote_actors_of_any_rank_and_stays_finished(commands):
     port = free_port()

@@ -44,6 +44,14 @@ class Restless(gym.Env):
         return 0, self._pay or float(action != self._first), True, False, {}
 
 
+class Steady(Restless):
+    """A reward if the two actions are equal, which noise alone can prevent."""
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, terminated - reward, terminated, truncated, info
+
+
 class Aim(gym.Env):
     """One step, in which the return is the action in millionths."""
 
