@@ -7,18 +7,16 @@ from distrl.core.spaces import Spaces
 from distrl.envs.probe import Probe
 
 ADVANTAGE_FLOOR = 0.1
-_CONTINUOUS_ACTIONS = {
-    "gae_lambda": 0.97,
-    "max_kl": 0.02,
-    "clip_critic_apart": True,
-    "correlation_time": 12.0,
-}
+_CONTINUOUS_ACTIONS = {"gae_lambda": 0.97, "max_kl": 0.02, "clip_critic_apart": True}
+_CORRELATION_TIME = 12.0
 # Correlated noise biases the gradient, and a shorter run has too few steps left to make up for that.
 _SHORTEST_CORRELATED_RUN = 300_000
 _CONTINUOUS_ENTROPY = {"start": 0.006, "end": 0.0}
 # With several joints, little noise settles on the first gait that works, and many epochs shrink it too soon.
+# Noise that lasts topples a walker before it has learned anything.
 _SEVERAL_VALUES = 3
 _SEVERAL_JOINTS = {
+    "correlation_time": 0.0,
     "initial_std": 1.0,
     "epochs": 5,
     "entropy_weight": {"start": 0.001, "end": 0.0},
@@ -58,7 +56,7 @@ def _correlates(asked: Config) -> bool:
 def _settings(spaces: Spaces, has_memory: bool, correlates: bool) -> Tree:
     settings: Tree = {"advantage_floor": ADVANTAGE_FLOOR}
     if spaces.layout.continuous:
-        settings |= _CONTINUOUS_ACTIONS | ({} if correlates else {"correlation_time": 0.0})
+        settings |= _CONTINUOUS_ACTIONS | {"correlation_time": _CORRELATION_TIME if correlates else 0.0}
     if not spaces.layout.branches:
         settings["entropy_weight"] = _CONTINUOUS_ENTROPY
     elif has_memory:

@@ -44,11 +44,18 @@ def test_a_run_that_was_stored_with_other_defaults_resumes_with_those(env):
     assert Request(from_command_line(keys)).resumed(new, spaces) == new
 
 
-@pytest.mark.parametrize(("env", "expected"), [("Reacher-v5", (0.5, 10, 0)), ("Hopper-v5", (1, 5, 0.05))])
-def test_several_joints_get_more_noise_and_fewer_epochs(env, expected):
+@pytest.mark.parametrize(
+    ("env", "expected"), [("Reacher-v5", (0.5, 12, 10, 0)), ("Hopper-v5", (1, 0, 5, 0.05))]
+)
+def test_several_joints_get_more_noise_that_is_independent_and_fewer_epochs(env, expected):
     pytest.importorskip("mujoco")
     settings = resolve(f"env={env}")[0].ppo
-    assert (settings.initial_std, settings.epochs, settings.bounds_weight) == expected
+    assert (
+        settings.initial_std,
+        settings.correlation_time,
+        settings.epochs,
+        settings.bounds_weight,
+    ) == expected
 
 
 def test_a_large_simulator_gets_none_of_the_settings_for_small_tasks_unless_it_began_small():
