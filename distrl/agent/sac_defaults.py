@@ -39,12 +39,16 @@ def sac_defaults(config: Config, probe: Probe, encoder: str) -> Tree:
     # A deterministic run must not depend on the machine.
     finds_gpu = config.device == "auto" and not config.deterministic and has_nvidia_card()
     size = _GPU_SIZE if finds_gpu or config.device.startswith("cuda") else _CPU_SIZE
+    has_many_envs = probe.simulator_envs * config.actors >= MANY_ENVS
+    # Most batched simulators take short steps, and their few updates for each step spread values slowly.
+    rate = probe.steps_per_second
+    has_short_steps = rate >= _SHORT_STEPS_PER_SECOND if rate else has_many_envs
     settings = _SETTINGS | {
         "target_entropy": -probe.spaces.layout.continuous / 2,
         "action_gain": _action_gain(probe.spaces),
-        "n_step": _SHORT_STEPS_SUMMED if probe.steps_per_second >= _SHORT_STEPS_PER_SECOND else 1,
+        "n_step": _SHORT_STEPS_SUMMED if has_short_steps else 1,
     }
-    batch = {} if probe.simulator_envs * config.actors >= MANY_ENVS else {"batch_size": size}
+    batch = {} if has_many_envs else {"batch_size": size}
     return {"network": {"hidden": [size, size]}, "ddpg": settings | batch}
 
 

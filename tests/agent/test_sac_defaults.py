@@ -19,6 +19,12 @@ def test_rewards_are_summed_only_where_steps_are_short(env, steps):
     assert resolve("sac-mujoco", f"env={env}")[0].ddpg.n_step == steps
 
 
+@pytest.mark.parametrize(("envs", "steps"), [(8, 1), (64, 3)])
+def test_a_large_simulator_that_states_no_rate_is_taken_to_have_short_steps(envs, steps):
+    keys = "env=examples.tensor_cartpole:TensorCartPole", "algorithm=sac", f"envs_per_actor={envs}"
+    assert resolve(*keys)[0].ddpg.n_step == steps
+
+
 @pytest.mark.parametrize(("env", "gain"), [("Humanoid-v5", 4.5), ("HalfCheetah-v5", 1.7)])
 def test_actions_weigh_as_much_as_the_observation_in_a_critic(env, gain):
     pytest.importorskip("mujoco")
