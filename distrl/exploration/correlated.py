@@ -4,6 +4,7 @@ Each value follows x_t = c x_{t-1} + sqrt(1 - c^2) e_t, with e_t standard normal
 first step. So each x_t is standard normal too. Only actors hold this state, and a loaded policy has none.
 """
 
+import math
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -12,6 +13,11 @@ from distrl.core.specs import Array, Arrays
 
 # Inputs [env, value] of an acting half: x_t, and its mean and deviation given the steps before it.
 NOISE, NOISE_MEAN, NOISE_STD = "state/noise", "state/noise_mean", "state/noise_std"
+
+
+def correlation_of(time: float) -> float:
+    """The correlation between consecutive steps that falls to 1/e in `time` steps."""
+    return math.exp(-1 / time) if time > 0 else 0.0
 
 
 @runtime_checkable

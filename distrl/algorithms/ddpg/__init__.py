@@ -1,12 +1,11 @@
 """DDPG (Lillicrap et al. 2016), TD3 (Fujimoto et al. 2018) and SAC (Haarnoja et al. 2018)."""
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from distrl.algorithms.ddpg.acting import NOISE, DDPGActing
+from distrl.algorithms.ddpg.acting import OU_NOISE, DDPGActing
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.algorithms.off_policy.algorithm import OffPolicyAlgorithm
 from distrl.algorithms.off_policy.memory import memory_columns, memory_views, require_usable_memory
@@ -18,6 +17,7 @@ from distrl.core.settings import Settings, first_changed
 from distrl.core.spaces import LARGEST_REAL_BOUND, ActionLayout, Spaces
 from distrl.core.specs import Arrays, Column, Columns
 from distrl.core.views import View
+from distrl.exploration.correlated import correlation_of
 from distrl.exploration.noise import NoiseSettings
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import critic_size
@@ -75,13 +75,15 @@ class DDPG(OffPolicyAlgorithm):
 
     @classmethod
     def columns(cls, settings: DDPGSettings, actions: ActionLayout, network: NetworkSettings) -> Columns:
-        carried = {"noise": Column((actions.continuous,))} if NOISE in cls.views(settings, network) else {}
+        carried = {"noise": Column((actions.continuous,))} if OU_NOISE in cls.views(settings, network) else {}
         return {"action": actions.column} | carried | memory_columns(network)
 
     @staticmethod
     def views(settings: DDPGSettings, network: NetworkSettings) -> dict[str, View]:
         """Carrying OU noise in a view lets it continue across fragments and restart with each episode."""
-        noise = {NOISE: View(column="noise", shift=-1, use="acting")} if settings.noise.kind == "ou" else {}
+        noise = (
+            {OU_NOISE: View(column="noise", shift=-1, use="acting")} if settings.noise.kind == "ou" else {}
+        )
         return noise | memory_views(network)
 
     @staticmethod
@@ -130,8 +132,7 @@ class SAC(DDPG):
         return memory_views(network)
 
     def noise_correlation(self, version: int) -> float:
-        time = self._settings.correlation_time
-        return math.exp(-1 / time) if time else 0.0
+        return correlation_of(self._settings.correlation_time)
 
 
 def _require_supported(name: str, settings: DDPGSettings, task: Task, is_stochastic: bool) -> None:

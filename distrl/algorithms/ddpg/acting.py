@@ -10,7 +10,7 @@ from distrl.exploration.distributions import Continuous
 from distrl.exploration.noise import ornstein_uhlenbeck, ornstein_uhlenbeck_moments
 from distrl.networks.acting import acting_tower, step_with_memory
 
-NOISE = "state/noise"  # the OU noise minus its initial value, since a view starts an episode at zero
+OU_NOISE = "state/noise"  # the OU noise minus its initial value, since a view starts an episode at zero
 MIN_LOG_STD, MAX_LOG_STD = -5.0, 2.0
 
 
@@ -42,7 +42,7 @@ class DDPGActing:
             action = np.tanh(mean + np.exp(log_std.clip(MIN_LOG_STD, MAX_LOG_STD)) * normal)
         elif settings.kind == "ou":
             noise = ornstein_uhlenbeck(
-                inputs[NOISE] + settings.initial_value, settings, self._sigma, self._rng
+                inputs[OU_NOISE] + settings.initial_value, settings, self._sigma, self._rng
             )
             action, chosen["noise"] = np.tanh(mean) + noise, noise - settings.initial_value
         else:
@@ -66,7 +66,7 @@ class DDPGActing:
             values = Continuous(mean + std * shift, std * share, "tanh", best)
         elif settings.kind == "ou":
             noise, std = ornstein_uhlenbeck_moments(
-                inputs[NOISE] + settings.initial_value, settings, self._sigma
+                inputs[OU_NOISE] + settings.initial_value, settings, self._sigma
             )
             values = Continuous(best + noise, std, "normal", best)
             columns["noise"] = action - best - settings.initial_value

@@ -62,6 +62,7 @@ class ScheduledDDPGUpdate(DDPGUpdate):
         for name, optimizer in self.optimizers.items():
             own = settings.critic_learning_rate if name == "critics" else None
             optimizer.learning_rate.fill_((own or settings.learning_rate).at(progress))
+        self._entropy_change.fill_(settings.continuing.entropy_change_at(progress))
         noise = {} if self._is_stochastic else {"noise_scale": settings.noise.sigma.at(progress)}
         return noise | {"learning_rate": settings.learning_rate.at(progress)}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from distrl.algorithms.ddpg.acting import NOISE
+from distrl.algorithms.ddpg.acting import OU_NOISE
 from distrl.algorithms.ddpg.loss import squashed_sample
 from distrl.algorithms.ddpg.settings import DDPGSettings
 from distrl.core.errors import InputError, blame
@@ -131,7 +131,9 @@ class DDPGTensorActing:
         if self._is_stochastic:
             action = squashed_sample(output, inputs.get(correlated.NOISE, normal))[0]
         elif settings.kind == "ou":
-            expected, std = ornstein_uhlenbeck_moments(inputs[NOISE] + settings.initial_value, settings, 1.0)
+            expected, std = ornstein_uhlenbeck_moments(
+                inputs[OU_NOISE] + settings.initial_value, settings, 1.0
+            )
             noise = expected + self._sigma * std * normal
             action, chosen["noise"] = output.tanh() + noise, noise - settings.initial_value
         else:

@@ -18,6 +18,11 @@ class ContinuingSettings(Settings):
     """
     entropy_change: Number = 0.0
     """This is added to `target_entropy` once for each action value."""
+    early_entropy: NonNegative = 0.0
+    """This is added as well at the start of a run, and falls linearly to 0 over its `steps`."""
+
+    def entropy_change_at(self, progress: float) -> float:
+        return self.entropy_change + self.early_entropy * (1 - min(progress, 1.0))
 
 
 class DDPGSettings(OffPolicySettings):

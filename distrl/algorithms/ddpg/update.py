@@ -72,6 +72,7 @@ class DDPGUpdate:
         # 1 until a batch has held a termination. It is a tensor, so that one graph serves before and after.
         has_own_settings = settings.continuing != ContinuingSettings()
         self._is_continuing = torch.ones((), device=device) if has_own_settings else None
+        self._entropy_change = torch.tensor(settings.continuing.entropy_change_at(0), device=device)
         self._given_weights = signal_weights(task)
         self._weights = torch.tensor(self._given_weights, device=device)
         self.unit = 1.0  # of the signals' weighted sum, which the policy follows
@@ -99,7 +100,8 @@ class DDPGUpdate:
         metrics = self._optimize("critics", partial(self._critic_loss, batch, target, importance, kept))
         self.critic_totals += metrics
         if self._settings.centering and importance is None:  # priorities would bias the mean
-            self._shift_values(self._settings.centering * (metrics[2] - metrics[1]))
+            named = dict(zip(CRITIC_METRICS, metrics, strict=True))
+            self._shift_values(self._settings.centering * (named["mean_target_q"] - named["mean_q"]))
         if with_policy:
             loss = partial(self._policy_loss, batch, kept["features"], next(noises, None), imitation)
             metrics = self._optimize("policy", loss)
@@ -250,7 +252,7 @@ class DDPGUpdate:
     def _temperature_loss(self, entropy: Tensor) -> tuple[Tensor, Tensor]:
         target: Tensor | float = self._target_entropy
         if self._is_continuing is not None:
-            target += self._is_continuing * (self._settings.continuing.entropy_change * self._actions)
+            target += self._is_continuing * self._entropy_change * self._actions
         loss = losses.temperature_loss(self._temperature.log, entropy, target)
         return loss[0], loss
 

@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 import logging
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,6 +15,7 @@ from distrl.core.settings import Settings
 from distrl.core.spaces import ActionLayout, Spaces
 from distrl.core.specs import Arrays, Column, Columns
 from distrl.core.views import View
+from distrl.exploration.correlated import correlation_of
 from distrl.networks.settings import NetworkSettings
 from distrl.networks.shapes import CONTINUES, LAST_ACTION, MEMORY
 
@@ -106,7 +106,7 @@ class PPO(BaseAlgorithm):
         settings, demand = self._settings, self.demand()
         steps = version * demand.fragments * demand.fragment_length * self._task.envs_per_actor
         time = settings.correlation_time * (1 - steps / settings.correlated_steps)
-        return math.exp(-1 / time) if time > 0 and self._task.actions.continuous else 0.0
+        return correlation_of(time) if self._task.actions.continuous else 0.0
 
     def acting(self, rng: np.random.Generator, place: float = 0.0) -> PPOActing:
         return PPOActing(self._task, rng)

@@ -18,7 +18,7 @@ from distrl.replay.sampler import Transitions
 
 SMALL = ("env=Pendulum-v1", "network.hidden=[16, 8]", "ddpg.batch_size=32", "ddpg.tau=0.1")
 OPTIONS = "ddpg={dropout: 0.2, relu_bias: true, critic_towers: true, critic_weight_norm: true}"
-CONTINUING = "ddpg.continuing={pessimism: -0.5, entropy_change: -2}"
+CONTINUING = "ddpg.continuing={pessimism: -0.5, entropy_change: -3, early_entropy: 1}"
 RATE = 3e-3
 
 
@@ -186,6 +186,19 @@ def test_the_whole_update_is_one_graph_that_equals_eager_torch(keys, mode, devic
     assert {step.form for step in compiled._learning._steps.compiled.values()} <= {"traced", "cuda-graph"}
     for name, value in eager.snapshot().learning.items():
         np.testing.assert_allclose(compiled.snapshot().learning[name], value, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(("progress", "rises"), [(0, True), (0.45, True), (0.55, False), (1, False)])
+def test_the_early_entropy_falls_over_the_run(progress, rises):
+    """The target passes the policy's entropy, which is near 0, half way through."""
+    continuing = "ddpg.continuing={entropy_change: -20, early_entropy: 40}"
+    model, _ = model_and_collector(*SMALL, "algorithm=sac", "ddpg.target_entropy=0", continuing, mode="eager")
+    update, obs = model._learning._update, {"obs": torch.randn(32, 3)}
+    update.set_progress(progress)
+    before = update.temperature.item()
+    batch = Transitions(obs, torch.rand(32, 1), torch.rand(32, 1), torch.ones(32, 1), obs)
+    update(batch, None, torch.randn(32, 2, 1), True)
+    assert (update.temperature.item() > before) == rises
 
 
 def test_a_resumed_run_remembers_that_its_task_can_terminate():
