@@ -87,7 +87,7 @@ class Evaluator:
             return
         policy = self._checked_policy()
         if result := self._play(self._periodic_request(), False, keep_waiting):
-            progress.evaluation = self._record(policy, result)
+            progress.evaluation = self._offer_as_best(policy, self._report(policy, result))
 
     def note_call(self) -> None:
         """Forgets the evaluations so far and those under way, since the task may have changed."""
@@ -143,8 +143,13 @@ class Evaluator:
             if not (more := self._play(rest, True, keep_waiting)):
                 return
             result = _pooled([result, more])
-        progress.evaluation = found = self._record(policy, result)
-        if not (found.confirms(config.stop_return) or self._ranks.rank):
+        found = self._report(policy, result)
+        is_confirmed = found.confirms(config.stop_return)
+        is_at_goal = progress.mean_return is not None and reaches(progress.mean_return, config.stop_return)
+        # A late attempt that fails must not replace a peak that the mean return has chosen as the best.
+        if is_confirmed or is_at_goal or is_evaluated(config, progress):
+            progress.evaluation = self._offer_as_best(policy, found)
+        if not (is_confirmed or self._ranks.rank):
             log.info(
                 "At step %s the noise-free policy scores %s (standard error %s) over %d episodes%s, which "
                 "does not confirm stop_return.",
@@ -199,9 +204,9 @@ class Evaluator:
         for result in [one for one in self._running if one.done()]:
             policy = self._running.pop(result)
             if not result.cancelled():
-                self._record(policy, result.result())
+                self._offer_as_best(policy, self._report(policy, result.result()))
 
-    def _record(self, policy: Checkpoint, result: EvalResult) -> EvaluatedReturn:
+    def _report(self, policy: Checkpoint, result: EvalResult) -> EvaluatedReturn:
         found = _as_return(policy.progress, result)
         if result.cut_at and not (self._has_cut_episodes or self._ranks.rank):
             self._has_cut_episodes = True
@@ -219,6 +224,9 @@ class Evaluator:
                 values |= labelled("eval_games", tally._asdict()) | {"eval_score": tally.score}
                 values["eval_score_low"], values["eval_score_high"] = tally.interval
             self.metric_values = values
+        return found
+
+    def _offer_as_best(self, policy: Checkpoint, found: EvaluatedReturn) -> EvaluatedReturn:
         if self._saver and self._state.is_ranked_by_return:
             policy = replace(policy, progress=policy.progress.model_copy(update={"evaluation": found}))
             self._saver.note_evaluated(policy)

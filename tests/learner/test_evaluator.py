@@ -44,6 +44,15 @@ def test_a_goal_that_only_the_noise_misses_stops_the_run_after_half_of_its_steps
     assert run.summary["mean_return"] < 0.99 < run.summary["eval_return"] == mean_return("run") == 1
 
 
+def test_a_late_attempt_at_the_goal_does_not_replace_an_earlier_peak(caplog):
+    caplog.set_level(logging.INFO)
+    keys = {"envs_per_actor": 1, "ppo": {"rollout_length": 64, "learning_rate": 0.001}, "deterministic": True}
+    distrl.train(SMALL | keys, env="uneven_envs:Collapsing", steps=4000, stop_return=2)
+    assert "which does not confirm" in caplog.text
+    assert RunDirectory("run").best().progress.env_steps < 1000
+    assert (distrl.load_policy("run", checkpoint="best").act(0), distrl.load_policy("run").act(0)) == (0, 1)
+
+
 @pytest.mark.slow
 def test_a_stop_is_confirmed_by_the_remote_actors_of_any_rank_and_stays_finished(commands):
     port = free_port()

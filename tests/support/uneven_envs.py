@@ -52,6 +52,20 @@ class Steady(Restless):
         return obs, terminated - reward, terminated, truncated, info
 
 
+class Collapsing(gym.Env):
+    """One step, in which action 0 earns 1. After 800 steps a copy punishes it, so training unlearns it."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+    _steps = 0
+
+    def reset(self, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        self._steps += 1
+        return 0, float(action == 0) * (1 if self._steps < 800 else -1), True, False, {}
+
+
 class Aim(gym.Env):
     """One step, in which the return is the action in millionths."""
 
