@@ -204,12 +204,13 @@ class Request:
         empty_sections = {key for key in (section, "network") if given.get(key) is None}
         asked = merged(kept, {key: value for key, value in given.items() if key not in empty_sections})
         config = self._validate(asked) if kept else self._asked
+        if self._probe.simulator_envs and "actors" not in given:  # each rank has a simulator
+            config = config.model_copy(update={"actors": self._ranks})
         defaults, connectors = env_defaults(config, self._probe, stored)
         defaults = merged(defaults, sac_defaults(config, self._probe, defaults["network"]["encoder"]))
         defaults = merged(defaults, hindsight.hindsight_defaults(config))
         if count := self._probe.simulator_envs:
-            actors = config.actors if "actors" in given else self._ranks
-            defaults = simulator_defaults.added_to(defaults, config, actors, count)
+            defaults = simulator_defaults.added_to(defaults, config, count)
         if resumes and stored and stored.algorithm == config.algorithm:
             defaults = merged(defaults, stored_defaults(defaults, stored))
         keys = merged(merged(defaults, {section: inherited}), asked)

@@ -32,11 +32,11 @@ def num_envs(asked: Config, source: EnvSource, actors: int) -> int:
     )
 
 
-def added_to(defaults: Tree, asked: Config, actors: int, envs_per_actor: int) -> Tree:
+def added_to(defaults: Tree, asked: Config, envs_per_actor: int) -> Tree:
     """Add a simulator's defaults to those for its spaces, which win in the algorithm's section."""
-    algorithm, total = ALGORITHMS[asked.algorithm], actors * envs_per_actor
+    algorithm, total = ALGORITHMS[asked.algorithm], asked.actors * envs_per_actor
     # An evaluation ends every episode of training, so none is made unasked.
-    defaults = defaults | {"actors": actors, "envs_per_actor": envs_per_actor, "eval_every": None}
+    defaults = defaults | {"actors": asked.actors, "envs_per_actor": envs_per_actor, "eval_every": None}
     if total < MANY_ENVS or not (section := algorithm.batched_defaults(total)):
         return defaults
     settings = asked.algorithm_settings

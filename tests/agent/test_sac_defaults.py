@@ -7,7 +7,7 @@ from builders import resolve
 from distrl.agent import sac_defaults
 from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
-from distrl.config.sources import gather
+from distrl.config.sources import from_command_line, gather
 
 PENDULUM = {"env": "Pendulum-v1", "algorithm": "sac"}
 STORED = Path(__file__).parents[1] / "fixtures" / "run-format-4-sac"
@@ -23,6 +23,15 @@ def test_rewards_are_summed_only_where_steps_are_short(env, steps):
 def test_a_large_simulator_that_states_no_rate_is_taken_to_have_short_steps(envs, steps):
     keys = "env=examples.tensor_cartpole:TensorCartPole", "algorithm=sac", f"envs_per_actor={envs}"
     assert resolve(*keys)[0].ddpg.n_step == steps
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "ppo"])
+def test_a_simulator_is_large_if_all_ranks_together_have_many_environments(algorithm):
+    def settings(ranks):
+        keys = "env=examples.tensor_cartpole:TensorCartPole", f"envs_per_actor={64 // ranks}"
+        return Request(from_command_line((*keys, f"algorithm={algorithm}")), ranks).new_run.algorithm_settings
+
+    assert settings(2) == settings(1)
 
 
 @pytest.mark.parametrize(("env", "gain"), [("Humanoid-v5", 4.5), ("HalfCheetah-v5", 1.7)])
