@@ -69,6 +69,8 @@ class Relabeling:
 
 
 class HindsightSampler(ReplaySampler):
+    _RECENCY_FOR_ALL_STEPS = np.inf  # the steps that get new goals are drawn whatever their age
+
     def __init__(
         self,
         buffer: ReplayBuffer,

@@ -52,6 +52,8 @@ class ReplaySampler:
     rank draws its `shard` of a minibatch from its own buffer.
     """
 
+    _RECENCY_FOR_ALL_STEPS = 1.0  # from here on, old steps are rare enough for n-step returns
+
     def __init__(
         self,
         buffer: ReplayBuffer,
@@ -89,8 +91,9 @@ class ReplaySampler:
 
     def prefer_recent(self, recency: float) -> None:
         """Without priorities, a row's chance becomes its place in the buffer to the power of `recency`."""
-        if recency and not self._tree:
-            self._recency, self.skips_old_steps = recency, False
+        if not self._tree:
+            self._recency = recency
+            self.skips_old_steps &= recency < self._RECENCY_FOR_ALL_STEPS
 
     def add_rows(self, rows: Array) -> None:
         """New steps get the highest priority so far, so that each is soon drawn."""

@@ -108,6 +108,11 @@ def test_a_batched_simulator_is_relabelled_too(env):
     assert_matches_episodes(filled(env=env, **arguments)[0], arguments)
 
 
+def test_recency_does_not_let_old_steps_into_sums_of_rewards():
+    sampler = filled("ddpg.n_step=3", "ddpg.recency=1")[0]._learning._sampler
+    assert sampler.draw(range(100), 100).min() >= sampler._buffer.head // 2 > 0
+
+
 def test_a_reward_wrapper_changes_the_new_rewards_too():
     model, _ = filled("wrappers=goal_envs:Tripled", costs=True)
     assert_matches_episodes(model, {"costs": True}, change=lambda reward: 3 * reward - 1)

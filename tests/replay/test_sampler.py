@@ -125,6 +125,11 @@ def test_recent_steps_are_preferred_and_old_ones_are_still_drawn(recency, n_step
         assert (rows < 160 * share).mean() == pytest.approx(share ** (1 + recency), rel=0.1)
 
 
+def test_too_little_recency_leaves_old_steps_out_of_sums_of_rewards():
+    sampler = filled("ddpg.n_step=3", "ddpg.recency=0.01")._learning._sampler
+    assert sampler.draw(range(100), 100).min() == sampler._buffer.head // 2
+
+
 def test_importance_weights_undo_the_priorities():
     keys = ("ddpg.prioritized=true", "ddpg.priority_exponent=0.5")
     sampler = filled(*keys)._learning._sampler
