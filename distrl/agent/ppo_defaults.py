@@ -13,10 +13,8 @@ _CORRELATION_TIME = 12.0
 _SHORTEST_CORRELATED_RUN = 300_000
 _CONTINUOUS_ENTROPY = {"start": 0.006, "end": 0.0}
 # With several joints, little noise settles on the first gait that works, and many epochs shrink it too soon.
-# Noise that lasts topples a walker before it has learned anything.
 _SEVERAL_VALUES = 3
 _SEVERAL_JOINTS = {
-    "correlation_time": 0.0,
     "initial_std": 1.0,
     "epochs": 5,
     "entropy_weight": {"start": 0.001, "end": 0.0},
@@ -38,19 +36,23 @@ def small_task_defaults(asked: Config, probe: Probe, stored: Config | None, has_
     may_resume = stored and not asked.init_from  # it keeps its own values, also with more environments
     if is_large and not may_resume:
         return {}
-    defaults: Tree = {"ppo": _settings(probe.spaces, bool(asked.network.memory), _correlates(asked))}
-    if probe.spaces.layout.continuous >= _SEVERAL_VALUES and not (probe.spaces.layout.branches or has_images):
+    layout = probe.spaces.layout
+    has_joints = layout.continuous >= _SEVERAL_VALUES and not (layout.branches or has_images)
+    correlates = _correlates(asked, has_joints)
+    defaults: Tree = {"ppo": _settings(probe.spaces, bool(asked.network.memory), correlates)}
+    if has_joints:
         defaults = merged(defaults, {"ppo": _SEVERAL_JOINTS, "network": _SEVERAL_JOINTS_NETWORK})
     if probe.time_limit and not (stored and stored.gamma == Config.model_fields["gamma"].default):
         defaults["gamma"] = _discount(probe.spaces, probe.time_limit)
     return defaults
 
 
-def _correlates(asked: Config) -> bool:
+def _correlates(asked: Config, has_joints: bool) -> bool:
     """A policy that is trained at the start has learned to cope with independent noise."""
     is_chosen = "correlated_steps" in asked.algorithm_settings.model_fields_set
-    has_time = is_chosen or asked.steps >= _SHORTEST_CORRELATED_RUN
-    return has_time and not (asked.init_from or asked.demonstrations)
+    # Noise that lasts topples a walker before it has learned anything.
+    is_useful = asked.steps >= _SHORTEST_CORRELATED_RUN and not has_joints
+    return (is_chosen or is_useful) and not (asked.init_from or asked.demonstrations)
 
 
 def _settings(spaces: Spaces, has_memory: bool, correlates: bool) -> Tree:

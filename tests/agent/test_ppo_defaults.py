@@ -78,6 +78,11 @@ def test_a_short_run_has_independent_noise_unless_it_says_how_long_to_correlate(
     assert resolve("env=Pendulum-v1", *keys.split())[0].ppo.correlation_time == time
 
 
+def test_several_joints_have_correlated_noise_if_the_run_says_for_how_long():
+    pytest.importorskip("mujoco")
+    assert resolve("env=Hopper-v5", "ppo.correlated_steps=2e5")[0].ppo.correlation_time == 12
+
+
 def test_a_short_run_that_resumes_with_more_steps_keeps_its_noise():
     short, spaces = resolve("env=Pendulum-v1", "run_dir=run", "steps=3e4")
     longer = Request(from_command_line(["env=Pendulum-v1", "run_dir=run"])).resumed(short, spaces)

@@ -16,10 +16,12 @@ class ContinuingSettings(Settings):
     """How the critics' values are combined. 1 takes the lowest and 0 their mean. Below 0, actions on which
     they disagree are preferred.
     """
-    entropy_change: Number = 0.0
+    entropy_change: Annotated[Number, Field(ge=-100, le=100)] = 0.0
     """This is added to `target_entropy` once for each action value."""
-    early_entropy: NonNegative = 0.0
-    """This is added as well at the start of a run, and falls linearly to 0 over its `steps`."""
+    early_entropy: Annotated[NonNegative, Field(le=100)] = 0.0
+    """This is added as well at the start of a run, and falls linearly to 0 over its `steps`. The target can
+    only be reached while it is below 0.69 for each action value, which is the entropy of uniform actions.
+    """
 
     def entropy_change_at(self, progress: float) -> float:
         return self.entropy_change + self.early_entropy * (1 - min(progress, 1.0))
@@ -81,11 +83,11 @@ class DDPGSettings(OffPolicySettings):
     """Give the state and the action separate first layers in the critic."""
     critic_weight_norm: bool = False
     """Apply weight normalisation to the critic's output layer, so that it learns a direction and a length."""
-    action_gain: Annotated[Positive, Field(le=1000)] = 1.0
+    action_gain: Annotated[Number, Field(ge=0.001, le=1000)] = 1.0
     """Actions are multiplied by this where they enter a critic.
     Default varies: [for SAC](ddpg.md#sacs-defaults) it grows with the size of the observation.
     """
-    critic_gain: Annotated[Positive, Field(le=1000)] = 1.0
+    critic_gain: Annotated[Number, Field(ge=0.001, le=1000)] = 1.0
     """The critics' outputs are multiplied by this, so that each update changes them more.
     Default varies: [for SAC](ddpg.md#sacs-defaults) 4.
     """

@@ -104,8 +104,8 @@ class PPOSettings(Settings):
     correlation_time: Annotated[NonNegative, Field(le=10_000)] = 0.0
     """For how many steps the noise of continuous actions [stays correlated](ppo.md#correlated-noise) at the
     start of a run. With 0, each step's noise is independent.
-    Default varies: 12 for [small tasks](ppo.md#defaults-for-small-tasks), with at least 300,000 `steps` and
-    without `init_from` or `demonstrations`.
+    Default varies: 12 for [small tasks](ppo.md#defaults-for-small-tasks), with one or two action values,
+    at least 300,000 `steps`, and no `init_from` or `demonstrations`.
     """
     correlated_steps: Count = 80_000
     """The number of environment steps over which `correlation_time` falls linearly to 0."""
