@@ -15,13 +15,14 @@ _CONTINUOUS_ENTROPY = {"start": 0.006, "end": 0.0}
 # With several joints, little noise settles on the first gait that works, and many epochs shrink it too soon.
 _SEVERAL_VALUES = 3
 _SEVERAL_JOINTS = {
-    "initial_std": 1.0,
     "epochs": 5,
     "entropy_weight": {"start": 0.001, "end": 0.0},
     "learning_rate": {"start": 7e-4, "end": 3e-5},
     "bounds_weight": 0.05,
 }
 _SEVERAL_JOINTS_NETWORK = {"hidden": [128, 128]}
+# The noise of all joints adds up. If it costs more than staying alive earns, a policy learns to fall.
+_SUM_OF_STDS, _LEAST_STD, _GREATEST_STD = 4.0, 0.5, 1.0
 # A critic can learn the exact value of each of a few states, and those values are less noisy than returns.
 _DISCRETE_STATE = {"gae_lambda": 0.8}
 # A memory takes long to form, and until then the policy must not settle on its guesses.
@@ -41,7 +42,9 @@ def small_task_defaults(asked: Config, probe: Probe, stored: Config | None, has_
     correlates = _correlates(asked, has_joints)
     defaults: Tree = {"ppo": _settings(probe.spaces, bool(asked.network.memory), correlates)}
     if has_joints:
-        defaults = merged(defaults, {"ppo": _SEVERAL_JOINTS, "network": _SEVERAL_JOINTS_NETWORK})
+        std = round(min(max(_SUM_OF_STDS / layout.continuous, _LEAST_STD), _GREATEST_STD), 2)
+        settings = _SEVERAL_JOINTS | {"initial_std": std}
+        defaults = merged(defaults, {"ppo": settings, "network": _SEVERAL_JOINTS_NETWORK})
     if probe.time_limit and not (stored and stored.gamma == Config.model_fields["gamma"].default):
         defaults["gamma"] = _discount(probe.spaces, probe.time_limit)
     return defaults

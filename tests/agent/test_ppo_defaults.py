@@ -45,7 +45,13 @@ def test_a_run_that_was_stored_with_other_defaults_resumes_with_those(env):
 
 
 @pytest.mark.parametrize(
-    ("env", "expected"), [("Reacher-v5", (0.5, 12, 10, 0)), ("Hopper-v5", (1, 0, 5, 0.05))]
+    ("env", "expected"),
+    [
+        ("Reacher-v5", (0.5, 12, 10, 0)),
+        ("Hopper-v5", (1, 0, 5, 0.05)),
+        ("Walker2d-v5", (0.67, 0, 5, 0.05)),
+        ("Humanoid-v5", (0.5, 0, 5, 0.05)),
+    ],
 )
 def test_several_joints_get_more_noise_that_is_independent_and_fewer_epochs(env, expected):
     pytest.importorskip("mujoco")

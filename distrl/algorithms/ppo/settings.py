@@ -94,7 +94,7 @@ class PPOSettings(Settings):
     """Train the critic on returns that are standardised by their running mean and deviation."""
     initial_std: Positive = 0.5
     """The initial standard deviation of continuous actions, before they are rescaled to their bounds.
-    Default varies: 1 for [small tasks](ppo.md#defaults-for-small-tasks) with three or more action values.
+    Default varies: up to 1 for [small tasks](ppo.md#defaults-for-small-tasks) with 3 to 7 action values.
     """
     bounds_weight: NonNegative = 0.0
     """The weight of a penalty on the means of continuous actions that [lie near or beyond their
