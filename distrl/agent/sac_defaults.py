@@ -27,6 +27,8 @@ _CPU_SIZE, _GPU_SIZE = 128, 256
 # rewards bias it too much.
 _SHORT_STEPS_PER_SECOND, _SHORT_STEPS_SUMMED = 50, 3
 _MAX_ACTION_GAIN = 5.0  # about the largest that was measured
+# After too few random steps, a robot with several joints often keeps the first way to move that it finds.
+_WARMUP_FOR_EACH_VALUE, _MAX_WARMUP, _MAX_WARMUP_SHARE = 1000, 5000, 0.1
 
 
 def sac_defaults(config: Config, probe: Probe, encoder: str) -> Tree:
@@ -48,8 +50,14 @@ def sac_defaults(config: Config, probe: Probe, encoder: str) -> Tree:
         "action_gain": _action_gain(probe.spaces),
         "n_step": _SHORT_STEPS_SUMMED if has_short_steps else 1,
     }
-    batch = {} if has_many_envs else {"batch_size": size}
-    return {"network": {"hidden": [size, size]}, "ddpg": settings | batch}
+    if not has_many_envs:
+        settings |= {"batch_size": size, "warmup_steps": _warmup_steps(probe.spaces, config.steps)}
+    return {"network": {"hidden": [size, size]}, "ddpg": settings}
+
+
+def _warmup_steps(spaces: Spaces, steps: int) -> int:
+    wanted = min(_WARMUP_FOR_EACH_VALUE * spaces.layout.continuous, _MAX_WARMUP)
+    return max(min(wanted, int(_MAX_WARMUP_SHARE * steps)), _WARMUP_FOR_EACH_VALUE)
 
 
 def _action_gain(spaces: Spaces) -> float:

@@ -34,6 +34,21 @@ def test_a_simulator_is_large_if_all_ranks_together_have_many_environments(algor
     assert settings(2) == settings(1)
 
 
+@pytest.mark.parametrize(
+    ("env", "steps", "warmup"),
+    [
+        ("Pendulum-v1", 1e6, 1000),
+        ("Hopper-v5", 1e6, 3000),
+        ("Ant-v5", 1e6, 5000),
+        ("Ant-v5", 2e4, 2000),
+        ("Ant-v5", 3000, 1000),
+    ],
+)
+def test_more_joints_get_a_longer_warm_up_that_leaves_a_short_run_time_to_learn(env, steps, warmup):
+    pytest.importorskip("mujoco")
+    assert resolve("algorithm=sac", f"env={env}", f"steps={steps}")[0].ddpg.warmup_steps == warmup
+
+
 @pytest.mark.parametrize(("env", "gain"), [("Humanoid-v5", 4.5), ("HalfCheetah-v5", 1.7)])
 def test_actions_weigh_as_much_as_the_observation_in_a_critic(env, gain):
     pytest.importorskip("mujoco")

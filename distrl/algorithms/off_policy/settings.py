@@ -29,7 +29,9 @@ class OffPolicySettings(Settings):
     be a fraction.
     """
     warmup_steps: Annotated[Integer, Field(ge=0, le=10**15)] = 1000
-    """The number of steps at the start of a run that take uniformly random actions and make no updates."""
+    """The number of steps at the start of a run that take uniformly random actions and make no updates.
+    Default varies: [for SAC](ddpg.md#sacs-defaults) up to 5,000.
+    """
     rollout_length: Count = 16
     """The number of steps of each environment in a fragment."""
 
