@@ -8,7 +8,7 @@ _PLAIN = (
     "ppo.clip_critic_apart=false ppo.correlation_time=0"
 )
 _PLAIN_FOR_JOINTS = (
-    "ppo.initial_std=0.5 ppo.epochs=10 ppo.bounds_weight=0 network.hidden=[64,64] "
+    f"{_PLAIN} ppo.initial_std=0.5 ppo.epochs=10 ppo.bounds_weight=0 network.hidden=[64,64] "
     "ppo.learning_rate.start=1e-3 ppo.learning_rate.end=1e-4"
 )
 
@@ -37,7 +37,7 @@ STUDIES = {
         _until_solved("Pendulum-v1", -200),
         _until_solved("LunarLander-v3", 200),
         _until_solved("LunarLanderContinuous-v3", 200),
-        _until_solved("BipedalWalker-v3", 300, "steps=2e6")._replace(first_seed=120),
+        _until_solved("BipedalWalker-v3", 300, "steps=3e6")._replace(first_seed=140),
         _until_solved("FrozenLake-v1", 0.7, episodes=1000),
         _until_solved("FrozenLake8x8-v1", 0.85, episodes=1000),
         _until_solved("Taxi-v4", 7),
@@ -55,9 +55,7 @@ STUDIES = {
     "defaults-unseen": [
         *_with_and_without("InvertedDoublePendulum-v5", "1e5"),
         *_with_and_without("Reacher-v5", "1e5"),
-        *(
-            case._replace(seeds=1)
-            for case in _with_and_without("Walker2d-v5", "3e5", f"{_PLAIN} {_PLAIN_FOR_JOINTS}")
-        ),
+        *_with_and_without("Pusher-v5", "3e5", _PLAIN_FOR_JOINTS),
+        *_with_and_without("Humanoid-v5", "3e5", _PLAIN_FOR_JOINTS),
     ],
 }

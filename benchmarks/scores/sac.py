@@ -14,7 +14,7 @@ _LANDER = "env=LunarLander-v3"
 
 STUDIES = {
     "sac": [
-        _sac("HalfCheetah", "Plain SAC 6156; FlashSAC 9815"),
+        _sac("HalfCheetah", "Plain SAC 6156; FlashSAC 9815")._replace(first_seed=40),
         _sac("Hopper", "Plain SAC 1103; FlashSAC 2121"),
         _WALKER,
         _sac("Humanoid", "Plain SAC 632; FlashSAC 6138", seeds=1),

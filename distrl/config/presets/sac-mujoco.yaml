@@ -12,4 +12,4 @@ ddpg:
   initial_temperature: 0.03
   warmup_steps: 5_000
   correlation_time: 2
-  continuing: {pessimism: 0, entropy_change: -1, early_entropy: 1.8}
+  continuing: {pessimism: 0, entropy_change: -1, early_entropy: 2.05}
