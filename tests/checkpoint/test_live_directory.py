@@ -239,7 +239,8 @@ def test_a_recording_that_is_cut_short_goes_on_and_its_loss_is_reported():
             os.truncate(path, int(share * path.stat().st_size))
         cut_at.append(recorded_steps(path))
         row = yield
-        yield from rows_until(lambda later: later["env_steps"] > row["env_steps"] + 1000)
+        # The four episodes that were cut do not go on, which leaves out up to 800 of these steps.
+        yield from rows_until(lambda later: later["env_steps"] > row["env_steps"] + 2000)
 
     with pytest.raises(
         distrl.RunError, match=r"run/episodes.distrl lacks [\d,]+ bytes .* run itself is saved"

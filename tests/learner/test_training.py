@@ -132,8 +132,9 @@ def test_prometheus_the_log_and_tensorboard_hold_the_same_figures(commands):
     assert live["distrl_actors_connected"] == 1
     assert actor["distrl_actor_env_steps_total"] >= live["distrl_env_steps_total"] > 0
     assert actor["distrl_actor_phase_seconds_total/env"] > 0
+    # Steps are still queued in the last row if the signal came before another update.
     assert last["received_steps"] == sum(
-        last[n] for n in ("env_steps", "discarded_steps/stale", "discarded_steps/run_ended")
+        last[n] for n in ("env_steps", "queued_steps", "discarded_steps/stale", "discarded_steps/run_ended")
     )
     assert last["env_info/step"] == pytest.approx(56 / 21, rel=0.05)  # lengths are uniform on 1 to 6
     events = EventAccumulator("run/tensorboard").Reload().Scalars("mean_return")
