@@ -253,7 +253,8 @@ class Config(Settings):
     learner_threads: Annotated[Count, Field(le=256)] | None = None
     """The number of threads that torch uses in the learner.
     Default: the cores that local actors leave free, from 1 to 4; all cores up to 4 for DQN, DDPG, TD3 and
-    SAC; all cores up to 16 for an image encoder on the CPU.
+    SAC; all cores up to 16 for an image encoder on the CPU. With the encoder `grid`, those four algorithms
+    take only the free cores.
     """
     compile: CompileMode = "auto"
     """How the gradient step is compiled. See [The compiled step](compiled-step.md)."""

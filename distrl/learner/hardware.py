@@ -71,6 +71,18 @@ def choose_rank_device(config: Config, rank_info: RankInfo, has_local_actors: bo
     return device
 
 
+def default_threads(config: Config, device: str, cores: int, local_actors: int) -> int:
+    if device != "cpu":  # the host only launches kernels, and the cores are the simulators'
+        return 1
+    is_learner_bound = ALGORITHMS[config.algorithm].is_learner_bound
+    # A replay's batch of small grids takes less time than waking a thread on an actor's core.
+    has_small_steps = is_learner_bound and config.network.encoder == "grid"
+    if config.network.convolves and not has_small_steps:  # actors wait for the update
+        return min(cores, _MAX_CONVOLUTION_THREADS)
+    free_cores = cores if is_learner_bound and not has_small_steps else cores - local_actors
+    return min(max(free_cores, 1), _MAX_THREADS)
+
+
 @contextlib.contextmanager
 def using_hardware(
     config: Config,
@@ -82,15 +94,7 @@ def using_hardware(
     device = choose_rank_device(config, rank_info, local_actors > 0)
     from distrl.compute.device import computing_on
 
-    cores = max(usable_cores() // rank_info.local_size, 1)
-    if config.network.convolves and device == "cpu":  # actors wait for the update
-        threads = min(cores, _MAX_CONVOLUTION_THREADS)
-    elif device != "cpu":  # the host only launches kernels, and the cores are the simulators'
-        threads = 1
-    elif ALGORITHMS[config.algorithm].is_learner_bound:
-        threads = min(cores, _MAX_THREADS)
-    else:
-        threads = min(max(cores - local_actors, 1), _MAX_THREADS)
+    threads = default_threads(config, device, max(usable_cores() // rank_info.local_size, 1), local_actors)
     mode = config.compile
     if rank_info.size > 1 and device != "cpu":
         mode = "eager"  # a rank waits for each sum, so that it notices a lost one; a CUDA graph cannot wait
