@@ -87,7 +87,8 @@ class Evaluator:
             return
         policy = self._checked_policy()
         if result := self._play(self._periodic_request(), False, keep_waiting):
-            progress.evaluation = self._offer_as_best(policy, self._report(policy, result))
+            progress.evaluation = found = self._report(policy, result)
+            self._offer_as_best(policy, found)
 
     def note_call(self) -> None:
         """Forgets the evaluations so far and those under way, since the task may have changed."""
@@ -148,7 +149,8 @@ class Evaluator:
         is_at_goal = progress.mean_return is not None and reaches(progress.mean_return, config.stop_return)
         # A late attempt that fails must not replace a peak that the mean return has chosen as the best.
         if is_confirmed or is_at_goal or is_evaluated(config, progress):
-            progress.evaluation = self._offer_as_best(policy, found)
+            progress.evaluation = found
+            self._offer_as_best(policy, found)
         if not (is_confirmed or self._ranks.rank):
             log.info(
                 "At step %s the noise-free policy scores %s (standard error %s) over %d episodes%s, which "
@@ -226,12 +228,11 @@ class Evaluator:
             self.metric_values = values
         return found
 
-    def _offer_as_best(self, policy: Checkpoint, found: EvaluatedReturn) -> EvaluatedReturn:
+    def _offer_as_best(self, policy: Checkpoint, found: EvaluatedReturn) -> None:
         if self._saver and self._state.is_ranked_by_return:
             policy = replace(policy, progress=policy.progress.model_copy(update={"evaluation": found}))
             self._saver.note_evaluated(policy)
             self._repeat_if_cut_sooner(policy)
-        return found
 
 
 def _shares(request: EvalRequest, actors: int) -> list[EvalRequest]:

@@ -75,12 +75,13 @@ def default_threads(config: Config, device: str, cores: int, local_actors: int) 
     if device != "cpu":  # the host only launches kernels, and the cores are the simulators'
         return 1
     is_learner_bound = ALGORITHMS[config.algorithm].is_learner_bound
+    free_cores = max(cores - local_actors, 1)
     # A replay's batch of small grids takes less time than waking a thread on an actor's core.
-    has_small_steps = is_learner_bound and config.network.encoder == "grid"
-    if config.network.convolves and not has_small_steps:  # actors wait for the update
+    if is_learner_bound and config.network.encoder == "grid":
+        return min(free_cores, _MAX_THREADS)
+    if config.network.convolves:  # actors wait for the update
         return min(cores, _MAX_CONVOLUTION_THREADS)
-    free_cores = cores if is_learner_bound and not has_small_steps else cores - local_actors
-    return min(max(free_cores, 1), _MAX_THREADS)
+    return min(cores if is_learner_bound else free_cores, _MAX_THREADS)
 
 
 @contextlib.contextmanager
