@@ -14,6 +14,7 @@ from distrl.ope import ope  # `distrl.ope` is the function, and `from distrl.ope
 
 # The rest is imported on use, so that the command line answers at once.
 if TYPE_CHECKING:
+    from distrl.agent.multi_policy import MultiPolicy
     from distrl.agent.policy import Policy
     from distrl.datasets.streaming import Episode
     from distrl.learner.live_run import LiveRun
@@ -92,7 +93,8 @@ def load_policy(
     checkpoint: str | int | os.PathLike[str] = "latest",
     stochastic: bool = False,
     seed: int | None = None,
-) -> "Policy":
+    policy: str | None = None,
+) -> "Policy | MultiPolicy":
     """Load a run's policy with its connectors, on the CPU. It does not need the environment.
 
     Args:
@@ -101,18 +103,20 @@ def load_policy(
             or a checkpoint's file.
         stochastic: Sample actions as in training. By default the policy takes its best action.
         seed: Fixes the draws of a stochastic policy.
+        policy: The name of one of the run's policies. Without it, a run that has several gives a
+            `MultiPolicy`, which acts for all agents.
 
     Raises:
         InputError: The directory has no checkpoint that can be read.
     """
     from distrl.agent.given_policy import checkpoint_of
-    from distrl.agent.policy import Policy
+    from distrl.agent.multi_policy import loaded
 
-    return Policy(checkpoint_of(run_dir, checkpoint, is_stored=False), stochastic, seed)
+    return loaded(checkpoint_of(run_dir, checkpoint, is_stored=False), policy, stochastic, seed)
 
 
 def evaluate(
-    policy: "Policy | Run | LiveRun | str | os.PathLike[str]",
+    policy: "Policy | MultiPolicy | Run | LiveRun | str | os.PathLike[str]",
     env: Any = None,
     *,
     episodes: int = 20,
@@ -125,7 +129,7 @@ def evaluate(
     workers: int = 0,
     num_envs: int | None = None,
     simulations: int | None = None,
-    opponent: str | os.PathLike[str] | None = None,
+    opponent: str | os.PathLike[str] | Callable[..., Any] | None = None,
     opening: int | None = None,
     record: str | os.PathLike[str] | None = None,
     video: str | os.PathLike[str] | None = None,
@@ -149,7 +153,8 @@ def evaluate(
         workers: The number of processes that share the episodes, for a slow environment.
         num_envs: The most environments that a process opens. By default, as many as in training.
         simulations: The simulations in each of AlphaZero's searches. With 0, the network acts alone.
-        opponent: In a game: `random`, `rollout`, `rollout:N`, or the path of a run or a checkpoint.
+        opponent: In a game: `random`, `rollout`, `rollout:N`, the path of a run or a checkpoint, or a
+            script, as a callable or as `module:function`.
         opening: The number of random moves that start a game.
         record: A recording to add the episodes to.
         video: An `.mp4`, `.webm` or `.gif` file to write.
@@ -162,11 +167,10 @@ def evaluate(
         RunError: The environment raised an exception.
     """
     from distrl.agent.given_policy import checkpoint_of
-    from distrl.agent.policy import Policy
     from distrl.evaluation.api import EvalOptions, run_evaluation
 
     if stochastic is None:
-        stochastic = isinstance(policy, Policy) and policy._is_stochastic
+        stochastic = getattr(policy, "_is_stochastic", False)
     options = EvalOptions(
         env=env,
         env_args=env_args,
@@ -192,7 +196,8 @@ def export_onnx(
     """Write a policy as one ONNX file, as `distrl export` does.
 
     Args:
-        policy: A loaded policy with any edits to its connectors, a run, or a run's directory.
+        policy: A loaded policy with any edits to its connectors, a run, or a run's directory. Of several
+            policies, load one by its name.
         path: The file to write. Its name ends in `.onnx`.
 
     Raises:
@@ -201,7 +206,7 @@ def export_onnx(
     from distrl.agent.given_policy import checkpoint_of
     from distrl.export.target import checked_path
 
-    target, checkpoint = checked_path(path), checkpoint_of(policy, "latest", is_stored=True)
+    target, checkpoint = checked_path(path), checkpoint_of(policy, "latest", is_stored=True).of_policy(None)
     from distrl.export.writing import export
 
     export(checkpoint, target)

@@ -84,7 +84,7 @@ class _LocalEnvs:
         """Returns a batch of the first `count` environments."""
         self._made.extend(map(self._source.single, self._indices[len(self._made) : count]))
         found = describe_env(self._made[0], self._config.observation_keys)
-        _require_same_spaces(self._config, self._spaces, found)
+        require_same_spaces(self._config, self._spaces, found)
         return (AgentBatch if self._spaces.agents else LoopBatch)(self._made[:count], reader)
 
     def shared_variables(self) -> object:
@@ -136,7 +136,7 @@ def open_run_simulator(config: Config, spaces: Spaces, resources: ExitStack) -> 
         return None
     source, count = EnvSource.of(config), config.envs_per_actor
     if simulator := resources.enter_context(open_simulator(source, count, config.device)):
-        _require_same_spaces(config, spaces, describe_vector(simulator, config.observation_keys))
+        require_same_spaces(config, spaces, describe_vector(simulator, config.observation_keys))
         if simulator.num_envs != count:
             raise RunError(
                 f"The simulator '{config.env}' has {simulator.num_envs} environments here, and {count} at "
@@ -202,7 +202,7 @@ def _vector_batches(
         envs = source.vector(len(share), min(threads, len(share)))
         batch = (SimulatorBatch if source.is_simulator else VectorBatch)(envs, len(share), reader)
         resources.callback(batch.close)
-        _require_same_spaces(config, spaces, describe_vector(envs, config.observation_keys))
+        require_same_spaces(config, spaces, describe_vector(envs, config.observation_keys))
         yield batch, share
 
 
@@ -246,7 +246,7 @@ def _queued_seconds() -> float:
     return 0.0
 
 
-def _require_same_spaces(config: Config, spaces: Spaces, found: Spaces) -> None:
+def require_same_spaces(config: Config, spaces: Spaces, found: Spaces) -> None:
     if not spaces.fit(found):
         raise RunError(
             f"The environment '{config.env}' has other spaces here ({found}) than at the learner ({spaces}). "

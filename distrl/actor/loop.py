@@ -9,7 +9,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 from distrl.actor.batches import Host, open_run_simulator
 from distrl.actor.launcher import ActorOptions, Watchdog
-from distrl.actor.rollout import Rollout
+from distrl.actor.multi_agent_rollout import open_rollout
+from distrl.actor.rollout import BaseRollout
 from distrl.agent.call_trust import require_trusted_calls
 from distrl.agent.code_digest import require_same_code
 from distrl.checkpoint.call_history import NO_CALLS, CallHistory
@@ -114,7 +115,9 @@ class Actor:
                         client.send(evaluate_in_training(config, spaces, request).to_message(number))
                     self._stopwatch.lap("evaluate")
 
-    def _make_calls(self, text: bytes, earlier: CallHistory, config: Config, rollout: Rollout) -> CallHistory:
+    def _make_calls(
+        self, text: bytes, earlier: CallHistory, config: Config, rollout: BaseRollout
+    ) -> CallHistory:
         """Returns all the calls that the environments have had."""
         with self._as_learner_error("calls are malformed"):
             more = CallHistory.model_validate_json(text)
@@ -137,7 +140,7 @@ class Actor:
             return config, Spaces.model_validate(welcome.spaces)
 
     @contextmanager
-    def _open_rollout(self, config: Config, spaces: Spaces, welcome: Welcome) -> Iterator[Rollout]:
+    def _open_rollout(self, config: Config, spaces: Spaces, welcome: Welcome) -> Iterator[BaseRollout]:
         index, seed = welcome.seat, welcome.first_seed
         position = index % config.actors / max(config.actors - 1, 1)
         with (
@@ -147,7 +150,7 @@ class Actor:
             seeded(seed),
         ):
             self._keep_simulator(config, spaces)
-            rollout = Rollout(config, spaces, seed, self._stopwatch, position, index, self._host)
+            rollout = open_rollout(config, spaces, seed, self._stopwatch, position, index, self._host)
             with closing(rollout):
                 self._stopwatch.lap("wait")  # so that the setup does not count as time spent stepping
                 self._stats.recent = RecentEpisodes()
@@ -162,7 +165,9 @@ class Actor:
             open_run_simulator(config, spaces, self._simulator)
             self._simulator_keys = keys
 
-    def _send_fragment(self, client: Client, credit: Credit, fragment: Fragment, rollout: Rollout) -> None:
+    def _send_fragment(
+        self, client: Client, credit: Credit, fragment: Fragment, rollout: BaseRollout
+    ) -> None:
         seconds = self._stats.take_phase_seconds()
         for chunk in rollout.recorder.chunks() if rollout.recorder else ():
             client.send(episodes_message(chunk))

@@ -50,7 +50,7 @@ class _EnvGroup:
     mask: Array | None
 
 
-class BaseRollout(ABC, Generic[Group]):
+class BaseRollout(ABC):
     """An actor's environments and policy. Episodes continue from one fragment into the next.
 
     `stopwatch` gets the time of the phases `policy` and `env`.
@@ -60,7 +60,6 @@ class BaseRollout(ABC, Generic[Group]):
         self._name, self._stopwatch, self._version = env_name, stopwatch, -1
         self.info, self.final_info = InfoSums(), InfoSums()  # of every step, and of episodes' last steps
         self.recorder: EpisodeRecorder | None = None
-        self._groups: list[Group] = []  # of environments that step together
         self._resources = ExitStack()
         self._has_stepped = self._must_reset = False
 
@@ -73,15 +72,7 @@ class BaseRollout(ABC, Generic[Group]):
             if self._must_reset:
                 self._reset()
             self._has_stepped, self._must_reset = True, False
-            rows = self._begin(empty)
-            for group in self._groups:
-                self._act(group, rows.start)
-            for row in rows:
-                for group in self._groups:
-                    self._observe(group, row)
-                    if row + 1 < rows.stop:
-                        self._act(group, row + 1)
-            return Fragment(self._version, self._cut(rows.stop))
+            return self._collect(empty)
 
     def call(self, method: str, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> None:
         """Calls a public method of every environment, between two fragments. Episodes under way go on.
@@ -115,6 +106,28 @@ class BaseRollout(ABC, Generic[Group]):
         """Starts the first episodes again."""
 
     @abstractmethod
+    def _collect(self, empty: Callable[..., Array]) -> Fragment: ...
+
+
+class LockstepRollout(BaseRollout, Generic[Group]):
+    """One policy acts for every environment at every step."""
+
+    def __init__(self, env_name: str, stopwatch: Stopwatch) -> None:
+        super().__init__(env_name, stopwatch)
+        self._groups: list[Group] = []  # of environments that step together
+
+    def _collect(self, empty: Callable[..., Array]) -> Fragment:
+        rows = self._begin(empty)
+        for group in self._groups:
+            self._act(group, rows.start)
+        for row in rows:
+            for group in self._groups:
+                self._observe(group, row)
+                if row + 1 < rows.stop:
+                    self._act(group, row + 1)
+        return Fragment(self._version, self._cut(rows.stop))
+
+    @abstractmethod
     def _begin(self, empty: Callable[..., Array]) -> range:
         """Starts a fragment, and returns the rows to fill."""
 
@@ -131,7 +144,7 @@ class BaseRollout(ABC, Generic[Group]):
         """Stores the current observations in `row`, and returns the fragment's columns."""
 
 
-class Rollout(BaseRollout[_EnvGroup]):
+class Rollout(LockstepRollout[_EnvGroup]):
     """A rollout in NumPy arrays, on any kind of environment.
 
     Environments that step in the background come in two groups, so that one steps while the policy acts for

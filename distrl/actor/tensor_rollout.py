@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distrl.actor.rollout import BaseRollout
+from distrl.actor.rollout import LockstepRollout
 from distrl.actor.tensor_buffer import TensorBuffer
 from distrl.agent.spec import AgentSpec
 from distrl.compute.flat import DownloadedWeights
@@ -54,7 +54,7 @@ def reason_for_arrays(config: Config, agent: AgentSpec) -> str | None:
     return None
 
 
-class TensorRollout(BaseRollout[TensorBatch]):
+class TensorRollout(LockstepRollout[TensorBatch]):
     """A step is three functions on tensors that stay in place: `_choose`, the simulator's, and `_store`.
 
     None of them reads anything back, so each can be a graph.

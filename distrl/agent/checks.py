@@ -6,20 +6,26 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
+import numpy as np
+
+from distrl.agent.layout import acts_in_lockstep, run_layout
+from distrl.agent.opponents import find_opponent
+from distrl.agent.random_play import random_play
 from distrl.agent.random_steps import random_steps
+from distrl.agent.scripted import scripted_player
 from distrl.agent.search.lookahead import check_environment, require_bare_game
-from distrl.agent.search.players import find_opponent
 from distrl.agent.spec import AgentSpec
 from distrl.algorithms import ALGORITHMS
+from distrl.config.policies import policy_specs
 from distrl.config.schema import Config
 from distrl.core.errors import InputError, blame_environment, suggest
 from distrl.core.imports import require_extra, require_numba
 from distrl.core.spaces import Spaces
 from distrl.core.specs import Array, Arrays
-from distrl.envs.agents import AgentBatch
 from distrl.envs.batch import EnvBatch, LoopBatch, SharedBatch
 from distrl.envs.inspection import can_build_key, strings_in
 from distrl.envs.opening import open_simulator
+from distrl.envs.probe import Probe
 from distrl.envs.reader import StepReader
 from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
@@ -92,8 +98,24 @@ def require_usable_simulator(asked: Config, num_envs: int, is_count_chosen: bool
 
 
 def require_within_limits(config: Config, spaces: Spaces) -> None:
+    for policy in policy_specs(config, spaces):
+        if policy.settings.script:
+            scripted_player(policy, np.random.default_rng(0))
+        elif not policy.settings.frozen:
+            _require_policy_within_limits(policy.config, policy.spaces)
+    if not acts_in_lockstep(config, spaces):
+        size = sum(one.nbytes for one in run_layout(config, spaces).spec.largest_arrays())
+        if size > 2 * MAX_ARRAY_BYTES:
+            raise InputError(
+                f"A fragment of all policies would take {size / 2**31:,.1f} GiB; the limit is 1 GiB. Lower envs_per_actor."
+            )
+
+
+def _require_policy_within_limits(config: Config, spaces: Spaces) -> None:
     agent = AgentSpec(config, spaces, 1)  # one slot, so that nothing large is allocated before the check
     slots, demand = config.envs_per_actor * spaces.slots_per_env, agent.algorithm.demand()
+    if spaces.takes_turns and agent.fragment_spec.ahead:
+        raise InputError("With agents that take turns, a view cannot look ahead. Remove its positive shifts.")
     fragment_bytes = slots * sum(spec.nbytes for spec in agent.fragment_spec.step_arrays().values())
     input_bytes = sum(one.spec.nbytes for one in agent.views.inputs.training.values())
     batch_bytes = max(fragment_bytes, slots * demand.fragment_length * input_bytes) * demand.fragments
@@ -115,27 +137,34 @@ def require_within_limits(config: Config, spaces: Spaces) -> None:
         )
 
 
-def require_known_signals(config: Config, spaces: Spaces) -> None:
+def require_known_signals(config: Config, probe: Probe) -> None:
     """Refuse a reward signal whose key the environment's info never has.
 
     A key that only a rare event brings is missing from the first infos, just like a misspelt one. But it must
     occur in the environment's code, so a key is refused only if it is neither there nor seen.
     """
-    if not (keys := AgentSpec(config, spaces, 1).signal_keys):
+    spaces, source = probe.spaces, EnvSource.of(config)
+    trained = (one for one in policy_specs(config, spaces) if one.settings.is_trained)
+    keys = {
+        name: key for one in trained for name, key in AgentSpec(one.config, one.spaces, 1).signal_keys.items()
+    }
+    if not keys:
         return
-    source = EnvSource.of(config)
-    reader = _KeyReader(config, spaces)
     with seeded(0), blame_environment(config.env), ExitStack() as resources:
-        batch: EnvBatch
         opened = open_simulator(source, config.envs_per_actor, config.device)
-        if simulator := config.vectorize and resources.enter_context(opened):
-            env, batch, slots = simulator.simulator, SharedBatch(simulator, reader, False), simulator.num_envs
-        else:
-            env, slots = resources.enter_context(closing(source.single())), spaces.slots_per_env
-            batch = (AgentBatch if spaces.agents else LoopBatch)([env], reader)
+        simulator = resources.enter_context(opened) if config.vectorize else None
+        env = simulator.simulator if simulator else resources.enter_context(closing(source.single()))
         words = strings_in([env, source.vector_creator()])
         not_in_code = {key: column for column, key in keys.items() if not can_build_key(key, words)}
-        seen = _keys_seen(batch, reader, spaces, slots, not_in_code) if not_in_code else set()
+        seen: set[str] = set()
+        if not_in_code and spaces.agents:
+            seen = {
+                key for _, steps in random_play(env, probe) for one in steps.values() for key in _keys(one[4])
+            }
+        elif not_in_code:
+            reader = _KeyReader(config, spaces)
+            batch = SharedBatch(simulator, reader, False) if simulator else LoopBatch([env], reader)
+            seen = _keys_seen(batch, reader, spaces, simulator.num_envs if simulator else 1, not_in_code)
     for key in sorted(not_in_code.keys() - seen):
         hint = suggest(key, seen) or suggest(key, filter(str.isidentifier, words))
         raise InputError(
@@ -184,6 +213,16 @@ def require_searchable_env(config: Config, spaces: Spaces) -> None:
     with blame_environment(config.env):
         if spaces.is_game:
             with closing(source.single()) as env:
-                find_opponent(config.eval_opponent or "random", require_bare_game(env))
+                require_bare_game(env)
         else:
             check_environment(config.env, AgentSpec(config, spaces, 1), source.single)
+
+
+def require_known_opponent(config: Config, spaces: Spaces) -> None:
+    if config.eval_opponent:
+        if not (spaces.is_game or len(spaces.agents) > 1):
+            raise InputError(
+                f"env '{config.env}' is not a game of two players or more. Remove eval_opponent."
+            )
+        with blame_environment(config.env), closing(EnvSource.of(config).single()) as env:
+            find_opponent(config.eval_opponent, env, spaces)

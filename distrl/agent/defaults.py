@@ -27,6 +27,7 @@ _GRID_SETTINGS = {"ppo": {"learning_rate": {"start": 2e-3, "end": 5e-5}, "advant
 # keeps a critic from overrating actions that demonstrations never take (Ball et al. 2023); with `init_from`,
 # the old run's normalisation wins. So does an algorithm's own default for one of these keys.
 _TRAINED_SETTINGS: dict[str, Tree] = {"dqn": {"epsilon": 0.05}, "ddpg": {"normalization": "layer"}}
+_MATCHES = {"eval_every": 50_000, "eval_episodes": 20, "eval_opponent": "random"}
 _GRID_SIDES = range(5, 41)  # anything narrower or longer is more likely a stack of vectors
 _MISSING_MASK = {
     "observation": f"the observation space has no key '{MASK}'",
@@ -82,7 +83,7 @@ def env_defaults(asked: Config, probe: Probe, stored: Config | None) -> tuple[Tr
         defaults = merged(defaults, {algorithm.section: _GRID_SETTINGS[algorithm.section]})
     if asked.algorithm == "ppo":
         defaults = merged(defaults, small_task_defaults(asked, probe, stored, has_images))
-    return defaults, connectors
+    return defaults | (_MATCHES if asked.self_play else {}), connectors
 
 
 def _critic_keys(asked: Config, spaces: Spaces, stored: Config | None) -> list[str]:

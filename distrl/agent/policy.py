@@ -88,9 +88,8 @@ class Policy:
         self._outputs, network = PolicyOutputs(self._checkpoint, parts), checkpoint.config.network
         state = parts.views.inputs.acting.get(MEMORY)
         shares_memory = network.shared or (state and state.size == 2 * network.memory)
-        self._has_recurrent_critic = bool(
-            checkpoint.config.critic_keys and network.memory and not shares_memory
-        )
+        has_critic_input = checkpoint.config.critic_keys or checkpoint.config.central_critic
+        self._has_recurrent_critic = bool(has_critic_input and network.memory and not shares_memory)
         self._search_policy: SearchPolicy | None = None
         if isinstance(acting, SearchingProtocol):
             self._search_policy = SearchPolicy(checkpoint, parts, acting, rng, env_may_differ)
@@ -170,7 +169,7 @@ class Policy:
         """Choose the action for one observation.
 
         With several agents, give either one `agent`'s values, or dicts by agent as PettingZoo returns them.
-        An agent that is missing from such a dict counts as having ended its episode.
+        Unless the agents take turns, one that is missing from such a dict counts as having ended its episode.
 
         Args:
             observation: The observation, as the environment returned it. It need not have the `critic_keys`.
@@ -191,7 +190,7 @@ class Policy:
             slots = np.array([self._own_slot(agent, "act")])
             return next(iter(unbatched(self._act(memory, slots, GivenSteps.of_one(*given)))))
         slots = np.array([self._slot(name) for name in observation], int)
-        if len(slots) < len(self._slots):
+        if len(slots) < len(self._slots) and not self._checkpoint.spaces.takes_turns:
             memory.clear(np.setdiff1d(np.arange(len(self._slots)), slots))
         steps = GivenSteps.of_agents(*given)
         if not observation:
@@ -258,6 +257,7 @@ class Policy:
         signal: str = "env",
         so_far: Any = None,
         action_mask: Any = None,
+        state: Any = None,
     ) -> Any:
         """Return the critic's estimate of the discounted return, in the environment's units.
 
@@ -275,6 +275,8 @@ class Policy:
             signal: The reward signal whose value you want.
             so_far: For AlphaZero outside games, the episode's steps and its return until now.
             action_mask: As for `act`. Only DQN and an algorithm of your own need a mask for its values.
+            state: For a central critic, `env.state()`, or if there is none, all agents' flat observations
+                joined in the order of `possible_agents`.
 
         Returns:
             A float, an array `[row]` for a batch, or a dict by agent.
@@ -285,11 +287,11 @@ class Policy:
         query = self._query("value", observation, info, reward, action_mask, action, agent)
         with _refusing("give a value"):
             inputs = self._asked_inputs(query, "value", isinstance(self._acting, ValuingProtocol))
-            inputs |= self._critic_input.read(query.steps.observations) | _so_far(so_far, query)
+            inputs |= self._critic_input.read(query.steps.observations, state) | _so_far(so_far, query)
             if query.memory.has_critic_gap.any():
                 raise StepError(
-                    "its critic remembers the episode, and an earlier observation lacked the critic_keys. "
-                    "Give policy.act whole observations"
+                    "its critic remembers the episode, and an earlier observation lacked the critic_keys or "
+                    "the central state. Give policy.act whole observations, if it has no central critic"
                 )
             return query.shaped(self._outputs.values(self._acting, inputs, query.actions, signal))
 
@@ -336,6 +338,7 @@ class Policy:
         action_mask: Any = None,
         agent: Any = None,
         so_far: Any = None,
+        state: Any = None,
     ) -> "dict[str, Tensor]":
         """Return what `module` takes for this observation: the result of the connectors and views.
 
@@ -351,7 +354,7 @@ class Policy:
             inputs = self._asked_inputs(query, "inputs") | _so_far(so_far, query)
         if not query.memory.has_critic_gap.any():
             with contextlib.suppress(StepError):  # the module then gives no value
-                inputs |= self._critic_input.read(query.steps.observations)
+                inputs |= self._critic_input.read(query.steps.observations, state)
         return {name: torch.tensor(one) for name, one in inputs.items()}
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from distrl.connectors.critic import PipelineWithCritic
 from distrl.core.action_values import ActionValues
 from distrl.core.errors import InputError, suggest
 from distrl.core.interfaces import ActingProtocol, ValuingProtocol
-from distrl.core.specs import CRITIC, Array, Arrays
+from distrl.core.specs import CENTRAL, CRITIC, Array, Arrays
 from distrl.envs.observations import ObservationReader
 from distrl.envs.results import StepError
 from distrl.exploration.distributions import Choices
@@ -24,13 +24,14 @@ if TYPE_CHECKING:
 
 
 class CriticInput:
-    """Reads the `critic_keys`, which a policy does not need in order to act."""
+    """Reads the `critic_keys` and a central critic's state, which a policy does not need in order to act."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.config
         columns = critic_columns(config, checkpoint.spaces)
         named = checkpoint.spaces.named_parts(config.action_mask == "observation")
-        self._reader = ObservationReader({name: named[name] for name in columns})
+        self._reader = ObservationReader({name: named[name] for name in columns if name != CENTRAL})
+        self._central = columns.get(CENTRAL)
         self._pipeline = None
         if columns:
             clip = config.observation_clip if config.normalize_observations else None
@@ -38,9 +39,20 @@ class CriticInput:
             with checkpoint.as_file_error():
                 self._pipeline.load(checkpoint.statistics)
 
-    def read(self, observations: Sequence[Any]) -> Arrays:
-        """Raises `StepError` if an observation lacks one of the keys."""
-        return {} if self._pipeline is None else self._pipeline.observation(self._reader.listed(observations))
+    def read(self, observations: Sequence[Any], state: Any = None) -> Arrays:
+        """Raises `StepError` if an observation lacks one of the keys, or the `state` is missing."""
+        if self._pipeline is None:
+            return {}
+        columns = self._reader.listed(observations)
+        if self._central:
+            try:
+                rows = np.asarray(state, np.float32).reshape(-1, self._central.size)
+                columns[CENTRAL] = np.broadcast_to(rows, (len(observations), self._central.size))
+            except (TypeError, ValueError):
+                raise StepError(
+                    f"its critic is central, and needs {self._central.size} more values. Pass state=env.state()"
+                ) from None
+        return self._pipeline.observation(columns)
 
 
 class PolicyOutputs:
@@ -133,8 +145,8 @@ class PolicyOutputs:
         module = self._module
         if not module.has_critic:
             raise InputError(
-                f"{self._checkpoint.path or 'The checkpoint'} holds no critic, as a best checkpoint of the "
-                "formats 4 to 6 does not. Load the run's latest checkpoint."
+                f"{self._checkpoint.path or 'The checkpoint'} holds no critic, as a frozen policy or a best "
+                "checkpoint of the formats 4 to 6 does not. Load the latest checkpoint of the run that trained it."
             )
         if missing := [name for name in module.critic_inputs if name not in inputs and name != CRITIC]:
             raise InputError(

@@ -15,7 +15,7 @@ from distrl.core.errors import InputError
 from distrl.core.interfaces import UNCLIPPED_ACTION, ActingProtocol
 from distrl.core.parameters import prefixed, section
 from distrl.core.spaces import Spaces
-from distrl.core.specs import EXPLORATION, MASK, Array, Arrays, ArraySpec, take
+from distrl.core.specs import CENTRAL, EXPLORATION, MASK, Array, Arrays, ArraySpec, take
 from distrl.datasets.chunks import NO_SEED, PIECE_COLUMNS, ChunkSpec, Origin
 from distrl.envs.source import EnvSource
 
@@ -60,11 +60,16 @@ def action_mapping(config: Config) -> list[Any]:
 
 def require_not_a_game(config: Config, spaces: Spaces, refusal: str) -> None:
     """Refuse a two-player game. `refusal` says what cannot be done."""
-    if spaces.is_game:
+    if spaces.is_game or (spaces.takes_turns and len(spaces.agents) > 1):
         raise InputError(
             f"'{config.env}' is a game, where a policy's value depends on its opponent. {refusal}; "
             "measure it with `distrl eval --opponent`."
         )
+
+
+def _without_central(obs: Arrays) -> Arrays:
+    """A recording holds each agent's own episodes."""
+    return {name: one for name, one in obs.items() if name != CENTRAL}
 
 
 class EpisodeRecorder:
@@ -118,7 +123,10 @@ class EpisodeRecorder:
 
     def note_choice(self, slots: Array, obs: Arrays, inputs: Arrays, chosen: Arrays, sent: object) -> None:
         """`obs` is raw, and `sent` is what the environment gets."""
-        step = obs | {"slot": slots, UNCLIPPED_ACTION: chosen.get(UNCLIPPED_ACTION, chosen["action"])}
+        step = _without_central(obs) | {
+            "slot": slots,
+            UNCLIPPED_ACTION: chosen.get(UNCLIPPED_ACTION, chosen["action"]),
+        }
         if self._log_prob is None:
             step |= prefixed("input", inputs)
             if EXPLORATION in chosen:
@@ -136,7 +144,7 @@ class EpisodeRecorder:
         step["reward"] = np.array(outcome["reward"], float)
         step |= {f"reward/{key}": outcome[name] for name, key in self._signal_keys.items()}
         if final_obs:
-            finals = {f"final_{name}": one for name, one in final_obs.items()}
+            finals = {f"final_{name}": one for name, one in _without_central(final_obs).items()}
             finals["terminated"] = np.array(outcome["terminated"], bool)[step["ended"]]
             for row, slot in enumerate(step["slot"][step["ended"]].tolist()):
                 self._finals[slot].append(take(finals, slice(row, row + 1)))

@@ -1,6 +1,7 @@
 """Completes a user's config with defaults from the environment, the machine and any run being resumed."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
@@ -8,16 +9,20 @@ import math
 import os
 import re
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from distrl.agent import checks, hindsight, provenance, simulator_defaults
 from distrl.agent.code_digest import code_digest
 from distrl.agent.defaults import env_defaults
+from distrl.agent.multi_agent_defaults import multi_agent_defaults
+from distrl.agent.policy_keys import completed_policies, with_only_policy
+from distrl.agent.random_play import is_competitive
 from distrl.agent.sac_defaults import sac_defaults
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
 from distrl.config.comparison import experiment_changes, kept_keys, kept_settings, stored_defaults
+from distrl.config.policies import assigned_agents, policy_specs
 from distrl.config.schema import Config, naming_keys
 from distrl.config.sources import Tree, UserConfig, flattened, merged, relocated
 from distrl.config.validation import validate
@@ -86,18 +91,17 @@ class Request:
             asked = validate(_with_algorithm(given, _SEARCH) if is_implied else given)
             source = EnvSource.of(asked)
             self._probe = self._try_environment(given, asked, source, resources)
-        self.spaces = self._probe.spaces
         algorithm = ALGORITHMS[asked.algorithm]
         is_chosen = "algorithm" in given.keys or algorithm.section in given.keys
-        if self.spaces.is_game and is_chosen and not algorithm.searches:
-            raise InputError(
-                f"env '{asked.env}' is a game of two players, which {asked.algorithm} cannot learn. Set "
-                f"algorithm={_SEARCH}."
-            )
-        if self.spaces.is_game:
+        if self._probe.spaces.is_game and not (is_chosen or asked.policies or asked.self_play):
             given = _with_algorithm(given, _SEARCH)
+        elif self._probe.spaces.is_game and not algorithm.searches:
+            self._probe = replace(self._probe, spaces=self._probe.spaces.with_players())
         elif asked.hindsight and not is_chosen:
-            given = _with_algorithm(given, hindsight.default_algorithm(self.spaces))
+            given = _with_algorithm(given, hindsight.default_algorithm(self._probe.spaces))
+        self.spaces = self._probe.spaces
+        self._is_competitive = functools.cache(functools.partial(is_competitive, source, self._probe))
+        given = with_only_policy(given, asked, self.spaces)
         self._given, self._asked = given, (asked := validate(given))
         hindsight.require_goals(asked, self.spaces)
         self._hindsight_info = asked.hindsight_info
@@ -119,11 +123,10 @@ class Request:
                 self._hindsight_info = hindsight.find_info_names(self.new_run, self.spaces)
             self.new_run = self._resolve({}, None, {})
         checks.require_installed(asked)
-        if asked.eval_opponent and not self.spaces.is_game:
-            raise InputError(f"env '{asked.env}' is not a game of two players. Remove eval_opponent.")
-        if self._algorithm.searches:
-            with contextlib.chdir(os.getcwd()):
+        with contextlib.chdir(os.getcwd()):
+            if self._algorithm.searches:
                 checks.require_searchable_env(self.new_run, self.spaces)
+            checks.require_known_opponent(asked, self.spaces)
 
     def _try_environment(
         self, given: UserConfig, asked: Config, source: EnvSource, resources: contextlib.ExitStack
@@ -145,7 +148,7 @@ class Request:
     def require_startable(self) -> None:
         """Run the checks that apply to a new run, but must not stop a stored run from resuming."""
         with contextlib.chdir(os.getcwd()):
-            checks.require_known_signals(self.new_run, self.spaces)
+            checks.require_known_signals(self.new_run, self._probe)
 
     def resumed(self, stored: Config, stored_spaces: Spaces, changed: Collection[str] = ()) -> Config:
         """Complete the config for resuming. Refuse it if it is not the `stored` experiment.
@@ -164,7 +167,11 @@ class Request:
         if stored.version == 1:
             stored = _with_exact_arguments(stored, self._asked)
         kept = kept_keys(stored) if stored.init_from and stored.algorithm == self._asked.algorithm else {}
-        config = self._resolve(inherited, stored if stored.env == self._asked.env else None, kept, True)
+        is_same_env = stored.env == self._asked.env
+        own = {
+            one.name: one.config for one in policy_specs(stored, stored_spaces) if one.prefix and is_same_env
+        }
+        config = self._resolve(inherited, stored if is_same_env else None, kept, True, own)
         changes = experiment_changes(stored, config)
         if not changes and not stored_spaces.fit(self.spaces):
             changes = [f"the environment's spaces have changed: it had {stored_spaces}, now {self.spaces}"]
@@ -193,27 +200,46 @@ class Request:
         can_keep_mask = old.action_mask in ("none", *self._probe.mask_sources)
         return self._resolve({}, old if can_keep_mask else None, kept_keys(old))
 
-    def _resolve(self, inherited: Tree, stored: Config | None, kept: Tree, resumes: bool = False) -> Config:
+    def policies_started_from(self, origins: Mapping[str, Config]) -> Config:
+        """Complete the config for a run of several policies, of which some start from these others."""
+        return self._resolve({}, None, {}, origins=origins)
+
+    def _resolve(
+        self,
+        inherited: Tree,
+        stored: Config | None,
+        kept: Tree,
+        resumes: bool = False,
+        origins: Mapping[str, Config] = {},
+    ) -> Config:
         """Fill in every default.
 
         `inherited` has a resumed run's derived algorithm settings, and `stored` supplies its mask and
         encoder. `kept` keys count as the user's, unless the user sets them. A run that `resumes` also keeps
-        the defaults that it started with.
+        the defaults that it started with. `origins` is like `stored` for each of several policies.
         """
         given, section = self._given.keys, self._algorithm.section
-        empty_sections = {key for key in (section, "network") if given.get(key) is None}
+        empty_sections = {key for key in (section, "network", "opponents") if given.get(key) is None}
         asked = merged(kept, {key: value for key, value in given.items() if key not in empty_sections})
         config = self._validate(asked) if kept else self._asked
-        if self._probe.simulator_envs and "actors" not in given:  # each rank has a simulator
-            config = config.model_copy(update={"actors": self._ranks})
-        defaults, connectors = env_defaults(config, self._probe, stored)
-        defaults = merged(defaults, sac_defaults(config, self._probe, defaults["network"]["encoder"]))
-        defaults = merged(defaults, hindsight.hindsight_defaults(config))
-        if count := self._probe.simulator_envs:
-            defaults = simulator_defaults.added_to(defaults, config, count)
-        if resumes and stored and stored.algorithm == config.algorithm:
-            defaults = merged(defaults, stored_defaults(defaults, stored))
-        keys = merged(merged(defaults, {section: inherited}), asked)
+        with contextlib.chdir(os.getcwd()):
+            resumed = stored if resumes else None
+            if for_agents := multi_agent_defaults(
+                config, self.spaces, resumed, self._is_competitive, self._ranks
+            ):
+                config = self._validate(asked := asked | for_agents)
+        agents = assigned_agents(config.policies, self.spaces.agents)
+        trained = [agents[name] for name, one in config.policies.items() if one.is_trained]
+        trained = trained or [list(self.spaces.agents)]
+        keys = self._with_defaults(asked, config, trained[0], inherited, stored, resumes)
+        if len(config.policies) > 1:
+
+            def complete(name: str, own: Tree, origin: Config | None) -> Config:
+                return self._validate(
+                    self._with_defaults(own, self._validate(own), agents[name], inherited, origin, resumes)
+                )
+
+            keys["policies"] = completed_policies(asked, self._validate(keys), origins, complete)
         keys |= {"run_dir": self.run_dir, "vectorize": self._vectorize}
         keys["observation_keys"] = list(self._probe.observation_keys)
         if config.hindsight:  # a replay has the columns that its run started with
@@ -221,12 +247,8 @@ class Request:
             keys["hindsight_info"] = stored.hindsight_info if stored and is_kept else self._hindsight_info
         if "record" in keys:  # write it under run_dir, so that it is recognised from any working directory
             keys["record"] = relocated(keys["record"], self.run_dir, self.run_dir)
-        if connectors:
-            keys["connectors"] = connectors
-        if MASK in self._given.overridden:  # overriding action_mask lifts a stored config's refusal
-            keys["refuse_late_mask"] = False
         config = self._validate(keys)
-        slots = self.spaces.slots_per_env
+        slots = sum(map(len, trained)) or 1
         total_envs = math.ceil(self._algorithm.total_envs(config.algorithm_settings) / slots)
         actors = config.actors if "actors" in keys else self._default_actors()
         if "actors" not in keys and (slots > 1 or self._algorithm.is_learner_bound):
@@ -239,6 +261,33 @@ class Request:
         config = self._validate(merged(keys, {"actors": actors, "envs_per_actor": envs, section: left_out}))
         checks.require_within_limits(config, self.spaces)
         return config
+
+    def _with_defaults(
+        self,
+        asked: Tree,
+        config: Config,
+        agents: list[str],
+        inherited: Tree,
+        stored: Config | None,
+        resumes: bool,
+    ) -> Tree:
+        """`asked`, and the defaults that suit the spaces of these `agents`. `config` is `asked`, validated."""
+        probe = self._probe.of_agents(agents) if agents else self._probe
+        if probe.simulator_envs and "actors" not in self._given.keys:  # each rank has a simulator
+            config = config.model_copy(update={"actors": self._ranks})
+        defaults, connectors = env_defaults(config, probe, stored)
+        defaults = merged(defaults, sac_defaults(config, probe, defaults["network"]["encoder"]))
+        defaults = merged(defaults, hindsight.hindsight_defaults(config))
+        if count := probe.simulator_envs:
+            defaults = simulator_defaults.added_to(defaults, config, count)
+        if resumes and stored and stored.algorithm == config.algorithm:
+            defaults = merged(defaults, stored_defaults(defaults, stored))
+        keys = merged(merged(defaults, {self._algorithm.section: inherited}), asked)
+        if connectors:
+            keys["connectors"] = connectors
+        if MASK in self._given.overridden:  # overriding action_mask lifts a stored config's refusal
+            keys["refuse_late_mask"] = False
+        return keys
 
     def _find_run_dir(self, as_read: Config) -> str:
         def has_changed(path: str) -> bool | None:

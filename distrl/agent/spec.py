@@ -24,7 +24,7 @@ from distrl.core.moments import Moments
 from distrl.core.parameters import prefixed, section
 from distrl.core.rewards import RewardScale, RewardSignal, load_scales, scales_state
 from distrl.core.spaces import Spaces
-from distrl.core.specs import CRITIC, MASK, Arrays, Column, Columns, signal_column
+from distrl.core.specs import CENTRAL, CRITIC, MASK, Arrays, Column, Columns, signal_column
 from distrl.core.views import Inputs, View
 from distrl.envs.reader import StepReader
 from distrl.envs.script_envs import SPEC
@@ -50,6 +50,11 @@ class AgentSpec:
         Only an actor gives an `acting_device`. Any other policy acts on the CPU, in float32. Without
         `with_critic`, the spaces, the reader and the connectors know nothing of `critic_keys`.
         """
+        if len(config.policies) > 1:
+            raise InputError(
+                f"The run has the policies {', '.join(config.policies)}, and this takes one. Load it with "
+                "distrl.load_policy(run, policy=NAME)."
+            )
         critic = critic_columns(config, spaces)
         self.spaces = spaces = spaces if with_critic else spaces.without(config.critic_keys)
         actor_slots = config.envs_per_actor * spaces.slots_per_env
@@ -68,7 +73,7 @@ class AgentSpec:
         self.signals, self.signal_keys = _signals(config, self.connectors)
         relabels = config.hindsight and with_critic  # a policy that only acts knows nothing of it
         info_keys = self.signal_keys | {f"{INFO}{name}": name for name in config.hindsight_info if relabels}
-        self.reader = StepReader(spaces, config.action_mask, info_keys)
+        self.reader = StepReader(spaces, config.action_mask, info_keys, config.central_critic and with_critic)
         kind, settings, layout = ALGORITHMS[config.algorithm], config.algorithm_settings, spaces.layout
         self._step_columns: Columns = {
             **kind.columns(settings, layout, config.network),
@@ -158,7 +163,12 @@ class AgentSpec:
 
 
 def critic_columns(config: Config, spaces: Spaces) -> Columns:
-    """Return the raw columns that `critic_keys` names."""
+    """Return the raw columns that only critics see."""
+    central = {CENTRAL: Column((spaces.central.size,))} if config.central_critic and spaces.central else {}
+    return _named_columns(config, spaces) | central
+
+
+def _named_columns(config: Config, spaces: Spaces) -> Columns:
     if not (keys := config.critic_keys):
         return {}
     parts = spaces.named_parts(without_mask=config.action_mask == "observation")
@@ -251,8 +261,6 @@ def load_acting(
 
 def _require_searchable(config: Config, spaces: Spaces, views: Views, pipelines: Sequence[Pipeline]) -> None:
     name = config.algorithm
-    if spaces.agents:
-        raise InputError(f"{name} cannot search for agents that act at the same time. Use algorithm=ppo.")
     if views.bound or config.network.memory or any(pipeline.carries for pipeline in pipelines):
         raise InputError(
             f"{name} evaluates each state alone, so it takes no views, no network.memory and no connector "

@@ -270,7 +270,7 @@ class RunDirectory:
     def _required_best(self) -> Checkpoint:
         if best := self.best():
             return best
-        if self.latest().spaces.is_game:
+        if (latest := self.latest()).spaces.is_game or latest.config.self_play:
             raise InputError(
                 f"{self.path} holds self-play, where no return marks a best checkpoint. Use latest."
             )

@@ -5,9 +5,10 @@ import json
 import re
 import stat
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
@@ -16,10 +17,11 @@ from safetensors import SafetensorError, safe_open
 from distrl.checkpoint.atomic import writing_atomically
 from distrl.checkpoint.layout import CHECKPOINTS
 from distrl.checkpoint.progress import Format4Episodes, Progress
+from distrl.config.policies import PolicySpec, policy_specs
 from distrl.config.schema import Config
 from distrl.config.sources import UserConfig
 from distrl.config.validation import validate
-from distrl.core.errors import InputError, RunError
+from distrl.core.errors import InputError, RunError, suggest
 from distrl.core.parameters import prefixed, section
 from distrl.core.printing import printable
 from distrl.core.spaces import Spaces, require_coherent
@@ -27,7 +29,8 @@ from distrl.core.specs import Arrays, Columns
 from distrl.core.trust import mark_run_opened
 from distrl.networks.shapes import dense_weights
 
-FORMAT_VERSION, _OLDEST_FORMAT = 8, 4
+FORMAT_VERSION, _OLDEST_FORMAT = 9, 4
+POOL = "pool"  # the prefix of the past versions of self-play, among the keys of `learning`
 SECTIONS = ("policy", "statistics", "learning", "critic")
 # What differs between the learner ranks' shares of a replay, among the keys of `learning`.
 _SHARE_KEYS, _OTHER_RANKS = ("counts", "priorities"), "ranks/"
@@ -58,6 +61,43 @@ class Checkpoint:
     learning: Arrays  # the learning half's state; empty in a checkpoint that is only for acting
     path: Path | None = field(default=None, compare=False)  # where it was read from
     critic: Arrays = field(default_factory=dict)  # without `learning`, the part of it that gives values
+    policy_name: str = field(default="", kw_only=True)  # if it is one of several policies of its run
+
+    def part(self, policy: PolicySpec) -> "Checkpoint":
+        """One of the run's policies, as if it had been trained alone."""
+        if not policy.prefix:
+            return self
+        own = {name: policy.own_arrays(getattr(self, name)) for name in SECTIONS}
+        return Checkpoint(
+            policy.config, policy.spaces, self.progress, path=self.path, policy_name=policy.name, **own
+        )
+
+    def with_parts(self, policies: Sequence[PolicySpec], parts: Mapping[str, "Checkpoint"]) -> "Checkpoint":
+        """The inverse of `part`. It has the arrays of `parts`, by policy, in place of its own."""
+        prefixes = {one.name: one.prefix for one in policies}
+        arrays: dict[str, Any] = {
+            name: {
+                prefixes[own] + key: one
+                for own, part in parts.items()
+                for key, one in getattr(part, name).items()
+            }
+            for name in SECTIONS
+        }
+        return replace(self, **arrays)
+
+    def of_policy(self, name: str | None) -> "Checkpoint":
+        """The `part` that a user names. A run with one policy needs no name."""
+        policies = {
+            one.name: one for one in policy_specs(self.config, self.spaces) if not one.settings.script
+        }
+        if name is None and len(self.config.policies) < 2:
+            return self
+        if name not in policies or not name:
+            known = f"Choose one of {', '.join(policies)}, with --policy or load_policy(run, policy=NAME)."
+            known = known if any(policies) else "It has only one, so name none."
+            problem = "has several policies" if name is None else f"has no network for a policy {name!r:.80}"
+            raise InputError(f"{self.path or 'The run'} {problem}.{suggest(str(name), policies)} {known}")
+        return self.part(policies[name])
 
     def write(self, path: Path) -> None:
         arrays: Arrays = {}
@@ -87,7 +127,7 @@ class Checkpoint:
             if version == 4:
                 arrays = _arrays_from_format_4(arrays, config, spaces)
                 progress = Format4Episodes.model_validate(progress).means() | progress
-            sections = {name: section(name, arrays) for name in SECTIONS}
+            sections: dict[str, Any] = {name: section(name, arrays) for name in SECTIONS}
             checkpoint = Checkpoint(config, spaces, Progress.model_validate(progress), **sections, path=path)
             checkpoint._check()
             return checkpoint
@@ -119,7 +159,11 @@ class Checkpoint:
     def _check(self) -> None:
         """Refuses absurd contents. A checksum shows only that the file is as its writer left it."""
         require_coherent(self.spaces)
-        config = self.config
+        if len((config := self.config).policies) > 1:
+            for policy in policy_specs(config, self.spaces):
+                if not policy.settings.script:
+                    self.part(policy)._check()
+            return
         columns = self.spaces.without(config.critic_keys).columns(without_mask=True)
         is_plain = config.network.encoder == "none" and not (config.connectors or config.views)
         self.require_weights(columns if is_plain else {})

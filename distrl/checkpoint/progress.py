@@ -92,6 +92,10 @@ class Progress(BaseModel):
     mean_return: _Return | None = None
     mean_episode_length: _Amount | None = None
     success_rate: _Amount | None = None
+    mean_return_by_policy: dict[
+        str, _Return | None
+    ] = {}  # replaced, and never changed, since copies share it
+    rating: _Return | None = None  # in self-play
     recent_episodes: _Count = 0  # how many episodes these means cover
     evaluation: EvaluatedReturn | None = None  # the last that the run has waited for
     eval_max_steps: _Count = 0  # where evaluations cut an episode that has no time limit; it only grows
@@ -131,6 +135,8 @@ class Progress(BaseModel):
             self.mean_return, self.mean_episode_length, self.recent_episodes, _, rate = recent
             if rate is not None or self.success_rate is not None:  # some environments report only a success
                 self.success_rate = rate or 0.0
+            if len(self.mean_return_by_policy) == 1:
+                self.mean_return_by_policy = dict.fromkeys(self.mean_return_by_policy, self.mean_return)
 
 
 def reaches(value: float, goal: float) -> bool:

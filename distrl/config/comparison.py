@@ -13,7 +13,14 @@ from distrl.core.printing import printable
 from distrl.core.script_code import without_fingerprints
 
 # A run with `init_from` cannot change these, since the same weights would then act differently.
-FIXED_KEYS = ("network", "normalize_observations", "rescale_actions", "views", "critic_keys")
+FIXED_KEYS = (
+    "network",
+    "normalize_observations",
+    "rescale_actions",
+    "views",
+    "critic_keys",
+    "central_critic",
+)
 _KEPT_KEYS = (*FIXED_KEYS, "observation_clip", "connectors", "action_connectors")
 _HARMLESS = ("network.initializer",)
 _MAX_LETTERS = 80  # of one key or value in a message

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from distrl.algorithms import ALGORITHMS
+from distrl.config.multi_agent import MAX_POLICIES, OpponentSettings, Patterns, PolicyName, PolicySettings
 from distrl.core.arguments import encoded, exact_copy, within_limit
 from distrl.core.entries import joined, split
 from distrl.core.interfaces import CompileMode, Precision
@@ -135,7 +136,8 @@ class Config(Settings):
     algorithm: str = "ppo"
     """One of the built-in [algorithms](algorithms.md) `ppo`, `dqn`, `ddpg`, `td3`, `sac` and `alphazero`, or
     [your own](new-algorithm.md) as `module:Class`.
-    Default varies: `alphazero` for a game; with `hindsight`, `dqn` for discrete actions and otherwise `sac`.
+    Default varies: `alphazero` for [a game](games.md) that it can search; with `hindsight`, `dqn` for
+    discrete actions and otherwise `sac`.
     """
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """The seed for the initial weights, the environments and all sampling."""
@@ -186,6 +188,28 @@ class Config(Settings):
     """The [reward signals](#rewards) to train on, by name."""
     network: NetworkSettings = Field(default_factory=NetworkSettings)
     """The [architecture](#network) of the networks."""
+    policies: Annotated[dict[PolicyName, PolicySettings], Field(max_length=MAX_POLICIES)] = Field(
+        default_factory=dict
+    )
+    """The [policies](#policies) of an environment's agents, by name. With `{}`, all agents share one.
+    Default: agents with equal spaces and the same name, up to a number at its end, share a policy.
+    """
+    central_critic: bool = False
+    """Gives each critic the environment's `state()`, or else [all agents'
+    observations](agents.md#a-central-critic).
+    Default varies: true for PPO with agents that act at once, without `self_play` or `demonstrations`, if
+    that is at most 2,048 values.
+    """
+    self_play: bool = False
+    """Trains against [a pool of past versions](self-play.md).
+    Default varies: true for PPO in a [competitive](self-play.md#what-counts-as-competitive) environment.
+    """
+    opponents: OpponentSettings = Field(default_factory=OpponentSettings)
+    """The [pool](#opponents) of `self_play`."""
+    teams: Annotated[list[Patterns], Field(max_length=MAX_POLICIES)] = []  # noqa: RUF012
+    """The agents of each side in `self_play` and in matches, as in `[[red_*], [blue_*]]`.
+    Default: those with the same name up to a number, or if all have that name, each agent alone.
+    """
     hindsight: bool = False
     """Also learns from [goals that an episode achieved](hindsight.md) in place of the one that it was given.
     The environment needs `achieved_goal`, `desired_goal` and `compute_reward`.
@@ -315,17 +339,18 @@ class Config(Settings):
     eval_every: Count | None = None
     """The number of steps between evaluations of the noise-free policy on an actor. The final policy is
     evaluated too.
-    Default varies: 10,000 for DQN, DDPG, TD3 and SAC, except with a batched simulator; 50,000 for a game.
+    Default varies: 10,000 for DQN, DDPG, TD3 and SAC, except with a batched simulator; 50,000 for a game and
+    with `self_play`.
     """
     eval_episodes: Annotated[Count, Field(le=10_000)] = 3
     """The number of episodes in each evaluation. An evaluation that confirms `stop_return` plays at least
     this many, and at least 20.
-    Default varies: 20 for a game, and with `hindsight`.
+    Default varies: 20 for a game, and with `self_play` or `hindsight`.
     """
     eval_opponent: Text | None = None
     """The [opponent](games.md#matches) in a game's evaluations. If it is a path, the actors' machines must be
     able to read it.
-    Default varies: `random` for a game.
+    Default varies: `random` for a game and with `self_play`.
     """
     record: Annotated[bool | Text | None, Field(union_mode="left_to_right")] = None
     """A file to which the learner [records](datasets.md#recordings) the actors' episodes. With `true`, the

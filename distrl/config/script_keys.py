@@ -1,4 +1,4 @@
-"""Names the classes and callables that Python code gives as wrappers, connectors or an encoder.
+"""Names the classes and callables that Python code gives as wrappers, connectors, an encoder or a script.
 
 One that other processes can import becomes its `module:name`. Any other is pickled for this process's own
 children, and named after its fingerprint.
@@ -11,10 +11,16 @@ from typing import TYPE_CHECKING, Any
 from distrl.connectors.connector import Connector
 from distrl.connectors.registry import BUILT_IN, given_arguments
 from distrl.core.arguments import UnsupportedValue, encoded
-from distrl.core.consent import give_consent
+from distrl.core.consent import give_consent, texts_in
 from distrl.core.entries import joined, split
 from distrl.core.errors import InputError
-from distrl.core.script_code import PickledCode, find_script_code, importable_name, keep_for_children
+from distrl.core.script_code import (
+    PickledCode,
+    find_script_code,
+    importable_name,
+    is_script_name,
+    keep_for_children,
+)
 from distrl.envs.script_envs import EnvRecipe
 
 if TYPE_CHECKING:
@@ -34,6 +40,12 @@ def with_named_code(keys: dict[str, Any]) -> dict[str, Any]:
         keys["network"] = network | {"encoder": _name(_require_class(kind, "encoder"), "encoder")}
         if arguments and isinstance(own := network.get("encoder_args") or {}, dict):
             keys["network"]["encoder_args"] = arguments | own
+    if callable(keys.get("script")):
+        keys["script"] = _name(keys["script"], "script")
+    if isinstance(policies := keys.get("policies"), dict):
+        keys["policies"] = {
+            name: with_named_code(one) if isinstance(one, dict) else one for name, one in policies.items()
+        }
     return keys
 
 
@@ -41,7 +53,9 @@ def script_code(config: "Config") -> list[PickledCode]:
     """All the code of a script that a config names, for a child process."""
     names = [("connector", split(one)[0]) for one in (*config.connectors, *config.action_connectors)]
     found = (find_script_code(name, kind) for kind, name in [*names, ("encoder", config.network.encoder)])
-    return [*EnvRecipe.of(config).code, *filter(None, found)]
+    own = filter(is_script_name, texts_in([one.model_dump() for one in config.policies.values()]))
+    of_policies = (find_script_code(name, "code") for name in sorted(own))
+    return [*EnvRecipe.of(config).code, *filter(None, (*found, *of_policies))]
 
 
 def _wrapper(entry: Any) -> Any:

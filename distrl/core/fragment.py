@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FLAG = ArraySpec((), "bool")
+OUTCOMES = ("reward", "terminated", "truncated", "valid")
 UNKNOWN_SUCCESS = -1.0  # the info of the episode's last step did not say
 
 _LONGEST_EPISODE, _LARGEST_RETURN = 2**48, 1e100  # sums and multiples of these still fit their types
@@ -51,6 +52,12 @@ class Fragment:
     ahead/COLUMN  [rows, env, ...]    the steps just after it; of an observation, what each of them led to
     past/continues, ahead/continues   whether the episode went on after each of those steps
 
+    With several policies, `policies` has a fragment for each that is trained, and `arrays` has only their
+    `OUTCOMES`, side by side. `tallies` are about whole episodes, and have a row for each merged fragment:
+
+    returns  [1, policy, 2]           the sum of each policy's episode returns, and their number
+    matches  [1, opponent, 3]         a past version, the points won against it, and the number of games
+
     From an actor in the learner's process, all but the rewards, flags and episode sums are tensors.
     """
 
@@ -58,6 +65,8 @@ class Fragment:
     arrays: Arrays
     source: int = 0  # the learner's number for the actor; one actor's fragments are consecutive
     upload: Upload | None = field(default=None, compare=False)  # started during the previous update
+    policies: Mapping[str, "Fragment"] = field(default_factory=dict)
+    tallies: Arrays = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]
@@ -97,6 +106,8 @@ class FragmentSpec:
     columns: Mapping[str, ArraySpec]
     past: Mapping[str, int] = field(default_factory=dict)  # column: rows
     ahead: Mapping[str, int] = field(default_factory=dict)
+    policies: Mapping[str, "FragmentSpec"] = field(default_factory=dict)
+    tallies: Mapping[str, ArraySpec] = field(default_factory=dict)
 
     def step_arrays(self) -> dict[str, ArraySpec]:
         known = {**self.observations, **self.columns, "continues": FLAG}
@@ -116,8 +127,15 @@ class FragmentSpec:
             "episode_success": ArraySpec((episodes,), "float32"),
         }
 
+    def largest_arrays(self) -> list[ArraySpec]:
+        """All the arrays of a fragment in which every step ends an episode."""
+        inner = [array for one in self.policies.values() for array in one.largest_arrays()]
+        return [*self.arrays(self.length * self.envs).values(), *self.tallies.values(), *inner]
+
     def check(self, fragment: Fragment, has_finite_observations: bool = False) -> None:
         """Refuse a fragment that the learner could not train on."""
+        if self.tallies or fragment.tallies or fragment.policies:
+            self._check_policies(fragment, has_finite_observations)
         arrays, (steps, episodes, floats) = fragment.arrays, self._expected
         if arrays.keys() != (names := steps.keys() | episodes.keys()):
             raise ProtocolError(f"a fragment has the arrays {sorted(arrays)}, not {sorted(names)}")
@@ -135,6 +153,22 @@ class FragmentSpec:
             and arrays["episode_success"].max() <= 1
         ):
             raise ProtocolError("the length, return or success of a fragment's episode is out of range")
+
+    def _check_policies(self, fragment: Fragment, has_finite_observations: bool) -> None:
+        found, expected = ([*sorted(one.policies), *sorted(one.tallies)] for one in (fragment, self))
+        if found != expected:
+            raise ProtocolError(f"a fragment has the policies and tallies {found}, not {expected}")
+        for name, spec in self.policies.items():
+            spec.check(fragment.policies[name], has_finite_observations)
+        shapes = {name: (spec.shape, np.dtype(spec.dtype)) for name, spec in self.tallies.items()}
+        _check_shapes(fragment.tallies, shapes)
+        for name, rows in fragment.tallies.items():
+            counts = rows[..., -1]
+            is_score = name != "matches" or ((rows[..., 1] >= 0) & (rows[..., 1] <= counts)).all()
+            if not (
+                np.abs(rows).max() < _LARGEST_RETURN and ((counts == 0) | (counts >= 1)).all() and is_score
+            ):
+                raise ProtocolError(f"a fragment's tally of {name} is out of range")
 
     @functools.cached_property
     def _expected(self) -> tuple[dict[str, _ShapeAndType], dict[str, _ShapeAndType], list[str]]:
@@ -176,4 +210,21 @@ def merge(fragments: Sequence[Fragment], empty: Callable[..., Array] = np.empty)
             arrays[name] = concatenate(parts, 1)
         else:
             arrays[name] = np.concatenate(parts, 1, empty((len(first), envs, *first.shape[2:]), first.dtype))
-    return Fragment(min(fragment.version for fragment in fragments), arrays)
+    policies = {
+        name: merge([one.policies[name] for one in fragments], empty) for name in fragments[0].policies
+    }
+    tallies = {
+        name: np.concatenate([one.tallies[name] for one in fragments]) for name in fragments[0].tallies
+    }
+    return Fragment(min(one.version for one in fragments), arrays, policies=policies, tallies=tallies)
+
+
+def of_policies(policies: Mapping[str, Fragment]) -> Fragment:
+    """One fragment that holds those of several policies."""
+    outcomes = [
+        replace(
+            one, arrays={n: a for n, a in one.arrays.items() if n in OUTCOMES or n.startswith("episode_")}
+        )
+        for one in policies.values()
+    ]
+    return replace(merge(outcomes), policies=policies)

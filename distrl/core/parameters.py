@@ -1,10 +1,11 @@
 """The policy's weights as the learner publishes them, and operations on saved state, as for `init_from`."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from distrl.core.specs import Array, Arrays
 
 Value = TypeVar("Value")  # an array or a tensor
 
+MAX_OPPONENTS = 256  # past versions in the pool of self-play
 SEEN_REWARDS = "paid"  # the prefix of saved state that is only valid while the rewards stay the same
 _NETWORKS = re.compile(r"(^|/)(weights|constants|target)/")  # as a `FlatOptimizer` and its target store them
 
@@ -42,6 +44,26 @@ class Weights:
             start = end
         return views
 
+    @staticmethod
+    def of(arrays: Arrays) -> "Weights":
+        """The inverse of `named`."""
+        flat = np.concatenate([array.ravel() for array in arrays.values()])
+        return Weights(flat, {name: array.shape for name, array in arrays.items()})
+
+
+class JoinedWeights(Weights):
+    """The weights of several policies. Each one's names begin with its key in `parts`."""
+
+    def __init__(self, parts: Mapping[str, Weights]) -> None:
+        self._parts, self.is_ready = parts, all(one.is_ready for one in parts.values())
+        self.layout = {
+            head + name: shape for head, one in parts.items() for name, shape in one.layout.items()
+        }
+
+    @functools.cached_property
+    def flat(self) -> Array:
+        return np.concatenate([one.flat for one in self._parts.values()])
+
 
 @dataclass(frozen=True)
 class Parameters:
@@ -50,6 +72,12 @@ class Parameters:
     version: int
     weights: Weights
     statistics: Arrays
+    opponents: Sequence["PastVersion"] = ()  # in self-play
+
+
+class PastVersion(NamedTuple):
+    parameters: Parameters
+    share: float  # of the games against past versions
 
 
 def with_shape(arrays: Arrays, name: str, shape: Sequence[int]) -> Array:

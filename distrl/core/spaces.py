@@ -1,14 +1,14 @@
 """An environment's spaces in a plain form, which can be compared, sent and stored."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Union
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from distrl.core.specs import MASK, Column, Columns
+from distrl.core.specs import MASK, PLAYERS, Column, Columns
 
 # Spaces often write "no bound" as the largest float, so a bound beyond this counts as none.
 LARGEST_REAL_BOUND = 1e30
@@ -158,14 +158,27 @@ class Symmetry(_Description):
     action: tuple[int, ...]
 
 
+class CentralInput(_Description):
+    """What a central critic sees: the environment's `state()`, or all agents' observations joined."""
+
+    source: Literal["state", "observations"]
+    size: int
+
+
 class Spaces(_Description):
-    """All that a policy needs to know of its environment. With `agents`, the spaces are each agent's."""
+    """All that a policy needs to know of its environment.
+
+    With `agents`, the spaces are those of the first, and of every other that is not among the `others`.
+    """
 
     observation: tuple[ObservationPart, ...]
     action: Actions
     agents: tuple[str, ...] = ()
     is_game: bool = False  # two players take turns, and one wins what the other loses
     symmetries: tuple[Symmetry, ...] = ()
+    takes_turns: bool = False  # its agents act one at a time
+    others: tuple["Spaces", ...] = ()  # each with the agents that have those spaces
+    central: CentralInput | None = None
 
     @property
     def layout(self) -> ActionLayout:
@@ -198,7 +211,26 @@ class Spaces(_Description):
 
         A policy that takes pixels as plain numbers, as after a wrapper has scaled them, accepts any pixels.
         """
+        found = found.with_players() if self.agents and found.is_game else found
+        found = found.model_copy(update={"central": self.central})  # acting does without it
         return self in (found, found.without_pixels())
+
+    def with_players(self) -> "Spaces":
+        """A game's spaces for an algorithm that takes each player for an agent."""
+        return self.model_copy(update={"agents": PLAYERS, "takes_turns": True})
+
+    def by_kind(self) -> list["Spaces"]:
+        """One for each group of agents that have equal spaces."""
+        shared = {"takes_turns": self.takes_turns, "central": self.central}
+        apart = {agent for one in self.others for agent in one.agents}
+        first = tuple(agent for agent in self.agents if agent not in apart)
+        others = (one.model_copy(update=shared) for one in self.others)
+        return [self.model_copy(update={"agents": first, "others": ()}), *others]
+
+    def of_agents(self, agents: Sequence[str]) -> "Spaces":
+        """The spaces of the first of these agents, as if all of them had those and there were no others."""
+        own = next(one for one in self.by_kind() if agents[0] in one.agents)
+        return own.model_copy(update={"agents": tuple(agents)})
 
     def without(self, keys: Collection[str]) -> "Spaces":
         kept = [part for part in self.observation if not any(key in keys for key in part.keys)]
@@ -209,6 +241,8 @@ class Spaces(_Description):
         return self.model_copy(update={"observation": tuple(plain)})
 
     def __str__(self) -> str:
+        if self.others:
+            return ", and ".join(map(str, self.by_kind()))
         observed = sum(part.column.size for part in self.observation)
         agents = f" for each of {len(self.agents)} agents" if self.agents else ""
         return f"{observed} observed values and {self.layout.size} {self.action.kind} actions{agents}"
@@ -216,6 +250,10 @@ class Spaces(_Description):
 
 def require_coherent(spaces: Spaces) -> None:
     """Raise ValueError if spaces from a file are inconsistent or too large."""
+    for other in spaces.others:
+        require_coherent(other)
+    if spaces.central and not 0 < spaces.central.size <= MAX_SPACE_VALUES:
+        raise ValueError("its central critic's input has an impossible size")
     parts = (*spaces.observation, *action_leaves(spaces.action))
     if not (spaces.observation and all(map(_is_coherent, parts)) and spaces.layout.size):
         raise ValueError("its spaces are not those of any environment")

@@ -12,8 +12,10 @@ Arrays = dict[str, Array]
 Index = Array | slice  # picks rows
 
 ALL = slice(None)
+PLAYERS = ("player_0", "player_1")  # of a game, in the order of their first moves
 MASK = "action_mask"  # [env, action] bool: the legal choices of each discrete branch, side by side
 CRITIC = "state/critic"  # [env, value]: the observations that `critic_keys` names, as one vector
+CENTRAL = "obs/<central>"  # [env, value]: a central critic's input, which becomes a part of `CRITIC`
 # [env]: an optional column of `explore`, which a recording hands to `retrace` among the inputs
 EXPLORATION = "exploration"
 

@@ -1,80 +1,24 @@
 """Steps PettingZoo parallel environments as a batch, with a slot for each possible agent."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from distrl.core.specs import Array, Arrays, take
+from distrl.core.specs import CENTRAL, Array, Arrays, take
 from distrl.envs.batch import BatchReset, BatchStep, EnvBatch
 from distrl.envs.calls import EnvCall
+from distrl.envs.groups import ParallelGroup
 from distrl.envs.info import InfoSums
 from distrl.envs.masks import require_no_mask
 from distrl.envs.reader import StepReader
-from distrl.envs.results import StepError, checked_reset, transposed_steps, unbatched
-
-
-class AgentGroup:
-    """One parallel environment, and the observations of its living agents.
-
-    Some environments keep an agent in `agents` after its end, and still look up its action. Such an agent
-    gets its last action again. It counts as living again once it has left and returned, or its flags are
-    cleared.
-    """
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
-        self.observations: dict[Any, Any] = {}
-        self.infos: dict[Any, Any] = {}
-        self._finished: dict[Any, Any] = {}  # the last action of each agent that has ended, but is listed
-
-    def reset(self, seed: int | None = None) -> None:
-        self._finished = {}
-        self._observe(*checked_reset(self.env.reset(seed=seed)))
-        if not self.observations:
-            raise StepError("reset() left `agents` empty")
-
-    def step(self, actions: Mapping[Any, Any]) -> dict[Any, tuple[Any, ...]]:
-        """Returns a Gymnasium step for each agent that acted. One that has vanished has terminated."""
-        sent = dict(actions)
-        if self._finished:  # they get their last actions again, in the order of `agents`
-            known = self._finished | sent
-            sent = {agent: known[agent] for agent in self.env.agents}
-        result = self.env.step(sent)
-        if not (
-            isinstance(result, tuple) and len(result) == 5 and all(isinstance(x, Mapping) for x in result)
-        ):
-            raise StepError("step() must return five dicts by agent: observations, rewards, ..., infos")
-        observations, rewards, terminations, truncations, infos = result
-        living, steps = set(self.env.agents), {}
-        for agent in actions:
-            truncated = truncations.get(agent, False)
-            terminated = terminations.get(agent, False) or (agent not in living and not truncated)
-            seen = observations.get(agent, self.observations[agent])
-            steps[agent] = seen, rewards.get(agent, 0.0), terminated, truncated, infos.get(agent, {})
-            if (terminated or truncated) and agent in living:
-                self._finished[agent] = actions[agent]
-        for agent in self._finished.keys() - actions.keys():
-            is_back = agent in observations and not (terminations.get(agent, True) or truncations.get(agent))
-            if is_back or agent not in living:
-                del self._finished[agent]
-        self._observe(observations, infos)
-        return steps
-
-    def _observe(self, observations: Any, infos: Mapping[Any, Any]) -> None:
-        living = [agent for agent in self.env.agents if agent not in self._finished]
-        for agent in living:
-            if not isinstance(observations, Mapping) or agent not in observations:
-                raise StepError(f"{agent!r} is in `agents`, but has no observation")
-        self.observations = {agent: observations[agent] for agent in living}
-        self.infos = {agent: infos.get(agent, {}) for agent in living}
+from distrl.envs.results import StepError, transposed_steps, unbatched
 
 
 class AgentBatch(EnvBatch):
     """Treats each agent's life as an episode. While an agent is absent, its slot is not valid."""
 
     def __init__(self, singles: list[Any], reader: StepReader) -> None:
-        self._groups = [AgentGroup(env) for env in singles]
+        self._groups = [ParallelGroup(env, reader.central) for env in singles]
         self._reader = reader
         self.info, self.final_info = InfoSums(), InfoSums()
         self._positions = {name: position for position, name in enumerate(reader.agents)}
@@ -103,7 +47,9 @@ class AgentBatch(EnvBatch):
             slots = np.array(acted)[ended]
             success = self._read_final_infos([infos[one] for one in ended], slots, self._slots)
             last, before = [observations[one] for one in ended], take(self._obs, slots)
-            final_obs = self._reader.observations.after_step(last, terminated[ended], before)
+            final_obs = self._reader.observations.after_step(last, terminated[ended], before) | self._central(
+                slots
+            )
         signals = self._reader.listed_signals(infos)
 
         def spread(values: Array) -> Array:
@@ -133,6 +79,11 @@ class AgentBatch(EnvBatch):
             raise StepError(f"the agent {agent!r} is not in `possible_agents`")
         return index * len(self._positions) + self._positions[str(agent)]
 
+    def _central(self, slots: Array) -> Arrays:
+        if not self._reader.central:
+            return {}
+        return {CENTRAL: np.array([group.central for group in self._groups])[slots // len(self._positions)]}
+
     def _observe(self, ended: int = 0) -> BatchReset:
         """Reads the living agents. An empty slot keeps a real observation, which any connector takes."""
         self._living = slots = [
@@ -142,7 +93,7 @@ class AgentBatch(EnvBatch):
         ]
         observations = [one for group in self._groups for one in group.observations.values()]
         infos = [one for group in self._groups for one in group.infos.values()]
-        seen = self._reader.observations.listed(observations)
+        seen = self._reader.observations.listed(observations) | self._central(np.array(slots))
         if self._reader.precision.is_on:
             self._reader.precision.add(observations, ended)
         self._obs = take(self._obs, np.arange(self._slots)) or take(seen, np.zeros(self._slots, int))

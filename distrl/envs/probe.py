@@ -2,18 +2,20 @@
 
 import logging
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from gymnasium.spaces import flatdim
 from gymnasium.vector import AsyncVectorEnv
 
 from distrl.core.errors import DistrlError, InputError, blame_environment
-from distrl.core.spaces import Spaces
+from distrl.core.spaces import MAX_SPACE_VALUES, CentralInput, Spaces
 from distrl.core.specs import MASK
 from distrl.envs.batched import BatchedSimulator
+from distrl.envs.groups import open_group, read_state
 from distrl.envs.inspection import require_no_normalizer, time_limit
 from distrl.envs.masks import MaskReader, MaskSource, find_mask, has_mask_method
 from distrl.envs.nested import map_leaves, to_numpy
@@ -35,6 +37,17 @@ class Probe:
     time_limit: int | None = None  # of a single environment that declares one
     simulator_envs: int = 0  # of a batched simulator
     steps_per_second: float = 0.0  # of simulated time, or 0 if the environment does not say
+    unmasked_agents: frozenset[str] = frozenset()  # whose first info has no mask
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # of an environment with agents
+
+    def of_agents(self, agents: Sequence[str]) -> "Probe":
+        """What it would be if the environment had only these agents, which have equal spaces."""
+        spaces = self.spaces.of_agents(agents)
+        has_info_mask = "info" in self.mask_sources and not self.unmasked_agents.issuperset(agents)
+        found: dict[MaskSource, bool] = {"observation": spaces.has_mask_key, "info": has_info_mask}
+        found["method"] = "method" in self.mask_sources
+        masks = tuple(source for source, is_there in found.items() if is_there and spaces.layout.branches)
+        return replace(self, spaces=spaces, mask_sources=masks)
 
 
 def probe(source: EnvSource, mask_source: MaskSource | None = None, keys: Sequence[str] = ()) -> Probe:
@@ -45,16 +58,24 @@ def probe(source: EnvSource, mask_source: MaskSource | None = None, keys: Sequen
         limit, rate = time_limit(env), _steps_per_second(env)
         may_have_mask = bool(spaces.layout.branches) and mask_source != "none"
         masks: tuple[MaskSource, ...] = ()
-        if may_have_mask or any(part.is_bytes for part in spaces.observation):
+        unmasked, metadata = frozenset[str](), dict(getattr(env, "metadata", None) or {})
+        if spaces.agents:
+            (group := open_group(env)).reset(0)
+            unmasked = frozenset(
+                str(agent) for agent, info in group.infos.items() if MASK not in (info or ())
+            )
+            masks = ("info",) if len(unmasked) < len(group.infos) else ()
+            spaces = spaces.model_copy(update={"central": _central_input(env)})
+        elif may_have_mask or any(part.is_bytes for part in spaces.observation):
             observation, info = checked_reset(env.reset(seed=0))
             masks = _mask_sources(env, spaces, info) if may_have_mask else ()
-            spaces = spaces if spaces.agents else _as_observed(spaces, observation)
+            spaces = _as_observed(spaces, observation)
     if source.pickled_env:  # it may only hand out an environment that the script has made
         with blame_environment(source.name):
             source.single().close()
     used = mask_source or next(iter(masks), "none")
     has_vector_form = source.has_vector_form and _vector_form_matches(source, spaces, used, keys)
-    return Probe(spaces, has_vector_form, masks, board_shape, tuple(keys), limit, steps_per_second=rate)
+    return Probe(spaces, has_vector_form, masks, board_shape, tuple(keys), limit, 0, rate, unmasked, metadata)
 
 
 def probe_simulator(
@@ -71,6 +92,16 @@ def probe_simulator(
     return Probe(
         spaces, True, masks, observation_keys=tuple(keys), simulator_envs=count, steps_per_second=rate
     )
+
+
+def _central_input(env: Any) -> CentralInput | None:
+    """PettingZoo's `state()` raises unless an environment defines it, and so may one that it wraps."""
+    with suppress(Exception):
+        return CentralInput(source="state", size=len(read_state(env)))
+    with suppress(ValueError):  # a space that has no flat form
+        size = sum(flatdim(env.observation_space(agent)) for agent in env.possible_agents)
+        return CentralInput(source="observations", size=size) if size <= MAX_SPACE_VALUES else None
+    return None
 
 
 def _steps_per_second(env: Any) -> float:
@@ -109,10 +140,9 @@ def _as_observed(spaces: Spaces, observation: Any) -> Spaces:
 
 
 def _mask_sources(env: Any, spaces: Spaces, info: dict[Any, Any]) -> tuple[MaskSource, ...]:
-    infos = [one for one in info.values() if isinstance(one, dict)] if spaces.agents else [info]
     found: dict[MaskSource, bool] = {
         "observation": spaces.has_mask_key,
-        "info": any(MASK in one for one in infos),
+        "info": MASK in info,
         "method": has_mask_method(env),
     }
     return tuple(source for source, is_there in found.items() if is_there)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distrl.core.specs import MASK, Array, Arrays
+from distrl.core.specs import CENTRAL, MASK, Array, Arrays, Column
 from distrl.envs.masks import MaskReader, MaskSource, find_mask
 from distrl.envs.observations import ObservationReader, PrecisionCheck
 from distrl.envs.results import scalars
@@ -21,14 +21,25 @@ class StepReader:
     vector environment returns. Both give arrays [env, ...].
     """
 
-    def __init__(self, spaces: "Spaces", mask_source: MaskSource, signal_keys: Mapping[str, str]) -> None:
-        """`signal_keys` maps each column that comes from the info, such as a further reward, to its key."""
+    def __init__(
+        self,
+        spaces: "Spaces",
+        mask_source: MaskSource,
+        signal_keys: Mapping[str, str],
+        is_central: bool = False,
+    ) -> None:
+        """`signal_keys` maps each column that comes from the info, such as a further reward, to its key.
+
+        If the critic `is_central`, a batch of agents adds the column `CENTRAL` to their observations.
+        """
         self.mask_source = mask_source
         parts = spaces.named_parts(without_mask=mask_source == "observation")
         self.observations = ObservationReader(parts)
         self.columns = {name: part.column for name, part in parts.items()}  # what `observations` gives
         self.masks = None if mask_source == "none" else MaskReader(spaces.action)
         self.agents = spaces.agents
+        self.central = (spaces.central.source, spaces.central.size) if is_central and spaces.central else None
+        self.batch_columns = self.columns | ({CENTRAL: Column((self.central[1],))} if self.central else {})
         self.signal_keys = signal_keys
         self.refuses_late_mask = False
         self.precision = PrecisionCheck(parts.values())

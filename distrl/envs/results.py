@@ -31,10 +31,12 @@ def scalars(values: Sequence[Any], name: str) -> Array:
     try:
         return np.array(values, np.float64).reshape(len(values))
     except (TypeError, ValueError):
-        return np.array([_scalar(value, name) for value in values])
+        return np.array([scalar(value, name) for value in values])
 
 
-def _scalar(value: Any, name: str) -> float:
+def scalar(value: Any, name: str) -> float:
+    if type(value) in (float, int):
+        return float(value)
     try:
         return float(np.asarray(value).item())
     except (TypeError, ValueError):

@@ -21,11 +21,12 @@ from distrl.core.imports import import_module
 from distrl.core.modules import find_callable
 from distrl.core.signatures import named_parameters, require_matching_arguments, unquoted_numbers
 from distrl.envs.batched import BatchedSimulator, close_simulator, is_batched, is_batched_class
+from distrl.envs.games.openspiel import openspiel_maker
 from distrl.envs.inspection import require_no_normalizer
 from distrl.envs.script_envs import SPEC, EnvKeys, find_pickled_env, find_spec, spec_from_fields
 from distrl.envs.simulators import SingleFromVector, VectorEnv, find_simulator
 from distrl.envs.trust import import_env
-from distrl.envs.wrappers import WrapperCall, apply_wrappers, is_parallel
+from distrl.envs.wrappers import WrapperCall, apply_wrappers, has_agents
 
 _OPENSPIEL = "openspiel:"
 _TIME_LIMIT = "max_episode_steps"  # an argument of `gymnasium.make`, not of the environment
@@ -88,8 +89,8 @@ class EnvSource:
         if self.pickled_env:  # from a script or notebook
             return self.pickled_env.content
         if name.startswith(_OPENSPIEL):
-            self._arguments["game"] = name.removeprefix(_OPENSPIEL)
-            return gym.spec("distrl/OpenSpiel-v0")
+            self._arguments = as_plain_json(self._arguments) | {"game": name.removeprefix(_OPENSPIEL)}
+            return openspiel_maker(self._arguments)
         if name.startswith("ALE/"):
             import_module("ale_py", "env", name)  # registers the ids
         module_name, _, attribute = name.rpartition(":")  # Id-v0, module:Id-v0, module:callable
@@ -113,7 +114,7 @@ class EnvSource:
             self._arguments[_TIME_LIMIT] = limit
 
     def single(self, index: int | None = None) -> Any:
-        """Makes a `gymnasium.Env` or a `pettingzoo.ParallelEnv`. Copies for training have an `index`."""
+        """Makes a `gymnasium.Env` or a PettingZoo environment. Copies for training have an `index`."""
         if self._simulator:
             env = SingleFromVector(self.vector(1))
         elif index is None and self._spare is not None:
@@ -261,14 +262,8 @@ class EnvSource:
         return {}
 
     def _require_usable(self, env: Any) -> None:
-        if is_parallel(env):
+        if has_agents(env):
             return
-        pettingzoo = sys.modules.get("pettingzoo")
-        if pettingzoo and isinstance(env, pettingzoo.AECEnv):
-            raise InputError(
-                f"env '{self.name}' is a PettingZoo environment whose agents take turns. Name its parallel "
-                "form, usually module:parallel_env."
-            )
         if is_batched(env):
             close_simulator(env)
             raise InputError(
@@ -277,7 +272,7 @@ class EnvSource:
         if not isinstance(env, gym.Env):
             raise InputError(
                 f"env '{self.name}' returned {type(env).__name__}, not a gymnasium.Env, a "
-                "pettingzoo.ParallelEnv or a batched simulator, such as a gymnasium.vector.VectorEnv."
+                "PettingZoo environment or a batched simulator, such as a gymnasium.vector.VectorEnv."
             )
         for space in ("observation_space", "action_space"):
             if getattr(env, space, None) is None:

@@ -18,6 +18,7 @@ from distrl.core.spaces import (
     Spaces,
 )
 from distrl.envs.games.game import Game
+from distrl.envs.wrappers import is_turn_based
 
 MAX_AGENTS = 4096
 _MAX_CHOICES = 4096  # for one value in a Box of whole numbers
@@ -46,7 +47,7 @@ def describe_vector(envs: Any, keys: Sequence[str] = ()) -> Spaces:
 
 
 def describe_env(env: Any, keys: Sequence[str] = ()) -> Spaces:
-    """Returns the spaces of a Gymnasium environment, or of a PettingZoo parallel one."""
+    """Returns the spaces of a Gymnasium environment, or of a PettingZoo one."""
     if isinstance(env, gym.Env):
         spaces, core = describe(env.observation_space, env.action_space, keys=keys), env.unwrapped
         game = {"is_game": True, "symmetries": core.symmetries} if isinstance(core, Game) else {}
@@ -58,17 +59,13 @@ def describe_env(env: Any, keys: Sequence[str] = ()) -> Spaces:
             f"The environment's `possible_agents` should list every agent that can appear, once each and at "
             f"most {MAX_AGENTS:,}."
         )
-    first, *others = (
-        describe(env.observation_space(agent), env.action_space(agent), keys=keys) for agent in agents
-    )
-    for name, spaces in zip(names[1:], others, strict=True):
-        if spaces != first:
-            raise InputError(
-                f"The agents share one policy, but '{names[0]}' ({first}) and '{name}' ({spaces}) have "
-                "different spaces. Pad them to one size, as SuperSuit's pad_observations_v0 and "
-                "pad_action_space_v0 do."
-            )
-    return first.model_copy(update={"agents": names})
+    kinds: dict[Spaces, list[str]] = {}
+    for name, agent in zip(names, agents, strict=True):
+        own = describe(env.observation_space(agent), env.action_space(agent), keys=keys)
+        kinds.setdefault(own, []).append(name)
+    first, *others = (own.model_copy(update={"agents": tuple(some)}) for own, some in kinds.items())
+    turns = is_turn_based(env)
+    return first.model_copy(update={"agents": names, "takes_turns": turns, "others": tuple(others)})
 
 
 def _leaves(space: gym.Space[Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, gym.Space[Any]]]:

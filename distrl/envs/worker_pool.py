@@ -136,7 +136,9 @@ class WorkerBatch(EnvBatch):
             shared[name].copy() for name in ("reward", "terminated", "truncated", "valid")
         )
         (ended,) = (terminated | truncated).nonzero()
-        final_obs = {name: shared[f"final_{name}"][ended] for name in reader.columns} if len(ended) else None
+        final_obs = (
+            {name: shared[f"final_{name}"][ended] for name in reader.batch_columns} if len(ended) else None
+        )
         signals = {name: shared[name].copy() for name in reader.signal_keys}
         start, success = self._observe(), shared["success"].copy() if len(ended) else None
         return BatchStep(*start, reward, terminated, truncated, valid, final_obs, signals, False, success)
@@ -160,7 +162,8 @@ class WorkerBatch(EnvBatch):
 
     def _observe(self) -> BatchReset:
         shared, reader = self._shared, self._reader
-        obs = reader.observations.checked({name: shared[name].copy() for name in reader.columns})
+        obs = {name: shared[name].copy() for name in reader.batch_columns}
+        obs |= reader.observations.checked(obs)
         return BatchReset(obs, shared[MASK].copy() if reader.masks else None)
 
 
@@ -239,7 +242,7 @@ def _wait_for(workers: Iterable[_Worker]) -> list[dict[str, Any]]:
 
 
 def _step_columns(reader: StepReader) -> dict[str, ArraySpec]:
-    observations = {name: column.spec for name, column in reader.columns.items()}
+    observations = {name: column.spec for name, column in reader.batch_columns.items()}
     return {
         **observations,
         **{f"final_{name}": spec for name, spec in observations.items()},

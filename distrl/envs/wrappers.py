@@ -47,7 +47,7 @@ class WrapperCall:
                 wrapped = self._wrap(env, **copy.deepcopy(self._arguments))
             except gym.error.DependencyNotInstalled as error:
                 raise InputError(f"The wrapper '{self.name}' needs a missing package: {error}") from None
-        if (found := _kind(wrapped)) != _kind(env):
+        if (found := _kind(wrapped)) != _kind(env) and not (has_agents(env) and has_agents(wrapped)):
             raise InputError(
                 f"The wrapper '{self.name}' was given {_kind(env)}, but returned {found}. Let it return the "
                 "wrapped environment."
@@ -98,11 +98,12 @@ def _misfit(wrapper: Any, env: Any) -> tuple[str, str] | None:
         return f"Use {module.__name__}:{wrapper.__name__}" if is_there else "Use a wrapper for that kind"
 
     is_vector = isinstance(env, gym.vector.VectorEnv)
-    is_single = not (is_batched(env) or is_parallel(env))
+    is_single = not (is_batched(env) or has_agents(env))
     if issubclass(wrapper, gym.vector.VectorEnv) and not is_vector:
         return "a gymnasium.vector.VectorEnv", fix_in(gym.wrappers, is_single)
-    if issubclass(wrapper, gym.Env) and is_parallel(env):
-        return "a single agent", "Use a subclass of PettingZoo's BaseParallelWrapper, or SuperSuit"
+    if issubclass(wrapper, gym.Env) and has_agents(env):
+        base = "BaseWrapper" if is_turn_based(env) else "BaseParallelWrapper"
+        return "a single agent", f"Use a subclass of PettingZoo's {base}, or SuperSuit"
     # Isaac Lab's simulators are a `gymnasium.Env`, and have wrappers of their own.
     may_be_its_own = isinstance(env, gym.Env) and top_package(wrapper.__module__) != "gymnasium"
     if issubclass(wrapper, gym.Env) and is_batched(env) and not may_be_its_own:
@@ -110,14 +111,18 @@ def _misfit(wrapper: Any, env: Any) -> tuple[str, str] | None:
     return None
 
 
-def is_parallel(env: Any) -> bool:
+def has_agents(env: Any) -> bool:
     pettingzoo = sys.modules.get("pettingzoo")  # whoever made such an environment has imported it
-    return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv)
+    return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv)
+
+
+def is_turn_based(env: Any) -> bool:
+    return has_agents(env) and isinstance(env, sys.modules["pettingzoo"].AECEnv)
 
 
 def _kind(env: Any) -> str:
-    if is_parallel(env):
-        return "a PettingZoo parallel environment"
+    if has_agents(env):
+        return f"a PettingZoo {'turn-based' if is_turn_based(env) else 'parallel'} environment"
     if is_batched(env):
         return "a batched simulator"
     return "a single environment" if isinstance(env, gym.Env) else type(env).__name__

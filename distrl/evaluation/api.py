@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ import numpy as np
 
 from distrl.agent.search.policy import require_simulations
 from distrl.checkpoint.file import Checkpoint
+from distrl.config.policies import assigned_agents
+from distrl.core.consent import give_consent
 from distrl.core.errors import InputError
 from distrl.evaluation.environments import given_environment, is_instance
-from distrl.evaluation.episodes import evaluate, evaluate_game
+from distrl.evaluation.episodes import evaluate, evaluate_game, plays_matches
 from distrl.evaluation.result import Evaluation
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,13 @@ _LIMITS = {
     "opening": (0, 1_000_000),
 }
 _OPTIONAL = ("num_envs", "max_steps", "opening")
+_NOT_IN_MATCHES = {
+    "record": "where a policy's value depends on its opponent, so `distrl ope` could not use a recording. "
+    "Leave out --record.",
+    "video": "whose matches are not filmed. Leave out --video; `distrl play` shows the board.",
+    "workers": "whose matches are played together in one process. Leave out --workers.",
+    "num_envs": "whose matches are played together in one process. Leave out --num-envs.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +52,7 @@ class EvalOptions:
     workers: int
     num_envs: int | None
     simulations: int | None
-    opponent: str | os.PathLike[str] | None
+    opponent: str | os.PathLike[str] | Callable[..., Any] | None
     opening: int | None
     record: str | os.PathLike[str] | None
     video: str | os.PathLike[str] | None
@@ -54,9 +64,14 @@ def run_evaluation(checkpoint: Checkpoint, options: EvalOptions) -> tuple[Evalua
     options = replace(options, **numbers)
     if options.simulations is not None:
         require_simulations(options.simulations)
+    if checkpoint.policy_name:
+        raise InputError(
+            f"'{checkpoint.policy_name}' acts for only some of the agents. Evaluate its whole run."
+        )
     given = options.env, options.env_args, options.wrappers
     with given_environment(checkpoint, *given, pickles=bool(options.workers or options.record)) as placed:
-        result = (_play_games if placed.spaces.is_game else _play_episodes)(placed, options)
+        result = (_play_games if _is_match(placed, options) else _play_episodes)(placed, options)
+    result = result.by_policy(assigned_agents(placed.config.policies, placed.spaces.agents))
     if result.capped_episodes and (result.match or not result.is_cut):
         log.warning(
             "%d of %d episodes had not ended and were capped at %d steps. --max-steps changes the cap.",
@@ -65,17 +80,33 @@ def run_evaluation(checkpoint: Checkpoint, options: EvalOptions) -> tuple[Evalua
     return result, placed
 
 
-def opponent_of(checkpoint: Checkpoint, options: EvalOptions) -> str:
-    return os.fspath(options.opponent or checkpoint.config.eval_opponent or "random")
+def opponent_of(checkpoint: Checkpoint, options: EvalOptions) -> str | Callable[..., Any]:
+    opponent = options.opponent or checkpoint.config.eval_opponent or "random"
+    return opponent if callable(opponent) else os.fspath(opponent)
+
+
+def _is_match(checkpoint: Checkpoint, options: EvalOptions) -> bool:
+    """For what only episodes have, such as a video, agents play as in training unless an opponent is named."""
+    config, spaces = checkpoint.config, checkpoint.spaces
+    if options.opponent is not None or options.opening is not None:
+        return spaces.is_game or len(spaces.agents) > 1
+    needs_episodes = any(getattr(options, name) for name in _NOT_IN_MATCHES) or is_instance(options.env)
+    return plays_matches(config, spaces) and (spaces.is_game or not needs_episodes)
 
 
 def _play_episodes(checkpoint: Checkpoint, options: EvalOptions) -> Evaluation:
     if options.opponent is not None or options.opening is not None:
         name = checkpoint.config.env
-        raise InputError(f"'{name}' is not a game of two players. Leave out --opponent and --opening.")
+        raise InputError(
+            f"'{name}' is not a game of two players or more. Leave out --opponent and --opening."
+        )
     record, video = (
         Path(os.path.expanduser(one)) if one else None for one in (options.record, options.video)
     )
+    if record and len(checkpoint.config.policies) > 1:
+        raise InputError(
+            "A recording has the episodes of one policy, and the run has several. Leave out --record."
+        )
     if options.workers and (record or video):
         raise InputError("A recording or a video is written by one process. Leave out --workers.")
     if video and is_instance(options.env) and getattr(options.env, "render_mode", None) != "rgb_array":
@@ -96,19 +127,13 @@ def _play_episodes(checkpoint: Checkpoint, options: EvalOptions) -> Evaluation:
 
 
 def _play_games(checkpoint: Checkpoint, options: EvalOptions) -> Evaluation:
-    refusals = {
-        "record": "where a policy's value depends on its opponent, so `distrl ope` could not use a "
-        "recording. Leave out --record.",
-        "video": "which is drawn as text. Leave out --video; `distrl play` shows the board.",
-        "workers": "whose matches are searched together in one process. Leave out --workers.",
-        "num_envs": "whose matches are searched together in one process. Leave out --num-envs.",
-    }
-    for name, reason in refusals.items():
+    for name, reason in _NOT_IN_MATCHES.items():
         if getattr(options, name):
             raise InputError(f"'{checkpoint.config.env}' is a game, {reason}")
     if is_instance(options.env):
         raise InputError("A match needs many boards. Pass the game's class, or a function that makes one.")
     own = {"simulations": options.simulations, "stochastic": options.stochastic, "opening": options.opening}
+    give_consent(options.opponent)
     opponent = opponent_of(checkpoint, options)
     return evaluate_game(checkpoint, opponent, options.episodes, options.seed, options.max_steps, **own)
 

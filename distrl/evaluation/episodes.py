@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrl.agent.search.players import find_opponent, open_game
+from distrl.agent.opponents import Opponent
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
+from distrl.config.policies import trained_agents
 from distrl.config.schema import Config
 from distrl.core.errors import DistrlError, InputError, RunError, blame_environment
 from distrl.core.imports import require_numba
@@ -26,7 +27,7 @@ from distrl.envs.seeding import generators_restored, seeded
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env, describe_vector
 from distrl.evaluation.batch_runner import BatchRunner
-from distrl.evaluation.evaluated_policy import MAX_COPIES, EvaluatedPolicy, can_batch, is_small
+from distrl.evaluation.evaluated_policy import MAX_COPIES, can_batch, evaluated_policy, is_small
 from distrl.evaluation.match import play_match
 from distrl.evaluation.recording_policy import RecordingPolicy
 from distrl.evaluation.result import Evaluation, PlayedEpisode
@@ -46,17 +47,24 @@ _LIMIT_IN_MEAN_LENGTHS = 4
 _MAX_TRIAL_STEPS = 100_000
 
 
+def plays_matches(config: Config, spaces: Spaces) -> bool:
+    """Whether a run is evaluated against an opponent, unless the user says otherwise."""
+    return bool(config.eval_opponent) or (spaces.is_game and len(config.policies) < 2)
+
+
 def evaluate_game(
-    checkpoint: Checkpoint, opponent: str, games: int, seed: int, max_steps: int | None = None, **options: Any
+    checkpoint: Checkpoint,
+    opponent: Opponent | str,
+    games: int,
+    seed: int,
+    max_steps: int | None = None,
+    **options: Any,
 ) -> Evaluation:
-    """A return is the policy's outcome, from -1 to 1. `options` are those of `play_match`."""
+    """A return is that of the policy's side. `options` are those of `play_match`."""
+    limit = max_steps or DEFAULT_MAX_STEPS
     with seeded(seed):
-        limit, against = max_steps or DEFAULT_MAX_STEPS, find_opponent(opponent, open_game(checkpoint))
-        match = play_match(checkpoint, against, games, seed, max_moves=limit, **options)
-    mean, std, length = float(match.outcomes.mean()), float(match.outcomes.std()), float(match.lengths.mean())
-    return Evaluation(
-        mean, std, games, length, match.capped, limit, bool(match.capped and not max_steps), match
-    )
+        match = play_match(checkpoint, opponent, games, seed, max_moves=limit, **options)
+    return Evaluation.of_match(match, limit, bool(max_steps))
 
 
 def evaluate(
@@ -118,7 +126,7 @@ def evaluate(
             limit = chosen_limit or default_max_steps or step_limit(mean_length)
             if not (chosen_limit or default_max_steps or mean_length):
                 # Nothing tells how long an episode is, so a trial with the steps of all of them finds out.
-                with closing(EvaluatedPolicy(checkpoint, stochastic, policy_seed, has_one_env)) as fresh:
+                with closing(evaluated_policy(checkpoint, stochastic, policy_seed, has_one_env)) as fresh:
                     trial_runner = replace(runner, policy=fresh, camera=None)
                     (trial,) = trial_runner.play(seeds[:1], min(episodes * limit, _MAX_TRIAL_STEPS))
                 limit = step_limit(None if trial.is_capped else trial.length)
@@ -148,12 +156,12 @@ def _open_runner(
     with ExitStack() as resources:
         with generators_restored():  # these numbers are the environment's
             recording = record and RecordingPolicy(checkpoint, stochastic, seed, record, searches)
-            policy = recording or EvaluatedPolicy(checkpoint, stochastic, seed, env_may_differ=has_one_env)
+            policy = recording or evaluated_policy(checkpoint, stochastic, seed, has_one_env)
         resources.enter_context(blame_environment(config.env))
         resources.enter_context(closing(policy))
         env = resources.enter_context(closing(_open(source, renders=bool(video) and not has_one_env)))
         camera = resources.enter_context(filming(env, config.env, video)) if video else None
-        _require_trained_spaces(checkpoint, spaces := describe_env(env, config.observation_keys))
+        _require_trained_spaces(checkpoint, describe_env(env, config.observation_keys))
 
         def open_copy() -> Any:
             return resources.enter_context(closing(source.single()))
@@ -161,7 +169,14 @@ def _open_runner(
         has_mask_method = config.action_mask == "method"
         try:
             yield EpisodeRunner(
-                [env], open_copy, policy, bool(spaces.agents), has_mask_method, searches, simulations, camera
+                [env],
+                open_copy,
+                policy,
+                trained_agents(config, checkpoint.spaces),
+                has_mask_method,
+                searches,
+                simulations,
+                camera,
             )
         except RenderError:
             raise
@@ -230,7 +245,7 @@ def evaluate_in_training(config: Config, spaces: Spaces, request: EvalRequest) -
     """Evaluates as `distrl eval` would, without disturbing training's random numbers."""
     parameters, seed, episodes, max_steps = request
     checkpoint = Checkpoint(config, spaces, Progress(), parameters.weights.named(), parameters.statistics, {})
-    if spaces.is_game:
+    if plays_matches(config, spaces):
         played = evaluate_game(checkpoint, config.eval_opponent or "random", episodes, seed)
     else:
         # Only an environment with a vector form is known to allow many copies.

@@ -1,11 +1,12 @@
 """A policy whose actions in an episode do not depend on which other episodes it plays, or when."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from distrl.agent.given_steps import GivenSteps
+from distrl.agent.multi_policy import MultiPolicy
 from distrl.agent.policy import Policy
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.file import Checkpoint
@@ -62,3 +63,27 @@ class EvaluatedPolicy(Policy):
         sources, rows = np.zeros(MAX_COPIES, int), self._rows[slots]
         sources[rows] = np.arange(len(rows))
         return take(super()._choose(take(inputs, sources), slots), rows)
+
+
+class EvaluatedPolicies(MultiPolicy):
+    """The same for a run with several policies."""
+
+    def __init__(self, checkpoint: Checkpoint, stochastic: bool, seed: int) -> None:
+        super().__init__(checkpoint, stochastic, seed)
+        self._seed = seed
+
+    def begin(self, seeds: range) -> None:
+        self._rng, self._scripts = np.random.default_rng([self._seed, seeds.start]), {}
+        for policy in self.values():
+            cast(EvaluatedPolicy, policy).begin(seeds)
+
+    def _load(self, checkpoint: Checkpoint, seed: int) -> Policy:
+        return EvaluatedPolicy(checkpoint, self._is_stochastic, seed)
+
+
+def evaluated_policy(
+    checkpoint: Checkpoint, stochastic: bool, seed: int, env_may_differ: bool
+) -> EvaluatedPolicy | EvaluatedPolicies:
+    if len(checkpoint.config.policies) > 1:
+        return EvaluatedPolicies(checkpoint, stochastic, seed)
+    return EvaluatedPolicy(checkpoint, stochastic, seed, env_may_differ)

@@ -1,46 +1,72 @@
-"""Plays a match of a two-player game, in which the policy moves first in every other game."""
+"""Plays a match, in which the policy takes each team in turn and the opponent plays the others."""
 
-from collections.abc import Sequence
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
-from distrl.agent.search.players import (
-    Opponent,
-    Player,
-    open_game,
-    random_player,
-    rollout_player,
-    trained_player,
-)
+from distrl.agent.opponents import Opponent, find_opponent, players_for, simulations_of
+from distrl.agent.players import actions_of, team_result
+from distrl.agent.scripted import Player
 from distrl.checkpoint.file import Checkpoint
+from distrl.config.policies import role_of, trained_teams
 from distrl.core import heartbeat
 from distrl.core.episode_stats import MatchResult
 from distrl.core.errors import InputError, blame_environment
-from distrl.core.specs import Array
-from distrl.envs.games.game import Game
+from distrl.envs.groups import AgentGroup, Turn, open_group
+from distrl.envs.source import EnvSource
+from distrl.envs.spaces import describe_env
 from distrl.mcts.tree import MAX_TREE_BYTES, tree_bytes
 
-_MAX_GAMES = 128  # at a time
+SIDES = ("first", "second")
+
+_MAX_BOARDS, _MAX_ENVS = 128, 16  # at a time
 _OPENING_MOVES = 2  # between two policies, which would otherwise play one game over and over
 _OPENING_ATTEMPTS = 200
+_COMPARED_STARTS = 8
+
+
+@dataclass(frozen=True)
+class PlayedGame:
+    outcome: float  # the mean return of the policy's team
+    margin: float  # by which that exceeds the others'
+    returns: Mapping[str, float]  # of the team's agents
+    length: int
+    is_capped: bool
 
 
 @dataclass(frozen=True)
 class Match:
-    outcomes: Array  # [game] for the policy, which moves first in the even games
-    lengths: Array  # [game]
-    capped: int  # games cut off as draws
+    games: Sequence[PlayedGame]
+    sides: Sequence[str]  # the policy takes one after another
 
-    def tally(self, player: int | None = None) -> MatchResult:
-        """Counts all games, or those in which the policy moved first (0) or second (1)."""
-        outcomes = self.outcomes if player is None else self.outcomes[player::2]
-        return MatchResult(*(int(np.count_nonzero(np.sign(outcomes) == sign)) for sign in (1, 0, -1)))
+    def tally(self, side: int | None = None) -> MatchResult:
+        """Counts all games, or those in which the policy had one side."""
+        games = self.games if side is None else self.games[side :: len(self.sides)]
+        return MatchResult(*(sum(int(np.sign(one.margin)) == sign for one in games) for sign in (1, 0, -1)))
+
+
+def open_trained_env(checkpoint: Checkpoint) -> Any:
+    """A new instance of the game that the checkpoint was trained on."""
+    config = checkpoint.config
+    env = EnvSource.of(config).single()
+    if not checkpoint.spaces.fit(spaces := describe_env(env, config.observation_keys)):
+        env.close()
+        raise InputError(
+            f"The game '{config.env}' has changed since training: it had {checkpoint.spaces}, now {spaces}. "
+            "Install the version that the policy was trained on."
+        )
+    return env
 
 
 def play_match(
     checkpoint: Checkpoint,
-    opponent: Opponent,
+    opponent: Opponent | str,
     games: int,
     seed: int,
     *,
@@ -49,64 +75,105 @@ def play_match(
     opening: int | None = None,
     max_moves: int | None = None,
 ) -> Match:
-    """Each pair of games starts from the same `opening` random moves, with the sides swapped."""
-    rng, game = np.random.default_rng(seed), open_game(checkpoint)
-    budgets = [simulations or 0, checkpoint.config.algorithm_settings.simulations]
-    budgets.append(opponent if isinstance(opponent, int) else opponent.config.algorithm_settings.simulations)
-    fit_in_memory = MAX_TREE_BYTES // 8 // tree_bytes(1, 2 * max(budgets) + 1, game.actions)
-    at_once = min(max(fit_in_memory // 2 * 2, 2), _MAX_GAMES, games)
-    with blame_environment(checkpoint.config.env):
-        boards = [game, *(open_game(checkpoint) for _ in range(at_once - 1))]
-        own = trained_player(checkpoint, game, at_once, simulations, stochastic, rng)
-        if isinstance(opponent, Checkpoint):
-            other = trained_player(opponent, game, at_once, simulations, stochastic, rng)
-        else:
-            other = rollout_player(game, at_once, opponent, rng) if opponent else random_player(rng)
+    """The policy plays every side of the same start: the same seed, and the same `opening` random moves."""
+    rng, spaces = np.random.default_rng(seed), checkpoint.spaces
+    teams = trained_teams(checkpoint.config, spaces.with_players() if spaces.is_game else spaces)
+    with blame_environment(checkpoint.config.env), ExitStack() as resources:
+        env = resources.enter_context(closing(open_trained_env(checkpoint)))
+        against = find_opponent(opponent, env, spaces) if isinstance(opponent, str) else opponent
+        if not (budget := max(map(simulations_of, (checkpoint, against)))) and simulations:
+            raise InputError(
+                f"A policy trained with {checkpoint.config.algorithm} cannot search. Leave out --simulations."
+            )
+        fit_in_memory = (
+            MAX_TREE_BYTES // 8 // tree_bytes(1, 2 * max(budget, simulations or 0) + 1, spaces.layout.size)
+        )
+        most = min(fit_in_memory, _MAX_BOARDS if spaces.is_game else _MAX_ENVS)
+        at_once = min(max(most // len(teams), 1) * len(teams), games)
+        copies = (resources.enter_context(closing(open_trained_env(checkpoint))) for _ in range(at_once - 1))
+        groups = [open_group(one) for one in (env, *copies)]
+        own, other, opener = (
+            players_for(side, checkpoint, env, at_once, rng, simulations, stochastic)
+            for side in (checkpoint, against, 0)
+        )
         if opening is None:
-            opening = _OPENING_MOVES * isinstance(opponent, Checkpoint)
-        rounds = [
-            _play(boards[: games - first], (own, other), opening, max_moves, rng)
-            for first in range(0, games, at_once)
-        ]
-    outcomes, lengths, capped = np.hstack(rounds)
-    return Match(outcomes, lengths, int(capped.sum()))
+            repeats = isinstance(against, Checkpoint) and (
+                spaces.is_game or _has_one_start(groups[0], stochastic)
+            )
+            opening = _OPENING_MOVES * repeats
+        seats = [other | {agent: own[agent] for agent in team} for team in teams]
+        played: list[PlayedGame] = []
+        while len(played) < games:
+            some = groups[: games - len(played)]
+            for first in range(0, len(some), len(teams)):
+                _start(some[first : first + len(teams)], opener, opening, rng)
+            played += _play(some, seats, teams, opening, max_moves or np.inf)
+    has_two_players = len(teams) == 2 and (spaces.is_game or (spaces.takes_turns and len(spaces.agents) == 2))
+    names = [role_of(team[0]) if len(team) > 1 else team[0] for team in teams]
+    return Match(
+        played,
+        SIDES if has_two_players else names if len({*names}) == len(teams) else [one[0] for one in teams],
+    )
+
+
+def _has_one_start(group: AgentGroup, stochastic: bool) -> bool:
+    """Whether nothing is left to chance, as far as the first observations tell."""
+    starts = []
+    for seed in range(0 if stochastic else _COMPARED_STARTS):
+        group.reset(seed)
+        starts.append(copy.deepcopy(group.observations))
+    return bool(starts) and all(data_equivalence(starts[0], one) for one in starts)
+
+
+def _start(
+    groups: Sequence[AgentGroup], opener: Mapping[str, Player], length: int, rng: np.random.Generator
+) -> None:
+    """Gives all the same random opening. It must not end the game, since that result would be neither player's."""
+    first, seed = groups[0], int(rng.spawn(1)[0].integers(2**31))
+    for _ in range(_OPENING_ATTEMPTS):
+        first.reset(seed)
+        moves: list[dict[Any, Any]] = []
+        while first.observations and len(moves) < length:
+            moves.append({turn.agent: opener[str(turn.agent)]([turn])[0] for turn in first.turns()})
+            first.step(moves[-1])
+        if first.observations:
+            break
+    else:
+        raise InputError(f"The game is hardly ever still on after {length} random moves. Lower --opening.")
+    for group in groups[1:]:
+        group.reset(seed)
+        for move in moves:
+            group.step(move)
 
 
 def _play(
-    games: Sequence[Game],
-    players: tuple[Player, Player],
-    opening: int,
-    max_moves: int | None,
-    rng: np.random.Generator,
-) -> Array:
-    """[3, game]: the outcomes for `players[0]`, the lengths, and whether a game was capped."""
-    sides, outcomes = np.resize([1, -1], len(games)), np.zeros(len(games))  # the sides of `players[0]`
-    for first in range(0, len(games), 2):
-        seed = int(rng.spawn(1)[0].integers(2**31))  # for a game that draws its first position
-        moves = _draw_opening(games[first], seed, opening, rng)
-        for game in games[first : first + 2]:
-            game.reset(seed=seed)
-            for move in moves:
-                game.step(move)
-    limit = max_moves or np.inf
-    while running := [index for index, game in enumerate(games) if game.side and game.moves < limit]:
+    groups: Sequence[AgentGroup],
+    seats: Sequence[Mapping[str, Player]],
+    teams: Sequence[Sequence[str]],
+    moves: int,
+    max_moves: float,
+) -> list[PlayedGame]:
+    """Game i has `seats[i % teams]`, and is `moves` old."""
+    lengths, known = [moves] * len(groups), set()
+    while running := [
+        number for number, one in enumerate(groups) if one.observations and lengths[number] < max_moves
+    ]:
         heartbeat.beat()
-        to_move = [[i for i in running if games[i].side * sides[i] == sign] for sign in (1, -1)]
-        for player, due in zip(players, to_move, strict=True):
-            for index, move in zip(due, player([games[i] for i in due]) if due else (), strict=True):
-                outcomes[index] += games[index].step(move)[1]
-    return np.array([outcomes * sides, [game.moves for game in games], [bool(game.side) for game in games]])
-
-
-def _draw_opening(game: Game, seed: int, length: int, rng: np.random.Generator) -> list[int]:
-    """Random moves that do not end the game, since such a result would be neither player's."""
-    opener = random_player(rng)
-    for _ in range(_OPENING_ATTEMPTS):
-        game.reset(seed=seed)
-        moves: list[int] = []
-        while game.side and len(moves) < length:
-            moves.append(int(opener([game])[0]))
-            game.step(moves[-1])
-        if game.side:
-            return moves
-    raise InputError(f"The game is hardly ever still on after {length} random moves. Lower --opening.")
+        due: dict[Player, list[Turn]] = defaultdict(list)
+        for turn in (turn for number in running for turn in groups[number].turns(number)):
+            if (turn.number, turn.agent) not in known:  # a player's memory starts after the opening
+                known.add((turn.number, turn.agent))
+                turn = turn._replace(reward=None)
+            due[seats[turn.number % len(seats)][str(turn.agent)]].append(turn)
+        actions = actions_of(due, len(groups))
+        for number in running:
+            groups[number].step(actions[number])
+            lengths[number] += 1
+    played = []
+    for number, group in enumerate(groups):
+        team = teams[number % len(teams)]
+        returns = {str(agent): one for agent, one in group.returns.items() if str(agent) in team}
+        played.append(
+            PlayedGame(*team_result(team, group.returns), returns, lengths[number], bool(group.observations))
+        )
+    return played

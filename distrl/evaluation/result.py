@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distrl.envs.info import InfoSums, drain_means, success_of, success_rate
 from distrl.envs.results import StepError
-from distrl.evaluation.match import Match
-
-SIDES = ("first", "second")
+from distrl.evaluation.match import SIDES, Match
 
 Sums = Mapping[str, Sequence[float]]  # as `InfoSums.drain` returns them
 
@@ -25,6 +24,7 @@ class PlayedEpisode(NamedTuple):
     successes: Sequence[float]  # one for each agent's episode, as `success_of` gives it
     info: Sums
     final_info: Sums
+    agent_returns: Sequence[tuple[str, float]] = ()  # of each agent's episode
 
 
 class EpisodeTotals:
@@ -44,10 +44,15 @@ class EpisodeTotals:
             self._final_info.add_each([info])
             self._successes.append(success_of(info))
 
-    def played(self, is_capped: bool) -> PlayedEpisode:
+    def played(self, is_capped: bool, agent_returns: Sequence[tuple[str, float]] = ()) -> PlayedEpisode:
         sums = self._info.drain(), self._final_info.drain()
         return PlayedEpisode(
-            self._total / len(self._successes), self.length, is_capped, self._successes, *sums
+            self._total / max(len(self._successes), 1),
+            self.length,
+            is_capped,
+            self._successes,
+            *sums,
+            agent_returns,
         )
 
 
@@ -64,6 +69,8 @@ class Evaluation:
     success_rate: float | None = None
     env_info: dict[str, float] = field(default_factory=dict)  # means over all steps
     env_final_info: dict[str, float] = field(default_factory=dict)  # over the last steps of episodes
+    agent_returns: Sequence[tuple[str, float]] = ()
+    mean_return_by_policy: dict[str, float] = field(default_factory=dict)
 
     @staticmethod
     def of(played: Sequence[PlayedEpisode], limit: int, is_limit_chosen: bool) -> "Evaluation":
@@ -78,15 +85,44 @@ class Evaluation:
             *(int(capped.sum()), limit, bool(capped.any() and not is_limit_chosen), None),
             success_rate([success for one in played for success in one.successes]),
             *drain_means(info, final_info),
+            [pair for one in played for pair in one.agent_returns],
         )
+
+    @staticmethod
+    def of_match(match: Match, limit: int, is_limit_chosen: bool) -> "Evaluation":
+        outcomes, lengths, capped = np.array(
+            [(one.outcome, one.length, one.is_capped) for one in match.games]
+        ).T
+        return Evaluation(
+            *(float(outcomes.mean()), float(outcomes.std()), len(outcomes), float(lengths.mean())),
+            *(int(capped.sum()), limit, bool(capped.any() and not is_limit_chosen), match),
+            agent_returns=[pair for one in match.games for pair in one.returns.items()],
+        )
+
+    def by_policy(self, agents: Mapping[str, Sequence[str]]) -> "Evaluation":
+        """Adds the mean return of each policy, given its agents."""
+        returns = {
+            name: [one for agent, one in self.agent_returns if agent in own] for name, own in agents.items()
+        }
+        return replace(self, mean_return_by_policy={name: fmean(own) for name, own in returns.items() if own})
 
     def as_dict(self) -> dict[str, Any]:
         """What `eval --json` prints and `distrl.evaluate` returns."""
-        result = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "match"}
+        result = {
+            one.name: getattr(self, one.name)
+            for one in fields(self)
+            if one.name not in ("match", "agent_returns")
+        }
+        if self.is_cut or not self.mean_return_by_policy:
+            del result["mean_return_by_policy"]
         if result.pop("is_cut"):
             result |= {"mean_return": None, "std_return": None}
             result |= {"mean_capped_return": self.mean_return, "std_capped_return": self.std_return}
         if (match := self.match) is None:
             return result
-        tally, sides = match.tally(), {name: match.tally(side)._asdict() for side, name in enumerate(SIDES)}
+        tally, sides = (
+            match.tally(),
+            {name: match.tally(side)._asdict() for side, name in enumerate(match.sides)},
+        )
+        sides = sides if match.sides == SIDES else {"by_team": sides}
         return result | tally._asdict() | {"score": tally.score, "interval": list(tally.interval), **sides}

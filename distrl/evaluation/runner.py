@@ -3,7 +3,7 @@
 import logging
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,11 @@ import numpy as np
 from distrl.agent.given_steps import GivenSteps
 from distrl.core import heartbeat
 from distrl.core.errors import DistrlError
-from distrl.envs.agents import AgentGroup
+from distrl.envs.groups import open_group
 from distrl.envs.masks import find_mask
 from distrl.envs.results import checked_reset, transposed_steps
 from distrl.envs.seeding import generators_restored, seeded
-from distrl.evaluation.evaluated_policy import EvaluatedPolicy
+from distrl.evaluation.evaluated_policy import EvaluatedPolicies, EvaluatedPolicy
 from distrl.evaluation.recording_policy import RecordingPolicy
 from distrl.evaluation.result import EpisodeTotals, PlayedEpisode
 from distrl.evaluation.video import Camera
@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 class EpisodeRunner:
     envs: list[Any]  # it starts with one, and adds copies as it needs them
     open_copy: Callable[[], Any]
-    policy: EvaluatedPolicy
-    is_multi_agent: bool
+    policy: EvaluatedPolicy | EvaluatedPolicies
+    trained_agents: Collection[str]  # whose returns make the mean; empty if the environment has no agents
     has_mask_method: bool
     searches: bool
     simulations: int | None
@@ -78,7 +78,7 @@ class EpisodeRunner:
     def _play_round(self, seeds: range, max_steps: int) -> list[PlayedEpisode]:
         with generators_restored():  # these numbers are the environment's
             self.policy.begin(seeds)
-        if self.is_multi_agent:
+        if self.trained_agents:
             return [self._play_multi_agent(seeds.start, max_steps)]
         starts = [checked_reset(env.reset(seed=seed)) for env, seed in zip(self.envs, seeds, strict=False)]
         self._capture()
@@ -100,6 +100,7 @@ class EpisodeRunner:
         return [one.played(copy in running) for copy, one in enumerate(totals)]
 
     def _actions(self, running: dict[int, tuple[Any, Any, float]]) -> list[Any]:
+        assert isinstance(self.policy, EvaluatedPolicy)
         observations, infos, rewards = zip(*running.values(), strict=True)
         if self.searches:
             given = self.envs[0], observations[0], infos[0]
@@ -108,25 +109,38 @@ class EpisodeRunner:
         return self.policy.act_in(list(running), GivenSteps(observations, infos, rewards, masks))
 
     def _play_multi_agent(self, seed: int, max_steps: int) -> PlayedEpisode:
-        group, totals = AgentGroup(self.envs[0]), EpisodeTotals()
+        group, totals = open_group(self.envs[0]), EpisodeTotals()
         group.reset(seed)
         self._capture()
-        last_rewards: dict[Any, float] = {}  # of the agents whose episodes go on
+        for_scripts = {"env": group.env} if isinstance(self.policy, EvaluatedPolicies) else {}
+        running: dict[Any, float] = {}  # the returns of the agents' episodes that are under way
+        returns: list[tuple[str, float]] = []
+
+        def add(agent: Any, reward: float, info: Any, is_last: bool) -> None:
+            running[agent] += reward
+            if str(agent) in self.trained_agents:
+                totals.add(reward, info, is_last)
+            if is_last:
+                returns.append((str(agent), running.pop(agent)))
+
         while group.observations and totals.length < max_steps:
             heartbeat.beat()
-            steps = group.step(self.policy.act(group.observations, group.infos, reward=last_rewards))
-            _, rewards, terminated, truncated, infos = transposed_steps(results := list(steps.values()))
-            totals.length, last_rewards = totals.length + 1, {}
-            for agent, reward, has_ended, info in zip(
-                steps, rewards, terminated | truncated, infos, strict=True
-            ):
-                totals.add(reward, info, has_ended or totals.length == max_steps)
-                if has_ended:
-                    self.policy.reset(agent)
-                else:
-                    last_rewards[agent] = reward
+            rewards = {turn.agent: turn.reward for turn in group.turns()}
+            running |= dict.fromkeys(rewards.keys() - running.keys(), 0.0)
+            steps = group.step(
+                self.policy.act(group.observations, group.infos, reward=rewards, **for_scripts)
+            )
+            totals.length, results = totals.length + 1, list(steps.values())
+            if results:
+                _, _, terminated, truncated, _ = transposed_steps(results)
+                for (agent, step), has_ended in zip(steps.items(), terminated | truncated, strict=True):
+                    add(agent, step[1], step[4], has_ended or totals.length == max_steps)
+                    if has_ended:
+                        self.policy.reset(agent)
             self._capture(results, totals.length == max_steps)
-        return totals.played(bool(group.observations))
+        for agent in list(running):  # the cap came before its next turn
+            add(agent, 0.0, {}, True)
+        return totals.played(bool(group.observations), returns)
 
     def _mask(self, env: Any) -> Any:
         return find_mask("method", env, None, None) if self.has_mask_method else None

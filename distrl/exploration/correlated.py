@@ -37,7 +37,7 @@ class CorrelatedNoise:
     def load(self, version: int) -> None:
         self._correlation = self._algorithm.noise_correlation(version)
 
-    def step(self, slots: slice) -> Arrays:
+    def step(self, slots: Array | slice) -> Arrays:
         """The inputs for these environments' next actions. There are none once the correlation is zero."""
         if not self._correlation:
             return {}

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from distrl.actor.rollout import Rollout
+from distrl.actor.multi_agent_rollout import open_rollout
 from distrl.agent.resolution import Request
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.atomic import require_writable
@@ -41,11 +41,12 @@ from distrl.learner.job import LearnerJob
 from distrl.learner.lifecycle import Learner
 from distrl.learner.live_run import LiveRun
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, summarize
+from distrl.learner.policies import PoliciesState, needs_policies_state
 from distrl.learner.reporter import Callback, Display, open_exporter
 from distrl.learner.resident import divides_among_ranks
 from distrl.learner.resuming import ResumePoint, new_start, preview_start, resumed
 from distrl.learner.server import answer_late_actors, linger_seconds, open_server
-from distrl.learner.state import TrainState
+from distrl.learner.state import RunState, TrainState
 from distrl.learner.steering import Orders
 from distrl.ope.background import check_ope_dataset
 from distrl.telemetry.catalog import ACTOR_PHASES
@@ -234,14 +235,14 @@ def _already_finished(
     return Run(directory.path, summary)
 
 
-def dry_run(given: UserConfig) -> tuple[Config, AgentSpec]:
-    """Collects one fragment with an untrained policy, writes nothing, and returns what `train` would use."""
+def dry_run(given: UserConfig) -> tuple[Config, dict[str, AgentSpec]]:
+    """Collects one fragment, writes nothing, and returns what `train` would use, with each trained policy."""
     with closing(Request(given)) as request:
         return _dry_run(request)
 
 
-def _dry_run(request: Request) -> tuple[Config, AgentSpec]:
-    (config, _, _), demonstrations = _with_demonstrations(preview_start(request))
+def _dry_run(request: Request) -> tuple[Config, dict[str, AgentSpec]]:
+    (config, spaces, stored), demonstrations = _with_demonstrations(preview_start(request))
     recording = recording_path(config) if config.record else None
     if recording and os.path.isfile(recording) and recording.stat().st_size and not is_recording(recording):
         raise InputError(f"record is {recording}, which is not a recording. Choose another path.")
@@ -253,15 +254,18 @@ def _dry_run(request: Request) -> tuple[Config, AgentSpec]:
         log.warning("On this machine, %s", error)
     envs = config.envs_per_actor if request.simulator else min(config.envs_per_actor, _DRY_RUN_ENVS)
     small = config.model_copy(update={"envs_per_actor": envs})
-    with (
-        closing(TrainState(config, request.spaces, Hardware("cpu", "eager"), None)) as state,
-        closing(Rollout(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as rollout,
-    ):
+    state: RunState
+    if needs_policies_state(config):
+        members = (state := PoliciesState(config, spaces, Hardware("cpu", "eager"), stored)).members
+    else:
+        members = {"": (state := TrainState(config, request.spaces, Hardware("cpu", "eager"), None))}
+    with closing(state), closing(open_rollout(small, request.spaces, 0, Stopwatch(*ACTOR_PHASES))) as rollout:
         check_ope_dataset(state.policy_snapshot())
         if demonstrations:
-            state.adopt_demonstrations(demonstrations)
+            members[""].adopt_demonstrations(demonstrations)
         rollout.load(state.parameters)
         fragment = rollout.collect()
-        state.parts.connectors.learn(fragment)
-        state.parts.connectors.rewards(fragment)
-    return config, state.parts
+        for name, member in members.items():
+            member.parts.connectors.learn(fragment.policies.get(name, fragment))
+            member.parts.connectors.rewards(fragment.policies.get(name, fragment))
+    return config, {name: member.parts for name, member in members.items()}

@@ -8,6 +8,7 @@ from typing import Any
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import KeyChange
 from distrl.config.comparison import adjustable_values
+from distrl.config.policies import policy_specs
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
 from distrl.core.printing import printable
@@ -40,7 +41,9 @@ def with_changes(stored: Checkpoint, config: Config, changes: list[KeyChange]) -
             _require_usable_start(change)
     restarted = config.algorithm_settings.restarted_state
     names = (restarted.get(change.key.partition(".")[2]) for change in changes)
-    heads = tuple(f"{name}{border}" for name in names if name for border in "/[")  # `[` begins an item
+    prefixes = [one.prefix for one in policy_specs(config, stored.spaces)]
+    # `[` begins an item.
+    heads = tuple(f"{head}{name}{border}" for name in names if name for head in prefixes for border in "/[")
     learning = {name: one for name, one in stored.learning.items() if not f"{name}/".startswith(heads)}
     progress = stored.progress.model_copy(update={"changes": (*stored.progress.changes, *changes)})
     return replace(stored, progress=progress, learning=learning)

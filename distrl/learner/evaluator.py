@@ -20,7 +20,7 @@ from distrl.core.ranks import Ranks
 from distrl.evaluation.episodes import DEFAULT_MAX_STEPS, step_limit
 from distrl.learner.resident import ResidentActor
 from distrl.learner.server import ActorServer
-from distrl.learner.state import PendingUpdates, TrainState
+from distrl.learner.state import PendingUpdates, RunState
 from distrl.telemetry.catalog import MetricValues, labelled
 from distrl.transport.messages import EvalRequest, EvalResult
 
@@ -48,7 +48,7 @@ class Evaluator:
     def __init__(
         self,
         config: Config,
-        state: TrainState,
+        state: RunState,
         pending: PendingUpdates,
         actors: ActorServer | ResidentActor,
         ranks: Ranks,
@@ -254,9 +254,7 @@ def _pooled(results: Sequence[EvalResult]) -> EvalResult:
 
 
 def _parameters(policy: Checkpoint) -> Parameters:
-    flat = np.concatenate([array.ravel() for array in policy.policy.values()])
-    layout = {name: array.shape for name, array in policy.policy.items()}
-    return Parameters(policy.progress.version, Weights(flat, layout), policy.statistics)
+    return Parameters(policy.progress.version, Weights.of(policy.policy), policy.statistics)
 
 
 def _as_return(progress: Progress, result: EvalResult) -> EvaluatedReturn:

@@ -34,13 +34,14 @@ from distrl.learner.evaluator import Evaluator
 from distrl.learner.hardware import on_simulators_device, using_hardware
 from distrl.learner.loop import learn
 from distrl.learner.outcome import ActorsLost, Interrupted, Run, is_finished, is_over, summarize
+from distrl.learner.policies import PoliciesState, needs_policies_state
 from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Callback, Display, Reporter, open_exporter, rank_metric_values
 from distrl.learner.resident import ResidentActor
 from distrl.learner.resuming import ResumePoint
 from distrl.learner.run_writer import RunWriter
 from distrl.learner.server import ActorServer, answer_late_actors, linger_seconds, open_server
-from distrl.learner.state import Diverged, PendingUpdates, TrainState
+from distrl.learner.state import Diverged, PendingUpdates, RunState, TrainState
 from distrl.learner.steering import Orders, Steering
 from distrl.telemetry.catalog import MetricValues
 from distrl.transport.server import Server
@@ -105,7 +106,8 @@ class Learner:
         progress = state.progress
         progress.starts += 1
         progress.code_digest = code_digest
-        use_demonstrations(config, state, self._demonstrations, ranks, coordinator.must_stop)
+        if isinstance(state, TrainState):
+            use_demonstrations(config, state, self._demonstrations, ranks, coordinator.must_stop)
         self._demonstrations = None
         if progress.version or config.cloning_updates == 0:
             progress.demonstrations_digest = demonstrations_digest(config) or progress.demonstrations_digest
@@ -172,10 +174,11 @@ class Learner:
         return self._end(summarize(status, progress, self._started, rate), failure)
 
     def _open_actors(
-        self, state: TrainState, hardware: Hardware, episodes: EpisodeWriter | None
+        self, state: RunState, hardware: Hardware, episodes: EpisodeWriter | None
     ) -> tuple[ActorServer | ResidentActor, Receiver | ResidentActor]:
         (config, spaces, _), ranks, starts = self._start, hardware.ranks, state.progress.starts
         if self._simulator:
+            assert isinstance(state, TrainState)
             resident = ResidentActor(config, spaces, self._simulator, state, hardware, episodes)
             return resident, resident
         assert self._server
@@ -199,10 +202,12 @@ class Learner:
         )
         self._launcher.start(self._local_actors, options, quiet=True, code=script_code(config))
 
-    def _restored_state(self, hardware: Hardware) -> TrainState:
+    def _restored_state(self, hardware: Hardware) -> RunState:
         from distrl.learner.distributed.restoring import ReplayLoader  # imports torch
 
         config, spaces, stored = self._start
+        if needs_policies_state(config):
+            return PoliciesState(config, spaces, hardware, stored, self._directory.replay_shares)
         loader = ReplayLoader(hardware.ranks, self._directory)
         return TrainState(config, spaces, hardware, stored, loader.blocks, loader.own_state)
 

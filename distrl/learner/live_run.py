@@ -28,6 +28,7 @@ from distrl.learner.shutdown import SHUTDOWN
 from distrl.telemetry.notebook import LiveTable
 
 if TYPE_CHECKING:
+    from distrl.agent.multi_policy import MultiPolicy
     from distrl.agent.policy import Policy
     from distrl.learner.reporter import Callback
 
@@ -156,21 +157,21 @@ class LiveRun:
             except OSError as error:
                 raise RunError(f"The checkpoint '{name}' was not saved: {error}.") from None
 
-    def policy(self, *, stochastic: bool = False, seed: int | None = None) -> "Policy":
+    def policy(self, *, stochastic: bool = False, seed: int | None = None) -> "Policy | MultiPolicy":
         """A copy of the current policy, which further training does not change.
 
         Args:
             stochastic: Sample actions as in training. By default the policy takes its best action.
             seed: Fixes the draws of a stochastic policy.
         """
-        from distrl.agent.policy import Policy
+        from distrl.agent.multi_policy import loaded
 
         with tempfile.TemporaryDirectory() as folder:
             if self._order("policy", path=str(path := Path(folder, "policy.safetensors"))):
                 checkpoint = replace(Checkpoint.read(path), path=None)
             else:
                 checkpoint = RunDirectory(self.dir).latest()
-        return Policy(checkpoint, stochastic, seed)
+        return loaded(checkpoint, None, stochastic, seed)
 
     def wait(self, timeout: float | None = None) -> Run:
         """Wait for the run to end, and return what `distrl.train` would.

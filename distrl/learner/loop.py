@@ -9,7 +9,7 @@ from distrl.learner.outcome import is_over
 from distrl.learner.receiver import Receiver
 from distrl.learner.reporter import Reporter
 from distrl.learner.resident import ResidentActor
-from distrl.learner.state import PendingUpdates, TrainState
+from distrl.learner.state import PendingUpdates, RunState
 from distrl.learner.steering import Steering
 
 _TICK_SECONDS = 0.1  # how long a signal or a lost actor can go unnoticed while the learner waits
@@ -17,7 +17,7 @@ _TICK_SECONDS = 0.1  # how long a signal or a lost actor can go unnoticed while 
 
 def learn(
     config: Config,
-    state: TrainState,
+    state: RunState,
     pending: PendingUpdates,
     receiver: Receiver | ResidentActor,
     evaluator: Evaluator,

@@ -21,8 +21,9 @@ class Run:
         summary: The contents of the run's `summary.json`. Its `status` is `"finished"` if the run reached
             `steps` or `stop_return`, and `"stopped"` if the callback ended it. It also has `env_steps`,
             `updates`, `episodes`, `mean_return`, `success_rate`, `wall_seconds` and `steps_per_second`, and
-            `eval_return` if the final policy was evaluated on whole episodes. `changes` lists any keys that
-            were changed when the run resumed.
+            `eval_return` if the final policy was evaluated on whole episodes. With several agents it has
+            `mean_return_by_policy`, and after self-play `rating`. `changes` lists any keys that were changed
+            when the run resumed.
 
     Examples:
         ```python
@@ -81,6 +82,12 @@ def summarize(status: str, progress: Progress, started: float, steps_per_second:
         "episodes": progress.episodes,
         "mean_return": progress.mean_return,
         "success_rate": progress.success_rate,
+        **(
+            {"mean_return_by_policy": progress.mean_return_by_policy}
+            if progress.mean_return_by_policy
+            else {}
+        ),
+        **({} if progress.rating is None else {"rating": progress.rating}),
         "wall_seconds": time.monotonic() - started,
         "steps_per_second": steps_per_second,
         **evaluated,

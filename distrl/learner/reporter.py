@@ -36,7 +36,11 @@ _RESTORED_ROWS = 1000  # that TensorBoard gets again, if its files were deleted
 
 
 def open_exporter(config: Config, rank_info: RankInfo) -> Exporter:
-    catalog = LEARNER_METRICS | algorithm_metrics(ALGORITHMS[config.algorithm].metrics)
+    catalog = LEARNER_METRICS | (own := algorithm_metrics(ALGORITHMS[config.algorithm].metrics))
+    if len(config.policies) > 1:
+        catalog |= {
+            f"{name}_by_policy": one._replace(label="policy") for name, one in own.items() if not one.label
+        }
     port = config.metrics_port and rank_info.port(config.metrics_port, "metrics_port")
     exporter = Exporter(catalog, config.metrics_host, port)
     exporter.metric_values = rank_metric_values(rank_info)
@@ -158,6 +162,11 @@ class Reporter:
         return {
             **{name: getattr(self._progress, name) for name in names},
             "success_rate": self._progress.success_rate,
+            **{
+                f"mean_return_by_policy/{name}": one
+                for name, one in self._progress.mean_return_by_policy.items()
+            },
+            **({"rating": self._progress.rating} if self._config.self_play else {}),
             "policy_version": self._progress.version,
             "target_steps": self._config.steps,
             **self._more_metric_values(),

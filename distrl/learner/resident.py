@@ -131,7 +131,7 @@ class ResidentActor:
     def close(self) -> None:
         self._resources.close()
 
-    def _open_rollout(self) -> BaseRollout[Any]:
+    def _open_rollout(self) -> BaseRollout:
         import torch  # a learner with actor processes starts them before this slow import
 
         from distrl.actor.tensor_rollout import TensorRollout, reason_for_arrays

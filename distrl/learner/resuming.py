@@ -1,7 +1,8 @@
 """Where a learner starts: at the run's last checkpoint, at another run's weights, or from scratch."""
 
 import os
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,8 +10,10 @@ from distrl.agent.provenance import origin_checkpoint, weights_digest
 from distrl.agent.resolution import Request
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.directory import RunDirectory
-from distrl.checkpoint.file import Checkpoint
+from distrl.checkpoint.file import POOL, Checkpoint
+from distrl.checkpoint.progress import Progress
 from distrl.config.comparison import FIXED_KEYS, differences
+from distrl.config.policies import PolicySpec, policy_specs
 from distrl.config.schema import Config
 from distrl.core.errors import InputError
 from distrl.core.interfaces import Hardware
@@ -23,6 +26,7 @@ from distrl.learner.state import TrainState
 from distrl.learner.warm_start import inherit_best
 
 _SHAPING_KEYS = ("action_mask", "connectors", "action_connectors", "rewards")  # and the algorithm's own
+_ON_CPU = Hardware("cpu", "eager")
 _MAX_VALUE_LENGTH = 120  # of a value in a message
 
 
@@ -52,7 +56,8 @@ def resumed(request: Request, stored: Checkpoint) -> ResumePoint:
             "same, add resume_changed=true."
         )
     if sources:
-        kept = {name: one for name, one in stored.learning.items() if not name.startswith(f"{SEEN_REWARDS}/")}
+        seen = tuple(f"{one.prefix}{SEEN_REWARDS}/" for one in policy_specs(config, stored.spaces))
+        kept = {name: one for name, one in stored.learning.items() if not name.startswith(seen)}
         stored = replace(stored, learning=kept)
     if not is_finished(config, stored.progress):  # or nothing would be trained with the changes
         stored = with_changes(stored, config, keys)
@@ -63,23 +68,51 @@ def resumed(request: Request, stored: Checkpoint) -> ResumePoint:
 def new_start(request: Request, has_local_actors: bool = False) -> ResumePoint:
     """Starts a new run. With `init_from`, it starts from a checkpoint at step 0 with the old weights."""
     request.require_startable()
+    if len(request.new_run.policies) > 1:
+        return _start_of_policies(request, has_local_actors)
     if not (path := request.new_run.init_from):
         return ResumePoint(request.new_run, request.spaces, None)
-    try:
-        old = _read(path)
-        if (algorithm := old.config.algorithm) != request.new_run.algorithm:
-            raise InputError(
-                f"algorithm is {algorithm} there and {request.new_run.algorithm} here. Set "
-                f"algorithm={algorithm}."
-            )
+    with _naming("init_from", path):
+        old = _origin(path, policy_specs(request.new_run, request.spaces)[0])
         spaces = _shared_spaces(old.spaces, request.spaces)
         config = request.started_from(old.config)
-        if changes := differences(old.config, config, FIXED_KEYS):
-            raise InputError(f"{'; '.join(changes)}. Leave that out, and the old run's value is used.")
         load_torch(config, has_local_actors)
         return ResumePoint(config, spaces, _inherited(old, config, spaces))
+
+
+def _start_of_policies(request: Request, has_local_actors: bool) -> ResumePoint:
+    """Each policy has its own `init_from`, or the run's. The first checkpoint holds all that they give."""
+    origins, spaces = {}, request.spaces
+    for policy in policy_specs(request.new_run, spaces):
+        if (path := policy.config.init_from) and not policy.settings.script:
+            with _naming(f"policies.{policy.name}.init_from", path):
+                origins[policy.name] = old = _origin(path, policy)
+                _shared_spaces(old.spaces, policy.spaces)
+    if not origins:
+        return ResumePoint(request.new_run, spaces, None)
+    config = request.policies_started_from({name: old.config for name, old in origins.items()})
+    load_torch(config, has_local_actors)
+    policies, parts = policy_specs(config, spaces), {}
+    for policy in policies:
+        if policy.settings.frozen:
+            parts[policy.name] = replace(origins[policy.name], learning={}, critic={})
+        elif policy.name in origins:
+            with _naming(f"policies.{policy.name}.init_from", str(policy.config.init_from)):
+                parts[policy.name] = _inherited(origins[policy.name], policy.config, policy.spaces)
+        elif not policy.settings.script:
+            with closing(TrainState(policy.config, policy.spaces, _ON_CPU, None)) as state:
+                parts[policy.name] = state.snapshot()
+    return ResumePoint(
+        config, spaces, Checkpoint(config, spaces, Progress(), {}, {}, {}).with_parts(policies, parts)
+    )
+
+
+@contextmanager
+def _naming(key: str, path: str) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
-        raise InputError(f"Cannot start from init_from={path}: {error}") from None
+        raise InputError(f"Cannot start from {key}={path}: {error}") from None
 
 
 def preview_start(request: Request, has_local_actors: bool = False) -> ResumePoint:
@@ -88,17 +121,33 @@ def preview_start(request: Request, has_local_actors: bool = False) -> ResumePoi
     return resumed(request, stored) if stored else new_start(request, has_local_actors)
 
 
-def _read(path: str) -> Checkpoint:
+def _origin(path: str, policy: PolicySpec) -> Checkpoint:
+    """The old run's only policy, or the one that played this policy's agents, or that of the same name."""
     old = origin_checkpoint(path)
     if not (old.progress.version or old.config.init_from):
         if not old.learning:
             raise InputError("that run's best policy is the untrained one. Give the run's directory.")
         raise InputError("that run ended before its first batch. Train it first, or remove init_from.")
-    return old
+    if len(old.config.policies) > 1:
+        same = (
+            one
+            for one in policy_specs(old.config, old.spaces)
+            if set(one.spaces.agents) & {*policy.spaces.agents}
+        )
+        old = old.of_policy(next((one.name for one in same), policy.name or None))
+    if (algorithm := old.config.algorithm) != policy.config.algorithm and not policy.settings.frozen:
+        raise InputError(
+            f"algorithm is {algorithm} there and {policy.config.algorithm} here. Set algorithm={algorithm}."
+        )
+    if ALGORITHMS[algorithm].searches and policy.settings.frozen:
+        raise InputError(f"a frozen policy cannot search, as {algorithm} does. Make it the eval_opponent.")
+    return replace(
+        old, learning={name: one for name, one in old.learning.items() if not name.startswith(f"{POOL}/")}
+    )
 
 
 def _shared_spaces(old: Spaces, found: Spaces) -> Spaces:
-    """Checks that the old run's spaces fit. All agents share one policy, so their number may change."""
+    """Checks that the old run's spaces fit. The number of a policy's agents may change."""
     if old.observation == found.without_pixels().observation:  # see `Spaces.fit`
         found = found.model_copy(update={"observation": old.observation})
     there, here = _described(old), _described(found)
@@ -124,7 +173,9 @@ def _described(spaces: Spaces) -> dict[str, str]:
 
 
 def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
-    with closing(TrainState(config, spaces, Hardware("cpu", "eager"), None)) as state:
+    if changes := differences(old.config, config, FIXED_KEYS):
+        raise InputError(f"{'; '.join(changes)}. Leave that out, and the old run's value is used.")
+    with closing(TrainState(config, spaces, _ON_CPU, None)) as state:
         try:
             if old.learning:
                 state.inherit(old)

@@ -6,6 +6,7 @@ from typing import Any
 
 from distrl.agent.data_digest import DataFiles
 from distrl.agent.provenance import sources_digest
+from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.directory import RunDirectory
 from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.saver import Saver, SpaceWaiter
@@ -13,7 +14,7 @@ from distrl.config.schema import Config
 from distrl.learner.distributed.saving import ReplayShares
 from distrl.learner.episode_writer import EpisodeWriter
 from distrl.learner.evaluator import is_evaluated
-from distrl.learner.state import PendingUpdates, TrainState
+from distrl.learner.state import PendingUpdates, RunState
 from distrl.ope.background import BackgroundOPE, check_ope_dataset
 
 _FULL_DISK_SECONDS = 60.0  # that the last writes wait for space
@@ -26,7 +27,7 @@ class RunWriter:
         self,
         config: Config,
         directory: RunDirectory,
-        state: TrainState,
+        state: RunState,
         shares: ReplayShares,
         pending: PendingUpdates,
         data: DataFiles,
@@ -41,7 +42,9 @@ class RunWriter:
         directory.recover()
         enter = resources.enter_context
         self.episodes = (
-            enter(closing(EpisodeWriter(config, state.parts, directory))) if config.record else None
+            enter(closing(EpisodeWriter(config, AgentSpec(config, state.spaces, 1), directory)))
+            if config.record
+            else None
         )
         self.ope = enter(closing(BackgroundOPE(directory.ope_input)))
         interval, evaluates = config.checkpoint_seconds, is_evaluated(config, state.progress)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distrl.agent.layout import RunLayout, run_layout
 from distrl.agent.recorder import chunk_spec, max_chunk_bytes
 from distrl.agent.spec import AgentSpec
 from distrl.checkpoint.call_history import NO_CALLS
@@ -67,6 +68,7 @@ class ActorEntry:
     name: str
     slot: int  # the lowest that was free when it joined, so a replacement takes over its predecessor's
     version: int = -1  # of the parameters last sent to it
+    opponents: frozenset[int] = frozenset()  # the past versions that those list
     calls: int = 0  # how many it was sent
     is_gone: bool = False  # a message could not be sent to it
 
@@ -95,9 +97,11 @@ class ActorServer:
         self.prepared_fragments = 0  # taken, and still waiting for their update
         self._server, self._episode_writer = server, episode_writer
         self._config, self._spaces, self._rank_info, self._code = config, spaces, rank_info, code
-        parts = AgentSpec(config, spaces)
-        self.spec, self.demand = parts.fragment_spec, parts.algorithm.demand()
-        self._codec, self._max_bytes = find_codec(config.compression), actor_limits(config, parts).arrays
+        self.spec, self.demand = layout = run_layout(config, spaces)
+        self._codec, self._max_bytes = (
+            find_codec(config.compression),
+            actor_limits(config, spaces, layout).arrays,
+        )
         lockstep, demand = config.deterministic, self.demand
         self.scheduler = LockstepScheduler(demand, config.actors) if lockstep else CreditScheduler(demand)
         self._by_peer: dict[bytes, ActorEntry] = {}
@@ -108,6 +112,7 @@ class ActorServer:
         self._served_at, self._idle_seconds = time.monotonic(), 0.0
         self._version = -1
         self._parameter_frames: list[object] = []
+        self._opponents: dict[int, Parameters] = {}  # by version
         self._heartbeat_at = 0.0
         self._ready: set[int] = set()  # the actors that have built their environments
 
@@ -120,6 +125,7 @@ class ActorServer:
         self._version = parameters.version
         self.scheduler.note_published()
         self._parameter_frames = encode(parameters_message(parameters))
+        self._opponents = {one.parameters.version: one.parameters for one in parameters.opponents}
         self.serve()
 
     def evaluate(self, request: EvalRequest, is_awaited: bool) -> Future[EvalResult]:
@@ -295,7 +301,7 @@ class ActorServer:
             raise ProtocolError(f"it sent {message.kind!r} before a hello")
         self._admit(peer, Hello.from_message(message))
         if peer in self._by_peer:
-            padding = ALIGNMENT * len(self.spec.arrays(0))
+            padding = ALIGNMENT * len(self.spec.largest_arrays())
             self._server.share_memory(peer, max_fragment_bytes(self.spec) + padding)
         self._warn_of_surplus()
 
@@ -330,7 +336,9 @@ class ActorServer:
             return  # an earlier send in this round found it gone
         self._send_calls(actor)
         if actor.version != self._version:
-            actor.version = self._version
+            for version in self._opponents.keys() - actor.opponents:
+                self._send(actor, encode(parameters_message(self._opponents[version], "opponent")))
+            actor.version, actor.opponents = self._version, frozenset(self._opponents)
             self._send(actor, self._parameter_frames)
         self._send(actor, encode(Credit(credit).to_message()))
 
@@ -344,29 +352,28 @@ def actor_seed(config: Config, starts: int, number: int) -> int:
 def open_server(config: Config, spaces: Spaces, local_actors: bool, rank_info: RankInfo) -> Server:
     keys = LearnerKeys.read(config.keys) if config.keys else None
     address = None if local_actors and not config.listen else _tcp_address(config, rank_info)
-    server = Server(address, keys, actor_limits(config, AgentSpec(config, spaces)), local_actors)
+    server = Server(address, keys, actor_limits(config, spaces, run_layout(config, spaces)), local_actors)
     if server.address and not (keys or server.address.is_loopback):
         log.warning("Whoever can reach %s can join this run. Use a network you trust.", server.address)
     return server
 
 
 def max_fragment_bytes(spec: FragmentSpec) -> int:
-    """The size of the largest fragment, in which every step ends an episode."""
-    return sum(array.nbytes for array in spec.arrays(spec.length * spec.envs).values())
+    return sum(array.nbytes for array in spec.largest_arrays())
 
 
-def actor_limits(config: Config, parts: AgentSpec) -> Limits:
+def actor_limits(config: Config, spaces: Spaces, layout: RunLayout) -> Limits:
     """For each credit that it holds, an actor sends a fragment, and with `record` its steps in chunks."""
-    spec = parts.fragment_spec
+    spec, demand = layout
     arrays = max_fragment_bytes(spec)
     per_credit = arrays + MAX_ACTOR_HEADER_BYTES
     if config.record:
-        chunks = chunk_spec(config, parts.spaces, parts)
+        chunks = chunk_spec(config, spaces, AgentSpec(config, spaces))
         columns = (*chunks.columns.values(), *PIECE_COLUMNS.values(), *chunks.final_columns.values())
         steps = (spec.length + max(spec.ahead.values(), default=0)) * spec.envs
         per_credit += steps * sum(one.nbytes for one in columns)
         arrays = max(arrays, max_chunk_bytes(chunks))
-    return Limits(arrays, max_credits(parts.algorithm.demand()) * per_credit)
+    return Limits(arrays, max_credits(demand) * per_credit)
 
 
 def linger_seconds(config: Config, local_actors: bool) -> float:

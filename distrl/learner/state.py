@@ -2,6 +2,7 @@
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -63,8 +64,53 @@ def read_together(updates: Sequence[Metrics]) -> None:
         metrics._on_device = []
 
 
-class TrainState:
-    """An algorithm's learning half, the connectors' statistics, and the run's progress."""
+class RunState(ABC):
+    """What the learner's loop trains, publishes and saves."""
+
+    parameters: Parameters
+    replay_stores: Sequence[ReplayStore]
+    is_sharded = True  # if not, every rank must be given the whole batch
+
+    def __init__(self, config: Config, spaces: Spaces, stored: Checkpoint | None) -> None:
+        self._config, self.spaces = config, spaces
+        self.progress = progress = stored.progress if stored else Progress()
+        progress.mean_return_by_policy = {
+            name: progress.mean_return_by_policy.get(name) for name in config.policies
+        }
+        self.is_consistent = True  # false in the middle of an update, and after one that failed
+        # Against itself, a return says nothing of strength.
+        self.is_ranked_by_return = not (config.self_play or (spaces.is_game and len(config.policies) < 2))
+
+    @abstractmethod
+    def prepare(self, batch: Fragment) -> Fragment:
+        """Starts copying a batch to the device. Another thread may call this during `update`."""
+
+    @abstractmethod
+    def update(self, batch: Fragment) -> Metrics:
+        """Trains on a batch of `[time, env, ...]` arrays, and makes the next version of `parameters`."""
+
+    @abstractmethod
+    def policy_at(self, progress: Progress, parameters: Parameters) -> Checkpoint: ...
+
+    @abstractmethod
+    def snapshot(self) -> Checkpoint: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def policy_snapshot(self) -> Checkpoint:
+        """A checkpoint with only what acting and `Policy.value` need."""
+        return self.policy_at(self.progress.model_copy(), self.parameters)
+
+    def fail_at(self, before: Progress) -> None:
+        """Rewinds the progress to `before`, where an update began that has turned out not to be finite."""
+        self.is_consistent = False
+        for name, value in before:
+            setattr(self.progress, name, value)
+
+
+class TrainState(RunState):
+    """One policy's learning half and its connectors' statistics."""
 
     def __init__(
         self,
@@ -79,16 +125,14 @@ class TrainState:
 
         Before that, `own_state` picks the part of `stored.learning` for this rank's share of the replay.
         """
-        self.progress = stored.progress if stored else Progress()
-        self._config, self._spaces, self._ranks = config, spaces, hardware.ranks
-        self.is_consistent = True  # false in the middle of an update, and after one that failed
-        self.is_ranked_by_return = not spaces.is_game  # against itself, a return says nothing of strength
+        super().__init__(config, spaces, stored)
+        self._ranks = hardware.ranks
         self.parts = parts = AgentSpec(config, spaces, 1)
         self._learning = parts.algorithm.learning(
             config.seed, InputBuilder(parts.views, parts.connectors), hardware
         )
-        self.replay_store, self.prepare = self._learning.replay_store, self._learning.prepare
-        self.is_sharded = self._learning.is_sharded  # if not, every rank must be given the whole batch
+        self.replay_store, self.is_sharded = self._learning.replay_store, self._learning.is_sharded
+        self.replay_stores = [self.replay_store] if self.replay_store else []
         self._data_ranks = hardware.ranks if self.is_sharded else ALONE  # whose batches make up the whole
         for moments in parts.running_moments:
             moments.ranks = self._data_ranks
@@ -128,7 +172,7 @@ class TrainState:
             for moments in parts.running_moments:
                 moments.count = max(moments.count, _DEMONSTRATED_STEPS)
             self._set_parameters(self._learning.weights())
-        copy = AgentSpec(self._config, self._spaces, 1).connectors  # some learn as they make rewards
+        copy = AgentSpec(self._config, self.spaces, 1).connectors  # some learn as they make rewards
         copy.load(parts.connectors.state())
         return demonstrations.with_rewards(copy.rewards(demonstrations))
 
@@ -145,10 +189,11 @@ class TrainState:
         self.progress.updates, self.progress.version = updates, 1
         self._set_parameters(weights)
 
-    def update(self, batch: Fragment) -> Metrics:
-        """Trains on a batch of `[time, env, ...]` arrays, and makes the next version of `parameters`.
+    def prepare(self, batch: Fragment) -> Fragment:
+        return self._learning.prepare(batch)
 
-        The connectors' statistics change after the update, so that it sees what an up-to-date actor saw. A
+    def update(self, batch: Fragment) -> Metrics:
+        """The connectors' statistics change after the update, so that it sees what an up-to-date actor saw. A
         new run's first batch is the exception, because raw values may have any scale.
 
         With several ranks, all call this together, each with its share of the batch.
@@ -181,20 +226,10 @@ class TrainState:
         self.is_consistent = True
         return metrics
 
-    def fail_at(self, before: Progress) -> None:
-        """Rewinds the progress to `before`, where an update began that has turned out not to be finite."""
-        self.is_consistent = False
-        for name, value in before:
-            setattr(self.progress, name, value)
-
-    def policy_snapshot(self) -> Checkpoint:
-        """A checkpoint with only what acting and `Policy.value` need."""
-        return self.policy_at(self.progress.model_copy(), self.parameters)
-
     def policy_at(self, progress: Progress, parameters: Parameters) -> Checkpoint:
         policy, statistics = parameters.weights.named(), parameters.statistics
         critic = self.parts.algorithm.critic_state(parameters.weights.critic())
-        return Checkpoint(self._config, self._spaces, progress, policy, statistics, {}, critic=critic)
+        return Checkpoint(self._config, self.spaces, progress, policy, statistics, {}, critic=critic)
 
     def snapshot(self) -> Checkpoint:
         policy = self.policy_snapshot()
@@ -260,7 +295,7 @@ class _UnreadUpdate(NamedTuple):
 class PendingUpdates:
     """Updates that a device may still be working on. Their weights and metrics are checked in order."""
 
-    def __init__(self, state: TrainState) -> None:
+    def __init__(self, state: RunState) -> None:
         self.stopwatch = Stopwatch("wait", "update", "publish", "report")
         self.latest: MetricValues = {}  # the last value of each metric that has been read
         self.on_checked: Callable[[Progress, Callable[[], Checkpoint] | None], None] = lambda *_: None

@@ -9,18 +9,20 @@ from typing import NamedTuple
 
 from distrl.actor.batches import ONE_CORE, open_batches
 from distrl.agent.call_trust import allow_call
+from distrl.agent.layout import acts_in_lockstep
 from distrl.checkpoint.call_history import CallHistory, StoredCall
 from distrl.config.schema import Config
 from distrl.core.errors import DistrlError, RunError, blame_environment
 from distrl.core.spaces import Spaces
 from distrl.envs.calls import CallError
+from distrl.envs.groups import open_group
 from distrl.envs.seeding import seeded
 from distrl.envs.source import EnvSource
 from distrl.learner.evaluator import Evaluator
 from distrl.learner.receiver import Receiver
 from distrl.learner.resident import ResidentActor
 from distrl.learner.run_writer import RunWriter
-from distrl.learner.state import PendingUpdates, TrainState
+from distrl.learner.state import PendingUpdates, RunState
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +50,14 @@ class Steering:
         self,
         orders: Orders,
         config: Config,
-        state: TrainState,
+        state: RunState,
         pending: PendingUpdates,
         receiver: Receiver | ResidentActor,
         evaluator: Evaluator,
         writer: RunWriter,
     ) -> None:
         self.progress = state.progress
-        self._orders, self._config, self._spaces = orders, config, state.parts.spaces
+        self._orders, self._config, self._spaces = orders, config, state.spaces
         self._state, self._pending = state, pending
         self._receiver, self._evaluator, self._writer = receiver, evaluator, writer
         self._next: Order | None = None
@@ -111,6 +113,9 @@ class Steering:
 
 def try_calls(config: Config, spaces: Spaces, history: CallHistory) -> None:
     """Does with a spare environment what a new actor would do, so that a bad call reaches no actor."""
+    if not acts_in_lockstep(config, spaces):
+        _try_calls_on_agents(config, history)
+        return
     has_vector_form = EnvSource.of(config).has_vector_form
     is_batched = config.vectorize and not has_vector_form  # such a simulator may have a fixed size
     envs = config.envs_per_actor if is_batched else 1
@@ -135,3 +140,16 @@ def try_calls(config: Config, spaces: Spaces, history: CallHistory) -> None:
         if config.vectorize and has_vector_form and (config.eval_every or config.stop_return is not None):
             single = resources.enter_context(closing(EnvSource.of(config).single()))
             history.apply(single)  # as an evaluation will
+
+
+def _try_calls_on_agents(config: Config, history: CallHistory) -> None:
+    with seeded(config.seed), blame_environment(config.env), closing(EnvSource.of(config).single()) as env:
+        (group := open_group(env)).reset(0)
+        history.apply(env)
+        try:
+            with blame_environment(config.env):
+                group.reset(0)
+        except DistrlError as error:
+            raise CallError(
+                f"After the call of '{history.root[-1].method}', a reset failed. {error}"
+            ) from None

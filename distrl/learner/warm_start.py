@@ -60,7 +60,7 @@ def _policy_as_learned(policy: Arrays, learning: Arrays) -> Arrays:
 def _latest_beside(best: Checkpoint) -> Checkpoint | None:
     if best.path and (folder := best.path.absolute().parent).name == CHECKPOINTS:
         with contextlib.suppress(InputError):
-            latest = RunDirectory(folder.parent).latest()
+            latest = RunDirectory(folder.parent).latest().of_policy(best.policy_name or None)
             if latest.config.algorithm == best.config.algorithm:
                 return None if experiment_changes(best.config, latest.config) else latest
     return None

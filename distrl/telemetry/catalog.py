@@ -20,6 +20,12 @@ LEARNER_METRICS = {
     "episodes": Metric("Episodes finished.", True),
     "run_seconds": Metric("Time spent on this run, over all of its starts.", True),
     "mean_return": Metric("Mean return of each environment's last episodes, about 100 in all."),
+    "mean_return_by_policy": Metric(
+        "Mean return of about the last 100 episodes of a policy's agents.", label="policy"
+    ),
+    "rating": Metric("The Elo rating against the pool of self-play. The first version has 0."),
+    "pool_score": Metric("The share of the points won in recent games against the pool."),
+    "pool_size": Metric("Past versions in the pool."),
     "mean_episode_length": Metric("Mean length of the episodes that the mean return is of."),
     "success_rate": Metric("The share of recent episodes whose last info reports a success."),
     "eval_success_rate": Metric("The share of the last evaluation's episodes that were a success."),

@@ -10,7 +10,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from distrl.core import heartbeat
 from distrl.core.errors import ProtocolError, RunError
-from distrl.core.parameters import Parameters
+from distrl.core.parameters import MAX_OPPONENTS, Parameters
 from distrl.core.specs import Array
 from distrl.transport.address import Address
 from distrl.transport.compression import Codec
@@ -74,6 +74,7 @@ class Client:
         self.calls: deque[bytes] = deque()  # which the actor must make before its next task
         self.codec: Codec | None = None
         self._address = address
+        self._past: dict[int, Parameters] = {}  # the opponents of self-play, by version
         self._memory: ActorMemory | None = None
         self._welcome: Welcome | None = None
         self._tasks: deque[Credit | tuple[int, EvalRequest]] = deque()
@@ -186,7 +187,13 @@ class Client:
             case "memory" if self._address.is_local:
                 self._memory = open_memory(message.get("path", str))
             case "parameters":
-                self.parameters = read_parameters(message)
+                self.parameters = read_parameters(message, self._past)
+                self._past = {one.parameters.version: one.parameters for one in self.parameters.opponents}
+            case "opponent":
+                if len(self._past) >= 2 * MAX_OPPONENTS:
+                    raise ProtocolError("it sent more opponents than a pool holds")
+                opponent = read_parameters(message)
+                self._past[opponent.version] = opponent
             case "calls":
                 self.calls.append(message.get("calls", bytes))
             case "credit":

@@ -6,6 +6,7 @@ hello       ------------>
             <------------ memory       on the local socket: where to put the arrays that it sends
 ready       ------------>              its environments are built
             <------------ calls        before a credit or an evaluation, any that the actor has not had
+            <------------ opponent     before parameters that list it, a past version that the actor lacks
             <------------ parameters   before a credit, if the actor's are not the newest
             <------------ credit       the right to send one fragment
 episodes    ------------>              with `record`, the steps of the fragment that follows
@@ -20,13 +21,13 @@ failure     ------------>              its environment raised; the actor ends
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from distrl.core.episode_stats import MatchResult
 from distrl.core.errors import ProtocolError
 from distrl.core.fragment import Fragment
-from distrl.core.parameters import Parameters, Weights, prefixed, section
+from distrl.core.parameters import Parameters, PastVersion, Weights, prefixed, section
 from distrl.core.printing import printable
 from distrl.core.specs import Arrays
 from distrl.transport.wire import Message, is_shape
@@ -116,7 +117,10 @@ class Delivery(NamedTuple):
     def to_message(self) -> Message:
         fields = self._asdict()
         fields["version"] = fields.pop("fragment").version
-        return Message("fragment", fields, self.fragment.arrays)
+        arrays = self.fragment.arrays | prefixed("tallies", self.fragment.tallies)
+        for name, own in self.fragment.policies.items():
+            arrays |= prefixed(f"policies/{name}", own.arrays)
+        return Message("fragment", fields, arrays)
 
     @staticmethod
     def from_message(message: Message, source: int = 0) -> "Delivery":
@@ -131,15 +135,24 @@ class Delivery(NamedTuple):
                 raise ProtocolError("a fragment's info is not of finite numbers")
             if pair[1] < 1:
                 raise ProtocolError("a fragment's info has a count below 1")
-        fragment = Fragment(message.get("version", int), message.arrays, source)
         return Delivery(
             message.get("credit", int),
-            fragment,
+            _read_fragment(message.get("version", int), message.arrays, source),
             seconds,
             info,
             message.get("info_overflowed", bool),
             final_info,
         )
+
+
+def _read_fragment(version: int, arrays: Arrays, source: int) -> Fragment:
+    own = {name: one for name, one in arrays.items() if not name.startswith(("policies/", "tallies/"))}
+    if len(own) == len(arrays):
+        return Fragment(version, own, source)
+    inner = section("policies", arrays)
+    names = dict.fromkeys(name.partition("/")[0] for name in inner)
+    policies = {name: Fragment(version, section(name, inner), source) for name in names}
+    return Fragment(version, own, source, policies=policies, tallies=section("tallies", arrays))
 
 
 class EvalRequest(NamedTuple):
@@ -151,7 +164,7 @@ class EvalRequest(NamedTuple):
     def to_message(self, number: int) -> Message:
         """The answer repeats `number`."""
         fields = self._asdict()
-        policy = parameters_message(fields.pop("parameters"))
+        policy = parameters_message(replace(fields.pop("parameters"), opponents=()))
         return Message("evaluate", {**policy.fields, **fields, "number": number}, policy.arrays)
 
     @staticmethod
@@ -227,13 +240,17 @@ def episodes_message(chunk: Arrays) -> Message:
     return Message("episodes", {}, chunk)
 
 
-def parameters_message(parameters: Parameters) -> Message:
-    fields = {"version": parameters.version, "layout": parameters.weights.layout}
+def parameters_message(parameters: Parameters, kind: str = "parameters") -> Message:
+    """It only lists the opponents. Each has a message of its own, of the kind "opponent"."""
+    fields: dict[str, Any] = {"version": parameters.version, "layout": parameters.weights.layout}
+    if parameters.opponents:
+        fields["opponents"] = [[one.parameters.version, one.share] for one in parameters.opponents]
     arrays = {"weights": parameters.weights.flat, **prefixed("statistics", parameters.statistics)}
-    return Message("parameters", fields, arrays)
+    return Message(kind, fields, arrays)
 
 
-def read_parameters(message: Message) -> Parameters:
+def read_parameters(message: Message, past: Mapping[int, Parameters] = {}) -> Parameters:
+    """`past` has the opponents that came before it, by version."""
     if "weights" not in message.arrays:
         raise ProtocolError("a 'parameters' message lacks its weights")
     flat, layout = message.arrays["weights"], message.get("layout", dict)
@@ -241,4 +258,13 @@ def read_parameters(message: Message) -> Parameters:
     if not (is_plain and sum(map(math.prod, layout.values())) == flat.size):
         raise ProtocolError("a policy's weights do not fit their layout")
     version = _count(message, "version", most=2**63)
-    return Parameters(version, Weights(flat, layout), section("statistics", message.arrays))
+    listed = message.get("opponents", list) if "opponents" in message.fields else []
+    opponents = tuple(_past_version(one, past) for one in listed)
+    return Parameters(version, Weights(flat, layout), section("statistics", message.arrays), opponents)
+
+
+def _past_version(listed: Any, past: Mapping[int, Parameters]) -> PastVersion:
+    match listed:
+        case [int(version), float(share)] if version in past and 0 < share <= 1:
+            return PastVersion(past[version], share)
+    raise ProtocolError("a policy's opponents are malformed, or were never sent")

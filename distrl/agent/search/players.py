@@ -1,73 +1,26 @@
-"""The players of a two-player game: random moves, search with random rollouts, or a trained policy."""
+"""The players of a two-player game that search: with random rollouts, or with a trained policy."""
 
-import os
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from distrl.agent.loading import load_parts
-from distrl.agent.search.lookahead import Lookahead, require_bare_game
+from distrl.agent.search.lookahead import Lookahead
 from distrl.agent.search.policy import network_inputs
-from distrl.checkpoint.directory import checkpoint_at
 from distrl.checkpoint.file import Checkpoint
-from distrl.core.errors import InputError
 from distrl.core.interfaces import SearchingProtocol
-from distrl.core.search import random_legal
 from distrl.core.specs import MASK, Array
 from distrl.envs.games.game import Game
-from distrl.envs.source import EnvSource
-from distrl.envs.spaces import describe_env
 from distrl.mcts.restoring.snapshots import Snapshots
-from distrl.mcts.settings import MAX_SIMULATIONS, SearchSettings
+from distrl.mcts.settings import SearchSettings
 from distrl.mcts.tree import Leaves
 
-Player = Callable[[Sequence[Game]], Array]  # a move for each of the games
-Opponent = Checkpoint | int  # a trained policy, the simulations of a rollout search, or 0 for random play
+BoardPlayer = Callable[[Sequence[Game]], Array]  # a move for each of the games
 
-_ROLLOUT_SIMULATIONS = 1000
 _ROLLOUT_PUCT_WEIGHT = 2.5  # uniform priors need a higher weight to explore enough
 
 
-def open_game(checkpoint: Checkpoint) -> Game:
-    """A new instance of the game that the checkpoint was trained on."""
-    config = checkpoint.config
-    game = require_bare_game(EnvSource.of(config).single())
-    if not checkpoint.spaces.fit(spaces := describe_env(game, config.observation_keys)):
-        raise InputError(
-            f"The game '{config.env}' has changed since training: it had {checkpoint.spaces}, now {spaces}. "
-            "Install the version that the policy was trained on."
-        )
-    return game
-
-
-def find_opponent(name: str, game: Game) -> Opponent:
-    """`name` is `random`, `rollout`, `rollout:SIMULATIONS`, or what `checkpoint_at` takes."""
-    if name == "random":
-        return 0
-    if found := re.fullmatch(r"rollout(?::([0-9]{1,9}))?", name):
-        if not 0 < (simulations := int(found[1] or _ROLLOUT_SIMULATIONS)) <= MAX_SIMULATIONS:
-            raise InputError(f"The opponent '{name}' should have from 1 to {MAX_SIMULATIONS:,} simulations.")
-        return simulations
-    if not any(os.path.exists(os.path.expanduser(one)) for one in (name, name.rpartition(":")[0])):
-        raise InputError(
-            f"The opponent is '{name}', but should be random, rollout, rollout:SIMULATIONS, a run's "
-            "directory, RUN_DIR:CHECKPOINT or a checkpoint's file."
-        )
-    other = checkpoint_at(name)
-    title = open_game(other).title if other.spaces.is_game else other.config.env
-    if title != game.title:
-        raise InputError(
-            f"The opponent in {name} plays {title}, not {game.title}. Choose a run of the same game."
-        )
-    return other
-
-
-def random_player(rng: np.random.Generator) -> Player:
-    return lambda games: random_legal(_legal(games), rng)
-
-
-def rollout_player(game: Game, max_games: int, simulations: int, rng: np.random.Generator) -> Player:
+def rollout_player(game: Game, max_games: int, simulations: int, rng: np.random.Generator) -> BoardPlayer:
     """A search without a network. Its priors are uniform, and a leaf's value is one random rollout."""
     from distrl.mcts.search import Search  # imports numba, which is slow
 
@@ -101,7 +54,7 @@ def trained_player(
     simulations: int | None,
     explores: bool,
     rng: np.random.Generator,
-) -> Player:
+) -> BoardPlayer:
     """`simulations` defaults to the number in training. With 0, the network plays without search."""
     agent, acting = load_parts(checkpoint, 1, rng)
     assert isinstance(acting, SearchingProtocol)

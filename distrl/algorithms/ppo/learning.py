@@ -22,10 +22,12 @@ from distrl.algorithms.ppo.loss import (
     inner_bounds,
     kl_estimate,
     policy_loss,
+    reference_loss,
     total_loss,
     value_loss,
 )
-from distrl.algorithms.ppo.network import ActorCritic
+from distrl.algorithms.ppo.network import ActorCritic, ActorCriticOutput
+from distrl.algorithms.ppo.reference import ReferencePolicy
 from distrl.algorithms.ppo.settings import PPOSettings
 from distrl.algorithms.ppo.steering import RateLimit, SteeredRate
 from distrl.compute.device import convolution_dtype, seeded, shuffled
@@ -104,8 +106,11 @@ class PPOLearning:
         }
         action = task.actions.column
         self._action = torch.zeros(rows, *action.shape, dtype=getattr(torch, action.dtype), device=device)
-        # The old log_prob, the advantage and `valid`, then each signal's return, then each one's old value.
-        self._targets = torch.zeros(3 + 2 * len(task.signals), rows, device=device)
+        every = settings.reference_every
+        self._reference = ReferencePolicy(self._network, every) if settings.reference_weight else None
+        # The old log_prob, the advantage and `valid`, then each signal's return, then each one's old value,
+        # and last the log_prob of a reference policy.
+        self._targets = torch.zeros(3 + 2 * len(task.signals) + bool(self._reference), rows, device=device)
         self._schedules = torch.zeros(3, device=device)  # and the weight of this rank's means
         self._bounds = torch.tensor(inner_bounds(task.actions, task.rescales_actions), device=device)
         data = (self._action, self._targets, self._schedules, *self._inputs.values())
@@ -190,6 +195,7 @@ class PPOLearning:
         state = {**self._trainer.state(), **prefixed("returns", self._returns.state()), "rng": rng}
         state |= (self._steering.state() if self._steering else {}) | self._easing.state()
         state |= self._limit.state() if self._limit else {}
+        state |= self._reference.state() if self._reference else {}
         return state | scales_state(self._scales) | prefixed(SEEN_REWARDS, self._equal_rewards.state())
 
     def load(self, state: Arrays) -> None:
@@ -201,6 +207,8 @@ class PPOLearning:
             self._steering.load(state)
         if self._limit:
             self._limit.load(state)
+        if self._reference:
+            self._reference.load(state)
         self._rng.bit_generator.state = json.loads(state["rng"].tobytes())
 
     def inherit(self, state: Arrays) -> None:
@@ -237,13 +245,16 @@ class PPOLearning:
         values = outputs.values.unbind(1) if heads > 1 else [outputs.values.squeeze(1)]  # needs no copy
         first, *others = (
             mean(value_loss(*head, self._settings.value_clip))
-            for head in zip(values, by_head[:heads], by_head[heads:], strict=True)
+            for head in zip(values, by_head[:heads], by_head[heads : 2 * heads], strict=True)
         )
         critic = 0.5 * sum(others, first)
         loss = total_loss(policy, critic, entropy, self._settings.value_weight, entropy_weight)
         if self._settings.bounds_weight and (count := self._bounds.shape[1]):
             excess = bounds_loss(outputs.policy[:, -count:], *self._bounds)
             loss = loss + self._settings.bounds_weight * mean(excess)
+        if self._reference:
+            penalty = reference_loss(ratio, outputs.log_prob, by_head[-1])
+            loss = loss + self._settings.reference_weight * mean(penalty)
         clipped = ((ratio - 1).abs() > clip_range).float()
         metrics = [policy, critic, entropy, mean(kl_estimate(ratio, log_ratio)), mean(clipped)]
         if (auxiliary := auxiliary_loss(self._network.policy.encoder, outputs.features, inputs)) is not None:
@@ -312,7 +323,10 @@ class PPOLearning:
             lag_ratio.clamp(max=MAX_LAG_WEIGHT) * (advantage - mean) / (variance + VARIANCE_FLOOR).sqrt()
         )
         old_outputs = outputs[: self._rows].unbind(1)  # the value clip's centre
-        targets = log_prob, weighted, valid, *standardized, *old_outputs
+        targets = [log_prob, weighted, valid, *standardized, *old_outputs]
+        if self._reference:
+            self._reference.begin_update()
+            targets.append(torch.cat([one.log_prob for one in self._outputs_of(self._reference.network)]))
         for row, target in zip(self._targets, targets, strict=True):
             row.copy_(target)
         min_variance = 1e-12 * moments.std.square()
@@ -345,10 +359,7 @@ class PPOLearning:
         bootstraps = self._build_inputs(section("inputs", data), self._inputs)
         self._action.copy_(data["action"])
         log_probs, values = [], []
-        for start in range(0, self._rows, self._chunk_rows):
-            chunk = slice(start, start + self._chunk_rows)
-            inputs = {name: whole[chunk] for name, whole in self._inputs.items()}
-            outputs = self._network(inputs, self._action[chunk], self._length)
+        for outputs in self._outputs_of(self._network):
             log_probs.append(outputs.log_prob)
             values.append(outputs.values)
         log_prob = torch.cat(log_probs)
@@ -358,6 +369,13 @@ class PPOLearning:
             inputs = {name: one.index_select(0, rows) for name, one in bootstraps.items()}
             values.append(self._network.values(inputs))
         return log_prob, torch.cat(values)[: self._rows + count]
+
+    def _outputs_of(self, network: ActorCritic) -> Iterator[ActorCriticOutput]:
+        """For the batch's rows, a chunk at a time."""
+        for start in range(0, self._rows, self._chunk_rows):
+            chunk = slice(start, start + self._chunk_rows)
+            inputs = {name: whole[chunk] for name, whole in self._inputs.items()}
+            yield network(inputs, self._action[chunk], self._length)
 
     def _run_epochs(self, sequences: Tensor) -> dict[str, SupportsFloat]:
         """`sequences` are the first rows of those that hold a valid step."""

@@ -8,6 +8,7 @@ from distrl.core.action_values import centre_and_radius
 from distrl.core.spaces import ActionLayout
 from distrl.core.specs import Array
 
+_MAX_LOG_RATIO = 20.0
 _INNER_SHARE = 0.7  # of an action's range. Beyond it, a large part of a mean's samples is clipped
 
 
@@ -35,6 +36,14 @@ def value_loss(value: Tensor, target: Tensor, old_value: Tensor, clip_range: flo
         clipped = old_value + (value - old_value).clamp(-clip_range, clip_range)
         error = torch.maximum(error, (clipped - target).square())
     return error
+
+
+def reference_loss(ratio: Tensor, log_prob: Tensor, reference_log_prob: Tensor) -> Tensor:
+    """r (log p - log p_ref - 1) + 1 with r = p / old: over samples of old, its mean is KL(p || p_ref).
+
+    The constants cancel in the mean, and make each sample's gradient zero where the two policies agree.
+    """
+    return ratio * ((log_prob - reference_log_prob).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO) - 1) + 1
 
 
 def inner_bounds(actions: ActionLayout, is_rescaled: bool) -> Array:

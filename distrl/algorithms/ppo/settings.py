@@ -17,6 +17,7 @@ class PPOSettings(Settings):
         *("learning_rate", "desired_kl", "clip_range", "entropy_weight", "gae_lambda", "value_weight"),
         *("value_clip", "target_kl", "max_grad_norm", "clip_critic_apart"),
         *("max_kl", "advantage_floor", "correlation_time", "correlated_steps", "bounds_weight"),
+        *("reference_weight", "reference_every"),
     )
     restarted_state: ClassVar[Mapping[str, str]] = {"learning_rate": "steered_rate"}
 
@@ -101,6 +102,13 @@ class PPOSettings(Settings):
     bounds](ppo.md#means-near-the-bounds).
     Default varies: 0.05 for [small tasks](ppo.md#defaults-for-small-tasks) with three or more action values.
     """
+    reference_weight: NonNegative = 0.0
+    """The weight of a penalty on the KL divergence from [a past copy of the
+    policy](ppo.md#a-reference-policy).
+    Default varies: see [competitive games](ppo.md#defaults-for-several-agents).
+    """
+    reference_every: Count = 50
+    """The number of updates after which that copy is renewed."""
     correlation_time: Annotated[NonNegative, Field(le=10_000)] = 0.0
     """For how many steps the noise of continuous actions [stays correlated](ppo.md#correlated-noise) at the
     start of a run. With 0, each step's noise is independent.

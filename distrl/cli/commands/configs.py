@@ -50,11 +50,17 @@ def _checked_config(given: "UserConfig") -> str:
     from distrl.learner.api import dry_run
 
     with results_only_on_stdout():
-        config, parts = dry_run(given)
-    inputs = ", ".join(f"{name} {one}" for name, one in parts.views.inputs.acting.items() if name != CRITIC)
-    notes = f"To the policy: {parts.connectors}", f"Its inputs: {inputs}", f"Back: {parts.action_connectors}"
-    critic = [f"Only to the critic: {', '.join(config.critic_keys)}"] if config.critic_keys else []
-    return yaml_text.dump(config.plain()) + "".join(map(_comment, [*notes, *critic]))
+        config, policies = dry_run(given)
+    notes = []
+    for policy, parts in policies.items():
+        inputs = ", ".join(
+            f"{name} {one}" for name, one in parts.views.inputs.acting.items() if name != CRITIC
+        )
+        notes.append(f"To the policy{f' {policy}' * (len(config.policies) > 1)}: {parts.connectors}")
+        notes += f"Its inputs: {inputs}", f"Back: {parts.action_connectors}"
+    if critic := [*config.critic_keys, *["the central state"] * config.central_critic]:
+        notes.append(f"Only to the critic: {', '.join(critic)}")
+    return yaml_text.dump(config.plain()) + "".join(map(_comment, notes))
 
 
 def _comment(text: str) -> str:

@@ -10,7 +10,7 @@ import typer
 
 from distrl.cli.process import default_to_one_thread, results_only_on_stdout
 from distrl.core.errors import InputError
-from distrl.core.printing import significant
+from distrl.core.printing import printable, significant
 
 if TYPE_CHECKING:
     from distrl.checkpoint.file import Checkpoint
@@ -54,7 +54,7 @@ def evaluate(
     opponent: Annotated[
         str | None,
         typer.Option(
-            metavar="random|rollout[:N]|PATH[:NAME]",
+            metavar="random|rollout[:N]|PATH[:NAME]|module:function",
             help="The opponent in a game. [default: the run's eval_opponent]",
         ),
     ] = None,
@@ -106,7 +106,9 @@ def evaluate(
     with results_only_on_stdout():
         result, stored = run_evaluation(load_checkpoint(run_dir, checkpoint), options)
     print(
-        json.dumps(result.as_dict()) if as_json else _describe(result, stored, opponent_of(stored, options))
+        json.dumps(result.as_dict())
+        if as_json
+        else _describe(result, stored, str(opponent_of(stored, options)))
     )
 
 
@@ -124,7 +126,7 @@ def _environment_keys(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _describe(result: "Evaluation", stored: "Checkpoint", opponent: str) -> str:
-    from distrl.evaluation.result import SIDES
+    from distrl.evaluation.match import SIDES
 
     played = f"{stored.config.env}, with the policy of step {stored.progress.env_steps:,}"
     if result.match is None:
@@ -139,10 +141,17 @@ def _describe(result: "Evaluation", stored: "Checkpoint", opponent: str) -> str:
         return summary + _info_lines(result)
     tally = result.match.tally()
     low, high = tally.interval
+    verb = "Moving" if result.match.sides == SIDES else "As"
+    mean = significant(result.mean_return)
+    error = significant(result.std_return / max(result.episodes - 1, 1) ** 0.5, 2)
     return "\n".join(
         [
             f"Against {opponent}: {tally} in {tally.games} games of {played}.",
-            *(f"Moving {name}: {result.match.tally(side)}." for side, name in enumerate(SIDES)),
+            *(
+                f"{verb} {printable(name)}: {result.match.tally(side)}."
+                for side, name in enumerate(result.match.sides)
+            ),
+            *[f"Mean return {mean} (standard error {error})."] * (not stored.spaces.is_game),
             f"Score {tally.score:.3f} (95% interval {low:.3f} to {high:.3f}), counting a draw as half a win.",
         ]
     )
@@ -150,6 +159,10 @@ def _describe(result: "Evaluation", stored: "Checkpoint", opponent: str) -> str:
 
 def _info_lines(result: "Evaluation") -> str:
     lines = [] if result.success_rate is None else [f"Success rate {result.success_rate:.1%}."]
+    if len(by_policy := result.mean_return_by_policy) > 1:
+        lines.append(
+            f"By policy: {', '.join(f'{name} {significant(one)}' for name, one in by_policy.items())}."
+        )
     for title, means in (("at an episode's end", result.env_final_info), ("over all steps", result.env_info)):
         shown = [f"{name} {significant(mean)}" for name, mean in means.items() if name != "is_success"]
         if shown:

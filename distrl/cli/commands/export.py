@@ -14,6 +14,7 @@ def export(
     run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR")],
     out: Annotated[Path, typer.Argument(metavar="OUT.onnx")],
     checkpoint: CheckpointName = "latest",
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Which of several policies.")] = None,
 ) -> None:
     """Write a run's policy as one ONNX file, from raw observations to actions."""
     default_to_one_thread()
@@ -22,7 +23,7 @@ def export(
 
     out = checked_path(out)
     with results_only_on_stdout():
-        stored = load_checkpoint(run_dir, checkpoint)
+        stored = load_checkpoint(run_dir, checkpoint).of_policy(policy)
         with collections_paused():
             from distrl.export import writing  # torch is slow to import, so a wrong RUN_DIR is refused first
 

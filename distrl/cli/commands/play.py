@@ -1,17 +1,20 @@
 """`distrl play`: a person against a trained policy, in the terminal."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from distrl.cli.commands.evaluation import CheckpointName, Env, Simulations
 from distrl.cli.process import default_to_one_thread
-from distrl.core.errors import InputError
+from distrl.core.errors import InputError, blame_environment
+from distrl.core.printing import significant
 
 if TYPE_CHECKING:
     from distrl.checkpoint.file import Checkpoint
-    from distrl.envs.games.game import Game
+    from distrl.cli.board import Board
+    from distrl.envs.groups import Turn
 
 _QUIT_WORDS = ("q", "quit", "exit")
 
@@ -19,6 +22,10 @@ _QUIT_WORDS = ("q", "quit", "exit")
 def play(
     run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR")],
     second: Annotated[bool, typer.Option("--second", help="Let the policy move first.")] = False,
+    stochastic: Annotated[
+        bool,
+        typer.Option("--stochastic", help="Let it sample its moves, as it does if a game hides anything."),
+    ] = False,
     simulations: Simulations = None,
     env: Env = None,
     checkpoint: CheckpointName = "latest",
@@ -27,47 +34,68 @@ def play(
     default_to_one_thread()
     from distrl.agent.policy import load_checkpoint
     from distrl.evaluation.environments import given_environment
+    from distrl.evaluation.match import open_trained_env
 
     with given_environment(load_checkpoint(run_dir, checkpoint), env, None, None, pickles=False) as stored:
-        _play_game(stored, -1 if second else 1, simulations)
+        if not (stored.spaces.is_game or len(stored.spaces.agents) > 1):
+            raise InputError(
+                f"'{stored.config.env}' is not a game of two players or more. Use `distrl eval`."
+            )
+        with blame_environment(stored.config.env), closing(open_trained_env(stored)) as opened:
+            _play_game(stored, opened, int(second), simulations, stochastic)
 
 
-def _play_game(checkpoint: "Checkpoint", side: int, simulations: int | None) -> None:
-    """The person plays `side`: 1 moves first, and -1 second."""
+def _play_game(
+    checkpoint: "Checkpoint", env: Any, side: int, simulations: int | None, stochastic: bool
+) -> None:
+    """The person plays the team with the number `side`."""
     import numpy as np
 
-    from distrl.agent.search.players import open_game, trained_player
+    from distrl.agent.opponents import players_for
+    from distrl.agent.players import team_result
+    from distrl.cli.board import Board
+    from distrl.config.policies import teams
+    from distrl.envs.groups import open_group
 
-    if not checkpoint.spaces.is_game:
-        raise InputError(f"'{checkpoint.config.env}' is not a game of two players. Use `distrl eval`.")
-    game, outcome = open_game(checkpoint), 0.0
-    policy = trained_player(checkpoint, game, 1, simulations, False, np.random.default_rng())
-    game.reset()
-    print(f"You move {'first' if side > 0 else 'second'} in {checkpoint.config.env}. q leaves.")
-    while game.side:
-        if game.side != side:
-            move = int(policy([game])[0])
-            print(f"distrl plays {game.move_name(move)}.")
-        elif (asked := _ask_for_move(game)) is not None:
-            move = asked
-        else:
-            print("You left the game.")
-            return
-        outcome += game.step(move)[1] * side
-    print(f"\n{game.render()}\n\n{'You win' if outcome > 0 else 'You lose' if outcome else 'A draw'}.")
+    config, spaces = checkpoint.config, checkpoint.spaces
+    spaces = spaces.with_players() if spaces.is_game else spaces
+    team, board, group = teams(config, spaces)[side], Board(checkpoint, env), open_group(env)
+    board.require_playable(team)
+    samples = stochastic or board.hides_information
+    players = players_for(checkpoint, checkpoint, env, 1, np.random.default_rng(), simulations, samples)
+    group.reset()
+    role = f"move {('first', 'second')[side]}" if spaces.is_game else f"play {', '.join(team)}"
+    print(f"You {role} in {config.env}. q leaves.")
+    last = ""
+    while group.observations:
+        actions = {}
+        for turn in group.turns():
+            if str(turn.agent) not in team:
+                actions[turn.agent] = move = players[str(turn.agent)]([turn])[0]
+                if spaces.is_game:  # elsewhere a move may be a secret, and the observation shows what is not
+                    print(f"distrl plays {board.move_name(move)}.")
+            elif (move := _ask_for_move(board, turn)) is not None:
+                actions[turn.agent] = move
+            else:
+                print("You left the game.")
+                return
+        for agent, (observation, _, terminated, truncated, _) in group.step(actions).items():
+            if str(agent) in team and (terminated or truncated):
+                last = board.text(agent, observation)
+    own, margin = team_result(team, group.returns)
+    amount = "" if spaces.is_game else f", with a return of {significant(own)}"
+    print(f"\n{last}\n\n{'You win' if margin > 0 else 'You lose' if margin else 'A draw'}{amount}.")
 
 
-def _ask_for_move(game: "Game") -> int | None:
+def _ask_for_move(board: "Board", turn: "Turn") -> int | None:
     """Accepts a move's name, or its number in the list unless the names are numbers. None means quit."""
-    from distrl.core.specs import MASK
-
-    legal = game.observe()[MASK].nonzero()[0].tolist()
-    names = [game.move_name(move) for move in legal]
+    legal = board.legal_moves(turn)
+    names = [board.move_name(move) for move in legal]
     answers, listed = dict(zip(names, legal, strict=True)), " ".join(names)
     if len(answers) < len(names) or not all(name.isdigit() for name in names):
         answers |= {str(number): move for number, move in enumerate(legal, 1)}
         listed = "  ".join(f"[{number}] {name}" for number, name in enumerate(names, 1))
-    print(f"\n{game.render()}\n")
+    print(f"\n{board.text(turn.agent, turn.observation)}\n")
     while True:
         print(f"Your move ({listed}): ", end="", flush=True)
         line = sys.stdin.buffer.readline().decode(errors="replace")

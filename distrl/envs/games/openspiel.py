@@ -1,4 +1,4 @@
-"""OpenSpiel's deterministic two-player games of perfect information."""
+"""Loads OpenSpiel's games. Those that a tree search can play are a `Game`."""
 
 import functools
 import json
@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from distrl.core.errors import InputError, suggest
 from distrl.core.imports import import_module
@@ -17,8 +18,9 @@ from distrl.core.search import SimulatedStep
 from distrl.core.specs import MASK, Array, Arrays
 from distrl.envs.games import openspiel_loading
 from distrl.envs.games.game import BOARD, BOARD_COLUMN, Game, GameSimulator
-from distrl.envs.games.openspiel_loading import describe_error, first_state, load_game
+from distrl.envs.games.openspiel_loading import describe_error, first_state, load_game, search_obstacles
 
+MAX_MOVES = 1000
 _TRIAL_SECONDS = 30
 
 
@@ -92,10 +94,14 @@ class OpenSpielSimulator(GameSimulator):
 class OpenSpiel(Game):
     """`state` is OpenSpiel's own. Further arguments are the game's parameters."""
 
-    def __init__(self, game: str, max_moves: int = 1000, **parameters: Any) -> None:
-        if type(max_moves) is not int or max_moves < 1:
-            raise InputError(f"env_args.max_moves is {max_moves!r}, but should be a whole number above 0.")
-        self._rules = rules = OpenSpielRules(_load(game, parameters), max_moves)
+    def __init__(self, game: str, max_moves: int = MAX_MOVES, **parameters: Any) -> None:
+        loaded = load(game, max_moves, **parameters)
+        if obstacles := search_obstacles(loaded, sys.modules["pyspiel"].GameType):
+            raise InputError(
+                f"The game '{game}' {' and '.join(obstacles)}, so it is no single environment. Train on "
+                f"env=openspiel:{game}."
+            )
+        self._rules = rules = OpenSpielRules(loaded, max_moves)
         super().__init__(gym.spaces.Box(-np.inf, np.inf, (rules.size,)), rules.actions)
         shape = tuple(rules.game.observation_tensor_shape())
         self.board_shape = shape if len(shape) == 3 else None
@@ -149,8 +155,22 @@ def _known_games(pyspiel: Any) -> dict[str, Any]:
     return {one.short_name: one for one in pyspiel.registered_games()}
 
 
-def _load(text: str, parameters: dict[str, Any]) -> Any:
-    env = f"openspiel:{text}"
+def openspiel_maker(arguments: dict[str, Any]) -> EnvSpec | Callable[..., Any]:
+    """What makes the `game` in `arguments`: a `Game` if it can be one, and else a turn-based environment."""
+    given = {key: one for key, one in arguments.items() if key != "max_episode_steps"}  # for `gymnasium.make`
+    if not search_obstacles(load(**given), sys.modules["pyspiel"].GameType):
+        return gym.spec("distrl/OpenSpiel-v0")
+    import_module("pettingzoo", "env", f"openspiel:{arguments['game']}")
+    from distrl.envs.games.openspiel_turns import OpenSpielTurns
+
+    return OpenSpielTurns
+
+
+def load(game: str, max_moves: int = MAX_MOVES, **parameters: Any) -> Any:
+    """Checks the arguments of either kind of environment, and returns OpenSpiel's game."""
+    if type(max_moves) is not int or max_moves < 1:
+        raise InputError(f"env_args.max_moves is {max_moves!r}, but should be a whole number above 0.")
+    text, env = game, f"openspiel:{game}"
     pyspiel = import_module("pyspiel", "env", env)
     name, known = text.partition("(")[0].strip(), _known_games(pyspiel)
     if name not in known:

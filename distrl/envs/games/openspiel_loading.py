@@ -39,13 +39,22 @@ def load_game(pyspiel: Any, kind: Any, text: str, parameters: dict[str, Any]) ->
             raise UnsupportedGame(f"cannot be loaded: {key} is {value!r:.60}, but should be {_KINDS[wanted]}")
         values[key] = value
     game = pyspiel.load_game(kind.short_name, values)
-    _require_searchable(game, pyspiel.GameType)
-    return game
+    kind = game.get_type()
+    if kind.dynamics == pyspiel.GameType.Dynamics.MEAN_FIELD:
+        raise UnsupportedGame("is a mean-field game, which has no players to train. Choose another game")
+    if not (kind.provides_observation_tensor or kind.provides_information_state_tensor):
+        raise UnsupportedGame("has no observation tensor for a network to read. Choose another game")
+    is_simultaneous = kind.dynamics == pyspiel.GameType.Dynamics.SIMULTANEOUS
+    return pyspiel.convert_to_turn_based(game) if is_simultaneous else game
 
 
 def first_state(game: Any, rng: Any) -> Any:
     """Starts a game. Even a deterministic one may draw its first position, as Chess960 does."""
-    state = game.new_initial_state()
+    return after_chance(game.new_initial_state(), rng)
+
+
+def after_chance(state: Any, rng: Any) -> Any:
+    """Makes the chance moves that are due, in place."""
     while state.is_chance_node():
         outcomes = state.chance_outcomes()
         left = rng.random()
@@ -64,21 +73,17 @@ def describe_error(error: Exception) -> str:
     return f"cannot be loaded: {reason.partition('. Available')[0].rstrip('.'):.200}. Check its parameters"
 
 
-def _require_searchable(game: Any, kinds: Any) -> None:
+def search_obstacles(game: Any, kinds: Any) -> list[str]:
+    """Why a tree search cannot play the game, if it cannot. `kinds` is OpenSpiel's `GameType`."""
     kind = game.get_type()
     obstacles = {
         "is not for two players": game.num_players() != 2,
-        "is not played in turns": kind.dynamics != kinds.Dynamics.SEQUENTIAL,
         "hides information": kind.information != kinds.Information.PERFECT_INFORMATION,
         "has chance moves": kind.chance_mode != kinds.ChanceMode.DETERMINISTIC,
         "is not zero-sum": kind.utility not in (kinds.Utility.ZERO_SUM, kinds.Utility.CONSTANT_SUM),
         "has no observation tensor": not kind.provides_observation_tensor,
     }
-    if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
-        raise UnsupportedGame(
-            f"{' and '.join(found)}. Choose a deterministic, two-player, zero-sum game of perfect "
-            "information, such as openspiel:othello"
-        )
+    return [obstacle for obstacle, is_there in obstacles.items() if is_there]
 
 
 def _play_at_random(game: Any) -> None:
@@ -86,14 +91,15 @@ def _play_at_random(game: Any) -> None:
     state = first_state(game, rng)
     if state.is_terminal():
         raise ValueError("it is over before its first move")
-    if min(game.observation_tensor_shape(), default=1) < 1:
+    has_board = game.get_type().provides_observation_tensor
+    if has_board and min(game.observation_tensor_shape(), default=1) < 1:
         raise ValueError("its board has no size")
     for _ in range(_TRIAL_MOVES):
         if not (legal := state.legal_actions()):
             raise ValueError("it has a position in which nobody can move or has won")
-        state.observation_tensor()
+        (state.observation_tensor if has_board else state.information_state_tensor)()
         state.apply_action(rng.choice(legal))
-        if state.is_terminal():
+        if after_chance(state, rng).is_terminal():
             state = first_state(game, rng)
         if time.process_time() > deadline:
             return

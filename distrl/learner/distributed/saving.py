@@ -10,7 +10,7 @@ from distrl.checkpoint.file import Checkpoint, share_states, with_shares
 from distrl.core.interfaces import ReplayStore
 from distrl.core.ranks import RankLost, Ranks
 from distrl.core.specs import Arrays
-from distrl.learner.state import TrainState
+from distrl.learner.state import RunState
 
 _DONE, _STATES = -1, -2  # what rank 0 can ask for, apart from a block of some rank
 
@@ -37,11 +37,13 @@ class RemoteShare:
 class ReplayShares:
     """Rank 0 can ask the others only inside `serving`. Elsewhere, their shares stay as last saved."""
 
-    def __init__(self, ranks: Ranks, state: TrainState) -> None:
+    def __init__(self, ranks: Ranks, state: RunState) -> None:
         self._ranks, self._state = ranks, state
-        own = state.replay_store
-        self._remote = [RemoteShare(n, own.capacity, self._ask) for n in range(1, ranks.size)] if own else []
-        self.stores: list[ReplayStore] = [own, *self._remote] if own else []
+        own = state.replay_stores  # one for each policy, of which a run with several ranks has only one
+        self._remote = (
+            [RemoteShare(n, own[0].capacity, self._ask) for n in range(1, ranks.size)] if own else []
+        )
+        self.stores: list[ReplayStore] = [*own, *self._remote]
         self._states: list[Arrays] = []  # of the other ranks, as last heard
         self._is_served, self._is_first_save = False, True
         self._lost: RankLost | None = None
