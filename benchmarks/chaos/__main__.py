@@ -51,6 +51,15 @@ WORKS = {
         figure="score",
         evaluation="--simulations=0 --opponent=random",
     ),
+    # The pool fills early and keeps changing, so a leak of past versions would show.
+    "self-play": Work(
+        "env=distrl/TicTacToe-v0 algorithm=ppo envs_per_actor=8 ppo.rollout_length=32 ppo.batch_size=1024 "
+        "network.hidden=[64,64] opponents.every=4000",
+        least_steps=200_000,
+        score=0.85,
+        figure="score",
+        evaluation="--opponent=random",
+    ),
 }
 _EPISODES = 200
 

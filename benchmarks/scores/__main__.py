@@ -26,7 +26,7 @@ def main() -> None:
             print(f"{study}: {case.label}", file=sys.stderr, flush=True)
             for seed in case.seed_range:
                 run_dir = arguments.runs / re.sub(r"[^\w.-]+", "_", case.arguments) / f"seed-{seed}"
-                outcome = trial(case.arguments.split(), seed, run_dir, case.episodes)
+                outcome = trial(case.arguments.split(), seed, run_dir, case.episodes, case.judge)
                 results.note(case.arguments, seed, outcome, arguments.runs / "results.lock")
     page.write(results.read())
 

@@ -27,10 +27,15 @@ def _mean(trials: list[Trial]) -> float:
     return fmean(one["score"] for one in trials)
 
 
+def _figure(name: str, trials: list[Trial]) -> str:
+    return f"{name} {', '.join(_number(one['figures'][name]) for one in trials)}"
+
+
 _COLUMNS: dict[str, Callable[[Case, list[Trial]], str]] = {
     "By seed": lambda _, trials: ", ".join(_number(one["score"]) for one in trials),
     "Mean": lambda _, trials: _number(_mean(trials)),
     "Success by seed": lambda _, trials: ", ".join(f"{one['success_rate']:.1%}" for one in trials),
+    "Measured": lambda _, trials: "; ".join(_figure(name, trials) for name in trials[0]["figures"]),
     "Solved at": lambda case, _: f"{case.solved:g}",
     "Published": lambda case, _: case.published,
     "Processor seconds": lambda _, trials: ", ".join(f"{one['cpu_seconds']:,}" for one in trials),
@@ -49,6 +54,9 @@ _SHOWN = {
     "dqn": ("By seed", "Mean", "Solved at", "Published"),
     "memory": ("By seed", "Mean", "Solved at"),
     "demonstrations": ("By seed", "Solved at", "Thousands of steps"),
+    "teams": ("Measured", "Thousands of steps"),
+    "central-critic": ("By seed", "Mean", "Thousands of steps"),
+    "self-play": ("Measured", "Published", "Thousands of steps", "Processor seconds"),
     "grids": ("By seed", "Mean", "Solved at"),
     "defaults-unseen": ("By seed", "Mean"),
     "defaults": ("By seed", "Mean", "Solved at", "Thousands of steps"),

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks.scores.trial import SEEDS
+from benchmarks.scores.trial import SEEDS, Judge
 
 
 class Case(NamedTuple):
@@ -13,6 +13,7 @@ class Case(NamedTuple):
     published: str = ""
     solved: float | None = None  # the return at which the task counts as solved
     first_seed: int = 0  # past those that chose the settings
+    judge: Judge | None = None
 
     @property
     def seed_range(self) -> range:

@@ -4,11 +4,14 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
 from benchmarks.process import DISTRL, run
+
+Judge = Callable[[Path], dict[str, float]]  # further figures of a finished run
 
 SEEDS = 3
 _CURVE_POINTS = 20
@@ -17,6 +20,7 @@ _CURVE_POINTS = 20
 class Trial(TypedDict):
     score: float  # the noise-free policy's mean return
     success_rate: NotRequired[float]  # of the same episodes, if the environment tells
+    figures: NotRequired[dict[str, float]]  # from the case's judge
     steps: int
     seconds: float
     cpu_seconds: NotRequired[float]  # of all the training's processes. A resumed run has none
@@ -24,7 +28,7 @@ class Trial(TypedDict):
     curve: list[tuple[int, float]]  # steps, and the mean return in training
 
 
-def trial(arguments: list[str], seed: int, run_dir: Path, episodes: int) -> Trial:
+def trial(arguments: list[str], seed: int, run_dir: Path, episodes: int, judge: Judge | None = None) -> Trial:
     """A run that `run_dir` holds already is resumed."""
     is_new, before = not (run_dir / "metrics.jsonl").exists(), _children_seconds()
     run([*DISTRL, "train", *arguments, f"seed={seed}", f"run_dir={run_dir}"])
@@ -40,6 +44,8 @@ def trial(arguments: list[str], seed: int, run_dir: Path, episodes: int) -> Tria
     )
     if played.get("success_rate") is not None:
         result["success_rate"] = round(played["success_rate"], 3)
+    if judge:
+        result["figures"] = {name: round(float(one), 4) for name, one in judge(run_dir).items()}
     if is_new:
         result["cpu_seconds"] = cpu_seconds
     print(f"seed {seed}: {result['score']:.5g} after {result['seconds']} s", file=sys.stderr, flush=True)

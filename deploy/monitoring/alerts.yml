@@ -112,6 +112,7 @@ groups:
           distrl:return < (distrl:best_return + distrl:worst_return) / 2
           and distrl:return < distrl:best_return - abs(distrl:best_return) / 2
           and distrl:unfinished
+          unless max by (namespace) (distrl_rating)
         for: 15m
         labels: {severity: warning}
         annotations:

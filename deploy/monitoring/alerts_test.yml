@@ -212,6 +212,11 @@ tests:
       - {series: 'distrl_mean_return{namespace="across-a-restart"}', values: 20+48x10 stale _x4 100x44}
       - {series: 'distrl_episodes_total{namespace="across-a-restart"}', values: 1000+100x60}
       - {series: 'distrl_run_seconds_total{namespace="across-a-restart"}', values: 600+60x60}
+      - {series: 'distrl_run_finished{namespace="self-play"}', values: 0x60}
+      - {series: 'distrl_rating{namespace="self-play"}', values: 0+10x60}
+      - {series: 'distrl_mean_return{namespace="self-play"}', values: 20+48x10 100x49}
+      - {series: 'distrl_episodes_total{namespace="self-play"}', values: 1000+100x60}
+      - {series: 'distrl_run_seconds_total{namespace="self-play"}', values: 600+60x60}
       - {series: 'distrl_mean_return{namespace="finished"}', values: 20+48x10 100x49}
       - {series: 'distrl_episodes_total{namespace="finished"}', values: 1000+100x60}
       - {series: 'distrl_run_seconds_total{namespace="finished"}', values: 600+60x60}

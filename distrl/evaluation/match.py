@@ -97,10 +97,8 @@ def play_match(
             for side in (checkpoint, against, 0)
         )
         if opening is None:
-            repeats = isinstance(against, Checkpoint) and (
-                spaces.is_game or _has_one_start(groups[0], stochastic)
-            )
-            opening = _OPENING_MOVES * repeats
+            may_repeat = isinstance(against, Checkpoint) and (spaces.is_game or not stochastic)
+            opening = _OPENING_MOVES * (may_repeat and (spaces.is_game or _suits_openings(groups[0], opener)))
         seats = [other | {agent: own[agent] for agent in team} for team in teams]
         played: list[PlayedGame] = []
         while len(played) < games:
@@ -116,13 +114,24 @@ def play_match(
     )
 
 
-def _has_one_start(group: AgentGroup, stochastic: bool) -> bool:
-    """Whether nothing is left to chance, as far as the first observations tell."""
+def _suits_openings(group: AgentGroup, opener: Mapping[str, Player]) -> bool:
+    """Whether every game seems to start alike, and none is over within an opening."""
     starts = []
-    for seed in range(0 if stochastic else _COMPARED_STARTS):
+    for seed in range(_COMPARED_STARTS):
         group.reset(seed)
         starts.append(copy.deepcopy(group.observations))
-    return bool(starts) and all(data_equivalence(starts[0], one) for one in starts)
+        _random_moves(group, opener, _OPENING_MOVES)
+        if not (group.observations and data_equivalence(starts[0], starts[-1])):
+            return False
+    return True
+
+
+def _random_moves(group: AgentGroup, opener: Mapping[str, Player], length: int) -> list[dict[Any, Any]]:
+    moves: list[dict[Any, Any]] = []
+    while group.observations and len(moves) < length:
+        moves.append({turn.agent: opener[str(turn.agent)]([turn])[0] for turn in group.turns()})
+        group.step(moves[-1])
+    return moves
 
 
 def _start(
@@ -132,10 +141,7 @@ def _start(
     first, seed = groups[0], int(rng.spawn(1)[0].integers(2**31))
     for _ in range(_OPENING_ATTEMPTS):
         first.reset(seed)
-        moves: list[dict[Any, Any]] = []
-        while first.observations and len(moves) < length:
-            moves.append({turn.agent: opener[str(turn.agent)]([turn])[0] for turn in first.turns()})
-            first.step(moves[-1])
+        moves = _random_moves(first, opener, length)
         if first.observations:
             break
     else:

@@ -23,7 +23,7 @@ from distrl.learner.changed_keys import describe, key_changes, log_changes, with
 from distrl.learner.hardware import load_torch
 from distrl.learner.outcome import is_finished
 from distrl.learner.state import TrainState
-from distrl.learner.warm_start import inherit_best
+from distrl.learner.warm_start import inherit_best, with_new_critic
 
 _SHAPING_KEYS = ("action_mask", "connectors", "action_connectors", "rewards")  # and the algorithm's own
 _ON_CPU = Hardware("cpu", "eager")
@@ -176,6 +176,8 @@ def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
     if changes := differences(old.config, config, FIXED_KEYS):
         raise InputError(f"{'; '.join(changes)}. Leave that out, and the old run's value is used.")
     with closing(TrainState(config, spaces, _ON_CPU, None)) as state:
+        if config.central_critic and old.spaces.central != spaces.central:
+            old = with_new_critic(state, old)
         try:
             if old.learning:
                 state.inherit(old)

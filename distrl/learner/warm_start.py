@@ -1,13 +1,14 @@
-"""Completes a `best` checkpoint, which has no state to go on learning from, for `init_from`."""
+"""Completes a checkpoint for `init_from`: a `best` one has no state to go on learning from."""
 
 import contextlib
 import logging
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from distrl.checkpoint.directory import RunDirectory
-from distrl.checkpoint.file import Checkpoint
+from distrl.checkpoint.file import SECTIONS, Checkpoint
 from distrl.checkpoint.layout import CHECKPOINTS
 from distrl.config.comparison import experiment_changes
 from distrl.core.errors import InputError
@@ -47,6 +48,16 @@ def inherit_best(state: TrainState, best: Checkpoint) -> None:
         log.info(
             "All but the networks that act come from %s, since the best checkpoint lacks it.", latest.path
         )
+
+
+def with_new_critic(state: TrainState, old: Checkpoint) -> Checkpoint:
+    """`old` with the untrained critic of `state`, for a central critic whose input has changed."""
+    log.info("The central critic's input has changed, so the critic starts anew.")
+    new, sections = replace(state.snapshot(), critic=state.policy_snapshot().critic), dict[str, Any]()
+    for name in SECTIONS:
+        arrays, fresh = getattr(old, name), getattr(new, name)
+        sections[name] = arrays | {key: fresh[key] for key in arrays.keys() & fresh.keys() if "critic" in key}
+    return replace(old, **sections)
 
 
 def _policy_as_learned(policy: Arrays, learning: Arrays) -> Arrays:

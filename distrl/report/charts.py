@@ -1,5 +1,6 @@
 """Chooses the charts for one environment: its learning curves, and a small chart of each other metric."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, get_args
@@ -15,15 +16,19 @@ from distrl.telemetry.catalog import LEARNER_METRICS
 _COLOURS, _DASHES = 8, 3  # that page.css defines
 MAX_GROUPS = _COLOURS * _DASHES
 MAX_CHARTS = 48
+_MAX_POLICIES = 8
 
 _LEARNING_CURVES = {
     "mean_return": ("Training return", "Mean of each environment's last episodes, with exploration."),
+    "rating": ("Rating", "The Elo rating against the pool of past versions. The first version has 0."),
     "success_rate": ("Training success", "The share of those episodes that were a success."),
     "eval_return": ("Evaluation return", "Return of the noise-free policy."),
     "eval_success_rate": ("Evaluation success", "The noise-free policy's share of successes."),
     "eval_score": ("Evaluation score", "The share of the points in a match."),
 }
+_BY_POLICY = "Mean of the last episodes of this policy's agents, with exploration."
 _EPISODE_METRICS = (  # in the order of their charts
+    "pool_score",
     "eval_capped_return",
     "mean_episode_length",
     "steps_per_second",
@@ -51,9 +56,10 @@ class EnvironmentCharts:
         self.legend = [
             (group, f"k{n} c{n % _COLOURS} d{n // _COLOURS}") for n, group in enumerate(_best(groups))
         ]
+        by_policy = {metric: (title, _BY_POLICY) for metric, title in returns_by_policy(groups).items()}
         self.learning_curves = [
             Chart(title, caption, line_chart(title, series, x_metric, is_large=True))
-            for metric, (title, caption) in _LEARNING_CURVES.items()
+            for metric, (title, caption) in (_LEARNING_CURVES | by_policy).items()
             for x_metric in get_args(XMetric)
             if (series := _series(self.legend, metric, x_metric))
         ]
@@ -74,11 +80,20 @@ class EnvironmentCharts:
             charts.append(Chart(name, meaning, line_chart(name, series, "env_steps", is_large=False)))
 
 
+def returns_by_policy(groups: Sequence[RunGroup]) -> dict[str, str]:
+    """The metric and a title for each policy of the runs that have several."""
+    titles = {}
+    for run in (run for group in groups for run in group.runs):
+        if len(names := [name for name in run.history.names if _stem(name) == "mean_return_by_policy"]) > 1:
+            titles |= {name: f"Return of {name.partition('/')[2]}" for name in names}
+    return dict(itertools.islice(titles.items(), _MAX_POLICIES))
+
+
 def _best(groups: Sequence[RunGroup]) -> list[RunGroup]:
-    """The MAX_GROUPS that have the highest training return, in their original order."""
+    """The MAX_GROUPS that have the highest rating or training return, in their original order."""
 
     def rank(index: int) -> float:
-        result = groups[index].final("mean_return")
+        result = groups[index].final("rating") or groups[index].final("mean_return")
         return -result.mean if result else float("inf")
 
     return [groups[index] for index in sorted(sorted(range(len(groups)), key=rank)[:MAX_GROUPS])]
@@ -114,12 +129,14 @@ def _metrics(group: RunGroup) -> Iterator[tuple[str, str]]:
         if stem in _EPISODE_METRICS:
             yield name, LEARNER_METRICS[stem].meaning
         elif stem not in LEARNER_METRICS and stem not in _NOT_DRAWN:
-            yield name, meanings.get(stem, "")
+            yield name, meanings.get(stem) or meanings.get(stem.removesuffix("_by_policy"), "")
 
 
 def _chart_order(name: str) -> tuple[int, str]:
-    """Losses come first, then the algorithm's other metrics, then those of episodes."""
+    """Losses come first, then the algorithm's other metrics, those of episodes, and each policy's own."""
     stem = _stem(name)
+    if stem.endswith("_by_policy"):
+        return 2 + len(_EPISODE_METRICS), name
     if stem in _EPISODE_METRICS:
         return 2 + _EPISODE_METRICS.index(stem), name
     return 0 if stem.endswith("loss") else 1, name

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from distrl.core.printing import significant
-from distrl.report.charts import MAX_CHARTS, MAX_GROUPS, EnvironmentCharts
+from distrl.report.charts import MAX_CHARTS, MAX_GROUPS, EnvironmentCharts, returns_by_policy
 from distrl.report.groups import differing_keys, group_seeds
 from distrl.report.runs import MAX_ROWS, StoredRun
 from distrl.report.svg import chart_style, display_text
@@ -18,6 +18,7 @@ MAX_KEYS = 100
 _OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="distrl">'
 _RESULTS = {
     "mean_return": "Training return",
+    "rating": "Rating",
     "success_rate": "Training success",
     "eval_return": "Evaluation return",
     "eval_success_rate": "Evaluation success",
@@ -49,7 +50,7 @@ def render(runs: Sequence[StoredRun]) -> str:
         algorithms=sorted({group.keys["algorithm"] for group in groups if "algorithm" in group.keys}),
         results={
             metric: heading
-            for metric, heading in _RESULTS.items()
+            for metric, heading in (_RESULTS | returns_by_policy(groups)).items()
             if any(run.final(metric) is not None for run in runs)
         },
         environments=environments,

@@ -17,7 +17,7 @@ from distrl.core.specs import Array, Arrays
 from distrl.transport.compression import Codec
 from distrl.transport.shared_memory import ActorMemory, LearnerMemory
 
-PROTOCOL_VERSION = 10
+PROTOCOL_VERSION = 11
 MAX_HEADER_BYTES = 4 << 20
 MAX_ACTOR_HEADER_BYTES = 256 << 10  # unpacked, a header can take 80 times its size
 MAX_ARRAY_BYTES = 1 << 30

@@ -21,6 +21,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 MONITORING = DEPLOY / "monitoring"
 DASHBOARD = json.loads((MONITORING / "grafana/dashboards/distrl.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if "targets" in panel}
+FOR_SEVERAL_AGENTS = {"Return by policy", "Rating", "Score against the pool"}
 MANIFESTS = {"distrl-learner": "learner/job.yaml", "distrl-actor": "actors.yaml"}
 
 
@@ -119,7 +120,7 @@ def empty_panels(prometheus):
     return [
         (title, choice)
         for choice in ("team", "", variable["allValue"])  # "" leaves only the run that has no namespace
-        for title in PANELS
+        for title in PANELS.keys() - FOR_SEVERAL_AGENTS
         if not all(values and all(map(math.isfinite, values)) for values in prometheus.panel(title, choice))
     ]
 
@@ -178,3 +179,18 @@ def test_prometheus_follows_a_run_from_its_start_through_lost_actors_to_its_end(
     assert {rule["health"] for group in prometheus.ask("rules")["groups"] for rule in group["rules"]} == {
         "ok"
     }
+
+
+@pytest.mark.slow
+def test_the_dashboard_shows_a_self_play_runs_rating_and_each_policys_return(prometheus, commands):
+    keys = (
+        "env=team_envs:Duel",
+        "policies={a: [player_0], b: [player_1]}",
+        "steps=1e9",
+        "compile=eager",
+        "actors=1",
+    )
+    commands.start("train", *keys, f"metrics_port={next(iter(prometheus.ports.values()))}")
+    wait_until(prometheus.is_ready)
+    wait_until(lambda: all(prometheus.panel(title)[0] for title in FOR_SEVERAL_AGENTS))
+    assert len(prometheus.panel("Return by policy")[0]) == 2

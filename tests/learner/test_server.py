@@ -1,4 +1,5 @@
 from contextlib import closing
+from dataclasses import replace
 
 import msgpack
 import numpy as np
@@ -7,7 +8,7 @@ import zmq
 from builders import random_fragment, resolve
 from commands import wait_until
 
-from distrl.core.parameters import Parameters, Weights
+from distrl.core.parameters import Parameters, PastVersion, Weights
 from distrl.learner.server import ActorServer
 from distrl.transport.address import Address
 from distrl.transport.messages import Delivery, Failure
@@ -176,3 +177,19 @@ def test_an_actors_error_is_shown_even_if_it_is_found_gone_first(sides, caplog):
     wait_until(lambda: actors._send(entry, encode(Message("heartbeat"))) or not actors.size)
     wait_until(lambda: actors.serve() or actors.stats.first_failure)
     assert caplog.messages[-1].endswith("stopped. the gearbox jammed")
+
+
+def test_an_opponent_reaches_an_actor_once_and_only_while_it_is_in_the_pool(sides):
+    actors, peer = sides
+    join(actors, peer)
+    sent = []
+    for credit, pool in enumerate([(0,), (0,), (0, 7), (0, 7), (7, 9), (7, 9)]):
+        version = 6 + credit
+        deliver(peer, credit, version - 1)
+        wait_until(lambda: actors.serve() or actors.has_batch())
+        actors.take()
+        opponents = tuple(PastVersion(parameters(one), 1 / len(pool)) for one in pool)
+        actors.publish(replace(parameters(version), opponents=opponents))
+        while (message := receive(actors, peer)).kind != "credit":
+            sent += [message.fields["version"]] * (message.kind == "opponent")
+    assert sent == [0, 7, 9]

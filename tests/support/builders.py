@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 
 from distrl.actor.batches import Host
+from distrl.actor.multi_agent_rollout import open_rollout
 from distrl.actor.rollout import Rollout
 from distrl.agent.policy import load_checkpoint
 from distrl.agent.resolution import Request
@@ -16,6 +17,8 @@ from distrl.core.interfaces import Hardware
 from distrl.envs.observations import ObservationReader
 from distrl.envs.spaces import describe
 from distrl.evaluation.episodes import evaluate
+from distrl.learner.policies import PoliciesState, needs_policies_state
+from distrl.learner.resuming import new_start
 from distrl.learner.state import TrainState
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
@@ -95,3 +98,22 @@ def through(connectors, space, observations):
     described = describe(space, gymnasium.spaces.Discrete(2))
     read = ObservationReader(described.named_parts()).listed(observations)
     return Pipeline(connectors, described.columns(), len(observations)).observation(read)
+
+
+def state_and_rollout(*arguments):
+    """Of a run with several agents, whichever kinds of the two it needs."""
+    config, spaces, stored = new_start(Request(from_command_line(["actors=1", *arguments])))
+    kind = PoliciesState if needs_policies_state(config) else TrainState
+    state = kind(config, spaces, Hardware("cpu", "traced"), stored)
+    rollout = open_rollout(config, spaces, 7, Stopwatch(*ACTOR_PHASES))
+    rollout.load(state.parameters)
+    return state, rollout
+
+
+def train_for(updates, state, rollout):
+    """Returns the last update's metrics."""
+    with computing_on("cpu", 1):
+        for _ in range(updates):
+            metrics = state.update(rollout.collect())
+            rollout.load(state.parameters)
+    return metrics

@@ -88,8 +88,11 @@ def _describe(run: "Run") -> str:
         if summary["mean_return"] is None
         else f"mean return {significant(summary['mean_return'])}"
     )
+    if len(by_policy := summary.get("mean_return_by_policy", ())) > 1 and summary["mean_return"] is not None:
+        score += f" ({', '.join(f'{name} {significant(one)}' for name, one in by_policy.items() if one is not None)})"
     if "eval_score" in summary:
-        score = f"score {summary['eval_score']:.2f} in the final evaluation"
+        rating = f"rating {summary['rating']:,.0f} and " if "rating" in summary else ""
+        score = f"{rating}score {summary['eval_score']:.2f} in the final evaluation"
     elif "eval_return" in summary:
         score += "," if summary["mean_return"] is None else " while exploring"
         score += f" and {significant(summary['eval_return'])} in the final evaluation"

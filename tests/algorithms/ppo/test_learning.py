@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from builders import model_and_collector, random_fragment, resolve
+from builders import model_and_collector, random_fragment, resolve, state_and_rollout, train_for
 from torch import distributions
 
 from distrl.agent.spec import AgentSpec
 from distrl.algorithms.ppo.advantages import advantages
+from distrl.algorithms.ppo.loss import reference_loss
 from distrl.compute.device import shuffled
 from distrl.connectors.inputs import InputBuilder
 from distrl.core.fragment import Fragment
@@ -204,3 +205,29 @@ def test_without_the_returns_deviation_tiny_advantages_are_still_standardised():
     batch["reward"][:] *= 1e-3
     learning.update(batch, 0.0)
     assert learning._targets[1].std(correction=0) == pytest.approx(1, rel=0.1)
+
+
+def test_the_reference_penalty_has_the_value_and_gradient_of_the_kl_divergence():
+    logits = torch.tensor([0.3, -1.0, 2.0], requires_grad=True)
+    old, reference = torch.tensor([0.5, 0.2, 0.3]), distributions.Categorical(torch.tensor([0.1, 0.6, 0.3]))
+    policy = distributions.Categorical(logits=logits)
+    found = (old * reference_loss(policy.probs / old, policy.logits, reference.logits)).sum()
+    expected = distributions.kl_divergence(policy, reference)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(one, logits, retain_graph=True) for one in (found, expected))
+    )
+
+
+def test_a_reference_policy_holds_the_policy_back_until_it_is_renewed_and_is_restored():
+    def entropy_after(*keys):
+        state, rollout = state_and_rollout(
+            "env=team_envs:Duel", "self_play=false", "ppo.learning_rate=0.01", *SMALL, *keys
+        )
+        return train_for(25, state, rollout)["entropy"], state._learning
+
+    held, learning = entropy_after("ppo.reference_weight=5", "ppo.reference_every=100")
+    assert held > 1.5 > 0.5 > entropy_after("ppo.reference_weight=5", "ppo.reference_every=1")[0]
+    other = entropy_after("ppo.reference_weight=5", "seed=1")[1]
+    other.load(learning.state())
+    np.testing.assert_equal(section("reference", other.state()), section("reference", learning.state()))
