@@ -58,6 +58,7 @@ nav:
           - how-to/simulators.md
           - how-to/rewards.md
           - how-to/agents.md
+          - how-to/self-play.md
           - how-to/games.md
           - how-to/restoring.md
       - Models:

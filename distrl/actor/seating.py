@@ -46,6 +46,7 @@ class Seating:
         self._pool: dict[int, dict[str, Player]] = {}  # the players of each past version, by agent
         self._returns = np.zeros((len(policies), 2))
         self._results: dict[int, list[float]] = {}  # the points and games against each past version
+        self._largest_margin = 0.0
 
     def load(self, parameters: Parameters) -> None:
         if frozen := [one for one in self._policies if one.spaces.agents[0] not in self._current]:
@@ -71,10 +72,16 @@ class Seating:
             self._returns[self._numbers[agent]] += episode_return, 1
 
     def note_result(self, seats: Seats, returns: Mapping[Any, float]) -> None:
-        """Counts an environment's episode. The team wins if its mean return is above that of the others."""
+        """Counts an environment's episode, by how far the team's mean return exceeds that of the others.
+
+        The largest margin so far is a whole point or none, and a draw half of one. Counting only wins would
+        favour a poker player that never folds.
+        """
         if seats.opponent is not None:
+            margin = team_result(seats.team, returns)[1]
+            self._largest_margin = max(self._largest_margin, abs(margin))
             result = self._results.setdefault(seats.opponent, [0.0, 0.0])
-            result[0] += (1 + np.sign(team_result(seats.team, returns)[1])) / 2
+            result[0] += (1 + margin / (self._largest_margin or 1)) / 2
             result[1] += 1
 
     def take_tallies(self) -> Arrays:

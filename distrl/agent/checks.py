@@ -104,10 +104,12 @@ def require_within_limits(config: Config, spaces: Spaces) -> None:
         elif not policy.settings.frozen:
             _require_policy_within_limits(policy.config, policy.spaces)
     if not acts_in_lockstep(config, spaces):
-        size = sum(one.nbytes for one in run_layout(config, spaces).spec.largest_arrays())
-        if size > 2 * MAX_ARRAY_BYTES:
+        spec = run_layout(config, spaces).spec
+        size = sum(array.nbytes for one in spec.policies.values() for array in one.step_arrays().values())
+        if size > MAX_ARRAY_BYTES:
             raise InputError(
-                f"A fragment of all policies would take {size / 2**31:,.1f} GiB; the limit is 1 GiB. Lower envs_per_actor."
+                f"A fragment of all policies would take {size / 2**30:,.1f} GiB; the limit is "
+                f"{MAX_ARRAY_BYTES >> 30} GiB. Lower envs_per_actor."
             )
 
 

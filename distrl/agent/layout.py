@@ -33,8 +33,8 @@ def run_layout(config: Config, spaces: Spaces) -> RunLayout:
     )
     if any(other != demand for other in others):
         raise InputError(
-            "The policies share their fragments, so they must agree on the rollout's length, the fragments in "
-            "a batch and max_lag. Set those keys for the whole run, and not under `policies`."
+            "The policies share their fragments, so they must agree on the rollout's length, the fragments "
+            "in a batch and max_lag. Set those keys for the whole run, and not under `policies`."
         )
     tallies = {"matches": ArraySpec((1, config.opponents.size, 3), "float64")} if config.self_play else {}
     if len(policies) > 1:

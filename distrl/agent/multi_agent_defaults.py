@@ -73,7 +73,8 @@ def default_policies(spaces: Spaces, agents: Sequence[str]) -> dict[str, list[st
 def _completed(given: Mapping[str, PolicySettings], spaces: Spaces) -> dict[str, PolicySettings]:
     """The user's policies first. The agents that are left get those that they would have had anyway."""
     usual, policies = default_policies(spaces, spaces.agents), {}
-    known = f"Its agents are: {', '.join(spaces.agents[:_SHOWN_AGENTS])}{', ...' * (len(spaces.agents) > _SHOWN_AGENTS)}."
+    shown = [*spaces.agents[:_SHOWN_AGENTS], *["..."] * (len(spaces.agents) > _SHOWN_AGENTS)]
+    known = f"Its agents are: {', '.join(shown)}."
     for name, settings in given.items():
         if not settings.agents:
             if name not in usual and name not in spaces.agents:
@@ -143,12 +144,13 @@ def _require_supported(config: Config, spaces: Spaces, ranks: int) -> None:
         )
     if algorithm.searches:
         raise InputError(
-            f"{config.algorithm} cannot search in env '{config.env}': it needs a single agent, or a game of two "
-            "players with no chance and nothing hidden. Use algorithm=ppo."
+            f"{config.algorithm} cannot search in env '{config.env}': it needs a single agent, or a game of "
+            "two players with no chance and nothing hidden. Use algorithm=ppo."
         )
     if spaces.takes_turns and algorithm.is_learner_bound:
         raise InputError(
-            f"The agents of '{config.env}' take turns, which {config.algorithm} cannot learn. Use algorithm=ppo."
+            f"The agents of '{config.env}' take turns, which {config.algorithm} cannot learn. Use "
+            "algorithm=ppo."
         )
     if config.central_critic and not spaces.central:
         raise InputError(

@@ -50,7 +50,8 @@ class CriticInput:
                 columns[CENTRAL] = np.broadcast_to(rows, (len(observations), self._central.size))
             except (TypeError, ValueError):
                 raise StepError(
-                    f"its critic is central, and needs {self._central.size} more values. Pass state=env.state()"
+                    f"its critic is central, and needs {self._central.size} more values. Pass "
+                    "state=env.state()"
                 ) from None
         return self._pipeline.observation(columns)
 
@@ -146,7 +147,8 @@ class PolicyOutputs:
         if not module.has_critic:
             raise InputError(
                 f"{self._checkpoint.path or 'The checkpoint'} holds no critic, as a frozen policy or a best "
-                "checkpoint of the formats 4 to 6 does not. Load the latest checkpoint of the run that trained it."
+                "checkpoint of the formats 4 to 6 does not. Load the latest checkpoint of the run that "
+                "trained it."
             )
         if missing := [name for name in module.critic_inputs if name not in inputs and name != CRITIC]:
             raise InputError(

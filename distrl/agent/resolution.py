@@ -271,7 +271,7 @@ class Request:
         stored: Config | None,
         resumes: bool,
     ) -> Tree:
-        """`asked`, and the defaults that suit the spaces of these `agents`. `config` is `asked`, validated."""
+        """`asked`, with the defaults for the spaces of these `agents`. `config` is `asked`, validated."""
         probe = self._probe.of_agents(agents) if agents else self._probe
         if probe.simulator_envs and "actors" not in self._given.keys:  # each rank has a simulator
             config = config.model_copy(update={"actors": self._ranks})

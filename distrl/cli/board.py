@@ -17,7 +17,7 @@ _MARKS = np.array([*".XO"])  # an empty cell, then the first two planes
 
 
 class Board:
-    """An environment may have `describe(agent)` and `move_name(action)`. Its `render` might reveal too much."""
+    """An environment may have `describe(agent)` and `move_name(action)`. Its `render` may show secrets."""
 
     def __init__(self, checkpoint: Checkpoint, env: Any) -> None:
         self._game, self._name, spaces = env.unwrapped, checkpoint.config.env, checkpoint.spaces

@@ -56,5 +56,5 @@ class OpponentSettings(Settings):
     """The number of past versions in the pool."""
     every: Count = 50_000
     """The number of steps after which the current version joins the pool."""
-    current_share: Fraction = 0.5
+    current_share: Fraction = 0.8
     """The share of games that the current version plays against itself. The rest are against the pool."""

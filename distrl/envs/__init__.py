@@ -7,7 +7,7 @@
   its package to the extras in pyproject.toml and `distrl.core.imports`;
 - a two-player game, subclass `Game` in `games` and register it below;
 - a kind of batched simulator, recognise and adapt it in `batched`;
-- another stepping interface, as `agents` does for PettingZoo, accept it in `EnvSource.single` and
+- another stepping interface, as `agents` and `groups` do for PettingZoo, accept it in `EnvSource.single` and
   `spaces.describe_env`, subclass `batch.EnvBatch`, and choose that class in
   `distrl.actor.batches.open_batches`.
 """

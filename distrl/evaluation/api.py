@@ -86,7 +86,7 @@ def opponent_of(checkpoint: Checkpoint, options: EvalOptions) -> str | Callable[
 
 
 def _is_match(checkpoint: Checkpoint, options: EvalOptions) -> bool:
-    """For what only episodes have, such as a video, agents play as in training unless an opponent is named."""
+    """For what only episodes have, such as a video, a run plays itself unless an opponent is named."""
     config, spaces = checkpoint.config, checkpoint.spaces
     if options.opponent is not None or options.opening is not None:
         return spaces.is_game or len(spaces.agents) > 1

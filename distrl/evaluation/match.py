@@ -137,7 +137,7 @@ def _random_moves(group: AgentGroup, opener: Mapping[str, Player], length: int) 
 def _start(
     groups: Sequence[AgentGroup], opener: Mapping[str, Player], length: int, rng: np.random.Generator
 ) -> None:
-    """Gives all the same random opening. It must not end the game, since that result would be neither player's."""
+    """Gives all one random opening. It must not end the game, as that result would be neither player's."""
     first, seed = groups[0], int(rng.spawn(1)[0].integers(2**31))
     for _ in range(_OPENING_ATTEMPTS):
         first.reset(seed)

@@ -89,7 +89,8 @@ def _describe(run: "Run") -> str:
         else f"mean return {significant(summary['mean_return'])}"
     )
     if len(by_policy := summary.get("mean_return_by_policy", ())) > 1 and summary["mean_return"] is not None:
-        score += f" ({', '.join(f'{name} {significant(one)}' for name, one in by_policy.items() if one is not None)})"
+        each = (f"{name} {significant(one)}" for name, one in by_policy.items() if one is not None)
+        score += f" ({', '.join(each)})"
     if "eval_score" in summary:
         rating = f"rating {summary['rating']:,.0f} and " if "rating" in summary else ""
         score = f"{rating}score {summary['eval_score']:.2f} in the final evaluation"

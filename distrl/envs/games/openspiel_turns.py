@@ -1,4 +1,4 @@
-"""Any OpenSpiel game as a turn-based PettingZoo environment: with chance, hidden information, more players."""
+"""Any OpenSpiel game as a turn-based PettingZoo environment, also with chance or hidden information."""
 
 from typing import Any
 
