@@ -10,14 +10,15 @@ typedef __UINT64_TYPE__ Bits;
 typedef unsigned Words __attribute__((vector_size(4 * kLanes)));
 typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
 
-// One row of a strip stays in registers. A panel holds the strip's parts one below another.
+// A tile's rows of a strip stay in registers. A panel holds the strip's parts one below another.
+constexpr long kHeight = kLanes == 16 ? 2 : 1;
 constexpr long kDepth = 64, kParts = kTerms / kDepth, kWidth = kParts * kColumns, kVectors = kWidth / kLanes;
 constexpr long kSampledLines = 8;
-constexpr float kMaxFilled = 0.6f;  // a little above this, the dense product is as fast
+constexpr float kMaxFilled = kHeight == 2 ? 0.7f : 0.6f;  // a little above this, the dense product is as fast
 
 // Estimates the share of zeros from a few of the contiguous rows or columns. A wrong answer costs only time.
 inline bool is_faster(Matrix a, long rows, long terms, long columns) {
-  if (rows < kLine || terms < kDepth || columns < kWidth || (a.down != 1 && a.across != 1)) return false;
+  if (rows < kLine || terms < kDepth / 2 || columns < kWidth || (a.down != 1 && a.across != 1)) return false;
   const bool by_rows = a.across == 1;
   const long lines = by_rows ? rows : terms, length = by_rows ? terms : rows;
   long filled = 0;
@@ -45,6 +46,15 @@ inline void find(Matrix a, long rows, long terms, Bits* bits) {
     const float* row = a.data + i * a.down;
     Bits found = 0;
     long k = 0;
+#ifdef __AVX512F__
+    constexpr int kUnequal = 4, kUsualRounding = 4;
+    if (a.across == 1)
+#pragma GCC unroll 4
+      for (; k + kLanes <= terms; k += kLanes) {
+        const Vector values = *(const Vector*)(row + k);
+        found |= (Bits)__builtin_ia32_cmpps512_mask(values, Vector{}, kUnequal, -1, kUsualRounding) << k;
+      }
+#endif
 #ifdef __AVX2__
     if (a.across == 1)
 #pragma GCC unroll 8
@@ -56,21 +66,44 @@ inline void find(Matrix a, long rows, long terms, Bits* bits) {
   }
 }
 
-// Writes or adds the terms of one row of `a` that `bits` names.
-[[gnu::always_inline]] inline void row(Matrix a, Bits bits, const Panel panel, bool adds, const Result c) {
-  Vector sums[kVectors];
-#pragma GCC unroll 8
-  for (long v = 0; v < kVectors; v++) sums[v] = adds ? c.load(0, v * kLanes) : Vector{};
-  for (; bits; bits &= bits - 1) {
-    const long k = __builtin_ctzll(bits);
-    const float factor = a.data[k * a.across], *values = panel[k];
+// Loads from the panel limit the speed, so rows that have the same term share them. This adds the terms of exactly the
+// rows in the bit mask `users`, and then does the same for each lower mask.
+template <long rows, long users = (1 << rows) - 1>
+[[gnu::always_inline]] inline void add_terms(Vector (&sums)[rows][kVectors], Matrix a, const Bits* bits,
+                                             const Panel panel) {
+  Bits left = -1;
+#pragma GCC unroll 2
+  for (long i = 0; i < rows; i++) left &= users >> i & 1 ? bits[i] : ~bits[i];
+  for (; left; left &= left - 1) {
+    const long k = __builtin_ctzll(left);
+    const float* values = panel[k];
     asm("" : "+r"(values));  // with an index in its address, Intel splits each multiply-add in two
 #pragma GCC unroll 8
-    for (long v = 0; v < kVectors; v++)
-      sums[v] += factor * ((const Vector*)(values + v / 2 * kDepth * kColumns))[v % 2];
+    for (long v = 0; v < kVectors; v++) {
+      Vector value = ((const Vector*)(values + v / 2 * kDepth * kColumns))[v % 2];
+      if constexpr (users & (users - 1)) keep_in_register(value);
+#pragma GCC unroll 2
+      for (long i = 0; i < rows; i++)
+        if (users >> i & 1) sums[i][v] += *a.from(i, k).data * value;
+    }
   }
+  if constexpr (users > 1) add_terms<rows, users - 1>(sums, a, bits, panel);
+}
+
+// Writes or adds the terms of these rows of `a` that `bits` names.
+template <long rows>
+[[gnu::always_inline]] inline void tile(Matrix a, const Bits* bits, const Panel panel, bool adds, const Result c) {
+  if (adds && !(bits[0] | bits[rows - 1]) && !c.bias && !c.gate) return;
+  Vector sums[rows][kVectors];
+#pragma GCC unroll 2
+  for (long i = 0; i < rows; i++)
 #pragma GCC unroll 8
-  for (long v = 0; v < kVectors; v++) c.store(0, v * kLanes, sums[v]);
+    for (long v = 0; v < kVectors; v++) sums[i][v] = adds ? c.load(i, v * kLanes) : Vector{};
+  add_terms(sums, a, bits, panel);
+#pragma GCC unroll 2
+  for (long i = 0; i < rows; i++)
+#pragma GCC unroll 8
+    for (long v = 0; v < kVectors; v++) c.store(i, v * kLanes, sums[i][v]);
 }
 
 // As `distrl::strip`, except that a zero in `a` hides a NaN or an infinity in `b`. Columns that fill no strip go
@@ -87,9 +120,10 @@ inline void strip(Matrix a, Matrix b, Result c, long rows, long terms, long colu
         Bits bits[kLanes];
         const long height = least(kLanes, rows - top);
         find(a.from(top, k), height, depth, bits);
-        for (long i = 0; i < height; i++)
-          if (bits[i] || k == 0 || out.bias || out.gate)
-            row(a.from(top + i, k), bits[i], panel, k > 0, out.from(top + i, first));
+        long i = 0;
+        for (; i + kHeight <= height; i += kHeight)
+          tile<kHeight>(a.from(top + i, k), bits + i, panel, k > 0, out.from(top + i, first));
+        if (i < height) tile<1>(a.from(top + i, k), bits + i, panel, k > 0, out.from(top + i, first));
       }
     }
   distrl::strip(a, b, c, rows, terms, columns, first, last);

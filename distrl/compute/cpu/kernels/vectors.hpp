@@ -19,6 +19,13 @@ inline Vector splat(float x) { return x - Vector{}; }  // adding zero would lose
 inline Vector relu(Vector x) { return x < 0 ? Vector{} : x; }
 inline Vector relu_backward(Vector gradient, Vector output) { return output <= 0 ? Vector{} : gradient; }
 
+// A compiler would otherwise load the value again for each use.
+[[gnu::always_inline]] inline void keep_in_register(Vector& x) {
+#ifdef __AVX__
+  asm("" : "+v"(x));
+#endif
+}
+
 template <class T>
 inline T larger(T a, T b) {
   return a != a ? a : a > b ? a : b;
