@@ -49,7 +49,7 @@ KERNEL(multiply, Product) {
   const long rows = op.rows, terms = op.terms, columns = op.columns;
   const Result c = {op.c, columns, op.bias, op.gate};
   const bool is_plain = !c.bias && !c.gate;
-  if (is_plain && narrow::product(a, b, c.data, rows, terms, columns, threads)) return true;
+  if (narrow::product(a, b, c, rows, terms, columns, threads)) return true;
   const bool is_sparse = sparse::is_faster(a, rows, terms, columns);
   const bool tries_blas = !is_sparse && terms > kFewTerms;
   const bool is_multiplied = tries_blas && by_blas(op.sgemm, a, b, c.data, rows, terms, columns);

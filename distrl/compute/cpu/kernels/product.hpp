@@ -89,12 +89,12 @@ template <long rows, long vectors>
 #pragma GCC unroll 4
   for (long k = 0; k < terms; k++) {
     Vector row[vectors];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (long j = 0; j < vectors; j++) row[j] = ((const Vector*)(b + k * b_down))[j];
 #pragma GCC unroll 8
     for (long i = 0; i < rows; i++) {
       const float factor = a.data[i * a.down + k * a.across];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (long j = 0; j < vectors; j++) sums[i][j] += factor * row[j];
     }
   }
