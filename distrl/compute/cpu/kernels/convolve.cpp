@@ -162,19 +162,22 @@ KERNEL(convolution_weight_gradient, Convolution) {
 template <class Run>
 static void each_product(const Convolution& op, long part, long parts, const Run& run) {
   const Axis y = op.y, x = op.x;
-  const long channels = op.channels;
-  const float* input = op.input + op.images * part / parts * y.length * x.length * channels;
+  const long channels = op.channels, width = x.length * channels;
   for (long image = op.images * part / parts; image < op.images * (part + 1) / parts; image++)
     for (long i = 0; i < y.length; i++)
-      for (long j = 0; j < x.length; j++)
-        for (long channel = 0; channel < channels; channel++) {
-          const float value = *input++;
-          if (value == 0) continue;
+      for (long first = 0; first < width; first += sparse::kDepth) {
+        const float* const input = op.input + (image * y.length + i) * width + first;
+        sparse::Bits bits;
+        sparse::find({input, width, 1}, 1, least(sparse::kDepth, width - first), &bits);
+        for (; bits; bits &= bits - 1) {
+          const long n = __builtin_ctzll(bits), j = (first + n) / channels, channel = (first + n) % channels;
+          const float value = input[n];
           for (long row = -least(y.out_length - 1 - i, 0); row < least(y.kernel, i + 1); row++)
             for (long column = -least(x.out_length - 1 - j, 0); column < least(x.kernel, j + 1); column++)
               run(value, ((row * x.kernel + column) * channels + channel) * kLine,
                   ((image * y.out_length + i - row) * x.out_length + j - column) * kLine);
         }
+      }
 }
 
 [[gnu::always_inline]] inline void add_line(float factor, const float* from, float* to) {
