@@ -24,6 +24,9 @@ class EagerStep:
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self._function(*self._state, *inputs)
 
+    def each(self, *inputs: Tensor) -> Tensor:
+        return torch.stack([self(*row).clone() for row in zip(*inputs, strict=True)])
+
     def close(self) -> None:
         pass
 
@@ -69,9 +72,7 @@ class CompiledStep:
 
     def each(self, *inputs: Tensor) -> Tensor:
         """A call for each row of inputs [call, ...], with stacked results. A GPU launches many at once."""
-        if isinstance(self._step, CudaStep):
-            return self._step.each(*inputs)
-        return torch.stack([self._step(*row).clone() for row in zip(*inputs, strict=True)])
+        return self._step.each(*inputs)
 
     def close(self) -> None:
         self._step.close()

@@ -48,7 +48,7 @@ class NativeProgram:
         instructions, result = lowered(program, inputs)
         # These also keep alive the memory whose addresses the kernels get.
         self.instructions = _allocated(instructions, result.buffer)
-        self._result = result.tensor()
+        self.result = result.tensor()
         self._parts: list[Callable[[], None]] = []  # neighbouring kernel calls are one part
         for is_native, group in itertools.groupby(self.instructions, lambda one: isinstance(one, Call)):
             calls: list[Any] = list(group)
@@ -57,7 +57,7 @@ class NativeProgram:
     def __call__(self) -> Tensor:
         for part in self._parts:
             part()
-        return self._result
+        return self.result
 
 
 def _allocated(instructions: list[Instruction], result: Buffer) -> list[Call | TorchCall]:

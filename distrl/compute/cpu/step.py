@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from distrl.compute.cpu.build import KernelBuild, kernel_build
@@ -21,6 +23,7 @@ class CpuStep:
         self._state = tuple(state)
         self._mode = mode
         self._build: KernelBuild | None = None  # while it is awaited
+        self._native: NativeProgram | None = None
         self._run: Callable[..., Tensor] = self._record
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -28,6 +31,21 @@ class CpuStep:
         if self._build and self._build.is_finished():
             self._use_native(self._build)
         return self._run(*inputs)
+
+    def each(self, *inputs: Tensor) -> Tensor:
+        """A call for each row of inputs [call, ...], with stacked results."""
+        if not self._native or not all(map(_suits_numpy, (*inputs, self._native.result))):
+            return torch.stack([self(*row).clone() for row in zip(*inputs, strict=True)])
+        # NumPy copies a row with much less overhead than torch.
+        pairs = [(fixed.numpy(), given.numpy()) for fixed, given in zip(self._inputs, inputs, strict=True)]
+        result = self._native.result.numpy()
+        results = np.empty((len(inputs[0]), *result.shape), result.dtype)
+        for call in range(len(results)):
+            for fixed, given in pairs:
+                fixed[...] = given[call]
+            self._native()
+            results[call] = result
+        return torch.from_numpy(results)
 
     def close(self) -> None:
         if self._build:
@@ -74,7 +92,8 @@ class CpuStep:
         except OSError:
             build.report_unloadable()
         else:
-            self._use(NativeProgram(self._program, self._tensors, kernels), "native")
+            self._native = NativeProgram(self._program, self._tensors, kernels)
+            self._use(self._native, "native")
 
     def _use(self, program: Callable[[], Tensor], form: str) -> None:
         def run(*inputs: Tensor) -> Tensor:
@@ -83,6 +102,10 @@ class CpuStep:
             return program()
 
         self._run, self.form = run, form
+
+
+def _suits_numpy(tensor: Tensor) -> bool:
+    return tensor.dtype != torch.bfloat16 and not tensor.requires_grad
 
 
 def _traced(program: Program) -> Callable[..., Tensor]:
