@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from distrl.compute.program import fusable
 
-SQRT, FORWARD, BACKWARD = "sqrt", "perceptron", "perceptron_backward"
+ADAM, FORWARD, BACKWARD = "adam", "perceptron", "perceptron_backward"
 _MAX_LAYERS, _MAX_WIDTH = 5, 128  # wider weights leave the L1 cache, and BLAS then does as well
 _MAX_INPUTS, _WIDTH_STEP = 512, 16
 
@@ -26,9 +26,30 @@ ACTIVATION_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def quick_sqrt(x: Tensor) -> Tensor:
-    """torch leaves sqrt to Intel's MKL, which on AMD takes several times as long as these two of its own."""
-    return fusable(SQRT, lambda: [x.rsqrt().reciprocal()], x)[0]
+def adam_update(
+    parameters: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    gradient: Tensor,
+    scales: Tensor,
+    constants: tuple[float, float, float],
+) -> None:
+    """Moves Adam's moments and the parameters, all [parameter], in place.
+
+    `scales` [2] are the rate and the floor of the divisor. `constants` are the new gradient's weight in each
+    moment, and an offset that is added to it.
+    """
+
+    def plain() -> list[Tensor]:
+        (rate, floor), (mean_weight, square_weight, offset) = scales, constants
+        shifted = gradient + offset
+        mean.lerp_(shifted, mean_weight)
+        square.lerp_(shifted * shifted, square_weight)
+        # torch leaves sqrt to Intel's MKL, which on AMD takes several times as long as these two of its own.
+        parameters.sub_(mean / (square.rsqrt().reciprocal() + floor) * rate)
+        return []
+
+    fusable(ADAM, plain, parameters, mean, square, gradient, scales, constants)
 
 
 def is_narrow(sizes: Sequence[int], activation: str) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from distrl.compute.flat import FlatParameters
-from distrl.compute.fusions import quick_sqrt
+from distrl.compute.fusions import adam_update
 from distrl.compute.step import CompiledStep
 from distrl.compute.transfer import download
 from distrl.core.interfaces import CompileMode
@@ -47,17 +47,15 @@ def adam_step(
 ) -> None:
     """Kingma and Ba (2015), algorithm 1, in place, in operations that a graph can hold."""
     state.steps.add_(1)
-    gradient = gradient + _NEVER_ZERO
-    state.mean.lerp_(gradient, 1 - _BETA_1)
-    state.square.lerp_(gradient * gradient, 1 - _BETA_2)
     # -expm1(t log b) is 1 - b^t without the cancellation that float32 suffers in the first steps.
     mean_correction = -torch.expm1(state.steps * math.log(_BETA_1))
     square_correction = -torch.expm1(state.steps * math.log(_BETA_2))
     # The corrections go into two numbers (the paper's section 2). Stacked, they are stored, where a compiler
     # would compute them again for each parameter.
     scale = square_correction.sqrt()
-    rate, floor = torch.stack([learning_rate * scale / mean_correction, epsilon * scale])
-    parameters.sub_(state.mean / (quick_sqrt(state.square) + floor) * rate)
+    scales = torch.stack([learning_rate * scale / mean_correction, epsilon * scale])
+    constants = 1 - _BETA_1, 1 - _BETA_2, _NEVER_ZERO
+    adam_update(parameters, state.mean, state.square, gradient, scales, constants)
 
 
 def fused_adam_step(parameters: Tensor, gradient: Tensor, state: AdamState, learning_rate: float) -> None:

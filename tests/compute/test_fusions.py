@@ -1,15 +1,16 @@
-"""The narrow perceptron, and its C++ kernel at both vector widths, against autograd."""
+"""The narrow perceptron and Adam's update, and their C++ kernels at both vector widths, against torch."""
 
 import itertools
 
 import numpy as np
+import pytest
 import torch
 from kernels import each_build, native
 from torch.nn import functional
 
 from distrl.compute.cpu.products import has_wide_vectors
 from distrl.compute.device import computing_on
-from distrl.compute.fusions import Perceptron, is_narrow
+from distrl.compute.fusions import Perceptron, adam_update, is_narrow
 
 
 def activation_named(name):
@@ -67,3 +68,32 @@ def test_the_kernel_equals_autograd_for_any_shape_and_thread_count(kernels):
         output, *gradients = (one.ravel() for one in by_autograd(activation, x, parameters, gradient))
         for own, expected in ((result[: len(output)], output), (result[len(output) :], torch.cat(gradients))):
             torch.testing.assert_close(own, expected, rtol=0, atol=3e-5 * expected.abs().max().item())
+
+
+@each_build
+@pytest.mark.parametrize("size", [1, 16, 37, 40_003])
+def test_adams_kernel_equals_the_plain_form_and_leaves_the_neighbours_alone(kernels, size):
+    def update(state, gradient, scales):
+        adam_update(*state[:, 1:-1], gradient, scales, (0.1, 0.001, 0.01))
+        return state
+
+    generator = torch.Generator().manual_seed(0)
+    state, gradient = torch.rand(3, size + 2, generator=generator), torch.randn(size, generator=generator)
+    program = native(kernels, update, state, gradient, scales := torch.tensor([0.5, 0.2]))
+    assert [one.kernel for one in program.instructions] == ["adam"]
+    for threads in (1, 3):
+        expected = update(state.clone(), gradient, scales)
+        with computing_on("cpu", threads):
+            torch.testing.assert_close(program(), expected)
+
+
+def test_a_product_before_adams_update_uses_the_old_weights(kernels):
+    def function(x, weights):
+        total = torch.addmm(x[0], x, weights.view(16, 16))
+        adam_update(weights, *torch.ones(3, 256), torch.ones(2), (0.1, 0.1, 0.0))
+        return total.relu()
+
+    x, weights = torch.ones(4, 16), torch.full((256,), 4.0)
+    program = native(kernels, function, x, weights)
+    expected = function(x, weights.clone())
+    assert torch.equal(program(), expected)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from distrl.compute.cpu.instructions import Call
 from distrl.compute.device import computing_on
 from distrl.compute.optimizer import FlatOptimizer
+from distrl.compute.step import CompiledStep
 
 EDGES = torch.tensor([0, 1e-40, 1e-20, 1e-7, 1, 88.7, 89, 1e8, 3e38, torch.inf, torch.nan])
 FUNCTIONS = [
@@ -180,7 +181,7 @@ def test_an_index_out_of_range_is_an_error(kernels, wrong):
         program()
 
 
-def test_adam_goes_through_the_parameters_in_one_loop(kernels):
+def test_adam_goes_through_the_parameters_in_one_pass(kernels):
     module = nn.Linear(40, 50, bias=False)
     optimizer = FlatOptimizer(module, 0.5)
     program = native(
@@ -193,6 +194,15 @@ def test_adam_goes_through_the_parameters_in_one_loop(kernels):
         optimizer._adam.square.data_ptr(),
         optimizer.vector.data_ptr(),
     }
-    loops = [one for one in program.instructions if isinstance(one, Call) and one.kernel == "loop"]
-    touched = [moments & {view.address() for view in loop.views()} for loop in loops]
+    calls = [one for one in program.instructions if isinstance(one, Call) and one.kernel != "multiply"]
+    touched = [moments & {view.address() for view in call.views()} for call in calls]
     assert [one for one in touched if one] == [moments]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_row_gets_its_own_call_in_order(needs_compiler, dtype):
+    step = CompiledStep(lambda total, x, n: total.add_(x * n), [torch.zeros(2, dtype=dtype)], "native")
+    rows, counts = torch.arange(6, dtype=dtype).view(2, 3).t(), torch.arange(3)
+    sums = (rows * counts[:, None]).repeat(2, 1).cumsum(0)
+    assert torch.equal(torch.cat([step.each(rows, counts), step.each(rows, counts)]), sums)
+    assert step.is_native

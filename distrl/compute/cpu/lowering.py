@@ -8,13 +8,22 @@ import torch
 from torch import Tensor
 
 from distrl.compute.cpu import convolutions, indexing, products, reductions
-from distrl.compute.cpu.formulas import formula_for, sqrt
-from distrl.compute.cpu.instructions import TorchCall
+from distrl.compute.cpu.formulas import formula_for
+from distrl.compute.cpu.instructions import Call, TorchCall
 from distrl.compute.cpu.schedule import Instruction, LoopFusion
-from distrl.compute.cpu.views import Buffer, TensorView, Unsupported
-from distrl.compute.fusions import SQRT
+from distrl.compute.cpu.views import Buffer, TensorView, Unsupported, ViewList
+from distrl.compute.fusions import ADAM
 from distrl.compute.program import Operation, Program, decode, in_schema_order, instances_in, operation_named
 from distrl.compute.torch_internals import schema_of
+
+
+def _adam(schedule: LoopFusion, _: ViewList, *arguments: Any) -> None:
+    """See `Adam` in adam.cpp."""
+    *changed, gradient, scales, constants = arguments
+    reads = [schedule.stored(one, one.shape) for one in (gradient, scales)]
+    reads.append(TensorView.of(torch.tensor(constants, dtype=torch.float32)))
+    schedule.append(Call("adam", [*changed, *reads, gradient.size], reads, changed))
+
 
 # Each gets the schedule, the views of its results, and all arguments of its operation's schema.
 _RULES: dict[str, Callable[..., None]] = {
@@ -22,7 +31,7 @@ _RULES: dict[str, Callable[..., None]] = {
     **indexing.RULES,
     **products.RULES,
     **reductions.RULES,
-    SQRT: lambda schedule, outs, x: schedule.assign(outs[0], sqrt(x)),
+    ADAM: _adam,
 }
 
 

@@ -14,7 +14,7 @@ import torch
 from distrl.compute.cpu.instructions import Call, Word
 from distrl.compute.cpu.schedule import LoopFusion
 from distrl.compute.cpu.views import FLOAT, TensorView, Term, Unsupported, ViewList
-from distrl.compute.fusions import ACTIVATION_GRADIENTS, BACKWARD, FORWARD
+from distrl.compute.fusions import ACTIVATION_GRADIENTS, ADAM, BACKWARD, FORWARD
 from distrl.compute.program import Operation, Program, decode, instances_in, operation_named
 from distrl.compute.torch_internals import schema_of
 from distrl.core.machine import is_amd
@@ -71,7 +71,7 @@ def with_relus_fused(program: Program, views: Mapping[int | None, TensorView]) -
     reads = Counter(view.buffer for view in instances_in([read, views[program.output]], TensorView))
     movable: dict[tuple[str, int | None], int] = {}  # a product's index, by its name and result
     for index, (name, args, kwargs, results) in enumerate(program.operations):
-        if "." in name and schema_of(operation_named(name)).is_mutable:
+        if name == ADAM or ("." in name and schema_of(operation_named(name)).is_mutable):
             movable.clear()
         elif name in _PRODUCT_BEFORE.values() and not kwargs:
             movable[name, results[0]] = index
