@@ -27,6 +27,17 @@ _SUM_OF_STDS, _LEAST_STD, _GREATEST_STD = 4.0, 0.5, 1.0
 _DISCRETE_STATE = {"gae_lambda": 0.8}
 # A memory takes long to form, and until then the policy must not settle on its guesses.
 _DISCRETE_ACTIONS_WITH_MEMORY = {"entropy_weight": 0.03, "max_kl": 0.05}
+# Small steps, and a pull towards mixed actions and the recent past, keep self-play from going in circles.
+_SELF_PLAY = {
+    "rollout_length": 32,
+    "minibatch_size": 1024,
+    "epochs": 4,
+    "learning_rate": {"start": 1e-3, "end": 0.0},
+    "reference_weight": 0.5,
+}
+_SELF_PLAY_ENTROPY = {"start": 0.1, "end": 0.05}
+_SELF_PLAY_NETWORK = {"hidden": [128, 128], "activation": "relu"}
+_SELF_PLAY_AGENTS = 128  # in all environments
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 100, 200
 _HORIZONS_IN_EPISODE = 5  # as in TD-MPC2 (Hansen et al. 2024)
 
@@ -45,9 +56,18 @@ def small_task_defaults(asked: Config, probe: Probe, stored: Config | None, has_
         std = round(min(max(_SUM_OF_STDS / layout.continuous, _LEAST_STD), _GREATEST_STD), 2)
         settings = _SEVERAL_JOINTS | {"initial_std": std}
         defaults = merged(defaults, {"ppo": settings, "network": _SEVERAL_JOINTS_NETWORK})
+    if asked.self_play and not has_images:
+        entropy = {} if layout.continuous else {"entropy_weight": _SELF_PLAY_ENTROPY}
+        defaults = merged(defaults, {"ppo": _SELF_PLAY | entropy, "network": _SELF_PLAY_NETWORK})
     if probe.time_limit and not (stored and stored.gamma == Config.model_fields["gamma"].default):
         defaults["gamma"] = _discount(probe.spaces, probe.time_limit)
     return defaults
+
+
+def self_play_envs(config: Config) -> int | None:
+    """How many agents act at once by default, if that is not the usual number."""
+    is_usual = config.algorithm != "ppo" or config.algorithm_settings.batch_size or config.network.convolves
+    return _SELF_PLAY_AGENTS if config.self_play and not is_usual else None
 
 
 def _correlates(asked: Config, has_joints: bool) -> bool:

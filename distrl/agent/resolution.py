@@ -17,6 +17,7 @@ from distrl.agent.code_digest import code_digest
 from distrl.agent.defaults import env_defaults
 from distrl.agent.multi_agent_defaults import multi_agent_defaults
 from distrl.agent.policy_keys import completed_policies, with_only_policy
+from distrl.agent.ppo_defaults import self_play_envs
 from distrl.agent.random_play import is_competitive
 from distrl.agent.sac_defaults import sac_defaults
 from distrl.algorithms import ALGORITHMS
@@ -82,7 +83,7 @@ class Request:
         self._release()
 
     def _complete(self, given: UserConfig, resources: contextlib.ExitStack) -> None:
-        # Only AlphaZero plays games, so a game's config may have its section without naming the algorithm.
+        # AlphaZero is a game's default, so a game's config may have its section without naming it.
         is_implied = "algorithm" not in given.keys and ALGORITHMS[_SEARCH].section in given.keys
         asked = validate(_with_algorithm(given, _SEARCH) if is_implied else given)
         checks.require_safe_listening(asked)
@@ -93,9 +94,10 @@ class Request:
             self._probe = self._try_environment(given, asked, source, resources)
         algorithm = ALGORITHMS[asked.algorithm]
         is_chosen = "algorithm" in given.keys or algorithm.section in given.keys
-        if self._probe.spaces.is_game and not (is_chosen or asked.policies or asked.self_play):
-            given = _with_algorithm(given, _SEARCH)
-        elif self._probe.spaces.is_game and not algorithm.searches:
+        is_for_agents = asked.policies or asked.self_play
+        if self._probe.spaces.is_game and (algorithm.searches or not (is_chosen or is_for_agents)):
+            given = _with_algorithm(given, asked.algorithm if algorithm.searches else _SEARCH)
+        elif self._probe.spaces.is_game:
             self._probe = replace(self._probe, spaces=self._probe.spaces.with_players())
         elif asked.hindsight and not is_chosen:
             given = _with_algorithm(given, hindsight.default_algorithm(self._probe.spaces))
@@ -249,7 +251,8 @@ class Request:
             keys["record"] = relocated(keys["record"], self.run_dir, self.run_dir)
         config = self._validate(keys)
         slots = sum(map(len, trained)) or 1
-        total_envs = math.ceil(self._algorithm.total_envs(config.algorithm_settings) / slots)
+        total_slots = self_play_envs(config) or self._algorithm.total_envs(config.algorithm_settings)
+        total_envs = math.ceil(total_slots / slots)
         actors = config.actors if "actors" in keys else self._default_actors()
         if "actors" not in keys and (slots > 1 or self._algorithm.is_learner_bound):
             actors = math.gcd(actors, total_envs)

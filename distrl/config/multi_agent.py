@@ -54,7 +54,7 @@ class PolicySettings(Settings):
 class OpponentSettings(Settings):
     size: Annotated[Count, Field(le=MAX_OPPONENTS)] = 10
     """The number of past versions in the pool."""
-    every: Count = 50_000
+    every: Count = 20_000
     """The number of steps after which the current version joins the pool."""
     current_share: Fraction = 0.8
     """The share of games that the current version plays against itself. The rest are against the pool."""

@@ -8,6 +8,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -81,22 +82,28 @@ class AgentGroup(ABC):
         """`observe(agent)` gives the observation of each agent that is `present`. The others are zeros."""
         assert self._central
         env, (source, size) = self.env, self._central
-        if source == "state":
-            self.central = read_state(env)
-        else:
-            spaces = {agent: env.observation_space(agent) for agent in env.possible_agents}
-            pieces: list[Any] = [
-                gym.spaces.flatten(space, observe(agent))
-                if agent in present
-                else np.zeros(gym.spaces.flatdim(space))
-                for agent, space in spaces.items()
+        if source == "observations":
+            pieces = [
+                _flat(env.observation_space(agent), observe(agent) if agent in present else None)
+                for agent in env.possible_agents
             ]
-            self.central = np.concatenate(pieces, dtype=np.float32, casting="unsafe")
+            self.central = np.concatenate(pieces)
+            return
+        self.central = read_state(env)
         if len(self.central) != size or not np.isfinite(self.central).all():
             raise StepError(
-                f"the {source} for the central critic should be {size} finite numbers. To do without it, set "
-                "central_critic=false"
+                f"state() should be {size} finite numbers. To do without it, set central_critic=false"
             )
+
+
+def _flat(space: gym.Space[Any], observation: Any) -> Array:
+    """Zeros for an observation that is missing or malformed, which its own agent's policy will report."""
+    size = gym.spaces.flatdim(space)
+    with suppress(LookupError, TypeError, ValueError):
+        if observation is not None:
+            flat = np.asarray(gym.spaces.flatten(space, observation), np.float32).reshape(size)
+            return np.where(np.isfinite(flat), flat, np.float32(0))
+    return np.zeros(size, np.float32)
 
 
 def read_state(env: Any) -> Array:

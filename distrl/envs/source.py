@@ -21,7 +21,6 @@ from distrl.core.imports import import_module
 from distrl.core.modules import find_callable
 from distrl.core.signatures import named_parameters, require_matching_arguments, unquoted_numbers
 from distrl.envs.batched import BatchedSimulator, close_simulator, is_batched, is_batched_class
-from distrl.envs.games.openspiel import openspiel_maker
 from distrl.envs.inspection import require_no_normalizer
 from distrl.envs.script_envs import SPEC, EnvKeys, find_pickled_env, find_spec, spec_from_fields
 from distrl.envs.simulators import SingleFromVector, VectorEnv, find_simulator
@@ -89,6 +88,10 @@ class EnvSource:
         if self.pickled_env:  # from a script or notebook
             return self.pickled_env.content
         if name.startswith(_OPENSPIEL):
+            from distrl.envs.games.openspiel import (
+                openspiel_maker,  # imports pydantic, which workers do without
+            )
+
             self._arguments = as_plain_json(self._arguments) | {"game": name.removeprefix(_OPENSPIEL)}
             return openspiel_maker(self._arguments)
         if name.startswith("ALE/"):

@@ -46,6 +46,7 @@ from distrl.transport.messages import (
     Refusal,
     Welcome,
     calls_message,
+    opponent_message,
     parameters_message,
 )
 from distrl.transport.server import Server
@@ -337,7 +338,7 @@ class ActorServer:
         self._send_calls(actor)
         if actor.version != self._version:
             for version in self._opponents.keys() - actor.opponents:
-                self._send(actor, encode(parameters_message(self._opponents[version], "opponent")))
+                self._send(actor, encode(opponent_message(self._opponents[version])))
             actor.version, actor.opponents = self._version, frozenset(self._opponents)
             self._send(actor, self._parameter_frames)
         self._send(actor, encode(Credit(credit).to_message()))

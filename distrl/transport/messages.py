@@ -240,13 +240,18 @@ def episodes_message(chunk: Arrays) -> Message:
     return Message("episodes", {}, chunk)
 
 
-def parameters_message(parameters: Parameters, kind: str = "parameters") -> Message:
-    """It only lists the opponents. Each has a message of its own, of the kind "opponent"."""
+def opponent_message(parameters: Parameters) -> Message:
+    policy = parameters_message(parameters)
+    return Message("opponent", policy.fields, policy.arrays)
+
+
+def parameters_message(parameters: Parameters) -> Message:
+    """It only lists the opponents, each of which has a message of its own."""
     fields: dict[str, Any] = {"version": parameters.version, "layout": parameters.weights.layout}
     if parameters.opponents:
         fields["opponents"] = [[one.parameters.version, one.share] for one in parameters.opponents]
     arrays = {"weights": parameters.weights.flat, **prefixed("statistics", parameters.statistics)}
-    return Message(kind, fields, arrays)
+    return Message("parameters", fields, arrays)
 
 
 def read_parameters(message: Message, past: Mapping[int, Parameters] = {}) -> Parameters:

@@ -220,7 +220,7 @@ def test_a_critic_that_lacks_its_keys_now_or_earlier_in_the_episode_gives_no_val
 
 
 def test_each_agent_has_its_own_value():
-    policy = loaded(f"{MEMORY} ppo.minibatch_size=32", env="lessons:Shifts")
+    policy = loaded(f"{MEMORY} ppo.minibatch_size=32 central_critic=false", env="lessons:Shifts")
     fresh = policy.value(3, agent="b")
     policy.act({"a": 1})
     values = policy.value({"a": 3, "b": 3})

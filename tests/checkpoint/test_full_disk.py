@@ -187,7 +187,7 @@ class Ring:
         self._saver.save()
         model, directory = self.model, RunDirectory("disk")
         self.resumed = TrainState(
-            model._config, model._spaces, Hardware("cpu", "eager"), directory.latest(), directory.replay.read
+            model._config, model.spaces, Hardware("cpu", "eager"), directory.latest(), directory.replay.read
         )
         learning = self.resumed._learning
         learning._restore_priorities()

@@ -205,7 +205,7 @@ def test_a_format_before_4_is_refused_by_name_and_the_run_is_left_as_it_was(stor
     path = newest(stored_run)
     arrays, text, _ = read_arrays(path, "checkpoint", 4)
     write_arrays(path, version, arrays, text)
-    before, message = contents(stored_run), f"{path.name} has checkpoint format {version}.*4 to 8. Train"
+    before, message = contents(stored_run), f"{path.name} has checkpoint format {version}.*4 to 9. Train"
     with pytest.raises(distrl.InputError, match=message):
         distrl.load_policy(stored_run)
     with pytest.raises(distrl.InputError, match=message):

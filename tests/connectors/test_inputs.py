@@ -67,7 +67,7 @@ def test_acting_and_training_see_what_a_naive_reading_of_each_episode_gives(env,
         for own in lives
     ]
     for number, fragment in enumerate(fragments):
-        AgentSpec(model._config, model._spaces).fragment_spec.check(fragment)
+        AgentSpec(model._config, model.spaces).fragment_spec.check(fragment)
         seen, ends = InputBuilder(parts.views, parts.connectors)(fragment), len(lives)
         assert_a_device_builds_the_same(InputBuilder(parts.views, parts.connectors), fragment)
         for time, slot in zip(*fragment["valid"].nonzero(), strict=True):

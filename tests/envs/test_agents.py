@@ -1,11 +1,15 @@
+import importlib
 import json
+from collections import defaultdict
 
+import numpy as np
 import pytest
-from builders import model_and_collector, resolve
+from builders import model_and_collector
 from lessons import Shifts
 
 import distrl
 from distrl.agent.policy import Policy
+from distrl.envs.groups import open_group
 
 
 @pytest.mark.slow
@@ -22,7 +26,7 @@ def test_a_loaded_policy_plays_by_dicts_or_by_agent_as_eval_does(commands):
             observations, rewards, *_ = env.step(actions)
             total += sum(rewards.values())
     assert json.loads(commands.run("eval", "run", "--json").out)["mean_return"] == pytest.approx(total / 80)
-    with pytest.raises(distrl.InputError, match="knows no agent 'e'"):
+    with pytest.raises(distrl.InputError, match="has no agent 'e'"):
         apart.act(0, agent="e")
     with pytest.raises(distrl.InputError, match="agent=name"):
         apart.act(0)
@@ -48,10 +52,18 @@ def test_steps_and_episodes_count_for_each_agent_who_is_there():
     assert (fragment.steps, fragment["episode_length"].tolist()) == (24, [3] * 8)
 
 
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [("taking_turns", "parallel form"), ("Unequal", "'a' .* and 'b' .* different spaces")],
-)
-def test_agents_that_cannot_share_a_policy_are_refused(env, message):
-    with pytest.raises(distrl.InputError, match=message):
-        resolve(f"env=lessons:{env}")
+@pytest.mark.parametrize("name", ["simple_adversary_v3", "simple_spread_v4"])
+def test_the_two_forms_of_one_environment_give_each_agent_the_same_steps(name):
+    def steps_of(env):
+        group, steps = open_group(env), defaultdict(list)
+        group.reset(3)
+        while group.observations:
+            actions = {agent: (len(steps[agent]) + len(agent)) % 5 for agent in group.observations}
+            for agent, step in group.step(actions).items():
+                steps[agent].append(step[:4])
+        return steps
+
+    module = importlib.import_module(f"mpe2.{name}")
+    at_once, in_turns = steps_of(module.parallel_env()), steps_of(module.env())
+    assert [len(one) for one in at_once.values()] == [25] * 3
+    np.testing.assert_equal(dict(in_turns), dict(at_once))

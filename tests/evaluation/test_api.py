@@ -190,7 +190,10 @@ def test_each_agents_episode_counts_for_the_success_rate():
             *rest, _ = super().step(actions)
             return *rest, {agent: {"is_success": agent == "a"} for agent in actions}
 
-    assert distrl.evaluate(policy_of("env=lessons:Shifts"), Reporting, episodes=2)["success_rate"] == 0.25
+    assert (
+        distrl.evaluate(policy_of("env=lessons:Shifts policies={}"), Reporting, episodes=2)["success_rate"]
+        == 0.25
+    )
 
 
 def test_the_command_takes_a_file_and_other_env_args_and_prints_what_the_function_returns(capfd):

@@ -90,6 +90,7 @@ def test_no_opening_ends_a_game():
     policy = model_and_collector("env=distrl/TicTacToe-v0", "envs_per_actor=1", mode="eager")[
         0
     ].policy_snapshot()
-    assert evaluate_game(policy, "random", 40, 0, simulations=0, opening=7).match.lengths.min() > 7
+    games = evaluate_game(policy, "random", 40, 0, simulations=0, opening=7).match.games
+    assert min(one.length for one in games) > 7
     with pytest.raises(distrl.InputError, match="Lower --opening"):
         evaluate_game(policy, "random", 2, 0, opening=9)

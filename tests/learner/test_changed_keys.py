@@ -35,6 +35,7 @@ _GAME = "alphazero-tictactoe", "envs_per_actor=3", f"alphazero={_SEARCH}"
 RUNS = {
     "ppo": (_PENDULUM, f"ppo={_PPO}"),
     "steered": (_PENDULUM, f"ppo={_PPO}", "ppo.desired_kl=0.01"),
+    "referring": (_PENDULUM, f"ppo={_PPO}", "ppo.reference_weight=1"),
     "memory": (_PENDULUM, f"ppo={_PPO}", "network.memory=4"),
     "ddpg": (_PENDULUM, "envs_per_actor=1", "algorithm=ddpg", f"ddpg={_DDPG}", "ddpg.prioritized=true"),
     "td3": (_PENDULUM, "envs_per_actor=1", "algorithm=td3", f"ddpg={_DDPG}"),
@@ -50,7 +51,8 @@ CHANGES = {
     "ppo": """rollout_length=4 batch_size=32 minibatch_size=4 epochs=1 max_lag=0 learning_rate=0.02
         desired_kl=0.1 clip_range=1e-3 entropy_weight=1 gae_lambda=0.5 value_weight=9 value_clip=1e-3
         target_kl=1e-9 max_grad_norm=99 clip_critic_apart=false max_kl=1e-9 advantage_floor=99
-        correlation_time=2 correlated_steps=50""",
+        correlation_time=2 correlated_steps=50 reference_weight=9""",
+    "referring": "reference_every=1 reference_weight=0",
     "steered": "learning_rate=1e-4 desired_kl=1e-7 desired_kl=null",
     "memory": "sequence_length=2",
     "ddpg": """batch_size=6 updates_per_step=1 rollout_length=6 n_step=3 importance_exponent=0

@@ -29,6 +29,7 @@ class Share:
         columns = {"obs": ArraySpec((4,), "float32")}, {"reward": ArraySpec((), "float32")}
         self.buffer, self._rng = ReplayBuffer(100, *columns, HOST), np.random.default_rng(0)
         self.replay_store = blocks.ReplayBlocks(self.buffer)
+        self.replay_stores = [self.replay_store]
 
     def overwrite(self):
         for _ in range(10):

@@ -36,7 +36,7 @@ def filled(*keys, env="Walk", fragments=24, **arguments):
     )
     actors = [first]
     if env[0].isupper() and env != "TensorWalks":  # actors in one process would share a simulator
-        actors.append(Rollout(model._config, model._spaces, 100, Stopwatch(*ACTOR_PHASES)))
+        actors.append(Rollout(model._config, model.spaces, 100, Stopwatch(*ACTOR_PHASES)))
         actors[1].load(model.parameters)
     for source in np.random.default_rng(0).integers(len(actors), size=fragments).tolist():
         model.update(replace(actors[source].collect(), source=source))
@@ -214,7 +214,7 @@ def test_a_resumed_learner_draws_the_same_steps_and_knows_how_episodes_end():
     store = model.replay_store
     blocks = [store.block(number) for number in reversed(store.numbers())]
     resumed = TrainState(
-        model._config, model._spaces, Hardware("cpu", "traced"), model.snapshot(), lambda *_: blocks
+        model._config, model.spaces, Hardware("cpu", "traced"), model.snapshot(), lambda *_: blocks
     )
     torch.testing.assert_close(tuple(drawn(resumed)[2]), tuple(drawn(model)[2]))
 

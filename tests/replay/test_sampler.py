@@ -48,7 +48,7 @@ def test_drawn_steps_are_those_of_the_episodes_across_actors_fragments_and_overw
         ),
         "rewards.bonus={gamma: 0.5}",
     )
-    second = Rollout(model._config, model._spaces, 100, Stopwatch(*ACTOR_PHASES))
+    second = Rollout(model._config, model.spaces, 100, Stopwatch(*ACTOR_PHASES))
     second.load(model.parameters)
     arrived = set()
     for source in rng.integers(2, size=rng.choice([40, 200]) // length).tolist():
@@ -178,7 +178,7 @@ def test_a_restored_replay_gives_the_same_steps_even_if_its_blocks_are_newer(lat
     advance(later_fragments)
     restored = TrainState(
         model._config,
-        model._spaces,
+        model.spaces,
         Hardware("cpu", "eager"),
         checkpoint,
         lambda some, _: map(blocks.get, some),
@@ -205,7 +205,7 @@ def test_a_replay_comes_back_at_another_size_or_with_blocks_missing(size, lost, 
     model._learning._sampler.set_priorities(torch.arange(12, 162), torch.arange(12, 162).double())
     restored = TrainState(
         filled("ddpg.prioritized=true", f"ddpg.replay_size={size}", fragments=0)._config,
-        *(model._spaces, Hardware("cpu", "eager"), model.snapshot()),
+        *(model.spaces, Hardware("cpu", "eager"), model.snapshot()),
         lambda numbers, _: [model.replay_store.block(number) for number in numbers if number not in lost],
     )._learning
     restored._restore_priorities()

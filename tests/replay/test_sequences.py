@@ -62,7 +62,7 @@ def test_rows_get_the_memory_of_their_episode_across_actors_gaps_and_overwriting
         *(f"env=random_envs:{ENVS[seed % len(ENVS)]}", f"env_args={json.dumps(arguments)}"),
         *(*NEVER_LEARNS, f"ddpg={json.dumps(settings)}"),
     )
-    second = Rollout(model._config, model._spaces, 100, Stopwatch(*ACTOR_PHASES))
+    second = Rollout(model._config, model.spaces, 100, Stopwatch(*ACTOR_PHASES))
     second.load(model.parameters)
     for source in rng.integers(2, size=150 // rollout).tolist():
         fragment = (first, second)[source].collect()
@@ -151,7 +151,7 @@ def test_sequences_stop_at_a_block_that_was_lost(monkeypatch):
     monkeypatch.setattr("distrl.replay.blocks.BLOCK_BYTES", 10 * row_bytes)
     model = filled("ddpg.n_step=2", "env_args.max_episode_steps=200", fragments=4)
     restored = TrainState(
-        *(model._config, model._spaces, Hardware("cpu", "eager"), model.snapshot()),
+        *(model._config, model.spaces, Hardware("cpu", "eager"), model.snapshot()),
         lambda numbers, _: [model.replay_store.block(number) for number in numbers if number != 9],
     )._learning
     rows = restored._sampler.draw(range(1), 2000)

@@ -23,6 +23,8 @@ from distrl.learner.state import TrainState
 from distrl.telemetry.catalog import ACTOR_PHASES
 from distrl.telemetry.stopwatch import Stopwatch
 
+ONE_POLICY = "policies={}"  # also where the agents' names differ
+
 
 def resolve(*arguments):
     request = Request(from_command_line(arguments))
@@ -30,7 +32,7 @@ def resolve(*arguments):
 
 
 def model_and_collector(*arguments, mode="traced", device="cpu"):
-    config, spaces = resolve("actors=1", *arguments)
+    config, spaces = resolve("actors=1", ONE_POLICY, *arguments)
     model = TrainState(config, spaces, Hardware(device, mode), None)
     rollout = Rollout(config, spaces, 7, Stopwatch(*ACTOR_PHASES))
     rollout.load(model.parameters)
@@ -39,7 +41,7 @@ def model_and_collector(*arguments, mode="traced", device="cpu"):
 
 def rollout_of(*arguments, cores=1, greedy=False):
     """With an untrained policy. A `greedy` one draws nothing, so the order of its calls does not matter."""
-    config, spaces = resolve(*arguments)
+    config, spaces = resolve(ONE_POLICY, *arguments)
     parameters = TrainState(config, spaces, Hardware("cpu", "eager"), None).parameters
     rollout = Rollout(config, spaces, 7, Stopwatch(*ACTOR_PHASES), host=Host(cores))
     rollout.load(parameters)
@@ -50,7 +52,7 @@ def rollout_of(*arguments, cores=1, greedy=False):
 
 def trained_here(config=None, **keys):
     """A deterministic PPO run's policy, without the cost of an actor's process: its seed, and its lag."""
-    request = Request(gather(config, {"deterministic": True, **keys}))
+    request = Request(gather(config, {"deterministic": True, "policies": {}, **keys}))
     run, spaces = request.new_run, request.spaces
     first_seed = int(np.random.default_rng([run.seed, 1]).integers(2**31 - 2**17))
     with computing_on("cpu", 1):

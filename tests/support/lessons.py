@@ -4,7 +4,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
-from pettingzoo.utils import parallel_to_aec
 
 
 def stripes(rng, side, is_upright):
@@ -161,17 +160,6 @@ class Order(gym.Env):
     def step(self, action):
         wrong = np.sum(action["choices"] != [self.wish, self.wish % 2])
         return self.wish, -wrong - abs(action["amount"][0] - 11 - self.wish), True, False, {}
-
-
-class Unequal(Shifts):
-    def action_space(self, agent):
-        return spaces.Discrete(3 if agent == "a" else 4)
-
-
-def taking_turns():
-    env = Shifts()
-    env.metadata, env.render_mode = {}, None
-    return parallel_to_aec(env)
 
 
 class Reach(Mirror):

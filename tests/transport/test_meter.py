@@ -18,6 +18,7 @@ from builders import resolve, rollout_of
 from commands import PATIENCE, free_port, wait_until
 from raw_peer import COMMAND, MORE, dial, flood, frame, frame_start, greeting, message, read_message, ready
 
+from distrl.agent.layout import run_layout
 from distrl.agent.spec import AgentSpec
 from distrl.core.parameters import Parameters, Weights
 from distrl.learner.server import actor_limits
@@ -181,7 +182,7 @@ def test_an_actor_that_spends_all_its_credits_at_once_is_within_the_limits(keys)
         sent = [Delivery(credit, rollout.collect(), {}, {}, False).to_message()]
         sent += map(episodes_message, rollout.recorder.chunks() if rollout.recorder else ())
         sizes += [sum(map(len, encode(one))) for one in sent]
-    limits = actor_limits(config, parts)
+    limits = actor_limits(config, parts.spaces, run_layout(config, parts.spaces))
     assert max(sizes) <= limits.message
     assert limits.unread / 5 < sum(sizes) <= limits.unread
 

@@ -105,9 +105,9 @@ class PPOSettings(Settings):
     reference_weight: NonNegative = 0.0
     """The weight of a penalty on the KL divergence from [a past copy of the
     policy](ppo.md#a-reference-policy).
-    Default varies: see [competitive games](ppo.md#defaults-for-several-agents).
+    Default varies: 0.5 in [self-play](ppo.md#defaults-for-self-play).
     """
-    reference_every: Count = 50
+    reference_every: Count = 30
     """The number of updates after which that copy is renewed."""
     correlation_time: Annotated[NonNegative, Field(le=10_000)] = 0.0
     """For how many steps the noise of continuous actions [stays correlated](ppo.md#correlated-noise) at the

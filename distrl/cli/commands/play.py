@@ -13,7 +13,7 @@ from distrl.core.printing import significant
 
 if TYPE_CHECKING:
     from distrl.checkpoint.file import Checkpoint
-    from distrl.cli.board import Board
+    from distrl.cli.player_view import PlayerView
     from distrl.envs.groups import Turn
 
 _QUIT_WORDS = ("q", "quit", "exit")
@@ -53,15 +53,15 @@ def _play_game(
 
     from distrl.agent.opponents import players_for
     from distrl.agent.players import team_result
-    from distrl.cli.board import Board
+    from distrl.cli.player_view import PlayerView
     from distrl.config.policies import teams
     from distrl.envs.groups import open_group
 
     config, spaces = checkpoint.config, checkpoint.spaces
     spaces = spaces.with_players() if spaces.is_game else spaces
-    team, board, group = teams(config, spaces)[side], Board(checkpoint, env), open_group(env)
-    board.require_playable(team)
-    samples = stochastic or board.hides_information
+    team, view, group = teams(config, spaces)[side], PlayerView(checkpoint, env), open_group(env)
+    view.require_playable(team)
+    samples = stochastic or view.hides_information
     players = players_for(checkpoint, checkpoint, env, 1, np.random.default_rng(), simulations, samples)
     group.reset()
     role = f"move {('first', 'second')[side]}" if spaces.is_game else f"play {', '.join(team)}"
@@ -73,29 +73,29 @@ def _play_game(
             if str(turn.agent) not in team:
                 actions[turn.agent] = move = players[str(turn.agent)]([turn])[0]
                 if spaces.is_game:  # elsewhere a move may be a secret, and the observation shows what is not
-                    print(f"distrl plays {board.move_name(move)}.")
-            elif (move := _ask_for_move(board, turn)) is not None:
+                    print(f"distrl plays {view.move_name(move)}.")
+            elif (move := _ask_for_move(view, turn)) is not None:
                 actions[turn.agent] = move
             else:
                 print("You left the game.")
                 return
         for agent, (observation, _, terminated, truncated, _) in group.step(actions).items():
             if str(agent) in team and (terminated or truncated):
-                last = board.text(agent, observation)
+                last = view.text(agent, observation)
     own, margin = team_result(team, group.returns)
     amount = "" if spaces.is_game else f", with a return of {significant(own)}"
     print(f"\n{last}\n\n{'You win' if margin > 0 else 'You lose' if margin else 'A draw'}{amount}.")
 
 
-def _ask_for_move(board: "Board", turn: "Turn") -> int | None:
+def _ask_for_move(view: "PlayerView", turn: "Turn") -> int | None:
     """Accepts a move's name, or its number in the list unless the names are numbers. None means quit."""
-    legal = board.legal_moves(turn)
-    names = [board.move_name(move) for move in legal]
+    legal = view.legal_moves(turn)
+    names = [view.move_name(move) for move in legal]
     answers, listed = dict(zip(names, legal, strict=True)), " ".join(names)
     if len(answers) < len(names) or not all(name.isdigit() for name in names):
         answers |= {str(number): move for number, move in enumerate(legal, 1)}
         listed = "  ".join(f"[{number}] {name}" for number, name in enumerate(names, 1))
-    print(f"\n{board.text(turn.agent, turn.observation)}\n")
+    print(f"\n{view.text(turn.agent, turn.observation)}\n")
     while True:
         print(f"Your move ({listed}): ", end="", flush=True)
         line = sys.stdin.buffer.readline().decode(errors="replace")

@@ -39,7 +39,7 @@ def test_an_actor_that_joins_late_has_the_runs_sigma_times_its_ladder_factor():
     model.update(rollout.collect())
     assert model.update(rollout.collect())["noise_scale"] == pytest.approx(0.2)
     for place, sigma in ((0.0, 0.2), (0.5, 0.1), (1.0, 0.05)):
-        late = Rollout(model._config, model._spaces, 1, Stopwatch(*ACTOR_PHASES), place)
+        late = Rollout(model._config, model.spaces, 1, Stopwatch(*ACTOR_PHASES), place)
         late.load(model.parameters)
         assert actions(late).std() == pytest.approx(sigma, rel=0.05)
 

@@ -158,7 +158,7 @@ def test_values_stay_the_same_when_the_unit_of_the_rewards_grows():
 def test_a_resumed_run_makes_the_same_updates():
     state, _ = trained(*EVERYTHING)
     resumed = TrainState(
-        *(state._config, state._spaces, Hardware("cpu", "eager"), state.snapshot()),
+        *(state._config, state.spaces, Hardware("cpu", "eager"), state.snapshot()),
         lambda numbers, _: map(state.replay_store.block, numbers),
     )
     for learning in (state._learning, resumed._learning):

@@ -95,7 +95,7 @@ def test_a_resumed_run_draws_the_same_sequences_from_the_stored_states(case):
 
     state, _ = trained(case)
     resumed = TrainState(
-        *(state._config, state._spaces, Hardware("cpu", "eager"), state.snapshot()),
+        *(state._config, state.spaces, Hardware("cpu", "eager"), state.snapshot()),
         lambda numbers, _: map(state.replay_store.block, numbers),
     )
     expected = batches(state._learning)

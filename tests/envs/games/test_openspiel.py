@@ -87,9 +87,7 @@ def test_chess960_draws_its_first_position_by_the_seed_and_can_be_trained_and_ma
     ("name", "arguments", "message"),
     [
         ("conect_four", {}, "Did you mean 'connect_four'"),
-        ("kuhn_poker", {}, "hides information and has chance moves"),
-        ("matrix_rps", {}, "is not played in turns"),
-        ("cliff_walking", {}, "is not for two players"),
+        ("mfg_crowd_modelling", {}, "is a mean-field game"),
         ("hex", {"size": 3}, "env_args.size is not a parameter.*board_size"),
         ("hex", {"board_size": "big"}, "cannot be loaded"),
         ("hex", {"board_size": [3]}, "cannot be loaded"),
@@ -106,7 +104,7 @@ def test_chess960_draws_its_first_position_by_the_seed_and_can_be_trained_and_ma
         ("connect_four(rows=0)", {}, "cannot be loaded"),
     ],
 )
-def test_a_game_that_cannot_be_searched_is_refused_with_the_reason(name, arguments, message, capfd):
+def test_a_game_that_cannot_be_played_is_refused_with_the_reason(name, arguments, message, capfd):
     with pytest.raises(InputError, match=message):
         opened(name, **arguments)
     assert not capfd.readouterr().err

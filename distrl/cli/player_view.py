@@ -16,7 +16,7 @@ from distrl.envs.masks import find_mask
 _MARKS = np.array([*".XO"])  # an empty cell, then the first two planes
 
 
-class Board:
+class PlayerView:
     """An environment may have `describe(agent)` and `move_name(action)`. Its `render` may show secrets."""
 
     def __init__(self, checkpoint: Checkpoint, env: Any) -> None:
