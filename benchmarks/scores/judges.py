@@ -1,4 +1,4 @@
-"""Measures of a run with several agents that do not depend on its own rewards or evaluations."""
+"""Measures of a run with several agents beyond its mean return."""
 
 import functools
 from collections import defaultdict
@@ -14,6 +14,10 @@ Figures = dict[str, float]
 
 _GAMES, _EPISODES = 2000, 500
 _LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
+
+
+def returns_by_policy(run_dir: Path) -> Figures:
+    return distrl.evaluate(run_dir, episodes=_EPISODES)["mean_return_by_policy"]
 
 
 def with_each_side_random(make: Any, run_dir: Path) -> Figures:

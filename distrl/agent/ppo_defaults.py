@@ -31,12 +31,12 @@ _DISCRETE_ACTIONS_WITH_MEMORY = {"entropy_weight": 0.03, "max_kl": 0.05}
 _SELF_PLAY = {
     "rollout_length": 32,
     "minibatch_size": 1024,
-    "epochs": 4,
+    "epochs": 3,
     "learning_rate": {"start": 1e-3, "end": 0.0},
     "reference_weight": 0.5,
 }
-_SELF_PLAY_ENTROPY = {"start": 0.1, "end": 0.05}
-_SELF_PLAY_NETWORK = {"hidden": [128, 128], "activation": "relu"}
+_SELF_PLAY_ENTROPY = 0.1  # if it falls, a long run forgets the positions that it no longer reaches
+_SELF_PLAY_NETWORK = {"hidden": [256, 256], "activation": "relu"}
 _SELF_PLAY_AGENTS = 128  # in all environments
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 100, 200
 _HORIZONS_IN_EPISODE = 5  # as in TD-MPC2 (Hansen et al. 2024)

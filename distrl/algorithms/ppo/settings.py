@@ -107,7 +107,7 @@ class PPOSettings(Settings):
     policy](ppo.md#a-reference-policy).
     Default varies: 0.5 in [self-play](ppo.md#defaults-for-self-play).
     """
-    reference_every: Count = 30
+    reference_every: Count = 40
     """The number of updates after which that copy is renewed."""
     correlation_time: Annotated[NonNegative, Field(le=10_000)] = 0.0
     """For how many steps the noise of continuous actions [stays correlated](ppo.md#correlated-noise) at the
