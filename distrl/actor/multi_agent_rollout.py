@@ -127,7 +127,7 @@ class MultiAgentRollout(BaseRollout):
             group, seats = self._groups[number], self._seats[number]
             for agent, step in group.step(actions[number]).items():
                 ended[seats.players[str(agent)]].append((number, agent, step))
-                if step[2] or step[3]:
+                if step.terminated or step.truncated:
                     counted, total = self._counted[number], group.returns[agent]
                     self._seating.note_return(seats, str(agent), total - counted.get(agent, 0.0))
                     counted[agent] = total

@@ -161,7 +161,10 @@ def require_known_signals(config: Config, probe: Probe) -> None:
         seen: set[str] = set()
         if not_in_code and spaces.agents:
             seen = {
-                key for _, steps in random_play(env, probe) for one in steps.values() for key in _keys(one[4])
+                key
+                for _, steps in random_play(env, probe)
+                for one in steps.values()
+                for key in _keys(one.info)
             }
         elif not_in_code:
             reader = _KeyReader(config, spaces)

@@ -27,10 +27,8 @@ def run_layout(config: Config, spaces: Spaces) -> RunLayout:
     policies = policy_specs(config, spaces)
     agents = {one.name: AgentSpec(one.config, one.spaces) for one in policies if one.settings.is_trained}
     specs = {name: agent.fragment_spec for name, agent in agents.items()}
-    (demand, *others), spec = (
-        (agent.algorithm.demand() for agent in agents.values()),
-        next(iter(specs.values())),
-    )
+    demand, *others = (agent.algorithm.demand() for agent in agents.values())
+    spec = next(iter(specs.values()))
     if any(other != demand for other in others):
         raise InputError(
             "The policies share their fragments, so they must agree on the rollout's length, the fragments "

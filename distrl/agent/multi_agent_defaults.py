@@ -1,6 +1,7 @@
 """Fills in and checks the keys for several agents: their policies, self-play and the central critic."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from distrl.algorithms import ALGORITHMS
@@ -36,13 +37,7 @@ def multi_agent_defaults(
             reason = f"{asked.algorithm} plays both sides itself" if spaces.is_game else "it has only one"
             raise InputError(f"{key} is for several agents, and {reason} in env '{asked.env}'. Remove it.")
         return {}
-    policies: Mapping[str, PolicySettings] = {}
-    if asked.policies or not ("policies" in chosen or (resumed and not resumed.policies)):
-        policies = _completed(asked.policies, spaces)
-    elif spaces.others:
-        raise InputError(
-            f"One policy cannot serve agents with different spaces: {spaces}. Remove `policies`."
-        )
+    policies = _policies(asked, spaces, resumed)
     config, is_ppo = asked.model_copy(update={"policies": policies}), asked.algorithm == "ppo"
     if "self_play" not in chosen:
         may_compete = is_ppo and not _lockstep_keys(config, ranks) and config.stop_return is None
@@ -57,15 +52,40 @@ def multi_agent_defaults(
     return config.model_dump(mode="json", include={"policies", "self_play", "central_critic"})
 
 
+def _policies(asked: Config, spaces: Spaces, resumed: Config | None) -> dict[str, PolicySettings]:
+    """Empty if all agents share a policy that has no name."""
+    is_chosen, had_one = "policies" in asked.model_fields_set, resumed is not None and not resumed.policies
+    has_too_many_roles = not spaces.others and len(default_policies(spaces, spaces.agents)) > MAX_POLICIES
+    if asked.policies or not (is_chosen or had_one or has_too_many_roles):
+        return _completed(
+            {name: _without_algorithm(one, asked) for name, one in asked.policies.items()}, spaces
+        )
+    if spaces.others:
+        raise InputError(
+            f"One policy cannot serve agents with different spaces: {spaces}. Remove `policies`."
+        )
+    return {}
+
+
+def _without_algorithm(settings: PolicySettings, config: Config) -> PolicySettings:
+    """A stored config names a frozen policy's algorithm, which is no key of one that is trained again."""
+    if settings.frozen or settings.own_keys.get("algorithm") != config.algorithm:
+        return settings
+    return PolicySettings.model_validate(settings.model_dump(exclude={"algorithm"}))
+
+
 def default_policies(spaces: Spaces, agents: Sequence[str]) -> dict[str, list[str]]:
-    """Groups those with equal spaces and the same role. A role with several groups names each by an agent."""
+    """Groups those with equal spaces and the same role. A part of a role is named after its first agent."""
     kinds = {agent: number for number, one in enumerate(spaces.by_kind()) for agent in one.agents}
     groups: dict[tuple[str, int], list[str]] = {}
     for agent in agents:
         groups.setdefault((role_of(agent), kinds[agent]), []).append(agent)
-    roles, named = [role for role, _ in groups], dict[str, list[str]]()
+    sizes, named = Counter(map(role_of, spaces.agents)), dict[str, list[str]]()
     for (role, _), members in groups.items():
-        name = re.sub(r"[^A-Za-z0-9_-]+", "_", role if roles.count(role) == 1 else members[0])[:60] or "agent"
+        name = (
+            re.sub(r"[^A-Za-z0-9_-]+", "_", role if sizes[role] == len(members) else members[0])[:60]
+            or "agent"
+        )
         named[f"{name}-{len(named)}" if name in named else name] = members
     return named
 
@@ -168,10 +188,14 @@ def _require_supported(config: Config, spaces: Spaces, ranks: int) -> None:
         raise InputError("A return against itself says nothing of a player's strength. Remove stop_return.")
     is_several = len(config.policies) > 1
     keys = _lockstep_keys(config, ranks if is_several or config.self_play else 1)
-    if keys and (is_several or config.self_play or spaces.takes_turns):
-        what, fix = "agents that take turns", ""
-        if not spaces.takes_turns:
-            what, fix = "self_play", " Otherwise set self_play=false."
-        if is_several:
-            what, fix = "several policies", "" if spaces.others or spaces.takes_turns else f" {_ONE_POLICY}."
-        raise InputError(f"A run with {what} cannot have {keys[0]}. Leave that out.{fix}")
+    if not keys:
+        return
+    if is_several:
+        fix = "" if spaces.others or spaces.takes_turns else f" {_ONE_POLICY}."
+        raise InputError(f"A run with several policies cannot have {keys[0]}. Leave that out.{fix}")
+    if spaces.takes_turns and not config.self_play:
+        raise InputError(f"A run with agents that take turns cannot have {keys[0]}. Leave that out.")
+    if config.self_play:
+        raise InputError(
+            f"A run with self_play cannot have {keys[0]}. Leave that out, or set self_play=false."
+        )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -51,6 +51,12 @@ class MultiPolicy(Mapping[str, Policy]):
 
     def __len__(self) -> int:
         return len(self._policies)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = f" The run has several policies, so ask one of them: policy[NAME].{name}." * hasattr(
+            Policy, name
+        )
+        raise AttributeError(f"A MultiPolicy has no attribute {name!r}.{hint}")
 
     def reset(self, agent: Any = None) -> None:
         """Clear the policies' memory of the episode. Call this at the start of each episode.

@@ -24,16 +24,17 @@ from distrl.envs.source import EnvSource
 from distrl.envs.spaces import describe_env
 from distrl.mcts.settings import MAX_SIMULATIONS
 
-# A trained policy, a script, the simulations of a rollout search, or 0 for random play.
+# A trained policy, a script, the simulations of a rollout search, or `RANDOM_PLAY`.
 Opponent = Checkpoint | Callable[..., Any] | int
 
+RANDOM_PLAY = 0
 _ROLLOUT_SIMULATIONS = 1000
 
 
 def find_opponent(name: str, env: Any, spaces: Spaces) -> Opponent:
     """`name` is `random`, `rollout`, `rollout:SIMULATIONS`, what `checkpoint_at` takes, or a script."""
     if name == RANDOM:
-        return 0
+        return RANDOM_PLAY
     if found := re.fullmatch(r"rollout(?::([0-9]{1,9}))?", name):
         if not spaces.is_game:
             raise InputError(

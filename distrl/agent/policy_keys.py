@@ -1,5 +1,6 @@
 """Works out the keys in which each of several policies differs from the rest of its config."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -8,10 +9,12 @@ from distrl.config.comparison import kept_keys
 from distrl.config.multi_agent import PolicySettings
 from distrl.config.policies import POLICY_KEYS, assigned_agents, require_policy_keys, role_of
 from distrl.config.schema import Config
-from distrl.config.sources import Tree, UserConfig, merged
+from distrl.config.sources import Tree, UserConfig, flattened, merged
 from distrl.core.errors import InputError
 from distrl.core.spaces import Spaces
 from distrl.core.specs import MASK
+
+log = logging.getLogger(__name__)
 
 # Gives a policy's config, from its name, its keys, and the config that it resumes or starts from.
 Complete = Callable[[str, Tree, Config | None], Config]
@@ -29,6 +32,22 @@ def with_only_policy(given: UserConfig, asked: Config, spaces: Spaces) -> UserCo
     require_policy_keys(name, settings.own_keys, [*POLICY_KEYS, ALGORITHMS[asked.algorithm].section])
     own = settings.own_keys | ({"init_from": settings.init_from} if settings.init_from else {})
     return replace(given, keys=merged(given.keys, own) | {"policies": {name: {"agents": settings.agents}}})
+
+
+def warn_of_hidden_overrides(given: UserConfig, asked: Config) -> None:
+    """A stored config lists a policy's defaults among its own keys, which a user may not know of."""
+    for name, settings in asked.policies.items():
+        own = flattened(settings.own_keys) if settings.is_trained else {}
+        for key in given.overridden:
+            hidden = [one for one in own if f"{one}.".startswith(f"{key}.") or key.startswith(f"{one}.")]
+            if any(given.origin_of(f"policies.{name}.{one}") for one in hidden):
+                log.warning(
+                    "The policy '%s' keeps its own %s. To change it, set policies.%s.%s.",
+                    name,
+                    key,
+                    name,
+                    key,
+                )
 
 
 def completed_policies(asked: Tree, base: Config, origins: Mapping[str, Config], complete: Complete) -> Tree:
@@ -51,10 +70,12 @@ def _own_keys(
             return settings.own_keys
         names = {*POLICY_KEYS, "algorithm", ALGORITHMS[origin.algorithm].section}
         own = origin.model_dump(mode="json", include=names)
-        if changed := [key for key, value in settings.own_keys.items() if own.get(key) != value]:
-            raise InputError(
-                f"it is frozen, and keeps the keys that it was trained with. Remove {changed[0]}."
-            )
+        for key in _derived(origin):
+            del own[ALGORITHMS[origin.algorithm].section][key]
+        is_copy = "algorithm" in settings.own_keys  # as in a stored config, perhaps of another origin
+        if settings.own_keys and not is_copy:
+            key = next(iter(settings.own_keys))
+            raise InputError(f"it is frozen, and keeps the keys that it was trained with. Remove {key}.")
         return own
     if settings.script:
         return {MASK: complete(name, merged(asked, settings.own_keys), origin).action_mask}
@@ -63,11 +84,11 @@ def _own_keys(
     elif origin and (base.init_from or origin.init_from):
         asked = merged(kept_keys(origin), asked)
     section, shared = ALGORITHMS[base.algorithm].section, base.plain()
+    found = complete(name, merged(asked, settings.own_keys), origin).plain()
     if fixed := [key for key in _derived(base) if key in (settings.own_keys.get(section) or ())]:
         raise InputError(
             f"{section}.{fixed[0]} is for the whole run, and each policy gets its share. Move it there."
         )
-    found = complete(name, merged(asked, settings.own_keys), origin).plain()
     own = {key: found[key] for key in (*POLICY_KEYS, section) if found[key] != shared[key]}
     for key in own.keys() & {"network", section}:
         own[key] = {inner: value for inner, value in own[key].items() if value != shared[key][inner]}

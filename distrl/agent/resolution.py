@@ -16,7 +16,7 @@ from distrl.agent import checks, hindsight, provenance, simulator_defaults
 from distrl.agent.code_digest import code_digest
 from distrl.agent.defaults import env_defaults
 from distrl.agent.multi_agent_defaults import multi_agent_defaults
-from distrl.agent.policy_keys import completed_policies, with_only_policy
+from distrl.agent.policy_keys import completed_policies, warn_of_hidden_overrides, with_only_policy
 from distrl.agent.ppo_defaults import self_play_envs
 from distrl.agent.random_play import is_competitive
 from distrl.agent.sac_defaults import sac_defaults
@@ -44,7 +44,7 @@ from distrl.envs.source import EnvSource
 log = logging.getLogger(__name__)
 
 _MAX_GPU_ACTORS = 4  # each has a CUDA context of its own
-_SEARCH = "alphazero"
+_SEARCH, _CENTRAL = "alphazero", "central_critic"
 _MAX_CHANGES = 5  # listed in a message
 
 
@@ -125,6 +125,7 @@ class Request:
                 self._hindsight_info = hindsight.find_info_names(self.new_run, self.spaces)
             self.new_run = self._resolve({}, None, {})
         checks.require_installed(asked)
+        warn_of_hidden_overrides(given, asked)
         with contextlib.chdir(os.getcwd()):
             if self._algorithm.searches:
                 checks.require_searchable_env(self.new_run, self.spaces)
@@ -177,6 +178,9 @@ class Request:
         changes = experiment_changes(stored, config)
         if not changes and not stored_spaces.fit(self.spaces):
             changes = [f"the environment's spaces have changed: it had {stored_spaces}, now {self.spaces}"]
+        before, now = (assigned_agents(one.policies, self.spaces.agents) for one in (stored, config))
+        if not changes and before != now:
+            changes = ["the order of `policies` gives an agent to another policy"]
         if (more := len(changes) - _MAX_CHANGES) > 0:
             changes[_MAX_CHANGES:] = [f"and {more:,} more"]
         if changes:
@@ -231,17 +235,11 @@ class Request:
             ):
                 config = self._validate(asked := asked | for_agents)
         agents = assigned_agents(config.policies, self.spaces.agents)
-        trained = [agents[name] for name, one in config.policies.items() if one.is_trained]
+        trained = [own for name, own in agents.items() if config.policies[name].is_trained]
         trained = trained or [list(self.spaces.agents)]
         keys = self._with_defaults(asked, config, trained[0], inherited, stored, resumes)
         if len(config.policies) > 1:
-
-            def complete(name: str, own: Tree, origin: Config | None) -> Config:
-                return self._validate(
-                    self._with_defaults(own, self._validate(own), agents[name], inherited, origin, resumes)
-                )
-
-            keys["policies"] = completed_policies(asked, self._validate(keys), origins, complete)
+            keys["policies"] = self._policy_keys(asked, self._validate(keys), inherited, origins, resumes)
         keys |= {"run_dir": self.run_dir, "vectorize": self._vectorize}
         keys["observation_keys"] = list(self._probe.observation_keys)
         if config.hindsight:  # a replay has the columns that its run started with
@@ -264,6 +262,28 @@ class Request:
         config = self._validate(merged(keys, {"actors": actors, "envs_per_actor": envs, section: left_out}))
         checks.require_within_limits(config, self.spaces)
         return config
+
+    def _policy_keys(
+        self, asked: Tree, base: Config, inherited: Tree, origins: Mapping[str, Config], resumes: bool
+    ) -> Tree:
+        """The `policies` of `base`, with the defaults for each one's spaces."""
+        agents = assigned_agents(base.policies, self.spaces.agents)
+        shared = self._algorithm.derived(base.algorithm_settings, 1)
+        # An origin's critic wins over the default, but not over the user's choice.
+        default = {} if _CENTRAL in self._given.keys else {_CENTRAL: base.central_critic}
+
+        def complete(name: str, own: Tree, origin: Config | None) -> Config:
+            kept = dict(inherited)
+            if origin and resumes and origin.algorithm == base.algorithm:
+                settings = origin.plain()[self._algorithm.section]
+                kept |= {key: settings[key] for key in inherited.keys() - shared.keys()}
+            keys = self._with_defaults(
+                default | own, self._validate(default | own), agents[name], kept, origin, resumes
+            )
+            return self._validate(keys)
+
+        chosen = {key: value for key, value in asked.items() if key not in default}
+        return completed_policies(chosen, base, origins, complete)
 
     def _with_defaults(
         self,

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from distrl.config.policies import PolicySpec
 from distrl.connectors.defaults import action_pipeline
 from distrl.core.consent import has_consent, mark_used
-from distrl.core.errors import InputError, blame, suggest
+from distrl.core.errors import InputError, RunError, blame, suggest
 from distrl.core.imports import import_trusted
 from distrl.core.modules import find_callable
 from distrl.core.script_code import is_script_name, script_object
@@ -60,7 +61,16 @@ class ScriptedPlayer:
         if "env" in self._wanted and turns[0].env is None:
             raise InputError(f"The script '{self._name}' reads the environment. Pass it to act, as env=env.")
         with blame("script", self._name):
-            return [self._function(turn.observation, **self._arguments(turn)) for turn in turns]
+            actions = [self._function(turn.observation, **self._arguments(turn)) for turn in turns]
+        for turn, action in zip(turns, actions, strict=True):
+            space = getattr(turn.env, "action_space", None)
+            space = space(turn.agent) if callable(space) else space
+            if action is None or (isinstance(space, Discrete) and not space.contains(action)):
+                raise RunError(
+                    f"The script '{self._name}' returned {action!r:.80} for {turn.agent!r}, which is not "
+                    "one of its actions."
+                )
+        return actions
 
     def _arguments(self, turn: Turn) -> dict[str, Any]:
         return {name: self._rng if name == "rng" else getattr(turn, name) for name in self._wanted}

@@ -39,7 +39,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {  # a summary's key: it
     "mean_return": ("return", significant),
     "success_rate": ("success", percent),
     "eval_return": ("evaluation", significant),
-    "rating": ("rating", "{:,.0f}".format),
+    "rating": ("rating", "{:z,.0f}".format),
     "eval_score": ("score", "{:.2f}".format),
     "wall_seconds": ("seconds", "{:,.1f}".format),
 }

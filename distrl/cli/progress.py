@@ -69,7 +69,7 @@ def _describe(config: "Config", values: "MetricValues") -> str:
     if values.get("eval_score") is not None:
         result = f"score {values['eval_score']:.2f}"
     if (rating := values.get("rating")) is not None:
-        result = f"rating {rating:,.0f}" + f"  {result}" * result.startswith("score")
+        result = f"rating {rating:z,.0f}" + f"  {result}" * result.startswith("score")
     if (success_rate := values.get("success_rate")) is not None:
         result += f"  success {percent(success_rate)}"
     actors = f"actors {values['actors_connected']}"

@@ -53,7 +53,8 @@ def differences(old: Config, new: Config, within: Iterable[str]) -> list[str]:
 
 def experiment_changes(old: Config, new: Config) -> list[str]:
     """For resuming: describe each key that makes `new` another experiment, even with consent."""
-    adjustable = tuple(f"{key}." for key in adjustable_values(new))
+    owners = ["", *(f"policies.{name}." for name, one in new.policies.items() if one.is_trained)]
+    adjustable = tuple(f"{owner}{key}." for key in adjustable_values(new) for owner in owners)
     return [
         _describe_change(*one) for one in _changed_keys(old, new) if not f"{one[0]}.".startswith(adjustable)
     ]

@@ -46,10 +46,11 @@ def policy_specs(config: Config, spaces: Spaces) -> list[PolicySpec]:
     algorithm, specs = ALGORITHMS[config.algorithm], []
     # A batch has as many fragments for each policy, and so it has that policy's share of the steps.
     fragments = algorithm.total_envs(config.algorithm_settings) / (config.envs_per_actor * max(trained, 1))
-    for name, settings in config.policies.items():
+    for number, name in enumerate(agents):
+        settings = config.policies[name]
         if not agents[name]:
             raise InputError(f"policies.{name} has none of the environment's agents.")
-        keys = policy_keys(config, name)
+        keys = policy_keys(config, name) | {"seed": (config.seed + number) % 2**63}
         if settings.is_trained:
             slots = max(round(fragments), 1) * config.envs_per_actor * len(agents[name])
             keys[algorithm.section] |= algorithm.derived(config.algorithm_settings, slots)
@@ -71,8 +72,7 @@ def policy_keys(config: Config, name: str) -> Tree:
     for key, value in own.items():
         is_section = key in ("network", section) and key in keys and isinstance(value, dict)
         keys[key] = keys[key] | value if is_section else value
-    seed = (config.seed + list(config.policies).index(name)) % 2**63
-    return keys | {"policies": {}, "seed": seed, "init_from": settings.init_from or config.init_from}
+    return keys | {"policies": {}, "init_from": settings.init_from or config.init_from}
 
 
 def require_policy_keys(name: str, own: Mapping[str, Any], allowed: Sequence[str]) -> None:
@@ -85,14 +85,17 @@ def require_policy_keys(name: str, own: Mapping[str, Any], allowed: Sequence[str
 
 
 def assigned_agents(policies: Mapping[str, PolicySettings], agents: Sequence[str]) -> dict[str, list[str]]:
-    """The agents of each policy. One that several match belongs to the first."""
-    assigned: dict[str, list[str]] = {name: [] for name in policies}
+    """The agents of each policy. One that several match belongs to the first.
+
+    The result is in the order of the environment's agents, so that nothing stored depends on the config's.
+    """
+    assigned: dict[str, list[str]] = {}
     for agent in agents:
         if (
             name := next((key for key, one in policies.items() if matches(agent, one.agents)), None)
         ) is not None:
-            assigned[name].append(agent)
-    return assigned
+            assigned.setdefault(name, []).append(agent)
+    return assigned | {name: [] for name in policies if name not in assigned}
 
 
 def matches(agent: str, patterns: Sequence[str]) -> bool:

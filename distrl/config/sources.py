@@ -54,7 +54,7 @@ def gather_each(config: Source, alternatives: Iterable[Mapping[str, Any]]) -> li
     give_consent(trees)
     if config is None or isinstance(config, Mapping):
         give_consent(keys := nested(config or {}))
-        return [UserConfig(with_named_code(merged(keys, overrides))) for overrides in trees]
+        return [UserConfig(with_named_code(_overridden(keys, overrides))) for overrides in trees]
     name = os.fspath(config)
     keys = _read(name)
     return [_apply_overrides(keys, name, overrides) for overrides in trees]
@@ -138,7 +138,12 @@ def _apply_overrides(keys: Tree, name: str, overrides: Tree) -> UserConfig:
             keys["record"] = relocated(keys["record"], old_run_dir, overrides.get("run_dir", keys["run_dir"]))
         if "actors" in overrides:
             keys.pop("envs_per_actor", None)  # so that the batch is shared among the new number
-    return UserConfig(with_named_code(merged(keys, overrides)), name, frozenset(flattened(overrides)))
+    return UserConfig(with_named_code(_overridden(keys, overrides)), name, frozenset(flattened(overrides)))
+
+
+def _overridden(keys: Tree, overrides: Tree) -> Tree:
+    """An empty `policies` has a meaning of its own, so it replaces that section."""
+    return merged(keys, overrides) | ({"policies": {}} if overrides.get("policies") == {} else {})
 
 
 def nested(keys: Mapping[Any, Any]) -> Tree:

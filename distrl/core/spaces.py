@@ -244,7 +244,9 @@ class Spaces(_Description):
         if self.others:
             return ", and ".join(map(str, self.by_kind()))
         observed = sum(part.column.size for part in self.observation)
-        agents = f" for each of {len(self.agents)} agents" if self.agents else ""
+        agents = f" for each of {len(self.agents)} agents" if len(self.agents) > 1 else ""
+        agents += f" for {self.agents[0]}" if len(self.agents) == 1 else ""
+        agents += " in turns" * self.takes_turns
         return f"{observed} observed values and {self.layout.size} {self.action.kind} actions{agents}"
 
 

@@ -19,7 +19,16 @@ from distrl.envs.results import StepError, checked_reset, scalar
 from distrl.envs.wrappers import is_turn_based
 
 Central = tuple[str, int]  # the source and size of a central critic's input
-AgentStep = tuple[Any, float, Any, Any, Any]  # as a Gymnasium environment returns it
+
+
+class AgentStep(NamedTuple):
+    """As a Gymnasium environment returns it."""
+
+    observation: Any
+    reward: float
+    terminated: Any
+    truncated: Any
+    info: Any
 
 
 class Turn(NamedTuple):
@@ -144,7 +153,7 @@ class ParallelGroup(AgentGroup):
             terminated = terminations.get(agent, False) or (agent not in living and not truncated)
             seen = observations.get(agent, self.observations[agent])
             reward = self._paid(agent, rewards.get(agent, 0.0))
-            steps[agent] = seen, reward, terminated, truncated, infos.get(agent, {})
+            steps[agent] = AgentStep(seen, reward, terminated, truncated, infos.get(agent, {}))
             if (terminated or truncated) and agent in living:
                 self._finished[agent] = actions[agent]
         for agent in self._finished.keys() - actions.keys():
@@ -153,7 +162,9 @@ class ParallelGroup(AgentGroup):
                 del self._finished[agent]
         self._observe(observations, infos)
         if self._central:  # the observation of an agent that has terminated may be anything
-            present = {agent: step[0] for agent, step in steps.items() if not step[2]} | self.observations
+            present = {
+                agent: step.observation for agent, step in steps.items() if not step.terminated
+            } | self.observations
             if present:
                 self._note_central(present.get, present)
         return steps
@@ -201,7 +212,7 @@ class TurnGroup(AgentGroup):
                 del self._waiting[agent]
                 # The next agent's observation may be written into the same array.
                 kept = copy.deepcopy(observation) if truncated else observation
-                steps[agent] = kept, reward, terminated, truncated, info
+                steps[agent] = AgentStep(kept, reward, terminated, truncated, info)
             elif not (terminated or truncated):
                 self._early[agent] = reward
             if not (terminated or truncated):
@@ -211,7 +222,7 @@ class TurnGroup(AgentGroup):
             env.step(None)
         for agent in self._waiting.keys() - set(env.agents) if self._waiting else ():  # they have vanished
             reward = self._paid(agent, env._cumulative_rewards.get(agent, 0.0)) + self._early.pop(agent, 0.0)
-            steps[agent] = self._waiting.pop(agent), reward, True, False, {}
+            steps[agent] = AgentStep(self._waiting.pop(agent), reward, True, False, {})
         return steps
 
 
@@ -234,7 +245,7 @@ class GameGroup(AgentGroup):
         seen, steps = self._waiting | self.observations, {}
         for player in PLAYERS if terminated or truncated else self.observations:
             if player in self._waiting:
-                steps[player] = seen[player], self._earned[player], terminated, truncated, info
+                steps[player] = AgentStep(seen[player], self._earned[player], terminated, truncated, info)
                 del self._waiting[player]
                 self._earned[player] = 0.0
         if terminated or truncated:

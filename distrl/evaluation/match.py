@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
-from distrl.agent.opponents import Opponent, find_opponent, players_for, simulations_of
+from distrl.agent.opponents import RANDOM_PLAY, Opponent, find_opponent, players_for, simulations_of
 from distrl.agent.players import actions_of, team_result
 from distrl.agent.scripted import Player
 from distrl.checkpoint.file import Checkpoint
@@ -94,7 +94,7 @@ def play_match(
         groups = [open_group(one) for one in (env, *copies)]
         own, other, opener = (
             players_for(side, checkpoint, env, at_once, rng, simulations, stochastic)
-            for side in (checkpoint, against, 0)
+            for side in (checkpoint, against, RANDOM_PLAY)
         )
         if opening is None:
             may_repeat = isinstance(against, Checkpoint) and (spaces.is_game or not stochastic)

@@ -134,7 +134,7 @@ class EpisodeRunner:
             if results:
                 _, _, terminated, truncated, _ = transposed_steps(results)
                 for (agent, step), has_ended in zip(steps.items(), terminated | truncated, strict=True):
-                    add(agent, step[1], step[4], has_ended or totals.length == max_steps)
+                    add(agent, step.reward, step.info, has_ended or totals.length == max_steps)
                     if has_ended:
                         self.policy.reset(agent)
             self._capture(results, totals.length == max_steps)

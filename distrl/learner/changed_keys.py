@@ -10,6 +10,7 @@ from distrl.checkpoint.progress import KeyChange
 from distrl.config.comparison import adjustable_values
 from distrl.config.policies import policy_specs
 from distrl.config.schema import Config
+from distrl.config.sources import flattened
 from distrl.core.errors import InputError
 from distrl.core.printing import printable
 
@@ -22,6 +23,14 @@ _MAX_LOGGED = 10
 def key_changes(stored: Checkpoint, config: Config) -> list[KeyChange]:
     """How the adjustable keys of `config` differ from the run's. Both must have the same algorithm."""
     before, now = adjustable_values(stored.config), adjustable_values(config)
+    for old, new in zip(*(policy_specs(one, stored.spaces) for one in (stored.config, config)), strict=True):
+        own = [*flattened(old.settings.own_keys), *flattened(new.settings.own_keys)]
+        for values, policy in ((before, old), (now, new)) if new.settings.is_trained else ():
+            values |= {
+                f"policies.{new.name}.{key}": value
+                for key, value in adjustable_values(policy.config).items()
+                if any(f"{one}.".startswith(f"{key}.") for one in own)
+            }
     return [
         KeyChange(step=stored.progress.env_steps, key=key, old=before.get(key), new=value)
         for key, value in now.items()
@@ -40,7 +49,10 @@ def with_changes(stored: Checkpoint, config: Config, changes: list[KeyChange]) -
         for change in changes:
             _require_usable_start(change)
     restarted = config.algorithm_settings.restarted_state
-    names = (restarted.get(change.key.partition(".")[2]) for change in changes)
+    names = (
+        restarted.get(change.key.split(".", 3 if change.key.startswith("policies.") else 1)[-1])
+        for change in changes
+    )
     prefixes = [one.prefix for one in policy_specs(config, stored.spaces)]
     # `[` begins an item.
     heads = tuple(f"{head}{name}{border}" for name in names if name for head in prefixes for border in "/[")

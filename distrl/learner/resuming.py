@@ -1,5 +1,6 @@
 """Where a learner starts: at the run's last checkpoint, at another run's weights, or from scratch."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -24,6 +25,8 @@ from distrl.learner.hardware import load_torch
 from distrl.learner.outcome import is_finished
 from distrl.learner.state import TrainState
 from distrl.learner.warm_start import inherit_best, with_new_critic
+
+log = logging.getLogger(__name__)
 
 _SHAPING_KEYS = ("action_mask", "connectors", "action_connectors", "rewards")  # and the algorithm's own
 _ON_CPU = Hardware("cpu", "eager")
@@ -73,7 +76,8 @@ def new_start(request: Request, has_local_actors: bool = False) -> ResumePoint:
     if not (path := request.new_run.init_from):
         return ResumePoint(request.new_run, request.spaces, None)
     with _naming("init_from", path):
-        old = _origin(path, policy_specs(request.new_run, request.spaces)[0])
+        if (old := _origin(path, policy_specs(request.new_run, request.spaces)[0])) is None:
+            raise InputError("that run has no network for these agents. Remove init_from.")
         spaces = _shared_spaces(old.spaces, request.spaces)
         config = request.started_from(old.config)
         load_torch(config, has_local_actors)
@@ -86,8 +90,13 @@ def _start_of_policies(request: Request, has_local_actors: bool) -> ResumePoint:
     for policy in policy_specs(request.new_run, spaces):
         if (path := policy.config.init_from) and not policy.settings.script:
             with _naming(f"policies.{policy.name}.init_from", path):
-                origins[policy.name] = old = _origin(path, policy)
-                _shared_spaces(old.spaces, policy.spaces)
+                if old := _origin(path, policy):
+                    _shared_spaces(old.spaces, policy.spaces)
+                    origins[policy.name] = old
+                elif policy.settings.init_from or policy.settings.frozen:
+                    raise InputError("that run has no network for this policy's agents, or of its name.")
+                else:
+                    log.info("%s has no network for the policy '%s', which starts anew.", path, policy.name)
     if not origins:
         return ResumePoint(request.new_run, spaces, None)
     config = request.policies_started_from({name: old.config for name, old in origins.items()})
@@ -121,7 +130,7 @@ def preview_start(request: Request, has_local_actors: bool = False) -> ResumePoi
     return resumed(request, stored) if stored else new_start(request, has_local_actors)
 
 
-def _origin(path: str, policy: PolicySpec) -> Checkpoint:
+def _origin(path: str, policy: PolicySpec) -> Checkpoint | None:
     """The old run's only policy, or the one that played this policy's agents, or that of the same name."""
     old = origin_checkpoint(path)
     if not (old.progress.version or old.config.init_from):
@@ -129,12 +138,14 @@ def _origin(path: str, policy: PolicySpec) -> Checkpoint:
             raise InputError("that run's best policy is the untrained one. Give the run's directory.")
         raise InputError("that run ended before its first batch. Train it first, or remove init_from.")
     if len(old.config.policies) > 1:
-        same = (
-            one
-            for one in policy_specs(old.config, old.spaces)
-            if set(one.spaces.agents) & {*policy.spaces.agents}
-        )
-        old = old.of_policy(next((one.name for one in same), policy.name or None))
+        networks = [one for one in policy_specs(old.config, old.spaces) if not one.settings.script]
+        networks.sort(key=lambda one: one.settings.frozen)
+        same = [one for one in networks if not {*one.spaces.agents}.isdisjoint(policy.spaces.agents)]
+        if not (same := same or [one for one in networks if one.name == policy.name]):
+            return None
+        if len(same) > 1:
+            log.info("Of the policies in %s, '%s' is taken.", path, same[0].name)
+        old = old.part(same[0])
     if (algorithm := old.config.algorithm) != policy.config.algorithm and not policy.settings.frozen:
         raise InputError(
             f"algorithm is {algorithm} there and {policy.config.algorithm} here. Set algorithm={algorithm}."
@@ -176,6 +187,9 @@ def _inherited(old: Checkpoint, config: Config, spaces: Spaces) -> Checkpoint:
     if changes := differences(old.config, config, FIXED_KEYS):
         raise InputError(f"{'; '.join(changes)}. Leave that out, and the old run's value is used.")
     with closing(TrainState(config, spaces, _ON_CPU, None)) as state:
+        is_frozen = old.policy_name and not (old.learning or old.critic)  # and so it has no critic
+        if is_frozen:
+            old = replace(old, critic=state.policy_snapshot().critic, path=None)
         if config.central_critic and old.spaces.central != spaces.central:
             old = with_new_critic(state, old)
         try:

@@ -82,7 +82,7 @@ class EnvironmentCharts:
 
 def returns_by_policy(groups: Sequence[RunGroup]) -> dict[str, str]:
     """The metric and a title for each policy of the runs that have several."""
-    titles = {}
+    titles: dict[str, str] = {}
     for run in (run for group in groups for run in group.runs):
         if len(names := [name for name in run.history.names if _stem(name) == "mean_return_by_policy"]) > 1:
             titles |= {name: f"Return of {name.partition('/')[2]}" for name in names}

@@ -38,7 +38,7 @@ def _figures(values: Mapping[str, Any]) -> dict[str, str]:
         figures["Steps"] = f"{known['env_steps']:,.0f}{target}"
     for name, heading, form in (
         ("mean_return", "Return", significant),
-        ("rating", "Rating", "{:,.0f}".format),
+        ("rating", "Rating", "{:z,.0f}".format),
         ("success_rate", "Success", percent),
         ("eval_return", "Eval return", significant),
         ("eval_success_rate", "Eval success", percent),

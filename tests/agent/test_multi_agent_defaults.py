@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 from builders import resolve
 
 from distrl.agent.layout import acts_in_lockstep, run_layout
+from distrl.config import yaml_text
 from distrl.config.policies import assigned_agents, policy_specs
 from distrl.core.errors import InputError
 
@@ -18,7 +21,7 @@ TICTACTOE = "env=pettingzoo.classic.tictactoe_v3:env"
         (["env=team_envs:Aimers", "policies.all='*'"], {"all": ["same_0", "opposite_0"]}),
         (
             [ROLES, "policies.picker_1.script=random"],
-            {"picker_1": ["picker_1"], "picker": ["picker_0"], "aimer": ["aimer"]},
+            {"picker_1": ["picker_1"], "picker_0": ["picker_0"], "aimer": ["aimer"]},
         ),
         (
             [ROLES, "policies={lead: [picker_1], rest: [picker_*]}"],
@@ -34,7 +37,7 @@ def test_agents_share_a_policy_by_role_unless_the_config_says_otherwise(keys, ex
 def test_each_policy_gets_the_defaults_of_its_own_spaces_and_its_share_of_the_batch():
     keys = ("policies.aimer.network.hidden=[8]", "ppo.epochs=3", "ppo.batch_size=1536", "actors=2")
     config, spaces = resolve(ROLES, *keys, "ppo.rollout_length=128")
-    aimer, picker = (one.config for one in policy_specs(config, spaces))
+    picker, aimer = (one.config for one in policy_specs(config, spaces))
     assert (picker.action_mask, picker.normalize_observations, picker.ppo.max_kl) == (
         "observation",
         False,
@@ -87,6 +90,7 @@ def test_self_play_is_on_where_ppo_trains_both_sides_of_a_zero_sum_game(keys, co
         ([ROLES, "policies.a/b=[aimer]"], "letters, digits"),
         ([ROLES, "policies.aimer.frozn=true"], "unknown key 'policies.aimer.frozn'. Did you mean 'frozen'"),
         ([ROLES, "policies.aimer.network.hiden=[3]"], "'aimer'.*network.hidden"),
+        ([ROLES, "policies.aimer.ppo=3"], "'aimer'.*should be a section"),
         ([ROLES, "policies.aimer.frozen=true"], "Set policies.aimer.init_from"),
         ([ROLES, "policies.aimer.ppo.rollout_length=8"], "must agree"),
         ([ROLES, "policies.aimer.ppo.batch_size=8"], "for the whole run"),
@@ -108,3 +112,11 @@ def test_self_play_is_on_where_ppo_trains_both_sides_of_a_zero_sum_game(keys, co
 def test_what_cannot_work_is_refused_with_its_fix(keys, message):
     with pytest.raises(InputError, match=message):
         resolve(*keys)
+
+
+def test_an_override_says_if_a_stored_policy_keeps_its_own_value_and_can_remove_all_policies(caplog):
+    Path("roles.yaml").write_text(yaml_text.dump(resolve(ROLES)[0].plain()))
+    resolve("roles.yaml", "ppo.entropy_weight=0.2")
+    assert "set policies.aimer.ppo.entropy_weight" in caplog.text
+    Path("aimers.yaml").write_text(yaml_text.dump(resolve("env=team_envs:Aimers")[0].plain()))
+    assert resolve("aimers.yaml", "policies={}")[0].policies == {}

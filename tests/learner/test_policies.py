@@ -14,8 +14,12 @@ from commands import rows
 
 import distrl
 from distrl.agent.multi_policy import loaded
+from distrl.agent.resolution import Request
 from distrl.checkpoint.directory import RunDirectory
+from distrl.config import yaml_text
+from distrl.config.sources import from_command_line
 from distrl.core.errors import InputError
+from distrl.learner.resuming import resumed
 
 ROLES = "env=team_envs:Roles"
 QUICK = (
@@ -63,6 +67,8 @@ def test_loaded_policies_act_together_by_agent_and_alone(roles):
     assert policies["picker"].probabilities(picker(1))[1] > 0.9
     with pytest.raises(InputError, match="Did you mean 'aimer'"):
         distrl.load_policy(roles, policy="aimr")
+    with pytest.raises(AttributeError, match=r"policy\[NAME\].value"):
+        policies.value([0.5])
     with pytest.raises(InputError, match="Evaluate its whole run"):
         distrl.evaluate(aimer)
 
@@ -110,6 +116,60 @@ def test_a_script_acts_in_training_and_evaluation_and_is_left_out_of_the_mean(sc
     assert result["mean_return"] == pytest.approx(result["mean_return_by_policy"]["aimer"])
 
 
+def test_a_script_that_returns_no_action_is_named():
+    _, rollout = state_and_rollout(ROLES, *QUICK, "policies.picker.script=team_envs:names_nine")
+    with pytest.raises(distrl.RunError, match="'names_nine' returned 9 for 'picker_0'"):
+        rollout.collect()
+
+
+def test_two_policies_start_from_a_released_run_that_had_one_and_no_central_critic():
+    state, _ = state_and_rollout("env=team_envs:Aimers", f"init_from={FIXTURES / 'run-format-4-agents'}")
+    old = RunDirectory(FIXTURES / "run-format-4-agents").latest()
+    for name in ("same", "opposite"):
+        np.testing.assert_equal(state.snapshot().of_policy(name).policy, old.policy)
+
+
+@pytest.mark.parametrize("keys", ["{{init_from: {}, frozen: true}}", "{{script: random}}"])
+def test_a_policy_that_was_frozen_goes_on_from_its_weights_and_a_scripted_one_starts_anew(roles, keys):
+    before = state_and_rollout(ROLES, *QUICK, f"policies.picker={keys.format(roles)}")
+    train_for(1, *before)
+    state, rollout = state_and_rollout(ROLES, *QUICK, f"init_from={saved(before[0], 'before.safetensors')}")
+    train_for(1, state, rollout)
+    assert (state.progress.mean_return_by_policy["picker"] > 3.5) == ("frozen" in keys)
+    assert state.progress.env_steps == 3 * 8 * 16
+
+
+def test_a_frozen_policys_stored_keys_give_way_to_another_origin_or_to_training(roles):
+    keys = ROLES, *QUICK, f"policies.picker={{init_from: {roles}, frozen: true}}"
+    Path("frozen.yaml").write_text(yaml_text.dump(state_and_rollout(*keys)[0]._config.plain()))
+    assert set(
+        state_and_rollout("frozen.yaml", "policies.picker.frozen=false", "ppo.batch_size=384")[0].members
+    ) == {"picker", "aimer"}
+    other = state_and_rollout(ROLES, "envs_per_actor=1", "network.hidden=[3]")
+    train_for(1, *other)
+    state, _ = state_and_rollout(
+        "frozen.yaml", f"policies.picker.init_from={saved(other[0], 'other.safetensors')}"
+    )
+    assert state.snapshot().of_policy("picker").config.network.hidden == (3,)
+
+
+def test_a_resumed_run_keeps_each_policys_defaults_and_records_a_change_of_one():
+    keys = [ROLES, *QUICK, "actors=1", "run_dir=run"]
+    state, rollout = state_and_rollout(*keys)
+    train_for(1, state, rollout)
+
+    def changes(*more):
+        start = resumed(Request(from_command_line([*keys, *more])), state.snapshot())
+        return [(one.key, one.old, one.new) for one in start.stored.progress.changes]
+
+    assert changes("resume_changed=true") == []
+    assert changes("resume_changed=true", "policies.aimer.ppo.max_kl=0.5") == [
+        ("policies.aimer.ppo.max_kl", 0.02, 0.5)
+    ]
+    with pytest.raises(InputError, match=r"policies.picker.ppo.epochs was 4, now 2.*resume_changed"):
+        changes("policies.picker.ppo.epochs=2")
+
+
 def test_a_stored_run_cannot_name_a_library_function_as_its_script():
     state, _ = state_and_rollout(ROLES, *QUICK, "policies.picker.script=random")
     stored = state.snapshot()
@@ -143,7 +203,14 @@ def test_a_critic_of_its_own_cannot_know_that():
 
 def test_self_play_finds_the_dominant_move_and_its_rating_shows_it():
     state, rollout = state_and_rollout(
-        "env=team_envs:Duel", *QUICK, "opponents.every=1500", "opponents.size=3", "steps=1e4"
+        "env=team_envs:Duel",
+        *QUICK,
+        "opponents.every=1500",
+        "opponents.size=3",
+        "steps=1e4",
+        "ppo.reference_weight=0",
+        "ppo.entropy_weight=0.01",
+        "opponents.current_share=0.5",
     )
     metrics = train_for(40, state, rollout)
     result = distrl.evaluate(saved(state, "duel.safetensors"), episodes=400)

@@ -203,3 +203,7 @@ def looks_at_the_env(observation, agent, env):
 
 def names_two(observation):
     return 2
+
+
+def names_nine(observation):
+    return 9

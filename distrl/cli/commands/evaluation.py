@@ -137,6 +137,7 @@ def _describe(result: "Evaluation", stored: "Checkpoint", opponent: str) -> str:
                 f"not ended after {result.max_steps:,} steps. The mean up to there is {mean} (std {std}). "
                 f"--max-steps chooses the length.{_info_lines(result)}"
             )
+        played += ", on every side" * stored.config.self_play
         summary = f"Mean return {mean} (std {std}) over {result.episodes} episodes of {played}."
         return summary + _info_lines(result)
     tally = result.match.tally()

@@ -83,8 +83,12 @@ def _play_game(
             if str(agent) in team and (terminated or truncated):
                 last = view.text(agent, observation)
     own, margin = team_result(team, group.returns)
-    amount = "" if spaces.is_game else f", with a return of {significant(own)}"
-    print(f"\n{last}\n\n{'You win' if margin > 0 else 'You lose' if margin else 'A draw'}{amount}.")
+    result = "You win" if margin > 0 else "You lose" if margin else "A draw"
+    if not spaces.is_game:
+        result = (
+            f"{result if config.self_play else 'The episode is over'}, with a return of {significant(own)}"
+        )
+    print(f"\n{last}\n\n{result}.")
 
 
 def _ask_for_move(view: "PlayerView", turn: "Turn") -> int | None:

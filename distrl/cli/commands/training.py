@@ -92,7 +92,7 @@ def _describe(run: "Run") -> str:
         each = (f"{name} {significant(one)}" for name, one in by_policy.items() if one is not None)
         score += f" ({', '.join(each)})"
     if "eval_score" in summary:
-        rating = f"rating {summary['rating']:,.0f} and " if "rating" in summary else ""
+        rating = f"rating {summary['rating']:z,.0f} and " if "rating" in summary else ""
         score = f"{rating}score {summary['eval_score']:.2f} in the final evaluation"
     elif "eval_return" in summary:
         score += "," if summary["mean_return"] is None else " while exploring"

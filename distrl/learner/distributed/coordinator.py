@@ -127,7 +127,8 @@ def broadcast_start(ranks: Ranks, start: ResumePoint) -> ResumePoint:
     keys |= {key: value for key, value in config.plain().items() if key in _OWN_KEYS}
     config = validate(UserConfig(keys, "Rank 0's config"))
     require_supported(config)
-    spaces, sections = Spaces.model_validate(described), {name: section(name, arrays) for name in SECTIONS}
+    spaces = Spaces.model_validate(described)
+    sections: dict[str, Any] = {name: section(name, arrays) for name in SECTIONS}
     if progress is None:
         return ResumePoint(config, spaces, None)
     stored = Checkpoint(config, spaces, Progress.model_validate(progress), **sections, path=None)
