@@ -22,7 +22,7 @@ CHECKS = {
     "attention": ("examples/attention.yaml deterministic=true", _BLIND),
     "breakout": (f"{_MINATAR} steps=1e6", f"{_MINATAR} steps=1"),
     "simple_spread": (
-        f"env=mpe2.simple_spread_v4:parallel_env {_SHORT_SIGHT} steps=4.5e5",
+        f"env=mpe2.simple_spread_v4:parallel_env {_SHORT_SIGHT} central_critic=false steps=4.5e5",
         f"env=benchmarks.controls:LoneAgent {_SHORT_SIGHT} steps=1.5e5",
     ),
     "memory": (f"{_BLIND} network.memory=32 network.shared=true", _BLIND),

@@ -73,6 +73,14 @@ def test_a_stored_replay_outlasts_every_fault_on_a_live_runs_files(chaos):
 
 
 @pytest.mark.slow
+def test_self_play_goes_on_with_its_pool_when_actors_and_the_learner_are_killed(chaos):
+    only = (f"--only={kind}" for kind in ("kill", "tear", "corrupt"))
+    keys = ("env=team_envs:Duel", "ppo.batch_size=256", "ppo.rollout_length=8", "opponents.every=500")
+    run = chaos("--algorithm=self-play", "--seconds=1", "--least-steps=30000", "--score=0.8", *only, *keys)
+    assert run.wait(600) == 0, run.out + run.err
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupted_harness_leaves_no_process_to_hold_a_namespace(chaos, tmp_path, number, status):
     hosts = Path("/etc/hosts").read_text()

@@ -223,6 +223,21 @@ def test_self_play_finds_the_dominant_move_and_its_rating_shows_it():
     assert distrl.evaluate("duel.safetensors", opponent="duel.safetensors")["draws"] == 20
 
 
+def test_dqn_learns_against_a_pool_from_its_own_steps():
+    dqn = "dqn={warmup_steps: 100, batch_size: 32, updates_per_step: 0.25, learning_rate: 0.01}"
+    keys = (
+        "algorithm=dqn",
+        "self_play=true",
+        "opponents={every: 200, current_share: 0}",
+        "network.hidden=[16]",
+    )
+    state, rollout = state_and_rollout("env=team_envs:Duel", *keys, dqn, "steps=4000")
+    while state.progress.env_steps < 2000:
+        metrics = train_for(1, state, rollout)
+    assert state.progress.env_steps == state.progress.episodes == metrics["replay_size"] / 2  # and each end
+    assert distrl.evaluate(saved(state, "duel.safetensors"), episodes=100)["losses"] == 0
+
+
 @pytest.mark.slow
 def test_a_self_play_run_resumes_with_its_pool_and_reports_its_rating(commands):
     keys = {"env": "openspiel:kuhn_poker", "run_dir": "run", "opponents": {"every": 300, "size": 4}, **SHORT}

@@ -1,7 +1,7 @@
 """A past copy of the policy, near which a penalty keeps it.
 
 Gradient play circles around a game's mixed equilibrium. A pull towards a fixed policy makes it converge, and
-renewing that policy now and then removes the pull's bias (Perolat et al. 2021; Yu et al. 2025, NashPG).
+renewing that policy now and then removes the pull's bias, as in NashPG.
 """
 
 import copy
