@@ -8,7 +8,7 @@ from benchmarks.scores import judges
 from benchmarks.scores.studies import Case
 
 _ONE_CORE = "actors=1 learner_threads=1 compile=native"
-_FIRST_SEED = 10  # seed 0 chose the settings
+_FIRST_SEED = 10  # seeds 0 and 1 chose the settings
 
 
 def _case(label: str, arguments: str, **more: object) -> Case:
@@ -37,7 +37,7 @@ STUDIES = {
         _case("`simple_adversary`", _mpe(_ADVERSARY), judge=partial(_with_each_side_random, _ADVERSARY)),
     ],
     "central-critic": [
-        _case(f"`central_critic={value}`", _mpe(_SPREAD, f"central_critic={value}"))
+        _case(f"`central_critic={value}`", _mpe(_SPREAD, f"central_critic={value}"), seeds=6)
         for value in ("true", "false")
     ],
     "self-play": [
