@@ -42,7 +42,7 @@ def test_acting_and_training_see_what_a_naive_reading_of_each_episode_gives(env,
         *(f"env=random_envs:{env}", f"env_args={json.dumps(arguments)}", f"views={json.dumps(views)}"),
         *(f"envs_per_actor={count}", f"ppo.rollout_length={length}", "normalize_observations=true"),
         *("connectors=[preprocess, random_envs:RunningSum]", "rewards.bonus=1", "ppo.epochs=1"),
-        "network.encoder=toy_networks:Listener",
+        *("network.encoder=toy_networks:Listener", "central_critic=false"),
         mode="eager",  # there is one update, so a trace would never be run
     )
     parts, acted_on, explore = model.parts, [], rollout._acting.explore

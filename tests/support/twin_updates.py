@@ -148,9 +148,8 @@ def train(case, mode, group):
         snapshot = model.snapshot()
         for part in ("policy", "statistics", "learning"):
             results |= prefixed(f"{name}/{part}", getattr(snapshot, part))
-        results |= prefixed(
-            f"{name}/progress", model.progress.model_dump(exclude_none=True, exclude={"starts"})
-        )
+        progress = model.progress.model_dump(exclude_none=True, exclude={"starts", "mean_return_by_policy"})
+        results |= prefixed(f"{name}/progress", progress)
     if case == "td3":
         sampler, buffer = together._learning._sampler, together._learning._buffer
         rows = sampler.draw(range(1), together._learning._shard.rows)

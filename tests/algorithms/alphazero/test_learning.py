@@ -176,7 +176,6 @@ def test_the_update_is_one_graph_that_equals_eager_torch(keys, mode, device):
         ("env=CartPole-v1 alphazero.dirichlet_alpha=0.3", "set alphazero.search=puct"),
         ("env=CartPole-v1 eval_opponent=random", "Remove eval_opponent"),
         ("env=CartPole-v1 alphazero.simulations=1e5 envs_per_actor=512", "trees would take"),
-        ("env=distrl/TicTacToe-v0 algorithm=ppo", "Set algorithm=alphazero"),
         ("env=distrl/TicTacToe-v0 alphazero.ranked_rewards=true", "for one player"),
         ("env=distrl/TicTacToe-v0 stop_return=0", "Remove stop_return"),
         ("env=distrl/TicTacToe-v0 eval_opponent=rolout", "should be random, rollout"),

@@ -80,7 +80,8 @@ def test_chess960_draws_its_first_position_by_the_seed_and_can_be_trained_and_ma
     keys = "env_args.max_moves=6", "alphazero.simulations=2", "envs_per_actor=2", "network.hidden=[4]"
     model, rollout = model_and_collector(f"env=openspiel:{name}", *keys, mode="eager")
     assert set(rollout.collect()["episode_length"]) == {6}
-    assert play_match(model.policy_snapshot(), 0, 8, 0, simulations=0, opening=4).lengths.tolist() == [6] * 8
+    match = play_match(model.policy_snapshot(), 0, 8, 0, simulations=0, opening=4)
+    assert [game.length for game in match.games] == [6] * 8
 
 
 @pytest.mark.parametrize(
