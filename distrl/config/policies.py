@@ -50,7 +50,7 @@ def policy_specs(config: Config, spaces: Spaces) -> list[PolicySpec]:
         settings = config.policies[name]
         if not agents[name]:
             raise InputError(f"policies.{name} has none of the environment's agents.")
-        keys = policy_keys(config, name) | {"seed": (config.seed + number) % 2**63}
+        keys: Tree = policy_keys(config, name) | {"seed": (config.seed + number) % 2**63}
         if settings.is_trained:
             slots = max(round(fragments), 1) * config.envs_per_actor * len(agents[name])
             keys[algorithm.section] |= algorithm.derived(config.algorithm_settings, slots)
