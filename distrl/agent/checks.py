@@ -225,7 +225,7 @@ def require_searchable_env(config: Config, spaces: Spaces) -> None:
 
 def require_known_opponent(config: Config, spaces: Spaces) -> None:
     if config.eval_opponent:
-        if not (spaces.is_game or len(spaces.agents) > 1):
+        if not spaces.has_several_players:
             raise InputError(
                 f"env '{config.env}' is not a game of two players or more. Remove eval_opponent."
             )

@@ -85,6 +85,10 @@ class Checkpoint:
         }
         return replace(self, **arrays)
 
+    def without_pool(self) -> "Checkpoint":
+        learning = {name: one for name, one in self.learning.items() if not name.startswith(f"{POOL}/")}
+        return replace(self, learning=learning)
+
     def of_policy(self, name: str | None) -> "Checkpoint":
         """The `part` that a user names. A run with one policy needs no name."""
         policies = {

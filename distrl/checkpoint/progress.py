@@ -92,9 +92,7 @@ class Progress(BaseModel):
     mean_return: _Return | None = None
     mean_episode_length: _Amount | None = None
     success_rate: _Amount | None = None
-    mean_return_by_policy: dict[
-        str, _Return | None
-    ] = {}  # replaced, and never changed, since copies share it
+    mean_return_by_policy: dict[str, _Return | None] = {}  # copies share it, so it is only ever replaced
     rating: _Return | None = None  # in self-play
     recent_episodes: _Count = 0  # how many episodes these means cover
     evaluation: EvaluatedReturn | None = None  # the last that the run has waited for

@@ -215,6 +215,11 @@ class Spaces(_Description):
         found = found.model_copy(update={"central": self.central})  # acting does without it
         return self in (found, found.without_pixels())
 
+    @property
+    def has_several_players(self) -> bool:
+        """Whether an opponent can take a side."""
+        return self.is_game or len(self.agents) > 1
+
     def with_players(self) -> "Spaces":
         """A game's spaces for an algorithm that takes each player for an agent."""
         return self.model_copy(update={"agents": PLAYERS, "takes_turns": True})

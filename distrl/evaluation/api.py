@@ -89,7 +89,7 @@ def _is_match(checkpoint: Checkpoint, options: EvalOptions) -> bool:
     """For what only episodes have, such as a video, a run plays itself unless an opponent is named."""
     config, spaces = checkpoint.config, checkpoint.spaces
     if options.opponent is not None or options.opening is not None:
-        return spaces.is_game or len(spaces.agents) > 1
+        return spaces.has_several_players
     needs_episodes = any(getattr(options, name) for name in _NOT_IN_MATCHES) or is_instance(options.env)
     return plays_matches(config, spaces) and (spaces.is_game or not needs_episodes)
 

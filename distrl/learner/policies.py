@@ -149,9 +149,7 @@ class _RecentReturns:
 
 def _own_part(stored: Checkpoint, policy: PolicySpec) -> Checkpoint:
     """With counters of its own, since each policy's state advances them."""
-    part = stored.part(policy)
-    learning = {name: one for name, one in part.learning.items() if not name.startswith(f"{POOL}/")}
-    return replace(part, progress=stored.progress.model_copy(), learning=learning)
+    return replace(stored.part(policy).without_pool(), progress=stored.progress.model_copy())
 
 
 def _combined(by_policy: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from distrl.agent.provenance import origin_checkpoint, weights_digest
 from distrl.agent.resolution import Request
 from distrl.algorithms import ALGORITHMS
 from distrl.checkpoint.directory import RunDirectory
-from distrl.checkpoint.file import POOL, Checkpoint
+from distrl.checkpoint.file import Checkpoint
 from distrl.checkpoint.progress import Progress
 from distrl.config.comparison import FIXED_KEYS, differences
 from distrl.config.policies import PolicySpec, policy_specs
@@ -152,9 +152,7 @@ def _origin(path: str, policy: PolicySpec) -> Checkpoint | None:
         )
     if ALGORITHMS[algorithm].searches and policy.settings.frozen:
         raise InputError(f"a frozen policy cannot search, as {algorithm} does. Make it the eval_opponent.")
-    return replace(
-        old, learning={name: one for name, one in old.learning.items() if not name.startswith(f"{POOL}/")}
-    )
+    return old.without_pool()
 
 
 def _shared_spaces(old: Spaces, found: Spaces) -> Spaces:

@@ -130,13 +130,7 @@ def try_calls(config: Config, spaces: Spaces, history: CallHistory) -> None:
         batch.reset(0)
         for call in history.replay():
             batch.call(call)
-        try:
-            with blame_environment(config.env):
-                batch.reset(0)
-        except DistrlError as error:
-            raise CallError(
-                f"After the call of '{history.root[-1].method}', a reset failed. {error}"
-            ) from None
+        _try_reset(batch.reset, config.env, history)
         if config.vectorize and has_vector_form and (config.eval_every or config.stop_return is not None):
             single = resources.enter_context(closing(EnvSource.of(config).single()))
             history.apply(single)  # as an evaluation will
@@ -146,10 +140,12 @@ def _try_calls_on_agents(config: Config, history: CallHistory) -> None:
     with seeded(config.seed), blame_environment(config.env), closing(EnvSource.of(config).single()) as env:
         (group := open_group(env)).reset(0)
         history.apply(env)
-        try:
-            with blame_environment(config.env):
-                group.reset(0)
-        except DistrlError as error:
-            raise CallError(
-                f"After the call of '{history.root[-1].method}', a reset failed. {error}"
-            ) from None
+        _try_reset(group.reset, config.env, history)
+
+
+def _try_reset(reset: Callable[[int], object], env_name: str, history: CallHistory) -> None:
+    try:
+        with blame_environment(env_name):
+            reset(0)
+    except DistrlError as error:
+        raise CallError(f"After the call of '{history.root[-1].method}', a reset failed. {error}") from None

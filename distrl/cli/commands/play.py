@@ -37,7 +37,7 @@ def play(
     from distrl.evaluation.match import open_trained_env
 
     with given_environment(load_checkpoint(run_dir, checkpoint), env, None, None, pickles=False) as stored:
-        if not (stored.spaces.is_game or len(stored.spaces.agents) > 1):
+        if not stored.spaces.has_several_players:
             raise InputError(
                 f"'{stored.config.env}' is not a game of two players or more. Use `distrl eval`."
             )
